@@ -1,0 +1,51 @@
+"""The targets: each a fixed set of instructions, with the few numbers that schedules need."""
+
+from dataclasses import dataclass, replace
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str
+    features: tuple[str, ...]  # in LLVM's spelling
+    lanes: int  # 32-bit values in a vector register
+    registers: int
+    l1: int  # data caches of one core, in bytes: the smallest among the target's common CPUs
+    l2: int
+    emulated: bool = False  # for tests: dot-product and tile instructions run as their portable definitions
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    @property
+    def triple(self) -> str:
+        return f"{self.arch}-unknown-linux-gnu"
+
+    @property
+    def calling_convention(self) -> str:
+        return {"x86_64": "sysv", "aarch64": "aapcs64"}[self.arch]
+
+    def _plus(self, name: str, *features: str, **numbers: int) -> "Target":
+        return replace(self, name=name, features=self.features + features, **numbers)  # type: ignore[arg-type]
+
+
+_SSE41 = Target("sse41", "x86_64", ("sse3", "ssse3", "sse4.1"), lanes=4, registers=16, l1=32 * KIB, l2=256 * KIB)
+_AVX = _SSE41._plus("avx", "sse4.2", "avx", lanes=8)
+_AVX2 = _AVX._plus("avx2", "avx2", "fma", "f16c", l2=512 * KIB)
+_AVX2_VNNI = _AVX2._plus("avx2_vnni", "avxvnni", l2=1024 * KIB)
+_AVX512 = _AVX2._plus("avx512", "avx512f", "avx512dq", "avx512bw", "avx512vl", lanes=16, registers=32, l2=1024 * KIB)
+_AVX512_VNNI = _AVX512._plus("avx512_vnni", "avx512vnni")
+_AVX512_BF16 = _AVX512_VNNI._plus("avx512_bf16", "avx512bf16")
+_AMX = _AVX512_BF16._plus("amx", "amx-tile", "amx-int8", "amx-bf16", l1=48 * KIB, l2=2048 * KIB)
+_NEON = Target("neon", "aarch64", ("neon",), lanes=4, registers=32, l1=32 * KIB, l2=512 * KIB)
+_NEON_DOT = _NEON._plus("neon_dot", "dotprod", l1=64 * KIB)
+_NEON_I8MM = _NEON_DOT._plus("neon_i8mm", "i8mm", "bf16", l2=1024 * KIB)
+
+TARGETS = {
+    target.name: target
+    for target in (
+        _SSE41, _AVX, _AVX2, _AVX2_VNNI, _AVX512, _AVX512_VNNI, _AVX512_BF16, _AMX, _NEON, _NEON_DOT, _NEON_I8MM,
+    )
+}  # fmt: skip
