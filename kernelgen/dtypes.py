@@ -1,0 +1,68 @@
+"""Element types, as the configs name them and as kernels compute with them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    bits: int
+    kind: Literal["float", "signed", "unsigned", "bool", "pointer"]
+
+    @property
+    def bytes(self) -> int:
+        return self.bits // 8
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def low(self) -> int:
+        return -(1 << self.bits - 1) if self.kind == "signed" else 0
+
+    @property
+    def high(self) -> int:
+        return self.low + (1 << self.bits) - 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+F64, F32, F16, BF16, F8_E4M3, F8_E5M2, NF4, F4_E2M1 = _FLOATS = [
+    DType(name, bits, "float")
+    for name, bits in {
+        "f64": 64, "f32": 32, "f16": 16, "bf16": 16, "f8_e4m3": 8, "f8_e5m2": 8, "nf4": 4, "f4_e2m1": 4,
+    }.items()
+]  # fmt: skip
+S64, S32, S16, S8, S4 = _SIGNED = [DType(f"s{bits}", bits, "signed") for bits in (64, 32, 16, 8, 4)]
+U64, U32, U16, U8, U4 = _UNSIGNED = [DType(f"u{bits}", bits, "unsigned") for bits in (64, 32, 16, 8, 4)]
+BOOL = DType("bool", 1, "bool")
+POINTER = DType("pointer", 64, "pointer")
+
+DTYPES = {dtype.name: dtype for dtype in (*_FLOATS, *_SIGNED, *_UNSIGNED)}
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# The value of each code of the 4-bit floats: QLoRA's NormalFloat, and E2M1 of the OCP microscaling formats.
+CODE_VALUES = {
+    NF4: (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+    F4_E2M1: (*_E2M1, *(-value for value in _E2M1)),
+}  # fmt: skip
+
+
+def unsigned(bits: int) -> DType:
+    return DTYPES[f"u{bits}"]
+
+
+def signed(bits: int) -> DType:
+    return DTYPES[f"s{bits}"]

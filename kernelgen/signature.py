@@ -1,0 +1,62 @@
+"""What a kernel is called with, and where each part lies in the argument block: an array of 64-bit slots."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+Role = Literal["input", "const", "output", "inout"]
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    role: Role
+    dtype: str  # of the array as passed: u8 for the 4-bit types, whose shape then counts bytes
+    shape: tuple[int | str, ...]  # as stored; a string names a runtime size
+    strided: bool = False  # the slots after the pointer hold every stride but the last, in elements
+    list: bool = False  # the first axis is a list of arrays, and the slot points to their addresses
+    may_alias: tuple[str, ...] = ()  # on an output: the inputs that may be this very array
+
+    @property
+    def slots(self) -> int:
+        return len(self.shape) if self.strided else 1
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The block holds the arguments in order, then the runtime sizes, then the address of the packed constants."""
+
+    arguments: tuple[Argument, ...]
+
+    def __getitem__(self, name: str) -> Argument:
+        return {argument.name: argument for argument in self.arguments}[name]
+
+    @cached_property
+    def slots(self) -> dict[str, int]:
+        """Each argument's first slot."""
+        slots, slot = {}, 0
+        for argument in self.arguments:
+            slots[argument.name], slot = slot, slot + argument.slots
+        return slots
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Each runtime size's slot."""
+        names = dict.fromkeys(size for a in self.arguments for size in a.shape if isinstance(size, str))
+        return {name: slot for slot, name in enumerate(names, sum(a.slots for a in self.arguments))}
+
+    @property
+    def packed_slot(self) -> int:
+        return sum(argument.slots for argument in self.arguments) + len(self.sizes)
+
+    def describe(self) -> dict[str, Any]:
+        """The signature's part of a manifest."""
+        return {
+            "arguments": [
+                asdict(a) | {"shape": list(a.shape), "may_alias": list(a.may_alias), "slot": self.slots[a.name]}
+                for a in self.arguments
+            ],
+            "sizes": self.sizes,
+            "packed_slot": self.packed_slot,
+            "slots": self.packed_slot + 1,
+        }
