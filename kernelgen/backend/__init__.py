@@ -1,0 +1,1 @@
+"""From LLVM IR to an object, a flat image and a C header."""

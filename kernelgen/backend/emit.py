@@ -1,0 +1,52 @@
+"""Optimise LLVM IR and emit it. The only module that calls LLVM."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from kernelgen.targets import Target
+
+# The CPU and features of each architecture's baseline. Every function names the features that it may use, and
+# nothing is asked of the host, so the bytes are the same wherever they are built.
+_BASELINES = {"x86_64": ("x86-64", ""), "aarch64": ("generic", "+reserve-x18")}
+
+# No assembly parser: llvmlite has only the host's, so a kernel with inline assembly could not be built everywhere.
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+def to_object(source: str, target: Target) -> bytes:
+    with _optimised(source, target) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def to_assembly(source: str, target: Target) -> str:
+    with _optimised(source, target) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+def to_ir(source: str, target: Target) -> str:
+    with _optimised(source, target) as (_, module):
+        return str(module)
+
+
+@contextmanager
+def _optimised(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
+    cpu, features = _BASELINES[target.arch]
+    architecture = llvm.Target.from_triple(target.triple)
+    with (
+        architecture.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small") as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(source, context) as module,
+    ):
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        # Kernels arrive vectorised and unrolled as their schedules say.
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        yield machine, module

@@ -1,0 +1,56 @@
+"""From a recipe to code: the image that the client maps, and the forms that people and linkers read."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, assert_never
+
+from kernelgen import ops
+from kernelgen.backend import emit
+from kernelgen.backend.header import header
+from kernelgen.backend.link import link
+from kernelgen.errors import Unsupported
+from kernelgen.recipe import ABI, Recipe
+
+Form = Literal["object", "header", "asm", "ir"]
+PREFIX = "kernel"
+
+
+@dataclass(frozen=True)
+class Built:
+    manifest: dict[str, Any]
+    image: bytes
+
+
+def build(recipe: Recipe) -> Built:
+    target = recipe.target
+    image, symbols = link(render(recipe, "object"))
+    manifest = {
+        "key": recipe.key,
+        "abi": ABI,
+        "config": recipe.config.canonical(),
+        "target": target.name,
+        "arch": target.arch,
+        "features": list(target.features),
+        "calling_convention": target.calling_convention,
+        "schedule": asdict(recipe.schedule),
+        "code_size": len(image),
+        "entries": {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()},
+    }
+    return Built(manifest | recipe.config.signature().describe(), image)
+
+
+def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
+    """The kernel as an ELF object, its C header, assembly or optimised IR, with its symbols named `{prefix}_…`."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
+        raise Unsupported(("prefix",), "must be a letter followed by at most 63 letters, digits and underscores")
+    if form == "header":
+        return header(recipe, prefix).encode()
+    source = ops.generate(recipe.config, recipe.target, recipe.schedule, prefix)
+    match form:
+        case "object":
+            return emit.to_object(source, recipe.target)
+        case "asm":
+            return emit.to_assembly(source, recipe.target).encode()
+        case "ir":
+            return emit.to_ir(source, recipe.target).encode()
+    assert_never(form)

@@ -1,0 +1,14 @@
+"""The compiler's refusal."""
+
+from collections.abc import Sequence
+
+
+class Unsupported(ValueError):
+    """A valid config cannot be built as asked. `loc` is the path of the field at fault in the request."""
+
+    def __init__(self, loc: Sequence[str | int], msg: str) -> None:
+        super().__init__(loc, msg)
+        self.loc, self.msg = tuple(loc), msg
+
+    def __str__(self) -> str:
+        return f"{'.'.join(map(str, self.loc))}: {self.msg}"

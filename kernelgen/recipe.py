@@ -1,0 +1,71 @@
+"""Everything that decides a kernel's bytes, and the key that names them. Importing this does not load LLVM."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from difflib import get_close_matches
+from functools import cache, cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from kernelgen import schedules
+from kernelgen.config import Config
+from kernelgen.errors import Unsupported
+from kernelgen.targets import TARGETS, Target
+
+__all__ = ["ABI", "Recipe", "Unsupported", "compiler_digest", "find_target"]
+
+ABI = 1
+
+
+@cache
+def compiler_digest() -> str:
+    """A digest of the compiler's source and of llvmlite's version, which fixes LLVM's."""
+    root = Path(__file__).parent
+    digest = hashlib.sha256(version("llvmlite").encode())
+    for name in sorted(path.relative_to(root).as_posix() for path in root.rglob("*.py")):
+        source = (root / name).read_text(encoding="utf-8")  # text mode: a checkout's line ends do not count
+        digest.update(json.dumps([name, source]).encode())
+    return digest.hexdigest()
+
+
+def find_target(name: str) -> Target:
+    if target := TARGETS.get(name.lower()):
+        return target
+    nearest = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name.lower(), TARGETS, 1))
+    raise Unsupported(("target",), f"unknown target {name[:40]!r} (the targets are {', '.join(TARGETS)}){nearest}")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    target: Target
+    schedule: schedules.Schedule
+
+    @classmethod
+    def candidates(cls, config: Config, target: str | Target) -> list["Recipe"]:
+        """One recipe for each schedule worth trying, best guess first."""
+        found = find_target(target) if isinstance(target, str) else target
+        return [cls(config, found, schedule) for schedule in schedules.candidates(config, found)]
+
+    @classmethod
+    def of(cls, config: Config, target: str | Target, schedule: Mapping[str, Any] | None = None) -> "Recipe":
+        """The recipe with this schedule, which must be one of the candidates, or else with the best guess."""
+        for recipe in cls.candidates(config, target):
+            if schedule is None or asdict(recipe.schedule) == schedule:
+                return recipe
+        raise Unsupported(("schedule",), "not one of the candidate schedules for this config and target")
+
+    @cached_property
+    def key(self) -> str:
+        parts = {
+            "abi": ABI,
+            "calling_convention": self.target.calling_convention,
+            "compiler": compiler_digest(),
+            "config": self.config.canonical(),
+            "schedule": asdict(self.schedule),
+            "target": asdict(self.target),
+        }
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
