@@ -1,0 +1,90 @@
+"""An array that an op reads or writes, with its storage order and its quantisation."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from kernelgen.config.base import MAX_SIZE, TYPE_ALIASES, WHOLE, AnyType, Flag, Loc, Model, refuse, spelled
+from kernelgen.dtypes import DTYPES
+from kernelgen.signature import Argument, Role
+
+Shape = tuple[int | str, ...]
+
+_Granularity = Literal["tensor", "row", "channel", "group"]
+_ScaleType = Literal["f32", "f16", "bf16"]
+Granularity = Annotated[_Granularity, spelled(_Granularity)]
+ScaleType = Annotated[_ScaleType, spelled(_ScaleType, TYPE_ALIASES)]
+BlockSize = Annotated[int, Field(ge=16, le=MAX_SIZE, multiple_of=16), WHOLE]
+
+
+class Operand(Model):
+    """An array and how to read it: real = scale × (stored − zero_point). A type's name alone stands for `{dtype}`."""
+
+    dtype: AnyType = "f32"
+    """The element type. The 4-bit types are passed as uint8, two codes a byte along the stored last axis."""
+    transposed: Flag = False
+    """The array's last two axes are swapped. Scales and zero points keep their shapes."""
+    strided: Flag = False
+    """Every stride but the last is read from the array at each call, so views are used in place."""
+    scale: Granularity | None = None
+    """Adds the argument `<operand>_scale`, with one value for each of these."""
+    zero_point: Granularity | None = None
+    """Integer types only. Adds the s32 argument `<operand>_zero_point`, with one value for each of these."""
+    group: BlockSize | None = None
+    """Weights only. The rows of k that share a `group` scale or zero point; the last group may be short."""
+    scale_dtype: ScaleType = "f32"
+    """Weights only. The type of `weights_scale`."""
+    const: Flag = False
+    """Weights only. They, their scales and their zero points are repacked once, by `bind`."""
+    quantize: BlockSize | None = None
+    """A float src with integer weights only. Quantise src to s8 per row and per this many k, and multiply integers."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.zero_point and not DTYPES[self.dtype].is_integer:
+            refuse(("zero_point",), f"only integer types have a zero point, and this operand is {self.dtype}")
+        if self.scale_dtype != "f32" and not self.scale:
+            refuse(("scale_dtype",), "there is no scale for it to describe; set scale too")
+        return self
+
+    def restrict(self, name: str, *fields: str, scale: tuple[str, ...], zero_point: tuple[str, ...]) -> None:
+        """Refuse all but these optional fields and granularities on the operand called `name`."""
+        for field in self.model_dump(exclude_defaults=True, exclude={"dtype", "scale", "zero_point", *fields}):
+            refuse((name, field), f"this op's {name} cannot have {field}")
+        _restrict_granularity((name, "scale"), self.scale, scale)
+        _restrict_granularity((name, "zero_point"), self.zero_point, zero_point)
+
+    def stored(self, shape: Shape) -> Shape:
+        """The shape of the array that holds values of this logical shape."""
+        *outer, last = (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
+        return (*outer, (int(last) + 1) // 2 if DTYPES[self.dtype].bits == 4 else last)
+
+    def argument(self, name: str, role: Role, shape: Shape, may_alias: tuple[str, ...] = ()) -> Argument:
+        dtype = "u8" if DTYPES[self.dtype].bits == 4 else self.dtype
+        return Argument(name, role, dtype, self.stored(shape), self.strided, may_alias=may_alias)
+
+    def quantisation(self, name: str, shapes: Mapping[str, Shape]) -> list[Argument]:
+        """The scale and zero point arguments, given each granularity's shape."""
+        role: Role = "const" if self.const else "input"
+        parts = (("scale", self.scale, self.scale_dtype), ("zero_point", self.zero_point, "s32"))
+        return [Argument(f"{name}_{part}", role, dtype, shapes[kind]) for part, kind, dtype in parts if kind]
+
+
+def _restrict_granularity(loc: Loc, kind: str | None, allowed: tuple[str, ...]) -> None:
+    if kind and kind not in allowed:
+        options = f"it may be {' or '.join(allowed)}" if allowed else "it can have none"
+        refuse(loc, f"this op's {loc[0]} cannot have a {kind} {loc[1]}; {options}")
+
+
+def check_dst(dst: Operand, *fields: str) -> None:
+    dst.restrict("dst", *fields, scale=("tensor",), zero_point=("tensor", "channel"))
+    if DTYPES[dst.dtype].bits < 8:
+        refuse(("dst", "dtype"), f"dst needs a type of 8 bits or more, not {dst.dtype}")
+
+
+def _from_type_name(value: object) -> object:
+    return {"dtype": value} if isinstance(value, str) else value
+
+
+OperandField = Annotated[Operand, BeforeValidator(_from_type_name, json_schema_input_type=Operand | AnyType)]
