@@ -35,10 +35,11 @@ def quoted(value: object) -> str:
     return reprlib.repr(value).encode("ascii", "backslashreplace").decode()
 
 
-def suggestion(word: object, valid: Iterable[str]) -> str:
+def suggestion(word: object, valid: list[str], aliases: Mapping[str, str] | None = None) -> str:
     by_spelling = {name.lower(): name for name in valid}
+    by_spelling |= {alias: name for alias, name in (aliases or {}).items() if name in valid}
     nearest = difflib.get_close_matches(word[:64].lower(), by_spelling, 1, 0.5) if isinstance(word, str) else []
-    choices = f"valid: {', '.join(by_spelling.values())}"
+    choices = f"valid: {', '.join(valid)}"
     return f"did you mean {by_spelling[nearest[0]]!r}? ({choices})" if nearest else choices
 
 
@@ -48,7 +49,11 @@ def choose(value: object, names: Iterable[str], aliases: Mapping[str, str] | Non
     word = value.lower() if isinstance(value, str) else ""
     if name := by_spelling.get((aliases or {}).get(word, word)):
         return name
-    refuse(loc, f"{quoted(value)} is not valid here; {suggestion(value, by_spelling.values())}", "unknown_value")
+    refuse(
+        loc,
+        f"{quoted(value)} is not valid here; {suggestion(value, [*by_spelling.values()], aliases)}",
+        "unknown_value",
+    )
 
 
 def spelled(literal: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
@@ -68,7 +73,8 @@ def _single_precision(value: object) -> float:
     """The shortest decimal for the nearest f32, since that is all a kernel sees of a number."""
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         refuse((), f"expected a number, got {quoted(value)}", "float_type")
-    if not abs(value) < F32_MAX * (1 + 2**-25):
+    magnitude = abs(value if isinstance(value, int) else float(value))  # a huge int has no float
+    if not magnitude < F32_MAX * (1 + 2**-25):
         refuse((), "must be finite and within the range of f32, which ends at 3.4028235e38", "finite_number")
     return float(str(np.float32(value))) + 0.0  # adding zero drops the sign of -0.0
 
@@ -126,7 +132,8 @@ class OpConfig(Model):
 
     def canonical(self) -> dict[str, Any]:
         """The JSON that all configs of this meaning share: normal spellings, and no field at a fixed default."""
-        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        fields = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        return {"op": fields.pop("op")} | fields
 
     def _check(self) -> None:
         """Refuse what no single field shows to be wrong."""

@@ -8,7 +8,7 @@ from kernelgen.config.base import WHOLE, BiasType, Count, OpConfig, Size, dim, r
 from kernelgen.config.layout import Layout, stored_shape
 from kernelgen.config.operand import Shape
 from kernelgen.config.post_ops import PostOps, check_post_ops, has_sum, in_place_arguments, post_op_arguments
-from kernelgen.signature import Argument, Signature
+from kernelgen.signature import Argument, Role, Signature
 
 MAX_WINDOW = 2**15
 
@@ -97,14 +97,16 @@ class Conv2d(OpConfig):
         if self.algorithm.startswith("winograd"):
             for name, needed in (("kernel", (3, 3)), ("stride", (1, 1)), ("dilation", (1, 1)), ("groups", 1)):
                 if (given := getattr(self, name)) != needed:
-                    refuse((name,), f"{self.algorithm} needs {name} {needed}, not {given}; use algorithm auto or direct")
+                    refuse(
+                        (name,), f"{self.algorithm} needs {name} {needed}, not {given}; use algorithm auto or direct"
+                    )
         check_post_ops(self.post_ops, self.signature(post_ops=False).arguments, rows=False, strided=False)
 
     def signature(self, *, post_ops: bool = True) -> Signature:
         n, (channels, height, width) = dim(self.shape[0], "n"), self.shape[1:]
         output = stored_shape(self.layout, n, self.out_channels, *self.out_hw)
         shapes: dict[str, Shape] = {"tensor": (), "channel": (self.out_channels,), "full": output}
-        role = "inout" if has_sum(self.post_ops) else "output"
+        role: Role = "inout" if has_sum(self.post_ops) else "output"
         arguments = (
             Argument("src", "input", "f32", stored_shape(self.layout, n, channels, height, width)),
             Argument("weights", "const", "f32", (self.out_channels, channels // self.groups, *self.kernel)),

@@ -6,7 +6,7 @@ from kernelgen.config.base import BiasType, OpConfig, refuse
 from kernelgen.config.operand import Operand, OperandField, Shape, check_dst
 from kernelgen.config.post_ops import PostOps, has_sum, in_place_arguments, post_op_arguments
 from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Argument, Signature
+from kernelgen.signature import Argument, Role, Signature
 
 
 class Product(OpConfig):
@@ -44,5 +44,5 @@ class Product(OpConfig):
         ]
         accumulator = tuple(a.name for a in inputs if a.name == "acc" and a.dtype == self.dst.dtype)
         may_alias = accumulator + in_place_arguments(self.post_ops, self.dst.dtype)
-        role = "inout" if has_sum(self.post_ops) else "output"
+        role: Role = "inout" if has_sum(self.post_ops) else "output"
         return Signature((*arguments, self.dst.argument("dst", role, output, may_alias)))
