@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 KIB = 1024
+EMULABLE = {"avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16", "dotprod", "i8mm", "bf16"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return feature in self.features
+
+    @property
+    def instructions(self) -> tuple[str, ...]:
+        """The features that the code really uses."""
+        return tuple(feature for feature in self.features if not (self.emulated and feature in EMULABLE))
 
     @property
     def triple(self) -> str:

@@ -1,0 +1,102 @@
+"""Stored elements to and from f32.
+
+Where the target has no instruction these use integer arithmetic, since LLVM would call a library. Nothing here
+relies on subnormal f32 values, so results do not change when the caller flushes those to zero.
+"""
+
+from llvmlite import ir
+
+from kernelgen.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, S8, S16, S32, U8, U16, U32, DType, unsigned
+from kernelgen.lang.value import Value, clamp, llvm_type, minimum, select
+
+FORMATS = {F16: (10, 15), F8_E4M3: (3, 7), F8_E5M2: (2, 15)}  # bits of the fraction, and the exponent's bias
+LARGEST = {F8_E4M3: 448.0, F8_E5M2: 57344.0}
+F32_NAN, F32_SIGN = 0x7FC00000, 0x80000000
+
+
+class _BrainFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BrainFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BrainFloat)
+
+
+def _native_type(dtype: DType, lanes: int) -> ir.Type:
+    element = {F16: ir.HalfType(), BF16: _BrainFloat()}[dtype]
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def as_native(x: Value) -> Value:
+    """A 16-bit float in LLVM's own type for it, as intrinsics take it. It is good for nothing else."""
+    return Value(x.f, x.f.builder.bitcast(x.ir, _native_type(x.dtype, x.lanes)), x.dtype, x.lanes)
+
+
+def _converts_f16(x: Value) -> bool:
+    return x.f.target.arch != "x86_64" or x.f.target.has("f16c")
+
+
+def widen(x: Value) -> Value:
+    """Exactly the same number as an f32, but for an s32, which is rounded."""
+    if x.dtype == F32:
+        return x
+    if x.dtype.is_integer:
+        return x.to(S32).to(F32)
+    if x.dtype == BF16:
+        return (x.bitcast(U16).to(U32) << 16).bitcast(F32)
+    if x.dtype == F8_E5M2:  # the upper half of an f16
+        return widen((x.bitcast(U8).to(U16) << 8).bitcast(F16))
+    if x.dtype == F8_E4M3:  # moved into an f16's fields, it is 2**-8 times the value, subnormals included
+        bits = (x.bitcast(S8).to(S16) << 7) & ~0x4000
+        nan = ((bits & 0x3F80) + 0x80) & 0x4000  # all ones carry into the exponent's top bit
+        return widen((bits | nan).bitcast(F16)) * 256.0
+    if _converts_f16(x):
+        return Value(x.f, x.f.builder.fpext(as_native(x).ir, llvm_type(F32, x.lanes)), F32, x.lanes)
+    bits = x.bitcast(S16).to(S32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + select(magnitude >= 0x7C00, bits.like(255 - 31 << 23), 127 - 15 << 23)
+    subnormal = (magnitude.to(F32) * 2.0**-24).bitcast(S32)
+    return (select(magnitude < 0x400, subnormal, normal) | bits & F32_SIGN).bitcast(F32)
+
+
+def rint(x: Value) -> Value:
+    """To the nearest whole number, ties to even."""
+    return x.apply("roundeven")
+
+
+def narrow(x: Value, dtype: DType) -> Value:
+    """An f32 as a store writes it: rounded to nearest even; integers and fp8 saturate; NaN is 0 in an integer."""
+    if dtype == F32:
+        return x
+    if dtype == S32:
+        inside = rint(clamp(select(x.is_nan(), 0, x), -(2.0**31), 2.0**31 - 128)).to(S32)
+        return select(x >= 2.0**31, S32.high, inside)
+    if dtype.is_integer:  # adding 1.5 × 2**23 rounds, and leaves the integer in the low bits
+        inside = clamp(select(x.is_nan(), 0, x), dtype.low, dtype.high)
+        return (inside + 1.5 * 2**23).bitcast(S32).to(dtype)
+    target = x.f.target
+    native = {F16: _converts_f16(x), BF16: "avx512bf16" in target.instructions or "bf16" in target.instructions}
+    if native.get(dtype):
+        llvm = x.f.builder.fptrunc(x.ir, _native_type(dtype, x.lanes))
+        return Value(x.f, x.f.builder.bitcast(llvm, llvm_type(dtype, x.lanes)), dtype, x.lanes)
+    if dtype == BF16:
+        return select(x.is_nan(), F32_NAN >> 16, _round_off(x.bitcast(U32), 16)).to(U16).bitcast(BF16)
+    return _narrow_float(x, dtype)
+
+
+def _round_off(bits: Value, count: int) -> Value:
+    return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
+
+
+def _narrow_float(x: Value, dtype: DType) -> Value:
+    fraction, bias = FORMATS[dtype]
+    magnitude = minimum(abs(x), LARGEST.get(dtype, 65536.0))  # for an f16, that becomes infinity
+    normal = _round_off(magnitude.bitcast(U32) - (127 - bias << 23), 23 - fraction)
+    magic = x.like(2.0 ** (24 - bias - fraction))  # its last place is the format's smallest step
+    subnormal = (magnitude + magic).bitcast(U32) - magic.bitcast(U32)
+    code = select(x.is_nan(), (1 << dtype.bits - 1) - 1, select(magnitude < 2.0 ** (1 - bias), subnormal, normal))
+    sign = (x.bitcast(U32) & F32_SIGN) >> 32 - dtype.bits
+    return (code | sign).to(unsigned(dtype.bits)).bitcast(dtype)

@@ -1,0 +1,61 @@
+"""Operations across the lanes of vectors."""
+
+from collections.abc import Callable, Sequence
+
+from kernelgen.lang.value import Value
+
+SHUFFLE_BITS = 128  # shuffles are cheapest inside blocks of this size
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    """Of a power of two of equally wide values."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
+
+
+def split(x: Value, lanes: int) -> list[Value]:
+    return [x] if x.lanes == lanes else [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+
+
+def interleave(parts: Sequence[Value]) -> Value:
+    """Lane 0 of every part, then lane 1 of every part, and so on."""
+    lanes = parts[0].lanes
+    return concatenate(parts).shuffle([part * lanes + lane for lane in range(lanes) for part in range(len(parts))])
+
+
+def reduce(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """The lanes combined in a fixed order, halves first."""
+    while x.lanes > 1:
+        x = combine(*split(x, x.lanes // 2))
+    return x
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """A square of vectors, in log2(lanes) rounds of shuffles that are one instruction each."""
+    rows, lanes = list(rows), len(rows)
+    block = min(lanes, SHUFFLE_BITS // rows[0].dtype.bits)
+    # First each square of `block` rows within each block of lanes, then the blocks themselves.
+    for unit, span in ((1, block), (block, lanes)):
+        count = span // unit
+        for _ in range(count.bit_length() - 1):
+            before = list(rows)
+            for row in range(lanes):
+                position = row % span // unit
+                first = row + (position // 2 - position) * unit
+                rows[row] = _zip(before[first], before[first + span // 2], unit, span, high=position % 2)
+    return rows
+
+
+def _zip(a: Value, b: Value, unit: int, span: int, high: int) -> Value:
+    """In every `span` lanes, the low or high halves of both vectors in turns of `unit` lanes."""
+    order = [
+        lane // span * span
+        + high * span // 2
+        + lane % span // (2 * unit) * unit
+        + lane % unit
+        + lane // unit % 2 * a.lanes
+        for lane in range(a.lanes)
+    ]
+    return a.shuffle(order, b)

@@ -1,0 +1,150 @@
+"""Loads and stores: whole and partial vectors, atomics, and views with strides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from llvmlite import ir
+
+from kernelgen.dtypes import S32, DType
+from kernelgen.lang.function import Function
+from kernelgen.lang.value import Int, Operand, Value, llvm_type, maximum, minimum
+
+
+def load(pointer: Value, dtype: DType, lanes: int = 1, *, aligned: bool = False) -> Value:
+    """`aligned` promises a multiple of the vector's size, which lets SSE use it as an operand."""
+    llvm = pointer.f.builder.load(
+        pointer.ir, align=dtype.bytes * (lanes if aligned else 1), typ=llvm_type(dtype, lanes)
+    )
+    return Value(pointer.f, llvm, dtype, lanes)
+
+
+def store(pointer: Value, value: Value) -> None:
+    pointer.f.builder.store(value.ir, pointer.ir, align=value.dtype.bytes)
+
+
+def prefetch(pointer: Value, level: int = 1, *, write: bool = False) -> None:
+    """Ask for a line in the cache of that level. Any address is allowed."""
+    f = pointer.f
+    f.intrinsic("llvm.prefetch.p0", None, 1, pointer, *(f.const(x, S32) for x in (write, 4 - level, 1)))
+
+
+def atomic_load(pointer: Value, dtype: DType, ordering: str = "acquire") -> Value:
+    llvm = pointer.f.builder.load_atomic(pointer.ir, ordering, dtype.bytes, typ=llvm_type(dtype))
+    return Value(pointer.f, llvm, dtype)
+
+
+def atomic_store(pointer: Value, value: Value, ordering: str = "release") -> None:
+    builder = pointer.f.builder  # its own store_atomic refuses an opaque pointer
+    builder._insert(ir.instructions.StoreAtomicInstr(builder.block, value.ir, pointer.ir, ordering, value.dtype.bytes))
+
+
+def atomic_update(operation: str, pointer: Value, value: Value, ordering: str = "seq_cst") -> Value:
+    """LLVM's `atomicrmw`; returns the old value."""
+    return Value(pointer.f, pointer.f.builder.atomic_rmw(operation, pointer.ir, value.ir, ordering), value.dtype)
+
+
+def compare_exchange(pointer: Value, expected: Value, new: Operand) -> Value:
+    """Returns the old value."""
+    builder = pointer.f.builder
+    pair = builder.cmpxchg(pointer.ir, expected.ir, expected.like(new).ir, "seq_cst", "seq_cst")
+    return Value(pointer.f, builder.extract_value(pair, 0), expected.dtype)
+
+
+def first_lanes(f: Function, lanes: int, count: Int) -> Value:
+    """A mask of the lanes below `count`."""
+    return f.const(range(lanes), S32) < f.value(maximum(minimum(count, lanes), 0)).to(S32)
+
+
+def _has_masks(f: Function, dtype: DType, lanes: int, count: Int) -> bool:
+    """A known count is split into narrower accesses instead, unless that needs several and masks are cheap."""
+    if f.target.has("avx512bw"):
+        return lanes > 1 and not (isinstance(count, int) and count.bit_count() == 1)
+    return f.target.has("avx") and dtype.bits == 32 and lanes >= 4 and not isinstance(count, int)
+
+
+def _known(x: Int, number: int) -> bool:
+    return isinstance(x, int) and x == number
+
+
+@dataclass(frozen=True)
+class View:
+    """An array without a shape. Strides count elements, and 0 broadcasts. Vectors run along the last axis."""
+
+    pointer: Value
+    dtype: DType
+    strides: tuple[Int, ...] = (1,)
+
+    def at(self, *index: Int) -> "View":
+        """The same axes, from another origin. Leading axes come first, and the others stay at 0."""
+        terms = (i * s for i, s in zip(index, self.strides, strict=False) if not (_known(i, 0) or _known(s, 0)))
+        offset: Int = sum(terms)
+        return replace(self, pointer=self.pointer + offset * self.dtype.bytes)
+
+    def __getitem__(self, index: Int | Sequence[Int]) -> "View":
+        """Without the leading axes that the index fixes."""
+        index = index if isinstance(index, Sequence) else (index,)
+        return replace(self.at(*index), strides=self.strides[len(index) :])
+
+    @property
+    def T(self) -> "View":
+        *leading, rows, columns = self.strides
+        return replace(self, strides=(*leading, columns, rows))
+
+    def get(self, *index: Int) -> Value:
+        return load(self.at(*index).pointer, self.dtype)
+
+    def set(self, index: Int | Sequence[Int], value: Operand) -> None:
+        store(self[index].pointer, value if isinstance(value, Value) else self.pointer.f.const(value, self.dtype))
+
+    def load(self, lanes: int, count: Int | None = None) -> Value:
+        """Lanes from `count` on are not read, and are zero unless the view broadcasts. `count` may be out of range."""
+        f, stride = self.pointer.f, self.strides[-1]
+        count = lanes if count is None else count
+        if isinstance(count, int) and count <= 0:
+            return f.const(0, self.dtype, lanes)
+        if _known(stride, 0):
+            return self.get().splat(lanes)
+        if _known(stride, 1) and isinstance(count, int) and count >= lanes:
+            return load(self.pointer, self.dtype, lanes)
+        if _known(stride, 1) and _has_masks(f, self.dtype, lanes, count):
+            zeros = f.const(0, self.dtype, lanes)
+            operands = self.pointer, first_lanes(f, lanes, count), zeros
+            return f.intrinsic(f"llvm.masked.load.{zeros.suffix}.p0", self.dtype, lanes, *operands)
+        if _known(stride, 1) and isinstance(count, int):
+            return load(self.pointer, self.dtype, count).resize(lanes)
+        result = f.var(f.const(0, self.dtype, lanes))
+        for whole in f.branch(_known(stride, 1) and count >= lanes):
+            if whole:
+                result.value = load(self.pointer, self.dtype, lanes)
+                continue
+            staged = View(f.stack(lanes * self.dtype.bytes), self.dtype)
+            staged.store(result.value)
+            for i in f.loop(minimum(count, lanes)):
+                staged.set(i, View(self.pointer, self.dtype, (stride,)).get(i))
+            result.value = staged.load(lanes)
+        return result.value
+
+    def store(self, value: Value, count: Int | None = None) -> None:
+        """Lanes from `count` on are not written."""
+        f, stride, lanes = self.pointer.f, self.strides[-1], value.lanes
+        count = lanes if count is None else count
+        if value.dtype != self.dtype:
+            raise TypeError(f"storing {value.dtype} as {self.dtype}")
+        if isinstance(count, int) and count <= 0:
+            return
+        if _known(stride, 1) and isinstance(count, int) and count >= lanes:
+            store(self.pointer, value)
+        elif _known(stride, 1) and _has_masks(f, self.dtype, lanes, count):
+            operands = value, self.pointer, first_lanes(f, lanes, count)
+            f.intrinsic(f"llvm.masked.store.{value.suffix}.p0", None, 1, *operands)
+        elif _known(stride, 1) and isinstance(count, int):
+            store(self.pointer, value.resize(count))
+        else:
+            for whole in f.branch(_known(stride, 1) and count >= lanes):
+                if whole:
+                    store(self.pointer, value)
+                    continue
+                staged = View(f.stack(lanes * self.dtype.bytes), self.dtype)
+                staged.store(value)
+                for i in f.loop(minimum(count, lanes)):
+                    View(self.pointer, self.dtype, (stride,)).set(i, staged.get(i))
