@@ -1,0 +1,58 @@
+"""Where a test runs a kernel. A machine is named by a target and, optionally, a way of running it:
+
+avx2              in this process, through the client
+amx:emulated      the same, with dot-product and tile instructions replaced by their portable definitions
+avx2:driver       through the C ABI in a process of its own: scratch is fenced too, and a crash fails only one test
+neon, sse41:qemu  through the C ABI under QEMU, as the oldest CPU that has the target. Implied for another architecture
+"""
+
+import platform
+from dataclasses import dataclass, replace
+
+import pytest
+
+from kernelgen.targets import TARGETS, Target
+from kernelgen_client.host import host_targets
+from support import needs
+
+QEMU_CPUS = {
+    "sse41": "Penryn", "avx": "SandyBridge", "avx2": "Haswell",
+    "neon": "cortex-a53", "neon_dot": "neoverse-n1", "neon_i8mm": "max",
+}  # fmt: skip
+EMULATED_ON = {
+    "avx2_vnni": "avx2", "avx512_vnni": "avx512", "avx512_bf16": "avx512", "amx": "avx512",
+    "neon_dot": "neon", "neon_i8mm": "neon",
+}  # fmt: skip
+CPU_TARGETS = [name for name, target in TARGETS.items() if target.arch in ("x86_64", "aarch64")]
+
+HOST = list(host_targets())
+BEST = HOST[0]
+FOREIGN = [name for name in QEMU_CPUS if TARGETS[name].arch != platform.machine()]
+OLDER = [f"{name}:qemu" for name in QEMU_CPUS if name not in FOREIGN]
+EMULATED = [f"{name}:emulated" for name, base in EMULATED_ON.items() if base in HOST + FOREIGN]
+# Every CPU target that can run here at all, once, on its own instructions where possible.
+EVERY = HOST + FOREIGN + [name for name in EMULATED if name.partition(":")[0] not in HOST + FOREIGN]
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    base: str  # the target whose instructions the code really uses
+    launcher: tuple[str, ...] | None  # what precedes the driver's path in a command; None to run in this process
+
+    @property
+    def slack(self):
+        """QEMU 7.2 touches the masked-off lanes of vmaskmov, so there arrays keep a vector's distance from the fence."""
+        return 32 if self.launcher and self.target.has("avx") else 0
+
+
+def machine(name):
+    target, _, way = name.partition(":")
+    assert way in ("", "emulated", "driver", "qemu"), name
+    found = replace(TARGETS[target], emulated=way == "emulated")
+    base = EMULATED_ON[target] if found.emulated else target
+    if way == "qemu" or base in FOREIGN:
+        return Machine(found, base, (needs.program(f"qemu-{found.arch}"), "-cpu", QEMU_CPUS[base]))
+    if base not in HOST:
+        pytest.skip(f"neither this CPU nor QEMU runs {base}")
+    return Machine(found, base, () if way == "driver" else None)
