@@ -1,0 +1,97 @@
+"""The client's cache: a file for each answered request. It needs no lock, no database and no right to write."""
+
+import contextlib
+import os
+from collections.abc import Container, Iterator
+from typing import Any
+
+from .artifact import Artifact
+from .errors import TrustError
+from .files import make_private, write_whole
+from .protocol import Answer, Request, sha256
+
+DEFAULT_LIMIT = 256 << 20
+
+
+class Cache:
+    def __init__(self, cache_dir: str, service: str = "", limit: int = DEFAULT_LIMIT, *, signed: bool = False) -> None:
+        """`signed` says that the caller checks signatures, so it does not matter who could have written a file."""
+        self.folder = os.path.join(cache_dir, "client")
+        self._service = service
+        self._limit = limit
+        self._signed = signed
+        self._room = 0  # bytes that may be written before the folder is measured again
+
+    def _name(self, request: Request) -> str:
+        # Without the CPU model: an entry made on another model still serves while the service cannot be asked.
+        return sha256(self._service.encode() + b"\n" + request._replace(cpu=None).body())
+
+    def get(self, request: Request) -> Answer | None:
+        """Raises TrustError for an entry that is there but must not be used."""
+        name = self._name(request)
+        path = os.path.join(self.folder, name)
+        try:
+            with open(path, "rb") as file:
+                status, entry = os.fstat(file.fileno()), file.read()
+        except OSError:
+            return None
+        if not self._signed and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022):
+            raise TrustError(f"another user can write {path}; without a public_key it is not used")
+        try:
+            answer = Answer.decode(name, entry)
+        except (ValueError, TypeError) as error:
+            raise TrustError(f"{path} is unusable: {error}") from None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return answer
+
+    def put(self, request: Request, answer: Answer) -> None:
+        """A full or read-only disk costs only the entry."""
+        name = self._name(request)
+        entry = answer.encode(name)
+        with contextlib.suppress(OSError):
+            make_private(self.folder)
+            write_whole(os.path.join(self.folder, name), entry)
+            self._room -= len(entry)
+            if self._room < 0:
+                # Other processes write too, so look again long before this one alone could fill the rest.
+                self._room = (self._limit - self.trim(self._limit)) // 16
+
+    def discard(self, keys: Container[str]) -> None:
+        """Drop the entries that hold these kernels, however their requests were spelled."""
+        for path, manifest in self.manifests():
+            if manifest.get("key") in keys:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+
+    def manifests(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each sound entry's path and manifest, most recently used first."""
+        for path, _ in reversed(self.entries()):
+            try:
+                with open(path, "rb") as file:
+                    artifact = Artifact.decode(Answer.decode(os.path.basename(path), file.read()).artifact)
+            except (OSError, ValueError, TypeError):
+                continue
+            yield path, artifact.manifest
+
+    def entries(self) -> list[tuple[str, int]]:
+        """Each file's path and size, least recently used first."""
+        found = []
+        with contextlib.suppress(OSError), os.scandir(self.folder) as files:
+            for file in files:
+                with contextlib.suppress(FileNotFoundError):
+                    status = file.stat()
+                    found.append((status.st_mtime_ns, file.path, status.st_size))
+        return [(path, size) for _, path, size in sorted(found)]
+
+    def trim(self, limit: int) -> int:
+        """Evict down to `limit` bytes; returns the bytes left."""
+        entries = self.entries()
+        total = sum(size for _, size in entries)
+        for path, size in entries:
+            if total <= limit and limit:
+                break
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            total -= size
+        return total

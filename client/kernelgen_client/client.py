@@ -1,0 +1,233 @@
+"""From a config to a kernel: the bundle, then the cache, then the service."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from . import host, runtime
+from .artifact import Artifact
+from .cache import DEFAULT_LIMIT, Cache
+from .embedded import Embedded
+from .errors import ArgumentError, ConfigError, ServiceError, TrustError
+from .files import StrPath, default_cache_dir
+from .kernel import Kernel, load
+from .protocol import Request, parse_json
+from .transport import Transport
+from .trust import Trust, is_loopback
+
+if TYPE_CHECKING:
+    from .tuning import Tuning
+    from .workload import Sizes
+
+ConfigLike = Mapping[str, Any] | str | bytes
+
+_OUTAGE_PAUSE = 30.0  # after a failed refresh, expired answers are used for this many seconds without asking
+
+
+class Client:
+    """Fetches, verifies and loads kernels.
+
+    With no `url` it builds them in an embedded service. `public_key` is one key or several; with it, only code signed
+    for this client's own request runs. A `bundle` is searched first. An `offline` client never connects or builds.
+    `timeout` bounds one fetch with its retries, in seconds, and `cache_limit` the cache, in bytes.
+    KERNELGEN_URL, _CACHE_DIR, _PUBLIC_KEY, _TOKEN and _BUNDLE give the defaults.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        cache_dir: StrPath | None = None,
+        public_key: str | Iterable[str] | None = None,
+        token: str | None = None,
+        bundle: StrPath | None = None,
+        offline: bool = False,
+        timeout: float = 120.0,
+        cache_limit: int = DEFAULT_LIMIT,
+    ) -> None:
+        self.url = (url or _setting("URL") or "").strip().rstrip("/") or None
+        self.cache_dir = os.path.abspath(os.path.expanduser(cache_dir or default_cache_dir()))
+        self.offline = offline
+        self.trust = Trust(_setting("PUBLIC_KEY") if public_key is None else public_key)
+        self.service: Transport
+        if self.url:
+            _check_route(self.url, signed=bool(self.trust.keys))
+            self.service = Transport(self.url, _check_token(token or _setting("TOKEN")), timeout)
+        else:
+            self.service = Embedded(self.cache_dir, timeout)
+        self._cache = Cache(self.cache_dir, self.url or "embedded", cache_limit, signed=bool(self.trust.keys))
+        self._bundle = None
+        if bundle := bundle or _setting("BUNDLE"):
+            from .bundle import Bundle
+
+            self._bundle = Bundle(os.path.expanduser(bundle))
+        self._outage_ends = 0.0
+        self._runtime_kept = False
+
+    def kernel(self, config: ConfigLike, target: str | None = None) -> Kernel:
+        """The kernel for `config`, a mapping or JSON text, on `target`: by default the best that this host runs."""
+        requests = _requests(config, target)
+        artifact = self._bundled(requests)
+        if artifact is None:
+            artifact = self._cached_or_fetched(requests[0])
+            kernel = load(*artifact, self._runtime)
+            self._keep_runtime()
+            return kernel
+        return load(*artifact, self._runtime)
+
+    def artifact(self, config: ConfigLike, target: str) -> Artifact:
+        """The verified manifest and image for any target, without loading them."""
+        request = Request(_parsed(config), _target_name(target), host.cpu_model())
+        return self._bundled([request]) or self._cached_or_fetched(request)
+
+    def tune(
+        self,
+        config: ConfigLike,
+        target: str | None = None,
+        *,
+        sizes: "Sizes | None" = None,
+        budget: float = 10.0,
+        report: bool = True,
+        progress: bool = True,
+    ) -> "Tuning":
+        """Time the service's candidate schedules here, for about `budget` seconds, on the current number of threads.
+
+        `sizes` gives each runtime size one value or several. With `report`, which needs write access, the service
+        keeps the winner for every client on this CPU model.
+        """
+        from .tuning import Contest
+
+        if self.offline:
+            raise ServiceError("the client is offline, and tuning needs a service")
+        if not 0 < budget < float("inf"):
+            raise ArgumentError(f"budget: expected a positive number of seconds, not {budget!r}")
+        request = _requests(config, target)[0]
+        offer = self.service.json("POST", "/v1/tuning/candidates", request.body())
+        if report and not offer["may_report"]:
+            raise ServiceError(f"reporting to {self.service.origin} needs a token with write access")
+        default, *others = offer["candidates"]
+        others.sort(key=lambda candidate: candidate["key"] != offer["current"])  # the holder always defends its place
+
+        def fetch(schedule: Mapping[str, Any]) -> Kernel:
+            asked = request._replace(schedule=schedule)
+            return load(*self.trust.open(asked, self.service.fetch(asked), self.service.origin), self._runtime)
+
+        schedules = [candidate["schedule"] for candidate in (default, *others)]
+        tuning = Contest(fetch, budget, progress).run(schedules, sizes or {}, host.cpu_model())
+        if report:
+            self.service.send("POST", "/v1/tuning", request.body(schedule=tuning.schedule, speedup=tuning.speedup))
+            self._cache.discard({candidate["key"] for candidate in offer["candidates"]} - {tuning.key})
+            self._fetched(request)
+        return tuning
+
+    def close(self) -> None:
+        """Drop open connections. Kernels stay valid."""
+        self.service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _runtime(self) -> Artifact:
+        artifact = self.artifact(runtime.CONFIG, host.base_target())
+        self._runtime_kept = True
+        return artifact
+
+    def _keep_runtime(self) -> None:
+        """A process loads the runtime once, perhaps through another client; a later one needs it in this cache."""
+        if not self._runtime_kept and not self.offline:
+            self._runtime_kept = True
+            try:
+                self._runtime()
+            except ServiceError:
+                self._runtime_kept = False
+
+    def _bundled(self, requests: list[Request]) -> Artifact | None:
+        if self._bundle:
+            for request in requests:
+                if answer := self._bundle.get(request):
+                    return self.trust.open(request, answer, self._bundle.origin)
+        return None
+
+    def _cached_or_fetched(self, request: Request) -> Artifact:
+        stale, distrust = None, None
+        try:
+            answer = self._cache.get(request)
+            current = answer and self.service.is_current(answer)
+            if answer and (current or self.url):  # what an older compiler built is never used
+                stale = self.trust.open(request, answer, f"the cache {self._cache.folder}")
+                if (current and answer.cpu == request.cpu) or self.offline or time.monotonic() < self._outage_ends:
+                    return stale
+        except TrustError as error:
+            distrust = error
+        try:
+            return self._fetched(request, patient=stale is None)
+        except ServiceError as error:
+            if stale:
+                self._outage_ends = time.monotonic() + _OUTAGE_PAUSE
+                return stale
+            if distrust:
+                raise distrust from error
+            raise
+
+    def _fetched(self, request: Request, *, patient: bool = True) -> Artifact:
+        if self.offline:
+            places = f"{self._bundle.origin} or " if self._bundle else ""
+            raise ServiceError(
+                f"offline, and this config for {request.target} is not in {places}the cache {self.cache_dir}"
+            )
+        answer = self.service.fetch(request, patient=patient)
+        artifact = self.trust.open(request, answer, self.service.origin)
+        self._cache.put(request, answer)
+        return artifact
+
+
+def _setting(name: str) -> str | None:
+    return os.environ.get(f"KERNELGEN_{name}") or None
+
+
+def _requests(config: ConfigLike, target: str | None) -> list[Request]:
+    """For the named target, or else for each that this host runs, best first."""
+    config = _parsed(config)
+    targets = host.host_targets() or [host.base_target()] if target is None else [_target_name(target)]
+    return [Request(config, name, host.cpu_model()) for name in targets]
+
+
+def _parsed(config: ConfigLike) -> Any:
+    if not isinstance(config, str | bytes):
+        return config
+    try:
+        return parse_json(config)
+    except ValueError as error:
+        raise ConfigError(f"config: not valid JSON: {error}") from None
+
+
+def _target_name(target: object) -> str:
+    if not isinstance(target, str):
+        raise ConfigError(f"target: expected a name such as 'avx2', not {target!r}")
+    return target.strip().lower()
+
+
+def _check_token(token: str | None) -> str | None:
+    token = token.strip() if token else None
+    if token and not (token.isascii() and token.isprintable()):
+        raise ServiceError("a token must be printable ASCII")
+    return token
+
+
+def _check_route(url: str, *, signed: bool) -> None:
+    from urllib.parse import urlsplit
+
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise ServiceError(f"{url!r} is not a valid URL: {error}") from None
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ServiceError(f"{url!r} is not a service's URL, which starts with http:// or https://")
+    if parts.username is not None:
+        raise ServiceError("a URL must not hold a user or password; pass token instead")
+    if parts.scheme == "http" and not signed and not is_loopback(parts.hostname):
+        raise TrustError(f"{url} is neither HTTPS nor loopback: pass the service's public_key to run code from it")

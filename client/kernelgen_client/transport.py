@@ -1,0 +1,145 @@
+"""HTTP to a service: retries, and refusals as exceptions. httpx is imported at the first request."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from .artifact import MEDIA_TYPE
+from .errors import ConfigError, KernelgenError, ServiceError, TrustError
+from .protocol import DIGEST_HEADER, SIGNATURE_HEADER, Answer, Request, sha256
+from .trust import is_loopback
+
+if TYPE_CHECKING:
+    import httpx
+
+ATTEMPTS = 5
+FIRST_PAUSE = 0.1
+CONNECT_TIMEOUT = 5.0
+REFRESH_TIMEOUT = 2.0  # the wait for a newer answer when an expired one is at hand
+_TRANSIENT = (429, 502, 503, 504)
+
+
+class Transport:
+    """A remote service."""
+
+    def __init__(self, url: str, token: str | None, timeout: float) -> None:
+        self.url = url
+        self.origin = f"the service at {url}"
+        self._token = token
+        self._timeout = timeout
+        self._session: tuple[int, httpx.Client] | None = None
+
+    def is_current(self, answer: Answer) -> bool:
+        return time.time() < answer.expires
+
+    def fetch(self, request: Request, *, patient: bool = True) -> Answer:
+        response = self.send("POST", "/v1/kernels", request.body(), accept=MEDIA_TYPE, patient=patient)
+        max_age = response.headers.get("Cache-Control", "").partition("max-age=")[2].partition(",")[0]
+        expires = time.time() + (int(max_age) if max_age.isdecimal() else 0)
+        return Answer(response.content, response.headers.get(SIGNATURE_HEADER), request.cpu, expires)
+
+    def public_key(self) -> str:
+        return str(self.json("GET", "/v1/public-key")["public_key"])
+
+    def json(self, method: str, path: str, body: bytes | None = None) -> Any:
+        try:
+            return self.send(method, path, body).json()
+        except ValueError:
+            raise ServiceError(f"{self.origin} did not answer {path} with JSON") from None
+
+    def send(
+        self, method: str, path: str, body: bytes | None = None, *, accept: str = "*/*", patient: bool = True
+    ) -> "httpx.Response":
+        """A successful response. Transient failures are retried with back-off, unless not `patient`."""
+        import random
+
+        import httpx
+
+        deadline = time.monotonic() + (self._timeout if patient else min(self._timeout, REFRESH_TIMEOUT))
+        headers = {"Accept": accept, "Content-Type": "application/json"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        attempt = 0
+        while True:
+            attempt += 1
+            pause = FIRST_PAUSE * 2 ** (attempt - 1) * random.SystemRandom().uniform(0.5, 1)
+            left = max(deadline - time.monotonic(), 0.001)
+            timeout = httpx.Timeout(left, connect=min(left, CONNECT_TIMEOUT))
+            try:
+                response = self._connection().request(method, path, content=body, headers=headers, timeout=timeout)
+            except httpx.RequestError as error:
+                failure: KernelgenError = self._unreachable(error)
+            else:
+                if response.is_success:
+                    if accept != MEDIA_TYPE or response.headers.get(DIGEST_HEADER) == sha256(response.content):
+                        return response
+                    failure = TrustError(f"the download from {self.origin} does not match its digest")
+                else:
+                    failure = self._refused(response)
+                    if response.status_code not in _TRANSIENT:
+                        raise failure
+                    pause += _retry_after(response)
+            if not patient or attempt == ATTEMPTS or time.monotonic() + pause > deadline:
+                raise failure
+            time.sleep(pause)
+
+    def close(self) -> None:
+        session, self._session = self._session, None
+        if session and session[0] == os.getpid():
+            session[1].close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _connection(self) -> "httpx.Client":
+        session = self._session
+        if session is None or session[0] != os.getpid():  # a forked child must not share its parent's sockets
+            session = self._session = (os.getpid(), self._connect())
+        return session[1]
+
+    def _connect(self) -> "httpx.Client":
+        import httpx
+
+        try:
+            url = httpx.URL(self.url)
+        except httpx.InvalidURL as error:
+            raise ServiceError(f"{self.url!r} is not a valid URL: {error}") from None
+        # Loopback is trusted because nobody is in between, so it never goes through a proxy.
+        direct = url.scheme == "http" and is_loopback(url.host)
+        return httpx.Client(base_url=url, trust_env=not direct, verify=not direct)
+
+    def _unreachable(self, error: Exception) -> KernelgenError:
+        return ServiceError(f"no answer from {self.origin}: {error or type(error).__name__}")
+
+    def _refused(self, response: "httpx.Response") -> KernelgenError:
+        problems = problems_of(response)
+        causes = "; ".join(f"{place}: {message}" if place else message for place, message, _ in problems)
+        if response.status_code in (413, 422) and problems and problems[0][2] != "build_failed":
+            return ConfigError(causes)
+        return ServiceError(f"{self.origin} answered {response.status_code}: {causes or response.reason_phrase}")
+
+
+def problems_of(response: "httpx.Response") -> list[tuple[str, str, str]]:
+    """Each problem's place, message and type; none if a proxy or a stranger answered."""
+    try:
+        return [(place_of(p["loc"]), str(p["msg"]), str(p["type"])) for p in response.json()["detail"]]
+    except (ValueError, KeyError, TypeError):
+        return []
+
+
+def place_of(loc: list[str | int]) -> str:
+    """["body", "config", "post_ops", 0, "op"] as post_ops[0].op"""
+    for outer in ("body", "config"):
+        if loc[:1] == [outer] and (len(loc) > 1 or outer == "body"):
+            loc = loc[1:]
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in loc).removeprefix(".")
+
+
+def _retry_after(response: "httpx.Response") -> float:
+    from email.utils import parsedate_to_datetime
+
+    value = response.headers.get("Retry-After", "0").strip()
+    try:
+        return int(value) if value.isdecimal() else max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
+    except ValueError:
+        return 0

@@ -1,0 +1,64 @@
+"""Which code may run: what is signed for this very request or, without a key, what came by a safe route."""
+
+import binascii
+from collections.abc import Iterable
+
+from .artifact import Artifact
+from .errors import TrustError
+from .protocol import Answer, Request, sha256, statement
+
+
+def is_loopback(host: str) -> bool:
+    import ipaddress
+
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Trust:
+    def __init__(self, public_keys: str | Iterable[str] | None) -> None:
+        """Keys are in base64; one string may hold several, separated by commas or spaces."""
+        texts = public_keys.replace(",", " ").split() if isinstance(public_keys, str) else public_keys or ()
+        self.keys = [_decode_key(text) for text in texts]
+        if public_keys is not None and not self.keys:
+            raise TrustError("public_key is empty; pass None to run unsigned code")
+
+    def open(self, request: Request, answer: Answer, origin: str) -> Artifact:
+        """The answer's artifact, if it may run. `origin` says where the answer came from, for errors."""
+        if self.keys:
+            if not answer.signature:
+                raise TrustError(f"the kernel from {origin} is not signed, and this client has a public_key")
+            message = statement(request._replace(cpu=answer.cpu).digest(), sha256(answer.artifact))
+            if not any(_verifies(key, answer.signature, message) for key in self.keys):
+                raise TrustError(f"the kernel from {origin} is not signed for this request by a key in public_key")
+        try:
+            artifact = Artifact.decode(answer.artifact)
+        except ValueError as error:
+            raise TrustError(f"the kernel from {origin} is unusable: {error}") from None
+        target = artifact.manifest.get("target")
+        if target != request.target:
+            raise TrustError(f"the kernel from {origin} is for {target!r}, not {request.target!r}")
+        return artifact
+
+
+def _decode_key(text: str) -> bytes:
+    try:
+        key = binascii.a2b_base64(text.strip(), strict_mode=True)
+    except ValueError:
+        key = b""
+    if len(key) != 32:
+        raise TrustError("public_key must be 32 bytes in base64, as GET /v1/public-key gives it")
+    return key
+
+
+def _verifies(key: bytes, signature: str, message: bytes) -> bool:
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    try:
+        Ed25519PublicKey.from_public_bytes(key).verify(binascii.a2b_base64(signature), message)
+    except (InvalidSignature, ValueError):
+        return False
+    return True

@@ -1,0 +1,69 @@
+"""Random arguments for a kernel, from its manifest alone, and a comparison of two kernels' results."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .arguments import Array, Parameter
+from .errors import ArgumentError
+
+Sizes = Mapping[str, int | Sequence[int]]
+
+# Against the value plus the output's RMS, by the element's bytes: a rounding step, or a Winograd transform's error.
+_FLOAT_TOLERANCE = {4: 1e-3, 2: 2**-6, 1: 2**-2}
+
+
+def size_sets(manifest: Mapping[str, Any], sizes: Sizes) -> list[dict[str, int]]:
+    """Values for the runtime sizes. Lists are read in step, and a shorter one repeats its last value."""
+    config = manifest["config"]
+    free = [name for name in manifest["sizes"] if not name.endswith("_size")]
+    for name in sizes.keys() - free:
+        raise ArgumentError(f"{name}: not a runtime size of this config, which has {', '.join(free) or 'none'}")
+    usual = {"m": [1, 16, 128], "k": [256], "hidden": [256], "n": [256] if "k" in config else [1, 4]}
+    values = {name: np.atleast_1d(sizes.get(name, usual.get(name, [1, 8]))).tolist() for name in free}
+    for name, row in values.items():
+        if not row or not all(type(value) is int and value > 0 for value in row):
+            raise ArgumentError(f"{name}: expected a size of at least 1, or a list of them, not {sizes[name]!r}")
+    count = max(map(len, values.values()), default=1)
+    return [{name: row[min(index, len(row) - 1)] for name, row in values.items()} for index in range(count)]
+
+
+def random_arguments(manifest: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+    """Every argument of a call, outputs included. Const ones are the same for all sizes."""
+    config = manifest["config"]
+    blocks = {}  # the elements of one block, in the flat arrays that offsets point into
+    if config.get("addressing") == "offset":
+        blocks = {"src": config["m"] * config["k"], "weights": config["k"] * config["n"]}
+        sizes = {**sizes, **{f"{name}_size": sizes["count"] * block for name, block in blocks.items()}}
+    arguments: dict[str, Any] = {}
+    for index, parameter in enumerate(map(Parameter, manifest["arguments"])):
+        shape = tuple(sizes[size] if isinstance(size, str) else size for size in parameter.shape)
+        array = _draw(np.random.default_rng(index), parameter, shape)
+        arguments[parameter.name] = list(array) if parameter.is_list else array
+    return arguments | {f"{name}_offsets": np.arange(sizes["count"]) * block for name, block in blocks.items()}
+
+
+def _draw(rng: np.random.Generator, parameter: Parameter, shape: tuple[int, ...]) -> Array:
+    name, dtype = parameter.name, parameter.dtype
+    if name.endswith("_zero_point") or name in ("pad_top", "pad_bottom"):
+        return np.zeros(shape, dtype)
+    if name.endswith("_scale"):
+        return np.asarray(rng.uniform(0.02, 0.04, shape), dtype)
+    if dtype.kind in "iu":
+        return np.asarray(rng.integers(0, 256, shape, np.uint8)).astype(dtype)
+    # Small weights keep sums in range, and a recurrence from amplifying rounding.
+    spread = 0.5 / math.sqrt(max(shape, default=1) or 1) if name.startswith("weights") else 1
+    return np.asarray(rng.standard_normal(shape, np.float32) * spread, dtype)
+
+
+def agree(expected: Array, got: Array) -> bool:
+    """Whether the two differ only as two orders of summation may."""
+    integer, itemsize = expected.dtype.kind in "iu", expected.itemsize
+    expected, got = expected.astype(np.float64), got.astype(np.float64)
+    if integer:
+        return bool(np.allclose(got, expected, rtol=1e-5, atol=1))
+    finite = expected[np.isfinite(expected)]
+    rms = math.sqrt(np.mean(finite**2)) if finite.size else 0
+    return bool(np.allclose(got, expected, _FLOAT_TOLERANCE[itemsize], _FLOAT_TOLERANCE[4] * rms, equal_nan=True))

@@ -1,0 +1,61 @@
+"""The `kernelgen` command. Each subcommand is a module with `configure(parser)` and `main(options)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from kernelgen.errors import Unsupported
+from kernelgen_client import KernelgenError
+
+from .inputs import UsageError
+
+COMMANDS = {
+    "serve": "run the HTTP service",
+    "targets": "list the targets, and which of them this host runs",
+    "build": "write a kernel as an object, header, assembly, IR or artifact",
+    "run": "run a kernel on .npy files",
+    "bench": "check a kernel's result, then time it beside NumPy",
+    "tune": "time a kernel's candidate schedules here, and report the winner to the service",
+    "bundle": "build configs for several targets into one signed file",
+    "cache": "show or clear the caches",
+    "key": "print the public half of the signing key",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    name = arguments[0] if arguments else None
+    if name not in COMMANDS:
+        overview = _overview()
+        overview.parse_args(arguments)  # exits with the help, the version or the mistake
+        overview.print_help()
+        return 2
+    command = import_module(f"{__name__}.{name}")  # only this one, as some load LLVM or FastAPI
+    parser = argparse.ArgumentParser(f"kernelgen {name}", description=command.__doc__)
+    command.configure(parser)
+    try:
+        command.main(parser.parse_intermixed_args(arguments[1:]))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UsageError, KernelgenError, Unsupported, OSError, MemoryError) as error:
+        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        print(f"kernelgen {name}: {named or error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _overview() -> argparse.ArgumentParser:
+    from importlib.metadata import version
+
+    parser = argparse.ArgumentParser("kernelgen", description="Small, fast machine-learning kernels.")
+    parser.add_argument("--version", action="version", version=f"kernelgen {version('kernelgen')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

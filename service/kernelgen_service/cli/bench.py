@@ -1,0 +1,86 @@
+"""Check a kernel's result on random data, then time it in turns with the same computation in NumPy, in float32."""
+
+import json
+import math
+import statistics
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from kernelgen import reference
+from kernelgen.config import Config, Matmul
+from kernelgen_client import get_num_threads
+from kernelgen_client.tuning import time_calls
+
+from .inputs import CONFIG_HELP, UsageError, add_running_options, client_of, describe, parse_config, read_json, seconds
+
+_ROUNDS = 5
+_SETTLE_SECONDS = 0.15  # OpenBLAS's threads spin for about a tenth of a second after a call
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("config", help=CONFIG_HELP)
+    parser.add_argument("--seconds", type=seconds, default=1.0, help="to time for (default: 1)")
+    parser.add_argument("--json", action="store_true", help="for scripts")
+    add_running_options(parser, sizes=True)
+
+
+def main(options: Namespace) -> None:
+    value = read_json(options.config)
+    config, sizes = parse_config(value), dict(options.size)
+    for name in config.signature().sizes:
+        if name not in sizes and not name.endswith("_size"):
+            raise UsageError(f"{name} is a runtime size: give it a value, as in --size {name}=16")
+    kernel = client_of(options).kernel(value, options.target)
+    try:
+        arguments = reference.example(config, **sizes)
+    except ValueError as error:
+        raise UsageError(error) from None
+
+    written = [argument.name for argument in config.signature().arguments if argument.role in ("output", "inout")]
+    result = kernel(**arguments | {name: arguments[name].copy() for name in written if name in arguments})
+    outputs = dict(zip(written, result if isinstance(result, tuple) else [result], strict=True))
+    if fault := reference.mismatch(config, arguments, outputs):
+        raise UsageError(f"the result is wrong: {fault}")
+
+    threads = get_num_threads()
+    with threadpool_limits(threads):
+        calls: list[Callable[[], object]] = [
+            kernel.bind(**arguments | outputs),
+            _numpy(config, arguments, outputs["dst"]),
+        ]
+        ours, numpy = _in_turns(calls, options.seconds, settle=threads > 1)
+    if options.json:
+        figures = {"key": kernel.key, "target": kernel.target, "threads": threads}
+        print(json.dumps(figures | {"seconds": ours, "numpy_seconds": numpy}))
+        return
+    print(f"{describe(config.canonical() | sizes)} on {kernel.target}, {threads} thread(s): the result is correct")
+    products = outputs["dst"].size * (config.k or sizes.get("k", 0)) if isinstance(config, Matmul) else 0
+    for name, took in (("kernelgen", ours), ("NumPy", numpy)):
+        rate = f"{2e-9 * products / took:10.1f} GFLOP/s" if products else ""
+        print(f"{name:10}{took * 1e6:12.2f} us{rate}")
+    print(f"{'speedup':10}{numpy / ours:12.2f} x")
+
+
+def _numpy(config: Config, arguments: dict[str, Any], dst: Any) -> Callable[[], object]:
+    """A plain f32 product is one call of the BLAS. Anything else is the reference, which favours clarity over speed."""
+    if isinstance(config, Matmul) and not config.post_ops and arguments.keys() == {"src", "weights"}:
+        arrays = ((arguments["src"], config.src), (arguments["weights"], config.weights), (dst.copy(), config.dst))
+        if all(operand.dtype == "f32" for _, operand in arrays):
+            src, weights, out = (array.swapaxes(-1, -2) if operand.transposed else array for array, operand in arrays)
+            return lambda: np.matmul(src, weights, out=out)
+    return lambda: reference.evaluate(config, arguments, np.float32)
+
+
+def _in_turns(calls: list[Callable[[], object]], budget: float, *, settle: bool) -> list[float]:
+    """Each call's median time."""
+    counts = [math.ceil(budget / len(calls) / _ROUNDS / max(time_calls(call, 2), 1e-7)) for call in calls]
+    rounds = []
+    for _ in range(_ROUNDS):
+        time.sleep(_SETTLE_SECONDS * settle)
+        rounds.append(list(map(time_calls, calls, counts)))
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

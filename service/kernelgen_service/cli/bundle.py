@@ -1,0 +1,80 @@
+"""Build configs for several targets into one signed file, from which a client runs with no service.
+A service named by --url signs it; otherwise the local signing key does."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tqdm import tqdm
+
+from kernelgen.recipe import find_target
+from kernelgen_client import Client, ConfigError, host, runtime
+from kernelgen_client.bundle import write_bundle
+from kernelgen_client.protocol import Answer, Request, sha256
+
+from .inputs import CONFIG_HELP, UsageError, add_service_options, client_of, describe, read_configs
+from .key import signer_of
+
+_BASE_TARGETS = {"x86_64": "sse41", "aarch64": "neon"}
+_AT_ONCE = 4
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("configs", nargs="+", help=f"{CONFIG_HELP}; each a config or a list of them")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "--target", action="append", required=True, help="repeatable, or separated by commas", metavar="NAME"
+    )
+    parser.add_argument(
+        "--cpu",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="repeatable: add the kernels tuned for this model, as `kernelgen targets` names it, or `host`",
+    )
+    parser.add_argument("--key-file", metavar="FILE", help="without --url; default: the key of `kernelgen serve`")
+    add_service_options(parser)
+
+
+def main(options: Namespace) -> None:
+    targets = [find_target(name) for names in options.target for name in names.replace(",", " ").split()]
+    configs = read_configs(options.configs)
+    if not targets:
+        raise UsageError("--target names no target")
+    if not options.output.parent.is_dir() or options.output.is_dir():
+        raise UsageError(f"{options.output} is not a file in an existing folder")
+    if options.output.exists() and any(os.path.exists(c) and options.output.samefile(c) for c in options.configs):
+        raise UsageError(f"the output would overwrite the configs in {options.output}")
+    cpus = [None, *(host.cpu_model() if cpu == "host" else cpu for cpu in options.cpu)]
+    requests = [Request(config, target.name, cpu) for config in configs for target in targets for cpu in cpus]
+    # A GPU's host may be of either architecture.
+    bases = {_BASE_TARGETS.get(target.arch, base) for target in targets for base in _BASE_TARGETS.values()}
+    requests += [Request(runtime.CONFIG, base) for base in sorted(bases)]
+
+    client = client_of(options)
+    if client.url and options.key_file:
+        raise UsageError(f"the service at {client.url} signs the bundle, so --key-file does not apply")
+    signer = None if client.url else signer_of(options)
+    answers = _fetch_all(client, requests)
+    if signer:
+        answers = [
+            answer._replace(signature=signer.sign(request.digest(), sha256(answer.artifact)))
+            for request, answer in zip(requests, answers, strict=True)
+        ]
+    for request, answer in zip(requests, answers, strict=True):
+        client.trust.open(request, answer, "the local key" if signer else client.service.origin)
+    write_bundle(options.output, zip(requests, answers, strict=True))
+    print(f"{options.output}: {len(requests)} kernels, {options.output.stat().st_size / 1e3:.0f} kB")
+    print(f"public key: {signer.public_key if signer else client.service.public_key()}")
+
+
+def _fetch_all(client: Client, requests: list[Request]) -> list[Answer]:
+    def fetch(request: Request) -> Answer:
+        try:
+            return client.service.fetch(request)
+        except ConfigError as error:
+            raise ConfigError(f"{describe(request.config)} for {request.target}: {error}") from None
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(tqdm(pool.map(fetch, requests), "building", len(requests), unit="kernel"))

@@ -1,0 +1,111 @@
+"""The service's work, apart from HTTP: choose a recipe, find its code, or build it once."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from kernelgen import config
+from kernelgen.recipe import Recipe, Unsupported
+
+from .disk import DiskTier
+from .pool import Pool
+from .records import Record, Records
+from .refusal import Refusal
+from .settings import Settings
+from .store import Entry, Store
+
+if TYPE_CHECKING:
+    from .shared import SharedTier
+
+ARTIFACT = "artifact"
+PREFIX = "kernel"
+
+
+class Kernels:
+    def __init__(self, settings: Settings, secret: bytes | None) -> None:
+        """An embedded service has no `secret`, and a store of its own."""
+        self._settings = settings
+        self._shared = _connect(settings.redis_url.get_secret_value()) if settings.redis_url else None
+        disk = DiskTier(settings.cache_dir / ("service" if secret else "embedded"), settings.cache_size)
+        self.store = Store(disk, settings.cache_size, secret or b"", self._shared)
+        self.pool = Pool(settings, traces=secret is None)
+        self._records = Records(settings.cache_dir / "tuning", self._shared)
+        self._building: dict[str, asyncio.Task[tuple[Entry, bool]]] = {}
+
+    async def close(self) -> None:
+        for task in self._building.values():
+            task.cancel()
+        await asyncio.gather(*self._building.values(), return_exceptions=True)
+        await self.pool.close()
+        await self.store.close()
+        if self._shared:
+            await self._shared.close()
+
+    async def choose(self, wanted: config.Config, target: str, cpu: str | None) -> Recipe:
+        """The recipe tuned for this CPU model, or else the best guess."""
+        default = Recipe.of(wanted, target)
+        if cpu and (record := await self._records.get(default, cpu)) and record.schedule:
+            with contextlib.suppress(Unsupported):  # an upgrade has dropped that candidate
+                return Recipe.of(wanted, target, record.schedule)
+        return default
+
+    async def report(self, winner: Recipe, cpu: str, speedup: float | None) -> Record:
+        is_default = winner == Recipe.of(winner.config, winner.target)
+        record = Record(
+            config=winner.config.canonical(),
+            target=winner.target.name,
+            cpu=cpu,
+            schedule=None if is_default else asdict(winner.schedule),
+            speedup=speedup,
+            reported=time.time(),
+        )
+        await self._records.put(record)
+        return record
+
+    async def find(self, key: str) -> Entry:
+        if entry := await self.store.get(key):
+            return entry
+        raise _unknown_key()
+
+    async def render(self, key: str, form: str, prefix: str) -> Entry:
+        manifest: dict[str, Any] = (await self.find(key)).manifest
+        with contextlib.suppress(ValueError, Unsupported):
+            recipe = Recipe.of(config.parse(manifest["config"]), manifest["target"], manifest["schedule"])
+            if recipe.key == key:  # else an earlier compiler built it
+                return (await self.obtain(recipe, form, prefix))[0]
+        raise _unknown_key()
+
+    async def obtain(self, recipe: Recipe, form: str = ARTIFACT, prefix: str = PREFIX) -> tuple[Entry, bool]:
+        """The code, and whether it was built for this very call."""
+        name = recipe.key if form == ARTIFACT else f"{recipe.key}/{form}/{prefix}"
+        if name not in self._building and (entry := await self.store.get(name)):
+            return entry, False
+        first = name not in self._building
+        if first:
+            self._building[name] = asyncio.create_task(self._build(name, recipe, form, prefix))
+        entry, built = await asyncio.shield(self._building[name])  # a caller that leaves takes nobody's build along
+        return entry, built and first
+
+    async def _build(self, name: str, recipe: Recipe, form: str, prefix: str) -> tuple[Entry, bool]:
+        lock = self._shared.lock(name, self._settings.build_seconds) if self._shared else contextlib.nullcontext()
+        try:
+            async with lock:
+                if entry := await self.store.get(name):
+                    return entry, False
+                return await self.store.put(name, await self.pool.run(recipe, form, prefix)), True
+        finally:
+            del self._building[name]
+
+
+def _unknown_key() -> Refusal:
+    return Refusal.of(404, "not_found", "no such kernel here; POST its config to build it again", ["path", "key"])
+
+
+def _connect(url: str) -> "SharedTier":
+    try:
+        from .shared import SharedTier
+    except ImportError:
+        raise ValueError("a Redis URL needs the redis package: install kernelgen's `redis` extra") from None
+    return SharedTier(url)

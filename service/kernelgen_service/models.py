@@ -1,0 +1,147 @@
+"""The bodies of requests and answers, as the OpenAPI schema shows them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from kernelgen.config import Config
+from kernelgen.targets import TARGETS
+
+Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$", description="Opaque. It changes with upgrades and tuning.")]
+TargetName = Annotated[str, Field(json_schema_extra={"enum": list(TARGETS)}, description="A fixed feature set.")]
+Cpu = Annotated[str, Field(min_length=1, max_length=200, description="The caller's CPU model, for tuned schedules.")]
+Schedule = Annotated[dict[str, Any], Field(description="Block sizes and the like; one of the service's candidates.")]
+
+_LINEAR: dict[str, Any] = {
+    "op": "matmul",
+    "m": None,
+    "n": 3072,
+    "k": 768,
+    "weights": {"dtype": "f32", "transposed": True, "const": True},
+    "bias": "f32",
+    "post_ops": [{"op": "gelu_erf"}],
+}
+_SMALL: dict[str, Any] = {"op": "matmul", "m": 64, "n": 64, "k": 64}
+_CPU = "AuthenticAMD-25-17"
+
+
+class _Question(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    config: Config
+    target: TargetName
+
+
+class KernelRequest(_Question):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"config": _SMALL, "target": "avx2"}, {"config": _LINEAR, "target": "neon"}]}
+    )
+
+    cpu: Cpu | None = None
+    schedule: Schedule | None = None
+
+
+class CandidatesRequest(_Question):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"config": _SMALL, "target": "avx2", "cpu": _CPU}]})
+
+    cpu: Cpu
+
+
+class Report(_Question):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"config": _SMALL, "target": "avx2", "cpu": _CPU, "schedule": None}]}
+    )
+
+    cpu: Cpu
+    schedule: Schedule | None = Field(description="The winner, or null for the default.")
+    speedup: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True, description="Over the default.")
+
+
+class Argument(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field(examples=["src"])
+    role: Literal["input", "const", "output", "inout"]
+    dtype: str = Field(description="Of the array as passed: u8 for the 4-bit types.", examples=["f32"])
+    shape: list[int | str] = Field(description="As stored; a string names a runtime size.", examples=[["m", 768]])
+    strided: bool
+    may_alias: list[str] = Field(description="On an output: the inputs that may be this very array.")
+    slot: int = Field(description="Its first 64-bit slot in the argument block.")
+    is_list: bool = Field(alias="list", description="The first axis is a list of arrays.")
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    key: Key
+    abi: int = Field(description="The version of the C ABI.", examples=[1])
+    config: dict[str, Any] = Field(description="In canonical form.", examples=[_LINEAR])
+    target: TargetName
+    arch: str = Field(examples=["x86_64"])
+    features: list[str] = Field(examples=[["avx2", "fma"]])
+    calling_convention: str = Field(examples=["sysv"])
+    schedule: Schedule
+    code_size: int = Field(description="Of the image, in bytes.", examples=[4096])
+    entries: dict[str, int] = Field(description="Each function's offset in the image.", examples=[{"call": 0}])
+    arguments: list[Argument]
+    sizes: dict[str, int] = Field(description="Each runtime size's slot.", examples=[{"m": 4}])
+    packed_slot: int = Field(description="The slot that points to the packed constants.")
+    slots: int = Field(description="The length of the argument block.")
+
+
+class Obtained(Manifest):
+    cached: bool = Field(description="False if this request built the kernel.")
+
+
+class Candidate(BaseModel):
+    key: Key
+    schedule: Schedule
+
+
+class Candidates(BaseModel):
+    candidates: list[Candidate] = Field(description="The default comes first.")
+    current: Key = Field(description="What this CPU model gets now.")
+    may_report: bool = Field(description="Whether the caller has write access.")
+
+
+class Summary(BaseModel):
+    key: Key
+    config: dict[str, Any] = Field(examples=[_SMALL])
+    target: str = Field(examples=["avx2"])
+    code_size: int
+
+
+class Overview(BaseModel):
+    kernels: list[Summary] = Field(description="The newest ones on this replica's disk.")
+    count: int
+    bytes: int
+    hits: int = Field(description="Since this replica started.")
+    misses: int
+
+
+class Target(BaseModel):
+    name: str = Field(examples=["avx2"])
+    arch: str = Field(examples=["x86_64"])
+    features: list[str] = Field(examples=[["avx2", "fma"]])
+
+
+class Targets(BaseModel):
+    targets: list[Target]
+
+
+class PublicKey(BaseModel):
+    public_key: str = Field(description="Ed25519: 32 bytes in base64.", examples=["A" * 43 + "="])
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+class Problem(BaseModel):
+    loc: list[str | int] = Field(examples=[["body", "config", "k"]])
+    msg: str = Field(examples=["Input should be greater than or equal to 0"])
+    type: str = Field(examples=["greater_than_equal"])
+
+
+class Refused(BaseModel):
+    detail: list[Problem]

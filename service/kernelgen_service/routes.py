@@ -1,0 +1,212 @@
+"""The routes under /v1."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from cachetools import TTLCache
+from fastapi import FastAPI, Path, Query, Request, Response
+
+from kernelgen.recipe import Recipe
+from kernelgen.targets import TARGETS
+from kernelgen_client.artifact import MEDIA_TYPE
+from kernelgen_client.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise, sha256
+
+from . import bodies, metrics, models
+from .access import Access
+from .kernels import PREFIX, Kernels
+from .records import Record
+from .refusal import Refusal
+from .schema import Responses, content, header, operation, refusals
+from .settings import Settings
+from .store import Entry
+
+Sign = Callable[[str, str], str]
+KeyInPath = Annotated[str, Path(description="From the manifest.", examples=["0" * 64])]
+Prefix = Annotated[str, Query(pattern="^[A-Za-z][A-Za-z0-9_]{0,63}$", description="Of every C name.")]
+
+_TEXT = "text/plain; charset=utf-8"
+_FORMS = {
+    "object": (MEDIA_TYPE, "The ELF object"),
+    "header": (_TEXT, "The object's C header"),
+    "asm": (_TEXT, "Assembly, or PTX"),
+    "ir": (_TEXT, "Optimised LLVM IR"),
+}
+_RESOLVED_SECONDS = 5  # how long another replica's tuning report may go unnoticed
+_RESOLVED_BYTES = 4 << 20
+
+
+@dataclass
+class _Resolved:
+    """What a request's body came to, so that a hit needs no parsing, scheduling or signing."""
+
+    recipe: Recipe
+    digest: str
+    size: int
+    signed: tuple[str, str] = ("", "")  # an artifact's digest, and its signature for this request
+    manifest: bytes = b""
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _download(request: Request, entry: Entry, media_type: str) -> Response:
+    tag = f'"{entry.digest}"'
+    headers = {"ETag": tag, "Cache-Control": "private, max-age=31536000, immutable"}
+    known = {part.strip().removeprefix("W/") for part in request.headers.get("if-none-match", "").split(",")}
+    if known & {tag, "*"}:
+        return Response(status_code=304, headers=headers)
+    return Response(entry.data, media_type=media_type, headers=headers)
+
+
+def _downloads(media_type: str, *statuses: int) -> dict[str, Any]:
+    found = {"content": content(media_type.partition(";")[0]), "headers": {"ETag": header("It never changes.")}}
+    responses: Responses = {200: found, 304: {"description": "The ETag matches."}, **refusals(401, 404, 422, *statuses)}
+    return {"response_class": Response, "responses": responses, "openapi_extra": operation(), "tags": ["kernels"]}
+
+
+class Routes:
+    def __init__(self, settings: Settings, kernels: Kernels, sign: Sign | None, public_key: str | None) -> None:
+        self._settings = settings
+        self._kernels = kernels
+        self._sign = sign
+        self._public_key = public_key
+        self._access = Access(settings)
+        self._resolved: TTLCache[bytes, _Resolved] = TTLCache(
+            _RESOLVED_BYTES, _RESOLVED_SECONDS, getsizeof=lambda r: r.size
+        )
+
+    def add_to(self, app: FastAPI) -> None:
+        obtained = {
+            "model": models.Obtained,
+            "content": content(MEDIA_TYPE),
+            "headers": {
+                DIGEST_HEADER: header("The artifact's SHA-256."),
+                SIGNATURE_HEADER: header("Ed25519 over the digests of the request and the artifact, in base64."),
+            },
+        }
+        app.post(
+            "/v1/kernels",
+            response_class=Response,
+            responses={
+                status: {
+                    **obtained,
+                    "description": description,
+                    "content": {"application/json": {}, **content(MEDIA_TYPE)},
+                }
+                for status, description in ((200, "It was cached."), (201, "It was built now."))
+            }
+            | refusals(401, 413, 422, 429, 503),
+            openapi_extra=operation(models.KernelRequest),
+            tags=["kernels"],
+        )(self.get_or_build_kernel)
+        reading: dict[str, Any] = {"openapi_extra": operation(), "tags": ["kernels"]}
+        app.get("/v1/kernels", responses=refusals(401, 422), **reading)(self.list_kernels)
+        app.get("/v1/kernels/{key}", response_model=models.Manifest, responses=refusals(401, 404, 422), **reading)(
+            self.get_manifest
+        )
+        app.get("/v1/kernels/{key}/artifact", **_downloads(MEDIA_TYPE))(self.get_artifact)
+        for form, (media_type, summary) in _FORMS.items():
+            route = app.get(
+                f"/v1/kernels/{{key}}/{form}", name=f"get_{form}", summary=summary, **_downloads(media_type, 429, 503)
+            )
+            route(self._renderer(form, media_type))
+        for path, handler, body, statuses in (
+            ("/v1/tuning/candidates", self.list_candidates, models.CandidatesRequest, ()),
+            ("/v1/tuning", self.report_winner, models.Report, (503,)),
+        ):
+            responses = refusals(401, 413, 422, *statuses)
+            app.post(path, responses=responses, openapi_extra=operation(body), tags=["tuning"])(handler)
+        app.get("/v1/targets", tags=["service"])(self.list_targets)
+        app.get("/v1/public-key", tags=["service"], responses=refusals(404))(self.get_public_key)
+
+    async def get_or_build_kernel(self, request: Request) -> Response:
+        """The manifest or, with `Accept: application/octet-stream`, the artifact itself."""
+        self._access.read(request)
+        body = await bodies.read(request, self._settings.max_body)
+        resolved = self._resolved.get(body) or await self._resolve(body)
+        entry, built = await self._kernels.obtain(resolved.recipe)
+        (metrics.MISSES if built else metrics.HITS).inc()
+        headers = {DIGEST_HEADER: entry.digest, "Cache-Control": f"private, max-age={self._settings.max_age}"}
+        if self._sign:
+            if resolved.signed[0] != entry.digest:
+                resolved.signed = (entry.digest, self._sign(resolved.digest, entry.digest))
+            headers[SIGNATURE_HEADER] = resolved.signed[1]
+        if built:
+            headers["Location"] = f"/v1/kernels/{resolved.recipe.key}"
+        if MEDIA_TYPE in request.headers.get("accept", ""):
+            return Response(entry.data, 201 if built else 200, headers, MEDIA_TYPE)
+        if built:
+            return Response(_json(entry.manifest | {"cached": False}), 201, headers, "application/json")
+        resolved.manifest = resolved.manifest or _json(entry.manifest | {"cached": True})
+        return Response(resolved.manifest, 200, headers, "application/json")
+
+    async def _resolve(self, body: bytes) -> _Resolved:
+        value = bodies.decode(body)
+        asked = bodies.validate(models.KernelRequest, value)
+        if asked.schedule is None:
+            recipe = await self._kernels.choose(asked.config, asked.target, asked.cpu)
+        else:
+            recipe = Recipe.of(asked.config, asked.target, asked.schedule)
+        resolved = _Resolved(recipe, sha256(serialise(value)), size=min(len(body) + 1024, _RESOLVED_BYTES))
+        self._resolved[body] = resolved
+        return resolved
+
+    async def list_kernels(self, request: Request, limit: Annotated[int, Query(ge=0, le=500)] = 50) -> models.Overview:
+        """The newest cached kernels, and the hit rate."""
+        self._access.read(request)
+        manifests, count, size = await self._kernels.store.newest(limit)
+        kernels = [models.Summary.model_validate(manifest) for manifest in manifests]
+        hits, misses = metrics.lookups("hit"), metrics.lookups("miss")
+        return models.Overview(kernels=kernels, count=count, bytes=size, hits=hits, misses=misses)
+
+    async def get_manifest(self, request: Request, key: KeyInPath) -> Response:
+        """The canonical config, target, arguments, schedule and code size."""
+        self._access.read(request)
+        return Response(_json((await self._kernels.find(key)).manifest), media_type="application/json")
+
+    async def get_artifact(self, request: Request, key: KeyInPath) -> Response:
+        """What the client loads: the manifest and a flat image."""
+        self._access.read(request)
+        return _download(request, await self._kernels.find(key), MEDIA_TYPE)
+
+    def _renderer(self, form: str, media_type: str) -> Callable[..., Awaitable[Response]]:
+        async def render(request: Request, key: KeyInPath, prefix: Prefix = PREFIX) -> Response:
+            self._access.read(request)
+            return _download(request, await self._kernels.render(key, form, prefix), media_type)
+
+        return render
+
+    async def list_candidates(self, request: Request) -> models.Candidates:
+        """The schedules worth timing. Post one to /v1/kernels as `schedule` to get its kernel."""
+        self._access.read(request)
+        asked = await self._parsed(request, models.CandidatesRequest)
+        recipes = Recipe.candidates(asked.config, asked.target)
+        current = await self._kernels.choose(asked.config, asked.target, asked.cpu)
+        candidates = [models.Candidate(key=recipe.key, schedule=asdict(recipe.schedule)) for recipe in recipes]
+        return models.Candidates(candidates=candidates, current=current.key, may_report=self._access.may_write(request))
+
+    async def report_winner(self, request: Request) -> Record:
+        """From now on, requests that name this CPU model get this schedule. It needs write access."""
+        self._access.write(request)
+        report = await self._parsed(request, models.Report)
+        winner = Recipe.of(report.config, report.target, report.schedule)
+        record = await self._kernels.report(winner, report.cpu, report.speedup)
+        self._resolved.clear()
+        return record
+
+    async def _parsed(self, request: Request, model: type[bodies.M]) -> bodies.M:
+        return bodies.validate(model, bodies.decode(await bodies.read(request, self._settings.max_body)))
+
+    async def list_targets(self) -> models.Targets:
+        """Every target. The service builds for all of them on any host."""
+        targets = [models.Target(name=t.name, arch=t.arch, features=list(t.features)) for t in TARGETS.values()]
+        return models.Targets(targets=targets)
+
+    async def get_public_key(self) -> models.PublicKey:
+        """The key that verifies this service's signatures."""
+        if self._public_key is None:
+            raise Refusal.of(404, "not_found", "an embedded service does not sign")
+        return models.PublicKey(public_key=self._public_key)

@@ -1,0 +1,46 @@
+"""Running the application under uvicorn."""
+
+import logging
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from . import logs
+from .app import create_app
+from .settings import Settings
+
+GRACE_SECONDS = 25  # within the 30 s that Kubernetes allows by default
+
+
+def uvicorn_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        lifespan="on",
+        timeout_graceful_shutdown=GRACE_SECONDS,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    config.load()
+    return uvicorn.Server(config)
+
+
+def serve(settings: Settings) -> None:
+    """Until SIGTERM or SIGINT; requests in progress are answered first."""
+    from .signing import Signer
+
+    logs.configure(settings.log_level)
+    signer = Signer.load(settings)
+    server = uvicorn_server(create_app(settings, signer), settings)
+    ipv6 = ":" in settings.host
+    address = (settings.host, settings.port)
+    with socket.create_server(address, family=socket.AF_INET6 if ipv6 else socket.AF_INET, backlog=2048) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        host = f"[{settings.host}]" if ipv6 else settings.host
+        url = f"{'https' if settings.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
+        logs.event(logging.INFO, "listening", url=url, public_key=signer.public_key, cache_dir=settings.cache_dir)
+        server.run([listener])

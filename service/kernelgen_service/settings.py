@@ -1,0 +1,66 @@
+"""Every setting of the service. Each is a flag of `kernelgen serve` and a KERNELGEN_* environment variable."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from kernelgen_client.files import default_cache_dir
+from kernelgen_client.trust import is_loopback
+
+
+def _split(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _default_key_file() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "kernelgen", "signing.key")
+
+
+def _cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+Tokens = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(os.path.expanduser(path))))]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="KERNELGEN_", env_ignore_empty=True, frozen=True)
+
+    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="0 picks a free one")
+    tls_cert: UserPath | None = Field(None, description="a PEM certificate chain, to serve HTTPS")
+    tls_key: UserPath | None = Field(None, description="the certificate's private key")
+
+    cache_dir: UserPath = Field(default_factory=lambda: Path(default_cache_dir()), description="on a local disk")
+    cache_size: ByteSize = Field(
+        ByteSize(1 << 30), gt=0, description="past this, the least recently used kernels are evicted"
+    )
+    redis_url: SecretStr | None = Field(None, description="a Redis or Valkey server that replicas share")
+    max_age: int = Field(3600, ge=0, description="seconds for which clients use an answer before they ask again")
+
+    key_file: UserPath = Field(default_factory=_default_key_file, description="the signing key; made if missing")
+    signing_key: SecretStr | None = Field(None, description="the signing key itself, in place of the file")
+    tokens: Tokens = Field([], description="bearer tokens that may fetch and build, separated by commas")
+    write_tokens: Tokens = Field([], description="bearer tokens that may also report tuned schedules")
+    allow_anonymous: bool = Field(False, description="let anyone fetch and build, even off loopback")
+
+    workers: int = Field(default_factory=lambda: min(_cpus(), 4), ge=1, description="build processes")
+    max_queue: int = Field(64, ge=0, description="builds that may wait for a worker")
+    max_body: ByteSize = Field(ByteSize(64 << 10), gt=0, description="the largest request body")
+    build_seconds: Seconds = Field(60, description="a build that takes longer is killed")
+    build_memory: ByteSize = Field(ByteSize(4 << 30), gt=0, description="the address space of one worker")
+
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="debug logs every request")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (is_loopback(self.host) or self.tokens or self.write_tokens or self.allow_anonymous):
+            raise ValueError(f"{self.host} is not loopback: set KERNELGEN_TOKENS, or pass --allow-anonymous")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        return self

@@ -1,0 +1,129 @@
+"""Built code by name: in memory, on disk and, for replicas, in Redis."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cachetools import LRUCache
+
+from kernelgen_client.artifact import Artifact
+from kernelgen_client.protocol import sha256
+
+from . import metrics
+from .disk import DiskTier
+from .logs import event
+
+if TYPE_CHECKING:
+    from .shared import SharedTier
+
+T = TypeVar("T")
+
+SEAL_BYTES = 32
+_MEMORY_BYTES = 64 << 20
+_TOUCH_SECONDS = 1.0  # how often the lower tiers hear that an entry is in use
+
+
+def is_kernel(name: str) -> bool:
+    """An artifact's name is its key; other forms are named key/form/prefix."""
+    return "/" not in name
+
+
+@dataclass
+class Entry:
+    data: bytes
+    touched: float = field(default_factory=time.monotonic)
+
+    @cached_property
+    def digest(self) -> str:
+        return sha256(self.data)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return Artifact.decode(self.data).manifest
+
+
+class Store:
+    """Below memory, an entry is sealed with its name: a damaged, swapped or planted one is a miss."""
+
+    def __init__(self, disk: DiskTier, limit: int, secret: bytes, shared: "SharedTier | None") -> None:
+        self._disk = disk
+        self._secret = secret
+        self._shared = shared
+        self._memory = LRUCache[str, Entry](min(_MEMORY_BYTES, limit // 4), lambda entry: len(entry.data))
+        self._disk_thread = ThreadPoolExecutor(1, "disk")
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def get(self, name: str) -> Entry | None:
+        if entry := self._memory.get(name):
+            if time.monotonic() - entry.touched > _TOUCH_SECONDS:
+                entry.touched = time.monotonic()
+                self._in_background(self._keep(name, entry))
+            return entry
+        if entry := self._unseal(name, await self._on_disk(self._disk.get, name), "disk"):
+            if self._shared:
+                self._in_background(self._shared.keep(name, self._seal(name, entry.data)))
+        elif self._shared and (entry := self._unseal(name, await self._shared.get(name), "redis")):
+            await self._on_disk(self._disk.put, name, self._seal(name, entry.data))
+        return entry and self._remember(name, entry)
+
+    async def put(self, name: str, data: bytes) -> Entry:
+        sealed = self._seal(name, data)
+        await self._on_disk(self._disk.put, name, sealed)
+        if self._shared:
+            await self._shared.put(name, sealed)
+        return self._remember(name, Entry(data))
+
+    async def newest(self, count: int) -> tuple[list[dict[str, Any]], int, int]:
+        """The newest kernels' manifests, the number of kernels, and the bytes on disk."""
+
+        def survey() -> tuple[list[dict[str, Any]], int, int]:
+            keys = list(filter(is_kernel, self._disk.names()))
+            entries = [self._unseal(key, self._disk.peek(key), None) for key in keys[:count]]
+            return [entry.manifest for entry in entries if entry], len(keys), self._disk.size()
+
+        return await self._on_disk(survey)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._chores)
+        await self._on_disk(self._disk.close)
+        self._disk_thread.shutdown()
+
+    async def _keep(self, name: str, entry: Entry) -> None:
+        """Counts as a use in the lower tiers, and restores the entry where it was lost."""
+        sealed = self._seal(name, entry.data)
+        if await self._on_disk(self._disk.get, name) != sealed:
+            await self._on_disk(self._disk.put, name, sealed)
+        if self._shared:
+            await self._shared.keep(name, sealed)
+
+    def _remember(self, name: str, entry: Entry) -> Entry:
+        if len(entry.data) <= self._memory.maxsize:
+            self._memory[name] = entry
+        return entry
+
+    def _seal(self, name: str, data: bytes) -> bytes:
+        return hmac.digest(self._secret, name.encode() + b"\0" + data, "sha256") + data
+
+    def _unseal(self, name: str, sealed: bytes | None, tier: str | None) -> Entry | None:
+        if sealed is None:
+            return None
+        if hmac.compare_digest(sealed, self._seal(name, sealed[SEAL_BYTES:])):
+            return Entry(sealed[SEAL_BYTES:])
+        if tier:
+            metrics.FAULTS.labels(tier).inc()
+            event(logging.WARNING, "entry is damaged, or sealed with another key", name=name, tier=tier)
+        return None
+
+    async def _on_disk(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._disk_thread, function, *arguments)
+
+    def _in_background(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
