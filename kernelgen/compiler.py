@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, assert_never
 
-from kernelgen import ops
+from kernelgen import ops, runtime
 from kernelgen.backend import emit
 from kernelgen.backend.header import header
 from kernelgen.backend.link import link
@@ -36,6 +36,8 @@ def build(recipe: Recipe) -> Built:
         "code_size": len(image),
         "entries": {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()},
     }
+    if recipe.config.op == "runtime":
+        manifest["layout"] = runtime.describe()
     return Built(manifest | recipe.config.signature().describe(), image)
 
 

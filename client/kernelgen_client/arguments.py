@@ -1,0 +1,212 @@
+"""Check arguments against a manifest, and turn them into the slots of an argument block."""
+
+import numbers
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelgen_client import dlpack
+from kernelgen_client.errors import ArgumentError
+
+Array = NDArray[Any]
+Sizes = dict[str, tuple[int, str]]  # each runtime size that is known, and the argument that gave it
+
+_NUMPY_NAMES = {
+    "f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e5m2": "float8_e5m2",
+    "s64": "int64", "s32": "int32", "s8": "int8", "u8": "uint8",
+}  # fmt: skip
+_OVERLAP_EFFORT = 100_000  # candidate solutions that NumPy may try before two views count as overlapping
+
+
+class Parameter:
+    """One of a manifest's arguments."""
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        self.name: str = sys.intern(description["name"])
+        self.role: str = description["role"]
+        self.dtype = dlpack.numpy_type(_NUMPY_NAMES[description["dtype"]])
+        self.shape: tuple[int | str, ...] = tuple(description["shape"])
+        self.strided: bool = description["strided"]
+        self.is_list: bool = description["list"]
+        self.may_alias: Sequence[str] = description["may_alias"]
+        self.slot: int = description["slot"]
+        self.written = self.role in ("output", "inout")
+
+    def error(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"{self.name}: {problem}")
+
+    def concrete_shape(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(sizes[size][0] if isinstance(size, str) else size for size in self.shape)
+
+
+class Operand(NamedTuple):
+    """An argument that fits its parameter."""
+
+    parameter: Parameter
+    given: Any
+    views: Sequence[Array]  # of the caller's memory: one, or one for each item of a list
+    slots: Sequence[int]  # the address, then any strides
+    storage: object  # what the address points into
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def host_array(parameter: Parameter, value: Any) -> Array:
+    """The value as an array, without a copy."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if not parameter.shape and isinstance(value, numbers.Real | np.generic):
+        return _number(parameter, value)
+    if not hasattr(value, "__dlpack__"):
+        wanted = "an array" if parameter.shape else "a number"
+        raise parameter.error(f"expected {wanted} of type {parameter.dtype}, got {type(value).__name__}")
+    try:
+        if value.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
+            raise BufferError("it is not in the CPU's memory")
+        return dlpack.view(value)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise parameter.error(f"cannot use this {type(value).__name__}: {error}") from error
+
+
+def _number(parameter: Parameter, value: Any) -> Array:
+    dtype = parameter.dtype
+    if isinstance(value, np.generic) and value.dtype == dtype:
+        return np.array(value)
+    try:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise ValueError
+        if dtype.kind in "iu":
+            if int(float(value)) != value:
+                raise ValueError
+            limits = np.iinfo(dtype)
+            if not limits.min <= int(float(value)) <= limits.max:
+                raise OverflowError
+        with np.errstate(over="ignore"):
+            return np.array(float(value)).astype(dtype)
+    except (OverflowError, ValueError):
+        raise parameter.error(f"{value!r} is not a value of type {dtype}") from None
+
+
+def check(
+    parameter: Parameter,
+    value: Any,
+    sizes: Sizes,
+    *,
+    no_copy: str = "",
+    as_array: Callable[[Parameter, Any], Array] = host_array,
+) -> Operand:
+    """Adds the sizes that the value shows to `sizes`. `no_copy` is the reason why it must be used in place, if any."""
+    if parameter.is_list:
+        return _check_list(parameter, value, sizes, no_copy)
+    array = used = as_array(parameter, value)
+    _check_type_and_shape(parameter, array.dtype, array.shape, sizes)
+    if parameter.written:
+        if not array.flags.writeable:
+            raise parameter.error("an output must be writable, and this array is read-only")
+        if _overlaps_itself(array):
+            raise parameter.error(f"an output's elements must not overlap, and its strides are {array.strides}")
+        no_copy = "an output is written in place"
+    if fault := _layout_fault(array, parameter.strided):
+        if no_copy:
+            raise parameter.error(f"{fault}, and {no_copy}")
+        used = array.copy(order="C")
+    return Operand(parameter, value, [array], [address_of(used), *_strides(used, parameter.strided)], used)
+
+
+def _check_list(parameter: Parameter, value: Any, sizes: Sizes, no_copy: str) -> Operand:
+    if not (isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 1)):
+        raise parameter.error(f"expected a list of arrays, got {type(value).__name__}")
+    used = arrays = [host_array(parameter, item) for item in value]
+    for dtype, shape in {(a.dtype, a.shape) for a in arrays} or {(parameter.dtype, parameter.shape[1:])}:
+        _check_type_and_shape(parameter, dtype, (len(arrays), *shape), sizes)
+    fault = next(filter(None, (_layout_fault(array, parameter.strided) for array in arrays)), None)
+    if len({_strides(array, parameter.strided) for array in arrays}) > 1:
+        fault = "the arrays' strides differ"
+    if fault:
+        if no_copy:
+            raise parameter.error(f"{fault}, and {no_copy}")
+        used = [array.copy(order="C") for array in arrays]
+    addresses = np.array([address_of(array) for array in used], np.uint64)
+    strides = (0, *_strides(used[0], True)) if parameter.strided and used else ()
+    return Operand(parameter, value, arrays, [address_of(addresses), *strides], (addresses, used))
+
+
+def _check_type_and_shape(parameter: Parameter, dtype: np.dtype[Any], shape: tuple[Any, ...], sizes: Sizes) -> None:
+    if dtype != parameter.dtype:
+        raise parameter.error(f"expected the type {parameter.dtype}, got {dtype}")
+    if len(shape) == len(parameter.shape):
+        for size, found in zip(parameter.shape, shape, strict=True):
+            if isinstance(size, str):
+                sizes.setdefault(size, (found, parameter.name))
+        if shape == parameter.concrete_shape(sizes):
+            return
+    expected = ", ".join(map(str, parameter.shape)) + "," * (len(parameter.shape) == 1)
+    origins = "".join(
+        f"; {name} is {size} in {origin}"
+        for name, (size, origin) in sizes.items()
+        if name in parameter.shape and origin != parameter.name
+    )
+    raise parameter.error(f"expected the shape ({expected}), got {shape}{origins}")
+
+
+def _layout_fault(array: Array, strided: bool) -> str | None:
+    if not array.flags.aligned:
+        return "the array is not aligned to its elements"
+    if array.flags.c_contiguous:
+        return None
+    if not strided:
+        return "the array is not C-contiguous"
+    return "the last axis is not contiguous" if array.shape[-1] > 1 and array.strides[-1] != array.itemsize else None
+
+
+def _strides(array: Array, strided: bool) -> tuple[int, ...]:
+    """In elements, of every axis but the last; 0 where a stride has no effect."""
+    if not strided:
+        return ()
+    axes = zip(array.shape[:-1], array.strides, strict=False)
+    return tuple(stride // array.itemsize if size > 1 and array.size else 0 for size, stride in axes)
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """False if each axis steps over everything that the axes with shorter strides span."""
+    if array.flags.c_contiguous:
+        return False
+    span = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
+def check_overlaps(new: Sequence[Operand], old: Sequence[Operand]) -> None:
+    """Each new operand against the other new ones and the old ones."""
+    for index, first in enumerate(new):
+        for second in (*old, *new[:index]):
+            output, other = (first, second) if first.parameter.written else (second, first)
+            if output.parameter.written:
+                _check_overlap(output, other)
+
+
+def _check_overlap(output: Operand, other: Operand) -> None:
+    (written,), name = output.views, other.parameter.name
+    for array in other.views:
+        try:
+            if not np.shares_memory(written, array, _OVERLAP_EFFORT):  # type: ignore[arg-type,unused-ignore]
+                continue
+        except np.exceptions.TooHardError:
+            pass
+        if name not in output.parameter.may_alias:
+            raise output.parameter.error(f"overlaps {name}")
+        if _placement(written) != _placement(array):
+            raise output.parameter.error(f"overlaps {name} without being the same array")
+
+
+def _placement(array: Array) -> tuple[Any, ...]:
+    strides = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
+    return address_of(array), array.itemsize, array.shape, strides

@@ -1,0 +1,81 @@
+"""Binding and calling a CPU kernel: the complete path, which converts arguments and explains refusals."""
+
+import ctypes
+import mmap
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+import numpy as np
+
+from kernelgen_client.arguments import Array, Operand, Parameter, Sizes, address_of, check
+from kernelgen_client.binding import BOUND_IN_PLACE, Binding
+from kernelgen_client.memory import Code
+from kernelgen_client.runtime import Runtime
+
+_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
+_PackedSize = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_Pack = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class CpuBinding(Binding):
+    def __init__(self, manifest: Mapping[str, Any], image: bytes, runtime: Runtime) -> None:
+        super().__init__(manifest)
+        self.runtime, self._code = runtime, Code(image)
+        self._entries = {name: self._code.address + offset for name, offset in manifest["entries"].items()}
+        self.entry_table = np.array(runtime.record("Kernel", self._entries), np.int64)
+        self._packed: Array | None = None
+
+    def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> Operand:
+        return check(parameter, value, sizes, no_copy=BOUND_IN_PLACE if lasting and parameter.role != "const" else "")
+
+    def bind(self, arguments: Mapping[str, Any], lasting: bool = True) -> Self:
+        bound = super().bind(arguments, lasting)
+        given = [self.parameters[name] for name in arguments if self.parameters[name].role == "const"]
+        if given and any(parameter.role == "const" for parameter in bound.free.values()):
+            for parameter in given:  # kept as they are now, until the rest arrive
+                snapshot = bound.operands[parameter.name].views[0].copy()
+                bound.operands[parameter.name] = check(parameter, snapshot, bound.sizes)
+        elif given:
+            bound._pack()
+        return bound
+
+    def _pack(self) -> None:
+        block = self.block()
+        packed = _packed_buffer(_PackedSize(self._entries["packed_size"])(address_of(block)))
+        _Pack(self._entries["pack"])(address_of(block), address_of(packed))
+        self._packed = packed
+        self.operands = {name: o for name, o in self.operands.items() if o.parameter.role != "const"}
+
+    def block(self) -> Array:
+        block = super().block()
+        if self._packed is not None:
+            block[self.manifest["packed_slot"]] = address_of(self._packed)
+        return block
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        bound = self.bind(self.name_arguments(args, kwargs), lasting=False)
+        for name, parameter in bound.free.items():
+            output = np.empty(parameter.concrete_shape(bound.sizes), parameter.dtype)
+            bound.operands[name] = check(parameter, output, bound.sizes)
+        block = bound.block()
+        status = self.runtime.execute(address_of(self.entry_table), address_of(block))
+        if status < 0:
+            raise MemoryError("cannot allocate the kernel's scratch memory")
+        if status > 0:
+            raise list(self.parameters.values())[status - 1].error("holds a value that is out of range")
+        return bound.result()
+
+
+def _packed_buffer(size: int) -> Array:
+    """Aligned to a cache line; on huge pages where it fills at least half of one, which spares the TLB."""
+    huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE
+    if not huge:
+        room = np.empty(size + _CACHE_LINE, np.uint8)
+        return room[-address_of(room) % _CACHE_LINE :]
+    pages = mmap.mmap(-1, max(size, huge) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    room = np.frombuffer(pages, np.uint8)
+    start = -address_of(room) % _HUGE_PAGE
+    with suppress(OSError):  # a system without transparent huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
+    return room[start:]

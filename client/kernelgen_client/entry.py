@@ -1,0 +1,166 @@
+"""The fast way into a kernel: the runtime's native entry, and the table that describes a binding to it.
+
+The entry takes the calls whose arguments can be used as they are. It hands every other call, a faulty one included, to
+`CpuBinding.call`, so that one place decides what is accepted and words the errors.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from kernelgen_client import dlpack
+from kernelgen_client.arguments import Array, Operand, Parameter, address_of
+from kernelgen_client.cpu import CpuBinding
+from kernelgen_client.runtime import Runtime
+
+_METH_FASTCALL_KEYWORDS = 0x82
+_PYARRAY_EMPTY = 184  # its place in NumPy's table of C functions
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+class _ArrayFields(ctypes.Structure):
+    """NumPy's PyArrayObject."""
+
+    _fields_ = (
+        ("references", ctypes.c_ssize_t),
+        ("type", ctypes.c_size_t),
+        ("data", ctypes.c_size_t),
+        ("ndim", ctypes.c_int),
+        ("shape", ctypes.POINTER(ctypes.c_ssize_t)),
+        ("strides", ctypes.POINTER(ctypes.c_ssize_t)),
+        ("base", ctypes.c_size_t),
+        ("dtype", ctypes.c_size_t),
+        ("flags", ctypes.c_int),
+    )
+
+
+class _Table(np.ndarray[Any, Any]):
+    """The native function's `self`: its words, and the objects whose addresses they hold."""
+
+    keeps: object
+
+
+def function(binding: CpuBinding) -> Callable[..., Any]:
+    layout = binding.runtime.layout
+    if (
+        not _layouts_are_known()
+        or any(parameter.is_list or parameter.role == "const" for parameter in binding.free.values())
+        or len(binding.parameters) > layout["max_arguments"]
+        or binding.manifest["slots"] > layout["max_slots"]
+    ):
+        return binding.call
+    native: Callable[..., Any] = _new_function(ctypes.addressof(_definition(binding.runtime)), _table(binding), None)
+    return native
+
+
+@cache
+def _layouts_are_known() -> bool:
+    """Whether this Python and NumPy lay out their objects as the entry expects."""
+    array, scalar = np.zeros((3, 5), np.float32)[:2, 1:], np.int32(0x12345678)
+    if object.__basicsize__ != _ArrayFields.data.offset or int(np.__version__.partition(".")[0]) > 2:
+        return False
+    fields = _ArrayFields.from_address(id(array))
+    found = fields.type, fields.data, fields.ndim, fields.dtype, fields.flags
+    return (
+        found == (id(np.ndarray), address_of(array), 2, id(array.dtype), array.flags.num)
+        and (*fields.shape[:2], *fields.strides[:2]) == (*array.shape, *array.strides)
+        and ctypes.c_int32.from_address(id(scalar) + object.__basicsize__).value == scalar
+    )
+
+
+@cache
+def _definition(runtime: Runtime) -> _MethodDefinition:
+    definition = _MethodDefinition(b"kernel", runtime.entries["enter"], _METH_FASTCALL_KEYWORDS, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions point to it until the process ends
+    return definition
+
+
+@cache
+def _pyarray_empty() -> int:
+    core = np._core if int(np.__version__.partition(".")[0]) >= 2 else np.core  # type: ignore[attr-defined,unused-ignore]
+    table = dlpack.capsule_pointer(core._multiarray_umath._ARRAY_API, None)
+    return ctypes.c_size_t.from_address(table + 8 * _PYARRAY_EMPTY).value
+
+
+def _table(binding: CpuBinding) -> _Table:
+    runtime, keeps = binding.runtime, list[object]()
+
+    def kept(words: Any) -> int:
+        keeps.append(array := np.array(words, np.int64))
+        return address_of(array)
+
+    # Free parameters come first, the positional ones before the others.
+    names = list(dict.fromkeys([*binding.positional, *binding.free, *binding.operands]))
+    parameters = [binding.parameters[name] for name in names]
+    size_slots = binding.manifest["sizes"]
+    records = []
+    for parameter in parameters:
+        shape = kept([~size_slots[size] if isinstance(size, str) else size for size in parameter.shape])
+        fields = _describe(parameter, binding.operands.get(parameter.name)) | {"shape": shape}
+        records.append(runtime.record("Parameter", fields))
+    pairs = [
+        runtime.record("Pair", {"first": i, "second": j, "may_alias": a.name in b.may_alias or b.name in a.may_alias})
+        for (i, a), (j, b) in combinations(enumerate(parameters), 2)
+        if a.name in binding.free and (a.written or b.written)
+    ]
+    fallback = binding.call
+    call = {
+        "state": runtime.state,
+        "kernel": address_of(binding.entry_table),
+        "fallback": id(fallback),
+        "block": kept(binding.block()),
+        "slots": binding.manifest["slots"],
+        "parameters": kept(records),
+        "positional": len(binding.positional),
+        "free": len(binding.free),
+        "known": len(parameters),
+        "pairs": kept(pairs),
+        "pair_count": len(pairs),
+        "outputs": kept([names.index(parameter.name) for parameter in binding.outputs]),
+        "output_count": len(binding.outputs),
+        "array_type": id(np.ndarray),
+        "float_type": id(float),
+        "int_type": id(int),
+        "tuple_items": tuple.__basicsize__,
+        "PyArray_Empty": _pyarray_empty(),
+    }
+    table = np.array(runtime.record("Call", call), np.int64).view(_Table)
+    table.keeps = keeps, fallback
+    return table
+
+
+def _describe(parameter: Parameter, operand: Operand | None) -> dict[str, int]:
+    extents = [_extent(view) for view in operand.views if view.size] if operand else []
+    return {
+        "name": id(parameter.name),
+        "dtype": id(parameter.dtype),
+        "scalar_type": id(parameter.dtype.type),
+        "is_f32": parameter.dtype == np.float32,
+        "is_s32": parameter.dtype == np.int32,
+        "item_shift": parameter.dtype.itemsize.bit_length() - 1,
+        "ndim": len(parameter.shape),
+        "slot": parameter.slot,
+        "strided": parameter.strided,
+        "written": parameter.written,
+        "optional": parameter.role == "output",
+        "object": id(operand.given) if operand else 0,
+        "low": min((low for low, _ in extents), default=0),
+        "high": max((high for _, high in extents), default=0),
+    }
+
+
+def _extent(array: Array) -> tuple[int, int]:
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = address_of(array)
+    return start + sum(min(r, 0) for r in reaches), start + sum(max(r, 0) for r in reaches) + array.itemsize

@@ -1,0 +1,58 @@
+"""The object that users call."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from kernelgen_client import entry, host, runtime
+from kernelgen_client.cpu import CpuBinding
+from kernelgen_client.errors import LoadError
+
+ABI = 1
+
+
+class Kernel:
+    """A loaded kernel, and any arguments bound to it. Call it with the others; it returns its output or outputs."""
+
+    # Holding the native entry as `__call__` keeps every Python frame out of a call.
+    __slots__ = ("__call__", "__weakref__", "_binding")
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __init__(self, binding: CpuBinding) -> None:
+        self._binding = binding
+        self.__call__ = entry.function(binding)  # type: ignore[method-assign]
+
+    def bind(self, /, **arguments: Any) -> "Kernel":
+        """A kernel with these arguments filled in. Const ones are repacked now; the others are read at every call."""
+        return Kernel(self._binding.bind(arguments))
+
+    @property
+    def manifest(self) -> Mapping[str, Any]:
+        return self._binding.manifest
+
+    @property
+    def key(self) -> str:
+        return str(self.manifest["key"])
+
+    @property
+    def target(self) -> str:
+        return str(self.manifest["target"])
+
+    def __repr__(self) -> str:
+        takes = ", ".join(self._binding.free)
+        return f"<Kernel {self.manifest['config']['op']}({takes}) for {self.target}, key {self.key[:12]}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a kernel cannot be pickled or copied; pass its config, and ask a Client for it again")
+
+
+def load(manifest: Mapping[str, Any], image: bytes, fetch_runtime: Callable[[], runtime.Artifact]) -> Kernel:
+    """Map a verified artifact. `fetch_runtime` is called only if this process has no runtime yet."""
+    if manifest["abi"] != ABI:
+        raise LoadError(f"the kernel has ABI {manifest['abi']} and this client knows ABI {ABI}; upgrade the older side")
+    if not manifest["arguments"]:
+        raise LoadError("the runtime is not a kernel; the client loads it by itself")
+    host.require(manifest["target"])
+    return Kernel(CpuBinding(manifest, image, runtime.get(fetch_runtime)))

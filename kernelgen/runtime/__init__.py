@@ -1,0 +1,15 @@
+"""The client's native half, generated like a kernel: the thread pool and the entry that Python calls."""
+
+from kernelgen.lang import Module
+from kernelgen.runtime.entry import define_entry
+from kernelgen.runtime.layout import describe
+from kernelgen.runtime.pool import define_execute
+from kernelgen.targets import Target
+
+__all__ = ["describe", "generate"]
+
+
+def generate(target: Target, prefix: str) -> str:
+    module = Module(target)
+    define_entry(module, f"{prefix}_enter", define_execute(module, f"{prefix}_execute"))
+    return module.text()

@@ -1,0 +1,251 @@
+"""The function that Python calls: match, check and pass arguments as a `Call` record describes them.
+
+It accepts only arguments that can be used as they are, and hands any other call, untouched, to the record's fallback.
+"""
+
+from collections.abc import Callable
+
+from kernelgen.dtypes import BOOL, F32, POINTER, S32, S64
+from kernelgen.lang import Bool, Function, Int, Module, Value, View, load, maximum, minimum, select, store
+from kernelgen.runtime.layout import (
+    MAX_ARGUMENTS,
+    MAX_SLOTS,
+    WORD,
+    Call,
+    Kernel,
+    Pair,
+    Parameter,
+    Plan,
+    Record,
+    State,
+    is_null,
+)
+from kernelgen.runtime.pool import make_plan
+from kernelgen.runtime.system import null
+
+# A call shorter than this, in cycles, keeps the GIL: handing it over would cost more than it frees.
+KEEP_GIL_BELOW = 8000
+_C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+_MAX_AXES = 8
+
+Refuse = Callable[[Bool], None]
+
+
+class PyObject(Record):
+    """`payload` is a tuple's length, or a NumPy scalar's value."""
+
+    fields = ("references", "type", "payload")
+
+
+class PyArray(Record):
+    """NumPy's PyArrayObject, in which `ndim` and `flags` have 32 bits. The client verifies this layout."""
+
+    fields = ("references", "type", "data", "ndim", "shape", "strides", "base", "dtype", "flags")
+
+
+class Given(Record):
+    """An argument of this call: the object, the bytes that it spans, and room for it if it is a plain number."""
+
+    fields = ("object", "low", "high", "number")
+
+
+def define_entry(module: Module, name: str, perform: Function) -> None:
+    """Exports a METH_FASTCALL | METH_KEYWORDS function, whose `self` is an array that holds a `Call`."""
+    accept = _define_accept(module)
+    f = module.function(name, [POINTER, POINTER, S64, POINTER], POINTER, export=True)
+    table, args, positional, keywords = f.args
+    call = Call(PyArray(table).pointer("data"))
+    state, parameters = State(call.pointer("state")), Parameter(call.pointer("parameters"))
+    given, block = Given(f.stack(MAX_ARGUMENTS * Given.size())), f.var(call.pointer("block"))
+
+    def refuse(condition: Bool) -> None:
+        for _ in f.when(condition):
+            f.ret(state.call("PyObject_Vectorcall", call.pointer("fallback"), args, positional, keywords))
+
+    for index in f.loop(call["known"]):
+        for field in ("object", "low", "high"):
+            given.neighbour(index)[field] = parameters.neighbour(index)[field]
+    _match(call, given, View(args, POINTER), positional, keywords, refuse)
+    for _ in f.when(call["free"] > 0):
+        bound, block.value = View(block.value, S64), f.stack(MAX_SLOTS * WORD)
+        for slot in f.loop(call["slots"]):
+            View(block.value, S64).set(slot, bound.get(slot))
+        for index in f.loop(call["free"]):
+            parameter, argument = parameters.neighbour(index), given.neighbour(index)
+            for present in f.branch(argument.flag("object")):
+                fits = f.call(accept, call.base, parameter.base, argument.base, block.value) if present else None
+                refuse(~(parameter.flag("optional") if fits is None else fits))
+        _check_overlaps(call, given, refuse)
+
+    result = _collect_outputs(call, given, block.value, accept)
+    failed = _run(state, Kernel(call.pointer("kernel")), block.value, perform).ne(0)
+    for _ in f.when(failed):
+        state.call("Py_DecRef", result)
+        refuse(True)
+    f.ret(result)
+
+
+def _match(call: Call, given: Given, args: View, positional: Value, keywords: Value, refuse: Refuse) -> None:
+    """Put each argument with its parameter."""
+    f, state, parameters = call.f, State(call.pointer("state")), Parameter(call.pointer("parameters"))
+    refuse(positional > call["positional"])
+    for index in f.loop(positional):
+        given.neighbour(index)["object"] = args.get(index)
+    for _ in f.when(~is_null(keywords)):
+        for index in f.loop(PyObject(keywords)["payload"]):
+            name, found = View(keywords + call["tuple_items"], POINTER).get(index), f.var(-1)
+            for candidate in f.loop(call["free"]):
+                found.value = select(parameters.neighbour(candidate)["name"].eq(name.to(S64)), candidate, found.value)
+            for _ in f.when(found.value < 0):  # a name that was made at run time is not interned
+                for candidate in f.loop(call["free"]):
+                    order = state.call("PyUnicode_Compare", name, parameters.neighbour(candidate).pointer("name"))
+                    found.value = select(order.eq(0), candidate, found.value)
+            refuse(found.value < 0)
+            refuse(given.neighbour(found.value).flag("object"))
+            given.neighbour(found.value)["object"] = args.get(positional + index)
+
+
+def _define_accept(module: Module) -> Function:
+    """`bool accept(call, parameter, given, block)`: check one argument, and fill in its slots, sizes and extent."""
+    f = module.function("accept", [POINTER] * 4, BOOL)
+    call, parameter, given, block = Call(f.args[0]), Parameter(f.args[1]), Given(f.args[2]), View(f.args[3], S64)
+    array, slots = PyArray(given.pointer("object")), block.at(parameter["slot"])
+
+    def refuse(condition: Bool) -> None:
+        for _ in f.when(condition):
+            f.ret(False)
+
+    for _ in f.when(array["type"].ne(call["array_type"])):
+        refuse(parameter["ndim"].ne(0))
+        slots.set(0, _number(call, parameter, given, refuse).to(S64))
+        f.ret(True)
+    ndim, flags = parameter["ndim"], load(array.address("flags"), S32).to(S64)
+    needed = _ALIGNED | select(parameter.flag("written"), _WRITEABLE, 0)
+    needed |= select(parameter.flag("strided"), 0, _C_CONTIGUOUS)
+    refuse(array["dtype"].ne(parameter["dtype"]) | load(array.address("ndim"), S32).to(S64).ne(ndim))
+    refuse((flags & needed).ne(needed))
+
+    shape, item = View(array.pointer("shape"), S64), f.const(1) << parameter["item_shift"]
+    size = f.var(item)
+    for axis in f.loop(ndim):
+        found, expected = shape.get(axis), View(parameter.pointer("shape"), S64).get(axis)
+        for fixed in f.branch(expected >= 0):
+            if fixed:
+                refuse(found.ne(expected))
+            else:
+                refuse((block.get(~expected) >= 0) & block.get(~expected).ne(found))
+                block.set(~expected, found)
+        size.value *= found
+    slots.set(0, array["data"])
+    for _ in f.when(size.value.eq(0)):  # its strides and its extent stay 0
+        f.ret(True)
+    given["low"], given["high"] = array["data"], array["data"] + size.value
+    for _ in f.when(parameter.flag("strided")):
+        _accept_strides(parameter, given, slots, refuse)
+    f.ret(True)
+    return f
+
+
+def _number(call: Call, parameter: Parameter, given: Given, refuse: Refuse) -> Value:
+    """The address of a NumPy scalar's value, or of a Python number converted to the parameter's type."""
+    f, state, number = call.f, State(call.pointer("state")), PyObject(given.pointer("object"))
+    address = f.var(number.address("payload"))
+    for _ in f.when(number["type"].ne(parameter["scalar_type"])):
+        address.value = given.address("number")
+        for is_float in f.branch(number["type"].eq(call["float_type"]) & parameter.flag("is_f32")):
+            if is_float:
+                store(address.value, state.call("PyFloat_AsDouble", number.base).to(F32))
+                continue
+            refuse(number["type"].ne(call["int_type"]) | ~parameter.flag("is_s32"))
+            overflow = f.stack(4)
+            whole = state.call("PyLong_AsLongLongAndOverflow", number.base, overflow)
+            refuse(load(overflow, S32).ne(0) | whole.to(S32).to(S64).ne(whole))
+            store(address.value, whole.to(S32))
+    return address.value
+
+
+def _accept_strides(parameter: Parameter, given: Given, slots: View, refuse: Refuse) -> None:
+    f, array, last = parameter.f, PyArray(given.pointer("object")), parameter["ndim"] - 1
+    shape, strides = View(array.pointer("shape"), S64), View(array.pointer("strides"), S64)
+    item = f.const(1) << parameter["item_shift"]
+
+    def span(axis: Int) -> Value:
+        return abs(strides.get(axis)) * shape.get(axis)
+
+    refuse((shape.get(last) > 1) & strides.get(last).ne(item))
+    given["high"] = array["data"] + shape.get(last) * item
+    for axis in f.loop(last):
+        for _ in f.when(shape.get(axis) > 1):
+            stride = strides.get(axis)
+            slots.set(1 + axis, stride >> parameter["item_shift"])
+            reach = stride * (shape.get(axis) - 1)
+            given["low"] += minimum(reach, 0)
+            given["high"] += maximum(reach, 0)
+            for _ in f.when(parameter.flag("written")):  # of any two axes, one must step over the other
+                refuse(abs(stride) < shape.get(last) * item)
+                for other in f.loop(axis):
+                    nested = (abs(stride) >= span(other)) | (abs(strides.get(other)) >= span(axis))
+                    refuse((shape.get(other) > 1) & ~nested)
+
+
+def _check_overlaps(call: Call, given: Given, refuse: Refuse) -> None:
+    for index in call.f.loop(call["pair_count"]):
+        pair = Pair(call.pointer("pairs")).neighbour(index)
+        first, second = given.neighbour(pair["first"]), given.neighbour(pair["second"])
+        for _ in call.f.when((first["low"] < second["high"]) & (second["low"] < first["high"])):
+            refuse(~(pair.flag("may_alias") & first["object"].eq(second["object"])))
+
+
+def _collect_outputs(call: Call, given: Given, block: Value, accept: Function) -> Value:
+    """A new reference to the result, with the outputs that were not passed allocated. Returns null if that fails."""
+    f, state, count = call.f, State(call.pointer("state")), call["output_count"]
+    result = f.var(null(f))
+
+    def give_up_if_null(new: Value) -> None:
+        for _ in f.when(is_null(new)):
+            state.call("Py_DecRef", result.value)
+            f.ret(null(f))
+
+    for _ in f.when(count > 1):
+        result.value = state.call("PyTuple_New", count)
+        give_up_if_null(result.value)
+    for place in f.loop(count):
+        index = View(call.pointer("outputs"), S64).get(place)
+        parameter, output = Parameter(call.pointer("parameters")).neighbour(index), given.neighbour(index)
+        for passed in f.branch(output.flag("object")):
+            if passed:
+                state.call("Py_IncRef", output.pointer("object"))
+                continue
+            output["object"] = _allocate(call, parameter, View(block, S64))
+            give_up_if_null(output.pointer("object"))
+            f.call(accept, call.base, parameter.base, output.base, block)
+        for several in f.branch(count > 1):
+            if several:
+                state.call("PyTuple_SetItem", result.value, place, output.pointer("object"))
+            else:
+                result.value = output.pointer("object")
+    return result.value
+
+
+def _allocate(call: Call, parameter: Parameter, block: View) -> Value:
+    f = call.f
+    shape = View(f.stack(_MAX_AXES * WORD), S64)
+    for axis in f.loop(parameter["ndim"]):
+        size = View(parameter.pointer("shape"), S64).get(axis)
+        shape.set(axis, select(size >= 0, size, block.get(maximum(~size, 0))))
+    dtype = parameter.pointer("dtype")
+    State(call.pointer("state")).call("Py_IncRef", dtype)  # NumPy takes over this reference
+    return f.call_pointer(call.pointer("PyArray_Empty"), POINTER, parameter["ndim"], shape.pointer, dtype, 0)
+
+
+def _run(state: State, kernel: Kernel, block: Value, perform: Function) -> Value:
+    f = state.f
+    plan = Plan(f.stack(Plan.size()))
+    status = f.var(make_plan(kernel, block, plan))
+    for _ in f.when(status.value.eq(0)):
+        for is_long in f.branch(plan["work"] >= KEEP_GIL_BELOW):
+            thread = state.call("PyEval_SaveThread") if is_long else None
+            status.value = f.call(perform, state.base, kernel.base, block, plan.base)
+            if thread is not None:
+                state.call("PyEval_RestoreThread", thread)
+    return status.value

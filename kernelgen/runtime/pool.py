@@ -1,0 +1,167 @@
+"""The caller's side of the pool: plan a call, choose its threads, find its scratch and run its phases."""
+
+from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.lang import (
+    Function,
+    Module,
+    Value,
+    atomic_load,
+    atomic_store,
+    atomic_update,
+    ceil_div,
+    compare_exchange,
+    load,
+    maximum,
+    minimum,
+)
+from kernelgen.runtime import system, workers
+from kernelgen.runtime.layout import WORD, Kernel, Plan, Pool, State, is_null
+
+# The least work, in cycles, that each phase must have for a thread: about twice the cost of a fork and join.
+WORK_A_THREAD = 4000
+NO_MEMORY = -1
+_SIG_SETMASK, _SIGSET_BYTES = 2, 128
+
+
+def define_execute(module: Module, name: str) -> Function:
+    """Exports `status name(state, kernel, block)`, and returns `status perform(state, kernel, block, plan)`."""
+    perform = _define_perform(module)
+    f = module.function(name, [POINTER] * 3, S32, export=True)
+    plan = Plan(f.stack(Plan.size()))
+    status = make_plan(Kernel(f.args[1]), f.args[2], plan)
+    for _ in f.when(status.ne(0)):
+        f.ret(status)
+    f.ret(f.call(perform, *f.args, plan.base))
+    return perform
+
+
+def make_plan(kernel: Kernel, block: Value, plan: Plan) -> Value:
+    return kernel.f.call_pointer(kernel.pointer("plan"), S32, block, plan.base)
+
+
+def _define_perform(module: Module) -> Function:
+    together = _define_together(module)
+    f = module.function("perform", [POINTER] * 4, S32)
+    state, kernel, block, plan = State(f.args[0]), Kernel(f.args[1]), f.args[2], Plan(f.args[3])
+    key, needed = state["scratch_key"], plan["shared_bytes"] + plan["thread_bytes"]
+    scratch = f.var(system.null(f))
+    for _ in f.when(needed > 0):
+        scratch.value = state.call("pthread_getspecific", key)
+        for _ in f.when(system.capacity(scratch.value) < needed):
+            fresh = system.allocate(state, needed)
+            for _ in f.when(is_null(fresh)):
+                f.ret(NO_MEMORY)
+            for _ in f.when(state.call("pthread_setspecific", key, fresh).ne(0)):
+                state.call("free", fresh)
+                f.ret(NO_MEMORY)
+            state.call("free", scratch.value)
+            scratch.value = fresh
+    memory, alone = system.contents(scratch.value), f.var(True)
+    limit = atomic_load(state.address("threads"), S64, "monotonic")
+    for _ in f.when((limit > 1) & (plan["work"] >= 2 * WORK_A_THREAD)):
+        threads = minimum(plan["work"] // (maximum(plan["phases"], 1) * WORK_A_THREAD), limit)
+        lock = Pool(state.pointer("pool")).address("lock")
+        for _ in f.when(threads > 1):
+            # If another caller has the pool, its threads are busy anyway.
+            for _ in f.when(compare_exchange(lock, f.const(0), 1).eq(0)):
+                f.call(together, *f.args, memory, threads)
+                atomic_store(lock, f.const(0))
+                alone.value = False
+    for _ in f.when(alone.value):
+        f.call_pointer(kernel.pointer("call"), None, block, memory)
+    for _ in f.when(needed > system.KEPT_SCRATCH):
+        state.call("pthread_setspecific", key, system.null(f))
+        state.call("free", scratch.value)
+    f.ret(0)
+    return f
+
+
+def _define_together(module: Module) -> Function:
+    """`together(state, kernel, block, plan, scratch, threads)`: every phase, with the pool locked."""
+    drain = workers.define_drain(module)
+    worker = workers.define_worker(module, drain)
+    f = module.function("together", [POINTER] * 5 + [S64])
+    state, kernel, block, plan = State(f.args[0]), Kernel(f.args[1]), f.args[2], Plan(f.args[3])
+    pool, shared = Pool(state.pointer("pool")), f.args[4]
+    own_scratch = shared + plan["shared_bytes"]
+    pool.seat(0)["scratch"] = system.buffer_around(own_scratch)
+    seated, mode = f.var(0), system.float_mode(f)  # workers are engaged when a phase first has tasks for them
+    limit = f.var(f.args[5])
+    for phase in f.loop(plan["phases"]):
+        tasks = f.call_pointer(kernel.pointer("tasks"), S64, block, phase)
+        wanted = minimum(tasks, limit.value)
+        for _ in f.when((wanted > 1) & (wanted > seated.value)):
+            seated.value = _engage(state, pool, worker, wanted, plan["thread_bytes"])
+            for _ in f.when(seated.value < wanted):
+                limit.value = seated.value
+        threads = minimum(tasks, limit.value)
+        for _ in f.when(threads.eq(1)):
+            f.call_pointer(kernel.pointer("run"), None, block, phase, 0, tasks, shared, own_scratch)
+        for _ in f.when(threads > 1):
+            job = {"run": kernel["run"], "block": block, "phase": f.value(phase), "shared": shared, "float_mode": mode}
+            _share_phase(state, pool, drain, job, tasks, threads)
+    for _ in f.when(plan["thread_bytes"] > system.KEPT_SCRATCH):
+        for index in f.loop(1, seated.value):
+            state.call("free", pool.seat(index).pointer("scratch"))
+            pool.seat(index)["scratch"] = 0
+    return f
+
+
+def _share_phase(
+    state: State, pool: Pool, drain: Function, job: dict[str, Value], tasks: Value, threads: Value
+) -> None:
+    f = state.f
+    grain = f.value(ceil_div(tasks, workers.MAX_UNITS))
+    units = f.value(ceil_div(tasks, grain))
+
+    def start(index: Value) -> Value:
+        """Rounded up, since the caller starts first and should have no less to do than the others."""
+        return f.value(ceil_div(units * index, threads))
+
+    def deal(index: Value) -> Value:
+        for field, value in (job | {"tasks": tasks, "grain": grain}).items():
+            pool.seat(index)[field] = value
+        return workers.Range(start(index), start(index + 1), threads).word
+
+    for index in f.loop(1, threads):
+        atomic_store(pool.seat(index).address("range"), deal(f.value(index)))
+    atomic_update("xchg", pool.seat(0).address("range"), deal(f.const(0)))
+    workers.wake(state, pool, threads)
+    by_others = f.var(units)
+    for seat in workers.seats_from(pool, 0, threads):
+        by_others.value -= f.call(drain, seat.base, pool.seat(0).base)
+    # The count only grows, so the caller never has to write its cache line.
+    goal = pool["counted"] + by_others.value
+    pool["counted"] = goal
+    system.spin_until(state, lambda: atomic_load(pool.address("done"), S64).eq(goal))
+
+
+def _engage(state: State, pool: Pool, worker: Function, wanted: Value, scratch_bytes: Value) -> Value:
+    """Give the first seats a thread and scratch. Returns how many are ready, which is fewer if the system refuses."""
+    f = state.f
+    ready = f.var(1)
+    for leave_if in f.repeat(lambda: ready.value < wanted):
+        seat = pool.seat(ready.value)
+        for _ in f.when(system.capacity(seat.pointer("scratch")) < scratch_bytes):
+            state.call("free", seat.pointer("scratch"))
+            seat["scratch"] = system.allocate(state, scratch_bytes)
+            leave_if(is_null(seat.pointer("scratch")))
+        for _ in f.when(ready.value > pool["workers"]):
+            seat["state"], seat["index"] = state.base, ready.value
+            leave_if(_start_thread(state, worker, seat.base).ne(0))
+            pool["workers"] = ready.value
+        ready.value += 1
+    return ready.value
+
+
+def _start_thread(state: State, body: Function, argument: Value) -> Value:
+    """The thread takes no signals, which belong to the program's own threads."""
+    f = state.f
+    every, before, thread = f.stack(_SIGSET_BYTES), f.stack(_SIGSET_BYTES), f.stack(WORD)
+    state.call("sigfillset", every)
+    state.call("pthread_sigmask", _SIG_SETMASK, every, before)
+    error = state.call("pthread_create", thread, system.null(f), f.address(body), argument)
+    state.call("pthread_sigmask", _SIG_SETMASK, before, system.null(f))
+    for _ in f.when(error.eq(0)):
+        state.call("pthread_detach", load(thread, S64))
+    return error

@@ -1,0 +1,124 @@
+"""How the threads of the pool share one phase.
+
+Each thread has a seat, and the caller puts a contiguous range of the phase's tasks on each: the same one at every call,
+so that a core finds its weights in its own cache. A thread takes pieces from the front of its range, and then from the
+back of the others'. A piece is claimed by compare-and-swap, and only then is the rest of the seat read: a phase cannot
+end while a piece is held, so a thread that was descheduled for any time never acts on stale data. The phase ends when
+its tasks are done, whoever ran them, so nobody waits for a thread that has not started.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.lang import (
+    Function,
+    Int,
+    Module,
+    Value,
+    atomic_load,
+    atomic_update,
+    compare_exchange,
+    minimum,
+    select,
+)
+from kernelgen.runtime import system
+from kernelgen.runtime.layout import Pool, Seat, State
+
+SLEEP_AFTER_NS = 100_000
+RANGE_BITS = 26
+MAX_UNITS = (1 << RANGE_BITS) - 1  # a phase with more tasks is shared out several tasks to a unit
+
+
+class Range(NamedTuple):
+    """The units of a seat that nobody has claimed, and the number of seats that may claim them, in one word."""
+
+    begin: Value
+    end: Value
+    threads: Value
+
+    @classmethod
+    def of(cls, word: Value) -> "Range":
+        return cls(word & MAX_UNITS, word >> RANGE_BITS & MAX_UNITS, word >> 2 * RANGE_BITS)
+
+    @classmethod
+    def on(cls, seat: Seat) -> "Range":
+        return cls.of(atomic_load(seat.address("range"), S64, "seq_cst"))
+
+    @property
+    def word(self) -> Value:
+        return self.begin | self.end << RANGE_BITS | self.threads << 2 * RANGE_BITS
+
+    @property
+    def units(self) -> Value:
+        return self.end - self.begin
+
+
+def define_drain(module: Module) -> Function:
+    """`units drain(seat, own)`: run pieces of a seat's range, as the thread with the seat `own`, until none is left."""
+    f = module.function("drain", [POINTER, POINTER], S64)
+    seat, own = map(Seat, f.args)
+    is_own, index, done = seat.base.to(S64).eq(own.base.to(S64)), own["index"], f.var(0)
+    for leave_if in f.repeat():
+        left = Range.on(seat)
+        leave_if((left.units <= 0) | (index >= left.threads))
+        # Long pieces run best. The owner leaves a quarter for others to take, and they take half of what is there.
+        cut = select(is_own, left.end - left.units // 4, left.begin + left.units // 2)
+        rest = Range(select(is_own, cut, left.begin), select(is_own, left.end, cut), left.threads)
+        for _ in f.when(compare_exchange(seat.address("range"), left.word, rest.word).eq(left.word)):
+            begin, end, grain = select(is_own, left.begin, cut), select(is_own, cut, left.end), seat["grain"]
+            system.set_float_mode(seat["float_mode"])
+            tasks = begin * grain, minimum(end * grain, seat["tasks"])
+            block, shared = seat.pointer("block"), seat.pointer("shared")
+            scratch = system.contents(own.pointer("scratch"))
+            f.call_pointer(seat.pointer("run"), None, block, seat["phase"], *tasks, shared, scratch)
+            done.value += end - begin
+    f.ret(done.value)
+    return f
+
+
+def seats_from(pool: Pool, index: Int, threads: Value) -> Iterator[Seat]:
+    """A loop over the seats in use, starting with a thread's own."""
+    for step in pool.f.loop(threads):
+        place = pool.f.value(index + step)
+        yield pool.seat(select(place < threads, place, place - threads))
+
+
+def define_worker(module: Module, drain: Function) -> Function:
+    """The body of a thread, given its seat."""
+    f = module.function("worker", [POINTER], POINTER)
+    seat = Seat(f.args[0])
+    state, index = State(seat.pointer("state")), seat["index"]
+    pool = Pool(state.pointer("pool"))
+    for _ in f.repeat():
+        system.spin_until(state, lambda: Range.on(seat).units > 0, SLEEP_AFTER_NS)
+        own = Range.on(seat)
+        for has_work in f.branch(own.units > 0):
+            if not has_work:
+                _sleep(state, pool, seat)
+                continue
+            for victim in seats_from(pool, index, own.threads):
+                units = f.call(drain, victim.base, seat.base)
+                for _ in f.when(units > 0):
+                    atomic_update("add", pool.address("done"), units)
+    return f
+
+
+def _sleep(state: State, pool: Pool, seat: Seat) -> None:
+    """The futex has a bit for each sleeper. Seats past the 31st share the last, which at worst wakes them for nothing."""
+    f, word = state.f, pool.address("sleepers")
+    bit = (f.const(1) << minimum(seat["index"], 31)).to(S32)
+    atomic_update("or", word, bit)
+    for leave_if in f.repeat():
+        sleepers = atomic_load(word, S32, "seq_cst")
+        leave_if((sleepers & bit).eq(0) | (Range.on(seat).units > 0))
+        system.futex(state, word, system.FUTEX_WAIT_BITSET, sleepers, bit.to(S64))
+
+
+def wake(state: State, pool: Pool, threads: Value) -> None:
+    """Call after a full barrier, so that a worker on its way to sleep either is seen here or sees its range."""
+    f, word = state.f, pool.address("sleepers")
+    bits = ((f.const(1) << minimum(threads, 32)) - 1).to(S32)
+    for _ in f.when((atomic_load(word, S32, "seq_cst") & bits).ne(0)):
+        atomic_update("and", word, ~bits)
+        system.futex(state, word, system.FUTEX_WAKE_BITSET, 2**31 - 1, bits.to(S64))
