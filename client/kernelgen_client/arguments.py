@@ -103,7 +103,7 @@ def check(
     """Adds the sizes that the value shows to `sizes`. `no_copy` is the reason why it must be used in place, if any."""
     if parameter.is_list:
         return _check_list(parameter, value, sizes, no_copy)
-    array = used = as_array(parameter, value)
+    array = as_array(parameter, value)
     _check_type_and_shape(parameter, array.dtype, array.shape, sizes)
     if parameter.written:
         if not array.flags.writeable:
@@ -111,29 +111,26 @@ def check(
         if _overlaps_itself(array):
             raise parameter.error(f"an output's elements must not overlap, and its strides are {array.strides}")
         no_copy = "an output is written in place"
-    if fault := _layout_fault(array, parameter.strided):
-        if no_copy:
-            raise parameter.error(f"{fault}, and {no_copy}")
-        used = array.copy(order="C")
+    used = _in_layout(parameter, array, no_copy)
     return Operand(parameter, value, [array], [address_of(used), *_strides(used, parameter.strided)], used)
 
 
 def _check_list(parameter: Parameter, value: Any, sizes: Sizes, no_copy: str) -> Operand:
     if not (isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 1)):
         raise parameter.error(f"expected a list of arrays, got {type(value).__name__}")
-    used = arrays = [host_array(parameter, item) for item in value]
+    arrays = [host_array(parameter, item) for item in value]
     for dtype, shape in {(a.dtype, a.shape) for a in arrays} or {(parameter.dtype, parameter.shape[1:])}:
         _check_type_and_shape(parameter, dtype, (len(arrays), *shape), sizes)
-    fault = next(filter(None, (_layout_fault(array, parameter.strided) for array in arrays)), None)
-    if len({_strides(array, parameter.strided) for array in arrays}) > 1:
-        fault = "the arrays' strides differ"
-    if fault:
-        if no_copy:
-            raise parameter.error(f"{fault}, and {no_copy}")
-        used = [array.copy(order="C") for array in arrays]
+    used = [_in_layout(parameter, array, no_copy) for array in arrays]
     addresses = np.array([address_of(array) for array in used], np.uint64)
-    strides = (0, *_strides(used[0], True)) if parameter.strided and used else ()
-    return Operand(parameter, value, arrays, [address_of(addresses), *strides], (addresses, used))
+    return Operand(parameter, value, arrays, [address_of(addresses)], (addresses, used))
+
+
+def _in_layout(parameter: Parameter, array: Array, no_copy: str) -> Array:
+    fault = _layout_fault(array, parameter.strided)
+    if fault and no_copy:
+        raise parameter.error(f"{fault}, and {no_copy}")
+    return array.copy(order="C") if fault else array
 
 
 def _check_type_and_shape(parameter: Parameter, dtype: np.dtype[Any], shape: tuple[Any, ...], sizes: Sizes) -> None:

@@ -39,7 +39,7 @@ class Runtime:
         words = self.record("State", functions | {"pool": self._pool, "scratch_key": key.value, "threads": 1})
         self.state = memory.allocate(8 * len(words))
         self._words = (ctypes.c_int64 * len(words)).from_address(self.state)
-        self._words[:] = words
+        self._words[:] = [*words]
 
     def record(self, kind: str, values: Mapping[str, int]) -> list[int]:
         """The words of one of the runtime's records, whose fields its manifest lists."""

@@ -44,7 +44,8 @@ class Module:
         attributes = ["nounwind", "noinline", '"no-builtins"', '"no-jump-tables"="true"']
         if not baseline:
             bits = 32 * self.target.lanes
-            features = ",".join(f"+{feature}" for feature in self.target.instructions)
+            reserved = ("reserve-x18",) if self.target.arch == "aarch64" else ()  # the platform's register
+            features = ",".join(f"+{feature}" for feature in self.target.instructions + reserved)
             attributes += [f'"target-features"="{features}"', f'"prefer-vector-width"="{bits}"']
             attributes += [f'"min-legal-vector-width"="{bits}"']
         set.update(llvm.attributes, attributes)  # llvmlite's own `add` refuses string attributes
@@ -159,7 +160,7 @@ class Function:
         lanes: int = 1,
         pure: bool = False,
     ) -> list[Value]:
-        """Inline assembly in LLVM's syntax, with one result of `lanes` lanes for each type in `returns`."""
+        """Inline PTX (a CPU's needs `system.py`), with one result of `lanes` lanes for each type in `returns`."""
         values, types = [self.value(x).ir for x in args], [llvm_type(dtype, lanes) for dtype in returns]
         result = ir.VoidType() if not types else types[0] if len(types) == 1 else ir.LiteralStructType(types)
         signature = ir.FunctionType(result, [x.type for x in values])
@@ -215,6 +216,19 @@ class Function:
         index.ir.add_incoming(following.ir, self.builder.block)
         self.builder.cbranch((following < stop).ir, body, after)
         self.builder.position_at_end(after)
+
+    def pieces(self, start: Int, stop: Int, size: int, rests: Iterable[int] | None = None) -> Iterator[tuple[Int, Int]]:
+        """The first index and the length of each piece of a range: a loop over whole pieces, then the rest.
+
+        Given the lengths that the rest can have, the body gets each of them as a plain int.
+        """
+        rest = (stop - start) % size
+        for index in self.loop(start, stop - rest, size):
+            yield index, size
+        cases = None if rests is None else [length for length in rests if length]
+        for _ in self.when(cases != [] and rest > 0):
+            for length in [rest] if cases is None else self.switch(rest, cases):
+                yield stop - rest, length
 
     def repeat(self, condition: Callable[[], Bool] = lambda: True) -> Iterator[Callable[[Bool], None]]:
         """`while`. The body gets a function that leaves the loop if its argument holds."""

@@ -105,7 +105,7 @@ def define_worker(module: Module, drain: Function) -> Function:
 
 
 def _sleep(state: State, pool: Pool, seat: Seat) -> None:
-    """The futex has a bit for each sleeper. Seats past the 31st share the last, which at worst wakes them for nothing."""
+    """The futex has a bit for each sleeper. Later seats share the last, which at worst wakes them for nothing."""
     f, word = state.f, pool.address("sleepers")
     bit = (f.const(1) << minimum(seat["index"], 31)).to(S32)
     atomic_update("or", word, bit)
