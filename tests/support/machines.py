@@ -32,6 +32,10 @@ OLDER = [f"{name}:qemu" for name in QEMU_CPUS if name not in FOREIGN]
 EMULATED = [f"{name}:emulated" for name, base in EMULATED_ON.items() if base in HOST + FOREIGN]
 # Every CPU target that can run here at all, once, on its own instructions where possible.
 EVERY = HOST + FOREIGN + [name for name in EMULATED if name.partition(":")[0] not in HOST + FOREIGN]
+# Those whose plain arithmetic differs: with and without FMA, each vector width, each architecture.
+DISTINCT = list(dict.fromkeys([BEST, *(name for name in ("avx2", "sse41", "neon") if name in EVERY)]))
+# Those that convert narrow floats in different ways.
+CONVERTING = list(dict.fromkeys([*DISTINCT, *(name for name in ("avx", "avx512", "neon_i8mm") if name in EVERY)]))
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Machine:
 
     @property
     def slack(self):
-        """QEMU 7.2 touches the masked-off lanes of vmaskmov, so there arrays keep a vector's distance from the fence."""
+        """QEMU 7.2 touches the masked-off lanes of vmaskmov, so there arrays stay one vector from the fence."""
         return 32 if self.launcher and self.target.has("avx") else 0
 
 
