@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from elftools.elf.constants import SH_FLAGS
-from elftools.elf.descriptions import describe_reloc_type
 from elftools.elf.elffile import ELFFile
 from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import Section, Symbol, SymbolTableSection
@@ -27,8 +26,16 @@ def _fits(value: int, bits: int) -> int:
     return value & (1 << bits) - 1
 
 
-def _adr(word: int, distance: int) -> int:
-    field = _fits(distance, 21)
+def _relative(word: int, address: int, place: int) -> int:
+    return _fits(address - place, 32)
+
+
+def _branch(word: int, address: int, place: int) -> int:
+    return word | _fits((address - place) // 4, 26)
+
+
+def _page(word: int, address: int, place: int) -> int:
+    field = _fits((address >> 12) - (place >> 12), 21)
     return word | (field & 3) << 29 | (field >> 2) << 5
 
 
@@ -44,18 +51,24 @@ class _Low12:
         return word | (address & 0xFFF) // self.unit << 10
 
 
-# Each gives the 32-bit word at `place` that refers to `address`.
-_RELOCATIONS: dict[str, Callable[[int, int, int], int]] = {
-    **dict.fromkeys(
-        ("R_X86_64_PC32", "R_X86_64_PLT32", "R_AARCH64_PREL32"), lambda word, address, place: _fits(address - place, 32)
-    ),
-    **dict.fromkeys(
-        ("R_AARCH64_CALL26", "R_AARCH64_JUMP26"), lambda word, address, place: word | _fits(address - place >> 2, 26)
-    ),
-    "R_AARCH64_ADR_PREL_LO21": lambda word, address, place: _adr(word, address - place),
-    "R_AARCH64_ADR_PREL_PG_HI21": lambda word, address, place: _adr(word, (address >> 12) - (place >> 12)),
-    "R_AARCH64_ADD_ABS_LO12_NC": _Low12(1),
-    **{f"R_AARCH64_LDST{bits}_ABS_LO12_NC": _Low12(bits // 8) for bits in (8, 16, 32, 64, 128)},
+# By their numbers in each architecture's ELF ABI. Each gives the 32-bit word at `place` that refers to `address`.
+_RELOCATIONS: dict[str, dict[int, Callable[[int, int, int], int]]] = {
+    "EM_X86_64": {
+        2: _relative,  # PC32
+        4: _relative,  # PLT32
+    },
+    "EM_AARCH64": {
+        261: _relative,  # PREL32
+        275: _page,  # ADR_PREL_PG_HI21
+        277: _Low12(1),  # ADD_ABS_LO12_NC
+        278: _Low12(1),  # LDST8_ABS_LO12_NC
+        282: _branch,  # JUMP26
+        283: _branch,  # CALL26
+        284: _Low12(2),  # LDST16_ABS_LO12_NC
+        285: _Low12(4),  # LDST32_ABS_LO12_NC
+        286: _Low12(8),  # LDST64_ABS_LO12_NC
+        299: _Low12(16),  # LDST128_ABS_LO12_NC
+    },
 }
 
 
@@ -85,11 +98,11 @@ def link(elf_object: bytes) -> Linked:
     for section in sections:
         if isinstance(section, RelocationSection) and section["sh_info"] in starts:
             for relocation in section.iter_relocations():
-                kind = describe_reloc_type(relocation["r_info_type"], elf)
-                if kind not in _RELOCATIONS:
+                kind, known = relocation["r_info_type"], _RELOCATIONS[elf["e_machine"]]
+                if kind not in known:
                     raise LinkError(f"the relocation {kind} is not position-independent, or not known")
                 place = starts[section["sh_info"]] + relocation["r_offset"]
                 address = offset(symbols[relocation["r_info_sym"]]) + relocation["r_addend"]
                 word = int.from_bytes(image[place : place + 4], "little")
-                image[place : place + 4] = _RELOCATIONS[kind](word, address, place).to_bytes(4, "little")
+                image[place : place + 4] = known[kind](word, address, place).to_bytes(4, "little")
     return Linked(bytes(image), exported)

@@ -1,0 +1,104 @@
+"""Objects and headers, as a C or C++ program uses them."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from kernelgen import compiler
+from kernelgen.config import parse
+from kernelgen.recipe import Recipe
+from kernelgen.targets import TARGETS
+from support import needs
+from support.machines import BEST, CPU_TARGETS, HOST
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "c"
+STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
+
+
+def write(folder, config, target, prefix):
+    recipe = Recipe.of(parse(config), target)
+    for suffix, form in {"o": "object", "h": "header"}.items():
+        (folder / f"{prefix}.{suffix}").write_bytes(compiler.render(recipe, form, prefix))
+    return recipe
+
+
+def run(*command, folder):
+    done = subprocess.run([needs.program(str(command[0])), *command[1:]], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("target", [BEST, "neon"])
+def test_the_example(target, tmp_path):
+    write(tmp_path, json.loads((EXAMPLE / "layer.json").read_text()), target, "layer")
+    arch, foreign = TARGETS[target].arch, target not in HOST
+    flags = ["-O2", "-fopenmp", "-I.", *STRICT, *["-static"] * foreign]
+    run(f"{arch}-linux-gnu-gcc", *flags, EXAMPLE / "main.c", "layer.o", "-o", "layer", folder=tmp_path)
+    output = run(*[f"qemu-{arch}"] * foreign, tmp_path / "layer", folder=tmp_path)
+    assert output == "0 errors; the threaded result is identical\n"
+
+
+@pytest.mark.parametrize(("program", "standard"), [("gcc", "c11"), ("gcc", "gnu11"), ("g++", "c++11")])
+def test_awkward_names_and_many_kernels_in_one_program(program, standard, tmp_path):
+    names = [
+        "int",
+        "class",
+        "errno",
+        "linux",
+        "NULL",
+        "m",
+        "packed",
+        "bias",
+        "strides_src",
+        "arg_int",
+        "_Bool",
+        "x_KEY",
+    ]
+    post_ops = [{"op": "add", "arg": name, "strided": True} for name in names]
+    configs = {
+        "x": {"op": "matmul", "batch": None, "m": None, "n": 1, "k": 1, "src": {"strided": True}, "post_ops": post_ops},
+        "X": {"op": "brgemm", "m": 1, "n": 1, "k": 1, "addressing": "address", "virtual_padding": True},
+        "kernelgen": {"op": "matmul", "m": 1, "n": 1, "k": 1, "src": "bf16", "weights": "f8_e5m2", "dst": "s8"},
+    }
+    lines = [f"#include <{name}.h>" for name in ("assert", "errno", "stddef")]
+    for prefix, config in configs.items():
+        signature = write(tmp_path, config, BEST, prefix).config.signature()
+        places = {f"arg_{name}" if name in names else name: slot for name, slot in signature.slots.items()}
+        places |= signature.sizes | {"packed": signature.packed_slot}
+        lines += [f'#include "{prefix}.h"'] * 2
+        lines += [f'static_assert(offsetof({prefix}_args, {n}) == 8 * {slot}, "");' for n, slot in places.items()]
+    lines += ["int main(void) { return !(x_supported() && X_supported() && kernelgen_supported()); }", ""]
+    (tmp_path / "main.c").write_text("\n".join(lines))
+    objects = [f"{prefix}.o" for prefix in configs]
+    run(program, f"-std={standard}", *STRICT, "main.c", *objects, "-o", "main", folder=tmp_path)
+    run(tmp_path / "main", folder=tmp_path)
+    run(program, "-shared", "-nostdlib", "-Wl,-z,defs,--fatal-warnings", *objects, "-o", "all.so", folder=tmp_path)
+
+
+CPUS = {
+    "x86_64": {
+        "Conroe": [],
+        "Penryn": ["sse41"],
+        "SandyBridge": ["sse41", "avx"],
+        "Haswell": ["sse41", "avx", "avx2"],
+        "Haswell,-xsave": ["sse41"],
+    },
+    "aarch64": {"cortex-a53": ["neon"], "neoverse-n1": ["neon", "neon_dot"], "max": ["neon", "neon_dot", "neon_i8mm"]},
+}
+
+
+@pytest.mark.parametrize("arch", CPUS)
+def test_a_kernel_knows_which_cpus_can_run_it(arch, tmp_path):
+    targets = [name for name in CPU_TARGETS if TARGETS[name].arch == arch]
+    for target in targets:
+        write(tmp_path, {"op": "matmul", "m": 1, "n": 1, "k": 1}, target, target)
+    includes = "".join(f'#include "{target}.h"\n' for target in targets)
+    tests = "".join(f"if ({target}_supported()) puts({target}_TARGET);" for target in targets)
+    (tmp_path / "main.c").write_text(f"#include <stdio.h>\n{includes}int main(void) {{ {tests} }}\n")
+    run(f"{arch}-linux-gnu-gcc", "-static", "main.c", *(f"{t}.o" for t in targets), "-o", "main", folder=tmp_path)
+    for cpu, expected in CPUS[arch].items():
+        assert run(f"qemu-{arch}", "-cpu", cpu, "main", folder=tmp_path).split() == expected
+    if TARGETS[BEST].arch == arch:
+        assert set(run(tmp_path / "main", folder=tmp_path).split()) - {"amx"} == set(HOST) - {"amx"}

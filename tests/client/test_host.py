@@ -1,0 +1,143 @@
+"""Finding the host's targets and thread count, and mapping code."""
+
+import ctypes
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelgen.targets import TARGETS
+from kernelgen_client import ArgumentError, KernelgenError, LoadError, host, memory, set_num_threads, threads
+from support import needs
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="QEMU would need an x86 Python")
+RETURN_42 = {"x86_64": "b82a000000c3", "aarch64": "40058052c0035fd6"}[platform.machine()]
+
+
+def test_the_client_and_the_compiler_agree_on_the_features():
+    for arch, targets in host.FEATURES.items():
+        assert {name: set(features) for name, features in targets.items()} == {
+            name: set(target.features) for name, target in TARGETS.items() if target.arch == arch
+        }
+
+
+def test_no_target_is_offered_that_linux_does_not_report():
+    spelling = {"sse3": "pni", "neon": "asimd", "dotprod": "asimddp"}
+    flags = Path("/proc/cpuinfo").read_text().replace("_", "").split()
+    assert host.host_targets()[-1] == host.base_target()
+    for feature in TARGETS[host.host_targets()[0]].features:
+        assert spelling.get(feature, feature.replace(".", "").replace("-", "")) in flags
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("cpu", "targets"),
+    [
+        ("Nehalem", ["sse41"]),
+        ("SandyBridge", ["avx", "sse41"]),
+        ("Haswell", ["avx2", "avx", "sse41"]),
+        ("Haswell,-xsave", ["sse41"]),
+    ],
+)
+def test_older_cpus(cpu, targets, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # it would make NumPy use the real CPU's instructions
+    script = (
+        "import json; from kernelgen_client import LoadError, host\n"
+        "try: host.require('avx512')\n"
+        "except LoadError as error: print(json.dumps([host.host_targets(), host.cpu_model(), str(error)]))"
+    )
+    command = [needs.program("qemu-x86_64"), "-cpu", cpu, sys.executable, "-c", script]
+    found, model, refusal = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert found == targets
+    assert model.startswith("GenuineIntel-6-")
+    assert "lacks" in refusal
+    assert "avx512f" in refusal
+
+
+@pytest.mark.parametrize(
+    ("hwcap", "hwcap2", "targets"),
+    [
+        (0x8FF, 0, ["neon"]),
+        (0x10119FFF, 0, ["neon_dot", "neon"]),
+        (0x10119FFF, 1 << 13, ["neon_dot", "neon"]),
+        (0xDFFFFFFF, 0x1F201, ["neon_i8mm", "neon_dot", "neon"]),
+    ],
+)
+def test_arm_cpus(hwcap, hwcap2, targets, monkeypatch):
+    monkeypatch.setattr(host, "architecture", lambda: "aarch64")
+    monkeypatch.setattr(host, "libc", lambda: type("libc", (), {"getauxval": {16: hwcap, 26: hwcap2}.get}))
+    monkeypatch.setattr(host, "_features", host._features.__wrapped__)
+    assert host.host_targets() == targets
+
+
+def test_amx_needs_the_switch_and_the_permission(monkeypatch):
+    monkeypatch.setattr(host, "architecture", lambda: "x86_64")
+    monkeypatch.setattr(host, "_features", lambda: TARGETS["amx"].features)
+    monkeypatch.delenv(host.AMX_SWITCH, raising=False)
+    with pytest.raises(LoadError, match=host.AMX_SWITCH):
+        host.require("amx")
+    monkeypatch.setenv(host.AMX_SWITCH, "1")
+    for permitted, best in [(False, "avx512_bf16"), (True, "amx")]:
+        monkeypatch.setattr(host, "_tiles_permitted", lambda permitted=permitted: permitted)
+        assert host.host_targets()[0] == best
+
+
+def test_other_systems_are_refused(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(LoadError, match=r"Linux.*darwin"):
+        host.host_targets()
+
+
+def test_code_is_mapped_where_pages_may_not_become_executable(monkeypatch):
+    monkeypatch.setattr(memory.libc(), "mprotect", lambda *args: -1)
+    code = memory.Code(bytes.fromhex(RETURN_42))
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(code.address)() == 42
+    assert any("r-xp" in line and "memfd:kernelgen" in line for line in Path("/proc/self/maps").read_text().split("\n"))
+
+    def forbidden(name):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(os, "memfd_create", forbidden)
+    with pytest.raises(LoadError, match="Permission denied"):
+        memory.Code(bytes.fromhex(RETURN_42))
+
+
+@pytest.mark.parametrize(
+    ("ours", "openmp", "quota", "count"),
+    [(" 5 ", "3", 1, 5), ("", "3,2", 1, 3), ("", "many", 100, 8), ("", "", 2.5, 3), ("", "0", 0.1, 1)],
+)
+def test_the_default_thread_count(ours, openmp, quota, count, monkeypatch):
+    monkeypatch.setenv("KERNELGEN_NUM_THREADS", ours)
+    monkeypatch.setenv("OMP_NUM_THREADS", openmp)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
+    monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
+    assert threads.default_count() == count
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "two", None, True])
+def test_bad_thread_counts(count, monkeypatch):
+    with pytest.raises(ArgumentError, match="at least 1"):
+        set_num_threads(count)
+    monkeypatch.setenv("KERNELGEN_NUM_THREADS", str(count))
+    with pytest.raises(KernelgenError, match="KERNELGEN_NUM_THREADS"):
+        threads.default_count()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quota"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000", "cpu.max": "400000 100000"}, 1.5),
+        ("0::/outside", {"cpu.max": "200000 100000"}, 2),
+        ("3:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 0.5),
+        ("3:cpu:/\n2:cpuset:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, float("inf")),
+    ],
+)
+def test_control_group_quotas(groups, files, quota, tmp_path):
+    for name, text in ({"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{n}": t for n, t in files.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert threads.cpu_quota(tmp_path) == quota

@@ -1,0 +1,69 @@
+"""A kernel written in C (probe.c) that records which thread ran each task, for testing the pool by itself."""
+
+import functools
+import platform
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from kernelgen import runtime as generator
+from kernelgen.backend import emit
+from kernelgen.backend.link import link
+from kernelgen.signature import Argument, Signature
+from kernelgen.targets import TARGETS
+from kernelgen_client import host, kernel
+from support import needs
+
+SOURCE = Path(__file__).with_suffix(".c")
+SIGNATURE = Signature((Argument("settings", "input", "s64", (7,)), Argument("rows", "inout", "s64", ("row_count", 4))))
+RUNS, THREAD, FLOAT_MODE, FAULTS = range(4)
+MUCH = 10**9  # work that is worth every thread
+
+
+def runtime_object(target):
+    return emit.to_object(generator.generate(TARGETS[target], "runtime"), TARGETS[target])
+
+
+def _artifact(elf_object, prefix, **manifest):
+    image, symbols = link(elf_object)
+    entries = {name.removeprefix(f"{prefix}_"): offset for name, offset in symbols.items()}
+    return {"abi": 1, "target": host.base_target(), "entries": entries, **manifest}, image
+
+
+def _fetch_runtime():
+    return _artifact(runtime_object(host.base_target()), "runtime", layout=generator.describe())
+
+
+@functools.cache
+def load():
+    flags = ["-O1", "-fPIE", "-ffreestanding", "-fno-stack-protector"]
+    flags += ["-mno-outline-atomics"] if platform.machine() == "aarch64" else []
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        subprocess.run([needs.program("gcc"), *flags, "-c", SOURCE, "-o", file.name], check=True)
+        return kernel.load(*_artifact(Path(file.name).read_bytes(), "probe", **SIGNATURE.describe()), _fetch_runtime)
+
+
+def settings(phases=1, tasks=64, work=MUCH, shared_bytes=0, thread_bytes=0, delay=0, status=0):
+    return np.array([phases, tasks, work, shared_bytes, thread_bytes, delay, status], np.int64)
+
+
+def run(phases=1, tasks=64, **others):
+    """The rows of the tasks, after checking that each ran once, in its phase, with sound scratch."""
+    rows = np.zeros((phases, tasks, 4), np.int64)
+    load()(settings=settings(phases, tasks, **others), rows=rows.reshape(-1, 4))
+    exists = np.arange(tasks) < np.resize([tasks, tasks // 2, 0, 1], phases)[:, None]
+    assert np.array_equal(rows[..., RUNS], exists)
+    assert not rows[..., FAULTS].any()
+    return rows[exists]
+
+
+def threads_seen(wanted, attempts=200, **options):
+    """The most threads that took part in one call. A thread joins only if the system runs it in time, so this retries."""
+    most = 0
+    for _ in range(attempts):
+        most = max(most, len(set(run(delay=100_000, **options)[:, THREAD])))
+        if most >= wanted:
+            break
+    return most
