@@ -1,6 +1,7 @@
 """The vector language that every kernel is written in, and the only code that knows LLVM's IR."""
 
 from kernelgen.lang.convert import narrow, rint, widen
+from kernelgen.lang.dot import dot, look_up, matrix_dot, small_dot
 from kernelgen.lang.function import CACHE_LINE, Function, Module, Var
 from kernelgen.lang.lanes import concatenate, interleave, reduce, split, transpose
 from kernelgen.lang.memory import (
@@ -23,6 +24,7 @@ from kernelgen.lang.value import (
     clamp,
     equal,
     fma,
+    known,
     maximum,
     minimum,
     round_up,
@@ -30,8 +32,41 @@ from kernelgen.lang.value import (
 )
 
 __all__ = [
-    "CACHE_LINE", "Bool", "Function", "Int", "Module", "Operand", "Value", "Var", "View", "atomic_load",
-    "atomic_store", "atomic_update", "ceil_div", "clamp", "compare_exchange", "concatenate", "equal", "first_lanes",
-    "fma", "interleave", "load", "maximum", "minimum", "narrow", "prefetch", "reduce", "rint", "round_up", "select",
-    "split", "store", "transpose", "widen",
+    "CACHE_LINE",
+    "Bool",
+    "Function",
+    "Int",
+    "Module",
+    "Operand",
+    "Value",
+    "Var",
+    "View",
+    "atomic_load",
+    "atomic_store",
+    "atomic_update",
+    "ceil_div",
+    "clamp",
+    "compare_exchange",
+    "concatenate",
+    "dot",
+    "equal",
+    "first_lanes",
+    "fma",
+    "interleave",
+    "known", "load",
+    "look_up",
+    "matrix_dot",
+    "maximum",
+    "minimum",
+    "narrow",
+    "prefetch",
+    "reduce",
+    "rint",
+    "round_up",
+    "select",
+    "small_dot",
+    "split",
+    "store",
+    "transpose",
+    "widen",
 ]  # fmt: skip

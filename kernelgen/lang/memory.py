@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from kernelgen.dtypes import S32, DType
 from kernelgen.lang.function import Function
-from kernelgen.lang.value import Int, Operand, Value, llvm_type, maximum, minimum
+from kernelgen.lang.value import Int, Operand, Value, known, llvm_type, maximum, minimum
 
 
 def load(pointer: Value, dtype: DType, lanes: int = 1, *, aligned: bool = False) -> Value:
@@ -62,10 +62,6 @@ def _has_masks(f: Function, dtype: DType, lanes: int, count: Int) -> bool:
     return f.target.has("avx") and dtype.bits == 32 and lanes >= 4 and not isinstance(count, int)
 
 
-def _known(x: Int, number: int) -> bool:
-    return isinstance(x, int) and x == number
-
-
 @dataclass(frozen=True)
 class View:
     """An array without a shape. Strides count elements, and 0 broadcasts. Vectors run along the last axis."""
@@ -76,7 +72,7 @@ class View:
 
     def at(self, *index: Int) -> "View":
         """The same axes, from another origin. Leading axes come first, and the others stay at 0."""
-        terms = (i * s for i, s in zip(index, self.strides, strict=False) if not (_known(i, 0) or _known(s, 0)))
+        terms = (i * s for i, s in zip(index, self.strides, strict=False) if not (known(i, 0) or known(s, 0)))
         offset: Int = sum(terms)
         return replace(self, pointer=self.pointer + offset * self.dtype.bytes)
 
@@ -102,18 +98,18 @@ class View:
         count = lanes if count is None else count
         if isinstance(count, int) and count <= 0:
             return f.const(0, self.dtype, lanes)
-        if _known(stride, 0):
+        if known(stride, 0):
             return self.get().splat(lanes)
-        if _known(stride, 1) and isinstance(count, int) and count >= lanes:
+        if known(stride, 1) and isinstance(count, int) and count >= lanes:
             return load(self.pointer, self.dtype, lanes)
-        if _known(stride, 1) and _has_masks(f, self.dtype, lanes, count):
+        if known(stride, 1) and _has_masks(f, self.dtype, lanes, count):
             zeros = f.const(0, self.dtype, lanes)
             operands = self.pointer, first_lanes(f, lanes, count), zeros
             return f.intrinsic(f"llvm.masked.load.{zeros.suffix}.p0", self.dtype, lanes, *operands)
-        if _known(stride, 1) and isinstance(count, int):
+        if known(stride, 1) and isinstance(count, int):
             return load(self.pointer, self.dtype, count).resize(lanes)
         result = f.var(f.const(0, self.dtype, lanes))
-        for whole in f.branch(_known(stride, 1) and count >= lanes):
+        for whole in f.branch(known(stride, 1) and count >= lanes):
             if whole:
                 result.value = load(self.pointer, self.dtype, lanes)
                 continue
@@ -132,15 +128,15 @@ class View:
             raise TypeError(f"storing {value.dtype} as {self.dtype}")
         if isinstance(count, int) and count <= 0:
             return
-        if _known(stride, 1) and isinstance(count, int) and count >= lanes:
+        if known(stride, 1) and isinstance(count, int) and count >= lanes:
             store(self.pointer, value)
-        elif _known(stride, 1) and _has_masks(f, self.dtype, lanes, count):
+        elif known(stride, 1) and _has_masks(f, self.dtype, lanes, count):
             operands = value, self.pointer, first_lanes(f, lanes, count)
             f.intrinsic(f"llvm.masked.store.{value.suffix}.p0", None, 1, *operands)
-        elif _known(stride, 1) and isinstance(count, int):
+        elif known(stride, 1) and isinstance(count, int):
             store(self.pointer, value.resize(count))
         else:
-            for whole in f.branch(_known(stride, 1) and count >= lanes):
+            for whole in f.branch(known(stride, 1) and count >= lanes):
                 if whole:
                     store(self.pointer, value)
                     continue

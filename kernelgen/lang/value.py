@@ -301,6 +301,11 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(maximum(x, low), high)
 
 
+def known(x: Int, number: int) -> bool:
+    """Whether `x` is that number at build time."""
+    return isinstance(x, int) and x == number
+
+
 def equal(a: Int, b: Int) -> Bool:
     return a.eq(b) if isinstance(a, Value) else b.eq(a) if isinstance(b, Value) else a == b
 

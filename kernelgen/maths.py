@@ -1,0 +1,166 @@
+"""The eltwise functions, as plain arithmetic on f32 values of any width.
+
+The polynomials are minimax fits, lowest power first, each with its largest error on the stated range.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from kernelgen.dtypes import F32, S32
+from kernelgen.lang import Value, clamp, fma, maximum, minimum, rint, select
+
+ROUNDER = 1.5 * 2**23  # added to a small number, it rounds that to an integer and keeps it in the low bits
+LN2_HIGH, LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # a multiple of the first is exact
+EXP_LOWEST, EXP_HIGHEST = -87.33654, 88.72283  # between these, exp is a normal f32
+SMALLEST_NORMAL = 2.0**-126
+
+# (exp(r) - 1 - r) / r², |r| <= ln(2) / 2: 1.4e-8
+EXPM1 = (0.500000006, 0.166665417, 0.0416662782, 0.00836675727, 0.00139467486)
+# 2**r, |r| <= 1/2: 7.5e-8
+EXP2 = (1.00000007, 0.693146967, 0.240221197, 0.0555071327, 0.00967554148, 0.0013276472)
+# (log(1 + u) - u) / u², for 1 + u from sqrt(1/2) to sqrt(2): 3e-8; and for u from 0 to 1: 1.8e-7
+LOG1P = (-0.499999832, 0.333339321, -0.250025772, 0.199635033, -0.165519375, 0.148836598, -0.144258506, 0.0897808086)
+LOG1P_WIDE = (-0.499984142, 0.332884975, -0.245651541, 0.179306036, -0.11026932, 0.0459045476, -0.0090435579)
+# tanh(x) / x as a ratio of polynomials in x², |x| <= 9: 2e-8
+TANH_ABOVE = (0.999999979, 0.133810258, 0.00349558835, 2.06090857e-05, 1.33546652e-08)
+TANH_BELOW = (1.0, 0.467143414, 0.025876983, 0.000328563517, 7.77656004e-07)
+# log2 of the normal distribution's tail beyond t, for t from 0 to 6: 6.9e-8 in GELU
+GAUSS_TAIL = (-0.999996087, -1.15117712, -0.458837485, -0.05333092, 0.00803192831, -0.000755215159, 3.15679072e-05)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _times_power_of_two(x: Value, rounded: Value) -> Value:
+    """`rounded` is the exponent plus ROUNDER. The result must be a normal number."""
+    return (x.bitcast(S32) + (rounded.bitcast(S32) << 23)).bitcast(F32)
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """q and n + ROUNDER, such that exp(x) = (1 + q) × 2**n."""
+    rounded = fma(x, 1 / math.log(2), ROUNDER)
+    n = rounded - ROUNDER
+    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
+    return fma(r * r, _polynomial(r, EXPM1), r), rounded
+
+
+def exp(x: Value) -> Value:
+    q, rounded = _split_exp(x)
+    normal = _times_power_of_two(q + 1.0, rounded)
+    return select(x < EXP_LOWEST, 0, select(x <= EXP_HIGHEST, normal, x + math.inf))
+
+
+def _expm1_of_negative(x: Value) -> Value:
+    q, rounded = _split_exp(maximum(x, -20))
+    power = _times_power_of_two(x.like(1), rounded)
+    return fma(q, power, power - 1.0)
+
+
+def log(x: Value) -> Value:
+    bits = x.bitcast(S32)
+    exponent = bits - x.like(math.sqrt(0.5)).bitcast(S32) >> 23
+    u = (bits - (exponent << 23)).bitcast(F32) - 1.0
+    normal = fma(exponent.to(F32), math.log(2), fma(u * u, _polynomial(u, LOG1P), u))
+    return select(x < SMALLEST_NORMAL, select(x < 0, math.nan, x.like(-math.inf)), select(x < math.inf, normal, x))
+
+
+def tanh(x: Value) -> Value:
+    square = x * x
+    ratio = x * _polynomial(square, TANH_ABOVE) / _polynomial(square, TANH_BELOW)
+    return select(abs(x) > 8, x.like(1).apply("copysign", x), clamp(ratio, -1, 1))
+
+
+def logistic(x: Value) -> Value:
+    return 1.0 / (exp(-x) + 1.0)
+
+
+def _gate(x: Value, factor: Value) -> Value:
+    """x × factor, but 0 and not NaN where the factor has vanished and x is infinite."""
+    return select(factor.eq(0), 0, x * factor)
+
+
+def _relu(x: Value, slope: float) -> Value:
+    return select(x > 0, x, x * slope) if slope else maximum(x, 0)
+
+
+def _gelu_erf(x: Value) -> Value:
+    t = select(abs(x) < 6, abs(x), 0)
+    power = _polynomial(t, GAUSS_TAIL)
+    rounded = power + ROUNDER
+    tail = _times_power_of_two(_polynomial(power - (rounded - ROUNDER), EXP2), rounded)
+    return fma(-t, tail, maximum(x, 0))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    slope = math.sqrt(8 / math.pi)
+    return _gate(x, logistic(x * fma(x * x, 0.044715 * slope, slope)))
+
+
+def _soft_relu(x: Value, sharpness: float) -> Value:
+    u = exp(-abs(x * sharpness))
+    bend = fma(u * u, _polynomial(u, LOG1P_WIDE), u)
+    return (maximum(x, 0) if sharpness > 0 else minimum(x, 0)) + bend / sharpness
+
+
+def _mish(x: Value) -> Value:
+    e = exp(minimum(x, 20))
+    n = e * (e + 2.0)  # tanh(log(1 + e)) = n / (n + 2)
+    return _gate(x, n / (n + 2.0))
+
+
+def _power(x: Value, exponent: float) -> Value:
+    if exponent == 0:
+        return select(x.is_nan(), x, 1)
+    if exponent == 0.5:
+        return x.apply("sqrt")
+    if exponent % 1:
+        return exp(log(x) * exponent)
+    if abs(exponent) > 64:
+        magnitude = exp(log(abs(x)) * exponent)
+        return magnitude.apply("copysign", x) if exponent % 2 else magnitude
+    result = x
+    for bit in f"{int(abs(exponent)):b}"[1:]:
+        result = result * result * x if bit == "1" else result * result
+    return result if exponent > 0 else 1.0 / result
+
+
+def _hardsigmoid(x: Value, slope: float, offset: float) -> Value:
+    return clamp(fma(x, slope, offset), 0, 1)
+
+
+# name: the function of x, alpha and beta, and about how many instructions it takes
+ELTWISE: dict[str, tuple[Callable[[Value, float, float], Value], int]] = {
+    "relu": (lambda x, a, b: _relu(x, a), 1),
+    "elu": (lambda x, a, b: select(x > 0, x, _expm1_of_negative(x) * a), 18),
+    "linear": (lambda x, a, b: fma(x, a, b), 1),
+    "clip": (lambda x, a, b: clamp(x, a, b), 2),
+    "pow": (lambda x, a, b: _power(x, b) * a, 30),
+    "round": (lambda x, a, b: rint(x), 1),
+    "tanh": (lambda x, a, b: tanh(x), 20),
+    "logistic": (lambda x, a, b: logistic(x), 22),
+    "exp": (lambda x, a, b: exp(x), 18),
+    "log": (lambda x, a, b: log(x), 22),
+    "sqrt": (lambda x, a, b: x.apply("sqrt"), 4),
+    "abs": (lambda x, a, b: abs(x), 1),
+    "square": (lambda x, a, b: x * x, 1),
+    "soft_relu": (lambda x, a, b: _soft_relu(x, a), 32),
+    "swish": (lambda x, a, b: _gate(x, logistic(x * a)) if a else x * 0.5, 25),
+    "mish": (lambda x, a, b: _mish(x), 28),
+    "hardsigmoid": (_hardsigmoid, 3),
+    "hardswish": (lambda x, a, b: _gate(x, _hardsigmoid(x, a, b)), 5),
+    "gelu_erf": (lambda x, a, b: _gelu_erf(x), 20),
+    "gelu_tanh": (lambda x, a, b: _gelu_tanh(x), 28),
+}
+
+BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / y,
+    "min": lambda x, y: select(y.is_nan(), y, minimum(x, y)),
+    "max": lambda x, y: select(y.is_nan(), y, maximum(x, y)),
+}

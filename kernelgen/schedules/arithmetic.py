@@ -1,0 +1,65 @@
+"""How a target multiplies two operands: with which instruction, and on which types."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelgen.config import Operand
+from kernelgen.dtypes import BF16, DTYPES, F8_E4M3, F8_E5M2, F32, S8, S16, S32, U8, DType
+from kernelgen.targets import Target
+
+TILE_ROWS = 16  # of an AMX tile, each of 16 words
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    lanes: int
+    a: DType = F32  # src and weights, as the instruction takes them
+    b: DType = F32
+    instruction: Literal["dot", "small_dot", "matrix_dot", "tiles"] = "dot"
+    temporaries: int = 0  # registers that one product needs beside its operands
+
+    @property
+    def depth(self) -> int:
+        """The elements of k in a 32-bit word."""
+        return 32 // self.a.bits
+
+    @property
+    def words(self) -> int:
+        """Of k in one instruction."""
+        return {"matrix_dot": 2, "tiles": TILE_ROWS}.get(self.instruction, 1)
+
+    @property
+    def total(self) -> DType:
+        return F32 if self.a.is_float else S32
+
+    @property
+    def compensates(self) -> bool:
+        """Bytes have no room to subtract a zero point, so its share of the sum is taken off afterwards."""
+        return self.a.bits == 8
+
+    @classmethod
+    def floats(cls, target: Target) -> "Arithmetic":
+        return cls(target.lanes, temporaries=int(target.arch == "x86_64" and not target.has("fma")))
+
+    @classmethod
+    def of(cls, src: Operand, weights: Operand, target: Target, *, tiles: bool = False) -> "Arithmetic":
+        """`tiles` allows AMX where the operands do."""
+        a, b = S8 if src.quantize else DTYPES[src.dtype], DTYPES[weights.dtype]
+        best: Literal["dot", "matrix_dot", "tiles"] = "matrix_dot" if target.has("i8mm") else "dot"
+        if tiles and target.has("amx-tile") and not (weights.group or src.quantize):
+            best = "tiles"
+        if a.is_float:
+            exact_in_bf16 = {a, b} <= {BF16, F8_E4M3, F8_E5M2} and not weights.group
+            if exact_in_bf16 and (target.has("avx512bf16") or target.has("bf16")):
+                return cls(target.lanes, BF16, BF16, best)
+            return cls.floats(target)
+        lanes = target.lanes if target.has("avx2") else 4
+        other = U8 if a == S8 else S8  # x86 multiplies unsigned by signed bytes, and Arm like by like
+        if not (src.zero_point and weights.group):  # that would need a column sum for each group, beside the weights
+            if target.has("dotprod"):
+                return cls(lanes, a, a, best)
+            if target.has("avxvnni") or target.has("avx512vnni"):
+                return cls(lanes, a, other, best)
+            if b.bits == 4 and target.arch == "x86_64":
+                return cls(lanes, a, other, "small_dot", temporaries=2)
+        return cls(lanes, S16, S16, temporaries=1 if target.arch == "x86_64" else 6)
