@@ -179,6 +179,11 @@ class Client:
             raise ServiceError(
                 f"offline, and this config for {request.target} is not in {places}the cache {self.cache_dir}"
             )
+        if self.trust.keys and not self.url:
+            raise TrustError(
+                f"this config for {request.target} is in no bundle, and the embedded service does not sign: "
+                "a client with a public_key needs a URL"
+            )
         answer = self.service.fetch(request, patient=patient)
         artifact = self.trust.open(request, answer, self.service.origin)
         self._cache.put(request, answer)

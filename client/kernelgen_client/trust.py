@@ -46,7 +46,7 @@ class Trust:
 def _decode_key(text: str) -> bytes:
     try:
         key = binascii.a2b_base64(text.strip(), strict_mode=True)
-    except ValueError:
+    except (ValueError, AttributeError):
         key = b""
     if len(key) != 32:
         raise TrustError("public_key must be 32 bytes in base64, as GET /v1/public-key gives it")

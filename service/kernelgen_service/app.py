@@ -7,10 +7,13 @@ import time
 from collections.abc import AsyncIterator
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, Counter, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -27,6 +30,9 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from .signing import Signer
+
+_PAGE = Path(__file__).with_name("page")
+_PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
 def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
@@ -48,7 +54,6 @@ def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys((Refusal, Unsupported, RequestValidationError, HTTPException), _refuse),
     )
-    app.state.kernels = kernels
     app.add_middleware(_Observer, log=settings.log_level == "debug")
 
     @app.get("/healthz", tags=["service"], response_model=models.Health, responses=schema.refusals(503))
@@ -67,6 +72,11 @@ def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
         """For Prometheus."""
         return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/", include_in_schema=False)
+    async def get_page() -> Response:
+        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    app.mount("/page", StaticFiles(directory=_PAGE))
     schema.complete(app)
     return app
 

@@ -111,6 +111,8 @@ class DiskTier:
         if self._cache is not None and self._inode == self._current_inode():
             return self._cache
         self.close()
+        if os.path.expandvars(self.folder) != str(self.folder):
+            raise OSError("diskcache would expand the $NAME in this path, and write somewhere else")
         make_private(self.folder)
         with open(self.folder / "lock", "wb") as lock:  # diskcache cannot create one folder from several processes
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,6 +1,7 @@
 """Running the application under uvicorn."""
 
 import logging
+import signal
 import socket
 
 import uvicorn
@@ -43,4 +44,8 @@ def serve(settings: Settings) -> None:
         host = f"[{settings.host}]" if ipv6 else settings.host
         url = f"{'https' if settings.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
         logs.event(logging.INFO, "listening", url=url, public_key=signer.public_key, cache_dir=settings.cache_dir)
+        signal.signal(
+            signal.SIGTERM, lambda *_: setattr(server, "should_exit", True)
+        )  # uvicorn raises it again at the end
         server.run([listener])
+    logs.event(logging.INFO, "stopped")

@@ -19,12 +19,19 @@ def _default_key_file() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "kernelgen", "signing.key")
 
 
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"{path} is not a file")
+    return path
+
+
 def _cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 Tokens = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(os.path.expanduser(path))))]
+ExistingFile = Annotated[UserPath, AfterValidator(_existing)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -33,8 +40,8 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="0 picks a free one")
-    tls_cert: UserPath | None = Field(None, description="a PEM certificate chain, to serve HTTPS")
-    tls_key: UserPath | None = Field(None, description="the certificate's private key")
+    tls_cert: ExistingFile | None = Field(None, description="a PEM certificate chain, to serve HTTPS")
+    tls_key: ExistingFile | None = Field(None, description="the certificate's private key")
 
     cache_dir: UserPath = Field(default_factory=lambda: Path(default_cache_dir()), description="on a local disk")
     cache_size: ByteSize = Field(

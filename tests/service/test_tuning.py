@@ -1,0 +1,123 @@
+"""Fleet tuning: the service's records, and the client's contest."""
+
+import json
+
+import numpy as np
+import pytest
+
+from kernelgen_client import ArgumentError, Client, tuning, workload
+from kernelgen_service.cli import main
+from support.services import Service, assert_multiplies, isolated, shared  # noqa: F401
+
+
+def square(size):
+    return {"op": "matmul", "m": size, "n": size, "k": size}
+
+
+def candidates(service, config, target="sse41", cpu="model"):
+    asked = {"config": config, "target": target, "cpu": cpu}
+    return asked, service.http.post("/v1/tuning/candidates", json=asked).json()["candidates"]
+
+
+def test_a_record_holds_for_its_config_target_and_cpu_only():
+    service = shared()
+    asked, (default, winner, *_) = candidates(service, square(97))
+    assert service.post(square(97), cpu="model").json()["key"] == default["key"]
+    service.http.post("/v1/tuning", json=asked | {"schedule": winner["schedule"]}).raise_for_status()
+    assert service.post(square(97), cpu="model").json()["key"] == winner["key"]
+    assert service.post(square(97.0) | {"src": "float32"}, cpu="model").json()["key"] == winner["key"]
+    assert {service.post(square(97), **cpu).json()["key"] for cpu in ({}, {"cpu": "other"})} == {default["key"]}
+    assert (
+        service.post(square(97), "avx", cpu="model").json()["key"]
+        == candidates(service, square(97), "avx")[1][0]["key"]
+    )
+
+    service.http.post("/v1/tuning", json=asked | {"schedule": default["schedule"]}).raise_for_status()
+    assert service.post(square(97), cpu="model").json()["key"] == default["key"]
+
+
+def test_a_report_must_name_a_candidate():
+    asked, (default, *_) = candidates(shared(), square(98))
+    for schedule in ({}, default["schedule"] | {"code": "c3"}, dict.fromkeys(default["schedule"], 12345)):
+        refusal = shared().http.post("/v1/tuning", json=asked | {"schedule": schedule})
+        assert (refusal.status_code, refusal.json()["detail"][0]["loc"]) == (422, ["body", "schedule"])
+
+
+def test_records_outlive_the_cache_and_are_checked_again(tmp_path):
+    with Service(tmp_path) as service:
+        asked, (default, winner, *_) = candidates(service, square(99))
+        service.http.post("/v1/tuning", json=asked | {"schedule": winner["schedule"]}).raise_for_status()
+    assert main(["cache", "clear", "--cache-dir", str(service.cache_dir)]) == 0
+    with Service(tmp_path, cache_size=1) as service:
+        assert service.post(square(99), cpu="model").json()["key"] == winner["key"]
+        [path] = (service.cache_dir / "tuning").iterdir()
+        dropped = json.dumps(json.loads(path.read_text()) | {"schedule": {"from": "an older compiler"}})
+        for text in (dropped, "{"):
+            path.write_text(text)
+            assert service.http.post("/v1/tuning/candidates", json=asked).json()["current"] == default["key"]
+
+
+def test_a_second_client_and_a_bundle_get_the_tuned_kernel(tmp_path, monkeypatch):
+    """The verdict is fixed, since which schedule is faster depends on the machine."""
+    monkeypatch.setattr(tuning, "speedup_beyond_noise", lambda *_: 1.25)
+    config, url, key = square(100), shared().url, shared().public_key
+    first = Client(url, public_key=key)
+    default = first.kernel(config | {"src": "f32"})
+    result = first.tune(config, budget=0.5, progress=False)
+    assert (result.improved, result.speedup, result.rejected) == (True, 1.25, [])
+    assert result.key != default.key
+    assert first.kernel(config).key == first.kernel(config | {"src": "f32"}).key == result.key
+
+    tuned = Client(url, cache_dir=tmp_path / "second", public_key=key).kernel(config)
+    assert (tuned.key, tuned.manifest["schedule"]) == (result.key, result.schedule)
+    assert_multiplies(tuned)
+
+    for cpu, expected in (("host", result.key), ("other", default.key)):
+        options = ["--url", url, "--target", result.target, "--cpu", cpu, "-o", str(tmp_path / cpu)]
+        assert main(["bundle", json.dumps(config), *options]) == 0
+        assert Client(bundle=tmp_path / cpu, public_key=key, offline=True).kernel(config).key == expected
+
+
+def test_a_dry_run_reports_nothing(monkeypatch):
+    monkeypatch.setattr(tuning, "speedup_beyond_noise", lambda *_: 1.25)
+    client, config = Client(shared().url), square(101) | {"m": None}
+    result = client.tune(config, sizes={"m": [1, 9]}, budget=0.01, report=False, progress=False)
+    assert (result.sizes, result.tried) == ([{"m": 1}, {"m": 9}], 2)
+    assert client.kernel(config).key != result.key
+    for sizes in ({"k": 3}, {"m": 0}, {"m": []}, {"m": "4"}):
+        with pytest.raises(ArgumentError, match=r"^[km]: "):
+            client.tune(config, sizes=sizes, report=False)
+
+
+def test_a_candidate_with_another_result_cannot_win():
+    client = Client(shared().url)
+    kernels = {"right": client.kernel(square(8)), "wrong": client.kernel(square(8) | {"post_ops": [{"op": "relu"}]})}
+    contest = tuning.Contest(lambda schedule: kernels[schedule["is"]], 0.01, progress=False)
+    result = contest.run([{"is": "right"}, {"is": "wrong"}], {}, "model")
+    assert (result.improved, result.key) == (False, kernels["right"].key)
+    assert result.rejected == [({"is": "wrong"}, "its result differs from the default's")]
+
+
+@pytest.mark.parametrize(
+    ("challenger", "expected"),
+    [
+        ([[0.8]] * 9, 1.25),
+        ([[0.8]] * 8 + [[5]], 1.25),  # one interruption
+        ([[0.98]] * 9, None),  # steady but small
+        ([[0.8]] * 5 + [[1.2]] * 4, None),  # large but unsteady
+        ([[0.5, 1.1]] * 9, None),  # at another size's cost
+        ([[0.64, 1]] * 9, 1.25),
+    ],
+)
+def test_a_win_within_the_noise_keeps_the_default(challenger, expected):
+    default = [[1] * len(row) for row in challenger]
+    assert tuning.speedup_beyond_noise(default, challenger) == pytest.approx(expected)
+
+
+def test_results_agree_only_up_to_rounding():
+    values = np.random.default_rng(0).standard_normal(1000).astype(np.float32)
+    one_wrong, one_nan = values.copy(), values.copy()
+    one_wrong[-1], one_nan[-1] = values[-1] + 0.01, np.nan
+    assert workload.agree(values, values + np.float32(1e-5)) and workload.agree(one_nan, one_nan)
+    assert not workload.agree(values, one_wrong) and not workload.agree(values, one_nan)
+    assert workload.agree(np.uint8([0, 255]), np.uint8([1, 254])) and not workload.agree(np.uint8([0]), np.uint8([255]))
