@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelgen import runtime
 from kernelgen.config import Config
-from kernelgen.ops import gemm
+from kernelgen.ops import gemm, rnn, rnn_postgemm, shuffle
 from kernelgen.ops.program import Program
 from kernelgen.schedules import Schedule
 from kernelgen.targets import Target
@@ -13,6 +13,9 @@ from kernelgen.targets import Target
 _PROGRAMS: dict[str, Callable[[Any, Target, Any], Program[Any, Any]]] = {
     "matmul": gemm.matmul,
     "brgemm": gemm.BatchReduce,
+    "shuffle": shuffle.shuffle,
+    "rnn_postgemm": rnn_postgemm.Postgemm,
+    "rnn": rnn.Layer,
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import Field, dataclass
 from typing import Any, ClassVar, Protocol
 
 from kernelgen.config import Config
-from kernelgen.schedules import gemm
+from kernelgen.schedules import gemm, rnn, shuffle
 from kernelgen.targets import Target
 
 
@@ -23,6 +23,8 @@ class Fixed:
 _RULES: dict[str, Callable[[Any, Target], Sequence[Schedule]]] = {
     "matmul": gemm.candidates,
     "brgemm": gemm.candidates,
+    "shuffle": shuffle.candidates,
+    "rnn": rnn.candidates,
 }
 
 

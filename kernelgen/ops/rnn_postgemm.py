@@ -1,0 +1,49 @@
+"""The epilogue by itself, on a product that is already in memory. A task is a piece of one row."""
+
+from kernelgen.config import RnnPostgemm
+from kernelgen.epilogue import Epilogue, Source, scale_of
+from kernelgen.lang import Int, Value, ceil_div, known, maximum, minimum
+from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.schedules import Fixed
+from kernelgen.targets import Target
+
+TASK_COLUMNS = 4096
+
+
+class Postgemm(Program[RnnPostgemm, Fixed]):
+    def __init__(self, config: RnnPostgemm, target: Target, schedule: Fixed) -> None:
+        super().__init__(config, target, schedule)
+        scale = scale_of("src", config.src)
+        self.epilogue = Epilogue.of(config.post_ops, first=scale, bias=config.bias, dst=config.dst)
+
+    def _sizes(self, args: Arguments) -> tuple[Int, Int]:
+        return args.size("batch", self.config.batch), args.size("hidden", self.config.hidden)
+
+    def plan(self, args: Arguments) -> Plan:
+        batch, hidden = self._sizes(args)
+        instructions = self.epilogue.cost + len(self.config.outputs)
+        return Plan(batch * ceil_div(hidden, self.target.lanes) * instructions // 2)
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        batch, hidden = self._sizes(args)
+        return batch * ceil_div(hidden, TASK_COLUMNS)
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        f, lanes, hidden = args.f, self.target.lanes, self._sizes(args)[1]
+        src, outputs = args.view("src"), [args.view(name) for name in self.config.outputs]
+        views = {source: args.view(source.name) for source in self.epilogue.sources}
+        scalars = {source: view.get() for source, view in views.items() if source.broadcast == "tensor"}
+
+        def finish(row: Int, column: Int, count: Int) -> None:
+            def fetch(source: Source) -> Value:
+                return scalars[source] if source in scalars else views[source].at(column).load(lanes, count)
+
+            result = self.epilogue(src[row].at(column).load(lanes, count), fetch)
+            for output in outputs:
+                output[row].at(column).store(result, count)
+
+        pieces = maximum(ceil_div(hidden, TASK_COLUMNS), 1)
+        for task in f.loop(begin, end):
+            row, left = (task, 0) if known(pieces, 1) else (task // pieces, task % pieces * TASK_COLUMNS)
+            for column, count in f.pieces(left, minimum(left + TASK_COLUMNS, hidden), lanes):
+                finish(row, column, count)

@@ -1,0 +1,91 @@
+"""The shuffle where there are few groups, or few channels in each: contiguous loads and constant shuffles.
+
+Along the matrix's long side the pattern repeats. So the code is a loop over one period, and then the vectors of dst
+that the periods leave out; its size depends on the short side alone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from kernelgen.lang import Int, Value, View, round_up
+from kernelgen.ops.shuffle.base import ByPixels, cover
+from kernelgen.ops.shuffle.network import Elements, Node, network
+
+
+@dataclass(frozen=True)
+class Run:
+    vectors: list[int]  # of dst, each by its first channel
+    periods: int = 1
+    src_step: int = 0  # in channels
+    dst_step: int = 0
+
+
+class Permutes(ByPixels):
+    def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
+        f = local.f
+
+        def periods() -> Iterator[tuple[list[int], View, View]]:
+            for run in self._runs():
+                for period in f.loop(run.periods):
+                    yield run.vectors, self.at(src, period * run.src_step), self.at(dst, period * run.dst_step)
+
+        if self.shape.channels_last:
+            for pixel in cover(f, start, stop, self.grain):
+                for vectors, source, target in periods():
+                    self._permute(vectors, source.at(0, pixel), target.at(0, pixel))
+            return
+        for vectors, source, target in periods():
+            for pixel in cover(f, start, stop, self.grain):
+                self._permute(vectors, source.at(0, pixel), target.at(0, pixel))
+
+    def _runs(self) -> list[Run]:
+        shape, width = self.shape, self.schedule.channels
+        unit, alignment = (width, 1) if shape.channels_last else (shape.block, shape.block)
+        if shape.rows <= shape.columns:  # dst interleaves the few rows of src
+            starts, periods = [0], shape.columns // unit
+            src_step, dst_step = unit, shape.rows * unit
+        else:  # each of the few rows of dst takes every so many channels of src
+            starts = [round_up(row * shape.rows, alignment) for row in range(shape.columns)]
+            periods = max(min(((row + 1) * shape.rows - start) // unit for row, start in enumerate(starts)), 0)
+            src_step, dst_step = shape.columns * unit, unit
+        periodic = [start + offset for offset in range(0, dst_step, width) for start in starts]
+        gaps = zip([start + periods * dst_step for start in starts], [*starts[1:], shape.padded], strict=True)
+        if not periods:
+            gaps = zip([0], [shape.padded], strict=True)
+        rest = [min(first, stop - width) for start, stop in gaps for first in range(start, stop, width)]
+        rest.sort(key=lambda first: first if shape.rows <= shape.columns else first % shape.rows)
+        return [Run(periodic, periods, src_step, dst_step), Run(rest)]
+
+    def _sources(self, first: int) -> Elements:
+        """The channels of src that make a vector of dst."""
+        shape, channels = self.shape, range(first, first + self.schedule.channels)
+        return [c % shape.rows * shape.columns + c // shape.rows if c < shape.channels else None for c in channels]
+
+    def _windows(self, wanted: list[Elements], src: View) -> list[Node]:
+        """The fewest loads that hold these channels."""
+        width, loads, stop = self.schedule.channels, [], 0
+        for channel in sorted({channel for elements in wanted for channel in elements if channel is not None}):
+            if channel >= stop:
+                first = (
+                    min(channel, self.shape.padded - width) if self.shape.channels_last else channel // width * width
+                )
+                own = [c if c >= stop else None for c in range(first, first + width)]
+                loads.append(Node(own, partial(self.at(src, first).load, self.lanes)))
+                stop = first + width
+        return loads
+
+    def _permute(self, vectors: list[int], src: View, dst: View) -> None:
+        f, shape, repeats = src.pointer.f, self.shape, self.schedule.pixels
+        wanted = {first: self._sources(first) for first in vectors if first < shape.channels}
+        firsts, side = list(wanted), min(shape.rows, shape.columns)
+        for index in range(0, len(firsts), side):
+            together = {first: wanted[first] for first in firsts[index : index + side]}
+            elements = list(together.values())
+            for first, node in zip(together, network(elements, self._windows(elements, src), repeats), strict=True):
+                real = [channel is not None for channel in together[first]] * repeats
+                zeroed = [lane if keep else self.lanes + lane for lane, keep in enumerate(real)]
+                self.at(dst, first).store(node.value if all(real) else node.value.shuffle(zeroed))
+        for first in vectors:
+            if first not in wanted:
+                self.at(dst, first).store(f.const(0, dst.dtype, self.lanes))

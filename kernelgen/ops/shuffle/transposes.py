@@ -1,0 +1,52 @@
+"""The shuffle where there are many groups of many channels, by transposing squares of vectors."""
+
+from kernelgen.config import Shuffle
+from kernelgen.lang import Int, Value, View, select, transpose
+from kernelgen.ops.shuffle.base import ByPixels, cover
+from kernelgen.schedules.shuffle import ShuffleSchedule
+from kernelgen.targets import Target
+
+
+class Squares(ByPixels):
+    """Where the channels come last, each pixel's matrix is transposed as it lies."""
+
+    def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
+        f, side, rows, columns = local.f, self.lanes, self.shape.rows, self.shape.columns
+        for pixel in f.loop(start, stop):
+            for left in cover(f, 0, columns, side):
+                for top in cover(f, 0, rows, side):
+                    square = [self.at(src, (top + i) * columns + left, pixel).load(side) for i in range(side)]
+                    for i, vector in enumerate(transpose(square)):
+                        self.at(dst, (left + i) * rows + top, pixel).store(vector)
+
+
+class Staged(ByPixels):
+    """Blocks are transposed into scratch, so that a vector holds one channel, and back in the new order."""
+
+    def __init__(self, config: Shuffle, target: Target, schedule: ShuffleSchedule) -> None:
+        super().__init__(config, target, schedule)
+        self.scratch_bytes = (self.shape.padded + 1) * self.lanes * self.shape.element
+
+    @property
+    def grain(self) -> int:
+        return self.lanes
+
+    def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
+        f, shape, side, step = local.f, self.shape, self.schedule.channels, self.schedule.pixels
+        staged = View(local, src.dtype, (self.lanes, 1))
+        staged[shape.padded].store(f.const(0, src.dtype, self.lanes))
+
+        def source(channel: Int) -> Int:
+            return select(
+                channel < shape.channels, channel % shape.rows * shape.columns + channel // shape.rows, shape.padded
+            )
+
+        for pixel in cover(f, start, stop, self.grain):
+            for first in cover(f, 0, shape.padded, side):
+                square = [self.at(src, first, pixel + i * step).load(self.lanes) for i in range(side)]
+                for i, vector in enumerate(transpose(square)):
+                    staged[first + i].store(vector)
+            for first in cover(f, 0, shape.padded, side):
+                square = [staged[source(first + i)].load(self.lanes) for i in range(side)]
+                for i, vector in enumerate(transpose(square)):
+                    self.at(dst, first, pixel + i * step).store(vector)

@@ -1,0 +1,93 @@
+"""How a channel shuffle moves its elements."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelgen.config import Shuffle
+from kernelgen.config.layout import CHANNEL_BLOCKS
+from kernelgen.dtypes import DTYPES
+from kernelgen.targets import Target
+
+FEW = 8  # with up to this many rows or columns, the shuffles are written out
+LARGEST_SQUARE = 16
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """In every pixel, the channels are a matrix of `rows` × `columns`, and the shuffle transposes it."""
+
+    images: int
+    pixels: int
+    rows: int
+    columns: int
+    block: int  # the channels of a pixel that lie together: one in nchw, all in nhwc
+    element: int  # bytes
+
+    @classmethod
+    def of(cls, config: Shuffle) -> "Geometry":
+        images, channels, *spatial = config.shape
+        pixels, element, sides = (
+            math.prod(spatial),
+            DTYPES[config.dtype].bytes,
+            (config.groups, channels // config.groups),
+        )
+        rows, columns = reversed(sides) if config.inverse else sides
+        block = CHANNEL_BLOCKS.get(config.layout, channels if config.layout == "nhwc" else 1)
+        if images * pixels * channels == 0:
+            return cls(0, 1, 1, 1, 1, element)
+        if 1 in sides and channels % block == 0:  # a copy
+            return cls(images, pixels * channels, 1, 1, 1, element)
+        if pixels == 1 or channels <= block:
+            return cls(1, images * pixels, rows, columns, channels + -channels % block, element)
+        return cls(images, pixels, rows, columns, block, element)
+
+    @property
+    def channels(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def padded(self) -> int:
+        return self.channels + -self.channels % self.block
+
+    @property
+    def channels_last(self) -> bool:
+        return self.block >= self.channels
+
+
+@dataclass(frozen=True)
+class ShuffleSchedule:
+    method: Literal["planes", "permutes", "squares", "staged"]
+    channels: int  # a vector holds this many channels
+    pixels: int  # of this many pixels
+    span: int = 0  # the most pixels that go through all the channels together
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def candidates(config: Shuffle, target: Target) -> list[ShuffleSchedule]:
+    shape = Geometry.of(config)
+    lanes = 4 * target.lanes // shape.element
+    if shape.block == 1:
+        return [ShuffleSchedule("planes", 1, _power_of_two(min(lanes, shape.pixels)))]
+    if shape.element < 4 and not target.has("avx2"):
+        lanes = 16 // shape.element
+    widest = _power_of_two(min(lanes, shape.block))
+    # Small elements move freely only within 128 bits, except for AVX-512's 16-bit ones.
+    crosses = shape.element == 4 or (shape.element == 2 and target.has("avx512bw"))
+    narrow = min(widest, 16 // shape.element)
+    widths = [widest, narrow] if crosses else [narrow, widest]
+
+    def pixels(channels: int, vectors: int = 1) -> int:
+        return _power_of_two(min(lanes // channels, shape.pixels // vectors)) if channels == shape.block else 1
+
+    if min(shape.rows, shape.columns) <= FEW:
+        spans = [1] if shape.channels_last else [4096, 256, 64, 16]
+        return [ShuffleSchedule("permutes", width, pixels(width), span) for span in spans for width in widths]
+    if shape.channels_last and shape.padded == shape.channels:
+        side = _power_of_two(min(shape.rows, shape.columns, LARGEST_SQUARE))
+        return [ShuffleSchedule("squares", min(side, width), 1) for width in widths]
+    sides = [min(width, _power_of_two(shape.pixels), LARGEST_SQUARE) for width in widths]
+    return [ShuffleSchedule("staged", side, pixels(side, side)) for side in sides]
