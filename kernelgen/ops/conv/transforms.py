@@ -1,0 +1,77 @@
+"""Winograd's F(m, 3) along one axis: interpolation at 0, at pairs of opposite points, and at infinity.
+
+A tile's result is Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A. Opposite points share the even and the odd half of each sum.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+from numpy.typing import NDArray
+
+from kernelgen.lang import Value, fma
+
+# The positive points for each m. These two are exact in f32, and lose less than the usual 1 and 2.
+POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+
+
+def _add(total: Value, factor: float, x: Value) -> Value:
+    return total + x if factor == 1 else total - x if factor == -1 else fma(x, factor, total)
+
+
+def _combine(factors: Iterable[float], values: Sequence[Value]) -> Value:
+    """A term with the factor 1 goes first, where it needs no product."""
+    terms = [(float(factor), x) for factor, x in zip(factors, values, strict=False) if factor]
+    (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = first * factor
+    for factor, x in others:
+        total = _add(total, factor, x)
+    return total
+
+
+@dataclass(frozen=True)
+class Transform:
+    outputs: int
+
+    @property
+    def inputs(self) -> int:
+        return self.outputs + 2
+
+    @property
+    def _points(self) -> list[float]:
+        return [0.0, *(sign * point for point in POINTS[self.outputs] for sign in (1, -1))]
+
+    def weights(self) -> NDArray[np.float64]:
+        """G."""
+        scales = [np.prod([point - other for other in self._points if other != point]) for point in self._points]
+        rows = [[point**power / scale for power in range(3)] for point, scale in zip(self._points, scales, strict=True)]
+        return np.array([*rows, [0, 0, 1]], np.float64)
+
+    def forward(self, d: Sequence[Value]) -> list[Value]:
+        """Bᵀ d. The row of a point holds the coefficients of the polynomial that is zero at all the others."""
+        squares = [point**2 for point in POINTS[self.outputs]]
+        result = [_combine(polyfromroots(squares), d[0::2])]
+        for point in POINTS[self.outputs]:
+            factors = polyfromroots([square for square in squares if square != point**2])
+            even, odd = _combine(factors, d[2::2]), _combine(factors, d[1::2])
+            result += [_add(even, point, odd), _add(even, -point, odd)]
+        return [*result, _combine(polyfromroots(squares), d[1::2])]
+
+    def backward(self, m: Sequence[Value]) -> list[Value]:
+        """Aᵀ m. Row i holds the points to the power of i."""
+        pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
+        halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
+        result = []
+        for i in range(self.outputs):
+            factors = [i == 0, i == self.outputs - 1, *(point**i for point in POINTS[self.outputs])]
+            result.append(_combine(factors, [m[0], m[-1], *halves[i % 2]]))
+        return result
+
+
+def on_both_axes(
+    transform: Callable[[Sequence[Value]], list[Value]], size: int, element: Callable[[int, int], Value]
+) -> Iterator[list[Value]]:
+    """The rows of T x Tᵀ. Elements are asked for, and rows computed, as late as possible, which spares registers."""
+    columns = [transform([element(i, j) for i in range(size)]) for j in range(size)]
+    return (transform(row) for row in zip(*columns, strict=True))
