@@ -1,6 +1,7 @@
 """How long a new process takes to reach its first result from a warm cache, and how long a cold build takes."""
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 
+import kernelgen_client
 from kernelgen_client import Client
 
 CONFIG = {"op": "matmul", "m": None, "n": 64, "k": 64}
@@ -72,6 +74,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     os.environ.pop("KERNELGEN_URL", None)
+    compileall.compile_dir(kernelgen_client.__path__[0], quiet=2)  # as pip does at an install, and did for NumPy
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache_dir:
         figures = warm_start(cache_dir, options.rounds) | cold_builds(cache_dir)
     print(json.dumps(figures) if options.json else "\n".join(f"{n:40}{value:8.2f}" for n, value in figures.items()))

@@ -117,8 +117,8 @@ class Client:
         tuning = Contest(fetch, budget, progress).run(schedules, sizes or {}, host.cpu_model())
         if report:
             self.service.send("POST", "/v1/tuning", request.body(schedule=tuning.schedule, speedup=tuning.speedup))
-            self._cache.discard({candidate["key"] for candidate in offer["candidates"]} - {tuning.key})
             self._fetched(request)
+            self._cache.discard({candidate["key"] for candidate in offer["candidates"]} - {tuning.key})
         return tuning
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from .errors import KernelgenError, ServiceError
 from .protocol import Answer, Request
-from .transport import Transport, problems_of
+from .transport import Transport, has_problem
 
 if TYPE_CHECKING:
     import httpx
@@ -126,7 +126,7 @@ class Embedded(Transport):
                 except OSError as error:
                     raise ServiceError(f"cannot start the embedded service: {error}") from None
             if self._process is not _processes[self._cache_dir]:
-                self.close()
+                self._session = None  # not closed: another thread may be about to use it
                 self._process = _processes[self._cache_dir]
                 self._compiler = self._process.compiler
             return super()._connection()
@@ -156,6 +156,6 @@ class Embedded(Transport):
         return failure
 
     def _refused(self, response: "httpx.Response") -> KernelgenError:
-        if self._process and any(kind == "compiler_changed" for _, _, kind in problems_of(response)):
+        if self._process and has_problem(response, "compiler_changed"):
             self._retire(self._process)
         return super()._refused(response)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 ATTEMPTS = 5
 FIRST_PAUSE = 0.1
+LONGEST_PAUSE = 5.0
 CONNECT_TIMEOUT = 5.0
 REFRESH_TIMEOUT = 2.0  # the wait for a newer answer when an expired one is at hand
 _TRANSIENT = (429, 502, 503, 504)
@@ -59,10 +60,10 @@ class Transport:
         headers = {"Accept": accept, "Content-Type": "application/json"}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
-        attempt = 0
+        failures, back_off = 0, FIRST_PAUSE
         while True:
-            attempt += 1
-            pause = FIRST_PAUSE * 2 ** (attempt - 1) * random.SystemRandom().uniform(0.5, 1)
+            failures += 1
+            pause, back_off = back_off * random.SystemRandom().uniform(0.5, 1), min(2 * back_off, LONGEST_PAUSE)
             left = max(deadline - time.monotonic(), 0.001)
             timeout = httpx.Timeout(left, connect=min(left, CONNECT_TIMEOUT))
             try:
@@ -76,10 +77,12 @@ class Transport:
                     failure = TrustError(f"the download from {self.origin} does not match its digest")
                 else:
                     failure = self._refused(response)
-                    if response.status_code not in _TRANSIENT:
-                        raise failure
+                    if response.status_code not in _TRANSIENT or has_problem(response, "build_crashed"):
+                        raise failure  # the service has tried a crashed build twice already
+                    if response.status_code == 429:  # it is healthy and busy, so wait for as long as is allowed
+                        failures -= 1
                     pause += _retry_after(response)
-            if not patient or attempt == ATTEMPTS or time.monotonic() + pause > deadline:
+            if not patient or failures == ATTEMPTS or time.monotonic() + pause > deadline:
                 raise failure
             time.sleep(pause)
 
@@ -112,19 +115,23 @@ class Transport:
         return ServiceError(f"no answer from {self.origin}: {error or type(error).__name__}")
 
     def _refused(self, response: "httpx.Response") -> KernelgenError:
-        problems = problems_of(response)
+        problems = _problems_of(response)
         causes = "; ".join(f"{place}: {message}" if place else message for place, message, _ in problems)
-        if response.status_code in (413, 422) and problems and problems[0][2] != "build_failed":
+        if response.status_code in (413, 422) and problems and not has_problem(response, "build_failed"):
             return ConfigError(causes)
         return ServiceError(f"{self.origin} answered {response.status_code}: {causes or response.reason_phrase}")
 
 
-def problems_of(response: "httpx.Response") -> list[tuple[str, str, str]]:
+def _problems_of(response: "httpx.Response") -> list[tuple[str, str, str]]:
     """Each problem's place, message and type; none if a proxy or a stranger answered."""
     try:
         return [(place_of(p["loc"]), str(p["msg"]), str(p["type"])) for p in response.json()["detail"]]
     except (ValueError, KeyError, TypeError):
         return []
+
+
+def has_problem(response: "httpx.Response", kind: str) -> bool:
+    return any(found == kind for _, _, found in _problems_of(response))
 
 
 def place_of(loc: list[str | int]) -> str:

@@ -21,6 +21,7 @@ _SAMPLE_SECONDS = 0.002
 _MIN_ROUNDS = 3
 _MIN_FINAL_ROUNDS = 9
 _MAX_ROUNDS = 200
+_PACKED_BYTES = 2 << 30  # each candidate holds its own copy of the const arguments
 
 Schedule = dict[str, Any]
 Round = Sequence[float]  # seconds a call, for each set of sizes
@@ -85,6 +86,7 @@ class Contest:
         sets = size_sets(first.manifest, sizes)
         self._roles = {argument["name"]: argument["role"] for argument in first.manifest["arguments"]}
         self._workloads = [random_arguments(first.manifest, each) for each in sets]
+        self._scratch = [self._outputs(workload) for workload in self._workloads]
         default, expected = self._enter(schedules[0], first)
         self._counts = [math.ceil(_SAMPLE_SECONDS / max(time_calls(call, 1), 1e-7)) for call in default.calls]
 
@@ -114,16 +116,23 @@ class Contest:
 
     def _enter(self, schedule: Schedule, kernel: Kernel) -> tuple[Entrant, list[Array]]:
         """The kernel bound to each workload, and its results."""
-        packed = kernel.bind(**self._having(self._workloads[0], "const"))
         entrant = Entrant(schedule, kernel.key, [])
         results: list[Array] = []
-        for workload in self._workloads:
-            inputs, outputs = self._having(workload, "input"), self._having(workload, "output", "inout")
-            fresh = {name: array.copy() for name, array in outputs.items()}
-            packed(**inputs, **fresh)
-            results += fresh.values()
-            entrant.calls.append(packed.bind(**inputs, **outputs))
+        packed: dict[object, Kernel] = {}
+        for workload, scratch in zip(self._workloads, self._scratch, strict=True):
+            consts, inputs = self._having(workload, "const"), self._having(workload, "input")
+            shapes = tuple(array.shape for array in consts.values())
+            if shapes not in packed:
+                packed[shapes] = kernel.bind(**consts)
+            outputs = self._outputs(workload)
+            packed[shapes](**inputs, **outputs)
+            results += outputs.values()
+            entrant.calls.append(packed[shapes].bind(**inputs, **scratch))
         return entrant, results
+
+    def _outputs(self, workload: Mapping[str, Any]) -> dict[str, Array]:
+        """Copies, since a kernel that adds to its output must find the same values there as every other."""
+        return {name: array.copy() for name, array in self._having(workload, "output", "inout").items()}
 
     def _having(self, workload: Mapping[str, Any], *roles: str) -> dict[str, Any]:
         return {name: value for name, value in workload.items() if self._roles[name] in roles}
@@ -132,8 +141,10 @@ class Contest:
         self, schedules: list[Schedule], expected: list[Array]
     ) -> tuple[list[Entrant], list[tuple[Schedule, str]]]:
         rivals, rejected = [], []
+        packed_bytes = sum(array.nbytes for array in self._having(self._workloads[-1], "const").values())
         for index, schedule in enumerate(schedules):
-            if index and self._show(f"building {index + 1} of {len(schedules)}") > self._budget / 2:
+            spent = self._show(f"building {index + 1} of {len(schedules)}")
+            if index and (spent > self._budget / 2 or (index + 2) * packed_bytes > _PACKED_BYTES):
                 break
             try:
                 entrant, results = self._enter(schedule, self._fetch(schedule))

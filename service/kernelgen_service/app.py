@@ -19,7 +19,6 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelgen.config import problems
-from kernelgen.recipe import Unsupported
 
 from . import metrics, models, schema
 from .kernels import Kernels
@@ -52,7 +51,7 @@ def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
-        exception_handlers=dict.fromkeys((Refusal, Unsupported, RequestValidationError, HTTPException), _refuse),
+        exception_handlers=dict.fromkeys((Refusal, RequestValidationError, HTTPException), _refuse),
     )
     app.add_middleware(_Observer, log=settings.log_level == "debug")
 
@@ -84,8 +83,6 @@ def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
 async def _refuse(request: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
     match error:
-        case Unsupported():
-            refusal = Refusal.of(422, "unsupported", error.msg, ["body", *error.loc])
         case RequestValidationError():
             refusal = Refusal(422, problems(error.errors()))
         case HTTPException():

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import time
+import traceback
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +13,7 @@ from kernelgen import config
 from kernelgen.recipe import Recipe, Unsupported
 
 from .disk import DiskTier
+from .logs import event
 from .pool import Pool
 from .records import Record, Records
 from .refusal import Refusal
@@ -45,7 +49,7 @@ class Kernels:
 
     async def choose(self, wanted: config.Config, target: str, cpu: str | None) -> Recipe:
         """The recipe tuned for this CPU model, or else the best guess."""
-        default = Recipe.of(wanted, target)
+        default = recipe_of(wanted, target)
         if cpu and (record := await self._records.get(default, cpu)) and record.schedule:
             with contextlib.suppress(Unsupported):  # an upgrade has dropped that candidate
                 return Recipe.of(wanted, target, record.schedule)
@@ -97,6 +101,28 @@ class Kernels:
                 return await self.store.put(name, await self.pool.run(recipe, form, prefix)), True
         finally:
             del self._building[name]
+
+
+def candidates(wanted: config.Config, target: str) -> list[Recipe]:
+    with _scheduling():
+        return Recipe.candidates(wanted, target)
+
+
+def recipe_of(wanted: config.Config, target: str, schedule: dict[str, Any] | None = None) -> Recipe:
+    with _scheduling():
+        return Recipe.of(wanted, target, schedule)
+
+
+@contextlib.contextmanager
+def _scheduling() -> Iterator[None]:
+    """Schedules are chosen in this process. A failure there is reported as one in a worker is."""
+    try:
+        yield
+    except Unsupported as error:
+        raise Refusal.of(422, "unsupported", error.msg, ["body", *error.loc]) from None
+    except Exception as error:
+        event(logging.ERROR, "compiler failed", trace=traceback.format_exc())
+        raise Refusal.of(422, "build_failed", f"the compiler failed: {type(error).__name__}: {error}") from None
 
 
 def _unknown_key() -> Refusal:

@@ -15,7 +15,7 @@ from kernelgen_client.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise
 
 from . import bodies, metrics, models
 from .access import Access
-from .kernels import PREFIX, Kernels
+from .kernels import PREFIX, Kernels, candidates, recipe_of
 from .records import Record
 from .refusal import Refusal
 from .schema import Responses, content, header, operation, refusals
@@ -149,7 +149,7 @@ class Routes:
         if asked.schedule is None:
             recipe = await self._kernels.choose(asked.config, asked.target, asked.cpu)
         else:
-            recipe = Recipe.of(asked.config, asked.target, asked.schedule)
+            recipe = recipe_of(asked.config, asked.target, asked.schedule)
         resolved = _Resolved(recipe, sha256(serialise(value)), size=min(len(body) + 1024, _RESOLVED_BYTES))
         self._resolved[body] = resolved
         return resolved
@@ -183,16 +183,16 @@ class Routes:
         """The schedules worth timing. Post one to /v1/kernels as `schedule` to get its kernel."""
         self._access.read(request)
         asked = await self._parsed(request, models.CandidatesRequest)
-        recipes = Recipe.candidates(asked.config, asked.target)
+        recipes = candidates(asked.config, asked.target)
         current = await self._kernels.choose(asked.config, asked.target, asked.cpu)
-        candidates = [models.Candidate(key=recipe.key, schedule=asdict(recipe.schedule)) for recipe in recipes]
-        return models.Candidates(candidates=candidates, current=current.key, may_report=self._access.may_write(request))
+        offered = [models.Candidate(key=recipe.key, schedule=asdict(recipe.schedule)) for recipe in recipes]
+        return models.Candidates(candidates=offered, current=current.key, may_report=self._access.may_write(request))
 
     async def report_winner(self, request: Request) -> Record:
         """From now on, requests that name this CPU model get this schedule. It needs write access."""
         self._access.write(request)
         report = await self._parsed(request, models.Report)
-        winner = Recipe.of(report.config, report.target, report.schedule)
+        winner = recipe_of(report.config, report.target, report.schedule)
         record = await self._kernels.report(winner, report.cpu, report.speedup)
         self._resolved.clear()
         return record

@@ -20,6 +20,7 @@ def uvicorn_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
         log_config=None,
         access_log=False,
         server_header=False,
+        http="h11",  # httptools is faster, but puts no limit on a request's headers
         ws="none",
         lifespan="on",
         timeout_graceful_shutdown=GRACE_SECONDS,

@@ -108,7 +108,7 @@ def test_bad_urls(url):
 
 
 def test_retries_back_off_and_honour_retry_after(proxy, pauses):
-    proxy.script += [refuse(502), refuse(503), refuse(429, Retry_After="7")]
+    proxy.script += [refuse(502), refuse(503), *[refuse(429, Retry_After="7")] * transport.ATTEMPTS]
     Client(proxy.url).artifact(CONFIG, "sse41")
     assert 0 < pauses[0] <= pauses[1] < 7 < pauses[2]
 

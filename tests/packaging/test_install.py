@@ -23,7 +23,8 @@ PROGRAM = f"""if True:
 
 
 def run(*command, cwd, check=True, **env):
-    env = environment(KERNELGEN_CACHE_DIR=cwd / "cache", XDG_CONFIG_HOME=cwd / "config", PYTHONPATH="") | env
+    clean = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
+    env = environment(KERNELGEN_CACHE_DIR=cwd / "cache", XDG_CONFIG_HOME=cwd / "config", **clean) | env
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
     assert (done.returncode == 0) == check, done.stdout + done.stderr
     return (done.stdout if check else done.stderr).strip()

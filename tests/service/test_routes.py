@@ -151,6 +151,12 @@ def test_a_large_body_is_refused_unread(service):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+def test_endless_headers_are_cut_off(service):
+    with socket.create_connection(("127.0.0.1", service.http.base_url.port), timeout=30) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: " + b"x" * 66000)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
 def test_logs_are_json_and_keep_text_as_text(service):
     service.post(matmul())
     service.http.get("/nowhere%0A%7B%22event%22%3A%22forged%22%7D")

@@ -89,6 +89,23 @@ def test_a_dry_run_reports_nothing(monkeypatch):
             client.tune(config, sizes=sizes, report=False)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        square(24) | {"m": None, "post_ops": [{"op": "sum"}]},
+        square(32) | {"src": {"dtype": "u8", "scale": "row", "zero_point": "tensor"}, "weights": "s8"},
+        square(24) | {"op": "brgemm", "weights": {"dtype": "f32", "const": True}, "beta": 1},
+        square(24) | {"op": "brgemm", "addressing": "offset", "virtual_padding": True},
+        square(24) | {"op": "brgemm", "addressing": "address"},
+    ],
+    ids=lambda config: f"{config['op']} {list(config)[-1]}",
+)
+def test_arguments_of_every_kind_are_made_from_the_manifest(config):
+    kernel = Client(shared().url).kernel(config)
+    result = tuning.Contest(lambda _: kernel, 0.001, progress=False).run([{}, {}], {}, "model")
+    assert (result.tried, result.rejected) == (2, [])
+
+
 def test_a_candidate_with_another_result_cannot_win():
     client = Client(shared().url)
     kernels = {"right": client.kernel(square(8)), "wrong": client.kernel(square(8) | {"post_ops": [{"op": "relu"}]})}

@@ -94,12 +94,15 @@ def test_a_compiler_that_fails_aborts_or_changes(tmp_path):
             "        import os; os.write(2, b'LLVM ERROR: Cannot select'); os.abort()\n"
             "    return 1 / 0 if recipe.config.k == 1 else build(recipe)\n"
         )
+    with (copy / "schedules" / "__init__.py").open("a") as source:
+        source.write("\ndef candidates(c, t, real=candidates): return [][0] if c.k == 4 else real(c, t)\n")
     with Service(tmp_path, env={"PYTHONPATH": copy.parent}) as service:
         failed, aborted = service.post(matmul(1)), service.post(matmul(2))
         assert (failed.status_code, aborted.status_code) == (422, 503)
         assert failed.json()["detail"][0]["msg"] == "the compiler failed: ZeroDivisionError: division by zero"
         assert "Cannot select" in aborted.text
         assert "Traceback" in service.events("compiler failed")[0]["trace"]
+        assert service.post(matmul(4)).json()["detail"][0]["type"] == "build_failed"
 
         (copy / "upgrade.py").touch()  # the next worker would put another compiler's code under this one's keys
         assert service.post(matmul(3)).json()["detail"][0]["type"] == "compiler_changed"

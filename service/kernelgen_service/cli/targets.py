@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from kernelgen.targets import TARGETS
-from kernelgen_client import host, host_targets
+from kernelgen_client import LoadError, host, host_targets
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -12,12 +12,15 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    here = list(host_targets())
+    try:
+        here, cpu = host_targets(), host.cpu_model()
+    except LoadError:  # a system that can build kernels but not run them
+        here, cpu = [], None
     if options.json:
-        print(json.dumps({"targets": list(TARGETS), "host": here, "cpu": host.cpu_model()}))
+        print(json.dumps({"targets": list(TARGETS), "host": here, "cpu": cpu}))
         return
     print(f"{'target':13}{'arch':9}{'here':6}features")
     for name, target in TARGETS.items():
         mark = "best" if here[:1] == [name] else "yes" if name in here else ""
         print(f"{name:13}{target.arch:9}{mark:6}{' '.join(target.features)}")
-    print(f"\nThis CPU's model: {host.cpu_model()}")
+    print(f"\nThis CPU's model: {cpu or 'unknown'}")
