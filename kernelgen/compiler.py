@@ -9,6 +9,7 @@ from kernelgen.backend import emit
 from kernelgen.backend.header import header
 from kernelgen.backend.link import link
 from kernelgen.errors import Unsupported
+from kernelgen.ops import gpu
 from kernelgen.recipe import ABI, Recipe
 
 Form = Literal["object", "header", "asm", "ir"]
@@ -23,7 +24,7 @@ class Built:
 
 def build(recipe: Recipe) -> Built:
     target = recipe.target
-    image, symbols = link(render(recipe, "object"))
+    image, symbols = (render(recipe, "asm"), {}) if target.is_gpu else link(render(recipe, "object"))
     manifest = {
         "key": recipe.key,
         "abi": ABI,
@@ -38,6 +39,8 @@ def build(recipe: Recipe) -> Built:
     }
     if recipe.config.op == "runtime":
         manifest["layout"] = runtime.describe()
+    if target.is_gpu:
+        manifest["launches"] = gpu.launches(recipe.config, target, recipe.schedule, PREFIX)
     return Built(manifest | recipe.config.signature().describe(), image)
 
 
@@ -45,6 +48,8 @@ def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
     """The kernel as an ELF object, its C header, assembly or optimised IR, with its symbols named `{prefix}_…`."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
         raise Unsupported(("prefix",), "must be a letter followed by at most 63 letters, digits and underscores")
+    if recipe.target.is_gpu and form in ("object", "header"):
+        raise Unsupported(("target",), f"a GPU kernel has no {form}; its assembly is the PTX that the driver loads")
     if form == "header":
         return header(recipe, prefix).encode()
     source = ops.generate(recipe.config, recipe.target, recipe.schedule, prefix)

@@ -26,12 +26,16 @@ class Target:
         return tuple(feature for feature in self.features if not (self.emulated and feature in EMULABLE))
 
     @property
+    def is_gpu(self) -> bool:
+        return self.arch == "nvptx64"
+
+    @property
     def triple(self) -> str:
-        return f"{self.arch}-unknown-linux-gnu"
+        return "nvptx64-nvidia-cuda" if self.is_gpu else f"{self.arch}-unknown-linux-gnu"
 
     @property
     def calling_convention(self) -> str:
-        return {"x86_64": "sysv", "aarch64": "aapcs64"}[self.arch]
+        return {"x86_64": "sysv", "aarch64": "aapcs64", "nvptx64": "ptx"}[self.arch]
 
     def _plus(self, name: str, *features: str, **numbers: int) -> "Target":
         return replace(self, name=name, features=self.features + features, **numbers)  # type: ignore[arg-type]
@@ -48,10 +52,14 @@ _AMX = _AVX512_BF16._plus("amx", "amx-tile", "amx-int8", "amx-bf16", l1=48 * KIB
 _NEON = Target("neon", "aarch64", ("neon",), lanes=4, registers=32, l1=32 * KIB, l2=512 * KIB)
 _NEON_DOT = _NEON._plus("neon_dot", "dotprod", l1=64 * KIB)
 _NEON_I8MM = _NEON_DOT._plus("neon_i8mm", "i8mm", "bf16", l2=1024 * KIB)
+# A GPU's core is a multiprocessor, and its `l1` the shared memory of one.
+_SM_80 = Target("sm_80", "nvptx64", ("sm_80", "ptx70"), lanes=1, registers=255, l1=100 * KIB, l2=0)
+_SM_90 = Target("sm_90", "nvptx64", ("sm_90", "ptx78"), lanes=1, registers=255, l1=228 * KIB, l2=0)
 
 TARGETS = {
     target.name: target
     for target in (
         _SSE41, _AVX, _AVX2, _AVX2_VNNI, _AVX512, _AVX512_VNNI, _AVX512_BF16, _AMX, _NEON, _NEON_DOT, _NEON_I8MM,
+        _SM_80, _SM_90,
     )
 }  # fmt: skip

@@ -69,7 +69,7 @@ def host_array(parameter: Parameter, value: Any) -> Array:
         if value.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
             raise BufferError("it is not in the CPU's memory")
         return dlpack.view(value)
-    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+    except dlpack.REFUSALS as error:
         raise parameter.error(f"cannot use this {type(value).__name__}: {error}") from error
 
 
@@ -112,7 +112,7 @@ def check(
             raise parameter.error(f"an output's elements must not overlap, and its strides are {array.strides}")
         no_copy = "an output is written in place"
     used = _in_layout(parameter, array, no_copy)
-    return Operand(parameter, value, [array], [address_of(used), *_strides(used, parameter.strided)], used)
+    return Operand(parameter, value, [array], slots_of(parameter, used), used)
 
 
 def _check_list(parameter: Parameter, value: Any, sizes: Sizes, no_copy: str) -> Operand:
@@ -127,7 +127,7 @@ def _check_list(parameter: Parameter, value: Any, sizes: Sizes, no_copy: str) ->
 
 
 def _in_layout(parameter: Parameter, array: Array, no_copy: str) -> Array:
-    fault = _layout_fault(array, parameter.strided)
+    fault = layout_fault(array, parameter.strided)
     if fault and no_copy:
         raise parameter.error(f"{fault}, and {no_copy}")
     return array.copy(order="C") if fault else array
@@ -151,7 +151,7 @@ def _check_type_and_shape(parameter: Parameter, dtype: np.dtype[Any], shape: tup
     raise parameter.error(f"expected the shape ({expected}), got {shape}{origins}")
 
 
-def _layout_fault(array: Array, strided: bool) -> str | None:
+def layout_fault(array: Array, strided: bool) -> str | None:
     if not array.flags.aligned:
         return "the array is not aligned to its elements"
     if array.flags.c_contiguous:
@@ -161,12 +161,19 @@ def _layout_fault(array: Array, strided: bool) -> str | None:
     return "the last axis is not contiguous" if array.shape[-1] > 1 and array.strides[-1] != array.itemsize else None
 
 
-def _strides(array: Array, strided: bool) -> tuple[int, ...]:
-    """In elements, of every axis but the last; 0 where a stride has no effect."""
-    if not strided:
-        return ()
-    axes = zip(array.shape[:-1], array.strides, strict=False)
-    return tuple(stride // array.itemsize if size > 1 and array.size else 0 for size, stride in axes)
+def slots_of(parameter: Parameter, array: Array) -> list[int]:
+    """The address, then any strides, in elements, of every axis but the last. One that has no effect is 0."""
+    axes = zip(array.shape[:-1] if parameter.strided else (), array.strides, strict=False)
+    return [address_of(array), *(stride // array.itemsize if size > 1 and array.size else 0 for size, stride in axes)]
+
+
+def extent_of(array: Array) -> tuple[int, int]:
+    """The addresses of the first byte that it spans, and of the one after the last."""
+    start = address_of(array)
+    if not array.size:
+        return start, start
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return start + sum(min(r, 0) for r in reaches), start + sum(max(r, 0) for r in reaches) + array.itemsize
 
 
 def _overlaps_itself(array: Array) -> bool:

@@ -1,7 +1,7 @@
 """A kernel's parameters and the arguments given so far. The same for every device."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +27,13 @@ class Binding:
     def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> Operand:
         """`lasting` says that the argument is being bound, not passed to one call."""
         raise NotImplementedError
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def function(self) -> Callable[..., Any]:
+        """`call`, or a faster equivalent."""
+        return self.call
 
     def bind(self, arguments: Mapping[str, Any], lasting: bool = True) -> Self:
         for name in arguments:

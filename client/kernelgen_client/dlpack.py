@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 
+REFUSALS = AttributeError, BufferError, RuntimeError, TypeError, ValueError  # how producers say no
 _KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
 _KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
 _READ_ONLY, _IS_COPY = 1, 2

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen_client import dlpack
-from kernelgen_client.arguments import Array, Operand, Parameter, address_of
+from kernelgen_client.arguments import Operand, Parameter, address_of, extent_of
 from kernelgen_client.cpu import CpuBinding
 from kernelgen_client.runtime import Runtime
 
@@ -141,7 +141,7 @@ def _table(binding: CpuBinding) -> _Table:
 
 
 def _describe(parameter: Parameter, operand: Operand | None) -> dict[str, int]:
-    extents = [_extent(view) for view in operand.views if view.size] if operand else []
+    extents = [extent_of(view) for view in operand.views if view.size] if operand else []
     return {
         "name": id(parameter.name),
         "dtype": id(parameter.dtype),
@@ -158,9 +158,3 @@ def _describe(parameter: Parameter, operand: Operand | None) -> dict[str, int]:
         "low": min((low for low, _ in extents), default=0),
         "high": max((high for _, high in extents), default=0),
     }
-
-
-def _extent(array: Array) -> tuple[int, int]:
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    start = address_of(array)
-    return start + sum(min(r, 0) for r in reaches), start + sum(max(r, 0) for r in reaches) + array.itemsize

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kernelgen_client import entry, host, runtime
+from kernelgen_client.binding import Binding
 from kernelgen_client.cpu import CpuBinding
 from kernelgen_client.errors import LoadError
 
@@ -20,9 +21,10 @@ class Kernel:
 
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
-    def __init__(self, binding: CpuBinding) -> None:
+    def __init__(self, binding: Binding) -> None:
         self._binding = binding
-        self.__call__ = entry.function(binding)  # type: ignore[method-assign]
+        function = entry.function(binding) if isinstance(binding, CpuBinding) else binding.function()
+        self.__call__ = function  # type: ignore[method-assign]
 
     def bind(self, /, **arguments: Any) -> "Kernel":
         """A kernel with these arguments filled in. Const ones are repacked now; the others are read at every call."""
@@ -54,5 +56,9 @@ def load(manifest: Mapping[str, Any], image: bytes, fetch_runtime: Callable[[], 
         raise LoadError(f"the kernel has ABI {manifest['abi']} and this client knows ABI {ABI}; upgrade the older side")
     if not manifest["arguments"]:
         raise LoadError("the runtime is not a kernel; the client loads it by itself")
+    if "launches" in manifest:
+        from kernelgen_client.gpu import GpuBinding
+
+        return Kernel(GpuBinding(manifest, image))
     host.require(manifest["target"])
     return Kernel(CpuBinding(manifest, image, runtime.get(fetch_runtime)))

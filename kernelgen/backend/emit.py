@@ -15,6 +15,7 @@ _BASELINES = {"x86_64": ("x86-64", ""), "aarch64": ("generic", "+reserve-x18")}
 # No assembly parser: llvmlite has only the host's, so a kernel with inline assembly could not be built everywhere.
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
+llvm.set_option("kernelgen", "-nvptx-short-ptr")  # 32-bit addresses in a GPU's shared memory
 
 
 def to_object(source: str, target: Target) -> bytes:
@@ -34,7 +35,7 @@ def to_ir(source: str, target: Target) -> str:
 
 @contextmanager
 def _optimised(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    cpu, features = _BASELINES[target.arch]
+    cpu, features = (target.name, f"+{target.features[-1]}") if target.is_gpu else _BASELINES[target.arch]
     architecture = llvm.Target.from_triple(target.triple)
     with (
         architecture.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small") as machine,

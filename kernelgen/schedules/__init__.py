@@ -5,7 +5,7 @@ from dataclasses import Field, dataclass
 from typing import Any, ClassVar, Protocol
 
 from kernelgen.config import Config
-from kernelgen.schedules import gemm, rnn, shuffle
+from kernelgen.schedules import conv, gemm, gpu, rnn, shuffle
 from kernelgen.targets import Target
 
 
@@ -23,11 +23,12 @@ class Fixed:
 _RULES: dict[str, Callable[[Any, Target], Sequence[Schedule]]] = {
     "matmul": gemm.candidates,
     "brgemm": gemm.candidates,
+    "conv2d": conv.candidates,
     "shuffle": shuffle.candidates,
     "rnn": rnn.candidates,
 }
 
 
 def candidates(config: Config, target: Target) -> list[Schedule]:
-    rule = _RULES.get(config.op)
+    rule = gpu.candidates if target.is_gpu else _RULES.get(config.op)
     return list(dict.fromkeys(rule(config, target))) if rule else [Fixed()]

@@ -1,0 +1,135 @@
+"""The few calls of the CUDA driver that a kernel needs. No toolkit is used: the driver compiles the PTX itself."""
+
+import ctypes
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+from kernelgen_client.errors import LoadError
+
+LIBRARY = "libcuda.so.1"
+# Each target's compute capability, and the CUDA version of the first driver with its PTX and stream-ordered memory.
+TARGETS = {"sm_80": ((8, 0), (11, 2)), "sm_90": ((9, 0), (11, 8))}
+
+_OUT_OF_MEMORY = 2
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_SIGNATURES = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (c_void_p,),
+    "cuGetErrorString": (c_int, c_void_p),
+    "cuDeviceGetCount": (c_void_p,),
+    "cuDeviceGet": (c_void_p, c_int),
+    "cuDeviceGetAttribute": (c_void_p, c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (c_void_p, c_int),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (c_void_p,),
+    "cuCtxSynchronize": (),
+    "cuModuleLoadData": (c_void_p, c_char_p),
+    "cuModuleUnload": (c_void_p,),
+    "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
+    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
+    "cuMemAllocAsync": (c_void_p, c_size_t, c_void_p),
+    "cuMemFreeAsync": (c_uint64, c_void_p),
+    "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
+    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
+    "cuStreamSynchronize": (c_void_p,),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
+}
+
+
+class Driver:
+    def __init__(self, library: str) -> None:
+        try:
+            loaded = ctypes.CDLL(library)
+            self._functions = {name: loaded[name] for name in _SIGNATURES}
+        except OSError as error:
+            raise LoadError(f"a GPU target needs NVIDIA's CUDA driver, and there is none: {error}") from error
+        except AttributeError as error:
+            raise LoadError(f"the CUDA driver is older than CUDA 11.2: {error}") from error
+        for name, function in self._functions.items():
+            function.argtypes = _SIGNATURES[name]
+        self.call("cuInit", 0)
+        version = self.get(c_int, "cuDriverGetVersion")
+        self.version = version // 1000, version % 1000 // 10
+        self.devices = [Device(self, ordinal) for ordinal in range(self.get(c_int, "cuDeviceGetCount"))]
+
+    def call(self, name: str, *args: Any) -> None:
+        if status := self._functions[name](*args):
+            text = c_char_p()
+            self._functions["cuGetErrorString"](status, byref(text))
+            message = f"the CUDA driver's {name} failed: {(text.value or b'unknown error').decode()} ({status})"
+            raise MemoryError(message) if status == _OUT_OF_MEMORY else LoadError(message)
+
+    def get(self, kind: Any, name: str, *args: Any) -> int:
+        """For a function that returns its result through its first argument."""
+        result = kind()
+        self.call(name, byref(result), *args)
+        return result.value or 0
+
+
+_driver = cache(Driver)
+
+
+def devices_for(target: str) -> dict[int, "Device"]:
+    """The devices that can run the target, by ordinal. Raises LoadError if there is none."""
+    driver, (capability, version) = _driver(LIBRARY), TARGETS[target]
+    if driver.version < version:
+        raise LoadError(f"{target} needs a driver for CUDA {_dotted(version)}; this one has {_dotted(driver.version)}")
+    if able := {device.ordinal: device for device in driver.devices if device.capability >= capability}:
+        return able
+    found = ", ".join(_dotted(device.capability) for device in driver.devices) or "no device"
+    raise LoadError(f"{target} needs a GPU of compute capability {_dotted(capability)} or later; found {found}")
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return ".".join(map(str, version))
+
+
+class Device:
+    def __init__(self, driver: Driver, ordinal: int) -> None:
+        self.driver, self.ordinal = driver, ordinal
+        self._handle, self._context = driver.get(c_int, "cuDeviceGet", ordinal), 0
+        major, minor = (
+            driver.get(c_int, "cuDeviceGetAttribute", part, self._handle)
+            for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+        )
+        self.capability = major, minor
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """In the primary context, which PyTorch and CuPy use too. It is made at first use, and kept."""
+        self._context = self._context or self.driver.get(c_void_p, "cuDevicePrimaryCtxRetain", self._handle)
+        self.driver.call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self.driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def release_with(self, owner: object, function: str, *args: Any) -> None:
+        """Make that call once the owner is gone and the device has finished what may still use its resource."""
+
+        def release() -> None:
+            with suppress(LoadError), self.current():  # a context that has failed or was inherited is beyond help
+                self.driver.call("cuCtxSynchronize")
+                self.driver.call(function, *args)
+
+        weakref.finalize(owner, release).atexit = False
+
+
+class Module:
+    """PTX, compiled for one device."""
+
+    def __init__(self, device: Device, ptx: bytes, launches: Sequence[Mapping[str, Any]]) -> None:
+        driver, self.functions = device.driver, dict[str, int]()
+        with device.current():
+            module = driver.get(c_void_p, "cuModuleLoadData", ptx)
+            device.release_with(self, "cuModuleUnload", module)
+            for launch in launches:
+                function = driver.get(c_void_p, "cuModuleGetFunction", module, launch["entry"].encode())
+                driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, launch["shared_bytes"])
+                self.functions[launch["entry"]] = function

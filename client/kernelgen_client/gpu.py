@@ -1,0 +1,157 @@
+"""Binding and calling a GPU kernel. Device arrays are used in place; host arrays are copied at every call."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from ctypes import c_uint64, c_void_p
+from typing import Any, Self
+
+import numpy as np
+
+from kernelgen_client import cuda
+from kernelgen_client.arguments import (
+    Operand,
+    Parameter,
+    Sizes,
+    address_of,
+    check,
+    extent_of,
+    layout_fault,
+    slots_of,
+)
+from kernelgen_client.binding import BOUND_IN_PLACE, Binding
+from kernelgen_client.device_arrays import LEGACY_STREAM, Library, device_of
+from kernelgen_client.errors import ArgumentError
+
+_MAX_BLOCKS = 2**31 - 1
+
+
+class _OnDevice:
+    """The storage of an operand whose address is a device's."""
+
+    def __init__(self, ordinal: int, library: Library | None) -> None:
+        self.ordinal, self.library = ordinal, library
+
+
+class GpuBinding(Binding):
+    def __init__(self, manifest: Mapping[str, Any], ptx: bytes) -> None:
+        super().__init__(manifest)
+        self._ptx, self._devices = ptx, cuda.devices_for(manifest["target"])
+        self._modules: dict[int, cuda.Module] = {}  # shared by all bindings of the kernel
+
+    def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> Operand:
+        in_place = BOUND_IN_PLACE if lasting and parameter.role != "const" else ""
+        if (ordinal := device_of(value)) is None:
+            return check(parameter, value, sizes, no_copy=in_place)
+        if ordinal not in self._devices:
+            raise parameter.error(f"is on GPU {ordinal}, which cannot run {self.manifest['target']}")
+        library = Library.of(value, ordinal)
+        view = library.view(parameter, value)
+        if layout_fault(view, parameter.strided) and not (in_place or parameter.written):
+            view = library.view(parameter, library.contiguous(value))
+        reason = in_place or "an array on a GPU is used in place"
+        operand = check(parameter, value, sizes, no_copy=reason, as_array=lambda *_: view)
+        return operand._replace(storage=_OnDevice(ordinal, library))
+
+    def bind(self, arguments: Mapping[str, Any], lasting: bool = True) -> Self:
+        bound = super().bind(arguments, lasting)
+        device, _ = bound._place()
+        for name in arguments:
+            if lasting and self.parameters[name].role == "const":
+                bound.operands[name] = _snapshot(bound.operands[name], device)
+        return bound
+
+    def _place(self) -> tuple[cuda.Device, Library | None]:
+        """The device of the arrays that are on one, and the library of the first."""
+        placed = {name: o.storage for name, o in self.operands.items() if isinstance(o.storage, _OnDevice)}
+        first = next(iter(placed), None)
+        for name, storage in placed.items():
+            if first and storage.ordinal != placed[first].ordinal:
+                raise ArgumentError(f"{name}: is on GPU {storage.ordinal}, and {first} on GPU {placed[first].ordinal}")
+        libraries = (storage.library for storage in placed.values() if storage.library)
+        return self._devices[placed[first].ordinal if first else min(self._devices)], next(libraries, None)
+
+    def function(self) -> Callable[..., Any]:
+        """With every argument bound and on the device, all that a call has left to do is the launch."""
+        if self.free or not all(isinstance(operand.storage, _OnDevice) for operand in self.operands.values()):
+            return self.call
+        (device, library), result = self._place(), self.result()
+        assert library  # dst has one
+        launch = self._launcher(device)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if args or kwargs:
+                return self.call(*args, **kwargs)
+            with device.current():
+                launch(library.stream())
+            return result
+
+        return call
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        bound = self.bind(self.name_arguments(args, kwargs), lasting=False)
+        device, library = bound._place()
+        for name, parameter in bound.free.items():
+            shape = parameter.concrete_shape(bound.sizes)
+            output = library.empty(parameter, shape) if library else np.empty(shape, parameter.dtype)
+            bound.operands[name] = self.check(parameter, output, bound.sizes, lasting=False)
+        driver, stream = device.driver, library.stream() if library else LEGACY_STREAM
+        with device.current(), ExitStack() as cleanup:
+            downloads = []
+            for name, operand in bound.operands.items():
+                if isinstance(operand.storage, _OnDevice):
+                    continue
+                (view,), is_read = operand.views, operand.parameter.role != "output"
+                # Page-locked memory would be read only when the stream gets there; a copy of ours is read at once.
+                dense = view.copy(order="C") if is_read else np.empty(view.shape, view.dtype)
+                address = driver.get(c_uint64, "cuMemAllocAsync", max(dense.nbytes, 1), stream)
+                cleanup.callback(driver.call, "cuMemFreeAsync", address, stream)
+                if is_read:
+                    driver.call("cuMemcpyHtoDAsync_v2", address, address_of(dense), dense.nbytes, stream)
+                bound.operands[name] = operand._replace(slots=[address, *slots_of(operand.parameter, dense)[1:]])
+                downloads += [(view, dense, address)] if operand.parameter.written else []
+            bound._launcher(device)(stream)
+            for view, dense, address in downloads:
+                driver.call("cuMemcpyDtoHAsync_v2", address_of(dense), address, dense.nbytes, stream)
+                driver.call("cuStreamSynchronize", stream)
+                view[...] = dense
+        return bound.result()
+
+    def _launcher(self, device: cuda.Device) -> Callable[[int], None]:
+        """A function of the stream, to be called in the device's context."""
+        sizes = {name: size for name, (size, _) in self.sizes.items()}
+        for launch in self.manifest["launches"]:
+            blocks = math.prod(-(-sizes.get(size, size) // step) for size, step in launch["grid"])
+            if blocks >= launch["least_blocks"] and all(sizes[name] >= n for name, n in launch["least_sizes"].items()):
+                break
+        if blocks > _MAX_BLOCKS:
+            raise self.outputs[0].error(f"too large: it takes {blocks} blocks, and a GPU runs {_MAX_BLOCKS}")
+        if device.ordinal not in self._modules:
+            self._modules.setdefault(device.ordinal, cuda.Module(device, self._ptx, self.manifest["launches"]))
+        function, block = self._modules[device.ordinal].functions[launch["entry"]], self.block()
+        # The driver takes the address of each slot. They share an array with the slots, which keeps those alive.
+        words = np.concatenate([block, block])
+        words[len(block) :] = address_of(words) + 8 * np.arange(len(block))
+        pointers = words[len(block) :].ctypes.data_as(c_void_p)
+        shape = blocks, 1, 1, launch["threads"], 1, 1, launch["shared_bytes"]
+
+        def start(stream: int) -> None:
+            if blocks:
+                device.driver.call("cuLaunchKernel", function, *shape, stream, pointers, None)
+
+        return start
+
+
+def _snapshot(operand: Operand, device: cuda.Device) -> Operand:
+    """A const argument in device memory of its own, as it is now."""
+    library, driver = operand.storage.library if isinstance(operand.storage, _OnDevice) else None, device.driver
+    array = operand.views[0] if library else np.asarray(operand.views[0], order="C")
+    stream = library.stream() if library else LEGACY_STREAM
+    (low, high), (start, *strides) = extent_of(array), slots_of(operand.parameter, array)
+    own = _OnDevice(device.ordinal, None)
+    with device.current():
+        address = driver.get(c_uint64, "cuMemAllocAsync", max(high - low, 1), stream)
+        device.release_with(own, "cuMemFreeAsync", address, LEGACY_STREAM)
+        driver.call("cuMemcpyDtoDAsync_v2" if library else "cuMemcpyHtoDAsync_v2", address, low, high - low, stream)
+        driver.call("cuStreamSynchronize", stream)  # so that any stream may use it
+    return Operand(operand.parameter, None, [], [address + start - low, *strides], own)

@@ -1,0 +1,112 @@
+"""What only a GPU has: thread ids, shared memory, barriers and the warp-wide instructions, as NVVM intrinsics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from kernelgen.dtypes import BF16, F16, F32, S32, DType
+from kernelgen.lang.function import Function, Module
+from kernelgen.lang.value import I32, Int, Value, llvm_type
+
+WARP = 32
+_GLOBAL, _SHARED = ir.PointerType(addrspace=1), ir.PointerType(addrspace=3)
+
+
+def kernel(module: Module, name: str, parameters: Sequence[DType], threads: int) -> Function:
+    """A function that the host launches, with exactly that many threads in each block."""
+    f = module.function(name, parameters, export=True, baseline=True)
+    f.ir.calling_convention = "ptx_kernel"
+    set.add(f.ir.attributes, f'"nvvm.reqntid"="{threads}"')
+    return f
+
+
+def _nvvm(f: Function, name: str, returns: Any, *args: Any) -> Any:
+    return f.builder.call(f.module.declare(f"llvm.nvvm.{name}", returns, [x.type for x in args]), args)
+
+
+def _nvvm_four(f: Function, name: str, dtype: DType, *args: Any) -> list[Value]:
+    result = _nvvm(f, name, ir.LiteralStructType([llvm_type(dtype)] * 4), *args)
+    return [Value(f, f.builder.extract_value(result, i), dtype) for i in range(4)]
+
+
+def thread_id(f: Function) -> Value:
+    return Value(f, _nvvm(f, "read.ptx.sreg.tid.x", I32), S32)
+
+
+def block_id(f: Function) -> Value:
+    return Value(f, _nvvm(f, "read.ptx.sreg.ctaid.x", I32), S32)
+
+
+def barrier(f: Function) -> None:
+    _nvvm(f, "barrier.cta.sync.aligned.all", ir.VoidType(), I32(0))
+
+
+def _shared(offset: Value) -> Any:
+    """Shared memory is one array, whose size the launch gives. Its addresses are s32 offsets in bytes."""
+    module = offset.f.module.ir
+    if "shared_memory" not in module.globals:
+        memory = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", addrspace=3)
+        memory.align, memory.type = 128, _SHARED
+    return offset.f.builder.gep(module.globals["shared_memory"], [offset.ir], source_etype=ir.IntType(8))
+
+
+def load_shared(offset: Value, dtype: DType, lanes: int = 1) -> Value:
+    """The offset is a multiple of the vector's size."""
+    llvm = offset.f.builder.load(_shared(offset), align=dtype.bytes * lanes, typ=llvm_type(dtype, lanes))
+    return Value(offset.f, llvm, dtype, lanes)
+
+
+def store_shared(offset: Value, value: Value) -> None:
+    offset.f.builder.store(value.ir, _shared(offset), align=value.dtype.bytes * value.lanes)
+
+
+def store_aligned(pointer: Value, value: Value) -> None:
+    """One instruction, at a multiple of the vector's size."""
+    pointer.f.builder.store(value.ir, pointer.ir, align=value.dtype.bytes * value.lanes)
+
+
+def copy_async(offset: Value, source: Value, size: int, valid: Int) -> None:
+    """Start copying 4 or 16 aligned bytes to shared memory. Only `valid` of them are read; the rest become zero."""
+    f, cache = offset.f, "cg" if size == 16 else "ca"
+    operands = _shared(offset), f.builder.addrspacecast(source.ir, _GLOBAL), offset.like(valid).ir
+    _nvvm(f, f"cp.async.{cache}.shared.global.{size}.s", ir.VoidType(), *operands)
+
+
+def commit_copies(f: Function) -> None:
+    """Make a group of the copies that this thread has started since the last one."""
+    _nvvm(f, "cp.async.commit.group", ir.VoidType())
+
+
+def await_copies(f: Function, pending: int) -> None:
+    """Wait for all of this thread's groups but the latest `pending`."""
+    _nvvm(f, "cp.async.wait.group", ir.VoidType(), I32(pending))
+
+
+def load_matrices(offset: Value, *, transposed: bool) -> list[Value]:
+    """`ldmatrix`: four 8×8 matrices of 16-bit elements. Lane 8j + r gives the offset of row r of matrix j.
+
+    From each matrix, lane 4g + t receives the elements 2t and 2t + 1 of row g, or of column g if `transposed`.
+    """
+    name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16.p3"
+    return _nvvm_four(offset.f, name, S32, _shared(offset))
+
+
+def pick_bytes(low: Value, high: Value, places: Sequence[int]) -> Value:
+    """Four of the eight bytes of two words."""
+    selector = sum(place << 4 * i for i, place in enumerate(places))
+    return Value(low.f, _nvvm(low.f, "prmt", I32, low.ir, high.ir, I32(selector)), S32)
+
+
+def multiply_matrices(
+    types: tuple[DType, DType], a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+) -> list[Value]:
+    """`mma.sync`: c + a @ b, for a 16×8 result and 32 bytes along k. `a` is four words a lane, and `b` two."""
+    f, words = c[0].f, [x.ir for x in (*a, *b)]
+    if types[0] == F16:
+        words = [f.builder.bitcast(word, ir.VectorType(ir.HalfType(), 2)) for word in words]
+    integers = ".".join(dtype.name for dtype in dict.fromkeys(types))
+    name = {F16: "m16n8k16.row.col.f32.f32", BF16: "m16n8k16.row.col.bf16"}.get(
+        types[0], f"m16n8k32.row.col.{integers}"
+    )
+    return _nvvm_four(f, f"mma.{name}", F32 if types[0].is_float else S32, *words, *(x.ir for x in c))

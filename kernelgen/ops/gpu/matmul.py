@@ -1,0 +1,155 @@
+"""One kernel of the GPU matmul: a block computes one tile of dst, in a pipeline of steps along k."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kernelgen.config import Matmul
+from kernelgen.dtypes import DTYPES, POINTER, S32, S64
+from kernelgen.epilogue import Epilogue, Source, scale_of
+from kernelgen.lang import Int, Module, Value, View, ceil_div, gpu, minimum, select
+from kernelgen.ops.gpu.store import Staging, finish
+from kernelgen.ops.gpu.tiles import Loader, Tile
+from kernelgen.ops.gpu.units import FmaUnits, Side, TensorCores, Unit
+from kernelgen.ops.program import Arguments
+from kernelgen.schedules.gpu import Tiling, uses_tensor_cores
+
+BAND = 8  # rows of tiles that are walked together, so that the blocks that run at one time share operands in L2
+
+
+def tiles(config: Matmul, tiling: Tiling) -> tuple[Tile, Tile]:
+    """Of src and of weights, which together are one stage."""
+
+    def tile(dtype: str, extent: int, along_k: bool, start: int) -> Tile:
+        paired = uses_tensor_cores(config) and DTYPES[dtype].bits == 8 and not along_k
+        return Tile(DTYPES[dtype], extent, tiling.k, along_k, start, paired)
+
+    src = tile(config.src.dtype, tiling.m, not config.src.transposed, 0)
+    return src, tile(config.weights.dtype, tiling.n, config.weights.transposed, src.end)
+
+
+def shared_bytes(config: Matmul, tiling: Tiling) -> int:
+    return max(tiling.stages * tiles(config, tiling)[1].end, Staging(tiling, config.dst.transposed).bytes)
+
+
+def define(module: Module, name: str, config: Matmul, tiling: Tiling) -> None:
+    """The kernel's parameters are the slots of the argument block."""
+    signature = config.signature()
+    types = [POINTER if slot in signature.slots.values() else S64 for slot in range(signature.packed_slot)]
+    f = gpu.kernel(module, name, types, tiling.threads)
+    slots = View(f.stack(8 * len(types)), S64)  # optimised away
+    for slot, value in enumerate(f.args):
+        slots.set(slot, value)
+    Block(Arguments(slots.pointer, signature), config, tiling).compute()
+
+
+class Block:
+    def __init__(self, args: Arguments, config: Matmul, tiling: Tiling) -> None:
+        self.args, self.f, self.config, self.tiling = args, args.f, config, tiling
+        m, n, self.k = (self.f.value(args.size(name, getattr(config, name))) for name in "mnk")
+        down, across = (self.f.value(ceil_div(size, step)).to(S32) for size, step in ((m, tiling.m), (n, tiling.n)))
+        index = gpu.block_id(self.f)
+        self.batch, index = (index // (down * across)).to(S64), index % (down * across)
+        band = index // across // BAND * BAND
+        index, height = index - band * across, minimum(down - band, BAND)
+        self.row, self.column = (band + index % height).to(S64) * tiling.m, (index // height).to(S64) * tiling.n
+        self.rows, self.columns = minimum(m - self.row, tiling.m).to(S32), minimum(n - self.column, tiling.n).to(S32)
+
+    def compute(self) -> None:
+        f, config, tiling, (src, weights) = self.f, self.config, self.tiling, tiles(self.config, self.tiling)
+        loaders = [
+            Loader(src, self._matrix("src", config.src.transposed).at(self.row), self.rows, self.k, tiling.threads),
+            Loader(
+                weights,
+                self._matrix("weights", config.weights.transposed).T.at(self.column),
+                self.columns,
+                self.k,
+                tiling.threads,
+            ),
+        ]
+        warp = gpu.thread_id(f) // gpu.WARP
+        part = warp // (tiling.warps_m * tiling.warps_n)
+        first_k, rows, columns = (
+            part * (tiling.k // tiling.warps_k),
+            tiling.m // tiling.warps_m,
+            tiling.n // tiling.warps_n,
+        )
+        unit = (TensorCores if uses_tensor_cores(config) else FmaUnits)(
+            Side(src, warp % tiling.warps_m * rows, rows, first_k, self._zero_point("src")),
+            Side(
+                weights,
+                warp // tiling.warps_m % tiling.warps_n * columns,
+                columns,
+                first_k,
+                self._zero_point("weights"),
+            ),
+        )
+        for aligned in f.branch(loaders[0].is_aligned(16) & loaders[1].is_aligned(16)):
+            self._pipeline(
+                unit, [loader.copy_aligned if aligned else loader.copy_any for loader in loaders], weights.end
+            )
+
+        gpu.await_copies(f, 0)
+        gpu.barrier(f)
+        staging = Staging(tiling, config.dst.transposed)
+        dtype = staging.write(part, unit.sums(self.k))
+        gpu.barrier(f)
+        scales = scale_of("src", config.src) + scale_of("weights", config.weights)
+        epilogue = Epilogue.of(config.post_ops, first=scales, bias=config.bias, dst=config.dst)
+        finish(staging, dtype, epilogue, self._source, self.rows, self.columns)
+
+    def _pipeline(self, unit: Unit, copies: list[Callable[[Value, Int], None]], stage_bytes: int) -> None:
+        """While one stage is multiplied the others are on their way, and so are the next fragments.
+
+        Steps beyond k are copied like the others, as zeros, which keeps branches out of the loop.
+        """
+        f, tiling = self.f, self.tiling
+        ahead, depth = tiling.stages - 1, tiling.k // tiling.warps_k
+
+        def fill(stage: Value, k: Int) -> None:
+            for copy in copies:
+                copy(stage, k)
+            gpu.commit_copies(f)
+
+        def await_next_stage() -> None:
+            gpu.await_copies(f, ahead - 1)
+            gpu.barrier(f)
+
+        for index in f.loop(ahead):
+            fill(f.value(index).to(S32) * stage_bytes, index * tiling.k)
+        await_next_stage()
+        current, vacant = f.var(f.const(0, S32)), f.var(f.const(ahead * stage_bytes, S32))
+        carried = [[f.var(word) for word in words] for words in unit.read(current.value, 0)]
+        for k in f.loop(0, self.k, tiling.k):
+            fragments = [word.value for word in carried[0]], [word.value for word in carried[1]]
+            fill(vacant.value, k + ahead * tiling.k)
+            for following in range(unit.step, depth + 1, unit.step):
+                if following == depth:  # past this barrier, no warp reads the current stage any more
+                    await_next_stage()
+                    vacant.value = current.value
+                    current.value = select(current.value.eq(ahead * stage_bytes), 0, current.value + stage_bytes)
+                upcoming = unit.read(current.value, following % depth)
+                unit.multiply(fragments)
+                fragments = upcoming
+            for word, value in zip(carried[0] + carried[1], fragments[0] + fragments[1], strict=True):
+                word.value = value
+
+    def _matrix(self, name: str, transposed: bool) -> View:
+        """This block's matrix of the batch, with its logical axes."""
+        view = self.args.view(name)
+        view = view[self.batch] if len(view.strides) == 3 else view
+        return view.T if transposed else view
+
+    def _source(self, source: Source) -> View:
+        """An argument of the epilogue with the axes row and column, from the tile's corner."""
+        if source.broadcast == "full":
+            return self._matrix(source.name, self.config.dst.transposed).at(self.row, self.column)
+        view = self.args.view(source.name)
+        view = view[self.batch] if len(view.strides) == 2 else view
+        strides = {"tensor": (0, 0), "row": (1, 0), "channel": (0, 1)}[source.broadcast]
+        return replace(view, strides=strides).at(self.row, self.column)
+
+    def _zero_point(self, operand: str) -> Callable[[Value], Value] | None:
+        if not (broadcast := getattr(self.config, operand).zero_point):
+            return None
+        view = self._source(Source(f"{operand}_zero_point", broadcast))
+        return lambda column: view.get(0, minimum(column, self.columns - 1).to(S64))

@@ -1,0 +1,128 @@
+"""From a block's sums to dst.
+
+The sums pass through shared memory. That adds up the warps that shared k, lets neighbouring threads write neighbouring
+elements in either orientation, and makes the epilogue the body of a loop, so that it is not copied for every sum.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import product
+from operator import add
+
+from kernelgen.dtypes import F32, S32, S64, DType
+from kernelgen.epilogue import Epilogue, Source
+from kernelgen.lang import Value, View, concatenate, gpu, load, minimum, widen
+from kernelgen.schedules.gpu import Tiling
+
+RUN = 4  # neighbouring elements that a thread takes
+
+
+@dataclass(frozen=True)
+class Staging:
+    """The tile of sums in shared memory, once for each warp along k. Its lines are those of dst."""
+
+    tiling: Tiling
+    transposed: bool
+
+    @property
+    def lines(self) -> int:
+        return self.tiling.n if self.transposed else self.tiling.m
+
+    @property
+    def length(self) -> int:
+        return self.tiling.m if self.transposed else self.tiling.n
+
+    @property
+    def pitch(self) -> int:
+        """In elements. The padding spreads a warp's sums over the banks."""
+        return self.length + (4 if self.transposed else 8)
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.tiling.warps_k * self.lines * self.pitch
+
+    def offset(self, part: Value | int, line: Value, position: Value) -> Value:
+        return (line * self.pitch + position + part * self.lines * self.pitch) * 4
+
+    def write(self, part: Value, sums: Iterable[tuple[Value, Value, Value]]) -> DType:
+        for row, column, total in sums:
+            gpu.store_shared(self.offset(part, *((column, row) if self.transposed else (row, column))), total)
+        return total.dtype
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A thread's elements of the tile: a run on each of a few lines. Views have the axes line and position."""
+
+    lines: list[Value]
+    position: Value
+    line_count: Value  # of the tile's lines, how many exist
+    length: Value
+
+    def _moves_whole_runs(self, view: View) -> Value | bool:
+        if not (isinstance(view.strides[1], int) and view.strides[1] == 1):
+            return False
+        misfit = view.pointer.to(S64) // view.dtype.bytes | view.strides[0] | self.length.to(S64)
+        return (misfit % RUN).eq(0)
+
+    def load(self, view: View) -> Value:
+        """As one vector. In place of an element beyond the edge, this reads one that is inside."""
+        f, lines = self.position.f, [minimum(line, self.line_count - 1).to(S64) for line in self.lines]
+        result = f.var(f.const(0, S32 if view.dtype == S32 else F32, RUN * len(lines)))
+        for whole in f.branch(self._moves_whole_runs(view)):
+            if whole:
+                start = minimum(self.position, self.length - RUN).to(S64)
+                runs = [load(view.at(line, start).pointer, view.dtype, RUN, aligned=True) for line in lines]
+                elements = [run.lane(j) for run in runs for j in range(RUN)]
+            else:
+                positions = [minimum(self.position + j, self.length - 1).to(S64) for j in range(RUN)]
+                elements = [view.get(line, position) for line in lines for position in positions]
+            result.value = _vector(elements if view.dtype == S32 else list(map(widen, elements)))
+        return result.value
+
+    def store(self, view: View, elements: Value) -> None:
+        f = self.position.f
+        for whole in f.branch(self._moves_whole_runs(view)):
+            width = RUN if whole else 1
+            for (i, line), j in product(enumerate(self.lines), range(0, RUN, width)):
+                for _ in f.when((line < self.line_count) & (self.position + j < self.length)):
+                    pointer = view.at(line.to(S64), (self.position + j).to(S64)).pointer
+                    gpu.store_aligned(pointer, elements.shuffle(range(RUN * i + j, RUN * i + j + width)))
+
+
+def _vector(elements: list[Value]) -> Value:
+    vector = elements[0].splat(len(elements))
+    for lane, element in enumerate(elements):
+        vector = vector.with_lane(lane, element)
+    return vector
+
+
+def finish(
+    staging: Staging, dtype: DType, epilogue: Epilogue, view_of: Callable[[Source], View], rows: Value, columns: Value
+) -> None:
+    """`view_of` gives an argument with the axes row and column, from the tile's corner. `rows` and `columns` exist."""
+    f, thread = rows.f, gpu.thread_id(rows.f)
+    line_count, length = (columns, rows) if staging.transposed else (rows, columns)
+    runs = staging.length // RUN
+    at_once = staging.tiling.threads // runs
+    # Several lines at a time keep more loads in flight, where the epilogue leaves registers for them.
+    is_short = len(epilogue.sources) <= 6 and epilogue.cost <= 100
+    depth = min(4, staging.lines // at_once) if is_short else 1
+
+    def oriented(source: Source) -> View:
+        return view_of(source).T if staging.transposed else view_of(source)
+
+    def fetch(patch: Patch, source: Source) -> Value:
+        return patch.load(oriented(source))
+
+    for first in f.loop(thread // runs, line_count, depth * at_once):
+        patch = Patch([f.value(first) + i * at_once for i in range(depth)], thread % runs * RUN, line_count, length)
+        parts = (
+            concatenate(
+                [gpu.load_shared(staging.offset(part, line, patch.position), dtype, RUN) for line in patch.lines]
+            )
+            for part in range(staging.tiling.warps_k)
+        )
+        results = epilogue(reduce(add, parts), partial(fetch, patch))
+        patch.store(oriented(Source("dst", "full")), results)

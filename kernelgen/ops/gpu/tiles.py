@@ -1,0 +1,116 @@
+"""A block's part of one operand: where a step along k lies in shared memory, and how it gets there."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kernelgen.dtypes import S32, S64, DType
+from kernelgen.lang import Int, Value, View, clamp, gpu, select
+
+CHUNK = 16  # bytes that a thread copies, or gives the address of, at once
+_BANK_CHUNKS = 8  # shared memory serves that many at once, if they differ in their place within 128 bytes
+
+T = TypeVar("T", int, Value)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`extent` rows of src or columns of weights, by `depth` along k. It keeps the orientation of its array.
+
+    A line is a run of elements that is contiguous in the array. Within each line the chunks are permuted, so that
+    the same chunk of eight consecutive lines can be read at once, and so can eight consecutive chunks.
+    """
+
+    dtype: DType
+    extent: int
+    depth: int
+    along_k: bool  # lines run along k
+    start: int  # in a stage of shared memory
+    paired: bool = False  # see `line_at`
+
+    @property
+    def lines(self) -> int:
+        return self.extent if self.along_k else self.depth
+
+    @property
+    def pitch(self) -> int:
+        return (self.depth if self.along_k else self.extent) * self.dtype.bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + self.lines * self.pitch
+
+    def _shift(self, line: T) -> T:
+        chunks = self.pitch // CHUNK
+        return line // max(_BANK_CHUNKS // chunks, 1) % min(chunks, _BANK_CHUNKS) * CHUNK
+
+    def offset(self, line: Value, byte: Value, more_lines: int = 0, more_bytes: int = 0) -> Value:
+        """The constants must have no bit in common with what they are added to. They then cost one XOR at most."""
+        own = line * self.pitch + (byte ^ self._shift(line))
+        return (own ^ (more_bytes ^ self._shift(more_lines))) + (self.start + more_lines * self.pitch)
+
+    def line_at(self, place: T) -> T:
+        """The array's line that is kept at this place.
+
+        Of each four `paired` lines, the first two go to one group of eight places and the others to the next group.
+        A 16-bit transposing load of both groups then gives a thread four consecutive bytes along k.
+        """
+        return place & ~14 | (place & 6) << 1 | (place & 8) >> 2 if self.paired else place
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Copies an operand into its tile, with zeros beyond the array's edges."""
+
+    tile: Tile
+    array: View  # its axes are the extent's and k, and it starts at the block's first row or column
+    extent: Value  # how many of the tile's rows or columns exist
+    k: Value
+    threads: int
+
+    @property
+    def _stride(self) -> Value:
+        """Between lines, in bytes."""
+        return self.k.f.value(self.array.strides[0 if self.tile.along_k else 1]) * self.tile.dtype.bytes
+
+    def is_aligned(self, size: int) -> Value:
+        return ((self.array.pointer.to(S64) | self._stride) % size).eq(0)
+
+    def _window(self, k: Int) -> tuple[Value, Value, Value]:
+        """The first byte of the step that starts at `k`, how many of its lines exist, and how many bytes of each."""
+        depth = clamp(self.k - k, 0, self.tile.depth).to(S32)
+        lines, length = (self.extent, depth) if self.tile.along_k else (depth, self.extent)
+        return self.array.at(0, k).pointer, lines, length * self.tile.dtype.bytes
+
+    def copy_aligned(self, stage: Value, k: Int) -> None:
+        """For lines that start at multiples of a chunk."""
+        tile, thread, (origin, lines, length) = self.tile, gpu.thread_id(stage.f), self._window(k)
+        chunks = tile.pitch // CHUNK
+        place, byte, at_once = thread // chunks, thread % chunks * CHUNK, self.threads // chunks
+        line, valid = tile.line_at(place), clamp(length - byte, 0, CHUNK)
+        source = origin + (line.to(S64) * self._stride + byte.to(S64))
+        for _ in stage.f.when(at_once <= tile.lines or place < tile.lines):
+            for further in range(0, tile.lines, at_once):
+                gpu.copy_async(
+                    stage + tile.offset(place, byte, further),
+                    source + self._stride * tile.line_at(further),
+                    CHUNK,
+                    select(lines - line > tile.line_at(further), valid, 0),
+                )
+
+    def copy_any(self, stage: Value, k: Int) -> None:
+        """Word by word; for lines that do not even start at whole words, element by element and not asynchronously."""
+        f, tile, (origin, lines, length) = stage.f, self.tile, self._window(k)
+        for by_words in f.branch(tile.dtype.bytes == 4 or self.is_aligned(4)):
+            size = 4 if by_words else tile.dtype.bytes
+            for first in f.loop(gpu.thread_id(f) * size, tile.lines * tile.pitch, self.threads * size):
+                place, byte = f.value(first) // tile.pitch, f.value(first) % tile.pitch
+                line, offset = tile.line_at(place), stage + tile.offset(place, byte)
+                source = origin + (line.to(S64) * self._stride + byte.to(S64))
+                valid = select(line < lines, clamp(length - byte, 0, size), 0)
+                if by_words:
+                    gpu.copy_async(offset, source, size, valid)
+                    continue
+                element = f.var(f.const(0, tile.dtype))
+                for _ in f.when(valid > 0):
+                    element.value = View(source, tile.dtype).get()
+                gpu.store_shared(offset, element.value)

@@ -1,0 +1,15 @@
+import ctypes
+
+import pytest
+
+from kernelgen_client import cuda
+from support import gpu
+
+
+@pytest.fixture
+def mock_driver(monkeypatch):
+    monkeypatch.setattr(cuda, "LIBRARY", gpu.library())
+    faults = gpu.variable("ptx_faults", ctypes.c_long)
+    faults.value = 0
+    yield
+    assert not faults.value, "an instruction was misused; see stderr"

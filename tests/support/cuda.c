@@ -1,0 +1,124 @@
+/* A stand-in for the CUDA driver. In place of PTX it loads the same kernel built for the CPU (see gpu.py).
+ *
+ * Device memory ends at a page that nothing may touch, and the host cannot touch the rest either: it is accessible only
+ * during a copy or a launch.
+ */
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_PTX = 218, NOT_FOUND = 500, SLOTS = 1024 };
+typedef struct { void (*kernel)(void **); int threads, shared_limit; } Function;
+typedef struct { char *pages, *start; size_t room, size; } Allocation;
+
+void ptx_launch(void (*kernel)(void **), void **parameters, int blocks, int threads, int shared);
+
+/* Set and read by the tests. */
+int mock_init_status, mock_version = 12040, mock_devices = 2, mock_capabilities[2] = {90, 80};
+int mock_allocations, mock_modules, mock_launches, mock_syncs, mock_last_device, mock_last_blocks, mock_fail_after = -1;
+void *mock_last_stream;
+
+static Allocation allocations[SLOTS];
+static __thread intptr_t contexts[8];
+static __thread int depth;
+
+#define IN_CONTEXT if (!depth) return INVALID_CONTEXT
+
+static void protect_all(int access) {
+    for (Allocation *a = allocations; a < allocations + SLOTS; a++)
+        if (a->pages) mprotect(a->pages + getpagesize(), a->room, access);
+}
+
+static int on_device(const char *start, size_t size) {
+    for (Allocation *a = allocations; a < allocations + SLOTS; a++)
+        if (a->pages && a->start <= start && start + size <= a->start + a->size) return 1;
+    return 0;
+}
+
+static int copy(char *to, const char *from, size_t size, int to_device, int from_device) {
+    IN_CONTEXT;
+    if (size && (on_device(to, size) != to_device || on_device(from, size) != from_device)) return INVALID_VALUE;
+    protect_all(PROT_READ | PROT_WRITE);
+    memcpy(to, from, size);
+    protect_all(PROT_NONE);
+    return 0;
+}
+
+int cuInit(unsigned flags) { return mock_init_status; }
+int cuDriverGetVersion(int *version) { return *version = mock_version, 0; }
+int cuGetErrorString(int error, const char **text) { return *text = error == 100 ? "no CUDA-capable device" : "mock", 0; }
+int cuDeviceGetCount(int *count) { return *count = mock_devices, 0; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
+int cuDevicePrimaryCtxRetain(intptr_t *context, int device) { return *context = 0x100000000 + device, 0; }
+int cuCtxPushCurrent_v2(intptr_t context) { return context >> 32 ? contexts[depth++] = context, 0 : INVALID_CONTEXT; }
+int cuCtxPopCurrent_v2(intptr_t *context) { IN_CONTEXT; return *context = contexts[--depth], 0; }
+int cuCtxSynchronize(void) { IN_CONTEXT; return 0; }
+int cuStreamSynchronize(void *stream) { IN_CONTEXT; return mock_syncs++, 0; }
+int cuMemcpyHtoDAsync_v2(char *to, const char *from, size_t size, void *stream) { return copy(to, from, size, 1, 0); }
+int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t size, void *stream) { return copy(to, from, size, 0, 1); }
+int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t size, void *stream) { return copy(to, from, size, 1, 1); }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    *value = attribute == 75 ? mock_capabilities[device] / 10 : mock_capabilities[device] % 10;
+    return attribute == 75 || attribute == 76 ? 0 : INVALID_VALUE;
+}
+
+int cuMemAllocAsync(char **address, size_t size, void *stream) {
+    IN_CONTEXT;
+    Allocation *a = allocations;
+    while (a < allocations + SLOTS && a->pages) a++;
+    if (!size) return INVALID_VALUE;
+    if (a == allocations + SLOTS || (mock_fail_after >= 0 && mock_fail_after-- == 0)) return OUT_OF_MEMORY;
+    size_t page = getpagesize(), room = (size + page - 1) / page * page;
+    char *pages = mmap(NULL, room + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    *a = (Allocation){pages, *address = pages + page + room - size, room, size};
+    return mock_allocations++, 0;
+}
+
+int cuMemFreeAsync(char *address, void *stream) {
+    IN_CONTEXT;
+    for (Allocation *a = allocations; a < allocations + SLOTS; a++)
+        if (a->pages && a->start == address) {
+            munmap(a->pages, a->room + 2 * getpagesize());
+            return a->pages = NULL, mock_allocations--, 0;
+        }
+    return INVALID_VALUE;
+}
+
+/* The CPU's version lies beside this library, under the Adler-32 sum of the PTX. */
+int cuModuleLoadData(void **module, const unsigned char *ptx) {
+    IN_CONTEXT;
+    uint32_t low = 1, high = 0;
+    for (; *ptx; ptx++) low = (low + *ptx) % 65521, high = (high + low) % 65521;
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%u.so", FOLDER, high << 16 | low);
+    return (*module = dlopen(path, RTLD_NOW)) ? mock_modules++, 0 : INVALID_PTX;
+}
+
+int cuModuleUnload(void *module) { IN_CONTEXT; return mock_modules--, dlclose(module); }
+
+int cuModuleGetFunction(Function **function, void *module, const char *name) {
+    char symbol[128];
+    snprintf(symbol, sizeof symbol, "function_%s", name);
+    return (*function = dlsym(module, symbol)) ? 0 : NOT_FOUND;
+}
+
+int cuFuncSetAttribute(Function *function, int attribute, int value) {
+    return attribute == 8 && value <= 99 << 10 ? function->shared_limit = value, 0 : INVALID_VALUE;
+}
+
+int cuLaunchKernel(Function *function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                   unsigned block_y, unsigned block_z, unsigned shared, void *stream, void **parameters, void **extra) {
+    IN_CONTEXT;
+    if (!blocks || grid_y * grid_z * block_y * block_z != 1 || extra) return INVALID_VALUE;
+    if (threads != function->threads || shared > function->shared_limit) return INVALID_VALUE;
+    mock_launches++, mock_last_stream = stream, mock_last_device = contexts[depth - 1], mock_last_blocks = blocks;
+    protect_all(PROT_READ | PROT_WRITE);
+    ptx_launch(function->kernel, parameters, blocks, threads, shared);
+    protect_all(PROT_NONE);
+    return 0;
+}
