@@ -9,8 +9,9 @@ from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
 from kernelgen.targets import Target
 
-FEW = 8  # with up to this many rows or columns, the shuffles are written out
+FEW = 16  # with up to this many rows or columns, the shuffles are written out
 LARGEST_SQUARE = 16
+SPAN_BYTES = 1024  # of each block, where pixels are taken a span at a time
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class ShuffleSchedule:
     method: Literal["planes", "permutes", "squares", "staged"]
     channels: int  # a vector holds this many channels
     pixels: int  # of this many pixels
-    span: int = 0  # the most pixels that go through all the channels together
+    span: int = 0  # the most pixels that go through all the channels together; 0 for any number
 
 
 def _power_of_two(most: int) -> int:
@@ -75,19 +76,21 @@ def candidates(config: Shuffle, target: Target) -> list[ShuffleSchedule]:
     if shape.element < 4 and not target.has("avx2"):
         lanes = 16 // shape.element
     widest = _power_of_two(min(lanes, shape.block))
-    # Small elements move freely only within 128 bits, except for AVX-512's 16-bit ones.
-    crosses = shape.element == 4 or (shape.element == 2 and target.has("avx512bw"))
-    narrow = min(widest, 16 // shape.element)
+    # Small elements move freely only within 128 bits, except for AVX-512's 16-bit ones and a plain interleave.
+    side, narrow = min(shape.rows, shape.columns), min(widest, 16 // shape.element)
+    crosses = shape.element == 4 or (shape.element == 2 and target.has("avx512bw")) or side <= 2
     widths = [widest, narrow] if crosses else [narrow, widest]
 
     def pixels(channels: int, vectors: int = 1) -> int:
         return _power_of_two(min(lanes // channels, shape.pixels // vectors)) if channels == shape.block else 1
 
-    if min(shape.rows, shape.columns) <= FEW:
-        spans = [1] if shape.channels_last else [4096, 256, 64, 16]
-        return [ShuffleSchedule("permutes", width, pixels(width), span) for span in spans for width in widths]
+    if side <= FEW:
+        # Where rows start inside blocks, those are read twice. With many rows, the second time had better be from L1.
+        spans = [0] if shape.channels_last else [0, SPAN_BYTES // (shape.block * shape.element)]
+        if side > 2 and shape.channels // side % shape.block:
+            spans.reverse()
+        return [ShuffleSchedule("permutes", width, pixels(width), span) for width in widths for span in spans]
     if shape.channels_last and shape.padded == shape.channels:
-        side = _power_of_two(min(shape.rows, shape.columns, LARGEST_SQUARE))
-        return [ShuffleSchedule("squares", min(side, width), 1) for width in widths]
+        return [ShuffleSchedule("squares", min(width, LARGEST_SQUARE), 1) for width in widths]
     sides = [min(width, _power_of_two(shape.pixels), LARGEST_SQUARE) for width in widths]
     return [ShuffleSchedule("staged", side, pixels(side, side)) for side in sides]

@@ -35,11 +35,14 @@ class Layer(Program[Rnn, RnnSchedule]):
         if self.config.steps == 1:
             return steps, batch, 1
         most = maximum(self.schedule.chunk_rows // maximum(batch, 1), 1)
-        return (
-            steps,
-            batch,
-            maximum(ceil_div(steps, ceil_div(steps, most)), 1) if isinstance(steps, int) and steps else most,
-        )
+        if isinstance(steps, int) and steps:
+            return steps, batch, ceil_div(steps, ceil_div(steps, most))  # as many chunks, of more even length
+        return steps, batch, most
+
+    def _from_src(self, args: Arguments, shared: Value) -> View:
+        """The product of a chunk's src, by block, row and column."""
+        steps, batch, chunk = self._sizes(args)
+        return View(shared, F32, (minimum(chunk, steps) * batch * self.columns, self.columns, 1))
 
     def plan(self, args: Arguments) -> Plan:
         (steps, batch, chunk), config = self._sizes(args), self.config
@@ -72,7 +75,7 @@ class Layer(Program[Rnn, RnnSchedule]):
         first = step - step % chunk
         length = minimum(steps - first, chunk)
         earliest = minimum(self._time(args, first), self._time(args, first + length - 1))
-        from_src = View(shared, F32, (minimum(chunk, steps) * batch * self.columns, self.columns, 1))
+        from_src = self._from_src(args, shared)
         from_state, last_h = View(local, F32, (self.columns, 1)), self._last_h(args, step)
         for _ in f.when(step.eq(first)):
             args.call("project", self._project, begin, end, earliest, length, shared)
@@ -85,7 +88,7 @@ class Layer(Program[Rnn, RnnSchedule]):
 
     def _project(self, args: Arguments, begin: Value, end: Value, time: Value, length: Value, shared: Value) -> None:
         steps, batch, chunk = self._sizes(args)
-        from_src = View(shared, F32, (minimum(chunk, steps) * batch * self.columns, self.columns, 1))
+        from_src = self._from_src(args, shared)
         height: Int = length * batch
         heights = None
         if isinstance(steps, int) and isinstance(batch, int) and isinstance(chunk, int):

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 
 from kernelgen.config import Rnn
 from kernelgen.dtypes import F32
-from kernelgen.lang import Int, Value, View, ceil_div, load
+from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, load, prefetch
 from kernelgen.ops.program import Arguments
 from kernelgen.ops.tile import Accumulator
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.rnn import RnnSchedule
 from kernelgen.schedules.tile import LATENCY, PER_CYCLE
 from kernelgen.targets import Target
+
+PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -82,14 +84,14 @@ class Product:
             return load(panel.at(row, vector * lanes).pointer, F32, lanes, aligned=True)
 
         def add(sums: Accumulator, k: Int) -> None:
+            if self.schedule.prefetch and len(src) > 1:
+                for line in range(0, self._width * F32.bytes, CACHE_LINE):
+                    prefetch(panel.at(k).pointer + (line + PREFETCH_BYTES))
             sums.add(src, k, lambda _, vector: weights(1 + k, vector))
 
         # A small tile would wait for its own multiply-adds, so several take the values of k in turns.
-        turns = (
-            ceil_div(LATENCY * PER_CYCLE, len(src) * vectors)
-            if 2 * len(src) * vectors <= self.target.registers - 4
-            else 1
-        )
+        size = len(src) * vectors
+        turns = ceil_div(LATENCY * PER_CYCLE, size) if 2 * size + vectors + 2 <= self.target.registers else 1
         parts = [Accumulator(f, Arithmetic.floats(self.target), len(src), vectors) for _ in range(turns)]
         parts[0].write([[weights(0, vector) for vector in range(vectors)]] * len(src))
         for k, count in f.pieces(0, self.k, turns):

@@ -60,7 +60,7 @@ class ByPixels(Mover):
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         f, each, task = args.f, self.shape.pixels // self.grain, args.f.var(begin)
-        most = max(self.schedule.span // self.grain, 1) if self.schedule.span and not self.shape.channels_last else each
+        most = max(self.schedule.span // self.grain, 1) if self.schedule.span else each
         for _ in f.repeat(lambda: task.value < end):
             image, first = task.value // each, task.value % each
             last = minimum(first + minimum(end - task.value, most), each)

@@ -35,8 +35,8 @@ class Planes(Mover):
             dst.at(0, start).store(src.at(0, start).load(lanes))
 
         if isinstance(size, int) and size <= 2 * UNROLL * lanes:
-            for start in range(0, size, lanes):
-                move(min(start, size - lanes))
+            for first in range(0, size, lanes):
+                move(min(first, size - lanes))
             return
         move(0)
         aligned = lanes - dst.pointer.to(S64) // self.shape.element % lanes
