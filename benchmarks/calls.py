@@ -1,28 +1,21 @@
 """The cost of calling a kernel from Python, and of a fork and join, beside np.matmul on 2×2 matrices."""
 
-import timeit
+from collections.abc import Iterator
+from timeit import Timer
 from typing import Any
 
 import numpy as np
 
+from benchmarks.record import Row
+from benchmarks.timing import in_turns
 from kernelgen_client import Client, set_num_threads
-
-ROUNDS = 25
-
-
-def best_times(statements: dict[str, str], names: dict[str, Any], calls: int) -> dict[str, float]:
-    """Nanoseconds a call. The statements take turns, so that a slow spell of the machine touches all of them."""
-    timers = {label: timeit.Timer(statement, globals=names) for label, statement in statements.items()}
-    rounds = [{label: timer.timeit(calls) for label, timer in timers.items()} for _ in range(ROUNDS)]
-    return {label: min(times[label] for times in rounds) / calls * 1e9 for label in statements}
 
 
 def matrices(size: int) -> dict[str, Any]:
     return {name: np.ones((size, size), np.float32) for name in ("src", "weights", "dst")}
 
 
-def calls(client: Client) -> None:
-    set_num_threads(1)
+def calls(client: Client) -> Iterator[Row]:
     small, larger = (client.kernel({"op": "matmul", "m": size, "n": size, "k": size}) for size in (2, 16))
     names = matrices(2)
     names |= {"np": np, "kernel": small, "bound": small.bind(**names), "bound16": larger.bind(**matrices(16))}
@@ -36,12 +29,12 @@ def calls(client: Client) -> None:
         "fully bound, 16×16×16": "bound16()",
         "src copied first": "kernel(columns, weights, dst=dst)",
     }
-    times = best_times(statements, names, 2000)
+    times = in_turns({label: Timer(statement, globals=names) for label, statement in statements.items()})
     for label, time in times.items():
-        print(f"{label:24}{time:8.0f} ns  {time / times['np.matmul with out=']:6.2f} × np.matmul")
+        yield {"call": label, "ns": 1e9 * time, "relative to np.matmul": time / times["np.matmul with out="]}
 
 
-def fork_and_join(client: Client) -> None:
+def fork_and_join(client: Client) -> Iterator[Row]:
     """What a call on two threads takes beyond half of its time on one."""
     for batch in (2, 4, 16):
         arrays = {name: np.ones((batch, 64, 64), np.float32) for name in ("src", "weights", "dst")}
@@ -49,11 +42,6 @@ def fork_and_join(client: Client) -> None:
         times = []
         for threads in (1, 2):
             set_num_threads(threads)
-            times.append(best_times({"call": "bound()"}, {"bound": bound}, 300)["call"])
+            times.append(1e6 * in_turns({"call": bound})["call"])
         one, two = times
-        print(f"{batch:2} × 64×64×64: {one:6.0f} ns on one thread, {two:6.0f} on two, {two - one / 2:4.0f} over half")
-
-
-if __name__ == "__main__":
-    calls(shared := Client())
-    fork_and_join(shared)
+        yield {"case": f"{batch} of 64×64×64", "1 thread, µs": one, "2 threads, µs": two, "beyond half": two - one / 2}

@@ -1,6 +1,5 @@
 """A service on loopback under wrk, and a client's memory as it loads and unloads kernels."""
 
-import argparse
 import contextlib
 import gc
 import json
@@ -16,10 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.record import Row, Unavailable
 from kernelgen_client import Client
 
 CONFIG = {"op": "matmul", "m": None, "n": 768, "k": 768, "weights": {"dtype": "f32", "const": True}}
-PARTS = ("hits", "soak", "memory")
+SOAK_CONNECTIONS, SOAK_SECONDS = 200, 60
+Loads = dict[str, tuple[str, Path | None]]  # a URL, and the script that makes wrk POST to it
 
 
 @contextlib.contextmanager
@@ -37,6 +38,8 @@ def service(folder: Path) -> Iterator[tuple[str, int]]:
 
 def wrk(url: str, connections: int, seconds: int, script: Path | None = None) -> tuple[float, int]:
     """Requests a second, and the number of errors."""
+    if not shutil.which("wrk"):
+        raise Unavailable("wrk is not installed")
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", *([f"-s{script}"] if script else []), url]
     report = subprocess.check_output(command, text=True)
     faults = "".join(re.findall(r"(?:Socket errors|responses): (.*)", report + "\n"))
@@ -53,40 +56,9 @@ def resident_mb(pid: int) -> float:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def hits(loads: dict[str, tuple[str, Path | None]]) -> None:
-    rounds = [{name: wrk(url, 32, 1, script) for name, (url, script) in loads.items()} for _ in range(3)]
-    for name in loads:
-        rate = statistics.median(each[name][0] for each in rounds)
-        ratio = statistics.median(each[name][0] / each["GET /healthz"][0] for each in rounds)
-        print(f"{name:24}{rate:8.0f} a second, {ratio:.2f} of /healthz, {sum(e[name][1] for e in rounds)} errors")
-
-
-def soak(url: str, script: Path | None, seconds: int, pid: int) -> None:
-    before = resident_mb(pid)
-    rate, errors = wrk(url, 200, seconds, script)
-    print(f"200 connections for {seconds} s: {rate:.0f} hits a second, {errors} errors")
-    print(f"the service's memory: {before:.1f} MB before, {resident_mb(pid):.1f} MB after")
-
-
-def memory(client: Client) -> None:
-    config = CONFIG | {"n": 64, "k": 64}
-    ones = np.ones((64, 64), np.float32)
-    for count in range(1, 10_001):
-        assert client.kernel(config).bind(weights=ones)(ones)[0, 0] == 64
-        if count in (100, 1000, 10_000):
-            gc.collect()
-            mappings = len(Path("/proc/self/maps").read_text().splitlines())
-            print(f"after {count:6} loads and unloads: {resident_mb(os.getpid()):.1f} MB, {mappings} mappings")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PARTS, action="append")
-    parser.add_argument("--soak-seconds", type=int, default=60)
-    options = parser.parse_args()
-    parts = options.only or PARTS
-    if set(parts) != {"memory"} and not shutil.which("wrk"):
-        parser.error("wrk is not installed")
+@contextlib.contextmanager
+def serving() -> Iterator[tuple[Client, Loads, int]]:
+    """A client of a new service, requests that hit its cache, and its pid."""
     with tempfile.TemporaryDirectory() as name, service(folder := Path(name)) as (url, pid):
         client = Client(url, cache_dir=folder / "cache")
         kernel = client.kernel(CONFIG)
@@ -99,13 +71,41 @@ def main() -> None:
             ),
             "GET, the artifact": (f"{url}/v1/kernels/{kernel.key}/artifact", None),
         }
-        if "hits" in parts:
-            hits(loads)
-        if "soak" in parts:
-            soak(*loads["POST, the artifact"], options.soak_seconds, pid)
-        if "memory" in parts:
-            memory(client)
+        yield client, loads, pid
 
 
-if __name__ == "__main__":
-    main()
+def hits(_embedded: Client) -> Iterator[Row]:
+    with serving() as (_, loads, _):
+        rounds = [{name: wrk(url, 32, 1, script) for name, (url, script) in loads.items()} for _ in range(3)]
+    for name in loads:
+        yield {
+            "request": name,
+            "a second": statistics.median(each[name][0] for each in rounds),
+            "relative to /healthz": statistics.median(each[name][0] / each["GET /healthz"][0] for each in rounds),
+            "errors": sum(each[name][1] for each in rounds),
+        }
+
+
+def soak(_embedded: Client) -> Iterator[Row]:
+    with serving() as (_, loads, pid):
+        (url, script), before = loads["POST, the artifact"], resident_mb(pid)
+        rate, errors = wrk(url, SOAK_CONNECTIONS, SOAK_SECONDS, script)
+        yield {
+            "load": f"{SOAK_CONNECTIONS} connections for {SOAK_SECONDS} s",
+            "hits a second": rate,
+            "errors": errors,
+            "the service before, MB": before,
+            "after, MB": resident_mb(pid),
+        }
+
+
+def memory(_embedded: Client) -> Iterator[Row]:
+    config = CONFIG | {"n": 64, "k": 64}
+    ones = np.ones((64, 64), np.float32)
+    with serving() as (client, _, _):
+        for count in range(1, 10_001):
+            assert client.kernel(config).bind(weights=ones)(ones)[0, 0] == 64
+            if count in (100, 1000, 10_000):
+                gc.collect()
+                mappings = len(Path("/proc/self/maps").read_text().splitlines())
+                yield {"loads and unloads": count, "resident, MB": resident_mb(os.getpid()), "mappings": mappings}

@@ -1,18 +1,18 @@
 """How long a new process takes to reach its first result from a warm cache, and how long a cold build takes."""
 
-import argparse
 import compileall
-import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Iterator
 
 import kernelgen_client
+from benchmarks.record import Row
 from kernelgen_client import Client
 
+ROUNDS = 21
 CONFIG = {"op": "matmul", "m": None, "n": 64, "k": 64}
 BASELINE = "import numpy"
 FIRST_RESULT = f"""
@@ -68,17 +68,7 @@ def cold_builds(cache_dir: str) -> dict[str, float]:
     return {"median cold build, s": statistics.median(times), "slowest cold build, s": max(times)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21, help="pairs of new processes")
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args()
-    os.environ.pop("KERNELGEN_URL", None)
+def measure(client: Client) -> Iterator[Row]:
     compileall.compile_dir(kernelgen_client.__path__[0], quiet=2)  # as pip does at an install, and did for NumPy
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache_dir:
-        figures = warm_start(cache_dir, options.rounds) | cold_builds(cache_dir)
-    print(json.dumps(figures) if options.json else "\n".join(f"{n:40}{value:8.2f}" for n, value in figures.items()))
-
-
-if __name__ == "__main__":
-    main()
+    for name, value in (warm_start(client.cache_dir, ROUNDS) | cold_builds(client.cache_dir)).items():
+        yield {"figure": name, "value": value}

@@ -1,0 +1,71 @@
+"""Measure, store the figures, and redraw the chart and the tables from them."""
+
+import argparse
+import sys
+import time
+import traceback
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks import record, tables, worker
+from benchmarks.parts import PARTS, select
+from benchmarks.record import Record, Unavailable
+from benchmarks.suites import SUITES
+
+ROOT = Path(__file__).parents[1]
+RECORD, CHART, PAGES = "benchmarks/record.json", "docs/performance.svg", ("docs/performance.md", "README.md")
+
+
+def publish(figures: Record, root: Path) -> None:
+    from benchmarks import chart  # only this needs Matplotlib
+
+    for page in PAGES:
+        (root / page).write_text(tables.fill((root / page).read_text("utf-8"), figures), "utf-8")
+    chart.draw(figures, root / CHART)
+
+
+def _options(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=f"parts: {' '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="all by default; f32 stands for f32-1 and f32-2")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--dry-run", action="store_true", help="print the figures and change no file")
+    mode.add_argument("--redraw", action="store_true", help="measure nothing")
+    options = parser.parse_args(argv)
+    for name in options.parts:
+        if not select(name):
+            parser.error(f"there is no part named {name}; the parts are {' '.join(PARTS)}")
+    if options.redraw and options.parts:
+        parser.error("--redraw takes no parts")
+    if not options.dry_run and not find_spec("matplotlib"):
+        parser.error("the chart needs Matplotlib: install the benchmarks extra, or pass --dry-run")
+    return options
+
+
+def main(argv: list[str] | None = None, root: Path = ROOT) -> int:
+    options, figures, failed = _options(argv), record.load(root / RECORD), []
+    names = dict.fromkeys(part for name in options.parts or PARTS for part in select(name))
+    for name in [] if options.redraw else names:
+        start = time.monotonic()
+        try:
+            figures[name] = worker.measure(name)
+        except Unavailable as reason:
+            print(f"{name} is left out: {reason}\n", file=sys.stderr)
+            continue
+        except Exception:  # the other parts still run
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        suite = name.partition("-")[0]
+        shown = tables.table({name: figures[name]}, suite if suite in SUITES else name)
+        print(f"{name}, in {time.monotonic() - start:.0f} s\n{shown}\n", flush=True)
+        if not options.dry_run:
+            record.save({part: figures[part] for part in PARTS if part in figures}, root / RECORD)
+    if not options.dry_run:
+        publish(record.load(root / RECORD), root)
+    if failed:
+        print(f"failed, and not recorded: {' '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,39 @@
+"""Every part of the benchmark. Each is a function that takes a client and yields the rows of one table."""
+
+from typing import NamedTuple
+
+from benchmarks.suites import SUITES
+
+
+class Part(NamedTuple):
+    module: str
+    function: str = "measure"
+    arguments: tuple[str, ...] = ()
+    threads: int | None = 1  # for kernelgen and every other library; None leaves them their defaults
+    packages: tuple[str, ...] = ()  # whose versions are recorded, beside kernelgen's
+
+
+PARTS = {
+    **{
+        f"{name}-{threads}": Part("compare", arguments=(name,), threads=threads)
+        for name, suite in SUITES.items()
+        for threads in suite.threads
+    },
+    "floats": Part("floats"),
+    "bandwidth": Part("bandwidth"),
+    "copy": Part("shuffle"),
+    "footprint": Part("footprint"),
+    "gpu": Part("gpu", threads=None, packages=("torch",)),
+    "tuning": Part("tuning"),
+    "calls": Part("calls", "calls"),
+    "pool": Part("calls", "fork_and_join"),
+    "startup": Part("startup", threads=None),
+    "service-hits": Part("service", "hits", threads=None),
+    "service-soak": Part("service", "soak", threads=None),
+    "service-memory": Part("service", "memory", threads=None),
+}
+
+
+def select(name: str) -> list[str]:
+    """`f32` stands for `f32-1` and `f32-2`."""
+    return [part for part in PARTS if name in (part, part.partition("-")[0])]

@@ -1,0 +1,67 @@
+"""One case with its arguments, and the checks that a result must pass before it is timed."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.suites import Case
+from kernelgen import reference
+from kernelgen.config import Matmul, parse
+from kernelgen.reference.formats import Array
+from kernelgen_client import Kernel
+
+# What a peer may be off by, against the value plus the output's RMS. Its GELU or its rounding may be coarser than ours.
+_PEER_TOLERANCE = {"f32": 1e-3, "bf16": 2**-6, "quantized": 2**-4}
+
+
+class Contender(NamedTuple):
+    run: Callable[[], object]
+    result: Callable[[], Array]  # dst after a run, in the layout that the config gives it
+
+
+class WrongResult(Exception):
+    """kernelgen broke its documented numerics."""
+
+
+def aligned(array: Array) -> Array:
+    """A copy that starts at a cache line, as a framework's tensors do."""
+    room = np.empty(array.nbytes + 64, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % 64)
+    copy[...] = array
+    return copy
+
+
+class Problem:
+    def __init__(self, case: Case) -> None:
+        self.name, self.config = case.name, parse(case.config)
+        self.arguments = {name: aligned(x) for name, x in reference.example(self.config, **case.sizes).items()}
+
+    @cached_property
+    def expected(self) -> dict[str, Array]:
+        return reference.evaluate(self.config, self.arguments)
+
+    def output(self, name: str = "dst") -> Array:
+        return aligned(np.zeros_like(self.expected[name]))
+
+    def bind(self, kernel: Kernel, **outputs: Array) -> Kernel:
+        """The kernel with every argument bound, once its result has been checked."""
+        outputs = {name: self.output(name) for name in self.expected} | outputs
+        bound = kernel.bind(**self.arguments, **outputs)
+        bound()
+        if fault := reference.mismatch(self.config, self.arguments, outputs):
+            raise WrongResult(f"kernelgen is wrong on {self.name}: {fault}")
+        return bound
+
+    def accepts(self, peer: Contender) -> bool:
+        peer.run()
+        got, expected = peer.result(), self.expected["dst"]
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            return False
+        values: Any = expected.astype(np.float64)
+        if expected.dtype.kind in "iu":
+            return bool(np.allclose(got, values, rtol=0, atol=1))
+        quantized = isinstance(self.config, Matmul) and self.config.src.quantize
+        tolerance = _PEER_TOLERANCE["quantized" if quantized else "f32" if expected.itemsize == 4 else "bf16"]
+        return bool(np.allclose(got.astype(np.float64), values, tolerance, tolerance * np.sqrt(np.mean(values**2))))

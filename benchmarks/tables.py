@@ -1,0 +1,95 @@
+"""The record as Markdown tables, and their places in a page."""
+
+import re
+from collections import defaultdict
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks.parts import PARTS
+from benchmarks.record import OURS, WRONG, Record, Row
+from benchmarks.speedups import measured, outcome, speedups, threads_text
+from benchmarks.suites import SUITES
+
+NOT_MEASURED = "Not measured."
+_SPELLING = {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
+_MARKED = re.compile(r"(<!-- record: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def fill(page: str, record: Record) -> str:
+    """The page with each `<!-- record: NAME -->` and its `<!-- end -->` around the current table of that name."""
+    return _MARKED.sub(lambda match: f"{match[1]}{table(record, match[2])}\n{match[3]}", page)
+
+
+def table(record: Record, name: str) -> str:
+    if name == "summary":
+        return markdown(_summary(record))
+    if name == "setup":
+        return _setup(record)
+    if name in SUITES:
+        return markdown(_comparison(record, name))
+    if name not in PARTS:
+        raise ValueError(f"there is no table named {name}")
+    return markdown(record[name]["rows"] if name in record else [])
+
+
+def markdown(rows: list[Row]) -> str:
+    if not rows:
+        return NOT_MEASURED
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    rule = ["---" if all(isinstance(row.get(column, ""), str) for row in rows) else "--:" for column in columns]
+    body = [[_cell(row.get(column, "")) for column in columns] for row in rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, rule, *body))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.{0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2}f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _times(speedup: float) -> str:
+    """A loss is bold."""
+    return f"**{speedup:.2f}×**" if speedup < 1 else f"{speedup:.2f}×"
+
+
+def _summary(record: Record) -> list[Row]:
+    rows = []
+    for name, suite in SUITES.items():
+        row = {}
+        for threads, cases in measured(record, name).items():
+            if values := speedups(cases):
+                row[threads_text(threads)] = f"{_times(geometric_mean(values))}, worst {_times(min(values))}"
+        if row:
+            rows.append({"suite": suite.title} | row)
+    return rows
+
+
+def _comparison(record: Record, suite: str) -> list[Row]:
+    merged: dict[str, Row] = defaultdict(dict)
+    for threads, rows in measured(record, suite).items():
+        for row in rows:
+            found, wrong = outcome(row), [name for name, time in row.items() if time == WRONG]
+            verdict = f"{_times(found.speedup)} {found.peer}" if found else "no peer"
+            merged[row["case"]] |= {
+                f"{threads_text(threads)}, µs": row[OURS],
+                f"speedup on {threads}": verdict + (f" (wrong: {', '.join(wrong)})" if wrong else ""),
+            }
+    return [{"case": case} | row for case, row in merged.items()]
+
+
+def _setup(record: Record) -> str:
+    """A line for each machine and day. The one with the most parts comes first; the others name theirs."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name, part in record.items():
+        groups[f"{part['cpu']}, target `{part['target']}`, on {part['date']}"].append(name)
+    lines: list[str] = []
+    for machine, names in sorted(groups.items(), key=lambda group: -len(group[1])):
+        versions = dict.fromkeys(
+            (_SPELLING.get(library, library), version)
+            for name in names
+            for library, version in record[name]["versions"].items()
+        )
+        libraries = ", ".join(f"{library} {version or 'not installed'}" for library, version in versions)
+        parts = f" ({', '.join(names)})" if lines else ""
+        lines.append(f"- {machine}{parts}: {libraries}.")
+    return "\n".join(lines) or NOT_MEASURED

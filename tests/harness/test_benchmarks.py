@@ -1,0 +1,135 @@
+"""The benchmarks' checks, tables and chart. Nothing here is timed."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import chart, compare, peers, read, record, suites, tables, timing
+from benchmarks.parts import PARTS
+from benchmarks.problem import Contender, Problem, WrongResult
+from kernelgen.config import parse
+from kernelgen_client import Client
+
+CASE = suites.linear("small", 5, 7, 26)
+MACHINE = {"date": "2026-01-02", "cpu": "a CPU", "target": "avx2", "versions": {"oneDNN": "3.1.0", "libxsmm": None}}
+RECORD = {
+    "f32-1": MACHINE
+    | {
+        "rows": [
+            {"case": "won", "kernelgen": 10.0, "NumPy": 90.0, "oneDNN": 80.0},
+            {"case": "lost", "kernelgen": 2000.0, "NumPy": 1000.0, "oneDNN": "wrong"},
+            {"case": "alone", "kernelgen": 1.5},
+        ]
+    },
+    "calls": MACHINE | {"rows": [{"call": "bound", "ns": 31.25}]},
+}
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    with Client(cache_dir=tmp_path_factory.mktemp("cache")) as client:
+        yield client
+
+
+@pytest.fixture
+def root(tmp_path):
+    for page in command.PAGES:
+        (tmp_path / page).parent.mkdir(exist_ok=True)
+        shutil.copy(command.ROOT / page, tmp_path / page)
+    (tmp_path / "benchmarks").mkdir()
+    record.save(RECORD, tmp_path / command.RECORD)
+    return tmp_path
+
+
+def off_by(error):
+    def prepare(problem, threads):
+        dst = problem.expected["dst"].copy()
+        dst[-1, -1] += error
+        return Contender(lambda: None, lambda: dst)
+
+    return prepare
+
+
+def test_a_wrong_peer_is_disqualified(client):
+    rivals = {"NumPy": peers._load("NumPy").prepare, "close": off_by(1e-5), "far": off_by(0.1), "nan": off_by(np.nan)}
+    runs, wrong = compare.contenders(client, CASE, rivals | {"unable": lambda problem, threads: None})
+    assert (list(runs), wrong) == (["kernelgen", "NumPy", "close"], ["far", "nan"])
+
+
+def test_a_wrong_kernel_is_not_timed(client):
+    with pytest.raises(WrongResult, match="small 5×7×26"):
+        Problem(CASE).bind(client.kernel(CASE.config | {"post_ops": suites.RELU}))
+
+
+def test_a_missing_peer_is_named_and_left_out(monkeypatch, capsys):
+    monkeypatch.setattr(peers, "_MODULES", {"NumPy": "numpy", "Absent": "absent"})
+    assert list(peers.installed()) == ["NumPy"]
+    assert peers.versions() == {"NumPy": np.__version__, "Absent": None}
+    assert "Absent is left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suite", suites.SUITES.values(), ids=suites.SUITES)
+def test_cases_are_valid_and_named_apart(suite):
+    assert len({case.name for case in suite.cases}) == len(suite.cases)
+    for case in suite.cases:
+        assert parse(case.config).signature().sizes.keys() == case.sizes.keys()
+
+
+def test_a_slow_spell_changes_no_ratio():
+    rounds = [{"a": pace, "b": 3 * pace} for pace in (1, 1, 5, 1)] + [{"a": 9, "b": 3}]
+    assert timing.steady(rounds) == pytest.approx({"a": 1, "b": 3})
+
+
+@pytest.mark.parametrize("streams", read.STREAMS)
+def test_the_plain_read_takes_in_every_word(streams):
+    words, reader = read.buffer(100_000), read.Reader(streams, 1024)
+    assert reader.read(words.ctypes.data, words.nbytes) == words.sum(dtype=np.int32)
+
+
+def test_a_redraw_writes_the_tables_and_the_chart(root):
+    assert command.main(["--redraw"], root) == 0
+    page, picture = (root / command.PAGES[0]).read_text(), (root / command.CHART).read_text()
+    for text in (
+        "| f32 matmul | 2.00×, worst **0.50×** |",
+        "| won | 10.0 | 8.00× oneDNN |",
+        "| lost | 2,000 | **0.50×** NumPy (wrong: oneDNN) |",
+        "| alone | 1.50 | no peer |",
+        "| bound | 31.2 |",
+        "- a CPU, target `avx2`, on 2026-01-02: oneDNN 3.1.0, libxsmm not installed.",
+        "<!-- record: rnn -->\nNot measured.\n",
+    ):
+        assert text in page
+    assert "loses (1 of 2)" in picture
+    command.main(["--redraw"], root)
+    assert ((root / command.PAGES[0]).read_text(), (root / command.CHART).read_text()) == (page, picture)
+
+
+def test_the_chart_shows_a_loss_in_its_own_colour():
+    (axes,) = chart.figure(RECORD).axes
+    dots = {line.get_xdata()[0]: line.get_color() for line in axes.lines if line.get_marker() == "o"}
+    assert dots == {8: chart.WIN, 0.5: chart.LOSS}
+    assert axes.get_xlim()[0] < 0.5 and axes.get_xlim()[1] > 8
+
+
+def test_a_part_replaces_its_own_figures_unless_it_fails(root, monkeypatch):
+    def measure(name):
+        if name == "f32-1":
+            raise WrongResult(name)
+        return MACHINE | {"rows": [{"call": "new", "ns": 1.23456}]}
+
+    monkeypatch.setattr(command.worker, "measure", measure)
+    assert command.main(["calls", "--dry-run"], root) == 0
+    assert record.load(root / command.RECORD) == RECORD
+    assert command.main(["f32-1", "calls"], root) == 1
+    assert record.load(root / command.RECORD) == RECORD | {"calls": MACHINE | {"rows": [{"call": "new", "ns": 1.235}]}}
+
+
+def test_the_pages_show_the_record_and_every_part():
+    figures = record.load(command.ROOT / command.RECORD)
+    pages = [(command.ROOT / page).read_text() for page in command.PAGES]
+    assert [tables.fill(page, figures) for page in pages] == pages
+    shown = set(re.findall(r"<!-- record: (\S+) -->", pages[0]))
+    assert [name for name in PARTS if not shown & {name, name.partition("-")[0]}] == []
