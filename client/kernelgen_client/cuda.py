@@ -17,7 +17,7 @@ TARGETS = {"sm_80": ((8, 0), (11, 2)), "sm_90": ((9, 0), (11, 8))}
 _OUT_OF_MEMORY = 2
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
-_SIGNATURES = {
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuDriverGetVersion": (c_void_p,),
     "cuGetErrorString": (c_int, c_void_p),

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from kernelgen.config import Matmul
 from kernelgen.lang import Module
 from kernelgen.ops.gpu import matmul
-from kernelgen.schedules.gpu import THRESHOLDS, GpuSchedule, grid, tiling
+from kernelgen.schedules.gpu import THRESHOLDS, grid, tiling
 from kernelgen.targets import Target
 
 

@@ -47,7 +47,8 @@ class Unit(ABC):
 class TensorCores(Unit):
     """Works in fragments of 16 rows or columns by 32 bytes of k: four words a lane, one from each quarter.
 
-    Lane 4g + t holds word t of line g of a quarter. Quarter h + 2q is half h of the rows or columns and half q of k.
+    Lane 4g + t holds word t of line g of a quarter. Half h of the rows or columns and half q of k make quarter h + 2q
+    of src, and quarter 2h + q of weights.
     """
 
     def __init__(self, src: Side, weights: Side) -> None:
@@ -74,22 +75,26 @@ class TensorCores(Unit):
         return src, weights
 
     def _fragment(self, side: Side, stage: Value, first: int, k: int) -> list[Value]:
-        tile, size, line, byte = side.tile, side.tile.dtype.bytes, self.lane % 16, self.lane // 16 * CHUNK
+        """The words arrive in the order in which `mma` wants them, in neighbouring registers, so none is moved."""
+        tile, size, is_src = side.tile, side.tile.dtype.bytes, side is self.src
+        if tile.paired:  # bytes are transposed in pairs and then sorted, so the halves are the even and the odd lines
+            offset = tile.offset(side.first_k + self.lane, side.first, k, first)
+            words = gpu.load_matrices(stage + offset, transposed=True)
+            quarters = [(h, q) for q in (0, 1) for h in (0, 1)] if is_src else product((0, 1), repeat=2)
+            return [gpu.pick_bytes(words[2 * q], words[2 * q + 1], range(h, 8, 2)) for h, q in quarters]
+        fast, slow = self.lane // 8 % 2, self.lane // 16
+        lower, further = (fast, slow) if tile.along_k == is_src else (slow, fast)
+        line, byte = lower * 8 + self.lane % 8, further * CHUNK
         if tile.along_k:
             offset = tile.offset(side.first + line, side.first_k * size + byte, first, k * size)
-            return gpu.load_matrices(stage + offset, transposed=False)
-        if not tile.paired:
+        else:
             offset = tile.offset(side.first_k + line, side.first * size + byte, k, first * size)
-            words = gpu.load_matrices(stage + offset, transposed=True)
-            return [words[0], words[2], words[1], words[3]]
-        # Bytes are transposed in pairs and then sorted, which makes the halves the even and the odd rows or columns.
-        words = gpu.load_matrices(stage + tile.offset(side.first_k + self.lane, side.first, k, first), transposed=True)
-        return [gpu.pick_bytes(words[q], words[q + 1], range(h, 8, 2)) for q in (0, 2) for h in (0, 1)]
+        return gpu.load_matrices(stage + offset, transposed=not tile.along_k)
 
     def multiply(self, fragments: Fragments) -> None:
         src, weights = fragments
         rows = [src[4 * i : 4 * i + 4] for i in self.row_groups]
-        columns = [weights[j // 2 * 4 + j % 2 :: 2][:2] for j in self.column_groups]
+        columns = [weights[2 * j : 2 * j + 2] for j in self.column_groups]
         ones = [self.f.const(0x01010101, S32)]
         for (i, j), sums in self.products.items():
             self._add(sums, rows[i], columns[j])
