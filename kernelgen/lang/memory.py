@@ -22,6 +22,11 @@ def store(pointer: Value, value: Value) -> None:
     pointer.f.builder.store(value.ir, pointer.ir, align=value.dtype.bytes)
 
 
+def forget_memory(f: Function) -> None:
+    """Later loads really happen. Without this, LLVM keeps what a loop stored in registers, and then spills those."""
+    f.builder.fence("seq_cst", "singlethread")
+
+
 def prefetch(pointer: Value, level: int = 1, *, write: bool = False) -> None:
     """Ask for a line in the cache of that level. Any address is allowed."""
     f = pointer.f

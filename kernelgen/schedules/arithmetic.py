@@ -10,13 +10,18 @@ from kernelgen.targets import Target
 TILE_ROWS = 16  # of an AMX tile, each of 16 words
 
 
+def _overwrites(target: Target) -> bool:
+    """SSE's instructions overwrite an operand, so that needs a copy."""
+    return target.arch == "x86_64" and not target.has("avx")
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     lanes: int
     a: DType = F32  # src and weights, as the instruction takes them
     b: DType = F32
     instruction: Literal["dot", "small_dot", "matrix_dot", "tiles"] = "dot"
-    temporaries: int = 0  # registers that one product needs beside its operands
+    temporaries: int = 1  # registers kept free: for the product itself, or for the next broadcast, which LLVM hoists
 
     @property
     def depth(self) -> int:
@@ -39,7 +44,7 @@ class Arithmetic:
 
     @classmethod
     def floats(cls, target: Target) -> "Arithmetic":
-        return cls(target.lanes, temporaries=int(target.arch == "x86_64" and not target.has("fma")))
+        return cls(target.lanes, temporaries=1 + _overwrites(target))
 
     @classmethod
     def of(cls, src: Operand, weights: Operand, target: Target, *, tiles: bool = False) -> "Arithmetic":
@@ -61,5 +66,5 @@ class Arithmetic:
             if target.has("avxvnni") or target.has("avx512vnni"):
                 return cls(lanes, a, other, best)
             if b.bits == 4 and target.arch == "x86_64":
-                return cls(lanes, a, other, "small_dot", temporaries=2)
-        return cls(lanes, S16, S16, temporaries=1 if target.arch == "x86_64" else 6)
+                return cls(lanes, a, other, "small_dot", temporaries=4)
+        return cls(lanes, S16, S16, temporaries=1 + _overwrites(target) if target.arch == "x86_64" else 6)

@@ -10,6 +10,8 @@ from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
 from kernelgen.targets import Target
 
 K_UNIT = 16  # blocks of k are multiples of this, as groups are
+L1_WAYS, L1_WAY_BYTES = 8, 4096
+SMALLEST_TASK = 32 << 10  # bytes of weights
 FEW = 4  # with so few rows or columns, dot products along k can beat the tile
 
 
@@ -91,8 +93,7 @@ def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[G
     if arithmetic.instruction == "tiles":
         method, shapes = "tiles", [(2 * TILE_ROWS, 2)]
     else:
-        varied = p.src.strided or p.k is None or _pads(config) or target.arch != "x86_64"
-        method, shapes = "vectors", tile.shapes(arithmetic, target, p.m, p.n, tile.VARIED_ROWS if varied else 32)
+        method, shapes = "vectors", tile.shapes(arithmetic, target, p.m, p.n, _row_limit(config, p, target))
     first, *others = (_blocked(config, p, target, arithmetic, method, swapped, *shape) for shape in shapes[:3])
     yield first
     yield from others
@@ -100,8 +101,26 @@ def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[G
         yield _blocked(config, p, target, arithmetic, method, swapped, first.rows, first.vectors, share)
     if method == "vectors":
         yield replace(first, unroll=2 if first.unroll == 1 else 1)
+    if _can_stay(p, arithmetic) and first.block_k > K_UNIT:
+        yield replace(first, in_place=not first.in_place)
     if p.weights.const:
         yield replace(first, prefetch=not first.prefetch)
+
+
+def _row_limit(config: Matmul | Brgemm, p: Problem, target: Target) -> int:
+    """Tall tiles need rows at constant offsets, and unless src is in L1 each row is a stream that needs a way there."""
+    if p.src.strided or p.k is None or _pads(config) or target.arch != "x86_64":
+        return tile.VARIED_ROWS
+    stride = p.k * DTYPES[p.src.dtype].bytes
+    if p.m is not None and p.m * stride <= target.l1:
+        return target.registers
+    return L1_WAYS if stride % L1_WAY_BYTES == 0 else 2 * L1_WAYS
+
+
+def _can_stay(p: Problem, arithmetic: Arithmetic) -> bool:
+    """Whether the tile can read the weights as they are."""
+    plain = p.weights.dtype == "f32" and arithmetic.b == F32 and not (p.weights.const or p.weights.group)
+    return plain and not p.weights.transposed and p.n is not None
 
 
 def _blocked(
@@ -113,9 +132,8 @@ def _blocked(
     k, n = 4096 if p.k is None else max(p.k, 1), 4096 if p.n is None else max(p.n, 1)
     # At 64 columns, src arrives from L3 at two bytes a cycle or less.
     deepest = min(elements // max(64, width), target.l1 // arithmetic.a.bytes // 8)
-    plain = p.weights.dtype == "f32" and arithmetic.b == F32 and not (p.weights.const or p.weights.group)
-    in_place = plain and not p.weights.transposed and p.n is not None
-    if in_place and isinstance(config, Matmul) and k * n * 4 > target.l1:
+    in_place = _can_stay(p, arithmetic)
+    if in_place and isinstance(config, Matmul) and k * n * 4 > target.l2 // 8:
         in_place = p.m is not None and p.m <= 2 * rows
         if in_place and n > 2 * width:  # a few whole rows at a time are streams that the hardware prefetches
             deepest, elements = K_UNIT, K_UNIT * min(1024, max(width, n // 2))
@@ -124,7 +142,11 @@ def _blocked(
     block_k = _ceil(-(-k // blocks), section)
     panels = max(1, min(elements // block_k, 1024) // width)
     if p.m is None or p.m < 4 * rows:  # with few rows, threads can only share out the columns
-        panels = panels if in_place else min(panels, max(1, 64 // width))
+        panels = (
+            panels
+            if in_place
+            else min(panels, max(1, 64 // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
+        )
     block_n = min(panels * width, _ceil(n, width))
     prefetch = p.weights.const and k * n * DTYPES[p.weights.dtype].bits // 8 > target.l2 // 2
     unroll = 2 if target.registers == 16 and method == "vectors" else 1

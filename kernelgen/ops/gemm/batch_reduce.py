@@ -1,6 +1,7 @@
 """Brgemm: one sum over many small products. A task is a tile of rows by a block of columns."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kernelgen.config import Brgemm
 from kernelgen.dtypes import S64
@@ -87,13 +88,13 @@ class BatchReduce(Program[Brgemm, GemmSchedule]):
         f, block = args.f, self.block
         product = block.product(args)
         for column, count, vectors in block.form.panels(f, region.left, region.right):
-            for row, rows in block.tiles(f, region.top, region.bottom):
+            for row, rows in block.tiles(f, region.top, region.bottom, self.schedule.rows):
                 assert isinstance(rows, int)
                 acc = Accumulator(f, block.arithmetic, rows, vectors)
                 for i in f.loop(args.size("count")):
                     src, panel = self.operands.src(args, i).at(row), block.resident(args, i, column, count, vectors, 0)
                     product.accumulate(acc, [src[r] for r in range(rows)], panel, 0, self.k)
-                block.finish(args, region, row, column, count, acc.read(), block.sums(local, region, row, column))
+                block.finish(args, 0, row, column, count, acc.read(), block.sums(local, region, row, column))
 
     def _in_memory(self, args: Arguments, region: Region, local: Value) -> None:
         """Each block is prepared, and adds its live rows to sums in scratch."""
@@ -112,5 +113,5 @@ class BatchReduce(Program[Brgemm, GemmSchedule]):
                     for row in f.loop(top, bottom):
                         self.staging.stage(args, src[row], staged[row], self.k)
                     src = staged
-                block.multiply(args, region, src, local, (i, top, bottom))
+                block.multiply(args, region, src, local, replace(region, entry=i, top=top, bottom=bottom))
         self.operands.store_sums(args, 0, region.top, region.left, rows, columns, sums)

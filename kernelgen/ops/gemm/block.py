@@ -1,11 +1,10 @@
 """A block of the result: the loops over k, rows and panels round the register tile."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Brgemm, Matmul
-from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Value, View, ceil_div, maximum, minimum, round_up, select
+from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Value, View, ceil_div, known, maximum, minimum, select
 from kernelgen.ops.gemm.amx import multiply_tiles
 from kernelgen.ops.gemm.operands import Operands
 from kernelgen.ops.gemm.packing import pack_panel
@@ -19,8 +18,9 @@ from kernelgen.schedules.gemm import GemmSchedule, Problem
 from kernelgen.targets import Target
 
 EXPAND_FROM_TILES = 3  # with so many tiles of rows, weights are decoded once into scratch and not by each tile
+DECODING_ROWS = 4  # of a tile that decodes for itself, which takes registers
 INLINE_INSTRUCTIONS = 240  # an epilogue within this, for a whole tile, runs on the registers
-STREAM_BYTES = 2048  # how far ahead a single tile prefetches its weights
+STREAM_BYTES = 2048  # how far ahead a lone tile prefetches its weights
 SUMS_BYTES = 1 << 19  # of partial sums that wait for the next block of k
 
 
@@ -35,31 +35,46 @@ class Region:
     right: Int
 
 
+@dataclass(frozen=True)
+class _Pass:
+    """One block of k over a region."""
+
+    args: Arguments
+    local: Value
+    region: Region
+    live: Region  # the rows that take part, and whose weights
+    first: Int
+    length: Int
+    resumes: Bool  # there are sums from an earlier pass
+    is_last: Bool
+
+
 class Block:
     def __init__(self, config: Matmul | Brgemm, target: Target, schedule: GemmSchedule) -> None:
-        self.schedule, self.problem = schedule, Problem.of(config, schedule.swapped)
-        p = self.problem
+        p = self.problem = Problem.of(config, schedule.swapped)
+        self.schedule = schedule
         self.arithmetic = Arithmetic.of(p.src, p.weights, target, tiles=schedule.method == "tiles")
         self.form = Format(p, self.arithmetic, schedule)
         self.staging, self.operands = Staging(self.form), Operands(config, schedule.swapped, self.arithmetic.lanes)
         self.on_tiles = self.arithmetic.instruction == "tiles"
-        self.any_rows = p.m is None or (isinstance(config, Brgemm) and config.virtual_padding)
-        self.expands = self.form.decodes and (self.on_tiles or p.m is None or p.m >= EXPAND_FROM_TILES * schedule.rows)
+        self._any_rows = p.m is None or (isinstance(config, Brgemm) and config.virtual_padding)
+        self._packs = not (p.weights.const or schedule.in_place)
+        self._expands = self.form.decodes and (self.on_tiles or p.m is None or p.m >= EXPAND_FROM_TILES * schedule.rows)
 
-        # The thread's scratch: sums, then packed weights, then expanded ones.
         self.keeps_sums = isinstance(config, Brgemm) or p.k is None or p.k > schedule.block_k
-        self.most_tiles = max(1, SUMS_BYTES // (4 * schedule.block_n * schedule.rows))
+        tile_bytes, panels = 4 * schedule.block_n * schedule.rows, schedule.block_n // self.form.width
+        self.most_tiles = max(1, SUMS_BYTES // tile_bytes)
         if p.m is not None:
             self.most_tiles = min(self.most_tiles, max(1, ceil_div(p.m, schedule.rows)))
-        self._sums_bytes = 4 * schedule.block_n * schedule.rows * (self.most_tiles if self.keeps_sums else 1)
-        self._panel_bytes = self.form.bytes(schedule.block_k)
-        packs = not (p.weights.const or schedule.in_place)
-        self._expanded_at = self._sums_bytes + packs * (schedule.block_n // self.form.width) * self._panel_bytes
-        expanded_bytes = self.expands * schedule.block_k * schedule.block_n * self.arithmetic.b.bytes
-        self.scratch_bytes = round_up(self._expanded_at + expanded_bytes, CACHE_LINE)
+        # A thread's scratch holds the sums, then a block of packed weights, then one of expanded weights.
+        self._packed_bytes = self.form.bytes(schedule.block_k)
+        self._expanded_bytes = schedule.block_k * self.form.width * self.arithmetic.b.bytes
+        self._packed_at = tile_bytes * (self.most_tiles if self.keeps_sums else 1)
+        self._expanded_at = self._packed_at + (panels * self._packed_bytes if self._packs else 0)
+        self.scratch_bytes = self._expanded_at + (panels * self._expanded_bytes if self._expands else 0)
 
     def work(self, m: Int, n: Int, k: Int) -> Int:
-        """Cycles: two vector products in each, or as many bytes of weights as L2 gives."""
+        """Cycles: two vector products in each, and fetching the weights costs about as much as three more rows."""
         vectors = ceil_div(n, self.arithmetic.lanes)
         products = (m + 3) * vectors * ceil_div(k, self.arithmetic.depth) // (16 if self.on_tiles else 2)
         return products + m * vectors * self.operands.epilogue.cost // 2
@@ -73,121 +88,123 @@ class Block:
             pack_panel(args, self.form, weights, column, count, vectors, 0, k, panel)
 
     def product(self, args: Arguments) -> Product:
-        p, view = self.problem, self.operands.view
+        view = self.operands.view
         src = view(args, "src_zero_point").get() if "sum" in self.form.fields else None
-        weights = view(args, "weights_zero_point").get() if p.weights.zero_point == "tensor" else None
+        weights = view(args, "weights_zero_point").get() if self.problem.weights.zero_point == "tensor" else None
         return Product(self.form, self.staging, self.operands.sizes(args)[2], self.schedule.unroll, src, weights)
 
     def sums(self, local: Value, region: Region, row: Int, column: Int) -> View:
         sums = View(local, self.form.total, (self.schedule.block_n, 1))
         return sums.at(row - region.top if self.keeps_sums else 0, column - region.left)
 
-    def tiles(self, f: Function, top: Int, bottom: Int) -> Iterator[tuple[Int, Int]]:
-        """The first row and the rows of each tile."""
-        rows = self.schedule.rows
+    def tiles(self, f: Function, top: Int, bottom: Int, rows: int) -> Iterator[tuple[Int, Int]]:
+        """The first row and the rows of each tile, for tiles of at most `rows`."""
         if self.on_tiles:
             return ((row, minimum(bottom - row, rows)) for row in f.loop(top, bottom, rows))
-        return f.pieces(top, bottom, rows, range(rows) if self.any_rows else [(self.problem.m or 0) % rows])
+        whole, m = self.schedule.rows, self.problem.m or 0
+        rests = {(tiles * whole + last) % rows for tiles in range(rows) for last in (0, m % whole)}
+        return f.pieces(top, bottom, rows, range(rows) if self._any_rows else sorted(rests))
 
     def resident(self, args: Arguments, entry: Int, column: Int, count: Int, vectors: int, first: Int) -> Panel:
         """A panel from row `first` on, of weights that need no packing in this call."""
         if self.schedule.in_place:
             return Panel(vectors, in_place=self.operands.weights(args, entry).at(first, column), count=count)
-        form, (_, n, k) = self.form, self.operands.sizes(args)
-        assert isinstance(k, int) and isinstance(n, int)
+        form, k, n = self.form, self.problem.k or 0, self.problem.n or 0
         matrix = entry * form.size(k, n) if isinstance(self.operands.config, Brgemm) else 0
         offset = self.operands.kept_bytes + matrix + column // form.width * form.bytes(k) + form.bytes(first, vectors)
         return Panel(vectors, args.packed + offset)
 
-    def finish(
-        self, args: Arguments, region: Region, row: Int, column: Int, count: Int, tile: Tile, sums: View
-    ) -> None:
+    def finish(self, args: Arguments, entry: Int, row: Int, column: Int, count: Int, tile: Tile, sums: View) -> None:
         """From registers to dst. A light epilogue is repeated for the common tiles, and all others share one."""
         light = self.operands.epilogue.cost * len(tile) * len(tile[0]) <= INLINE_INSTRUCTIONS
-        common = isinstance(count, int) and (not self.any_rows or len(tile) == self.schedule.rows)
+        common = isinstance(count, int) and (not self._any_rows or len(tile) == self.schedule.rows)
         if light and common and self.operands.config.dst.transposed == self.schedule.swapped:
-            self.operands.store(args, region.entry, row, column, count, tile)
+            self.operands.store(args, entry, row, column, count, tile)
         else:
             _spill(tile, sums)
-            self.operands.store_sums(args, region.entry, row, column, len(tile), count, sums)
+            self.operands.store_sums(args, entry, row, column, len(tile), count, sums)
 
-    def multiply(
-        self, args: Arguments, region: Region, src: View, local: Value, part: tuple[Int, Int, Int] | None = None
-    ) -> None:
-        """All of k. With brgemm's `part`, a block's index and its live rows, this only adds to the sums."""
-        f, schedule, form = args.f, self.schedule, self.form
-        product, (entry, top, bottom) = self.product(args), part or (region.entry, region.top, region.bottom)
-        for first in f.loop(0, maximum(product.k, 1), schedule.block_k):
-            whole = self.problem.k and self.problem.k % schedule.block_k == 0
-            length = schedule.block_k if whole else minimum(product.k - first, schedule.block_k)
-            resume, last = part is not None or first > 0, part is None and first + length >= product.k
+    def multiply(self, args: Arguments, region: Region, src: View, local: Value, part: Region | None = None) -> None:
+        """All of k. Given a `part`, one of brgemm's blocks with its live rows, this only adds that to the sums."""
+        f, product, depth, rows = args.f, self.product(args), self.schedule.block_k, self.schedule.rows
+        live = part or region
+        for first in f.loop(0, maximum(product.k, 1), depth):
+            length = depth if self.problem.k and self.problem.k % depth == 0 else minimum(product.k - first, depth)
+            resumes, is_last = part is not None or first > 0, part is None and first + length >= product.k
+            now = _Pass(args, local, region, live, first, length, resumes, is_last)
+            expand = self._expands and (self.on_tiles or live.bottom - live.top >= EXPAND_FROM_TILES * rows)
+            self._prepare(now, product, expand)
+            if self.on_tiles or not self._expands:
+                for row, count in self.tiles(f, live.top, live.bottom, rows):
+                    self._row_of_tiles(now, product, src, row, count, expanded=self._expands)
+                continue
+            boundary = select(expand, live.bottom - (live.bottom - live.top) % rows, live.top)
+            for row in f.loop(live.top, boundary, rows):
+                self._row_of_tiles(now, product, src, row, rows, expanded=True)
+            for row, count in self.tiles(f, boundary, live.bottom, min(rows, DECODING_ROWS)):
+                self._row_of_tiles(now, product, src, row, count, expanded=False)
 
-            def panel_at(column: Int, count: Int, vectors: int, expanded: bool, first: Int = first) -> Panel:
-                index = (column - region.left) // form.width
-                if self.problem.weights.const or schedule.in_place:
-                    panel = self.resident(args, entry, column, count, vectors, first)
-                else:
-                    panel = Panel(vectors, local + (self._sums_bytes + index * self._panel_bytes))
-                offset = self._expanded_at + index * (schedule.block_k * form.width * self.arithmetic.b.bytes)
-                return replace(panel, expanded=local + offset) if expanded else panel
+    def _panel(self, now: _Pass, column: Int, count: Int, vectors: int, expanded: bool) -> Panel:
+        index = (column - now.region.left) // self.form.width
+        if self._packs:
+            panel = Panel(vectors, now.local + (self._packed_at + index * self._packed_bytes))
+        else:
+            panel = self.resident(now.args, now.live.entry, column, count, vectors, now.first)
+        copy = now.local + (self._expanded_at + index * self._expanded_bytes)
+        return replace(panel, expanded=copy) if expanded else panel
 
-            expand = self.expands and (self.on_tiles or bottom - top >= EXPAND_FROM_TILES * schedule.rows)
-            packs = not (self.problem.weights.const or schedule.in_place)
-            for column, count, vectors in form.panels(f, region.left, region.right) if packs or self.expands else ():
-                panel = panel_at(column, count, vectors, self.expands)
-                if packs and panel.packed is not None:
-                    weights = self.operands.weights(args, entry)
-                    pack_panel(args, form, weights, column, count, vectors, first, length, panel.packed)
-                for _ in f.when(expand):
-                    product.expand(panel, length)
-            for row, rows in self.tiles(f, top, bottom):
-                full = self.on_tiles or (isinstance(rows, int) and rows == schedule.rows)
-                for expanded in f.branch(expand if full else False):
-                    for column, count, vectors in form.panels(f, region.left, region.right):
-                        panel = panel_at(column, count, vectors, expanded)
-                        if schedule.prefetch and not self.on_tiles:
-                            panel = self._prefetching(panel, first, length, row - top, bottom - top, full)
-                        sums = self.sums(local, region, row, column)
-                        tile = self._tile(product, src.at(row), rows, panel, first, length, sums, resume)
-                        if tile and not self.keeps_sums:
-                            self.finish(args, region, row, column, count, tile, sums)
-                            continue
-                        _spill(tile, sums)
-                        for _ in f.when(last):
-                            self.operands.store_sums(args, region.entry, row, column, rows, count, sums)
+    def _prepare(self, now: _Pass, product: Product, expand: Bool) -> None:
+        if not (self._packs or self._expands):
+            return
+        for column, count, vectors in self.form.panels(now.args.f, now.region.left, now.region.right):
+            panel = self._panel(now, column, count, vectors, self._expands)
+            if self._packs and panel.packed is not None:
+                weights = self.operands.weights(now.args, now.live.entry)
+                pack_panel(now.args, self.form, weights, column, count, vectors, now.first, now.length, panel.packed)
+            for _ in now.args.f.when(expand):
+                product.expand(panel, now.length)
 
-    def _prefetching(self, panel: Panel, first: Int, length: Int, row: Int, rows: Int, full: bool) -> Panel:
-        """Whole tiles share out the next block of weights among them. One alone just reads ahead."""
-        form, schedule, k = self.form, self.schedule, self.problem.k or 0
-        if (
-            panel.packed is None
-            or not full
-            or (self.problem.m or math.inf) < 2 * schedule.rows
-            or (form.decodes and panel.expanded is None)
-        ):
+    def _row_of_tiles(self, now: _Pass, product: Product, src: View, row: Int, rows: Int, expanded: bool) -> None:
+        args, region = now.args, now.region
+        for column, count, vectors in self.form.panels(args.f, region.left, region.right):
+            panel = self._prefetching(now, self._panel(now, column, count, vectors, expanded), row, rows)
+            sums = self.sums(now.local, region, row, column)
+            tile = self._tile(now, product, src.at(row), rows, panel, sums)
+            if tile and not self.keeps_sums:
+                self.finish(args, region.entry, row, column, count, tile, sums)
+                continue
+            _spill(tile, sums)
+            for _ in args.f.when(now.is_last):
+                self.operands.store_sums(args, region.entry, row, column, rows, count, sums)
+
+    def _prefetching(self, now: _Pass, panel: Panel, row: Int, rows: Int) -> Panel:
+        """Whole tiles share out the next block of weights among them. A lone tile just reads ahead."""
+        form, schedule, m, k = self.form, self.schedule, self.problem.m, self.problem.k or 0
+        if not schedule.prefetch or panel.packed is None:
+            return panel
+        lone = (m is not None and m < 2 * schedule.rows) or (form.decodes and panel.expanded is None)
+        if lone or not known(rows, schedule.rows):
             return replace(panel, stream=STREAM_BYTES)
-        next_columns = schedule.block_n // form.width * form.bytes(k) - form.bytes(first)
-        following = panel.packed + select(first + length >= k, next_columns, form.bytes(length))
-        step = form.arithmetic.words * form.arithmetic.depth
-        steps = ceil_div(schedule.block_k, step)
-        stride = minimum(ceil_div(ceil_div(self._panel_bytes, steps), maximum(rows // schedule.rows, 1)), CACHE_LINE)
-        return replace(panel, ahead=(following + row // schedule.rows * steps * stride, stride))
+        next_columns = schedule.block_n // form.width * form.bytes(k) - form.bytes(now.first)
+        following = panel.packed + select(now.first + now.length >= k, next_columns, form.bytes(now.length))
+        steps = ceil_div(schedule.block_k, form.arithmetic.words * form.arithmetic.depth)
+        tiles = maximum((now.live.bottom - now.live.top) // schedule.rows, 1)
+        stride = minimum(ceil_div(ceil_div(self._packed_bytes, steps), tiles), CACHE_LINE)
+        return replace(panel, ahead=(following + (row - now.live.top) // schedule.rows * steps * stride, stride))
 
-    def _tile(
-        self, product: Product, src: View, rows: Int, panel: Panel, first: Int, length: Int, sums: View, resume: Bool
-    ) -> Tile:
+    def _tile(self, now: _Pass, product: Product, src: View, rows: Int, panel: Panel, sums: View) -> Tile:
         """The sums in registers, or none if they are in `sums`."""
-        f, lanes = sums.pointer.f, self.arithmetic.lanes
+        f, lanes = now.args.f, self.arithmetic.lanes
         if self.on_tiles or not isinstance(rows, int):
-            multiply_tiles(product, src, rows, panel, first, length, sums, resume)
+            multiply_tiles(product, src, rows, panel, now.first, now.length, sums, now.resumes)
             return []
         if self.form.folds:
-            product.fold([src[i] for i in range(rows)], panel, first, length, sums, resume)
+            product.fold([src[i] for i in range(rows)], panel, now.first, now.length, sums, now.resumes)
             return []
         acc = Accumulator(f, self.arithmetic, rows, panel.vectors)
-        for _ in f.when(resume):
+        for _ in f.when(now.resumes):
             acc.write([[sums.at(i, v * lanes).load(lanes) for v in range(panel.vectors)] for i in range(rows)])
-        product.accumulate(acc, [src[i] for i in range(rows)], panel, first, length)
+        product.accumulate(acc, [src[i] for i in range(rows)], panel, now.first, now.length)
         return acc.read()
 
 

@@ -4,7 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelgen.dtypes import F32, S32
-from kernelgen.lang import CACHE_LINE, Bool, Int, Value, View, fma, load, prefetch, round_up, store, widen
+from kernelgen.lang import (
+    CACHE_LINE,
+    Bool,
+    Int,
+    Value,
+    View,
+    fma,
+    forget_memory,
+    load,
+    prefetch,
+    round_up,
+    store,
+    widen,
+)
 from kernelgen.ops.gemm.panels import Format, Reader, Section
 from kernelgen.ops.gemm.staging import Staging
 from kernelgen.ops.tile import Accumulator, Tile
@@ -83,6 +96,7 @@ class Product:
                 if form.row_sums:
                     acc.write(self.corrections(src, section, k))
                 self._multiply(acc, src, panel, read, first + start, start, offset, count)
+                forget_memory(f)
                 scales = [widen(section.get("scale", v)) if "scale" in form.fields else 1 for v in range(panel.vectors)]
                 for row, sums, row_cells in zip(src, acc.read(), cells, strict=True):
                     step = self.staging.scale(row, self.k, k).get() if form.problem.src.quantize else f.value(1.0)
