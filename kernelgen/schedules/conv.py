@@ -37,7 +37,7 @@ def _schedules(config: Conv2d, target: Target, algorithm: str) -> Sequence[ConvS
 
 def _image_cycles(config: Conv2d, target: Target, schedule: ConvSchedule) -> int:
     if isinstance(schedule, WinogradSchedule):
-        return conv_winograd.image_tiles(config, schedule.outputs) * conv_winograd.tile_cycles(config, target, schedule)
+        return conv_winograd.image_cycles(config, target, schedule)
     return conv_direct.image_cycles(config, target, schedule)
 
 

@@ -11,6 +11,8 @@ from kernelgen.targets import Target
 CHUNK_UNIT = 16  # chunks of input channels hold whole blocks of every layout
 PATCH_PIXELS = 256
 FEWEST_TASKS = 8
+TILE_CYCLES = 30  # to start and finish a register tile
+STREAM_BYTES = 8  # a cycle, from beyond L2
 
 
 @dataclass(frozen=True)
@@ -124,4 +126,12 @@ def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule | Dept
         return y.outputs * x.outputs * ceil_div(config.out_channels, lanes) * (steps + 4)
     vectors = config.groups * ceil_div(config.out_channels // config.groups, lanes)
     step = tile.step_cycles(schedule.rows, schedule.vectors) / (schedule.rows * schedule.vectors)
-    return int(y.outputs * x.outputs * vectors * (steps * step + 4))
+    products = y.outputs * x.outputs * vectors * (steps * step + 3)
+    weights = 4 * steps * config.out_channels
+    return int(with_weights(products, weights, target) if steps > y.kernel * x.kernel * schedule.chunk else products)
+
+
+def with_weights(cycles: float, size: int, target: Target) -> float:
+    """Products whose weights, of `size` bytes, are read once. Those that L2 does not keep mostly arrive meanwhile."""
+    waiting = size / STREAM_BYTES if size > target.l2 * 3 // 4 else 0
+    return max(cycles, waiting) + min(cycles, waiting) / 8

@@ -1,24 +1,25 @@
-"""Schedules for Winograd convolution."""
+"""Schedules for Winograd convolution, ranked by a model of registers, caches and wasted tiles."""
 
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.conv_direct import ceil_div, evenly
+from kernelgen.schedules.conv_direct import TILE_CYCLES, ceil_div, evenly, with_weights
 from kernelgen.targets import Target
 
 OUTPUTS = {"winograd_2x3": 2, "winograd_4x3": 4}  # along each side of a tile
+BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles
+TRANSFORM_CYCLES = 3  # for each vector that a transform writes or reads in scratch; twice that beyond L2
+THREADS = (1, 2, 4, 8)  # a schedule is ranked by the sum of its times on these
 
 
 @dataclass(frozen=True)
 class WinogradSchedule:
     algorithm: str
-    split: str  # "bands" or "stages"
     rows: int  # of the register tile
     vectors: int
-    band: int  # tiles that are multiplied together
-    slab: int  # bands in a stage
+    band: int  # tiles of the image that are multiplied together
     unroll: int
     prefetch: bool
     reason: str = ""
@@ -27,22 +28,77 @@ class WinogradSchedule:
     def outputs(self) -> int:
         return OUTPUTS[self.algorithm]
 
+    @property
+    def positions(self) -> int:
+        return (self.outputs + 2) ** 2
 
-def image_tiles(config: Conv2d, outputs: int) -> int:
+
+def _tiles(config: Conv2d, outputs: int) -> int:
+    """A batch that is left to the call is taken for one image."""
     height, width = config.out_hw
-    return ceil_div(height, outputs) * ceil_div(width, outputs)
+    return (config.shape[0] or 1) * ceil_div(height, outputs) * ceil_div(width, outputs)
 
 
-def tile_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> int:
-    positions = (schedule.outputs + 2) ** 2
-    vectors = ceil_div(config.out_channels, target.lanes)
-    step = max(0.55, 8 / schedule.band)
-    return int(positions * (config.shape[1] * vectors * step + 4 * (vectors + ceil_div(config.shape[1], target.lanes))))
+def _weights_bytes(config: Conv2d, outputs: int) -> int:
+    return 4 * (outputs + 2) ** 2 * config.shape[1] * config.out_channels
+
+
+def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> tuple[float, float]:
+    """For a band of `count` tiles: the input transform, and all the rest."""
+    channels, parts = config.shape[1], ceil_div(count, schedule.rows)
+    inputs, columns = ceil_div(channels, target.lanes), ceil_div(config.out_channels, target.lanes)
+    panels = {schedule.vectors: columns // schedule.vectors, columns % schedule.vectors: 1}
+    heights = {count // parts: parts - count % parts, count // parts + 1: count % parts}
+    products = sum(
+        down * across * (channels * tile.step_cycles(rows, vectors) + TILE_CYCLES)
+        for rows, down in heights.items()
+        for vectors, across in panels.items()
+        if vectors
+    )
+    products = with_weights(schedule.positions * products, _weights_bytes(config, schedule.outputs), target)
+    scratch = 4 * schedule.positions * count * (inputs + schedule.vectors) * target.lanes
+    transform = schedule.positions * count * TRANSFORM_CYCLES * min(max(scratch / (target.l2 / 2), 1), 2)
+    return transform * inputs, products + transform * columns
+
+
+def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads: int = 1) -> float:
+    tiles = _tiles(config, schedule.outputs)
+    band = min(schedule.band, tiles)
+    (whole, rest), (transform, others) = divmod(tiles, band), _band_cycles(config, target, schedule, band)
+    if threads == 1:
+        return whole * (transform + others) + (sum(_band_cycles(config, target, schedule, rest)) if rest else 0)
+    panels = max(ceil_div(config.out_channels, schedule.vectors * target.lanes), 1)
+    tasks = ceil_div((whole + bool(rest)) * panels, threads)
+    return tasks * others / panels + ceil_div(tasks, panels) * transform
+
+
+def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> int:
+    return int(_cycles(config, target, schedule)) // (config.shape[0] or 1)
 
 
 def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradSchedule]:
-    tiles = (config.shape[0] or 1) * image_tiles(config, OUTPUTS[algorithm])
-    band = evenly(tiles, 24)
-    rows, vectors = tile.shapes(Arithmetic.floats(target), target, band, config.out_channels, 8)[0]
-    first = WinogradSchedule(algorithm, "stages" if tiles < 64 else "bands", rows, vectors, band, 2, 1, True)
-    return [first, replace(first, split="bands" if tiles < 64 else "stages")]
+    arithmetic, outputs = Arithmetic.floats(target), OUTPUTS[algorithm]
+    tiles, any_batch = _tiles(config, outputs), config.shape[0] is None
+    unroll, prefetch = 2 if target.registers == 16 else 1, _weights_bytes(config, outputs) > target.l2 // 2
+
+    def cost(schedule: WinogradSchedule) -> float:
+        """A narrower last panel needs code of its own, which must earn its place."""
+        uneven = ceil_div(config.out_channels, target.lanes) % schedule.vectors != 0
+        return sum(_cycles(config, target, schedule, threads) for threads in THREADS) * (1.02 if uneven else 1)
+
+    by_shape = []
+    for rows, vectors in tile.shapes(arithmetic, target, None, config.out_channels):
+        bands = {evenly(tiles, rows * parts, unit) for parts in BANDS for unit in (1, rows)}
+        if any_batch and tiles <= rows * BANDS[-1] // 2:  # a band that holds several images costs a single one nothing
+            bands = {rows * BANDS[-1] // 2 // tiles * tiles}
+        bands = bands if any_batch else {min(band, tiles) for band in bands}
+        schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, unroll, prefetch) for b in sorted(bands)]
+        by_shape.append(sorted(schedules, key=cost))
+    (first, *other_bands), *other_shapes = sorted(by_shape, key=lambda schedules: cost(schedules[0]))
+    return [
+        first,
+        *(schedules[0] for schedules in other_shapes[:2]),
+        *other_bands[:2],
+        replace(first, unroll=3 - unroll),
+        replace(first, prefetch=not prefetch),
+    ]

@@ -1,8 +1,8 @@
 """Winograd convolution: transform tiles of the input, multiply at each position of a tile, and transform back.
 
-Tiles are numbered through the whole batch, and go through these steps a *band* at a time. Split by "bands", a task does
-all of it for one band in its own scratch. Split by "stages", one phase transforms a *slab* of bands into shared
-scratch, and a task of the next takes one band through one panel, so threads read different weights.
+Tiles are numbered through the whole batch, and go through these steps a *band* at a time, in the thread's own scratch.
+A task takes one band through one panel of weights, and consecutive tasks share the band's input transform. Threads that
+divide a band each transform it: that is quicker than reading the result, which is larger, from another core.
 """
 
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class Strip:
 
 
 def _odd_lines(elements: int) -> int:
-    """A stride at which the positions of a tile fall into different sets of a cache."""
+    """A stride at which neighbours fall into different sets of a cache."""
     line = CACHE_LINE // 4
     return (ceil_div(elements, line) | 1) * line
 
@@ -53,7 +53,7 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
         self.output = Output(config, self.lanes, config.out_channels)
 
         # A band's transformed inputs and its products with one panel, both by position, tile and channel.
-        depth = round_up(self.channels, self.lanes)
+        depth = _odd_lines(self.channels)
         self.input_strides = _odd_lines(schedule.band * depth), depth, 1
         self.product_strides = _odd_lines(schedule.band * self.panel_width), self.panel_width, 1
         self.input_bytes = 4 * self.positions * self.input_strides[0]
@@ -90,55 +90,26 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
     def _tiles(self, args: Arguments) -> Int:
         return args.size("n", self.config.shape[0]) * (self.down * self.across)
 
-    def _slab(self, args: Arguments, phase: Value) -> tuple[Int, Int]:
-        """Its first tile, and how many it has."""
-        most = self.schedule.slab * self.schedule.band
-        first = phase // 2 * most
-        return first, minimum(self._tiles(args) - first, most)
-
     def plan(self, args: Arguments) -> Plan:
-        schedule, own = self.schedule, self.product_bytes + self.strip_bytes
-        work = self._tiles(args) * conv_winograd.tile_cycles(self.config, self.target, schedule)
-        if schedule.split == "bands":
-            return Plan(work, thread_bytes=own + self.input_bytes)
-        slabs = ceil_div(self._tiles(args), schedule.slab * schedule.band)
-        return Plan(work, 2 * slabs, schedule.slab * self.input_bytes, own)
+        work = args.size("n", self.config.shape[0]) * conv_winograd.image_cycles(
+            self.config, self.target, self.schedule
+        )
+        return Plan(work, thread_bytes=self.input_bytes + self.product_bytes + self.strip_bytes)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        if self.schedule.split == "bands":
-            return ceil_div(self._tiles(args), self.schedule.band)
-        tasks = args.f.var(self._slab(args, phase)[1])
-        for _ in args.f.when(equal(phase % 2, 1)):
-            columns = ceil_div(self.config.out_channels, self.panel_width)
-            tasks.value = ceil_div(tasks.value, self.schedule.band) * columns
-        return tasks.value
+        return ceil_div(self._tiles(args), self.schedule.band) * ceil_div(self.config.out_channels, self.panel_width)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, band, total = args.f, self.schedule.band, self.config.out_channels
-        products, strip = local, local + self.product_bytes
-        if self.schedule.split == "bands":
-            inputs = strip + self.strip_bytes
-            for first in f.loop(begin * band, end * band, band):
-                count = minimum(self._tiles(args) - first, band)
-                args.call("transform", self._transform, first, count, inputs, strip)
-                for column in f.loop(0, total, self.panel_width):
-                    self._through_panel(args, first, count, column, inputs, products, strip)
-            return
-        start, tiles = self._slab(args, phase)
-        for transforms in f.branch(equal(phase % 2, 0)):
-            if transforms:
-                for index in f.loop(begin // band, ceil_div(end, band)):
-                    first, last = maximum(begin, index * band), minimum(end, (index + 1) * band)
-                    inputs = (
-                        View(shared + index * self.input_bytes, F32, self.input_strides).at(0, first % band).pointer
-                    )
-                    args.call("transform", self._transform, start + first, last - first, inputs, strip)
-                continue
-            bands = ceil_div(tiles, band)
-            for task in f.loop(begin, end):
-                column, index = task // bands * self.panel_width, task % bands
-                count, inputs = minimum(tiles - index * band, band), shared + index * self.input_bytes
-                self._through_panel(args, start + index * band, count, column, inputs, products, strip)
+        f, band, each = args.f, self.schedule.band, max(ceil_div(self.config.out_channels, self.panel_width), 1)
+        inputs, products = local, local + self.input_bytes
+        buffer = products + self.product_bytes
+        for task in f.loop(begin, end):
+            first, column = task // each * band, task % each * self.panel_width
+            count = minimum(self._tiles(args) - first, band)
+            for _ in f.when(begin.eq(task) | equal(column, 0)):
+                args.call("transform", self._transform, first, count, inputs, buffer)
+            args.call("multiply", self._multiply, count, column, inputs, products)
+            args.call("transform_back", self._transform_back, first, count, column, products, buffer)
 
     def _strips(self, f: Function, first: Int, count: Int) -> Iterator[Strip]:
         done, size = f.var(0), self.schedule.outputs
@@ -190,12 +161,6 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
                 to.at(i * size + j).store(value)
 
     # The products
-
-    def _through_panel(
-        self, args: Arguments, first: Int, count: Int, column: Int, inputs: Value, products: Value, buffer: Value
-    ) -> None:
-        args.call("multiply", self._multiply, count, column, inputs, products)
-        args.call("transform_back", self._transform_back, first, count, column, products, buffer)
 
     def _heights(self) -> list[int]:
         """The rows that a register tile can have, when each band is cut into nearly equal ones."""
