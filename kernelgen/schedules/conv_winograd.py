@@ -11,6 +11,7 @@ from kernelgen.targets import Target
 OUTPUTS = {"winograd_2x3": 2, "winograd_4x3": 4}  # along each side of a tile
 BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles
 TRANSFORM_CYCLES = 3  # for each vector that a transform writes or reads in scratch; twice that beyond L2
+CROWDED_CYCLES = 1 / 32  # more for each weight that a tile reads from L2 while others stream into it
 THREADS = (1, 2, 4, 8)  # a schedule is ranked by the sum of its times on these
 
 
@@ -49,13 +50,15 @@ def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, cou
     inputs, columns = ceil_div(channels, target.lanes), ceil_div(config.out_channels, target.lanes)
     panels = {schedule.vectors: columns // schedule.vectors, columns % schedule.vectors: 1}
     heights = {count // parts: parts - count % parts, count // parts + 1: count % parts}
+    weights = _weights_bytes(config, schedule.outputs)
+    crowding = CROWDED_CYCLES * target.lanes if weights > target.l2 else 0
     products = sum(
-        down * across * (channels * tile.step_cycles(rows, vectors) + TILE_CYCLES)
+        down * across * (channels * (tile.step_cycles(rows, vectors) + crowding * vectors) + TILE_CYCLES)
         for rows, down in heights.items()
         for vectors, across in panels.items()
         if vectors
     )
-    products = with_weights(schedule.positions * products, _weights_bytes(config, schedule.outputs), target)
+    products = with_weights(schedule.positions * products, weights, target)
     scratch = 4 * schedule.positions * count * (inputs + schedule.vectors) * target.lanes
     transform = schedule.positions * count * TRANSFORM_CYCLES * min(max(scratch / (target.l2 / 2), 1), 2)
     return transform * inputs, products + transform * columns

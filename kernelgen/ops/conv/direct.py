@@ -9,6 +9,7 @@ tasks share their weights. Where those outgrow L2, the input channels come in *c
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from kernelgen.config import Conv2d
@@ -43,6 +44,22 @@ def taps_inside(axis: Axis, index: Int) -> tuple[Int, Int]:
     return minimum(ceil_div(before, axis.dilation), axis.kernel), minimum(ceil_div(reach, axis.dilation), axis.kernel)
 
 
+def _crossing(axis: Axis, tap: Int, edge: int) -> Int:
+    """The first output for which a tap is at or beyond that place in the image."""
+    return ceil_div(edge + axis.padding - tap * axis.dilation, axis.stride)
+
+
+def _span_lengths(axis: Axis, patch: int) -> set[int]:
+    """Every length that `_spans` gives, within patches of this size."""
+    crossings = {_crossing(axis, tap, edge) for tap in range(axis.kernel) for edge in (0, axis.size)}
+    cuts = sorted({0, axis.outputs, *(cut for cut in crossings if isinstance(cut, int) and 0 < cut < axis.outputs)})
+    lengths = set()
+    for start, stop in pairwise(cuts):
+        head = min(-start % patch, stop - start)
+        lengths |= {head, min(stop - start - head, patch), (stop - start - head) % patch}
+    return lengths
+
+
 def _spans(f: Function, axis: Axis, begin: Int, end: Int) -> Iterator[Span]:
     if not axis.padded:
         yield Span(begin, end - begin, 0, axis.kernel)
@@ -52,8 +69,7 @@ def _spans(f: Function, axis: Axis, begin: Int, end: Int) -> Iterator[Span]:
         start, stop = index.value, end
         taps = taps_inside(axis, start)
         for tap, edge in zip(taps, (0, axis.size), strict=True):  # the span ends when the tap before crosses the edge
-            crossing = ceil_div(edge + axis.padding - (tap - 1) * axis.dilation, axis.stride)
-            stop = select(tap > 0, minimum(stop, crossing), stop)
+            stop = select(tap > 0, minimum(stop, _crossing(axis, tap - 1, edge)), stop)
         index.value = stop
         yield Span(start, stop - start, *taps)
 
@@ -87,8 +103,10 @@ class Direct(Program[Conv2d, DirectSchedule]):
         return 4 * self.config.groups * round_up(self.columns, self.lanes) * self.taps * self.depth
 
     def _chunk_depth(self, chunk: Int) -> Int:
-        whole = self.depth > 0 and self.depth % self.schedule.chunk == 0
-        return self.schedule.chunk if whole else minimum(self.depth - chunk, self.schedule.chunk)
+        if not self.chunked:
+            return self.depth
+        most = self.schedule.chunk
+        return most if self.depth % most == 0 else minimum(self.depth - chunk, most)
 
     def _panel(self, packed: Value, group: Int, column: Int, chunk: Int, vectors: int) -> View:
         """By tap, input channel and output channel. The chunks of a panel follow one another."""
@@ -148,14 +166,8 @@ class Direct(Program[Conv2d, DirectSchedule]):
 
     def _heights(self) -> list[int]:
         """The rows that the last tile of a rectangle can have."""
-        schedule = self.schedule
-        if self.y.padded or self.x.padded:
-            return list(range(schedule.rows))
-        heights, widths = (
-            (schedule.height, self.y.outputs % schedule.height),
-            (schedule.width, self.x.outputs % schedule.width),
-        )
-        return sorted({height * width % schedule.rows for height in heights for width in widths})
+        heights, widths = _span_lengths(self.y, self.schedule.height), _span_lengths(self.x, self.schedule.width)
+        return sorted({height * width % self.schedule.rows for height in heights for width in widths})
 
     def _rectangle(self, args: Arguments, block: Block, rows: Span, columns: Span, done: Int, local: Value) -> None:
         """`done` counts the pixels that have met these weights before."""
