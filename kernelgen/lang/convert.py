@@ -7,7 +7,7 @@ relies on subnormal f32 values, so results do not change when the caller flushes
 from llvmlite import ir
 
 from kernelgen.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, S8, S16, S32, U8, U16, U32, DType, unsigned
-from kernelgen.lang.value import Value, clamp, llvm_type, minimum, select
+from kernelgen.lang.value import Value, clamp, llvm_type, maximum, minimum, select
 
 FORMATS = {F16: (10, 15), F8_E4M3: (3, 7), F8_E5M2: (2, 15)}  # bits of the fraction, and the exponent's bias
 LARGEST = {F8_E4M3: 448.0, F8_E5M2: 57344.0}
@@ -75,8 +75,8 @@ def narrow(x: Value, dtype: DType) -> Value:
         inside = rint(clamp(select(x.is_nan(), 0, x), -(2.0**31), 2.0**31 - 128)).to(S32)
         return select(x >= 2.0**31, S32.high, inside)
     if dtype.is_integer:  # adding 1.5 × 2**23 rounds, and leaves the integer in the low bits
-        inside = clamp(select(x.is_nan(), 0, x), dtype.low, dtype.high)
-        return (inside + 1.5 * 2**23).bitcast(S32).to(dtype)
+        above = maximum(select(x.is_nan(), 0, x), dtype.low) if dtype.low else select(x > 0, x, 0)
+        return (minimum(above, dtype.high) + 1.5 * 2**23).bitcast(S32).to(dtype)
     target = x.f.target
     native = {F16: _converts_f16(x), BF16: "avx512bf16" in target.instructions or "bf16" in target.instructions}
     if native.get(dtype):

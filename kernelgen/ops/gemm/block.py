@@ -15,6 +15,7 @@ from kernelgen.ops.program import Arguments
 from kernelgen.ops.tile import Accumulator, Tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.gemm import GemmSchedule, Problem
+from kernelgen.schedules.tile import LATENCY, PER_CYCLE
 from kernelgen.targets import Target
 
 EXPAND_FROM_TILES = 3  # with so many tiles of rows, weights are decoded once into scratch and not by each tile
@@ -164,10 +165,26 @@ class Block:
             for _ in now.args.f.when(expand):
                 product.expand(panel, now.length)
 
+    def _panels_for(self, now: _Pass, rows: Int, expanded: bool) -> Iterator[tuple[Int, Int, Panel]]:
+        """Each tile's first column, columns and weights. One of few rows is widened, or its sums would stall it."""
+        f, form, left, right = now.args.f, self.form, now.region.left, now.region.right
+        widens = self.problem.weights.const and not (expanded or form.scales or form.centres)
+        if widens and isinstance(rows, int):
+            panels = min(LATENCY * PER_CYCLE // (rows * form.vectors), self.schedule.block_n // form.width)
+            if panels > 1:
+                width = panels * form.width
+                left = right - (right - left) % width
+                for column in f.loop(now.region.left, left, width):
+                    yield column, width, replace(self._panel(now, column, width, form.vectors, False), panels=panels)
+                if self.schedule.block_n % width == 0 and (self.problem.n or 0) % width == 0:
+                    return
+        for column, count, vectors in form.panels(f, left, right):
+            yield column, count, self._panel(now, column, count, vectors, expanded)
+
     def _row_of_tiles(self, now: _Pass, product: Product, src: View, row: Int, rows: Int, expanded: bool) -> None:
         args, region = now.args, now.region
-        for column, count, vectors in self.form.panels(args.f, region.left, region.right):
-            panel = self._prefetching(now, self._panel(now, column, count, vectors, expanded), row, rows)
+        for column, count, panel in self._panels_for(now, rows, expanded):
+            panel = self._prefetching(now, panel, row, rows)
             sums = self.sums(now.local, region, row, column)
             tile = self._tile(now, product, src.at(row), rows, panel, sums)
             if tile and not self.keeps_sums:
@@ -201,9 +218,9 @@ class Block:
         if self.form.folds:
             product.fold([src[i] for i in range(rows)], panel, now.first, now.length, sums, now.resumes)
             return []
-        acc = Accumulator(f, self.arithmetic, rows, panel.vectors)
+        acc = Accumulator(f, self.arithmetic, rows, panel.all_vectors)
         for _ in f.when(now.resumes):
-            acc.write([[sums.at(i, v * lanes).load(lanes) for v in range(panel.vectors)] for i in range(rows)])
+            acc.write([[sums.at(i, v * lanes).load(lanes) for v in range(panel.all_vectors)] for i in range(rows)])
         product.accumulate(acc, [src[i] for i in range(rows)], panel, now.first, now.length)
         return acc.read()
 

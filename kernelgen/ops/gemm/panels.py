@@ -7,7 +7,7 @@ registers; a byte of 4-bit weights holds an element of two consecutive rows.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelgen.dtypes import BF16, CODE_VALUES, DTYPES, F32, S4, S8, S32, U4, U8, U16, U32, DType
 from kernelgen.lang import Function, Int, Value, View, ceil_div, fma, load, look_up, minimum, round_up, select, widen
@@ -111,6 +111,13 @@ class Section:
     pointer: Value
     vectors: int
     common_zero_point: Value | None = None  # the tensor's, if the weights have that kind
+    panels: int = 1  # vectors past this panel's are those of the same section in the next panels
+
+    def _locate(self, vector: Int) -> tuple["Section", Int]:
+        if self.panels == 1:
+            return self, vector
+        pitch = self.format.bytes(self.format.problem.k or 0)
+        return replace(self, pointer=self.pointer + vector // self.vectors * pitch, panels=1), vector % self.vectors
 
     def field(self, name: str) -> View:
         offset = 0
@@ -121,7 +128,8 @@ class Section:
         raise KeyError(name)
 
     def get(self, name: str, vector: Int) -> Value:
-        return self.field(name).at(vector * self.format.lanes).load(self.format.lanes)
+        section, vector = self._locate(vector)
+        return section.field(name).at(vector * self.format.lanes).load(self.format.lanes)
 
     def zero_point(self, vector: Int) -> Value:
         """Of the elements as they are stored."""
@@ -131,9 +139,9 @@ class Section:
         return (common + self.format.offset).splat(self.format.lanes)
 
     def address(self, k: Int, vector: Int = 0) -> Value:
-        form = self.format
+        form, (section, vector) = self.format, self._locate(vector)
         within = vector * (form.lanes * form.arithmetic.depth * form.stored.bytes)
-        return self.pointer + (form.row_bytes(k, self.vectors) + within + form.header_bytes(self.vectors))
+        return section.pointer + (form.row_bytes(k, self.vectors) + within + form.header_bytes(self.vectors))
 
     def elements(self, k: Int, word: int, vector: Int) -> Value:
         """In the instruction's type, before any zero point or scale."""
@@ -156,7 +164,7 @@ class Section:
     def reader(self) -> Reader:
         """Loads the header, and gives the weights as the tile multiplies them."""
         form, arithmetic = self.format, self.format.arithmetic
-        vectors = range(self.vectors)
+        vectors = range(self.vectors * self.panels)
         scales = [widen(self.get("scale", v)) for v in vectors] if form.scales else []
         shifts = [-self.zero_point(v) for v in vectors] if form.centres else []
         if arithmetic.b == F32:

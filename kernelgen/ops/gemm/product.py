@@ -34,6 +34,11 @@ class Panel:
     count: Int = 0  # the columns that exist in place
     ahead: tuple[Value, Int] | None = None  # memory to prefetch meanwhile: its address, and the bytes for each step
     stream: int = 0  # or else how many bytes ahead of the weights to prefetch
+    panels: int = 1  # a tile of few rows takes several panels of const weights at once
+
+    @property
+    def all_vectors(self) -> int:
+        return self.vectors * self.panels
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Product:
     def section(self, panel: Panel, start: Int) -> Section:
         assert panel.packed is not None
         pointer = panel.packed + self.form.bytes(start, panel.vectors)
-        return Section(self.form, pointer, panel.vectors, self.weights_zero_point)
+        return Section(self.form, pointer, panel.vectors, self.weights_zero_point, panel.panels)
 
     def expanded_row(self, panel: Panel, k: Int) -> View:
         assert panel.expanded is not None
@@ -85,19 +90,21 @@ class Product:
     def fold(self, src: Sequence[View], panel: Panel, first: Int, length: Int, totals: View, resume: Bool) -> None:
         """The same into f32 `totals` in memory, a span at a time."""
         form, f, lanes = self.form, totals.pointer.f, self.form.lanes
-        cells = [[totals.at(i, v * lanes) for v in range(panel.vectors)] for i in range(len(src))]
+        cells = [[totals.at(i, v * lanes) for v in range(panel.all_vectors)] for i in range(len(src))]
         for resumed in f.branch(resume):
             for cell in () if resumed else (cell for row in cells for cell in row):
                 cell.store(f.const(0, F32, lanes))
         for start, rows in form.sections(f, length, form.section):
             section, read = self.section(panel, start), self._reader(panel, start)
             for offset, count in form.sections(f, rows, form.span) if form.span < form.section else [(0, rows)]:
-                acc, k = Accumulator(f, form.arithmetic, len(src), panel.vectors), first + start + offset
+                acc, k = Accumulator(f, form.arithmetic, len(src), panel.all_vectors), first + start + offset
                 if form.row_sums:
                     acc.write(self.corrections(src, section, k))
                 self._multiply(acc, src, panel, read, first + start, start, offset, count)
                 forget_memory(f)
-                scales = [widen(section.get("scale", v)) if "scale" in form.fields else 1 for v in range(panel.vectors)]
+                scales = [
+                    widen(section.get("scale", v)) if "scale" in form.fields else 1 for v in range(panel.all_vectors)
+                ]
                 for row, sums, row_cells in zip(src, acc.read(), cells, strict=True):
                     step = self.staging.scale(row, self.k, k).get() if form.problem.src.quantize else f.value(1.0)
                     for x, scale, cell in zip(sums, scales, row_cells, strict=True):
@@ -105,7 +112,7 @@ class Product:
 
     def corrections(self, src: Sequence[View], section: Section, start: Int) -> Tile:
         """Σ(a − za)(b − zb) less Σab for one span, which is −zb Σa − za Σ(b − zb)."""
-        form, vectors = self.form, range(section.vectors)
+        form, vectors = self.form, range(section.vectors * section.panels)
         columns = [section.pointer.f.const(0, S32, form.lanes) for _ in vectors]
         if self.src_zero_point is not None:
             columns = [section.get("sum", v) * -self.src_zero_point for v in vectors]
@@ -148,6 +155,7 @@ class Product:
                 prefetch(ahead.value, 2)
                 ahead.value += panel.ahead[1]
             elif panel.stream:
-                for line in f.loop(0, form.row_bytes(step, panel.vectors), CACHE_LINE, unroll=8):
-                    prefetch(self.section(panel, start).address(k) + (panel.stream + line))
+                for vector in range(0, panel.all_vectors, panel.vectors):
+                    for line in f.loop(0, form.row_bytes(step, panel.vectors), CACHE_LINE, unroll=8):
+                        prefetch(self.section(panel, start).address(k, vector) + (panel.stream + line))
             acc.add(rows, i, lambda word, vector, k=k: read(k, word, vector), words)  # type: ignore[misc]
