@@ -74,7 +74,7 @@ def _dots(config: Matmul | Brgemm, target: Target) -> Iterator[GemmSchedule]:
         or (config.k is not None and config.k < 2 * target.lanes)
     ):
         return
-    src_along_k = not config.src.transposed or (config.m == 1 and not config.src.strided)
+    src_along_k = not config.src.transposed or (config.m == 1 and not (config.src.strided or config.batch_invariant))
     weights_along_k = config.weights.transposed or (config.n == 1 and not config.weights.strided)
     few_columns = config.n is not None and 0 < config.n <= min(FEW, target.lanes // 2)
     few_rows = config.m is not None and 0 < config.m <= FEW and not config.weights.const
@@ -131,7 +131,7 @@ def _blocked(
     width, elements = vectors * arithmetic.lanes, target.l2 // share // arithmetic.b.bytes
     k, n = 4096 if p.k is None else max(p.k, 1), 4096 if p.n is None else max(p.n, 1)
     # At 64 columns, src arrives from L3 at two bytes a cycle or less.
-    deepest = min(elements // max(64, width), target.l1 // arithmetic.a.bytes // 8)
+    deepest = min(elements // 64, target.l1 // arithmetic.a.bytes // 8)
     in_place = _can_stay(p, arithmetic)
     if in_place and isinstance(config, Matmul) and k * n * 4 > target.l2 // 8:
         in_place = p.m is not None and p.m <= 2 * rows
