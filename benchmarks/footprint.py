@@ -54,6 +54,6 @@ def measure(client: Client) -> Iterator[Row]:
         yield {
             "kernel": case.name,
             "code, kB": sizes.code / 1e3,
-            "scratch a thread, MB": sizes.thread / 1e6,
-            "shared scratch, MB": sizes.shared / 1e6,
+            "scratch a thread, kB": sizes.thread / 1e3,
+            "shared scratch, kB": sizes.shared / 1e3,
         }

@@ -17,6 +17,8 @@ _PEER_TOLERANCE = {"f32": 1e-3, "bf16": 2**-6, "quantized": 2**-4}
 
 
 class Contender(NamedTuple):
+    """`run` may hold bare addresses, so it is valid only while this and its problem live."""
+
     run: Callable[[], object]
     result: Callable[[], Array]  # dst after a run, in the layout that the config gives it
 

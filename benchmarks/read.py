@@ -70,5 +70,5 @@ def fastest(words: Array) -> Callable[[], object]:
     runs = {name: partial(reader.read, words.ctypes.data, words.nbytes) for name, reader in readers().items()}
     if {run() for run in runs.values()} != {words.sum(dtype=np.int32)}:
         raise RuntimeError("a reader's sum is wrong")
-    times = in_turns(runs, rounds=3)
+    times = in_turns(runs, rounds=2)
     return runs[min(times, key=times.__getitem__)]

@@ -138,7 +138,6 @@ class Primitive:
             preferred = Handle(_library.dnnl_primitive_desc_query_md(chosen, _QUERY_ARGUMENT, index))
             self._memories[index] = _Memory.holding(array, self._descriptors.get(index, preferred))
         run = partial(_library.dnnl_primitive_execute, *_execution(chosen, self._memories))
-        run.__dict__["keeps"] = self._memories  # the table holds only their addresses
         return Contender(run, self._result)
 
     def _result(self) -> Array:

@@ -53,10 +53,10 @@ def off_by(error):
     return prepare
 
 
-def test_a_wrong_peer_is_disqualified(client):
+def test_a_wrong_peer_is_disqualified():
     rivals = {"NumPy": peers._load("NumPy").prepare, "close": off_by(1e-5), "far": off_by(0.1), "nan": off_by(np.nan)}
-    runs, wrong = compare.contenders(client, CASE, rivals | {"unable": lambda problem, threads: None})
-    assert (list(runs), wrong) == (["kernelgen", "NumPy", "close"], ["far", "nan"])
+    right, wrong = compare.qualify(Problem(CASE), rivals | {"unable": lambda problem, threads: None})
+    assert (list(right), wrong) == (["NumPy", "close"], ["far", "nan"])
 
 
 def test_a_wrong_kernel_is_not_timed(client):
