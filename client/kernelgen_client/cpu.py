@@ -1,5 +1,6 @@
 """Binding and calling a CPU kernel: the complete path, which converts arguments and explains refusals."""
 
+import copy
 import ctypes
 import mmap
 from collections.abc import Mapping
@@ -23,8 +24,13 @@ class CpuBinding(Binding):
         super().__init__(manifest)
         self.runtime, self._code = runtime, Code(image)
         self._entries = {name: self._code.address + offset for name, offset in manifest["entries"].items()}
-        self.entry_table = np.array(runtime.record("Kernel", self._entries), np.int64)
+        self.entry_table = np.array(runtime.record("Kernel", self._entries | {"team": 0}), np.int64)
         self._packed: Array | None = None
+
+    def on_openmp(self, library: ctypes.CDLL) -> Self:
+        shared, team = copy.copy(self), self.runtime.team(library)
+        shared.entry_table = np.array(self.runtime.record("Kernel", self._entries | {"team": team}), np.int64)
+        return shared
 
     def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> Operand:
         return check(parameter, value, sizes, no_copy=BOUND_IN_PLACE if lasting and parameter.role != "const" else "")

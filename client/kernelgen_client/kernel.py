@@ -1,5 +1,6 @@
 """The object that users call."""
 
+import ctypes
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,12 @@ class Kernel:
     def bind(self, /, **arguments: Any) -> "Kernel":
         """A kernel with these arguments filled in. Const ones are repacked now; the others are read at every call."""
         return Kernel(self._binding.bind(arguments))
+
+    def on_openmp(self, library: ctypes.CDLL) -> "Kernel":
+        """This kernel on the threads of the OpenMP runtime that `library` uses, in place of kernelgen's own."""
+        if not isinstance(self._binding, CpuBinding):
+            raise LoadError(f"a kernel for {self.target} does not run on the CPU's threads")
+        return Kernel(self._binding.on_openmp(library))
 
     @property
     def manifest(self) -> Mapping[str, Any]:

@@ -40,6 +40,7 @@ class Runtime:
         self.state = memory.allocate(8 * len(words))
         self._words = (ctypes.c_int64 * len(words)).from_address(self.state)
         self._words[:] = [*words]
+        self._teams: dict[tuple[int, ...], ctypes.Array[ctypes.c_int64]] = {}
 
     def record(self, kind: str, values: Mapping[str, int]) -> list[int]:
         """The words of one of the runtime's records, whose fields its manifest lists."""
@@ -52,8 +53,20 @@ class Runtime:
     def set_threads(self, count: int) -> None:
         self._words[self.layout["records"]["State"].index("threads")] = min(count, self.layout["max_threads"])
 
+    def team(self, library: ctypes.CDLL) -> int:
+        """The address of a record of the OpenMP functions that this library has, or links to."""
+        if "Team" not in self.layout["records"]:
+            raise LoadError("this runtime cannot use OpenMP's threads; upgrade the service")
+        try:
+            words = tuple(function_address(library, name) for name in self.layout["records"]["Team"])
+        except AttributeError as error:
+            raise LoadError(f"the library has no OpenMP runtime: {error}") from None
+        return ctypes.addressof(self._teams.setdefault(words, (ctypes.c_int64 * len(words))(*words)))
+
     def forget_threads(self) -> None:
         ctypes.memset(self._pool, 0, self.layout["pool_bytes"])
+        for team in self._teams.values():  # libgomp would wait for the parent's threads
+            ctypes.memset(team, 0, ctypes.sizeof(team))
 
 
 def function_address(library: ctypes.CDLL, name: str) -> int:

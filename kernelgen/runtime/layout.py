@@ -62,9 +62,15 @@ class State(Record):
 
 
 class Kernel(Record):
-    """A kernel's entries."""
+    """A kernel's entries, and null or the `Team` that runs it in place of the pool."""
 
-    fields = ("plan", "tasks", "run", "call")
+    fields = ("plan", "tasks", "run", "call", "team")
+
+
+class Team(Record):
+    """An OpenMP runtime's functions, under GNU's names, which LLVM's and Intel's export too. Zeroed after a fork."""
+
+    fields = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 
 class Plan(Record):
@@ -148,7 +154,7 @@ POOL_BYTES = APART * (len(Pool.fields) + MAX_THREADS)
 def describe() -> dict[str, Any]:
     """The `layout` in the runtime's manifest."""
     return {
-        "records": {record.__name__: list(record.fields) for record in (State, Kernel, Call, Parameter, Pair)},
+        "records": {record.__name__: list(record.fields) for record in (State, Kernel, Team, Call, Parameter, Pair)},
         "libc": list(LIBC),
         "python": list(PYTHON),
         "pool_bytes": POOL_BYTES,

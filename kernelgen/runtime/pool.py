@@ -13,9 +13,10 @@ from kernelgen.lang import (
     load,
     maximum,
     minimum,
+    select,
 )
-from kernelgen.runtime import system, workers
-from kernelgen.runtime.layout import WORD, Kernel, Plan, Pool, State, is_null
+from kernelgen.runtime import openmp, system, workers
+from kernelgen.runtime.layout import WORD, Kernel, Plan, Pool, State, Team, is_null
 
 # The least work, in cycles, that each phase must have for a thread: about twice the cost of a fork and join.
 WORK_A_THREAD = 4000
@@ -40,28 +41,22 @@ def make_plan(kernel: Kernel, block: Value, plan: Plan) -> Value:
 
 
 def _define_perform(module: Module) -> Function:
-    together = _define_together(module)
+    together, on_team = _define_together(module), openmp.define_on_team(module)
     f = module.function("perform", [POINTER] * 4, S32)
     state, kernel, block, plan = State(f.args[0]), Kernel(f.args[1]), f.args[2], Plan(f.args[3])
-    key, needed = state["scratch_key"], plan["shared_bytes"] + plan["thread_bytes"]
-    scratch = f.var(system.null(f))
-    for _ in f.when(needed > 0):
-        scratch.value = state.call("pthread_getspecific", key)
-        for _ in f.when(system.capacity(scratch.value) < needed):
-            fresh = system.allocate(state, needed)
-            for _ in f.when(is_null(fresh)):
-                f.ret(NO_MEMORY)
-            for _ in f.when(state.call("pthread_setspecific", key, fresh).ne(0)):
-                state.call("free", fresh)
-                f.ret(NO_MEMORY)
-            state.call("free", scratch.value)
-            scratch.value = fresh
-    memory, alone = system.contents(scratch.value), f.var(True)
+    needed = plan["shared_bytes"] + plan["thread_bytes"]
+    scratch = system.thread_scratch(state, needed)
+    for _ in f.when((needed > 0) & is_null(scratch)):
+        f.ret(NO_MEMORY)
+    memory, alone, failed = system.contents(scratch), f.var(True), f.var(False)
     limit = atomic_load(state.address("threads"), S64, "monotonic")
     for _ in f.when((limit > 1) & (plan["work"] >= 2 * WORK_A_THREAD)):
         threads = minimum(plan["work"] // (maximum(plan["phases"], 1) * WORK_A_THREAD), limit)
         lock = Pool(state.pointer("pool")).address("lock")
-        for _ in f.when(threads > 1):
+        for _ in f.when((threads > 1) & kernel.flag("team")):
+            for _ in f.when(Team(kernel.pointer("team")).flag("GOMP_parallel")):
+                failed.value, alone.value = f.call(on_team, *f.args, memory, threads).ne(0), False
+        for _ in f.when((threads > 1) & alone.value):
             # If another caller has the pool, its threads are busy anyway.
             for _ in f.when(compare_exchange(lock, f.const(0), 1).eq(0)):
                 f.call(together, *f.args, memory, threads)
@@ -69,10 +64,8 @@ def _define_perform(module: Module) -> Function:
                 alone.value = False
     for _ in f.when(alone.value):
         f.call_pointer(kernel.pointer("call"), None, block, memory)
-    for _ in f.when(needed > system.KEPT_SCRATCH):
-        state.call("pthread_setspecific", key, system.null(f))
-        state.call("free", scratch.value)
-    f.ret(0)
+    system.release_scratch(state, scratch, needed)
+    f.ret(select(failed.value, f.const(NO_MEMORY, S32), 0))
     return f
 
 

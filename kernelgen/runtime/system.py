@@ -100,5 +100,27 @@ def allocate(state: State, size: Value) -> Value:
     return buffer
 
 
+def thread_scratch(state: State, size: Value) -> Value:
+    """The calling thread's own buffer, grown to that size. Null for no bytes, and for want of memory."""
+    f, key = state.f, state["scratch_key"]
+    buffer = f.var(null(f))
+    for _ in f.when(size > 0):
+        kept = buffer.value = state.call("pthread_getspecific", key)
+        for _ in f.when(capacity(kept) < size):
+            fresh = buffer.value = allocate(state, size)
+            for _ in f.when(~is_null(fresh)):
+                refused = state.call("pthread_setspecific", key, fresh).ne(0)
+                state.call("free", select(refused, fresh, kept))
+                buffer.value = select(refused, null(f), fresh)
+    return buffer.value
+
+
+def release_scratch(state: State, buffer: Value, size: Value) -> None:
+    """After a call. A thread keeps its buffer unless that is very large."""
+    for _ in state.f.when((size > KEPT_SCRATCH) & ~is_null(buffer)):
+        state.call("pthread_setspecific", state["scratch_key"], null(state.f))
+        state.call("free", buffer)
+
+
 def null(f: Function) -> Value:
     return f.const(0, POINTER)
