@@ -39,4 +39,5 @@ int main(void) {
         shared_calls += helped;
     }
     puts("ok");
+    exit(0); /* not by returning: spinning workers still read `state` from this frame */
 }
