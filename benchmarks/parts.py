@@ -22,6 +22,7 @@ PARTS = {
     "floats": Part("floats"),
     "bandwidth": Part("bandwidth"),
     "copy": Part("shuffle"),
+    **{f"models-{threads}": Part("models", threads=threads, packages=("torch", "onnxruntime")) for threads in (1, 2)},
     "footprint": Part("footprint"),
     "gpu": Part("gpu", threads=None, packages=("torch",)),
     "tuning": Part("tuning"),
