@@ -113,7 +113,7 @@ class Pool:
         except TimeoutError:
             await worker.stop()
             raise Refusal.of(503, "build_timeout", f"the build took over {self._settings.build_seconds:g} s") from None
-        except (asyncio.IncompleteReadError, OSError, RuntimeError):  # uvloop's word for a closed pipe is RuntimeError
+        except (asyncio.IncompleteReadError, OSError):
             await worker.stop()
             if again:  # it may have died of something else than this job
                 return await self._attempt(job, again=False)

@@ -21,6 +21,7 @@ def uvicorn_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
         access_log=False,
         server_header=False,
         http="h11",  # httptools is faster, but puts no limit on a request's headers
+        loop="asyncio",  # under load, uvloop leaves new connections waiting for seconds
         ws="none",
         lifespan="on",
         timeout_graceful_shutdown=GRACE_SECONDS,

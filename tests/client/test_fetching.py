@@ -12,6 +12,7 @@ import pytest
 from kernelgen_client import Client, ConfigError, LoadError, ServiceError, TrustError, host, host_targets, transport
 from kernelgen_client.cache import Cache
 from kernelgen_client.protocol import Answer, Request
+from support import needs
 from support.services import Proxy, assert_multiplies, isolated, matmul, python, shared, unprivileged  # noqa: F401
 
 CONFIG = matmul(3)
@@ -187,3 +188,20 @@ def test_one_client_in_many_threads():
         for config, kernel in zip(configs, pool.map(client.kernel, configs), strict=True):
             assert kernel.manifest["config"]["k"] == config["k"]
             assert_multiplies(kernel)
+
+
+def test_a_host_that_forbids_making_writable_pages_executable(tmp_path):
+    code = f"""if True:
+        import ctypes, sys
+        set_mdwe, refuse_exec_gain = 65, 1  # what systemd's MemoryDenyWriteExecute sets
+        if ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (set_mdwe, refuse_exec_gain, 0, 0, 0))):
+            sys.exit(print("unknown to this kernel"))
+        import numpy as np
+        from kernelgen_client import Client
+        print(Client().kernel({CONFIG})(np.ones((2, 3), "f4"), np.ones((3, 4), "f4")).sum())
+        print("/memfd:kernelgen" in open("/proc/self/maps").read())
+    """
+    result = python(code, KERNELGEN_CACHE_DIR=tmp_path)
+    if "unknown" in result:
+        needs.missing("PR_SET_MDWE needs Linux 6.3")
+    assert result.split() == ["24.0", "True"]
