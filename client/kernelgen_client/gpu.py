@@ -104,7 +104,7 @@ class GpuBinding(Binding):
                 (view,), is_read = operand.views, operand.parameter.role != "output"
                 # Page-locked memory would be read only when the stream gets there; a copy of ours is read at once.
                 dense = view.copy(order="C") if is_read else np.empty(view.shape, view.dtype)
-                address = driver.get(c_uint64, "cuMemAllocAsync", max(dense.nbytes, 1), stream)
+                address = driver.get(c_uint64, "cuMemAllocAsync", max(dense.nbytes, dense.itemsize), stream)
                 cleanup.callback(driver.call, "cuMemFreeAsync", address, stream)
                 if is_read:
                     driver.call("cuMemcpyHtoDAsync_v2", address, address_of(dense), dense.nbytes, stream)
@@ -150,7 +150,7 @@ def _snapshot(operand: Operand, device: cuda.Device) -> Operand:
     (low, high), (start, *strides) = extent_of(array), slots_of(operand.parameter, array)
     own = _OnDevice(device.ordinal, None)
     with device.current():
-        address = driver.get(c_uint64, "cuMemAllocAsync", max(high - low, 1), stream)
+        address = driver.get(c_uint64, "cuMemAllocAsync", max(high - low, array.itemsize), stream)
         device.release_with(own, "cuMemFreeAsync", address, LEGACY_STREAM)
         driver.call("cuMemcpyDtoDAsync_v2" if library else "cuMemcpyHtoDAsync_v2", address, low, high - low, stream)
         driver.call("cuStreamSynchronize", stream)  # so that any stream may use it

@@ -50,7 +50,7 @@ static int copy(char *to, const char *from, size_t size, int to_device, int from
 
 int cuInit(unsigned flags) { return mock_init_status; }
 int cuDriverGetVersion(int *version) { return *version = mock_version, 0; }
-int cuGetErrorString(int error, const char **text) { return *text = error == 100 ? "no CUDA-capable device" : "mock", 0; }
+int cuGetErrorString(int error, const char **text) { return *text = error == 100 ? "no CUDA-capable device" : "?", 0; }
 int cuDeviceGetCount(int *count) { return *count = mock_devices, 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(intptr_t *context, int device) { return *context = 0x100000000 + device, 0; }

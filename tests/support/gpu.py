@@ -30,7 +30,7 @@ HOST = TARGETS[BEST]
 def _folder():
     folder = Path(tempfile.mkdtemp(prefix="kernelgen-gpu-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    sources = [HERE / "cuda.c", HERE / "ptx.c", f'-DFOLDER="{folder}"', "-ldl"]
+    sources = [HERE / "cuda.c", HERE / "ptx.c", f'-DFOLDER="{folder}"', "-ldl", "-lm"]
     subprocess.run([needs.program("gcc"), "-O2", "-shared", "-fPIC", *sources, "-o", folder / "libmock.so"], check=True)
     return folder
 

@@ -34,8 +34,8 @@ static void run(const Args *args, int64_t phase, int64_t begin, int64_t end, cha
     }
     for (int64_t task = begin; task < end; task++) {
         Row *row = &args->rows[phase * s->tasks + task];
-        int64_t faults = s->thread_bytes && (uintptr_t)local % 64;
-        if (s->shared_bytes) shared[task % s->shared_bytes] = shared[s->shared_bytes - 1] = 1, faults += (uintptr_t)shared % 64;
+        int64_t faults = (s->thread_bytes && (uintptr_t)local % 64) + (s->shared_bytes && (uintptr_t)shared % 64);
+        if (s->shared_bytes) shared[0] = shared[s->shared_bytes - 1] = 1;
         for (int64_t i = 0; phase && i < tasks_of(args, phase - 1); i++) /* the phase before must be over */
             faults += args->rows[(phase - 1) * s->tasks + i].runs != 1;
         if (s->thread_bytes) local[0] = local[s->thread_bytes - 1] = task;

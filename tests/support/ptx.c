@@ -132,7 +132,8 @@ static void copy_async(const Operand *in, int size) {
     ptx_shared_access(in[0].pointer, size);
     ptx_access(in[1].pointer, size);
     if (!REQUIRE(in[2].word <= (unsigned)size && self->copy_count < MAX_COPIES)) abort();
-    self->copies[self->copy_count++] = (Copy){memset(in[0].pointer, 0xFF, size), in[1].pointer, size, in[2].word, self->groups};
+    memset(in[0].pointer, 0xFF, size);
+    self->copies[self->copy_count++] = (Copy){in[0].pointer, in[1].pointer, size, in[2].word, self->groups};
 }
 
 DEFINE(cp_async_ca_shared_global_4_s) { copy_async(in, 4); }
@@ -169,8 +170,8 @@ static float u8(uint32_t bits) { return (uint8_t)bits; }
 static float bf16(uint32_t bits) { return (Operand){.word = bits << 16}.real; }
 static float f16(uint32_t bits) {
     int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    float magnitude = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                     : (exponent ? (1024 + fraction) * (float)(1 << exponent) : 2 * fraction) * 0x1p-25f;
+    float magnitude = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
+    if (exponent == 31) magnitude = fraction ? NAN : INFINITY;
     return bits & 0x8000 ? -magnitude : magnitude;
 }
 
@@ -182,7 +183,8 @@ static inline void multiply(const Operand *in, Operand *out, int each, Decode *d
     for (int lane = 0; lane < WARP; lane++) {
         int group = lane >> 2, in_group = lane % 4;
         for (int i = 0; i < 4 * each; i++) {
-            int row = group + (i / each % 2 ? 8 : 0), column = in_group * each + i % each + (i >= 2 * each ? 4 * each : 0);
+            int row = group + (i / each % 2 ? 8 : 0);
+            int column = in_group * each + i % each + (i >= 2 * each ? 4 * each : 0);
             a[row][column] = decode_a(warp[lane].in[i / each].word >> 32 / each * (i % each));
         }
         for (int i = 0; i < 2 * each; i++) {
@@ -195,7 +197,9 @@ static inline void multiply(const Operand *in, Operand *out, int each, Decode *d
             int row = (lane >> 2) + (i >= 2 ? 8 : 0), column = lane % 4 * 2 + (i & 1);
             float sum = 0;
             for (int k = 0; k < 8 * each; k++) sum += a[row][k] * b[column][k];
-            Operand c = warp[lane].in[6 + i], d = each == 4 ? (Operand){.word = c.word + (int32_t)sum} : (Operand){.real = c.real + sum};
+            Operand d = warp[lane].in[6 + i];
+            if (each == 4) d.word += (int32_t)sum;
+            else d.real += sum;
             memcpy((char *)warp[lane].out + 4 * i, &d, 4);
         }
 }
