@@ -7,6 +7,7 @@ from llvmlite import ir
 
 from kernelgen.dtypes import S32, DType
 from kernelgen.lang.function import Function
+from kernelgen.lang.lanes import concatenate
 from kernelgen.lang.value import Int, Operand, Value, known, llvm_type, maximum, minimum
 
 
@@ -113,6 +114,9 @@ class View:
             return f.intrinsic(f"llvm.masked.load.{zeros.suffix}.p0", self.dtype, lanes, *operands)
         if known(stride, 1) and isinstance(count, int):
             return load(self.pointer, self.dtype, count).resize(lanes)
+        spaced = View(self.pointer, self.dtype, (stride,))
+        if isinstance(count, int) and count >= lanes:
+            return concatenate([spaced.get(i) for i in range(lanes)])
         result = f.var(f.const(0, self.dtype, lanes))
         for whole in f.branch(known(stride, 1) and count >= lanes):
             if whole:
@@ -121,7 +125,7 @@ class View:
             staged = View(f.stack(lanes * self.dtype.bytes), self.dtype)
             staged.store(result.value)
             for i in f.loop(minimum(count, lanes)):
-                staged.set(i, View(self.pointer, self.dtype, (stride,)).get(i))
+                staged.set(i, spaced.get(i))
             result.value = staged.load(lanes)
         return result.value
 
@@ -129,6 +133,7 @@ class View:
         """Lanes from `count` on are not written."""
         f, stride, lanes = self.pointer.f, self.strides[-1], value.lanes
         count = lanes if count is None else count
+        spaced = View(self.pointer, self.dtype, (stride,))
         if value.dtype != self.dtype:
             raise TypeError(f"storing {value.dtype} as {self.dtype}")
         if isinstance(count, int) and count <= 0:
@@ -140,6 +145,9 @@ class View:
             f.intrinsic(f"llvm.masked.store.{value.suffix}.p0", None, 1, *operands)
         elif known(stride, 1) and isinstance(count, int):
             store(self.pointer, value.resize(count))
+        elif isinstance(count, int):
+            for i in range(min(count, lanes)):
+                spaced.set(i, value.lane(i))
         else:
             for whole in f.branch(known(stride, 1) and count >= lanes):
                 if whole:
@@ -148,4 +156,4 @@ class View:
                 staged = View(f.stack(lanes * self.dtype.bytes), self.dtype)
                 staged.store(value)
                 for i in f.loop(minimum(count, lanes)):
-                    View(self.pointer, self.dtype, (stride,)).set(i, staged.get(i))
+                    spaced.set(i, staged.get(i))

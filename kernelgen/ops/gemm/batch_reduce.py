@@ -110,8 +110,7 @@ class BatchReduce(Program[Brgemm, GemmSchedule]):
             for _ in f.when(top < bottom):
                 if self.staging.needed:
                     staged = self.staging.rows(local + block.scratch_bytes, self.k).at(-region.top)
-                    for row in f.loop(top, bottom):
-                        self.staging.stage(args, src[row], staged[row], self.k)
+                    self.staging.stage(args, src.at(top), staged.at(top), bottom - top, self.k)
                     src = staged
                 block.multiply(args, region, src, local, replace(region, entry=i, top=top, bottom=bottom))
         self.operands.store_sums(args, 0, region.top, region.left, rows, columns, sums)

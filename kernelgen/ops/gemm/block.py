@@ -168,9 +168,9 @@ class Block:
     def _panels_for(self, now: _Pass, rows: Int, expanded: bool) -> Iterator[tuple[Int, Int, Panel]]:
         """Each tile's first column, columns and weights. One of few rows is widened, or its sums would stall it."""
         f, form, left, right = now.args.f, self.form, now.region.left, now.region.right
-        widens = self.problem.weights.const and not (expanded or form.scales or form.centres)
-        if widens and isinstance(rows, int):
-            panels = min(LATENCY * PER_CYCLE // (rows * form.vectors), self.schedule.block_n // form.width)
+        if self.problem.weights.const and not expanded and isinstance(rows, int):
+            sums = LATENCY if form.scales or form.centres else LATENCY * PER_CYCLE  # decoding takes half the slots
+            panels = min(sums // (rows * form.vectors), self.schedule.block_n // form.width)
             if panels > 1:
                 width = panels * form.width
                 left = right - (right - left) % width

@@ -5,7 +5,10 @@ is needed, and one that multiplies. A task of that is one tile of rows by one bl
 share their weights.
 """
 
+from collections.abc import Iterator
+
 from kernelgen.config import Matmul
+from kernelgen.dtypes import S64
 from kernelgen.lang import Int, Value, ceil_div, equal, maximum, minimum
 from kernelgen.lang.tiles import configured
 from kernelgen.ops.gemm.block import Block, Region
@@ -90,31 +93,33 @@ class Blocked(Program[Matmul, GemmSchedule]):
             with configured(args.f, self.block.on_tiles):
                 self._multiply(args, phase, begin, end, shared, local)
 
-    def _stage(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value) -> None:
-        (m, _, k), rows = self.operands.sizes(args), self.schedule.rows
-        each, first = maximum(self._tiles(args)[0], 1), self._slab(args, phase)[0]
-        staged = self.staging.rows(shared, k)
-        for task in args.f.loop(begin, end):
-            src, top = self.operands.src(args, (first + task) // each), (first + task) % each * rows
-            for i in args.f.loop(minimum(m - top, rows)):
-                self.staging.stage(args, src[top + i], staged[task * rows + i], k)
-
-    def _multiply(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        (m, n, k), rows, columns = self.operands.sizes(args), self.schedule.rows, self.schedule.block_n
+    def _runs(self, args: Arguments, phase: Value, begin: Value, end: Value, most: int) -> Iterator[tuple[Region, Int]]:
+        """The tasks as regions of at most `most` tiles, each with the staged row that row 0 of its entry would have."""
+        (m, n, _), rows, columns = self.operands.sizes(args), self.schedule.rows, self.schedule.block_n
         each, (first, count) = maximum(self._tiles(args)[0], 1), self._slab(args, phase)
         count, task = maximum(count, 1), args.f.var(begin)
         for _ in args.f.repeat(lambda: task.value < end):
             left, within = task.value // count * columns, task.value % count
-            entry, tile = (
-                ((first + within) // each, (first + within) % each) if self.config.batched else (0, first + within)
-            )
-            taken = minimum(minimum(end - task.value, count - within), each - tile)
-            taken = minimum(taken, self.block.most_tiles) if self.block.keeps_sums else taken
+            entry: Int = 0
+            tile = first + within
+            if self.config.batched:
+                entry, tile = tile // each, tile % each
+            taken = minimum(minimum(end - task.value, count - within), minimum(each - tile, most))
             task.value += taken
             span = (0, n) if isinstance(n, int) and n <= columns else (left, minimum(left + columns, n))
-            region = Region(entry, tile * rows, minimum((tile + taken) * rows, m), *span)
+            yield Region(entry, tile * rows, minimum((tile + taken) * rows, m), *span), (within - tile) * rows
+
+    def _stage(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value) -> None:
+        k = self.operands.sizes(args)[2]
+        for region, origin in self._runs(args, phase, begin, end, S64.high):
+            src, staged = self.operands.src(args, region.entry), self.staging.rows(shared, k).at(origin)
+            self.staging.stage(args, src.at(region.top), staged.at(region.top), region.bottom - region.top, k)
+
+    def _multiply(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        most = self.block.most_tiles if self.block.keeps_sums else S64.high
+        for region, origin in self._runs(args, phase, begin, end, most):
             if self.staging.needed:
-                src = self.staging.rows(shared, k).at((within - tile) * rows)
+                src = self.staging.rows(shared, self.operands.sizes(args)[2]).at(origin)
             else:
-                src = self.operands.src(args, entry)
+                src = self.operands.src(args, region.entry)
             self.block.multiply(args, region, src, local)

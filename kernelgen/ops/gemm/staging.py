@@ -13,9 +13,11 @@ from kernelgen.lang import (
     first_lanes,
     fma,
     maximum,
+    minimum,
     reduce,
     round_up,
     select,
+    transpose,
     widen,
 )
 from kernelgen.maths import ROUNDER, SMALLEST_NORMAL
@@ -33,7 +35,7 @@ class Staging:
         self._spans = form.row_sums or bool(self.operand.quantize)
         ragged = form.step > 1 and (problem.k is None or problem.k % form.step > 0)
         # A transposed src takes a cache line for each k, which is worth avoiding if several panels will pass.
-        scattered = self.operand.transposed and (self.dtype != F32 or problem.n is None or problem.n > 4 * form.width)
+        scattered = self.operand.transposed and (self.dtype != F32 or problem.n is None or problem.n > 8 * form.width)
         converted = DTYPES[self.operand.dtype] != self.dtype
         self.needed = self._spans or ragged or scattered or converted or form.arithmetic.instruction == "tiles"
 
@@ -56,8 +58,28 @@ class Staging:
     def scale(self, row: View, k: Int, start: Int) -> View:
         return View(self.negated_sum(row, k, start).pointer + 4, F32)
 
-    def stage(self, args: Arguments, src: View, staged: View, k: Int) -> None:
-        """One row."""
+    def stage(self, args: Arguments, src: View, staged: View, rows: Int, k: Int) -> None:
+        if self.operand.transposed and not (self._spans or self.operand.zero_point):
+            self._transpose(src, staged, rows, k)
+            return
+        for row in args.f.loop(rows):
+            self._stage_row(args, src[row], staged[row], k)
+
+    def _transpose(self, src: View, staged: View, rows: Int, k: Int) -> None:
+        """A square at a time, so that each cache line of src is fetched once."""
+        f, lanes, wide = src.pointer.f, self.form.lanes, self.form.arithmetic.total
+        square = View(f.stack(4 * lanes * lanes), wide, (lanes, 1))
+        for start in f.loop(0, self._padded(k), lanes):
+            for top in f.loop(0, rows, lanes):
+                for j in f.loop(lanes):
+                    column = src.T.at(start + j, top).load(lanes, select(start + j < k, rows - top, 0))
+                    square[j].store(as_multiplied(column, wide))
+                for i, row in enumerate(transpose([square[j].load(lanes) for j in range(lanes)])):
+                    square[i].store(row)
+                for i in f.loop(minimum(rows - top, lanes)):
+                    staged.at(top + i, start).store(as_multiplied(square[i].load(lanes), self.dtype))
+
+    def _stage_row(self, args: Arguments, src: View, staged: View, k: Int) -> None:
         f, lanes = args.f, self.form.lanes
         for start, length in self.form.sections(f, k, self.form.span) if self._spans else [(0, k)]:
             if self.operand.quantize:
