@@ -16,7 +16,7 @@ from benchmarks.suites import SUITES
 
 WIN, LOSS, INK = "#1f6fb5", "#d62728", "#222222"
 _DOT: dict[str, Any] = {"marker": "o", "markersize": 5.5, "linestyle": "", "alpha": 0.8, "markeredgewidth": 0}
-_MEAN: dict[str, Any] = {"marker": "|", "markersize": 20, "linestyle": "", "markeredgewidth": 2, "color": INK}
+_MEAN: dict[str, Any] = {"marker": "|", "markersize": 16, "linestyle": "", "markeredgewidth": 2, "color": INK}
 _TICKS = 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64
 
 
@@ -32,7 +32,7 @@ def figure(record: Record) -> Figure:
         for threads, rows in measured(record, suite).items():
             if values := speedups(rows):
                 panels.setdefault(threads, {})[suite] = values
-    result = Figure((9.5, 4.6), layout="constrained")
+    result = Figure((9.5, 5.4), layout="constrained")
     result.suptitle("kernelgen's speed over the fastest other library's", fontweight="bold")
     if not panels:
         result.text(0.5, 0.5, "Not measured", ha="center")
@@ -58,24 +58,22 @@ def _frame(axes: Axes, title: str, low: float, high: float) -> None:
     axes.set(title=title, xscale="log")
     axes.set_xticks(_TICKS, [f"{tick}×" for tick in _TICKS])
     axes.set_yticks(range(len(SUITES)), [suite.title for suite in SUITES.values()])
-    axes.set(xlim=(low, high), ylim=(len(SUITES) - 0.5, -0.9))
+    axes.set(xlim=(low, high), ylim=(len(SUITES) - 0.5, -1.1))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     axes.grid(axis="x", color="#dddddd", linewidth=0.6)
     axes.axvspan(low, 1, color=LOSS, alpha=0.08, linewidth=0)
     axes.axvline(1, color=INK, linewidth=0.8)
-    axes.text(0.96, -0.62, "slower", color=LOSS, ha="right", va="center")
-    axes.text(1.04, -0.62, "faster", color=WIN, va="center")
+    axes.text(0.96, -0.85, "slower", color=LOSS, ha="right", va="center")
+    axes.text(1.04, -0.85, "faster", color=WIN, va="center")
 
 
 def _suite(axes: Axes, place: int, values: list[float]) -> None:
     for index, value in enumerate(values):
-        spread = 0.5 * ((index + 0.5) / len(values) - 0.5)  # so that equal values do not hide one another
-        axes.plot(value, place + spread, color=LOSS if value < 1 else WIN, **_DOT)
+        spread = 0.4 * ((index + 0.5) / len(values) - 0.5)  # so that equal values do not hide one another
+        axes.plot(value, place + spread, color=LOSS if value < 1 else WIN, zorder=2 + (value < 1), **_DOT)
     mean = geometric_mean(values)
     axes.plot(mean, place, **_MEAN)
-    beside = axes.get_yaxis_transform()
-    axes.text(
-        1.01, place, f"{mean:.2f}×", color=LOSS if mean < 1 else INK, transform=beside, va="center", weight="bold"
-    )
+    label = f"{mean:.2f}×"
+    axes.annotate(label, (mean, place), (-1, 10), textcoords="offset points", color=INK, size=8.5, weight="bold")

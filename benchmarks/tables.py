@@ -60,7 +60,7 @@ def _summary(record: Record) -> list[Row]:
             if values := speedups(cases):
                 row[threads_text(threads)] = f"{_times(geometric_mean(values))}, worst {_times(min(values))}"
         if row:
-            rows.append({"suite": suite.title} | row)
+            rows.append({"suite": suite.title, threads_text(1): ""} | row)
     return rows
 
 

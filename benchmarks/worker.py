@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from benchmarks import native
 from benchmarks.parts import PARTS
-from benchmarks.record import Measurement
+from benchmarks.record import Measurement, Unavailable
 
 
 def measure(name: str) -> Measurement:
@@ -28,7 +28,10 @@ def _measure_here(name: str) -> Measurement:
     _prepare(part.threads)
     from kernelgen_client import Client, host_targets  # loads NumPy
 
-    function = getattr(importlib.import_module(f"benchmarks.{part.module}"), part.function)
+    try:
+        function = getattr(importlib.import_module(f"benchmarks.{part.module}"), part.function)
+    except ModuleNotFoundError as error:
+        raise Unavailable(f"{error.name} is not installed") from error
     # An empty cache holds no tuned schedule.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Client(cache_dir=folder) as client:
         rows = list(tqdm(function(client, *part.arguments), name, unit=" rows", leave=False, disable=None))
