@@ -139,7 +139,7 @@ class Seat(Record):
 class Pool(Record):
     """The seats follow these words, each of which has its cache lines to itself."""
 
-    fields = ("lock", "workers", "sleepers", "done", "counted")
+    fields = ("lock", "workers", "sleepers", "done", "counted", "passed_over")
 
     def address(self, field: str) -> Value:
         return self.base + APART * self.fields.index(field)

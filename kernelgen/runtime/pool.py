@@ -52,16 +52,18 @@ def _define_perform(module: Module) -> Function:
     limit = atomic_load(state.address("threads"), S64, "monotonic")
     for _ in f.when((limit > 1) & (plan["work"] >= 2 * WORK_A_THREAD)):
         threads = minimum(plan["work"] // (maximum(plan["phases"], 1) * WORK_A_THREAD), limit)
-        lock = Pool(state.pointer("pool")).address("lock")
+        pool = Pool(state.pointer("pool"))
+        lock = pool.address("lock")
         for _ in f.when((threads > 1) & kernel.flag("team")):
             for _ in f.when(Team(kernel.pointer("team")).flag("GOMP_parallel")):
                 failed.value, alone.value = f.call(on_team, *f.args, memory, threads).ne(0), False
         for _ in f.when((threads > 1) & alone.value):
             # If another caller has the pool, its threads are busy anyway.
             for _ in f.when(compare_exchange(lock, f.const(0), 1).eq(0)):
-                f.call(together, *f.args, memory, threads)
+                for _ in f.when(workers.worth_waking(state, pool, threads, plan["work"])):
+                    f.call(together, *f.args, memory, threads)
+                    alone.value = False
                 atomic_store(lock, f.const(0))
-                alone.value = False
     for _ in f.when(alone.value):
         f.call_pointer(kernel.pointer("call"), None, block, memory)
     system.release_scratch(state, scratch, needed)

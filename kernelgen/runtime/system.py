@@ -24,7 +24,7 @@ def spin_until(state: State, ready: Callable[[], Value], patience_ns: int | None
         _pause(f)
         spins.value += 1
         for _ in f.when((spins.value % _SPINS_A_LOOK).eq(0)):
-            now = _nanoseconds(state)
+            now = nanoseconds(state)
             start.value = select(spins.value.eq(_SPINS_A_LOOK), now, start.value)
             if patience_ns is not None:
                 leave_if(now - start.value > patience_ns)
@@ -39,7 +39,7 @@ def _pause(f: Function) -> None:
         f.intrinsic("llvm.aarch64.isb", None, 1, f.const(15, S32))
 
 
-def _nanoseconds(state: State) -> Value:
+def nanoseconds(state: State) -> Value:
     time = state.f.stack(2 * WORD)
     state.call("clock_gettime", _CLOCK_MONOTONIC, time)
     return load(time, S64) * 1_000_000_000 + load(time + WORD, S64)

@@ -26,6 +26,7 @@ from kernelgen.runtime import system
 from kernelgen.runtime.layout import Pool, Seat, State
 
 SLEEP_AFTER_NS = 100_000
+WORK_TO_WAKE = 200_000  # cycles; few enough that such a call is over well within SLEEP_AFTER_NS
 RANGE_BITS = 26
 MAX_UNITS = (1 << RANGE_BITS) - 1  # a phase with more tasks is shared out several tasks to a unit
 
@@ -115,10 +116,24 @@ def _sleep(state: State, pool: Pool, seat: Seat) -> None:
         system.futex(state, word, system.FUTEX_WAIT_BITSET, sleepers, bit.to(S64))
 
 
+def _sleeping(pool: Pool, threads: Value) -> Value:
+    needed = (pool.f.const(1) << minimum(threads, 32)) - 1
+    return atomic_load(pool.address("sleepers"), S32, "seq_cst") & needed.to(S32)
+
+
+def worth_waking(state: State, pool: Pool, threads: Value, work: Value) -> Value:
+    """Waking a worker costs more than it saves on one short call, but not on a run of them."""
+    worth = pool.f.var(True)
+    for _ in pool.f.when((work < WORK_TO_WAKE) & _sleeping(pool, threads).ne(0)):
+        now = system.nanoseconds(state)
+        worth.value, pool["passed_over"] = now - pool["passed_over"] < SLEEP_AFTER_NS, now
+    return worth.value
+
+
 def wake(state: State, pool: Pool, threads: Value) -> None:
     """Call after a full barrier, so that a worker on its way to sleep either is seen here or sees its range."""
     f, word = state.f, pool.address("sleepers")
-    bits = ((f.const(1) << minimum(threads, 32)) - 1).to(S32)
-    for _ in f.when((atomic_load(word, S32, "seq_cst") & bits).ne(0)):
+    bits = _sleeping(pool, threads)
+    for _ in f.when(bits.ne(0)):
         atomic_update("and", word, ~bits)
         system.futex(state, word, system.FUTEX_WAKE_BITSET, 2**31 - 1, bits.to(S64))

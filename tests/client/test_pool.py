@@ -133,12 +133,14 @@ def test_idle_workers_sleep_take_no_signals_and_let_the_process_end():
         workers = set(os.listdir("/proc/self/task")) - before
         while any(status(task)["State"][0] != "S" for task in workers):
             time.sleep(0.01)
-        print(*(status(task)["SigBlk"] for task in workers), probe.threads_seen(2) > 1)
+        time.sleep(0.01)
+        short = len(set(probe.run(work=50_000, delay=100_000)[:, probe.THREAD]))
+        print(*(status(task)["SigBlk"] for task in workers), short, probe.threads_seen(2) > 1)
     """)
-    *masks, woke_again = output.split()
+    *masks, threads_of_a_lone_short_call, woke_again = output.split()
     assert len(masks) == 3
     assert all(int(mask, 16) >> number - 1 & 1 for mask in masks for number in (signal.SIGINT, signal.SIGTERM))
-    assert woke_again == "True"
+    assert (threads_of_a_lone_short_call, woke_again) == ("1", "True")
 
 
 def test_a_fork_during_a_call_gets_a_pool_of_its_own_and_exit_does_not_wait():
