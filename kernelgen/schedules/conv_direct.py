@@ -87,7 +87,7 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule] | list[De
         first,
         *others,
         *(_direct(config, target, first.rows, first.vectors, share) for share in (8, 2)),
-        replace(first, unroll=3 - first.unroll),
+        replace(first, unroll=2),
         replace(first, prefetch=not first.prefetch),
     ]
 
@@ -106,7 +106,7 @@ def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int 
     height = evenly(y.outputs, max(pixels // x.outputs, rows if x.padded and x.outputs <= pixels else 1))
     width = x.outputs if height > 1 else min(evenly(x.outputs, pixels, rows), x.outputs)
     prefetch = config.out_channels * taps * depth > room
-    return DirectSchedule(rows, vectors, height, width, block, chunk, 2 if target.registers == 16 else 1, prefetch)
+    return DirectSchedule(rows, vectors, height, width, block, chunk, 1, prefetch)
 
 
 def _depthwise(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
@@ -126,7 +126,7 @@ def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule | Dept
         return y.outputs * x.outputs * ceil_div(config.out_channels, lanes) * (steps + 4)
     vectors = config.groups * ceil_div(config.out_channels // config.groups, lanes)
     step = tile.step_cycles(schedule.rows, schedule.vectors) / (schedule.rows * schedule.vectors)
-    products = y.outputs * x.outputs * vectors * (steps * step + 3)
+    products = y.outputs * x.outputs * vectors * (steps * step + 2)
     weights = 4 * steps * config.out_channels
     return int(with_weights(products, weights, target) if steps > y.kernel * x.kernel * schedule.chunk else products)
 

@@ -10,7 +10,7 @@ from kernelgen.targets import Target
 
 OUTPUTS = {"winograd_2x3": 2, "winograd_4x3": 4}  # along each side of a tile
 BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles
-TRANSFORM_CYCLES = 3  # for each vector that a transform writes or reads in scratch; twice that beyond L2
+TRANSFORM_CYCLES = 4  # for each vector that a transform writes or reads in scratch; twice that beyond L2
 CROWDED_CYCLES = 1 / 32  # more for each weight that a tile reads from L2 while others stream into it
 THREADS = (1, 2, 4, 8)  # a schedule is ranked by the sum of its times on these
 
@@ -82,7 +82,7 @@ def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> 
 def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradSchedule]:
     arithmetic, outputs = Arithmetic.floats(target), OUTPUTS[algorithm]
     tiles, any_batch = _tiles(config, outputs), config.shape[0] is None
-    unroll, prefetch = 2 if target.registers == 16 else 1, _weights_bytes(config, outputs) > target.l2 // 2
+    prefetch = _weights_bytes(config, outputs) > target.l2 // 2
 
     def cost(schedule: WinogradSchedule) -> float:
         """A narrower last panel needs code of its own, which must earn its place."""
@@ -95,13 +95,13 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
         if any_batch and tiles <= rows * BANDS[-1] // 2:  # a band that holds several images costs a single one nothing
             bands = {rows * BANDS[-1] // 2 // tiles * tiles}
         bands = bands if any_batch else {min(band, tiles) for band in bands}
-        schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, unroll, prefetch) for b in sorted(bands)]
+        schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, 1, prefetch) for b in sorted(bands)]
         by_shape.append(sorted(schedules, key=cost))
     (first, *other_bands), *other_shapes = sorted(by_shape, key=lambda schedules: cost(schedules[0]))
     return [
         first,
         *(schedules[0] for schedules in other_shapes[:2]),
         *other_bands[:2],
-        replace(first, unroll=3 - unroll),
+        replace(first, unroll=2),
         replace(first, prefetch=not prefetch),
     ]

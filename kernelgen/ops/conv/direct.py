@@ -9,6 +9,7 @@ tasks share their weights. Where those outgrow L2, the input channels come in *c
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from kernelgen.schedules.conv_direct import Axis, DirectSchedule
 from kernelgen.targets import Target
 
 UNROLLED_CHANNELS = 4  # so few, as in a first layer, are not worth a loop
+SHORT_SUM = 256  # up to so many steps, finding the pixels of a tile is a fair part of its time
 
 
 class Span(NamedTuple):
@@ -96,6 +98,7 @@ class Direct(Program[Conv2d, DirectSchedule]):
         self.output = Output(config, self.lanes, self.columns)
         self.chunked = self.depth > schedule.chunk
         self.buffered = self.chunked or not self.output.from_registers
+        self.has_straight_tiles = self.taps * self.depth <= SHORT_SUM and self.x.outputs >= 4 * schedule.rows
         self.blocks = ceil_div(self.columns, schedule.block)
         self.down, self.across = ceil_div(self.y.outputs, schedule.height), ceil_div(self.x.outputs, schedule.width)
 
@@ -173,50 +176,56 @@ class Direct(Program[Conv2d, DirectSchedule]):
         """`done` counts the pixels that have met these weights before."""
         f, schedule = args.f, self.schedule
         places = View(f.stack(16 * schedule.rows), S64, (2, 1))  # for each row of a tile, its pixel in src and in dst
-        y, x = f.var(rows.start), f.var(columns.start)
+        y, x, right = f.var(rows.start), f.var(columns.start), columns.start + columns.length
         count = minimum(self.columns - block.column, schedule.block)
         for first, height in pieces(f, rows.length * columns.length, schedule.rows, self._heights()):
-            for i in f.loop(height):
-                origin = (y.value * self.y.stride - self.y.padding) * self.x.size + x.value * self.x.stride
-                places.set((i, 0), origin - self.x.padding)
-                places.set((i, 1), y.value * self.x.outputs + x.value)
-                wraps = (x.value + 1).eq(columns.start + columns.length)
-                y.value, x.value = select(wraps, y.value + 1, y.value), select(wraps, columns.start, x.value + 1)
-            for start, channels, _ in panels(f, count, self.columns, schedule.vectors):
-                sums = View(local, F32, (schedule.block, 1)).at(-block.pixel, start).pointer
-                where = block.image, block.group, block.column + start, block.chunk
-                taps = rows.first_tap, rows.end_tap, columns.first_tap, columns.end_tap
-                self._tile(args, height, channels, places.pointer, sums, done + first, *where, *taps)
+            fits = self.has_straight_tiles and height == schedule.rows and x.value + height <= right
+            for straight in f.branch(self.y.outputs == 1 or fits):
+                for i in f.loop(1 if straight else height):
+                    origin = (y.value * self.y.stride - self.y.padding) * self.x.size + x.value * self.x.stride
+                    places.set((i, 0), origin - self.x.padding)
+                    places.set((i, 1), y.value * self.x.outputs + x.value)
+                    x.value += height if straight else 1
+                    wraps = x.value.eq(right)
+                    y.value, x.value = select(wraps, y.value + 1, y.value), select(wraps, columns.start, x.value)
+                for start, channels, _ in panels(f, count, self.columns, schedule.vectors):
+                    sums = View(local, F32, (schedule.block, 1)).at(-block.pixel, start).pointer
+                    where = block.image, block.group, block.column + start, block.chunk
+                    taps = rows.first_tap, rows.end_tap, columns.first_tap, columns.end_tap
+                    name = f"tile_{height}x{channels}{'_straight' * straight}"
+                    body = partial(self._tile, height, channels, straight)
+                    args.call(name, body, places.pointer, sums, done + first, *where, *taps)
 
-    def _tile(self, args: Arguments, rows: int, channels: int, *parameters: Int) -> None:
-        def body(args: Arguments, table: Value, buffer: Value, done: Value, *rest: Value) -> None:
-            f, lanes, vectors = args.f, self.lanes, ceil_div(channels, self.lanes)
-            image, group, column, chunk, top, bottom, left, right = rest
-            places, sums = View(table, S64, (2, 1)), View(buffer, F32, (self.schedule.block, 1))
-            acc = Accumulator(f, Arithmetic.floats(self.target), rows, vectors)
-            for _ in f.when(self.chunked and chunk > 0):
-                waiting = [sums.at(places.get(i, 1)) for i in range(rows)]
-                acc.write([[row.at(0, v * lanes).load(lanes) for v in range(vectors)] for row in waiting])
+    def _tile(self, rows: int, channels: int, straight: bool, args: Arguments, *parameters: Value) -> None:
+        """The pixels of a `straight` tile lie side by side, and only the first is in the table."""
+        f, lanes, vectors = args.f, self.lanes, ceil_div(channels, self.lanes)
+        table, buffer, done, image, group, column, chunk, top, bottom, left, right = parameters
+        places, sums = View(table, S64, (2, 1)), View(buffer, F32, (self.schedule.block, 1))
+        channel = group * self.columns + column
 
-            panel = self._panel(args.packed, group, column, chunk, vectors)
-            ahead = self._lookahead(panel, rows, vectors, done)
-            src = [self.src.view(args, "src", image).at(places.get(i, 0)) for i in range(rows)]
-            for y in f.loop(top, bottom) if self.y.padded else f.loop(self.y.kernel):
-                for x in f.loop(left, right) if self.x.padded else f.loop(self.x.kernel):
-                    shift = y * (self.y.dilation * self.x.size) + x * self.x.dilation
-                    weights = panel[y * self.x.kernel + x]
-                    self._tap(acc, [row[shift] for row in src], group * self.depth + chunk, chunk, weights, ahead)
+        def pixels(side: int, step: int = 1) -> list[Value]:
+            """Read anew at each use, so that they hold no registers in between."""
+            return [places.get(0, side) + i * step if straight else places.get(i, side) for i in range(rows)]
 
-            pixels = [places.get(i, 1) for i in range(rows)]
-            if not self.buffered:
-                live = [(pixel, True) for pixel in pixels]
-                self.output.store(args, image, group * self.columns + column, channels, live, acc.read())
-                return
-            for pixel, row in zip(pixels, acc.read(), strict=True):
-                for v, total in enumerate(row):
-                    sums.at(pixel, v * lanes).store(total)
+        acc = Accumulator(f, Arithmetic.floats(self.target), rows, vectors)
+        for _ in f.when(self.chunked and chunk > 0):
+            acc.write([[sums.at(pixel, v * lanes).load(lanes) for v in range(vectors)] for pixel in pixels(1)])
 
-        args.call(f"tile_{rows}x{channels}", body, *parameters)
+        panel = self._panel(args.packed, group, column, chunk, vectors)
+        ahead = self._lookahead(panel, rows, vectors, done)
+        src = [self.src.view(args, "src", image).at(pixel) for pixel in pixels(0, self.x.stride)]
+        for y in f.loop(top, bottom) if self.y.padded else f.loop(self.y.kernel):
+            for x in f.loop(left, right) if self.x.padded else f.loop(self.x.kernel):
+                shift = y * (self.y.dilation * self.x.size) + x * self.x.dilation
+                weights = panel[y * self.x.kernel + x]
+                self._tap(acc, [row[shift] for row in src], group * self.depth + chunk, chunk, weights, ahead)
+
+        if not self.buffered:
+            self.output.store(args, image, channel, channels, [(pixel, True) for pixel in pixels(1)], acc.read())
+            return
+        for pixel, row in zip(pixels(1), acc.read(), strict=True):
+            for v, total in enumerate(row):
+                sums.at(pixel, v * lanes).store(total)
 
     def _lookahead(self, panel: View, rows: int, vectors: int, done: Value) -> Lookahead:
         """What follows a panel is its next chunk, or its place in the next block."""

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES, F32
-from kernelgen.lang import Bool, Function, Int, Value, View, concatenate, minimum, round_up, select, transpose
+from kernelgen.lang import Bool, Function, Int, Value, View, concatenate, minimum, prefetch, round_up, select, transpose
 from kernelgen.ops.program import Arguments
+
+PLANE_AHEAD = 256  # bytes: a vector of channels is more planes than the hardware follows
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,10 @@ class Window:
 
     def at(self, pixel: Int) -> "Window":
         return Window([(view.at(pixel), count) for view, count in self.parts], self.lanes)
+
+    def prefetch(self, pixel: Int) -> None:
+        for view, _ in self.parts:
+            prefetch(view.at(pixel).pointer, 2)
 
     def load(self, pixel: Int, inside: Bool = True) -> Value:
         """Zeros unless the pixel is `inside` the image."""
@@ -103,6 +109,8 @@ class Image:
             planes, vectors = View(start, F32, (self.pixels, 1)), View(to, F32, (self.lanes, 1))
             rows = [planes[minimum(channels - 1, i) if self.channels % self.lanes else i] for i in range(self.lanes)]
             for pixel, count in args.f.pieces(0, pixels, self.lanes):
+                for row in rows:
+                    prefetch(row.at(pixel).pointer + PLANE_AHEAD, 2)
                 for i, vector in enumerate(transpose([row.at(pixel).load(self.lanes, count) for row in rows])):
                     vectors.at(pixel + i).store(vector)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from kernelgen.config import Conv2d
 from kernelgen.dtypes import F32
 from kernelgen.epilogue import Epilogue, Source
-from kernelgen.lang import Bool, Int, Value, View, equal, minimum, split, transpose
-from kernelgen.ops.conv.images import Image
+from kernelgen.lang import CACHE_LINE, Bool, Int, Value, View, equal, minimum, prefetch, split, transpose
+from kernelgen.ops.conv.images import PLANE_AHEAD, Image
 from kernelgen.ops.program import Arguments
 from kernelgen.ops.tile import Tile
 
@@ -60,6 +60,13 @@ class Output:
             self._finish(self._views(args, image, channel + start), places, count - start)
         self._clear_padding(args, image, channel + count, pixels)
 
+    def prefetch(self, args: Arguments, image: Int, channel: Int, count: int, pixels: Sequence[Int]) -> None:
+        """What a later `store` will read and write."""
+        for start in range(0, count, self.image.block or CACHE_LINE // 4):
+            for source, view in self._views(args, image, channel + start).items():
+                for pixel in pixels if source.broadcast == "full" else ():
+                    prefetch(view.at(pixel).pointer, 2)
+
     def _clear_padding(self, args: Arguments, image: Int, end: Int, pixels: Sequence[tuple[Int, Bool]]) -> None:
         """Whoever stores the last channel also zeroes the rest of its block."""
         f, channels = args.f, self.image.channels
@@ -107,4 +114,5 @@ class Output:
                     square.at(j).store(x)
                 for row in f.loop(minimum(count - start, lanes)):
                     plane = {source: view.at(pixel + first, row).T for source, view in views.items()}
+                    prefetch(plane[DST].pointer + PLANE_AHEAD, 2)
                     self._finish(plane, [(0, True, square.at(row).load(lanes))], length)

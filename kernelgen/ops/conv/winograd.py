@@ -154,6 +154,8 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
         window = window.at((strip.y - top) * pitch + x - left)
 
         def element(i: int, j: int) -> Value:
+            if j >= 2 and not self.src.planar:  # the next tile shares two columns with this one
+                window.prefetch(i * pitch + j + self.schedule.outputs)
             return window.load(i * pitch + j, both(rows[i], columns[j]))
 
         for i, row in enumerate(on_both_axes(self.transform.forward, size, element)):
@@ -221,6 +223,8 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
                         for _ in f.when(rows[i]):
                             pixels = [(corner + tile * size + (i * width + j), columns[j]) for j in range(size)]
                             output.store(args, strip.image, column + start, length, pixels, [[x] for x in row])
+                            coming = [pixel + 2 * size for pixel, _ in pixels]
+                            output.prefetch(args, strip.image, column + start, length, coming)
                 continue
             results = View(buffer, F32, (self.pitch * lanes, lanes, 1))
             for start in f.loop(0, channels, lanes):
