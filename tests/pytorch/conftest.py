@@ -41,7 +41,7 @@ def module(nn):
 
 @pytest.fixture
 def optimized(torch, client):
-    """Optimises a model on the first of several calls, and holds every call to eager PyTorch. Gives it and its report."""
+    """Optimises a model on the first of several calls, and holds each to eager PyTorch. Gives it and its report."""
     from kernelgen_client.torch import optimize, report
 
     def check(model, *calls, tolerance=1e-4, **options):

@@ -35,6 +35,12 @@ def test_the_children_of_untraceable_code_are_replaced(torch, nn, module, optimi
     assert "Model.forward in (model): torch.export failed" in str(report)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_inside_a_model_still_runs(torch, nn, optimized):
+    _, report = optimized(nn.Sequential(torch.jit.script(block(nn)), nn.Linear(20, 3)), torch.randn(3, 8))
+    assert [entry.layer for entry in report.replaced] == ["1"] and "TorchScript in 0" in str(report)
+
+
 @pytest.mark.parametrize("kind", ["argument", "list", "buffer", "attribute", "hook"])
 def test_side_effects_happen_at_every_call(torch, nn, module, client, kind):
     from kernelgen_client.torch import optimize, report

@@ -38,7 +38,7 @@ def refusal(tensor: Tensor, *types: torch.dtype) -> str | None:
 
 
 class Kernels:
-    """Those of one model. Layers of the same shape share their code, and traces of the same layer its packed weights."""
+    """Those of one model. Layers of one shape share their code, and graphs share their packed weights."""
 
     def __init__(self, client: Client, compression: Mapping[str, Any] | None) -> None:
         self._client, self.compression = client, compression

@@ -25,6 +25,8 @@ _TRACING = threading.RLock()  # torch.export keeps state in the process
 
 def copy_tree(module: M, copies: dict[nn.Module, Any]) -> M:
     """In evaluation mode, with the same tensors. `copies` gets each module's copy."""
+    if isinstance(module, torch.jit.ScriptModule):  # it stays as it is
+        return copy.deepcopy(module).eval() if module.training else module
     if module not in copies:
         twin = copies[module] = object.__new__(type(module))
         twin.__dict__ = {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(module).items()}
@@ -107,6 +109,7 @@ class Traced(Forward):
         super().__init__(module, path, kernels, report)
         self._below = list(module.modules())[1:]
         self._recurrent = any(isinstance(part, nn.RNNBase | nn.RNNCellBase) for part in self._below)
+        self._scripted = any(isinstance(part, torch.jit.ScriptModule) for part in self._below)
         self._traces: list[Trace] = []
         self._failed: list[object] = []
 
@@ -133,6 +136,8 @@ class Traced(Forward):
     def _check(self) -> None:
         if self.module._forward_pre_hooks and any(True for _ in self.module.parameters(recurse=False)):
             raise Untraceable("a hook may change its weights before each call")
+        if self._scripted:
+            raise Untraceable("a module in it is TorchScript")
         if self._recurrent:
             raise Untraceable("a graph would fix the length of its sequences")
         if any(map(_has_hooks, self._below)):
@@ -146,7 +151,7 @@ class Traced(Forward):
         """A copy with every `forward` as it was, and without the hooks that run around this call."""
         plain = copy_tree(self.module, {})
         for part in plain.modules():
-            if isinstance(part.forward, Forward):
+            if isinstance(vars(part).get("forward"), Forward):
                 del part.forward
         plain._forward_hooks.clear()
         plain._forward_pre_hooks.clear()
@@ -168,6 +173,11 @@ def optimised(model: M, kernels: Kernels, report: Report) -> M:
     result = copy_tree(model, {})
     forwards: dict[nn.Module, Forward] = {}
     for path, module in result.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            if module is result:
+                raise ArgumentError("model: it is TorchScript; pass the module that it was made from")
+            report.add(Entry(path, "TorchScript", reason="only Python modules are rewritten"))
+            continue
         if "forward" in vars(module):
             raise ArgumentError(f"model: {path or 'it'} has a forward of its own, as when it is already optimised")
         if type(module) in recurrent.CELLS or (type(module) is nn.Linear and not module._forward_pre_hooks):
