@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,7 @@ def node_tensors(k, n, block_size, bits, zero_points, dtype=np.float32):
 
 
 def onnx_runtime(src, tensors, attributes):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read on import
     onnx, runtime = needs.module("onnx"), needs.module("onnxruntime")
     helper, names = onnx.helper, [name if value is not None else "" for name, value in tensors.items()]
     node = helper.make_node("MatMulNBits", ["a", *names], ["y"], domain="com.microsoft", **attributes)

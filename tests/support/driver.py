@@ -76,6 +76,7 @@ def call(launcher, built, arguments, sizes, *, task_by_task):
     entries = [code + manifest["entries"][name] for name in ENTRIES]
     request = [*entries, memory.place_writable(block.view(np.uint8)), manifest["packed_slot"], task_by_task]
     data = b"".join([_words([*request, len(memory.regions)]), *memory.regions])
-    done = subprocess.run([*launcher, _program(manifest["arch"])], input=data, capture_output=True, timeout=120)
+    program = _program(manifest["arch"])  # a crash leaves its core file in the program's temporary folder
+    done = subprocess.run([*launcher, program], input=data, capture_output=True, timeout=120, cwd=Path(program).parent)
     assert done.returncode == 0, f"the driver ended with status {done.returncode}: {done.stderr.decode()}"
     memory.read_back(memoryview(done.stdout))
