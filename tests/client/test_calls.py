@@ -360,7 +360,8 @@ def test_calls_leave_reference_counts_as_they_were():
     before = [sys.getrefcount(x) for x in watched]
     call()
     assert [sys.getrefcount(x) for x in watched] == before
-    assert weakref.ref(load("two outputs")(**arguments)[1])() is None
+    dropped = weakref.ref(load("two outputs")(**arguments)[1])
+    assert dropped() is None
 
 
 def test_an_output_too_large_to_allocate():
