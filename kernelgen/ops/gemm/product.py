@@ -131,7 +131,15 @@ class Product:
             return lambda k, word, v: load(
                 self.expanded_row(panel, start + k + word * depth)[v].pointer, arithmetic.b, lanes * depth, aligned=True
             )
-        return self.section(panel, start).reader()
+        section = self.section(panel, start)
+        self._read_ahead(panel, section.pointer, self.form.header_bytes(panel.vectors) if panel.stream else 0)
+        return section.reader()
+
+    def _read_ahead(self, panel: Panel, pointer: Value, size: Int) -> None:
+        """Prefetches for the `size` bytes that are being read, in each of the tile's panels."""
+        for index in range(panel.panels):
+            for line in pointer.f.loop(0, size, CACHE_LINE, unroll=8):
+                prefetch(pointer + (index * self.form.bytes(self.k) + panel.stream + line))
 
     def _multiply(
         self,
@@ -155,7 +163,5 @@ class Product:
                 prefetch(ahead.value, 2)
                 ahead.value += panel.ahead[1]
             elif panel.stream:
-                for vector in range(0, panel.all_vectors, panel.vectors):
-                    for line in f.loop(0, form.row_bytes(step, panel.vectors), CACHE_LINE, unroll=8):
-                        prefetch(self.section(panel, start).address(k, vector) + (panel.stream + line))
+                self._read_ahead(panel, self.section(panel, start).address(k), form.row_bytes(step, panel.vectors))
             acc.add(rows, i, lambda word, vector, k=k: read(k, word, vector), words)  # type: ignore[misc]
