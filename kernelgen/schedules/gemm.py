@@ -141,12 +141,11 @@ def _blocked(
     blocks = -(-k // max(deepest // section * section, section))
     block_k = _ceil(-(-k // blocks), section)
     panels = max(1, min(elements // block_k, 1024) // width)
-    if p.m is None or p.m < 4 * rows:  # with few rows, threads can only share out the columns
-        panels = (
-            panels
-            if in_place
-            else min(panels, max(1, 64 // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
-        )
+    # With few rows, threads can only share out the columns. While src stays in L2 wide blocks gain nothing either,
+    # and the first block of const weights, which nothing prefetches, had better be small.
+    narrow = p.m is None or p.m < 4 * rows or (p.weights.const and p.m * k * arithmetic.a.bytes <= target.l2 // 2)
+    if narrow and not in_place:
+        panels = min(panels, max(1, 64 // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
     block_n = min(panels * width, _ceil(n, width))
     prefetch = p.weights.const and k * n * DTYPES[p.weights.dtype].bits // 8 > target.l2 // 2
     unroll = 2 if target.registers == 16 and method == "vectors" else 1
