@@ -7,14 +7,14 @@ import pytest
 
 from support.configs import FAMILIES, runtime_sizes
 from support.kernels import check, schedules
-from support.machines import EMULATED, EVERY, HOST, OLDER
+from support.machines import BEST, EMULATED, EVERY, OLDER
 
 CASES = int(os.environ.get("KERNELGEN_TEST_CASES", 2))
-MACHINES = list(dict.fromkeys([*EVERY, *EMULATED, *OLDER, f"{HOST[0]}:driver"]))
+# Machines that repeat a target of EVERY in another way get half as many.
+COUNTS = dict.fromkeys([*EMULATED, *OLDER, f"{BEST}:driver"], (CASES + 1) // 2) | dict.fromkeys(EVERY, CASES)
 
 
-@pytest.mark.parametrize("seed", range(CASES))
-@pytest.mark.parametrize("on", MACHINES)
+@pytest.mark.parametrize(("on", "seed"), [(on, seed) for on, count in COUNTS.items() for seed in range(count)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_random_config(family, on, seed):
     r = Random(f"{family} {on} {seed}")
