@@ -12,6 +12,8 @@ OUTPUTS = {"winograd_2x3": 2, "winograd_4x3": 4}  # along each side of a tile
 BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles
 TRANSFORM_CYCLES = 4  # for each vector that a transform writes or reads in scratch; twice that beyond L2
 CROWDED_CYCLES = 1 / 32  # more for each weight that a tile reads from L2 while others stream into it
+EXPAND_CYCLES = 9  # to transform a vector of 3×3 weights for one row of positions, where that is left to the call
+EXPAND_REGISTERS = 8  # that this takes
 THREADS = (1, 2, 4, 8)  # a schedule is ranked by the sum of its times on these
 
 
@@ -23,6 +25,7 @@ class WinogradSchedule:
     band: int  # tiles of the image that are multiplied together
     unroll: int
     prefetch: bool
+    chunk: int = 0  # if not 0, weights stay 3×3, and are transformed in the call for so many input channels at a time
     reason: str = ""
 
     @property
@@ -44,24 +47,32 @@ def _weights_bytes(config: Conv2d, outputs: int) -> int:
     return 4 * (outputs + 2) ** 2 * config.shape[1] * config.out_channels
 
 
-def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> tuple[float, float]:
-    """For a band of `count` tiles: the input transform, and all the rest."""
-    channels, parts = config.shape[1], ceil_div(count, schedule.rows)
-    inputs, columns = ceil_div(channels, target.lanes), ceil_div(config.out_channels, target.lanes)
-    panels = {schedule.vectors: columns // schedule.vectors, columns % schedule.vectors: 1}
+def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> float:
+    """For a band of `count` tiles."""
+    channels, columns = config.shape[1], ceil_div(config.out_channels, target.lanes)
+    parts, size = ceil_div(count, schedule.rows), schedule.outputs + 2
     heights = {count // parts: parts - count % parts, count // parts + 1: count % parts}
+    if schedule.chunk:
+        steps = sum(down * (size * rows / tile.PER_CYCLE + EXPAND_CYCLES) for rows, down in heights.items())
+        return with_weights(size * channels * columns * steps, 4 * 9 * channels * config.out_channels, target)
+    panels = {schedule.vectors: columns // schedule.vectors, columns % schedule.vectors: 1}
     weights = _weights_bytes(config, schedule.outputs)
     crowding = CROWDED_CYCLES * target.lanes if weights > target.l2 else 0
-    products = sum(
+    cycles = sum(
         down * across * (channels * (tile.step_cycles(rows, vectors) + crowding * vectors) + TILE_CYCLES)
         for rows, down in heights.items()
         for vectors, across in panels.items()
         if vectors
     )
-    products = with_weights(schedule.positions * products, weights, target)
+    return with_weights(schedule.positions * cycles, weights, target)
+
+
+def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> tuple[float, float]:
+    """For a band of `count` tiles: the input transform, and all the rest."""
+    inputs, columns = ceil_div(config.shape[1], target.lanes), ceil_div(config.out_channels, target.lanes)
     scratch = 4 * schedule.positions * count * (inputs + schedule.vectors) * target.lanes
     transform = schedule.positions * count * TRANSFORM_CYCLES * min(max(scratch / (target.l2 / 2), 1), 2)
-    return transform * inputs, products + transform * columns
+    return transform * inputs, _product_cycles(config, target, schedule, count) + transform * columns
 
 
 def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads: int = 1) -> float:
@@ -97,6 +108,10 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
         bands = bands if any_batch else {min(band, tiles) for band in bands}
         schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, 1, prefetch) for b in sorted(bands)]
         by_shape.append(sorted(schedules, key=cost))
+    if outputs == 4 and _weights_bytes(config, outputs) > target.l2:
+        rows, band = (target.registers - EXPAND_REGISTERS) // (outputs + 2), evenly(tiles, 16)
+        chunk = target.l1 * 2 // 3 // (4 * 9 * target.lanes) // 16 * 16
+        by_shape.append([WinogradSchedule(algorithm, min(rows, band), 1, band, 1, True, chunk)])
     (first, *other_bands), *other_shapes = sorted(by_shape, key=lambda schedules: cost(schedules[0]))
     return [
         first,

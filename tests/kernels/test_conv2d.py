@@ -91,6 +91,14 @@ def test_input_channels_in_uneven_chunks(layout):
     check(config, FENCED)
 
 
+@pytest.mark.parametrize("on", DISTINCT)
+def test_large_weights_for_one_tile_stay_untransformed(on):
+    config = conv([None, 301, 4, 3], 70, algorithm="winograd_4x3", bias="f32", post_ops=RESIDUAL)
+    compact = next(schedule for schedule in schedules(config, on) if schedule["chunk"])
+    assert 301 % compact["chunk"]
+    check(config, on, schedule=compact, n=2)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_rows_wider_than_a_patch_or_a_band(method):
     check(by(method, [1, 3, 3, 601], 5, post_ops=RESIDUAL), FENCED)
@@ -123,7 +131,9 @@ def test_sizes_of_zero(algorithm, shape, out_channels):
 
 @pytest.mark.parametrize("algorithm", WINOGRAD)
 def test_the_error_bound_holds_over_many_channels(algorithm):
-    check(conv([1, 2048, 8, 8], 16, algorithm=algorithm, layout="nhwc"))
+    config = conv([1, 2048, 8, 8], 16, algorithm=algorithm, layout="nhwc")
+    for schedule in {bool(schedule["chunk"]): schedule for schedule in schedules(config)}.values():
+        check(config, FENCED, schedule=schedule)
 
 
 @pytest.mark.parametrize(("method", "layout"), [*zip(METHODS, ["nhwc", "nchw", "nchw", "nChw16c"], strict=True)])

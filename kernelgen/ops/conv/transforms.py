@@ -3,6 +3,7 @@
 A tile's result is Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A. Opposite points share the even and the odd half of each sum.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -39,14 +40,26 @@ class Transform:
         return self.outputs + 2
 
     @property
-    def _points(self) -> list[float]:
+    def points(self) -> list[float]:
+        """All but infinity, which comes last."""
         return [0.0, *(sign * point for point in POINTS[self.outputs] for sign in (1, -1))]
+
+    def scales(self) -> list[float]:
+        """Of the rows of G."""
+        return [*(1 / math.prod(p - other for other in self.points if other != p) for p in self.points), 1.0]
 
     def weights(self) -> NDArray[np.float64]:
         """G."""
-        scales = [np.prod([point - other for other in self._points if other != point]) for point in self._points]
-        rows = [[point**power / scale for power in range(3)] for point, scale in zip(self._points, scales, strict=True)]
-        return np.array([*rows, [0, 0, 1]], np.float64)
+        return np.diag(self.scales()) @ np.array([*([1, p, p * p] for p in self.points), [0, 0, 1]], np.float64)
+
+    def evaluate(self, g: Sequence[Value]) -> Iterator[Value]:
+        """G g, without the scales."""
+        yield g[0]
+        for point in POINTS[self.outputs]:
+            even = _add(g[0], point**2, g[2])
+            yield _add(even, point, g[1])
+            yield _add(even, -point, g[1])
+        yield g[2]
 
     def forward(self, d: Sequence[Value]) -> list[Value]:
         """Bᵀ d. The row of a point holds the coefficients of the polynomial that is zero at all the others."""

@@ -49,6 +49,8 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
         self.lanes, self.transform = target.lanes, Transform(schedule.outputs)
         self.positions, self.panel_width = self.transform.inputs**2, schedule.vectors * self.lanes
         self.down, self.across = (ceil_div(size, schedule.outputs) for size in config.out_hw)
+        self.fewest_tiles = min(schedule.band, (config.shape[0] or 1) * self.down * self.across)  # in a first band
+        self.input_scales = [1.0] * self.transform.inputs
         self.src = Image(config.layout, self.channels, self.height * self.width, self.lanes)
         self.output = Output(config, self.lanes, config.out_channels)
 
@@ -60,7 +62,7 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
         self.product_bytes = 4 * self.positions * self.product_strides[0]
         # Rows of a strip on their way from planar src, or to `flush`.
         self.pitch = min(schedule.band, self.across) * schedule.outputs + 2 + self.lanes
-        self.strip_bytes = round_up(4 * self.transform.inputs * self.pitch * self.lanes, CACHE_LINE)
+        self.buffer_bytes = round_up(4 * self.transform.inputs * self.pitch * self.lanes, CACHE_LINE)
 
     def packed_size(self, args: Arguments) -> Int:
         return 4 * self.positions * self.channels * round_up(self.config.out_channels, self.lanes)
@@ -94,7 +96,7 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
         work = args.size("n", self.config.shape[0]) * conv_winograd.image_cycles(
             self.config, self.target, self.schedule
         )
-        return Plan(work, thread_bytes=self.input_bytes + self.product_bytes + self.strip_bytes)
+        return Plan(work, thread_bytes=self.input_bytes + self.product_bytes + self.buffer_bytes)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return ceil_div(self._tiles(args), self.schedule.band) * ceil_div(self.config.out_channels, self.panel_width)
@@ -160,7 +162,7 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
 
         for i, row in enumerate(on_both_axes(self.transform.forward, size, element)):
             for j, value in enumerate(row):
-                to.at(i * size + j).store(value)
+                to.at(i * size + j).store(value * (self.input_scales[i] * self.input_scales[j]))
 
     # The products
 
@@ -174,27 +176,30 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
             heights |= {count // ceil_div(count, rows), ceil_div(count, ceil_div(count, rows))}
         return sorted(heights)
 
+    def _parts(self, count: Value) -> Iterator[tuple[Int, int]]:
+        """The first row and the height of each register tile of a band."""
+        parts = ceil_div(count, self.schedule.rows)
+        shortest, longer = count // parts, count % parts
+        for part in count.f.loop(parts):
+            for rows in count.f.switch(shortest + (longer > part).to(count.dtype), self._heights()):
+                yield part * shortest + minimum(part, longer), rows
+
     def _multiply(self, args: Arguments, count: Value, column: Value, inputs: Value, products: Value) -> None:
         f, total = args.f, self.config.out_channels
         a, c = View(inputs, F32, self.input_strides), View(products, F32, self.product_strides)
-        parts = ceil_div(count, self.schedule.rows)
-        shortest, longer = count // parts, count % parts
         for _, _, vectors in panels(f, minimum(total - column, self.panel_width), total, self.schedule.vectors):
             panel = self._panel(args.packed, column, vectors)
             share = ceil_div(4 * vectors * self.lanes, count)  # of each row of the next position, for one tile
             for position in f.loop(self.positions):
-                for part in f.loop(parts):
-                    row, height = part * shortest + minimum(part, longer), shortest + (longer > part).to(count.dtype)
+                for row, rows in self._parts(count):
                     ahead = panel.at(position + 1).pointer + row * share * self.channels
                     pointers = a.at(position, row).pointer, panel.at(position).pointer, c.at(position, row).pointer
-                    for rows in f.switch(height, self._heights()):
-                        self._tile(args, rows, vectors, *pointers, ahead, rows * share)
+                    self._tile(args, rows, vectors, *pointers, ahead, rows * share)
 
     def _tile(self, args: Arguments, rows: int, vectors: int, *parameters: Int) -> None:
         def body(args: Arguments, inputs: Value, panel: Value, products: Value, ahead: Value, stride: Value) -> None:
-            f, schedule = args.f, self.schedule
+            f, schedule, fewest = args.f, self.schedule, self.fewest_tiles
             acc = Accumulator(f, Arithmetic.floats(self.target), rows, vectors)
-            fewest = min(schedule.band, (self.config.shape[0] or 1) * self.down * self.across)
             lines = ceil_div(4 * vectors * self.lanes * min(rows, fewest), fewest * CACHE_LINE) * schedule.prefetch
             src = [View(inputs, F32, self.input_strides[1:])[i] for i in range(rows)]
             accumulate(acc, src, panel, self.channels, schedule.unroll, Lookahead(f.var(ahead), stride, lines))
