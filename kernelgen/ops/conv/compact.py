@@ -71,7 +71,7 @@ class CompactWinograd(Winograd):
                 g = [self._taps(weights, 0).at(k, tap).load(lanes) for tap in range(3 if at_zero else 9)]
                 row = g if at_zero else [fma(fma(g[j + 6], point, g[j + 3]), point, g[j]) for j in range(3)]
                 for j, value in enumerate(self.transform.evaluate(row)):
-                    sums[j].add([a[j, i] for i in range(rows)], k, lambda *_, value=value: value)  # type: ignore[misc]
+                    sums[j].add([a[j, i] for i in range(rows)], k, lambda *_, value=value: value)
         for j, acc in enumerate(sums):
             for i, (total,) in enumerate(acc.read()):
                 c.at(j, i).store(total)
