@@ -112,7 +112,7 @@ class Transport:
         return httpx.Client(base_url=url, trust_env=not direct, verify=not direct)
 
     def _unreachable(self, error: Exception) -> KernelgenError:
-        return ServiceError(f"no answer from {self.origin}: {error or type(error).__name__}")
+        return ServiceError(f"no answer from {self.origin}: {str(error) or type(error).__name__}")
 
     def _refused(self, response: "httpx.Response") -> KernelgenError:
         problems = _problems_of(response)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from kernelgen.config.base import WHOLE, BiasType, Count, OpConfig, Size, dim, refuse, spelled
+from kernelgen.config.base import WHOLE, BiasType, Count, OpConfig, Size, dim, quoted, refuse, spelled
 from kernelgen.config.layout import Layout, stored_shape
 from kernelgen.config.operand import Shape
 from kernelgen.config.post_ops import PostOps, check_post_ops, has_sum, in_place_arguments, post_op_arguments
@@ -31,6 +31,12 @@ def _repeated(item: Any, length: int, forms: str) -> BeforeValidator:
     return BeforeValidator(expand, json_schema_input_type=item | Annotated[list[item], Field(max_length=length)])
 
 
+def _four_sizes(value: object) -> object:
+    if not isinstance(value, list | tuple) or len(value) != 4:
+        refuse((), f"expected [n, c, h, w], got {quoted(value)}", "wrong_length")
+    return value
+
+
 Window = Annotated[tuple[Step, Step], _repeated(Step, 2, "a number or [h, w]")]
 Padding = Annotated[
     tuple[Margin, Margin, Margin, Margin], _repeated(Margin, 4, "a number, [h, w] or [top, left, bottom, right]")
@@ -50,7 +56,7 @@ class Conv2d(OpConfig):
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
 
     op: Literal["conv2d"]
-    shape: tuple[Size | None, Size, Size, Size]
+    shape: Annotated[tuple[Size | None, Size, Size, Size], BeforeValidator(_four_sizes)]
     """The input's [n, c, h, w], in this order for every layout. n may be null, to take it from each call."""
     out_channels: Size
     kernel: Window

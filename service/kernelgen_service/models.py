@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from kernelgen.config import Config
+from kernelgen.config.base import Model
 from kernelgen.targets import TARGETS
 
 Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$", description="Opaque. It changes with upgrades and tuning.")]
@@ -25,9 +26,7 @@ _SMALL: dict[str, Any] = {"op": "matmul", "m": 64, "n": 64, "k": 64}
 _CPU = "AuthenticAMD-25-17"
 
 
-class _Question(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Question(Model):
     config: Config
     target: TargetName
 

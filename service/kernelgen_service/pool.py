@@ -9,6 +9,7 @@ import sys
 import time
 from asyncio.subprocess import PIPE, Process
 from dataclasses import asdict
+from typing import Any
 
 from kernelgen.recipe import Recipe, compiler_digest
 
@@ -92,7 +93,7 @@ class Pool:
             with metrics.PENDING.track_inprogress():
                 async with self._turns:
                     start = time.monotonic()
-                    result = await self._attempt(json.dumps(job).encode())
+                    result = await self._attempt(job)
         except Refusal as refusal:
             metrics.BUILDS.labels(refusal.detail[0]["type"]).inc()
             event(logging.WARNING, "build refused", **about, cause=str(refusal))
@@ -105,11 +106,11 @@ class Pool:
         event(logging.INFO, "built", **about, seconds=round(seconds, 3), bytes=len(result))
         return result
 
-    async def _attempt(self, job: bytes, *, again: bool = True) -> bytes:
+    async def _attempt(self, job: dict[str, Any], *, again: bool = True) -> bytes:
         worker = await self._take()
         try:
             async with asyncio.timeout(self._settings.build_seconds):
-                succeeded, payload = await worker.run(job)
+                succeeded, payload = await worker.run(json.dumps(job).encode())
         except TimeoutError:
             await worker.stop()
             raise Refusal.of(503, "build_timeout", f"the build took over {self._settings.build_seconds:g} s") from None
@@ -127,7 +128,7 @@ class Pool:
             raise
         self._idle.append(worker)
         if not succeeded:
-            raise self._refusal(payload)
+            raise self._refusal(payload, job["form"])
         return payload
 
     async def _take(self) -> _Worker:
@@ -140,13 +141,14 @@ class Pool:
         except OSError as error:
             raise Refusal.of(503, "no_worker", f"cannot start a worker: {error}") from None
 
-    def _refusal(self, payload: bytes) -> Refusal:
+    def _refusal(self, payload: bytes, form: str) -> Refusal:
         problem = json.loads(payload)
         if problem["type"] == "compiler_changed":
             self.outdated = True
             return Refusal.of(503, problem["type"], problem["msg"])
         if problem["type"] == "unsupported":
-            part = "query" if problem["loc"] == ["prefix"] else "body"
-            return Refusal.of(422, problem["type"], problem["msg"], [part, *problem["loc"]])
+            # A form is asked for by key, in a request that has no body.
+            loc = ["body", *problem["loc"]] if form == "artifact" else ["path", "key"]
+            return Refusal.of(422, problem["type"], problem["msg"], loc)
         event(logging.ERROR, "compiler failed", trace=problem["trace"])
         return Refusal.of(422, problem["type"], f"the compiler failed: {problem['trace' if self._traces else 'msg']}")

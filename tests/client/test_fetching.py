@@ -166,6 +166,15 @@ def test_misses_offline_and_with_the_service_down(proxy, pauses):
         Client(proxy.url).artifact(CONFIG, "sse41")
 
 
+def test_a_failure_without_a_message_is_named(monkeypatch, pauses):
+    def fail(*_, **__):
+        raise httpx.ReadError("")
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", fail)
+    with pytest.raises(ServiceError, match=r": ReadError$"):
+        Client("http://127.0.0.1:1").artifact(CONFIG, "sse41")
+
+
 def test_a_cache_that_cannot_be_written_costs_only_the_entry(tmp_path):
     (tmp_path / "file").touch()
     assert_multiplies(Client(shared().url, cache_dir=tmp_path / "file").kernel(CONFIG))

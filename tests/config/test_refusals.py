@@ -106,6 +106,8 @@ REFUSALS = [
     (BRGEMM | {"addressing": "offset", "weights": {"const": True}}, "weights.const", "stride addressing"),
     (BRGEMM | {"addressing": "address", "src": {"strided": True}}, "src.strided", "stride addressing"),
     (CONV | {"shape": [1, None, 8, 8]}, "shape.1", "whole number"),
+    (CONV | {"shape": [4, 8, 8]}, "shape", "[n, c, h, w]"),
+    (CONV | {"shape": [1, 4, 8, 8, 8]}, "shape", "[n, c, h, w]"),
     (CONV | {"kernel": 0}, "kernel", "greater than or equal to 1"),
     (CONV | {"kernel": [3]}, "kernel", "a number or [h, w]"),
     (CONV | {"padding": [1, 1, 1]}, "padding", "top, left, bottom, right"),

@@ -87,6 +87,15 @@ def test_a_prefix_must_be_a_c_name(service, key):
         assert refusal["loc"] == ["query", "prefix"]
 
 
+def test_a_gpu_kernel_has_ptx_but_no_object(service):
+    path = f"/v1/kernels/{service.post(matmul(3), 'sm_80').json()['key']}"
+    assert ".target sm_80" in service.http.get(f"{path}/asm").text
+    for form in ("object", "header"):
+        refusal = problem(service.http.get(f"{path}/{form}"), 422)
+        assert refusal["loc"] == ["path", "key"]
+        assert f"has no {form}" in refusal["msg"]
+
+
 def test_targets_health_and_docs(service):
     assert [target["name"] for target in service.http.get("/v1/targets").json()["targets"]] == list(TARGETS)
     assert service.http.get("/healthz").json() == {"status": "ok"}
@@ -112,12 +121,13 @@ def test_unknown_keys(service, path):
     [
         ({"config": matmul(3)}, ["target"], "required"),
         ({"config": matmul(3), "target": "avx3"}, ["target"], "avx2"),
-        ({"config": matmul(3), "target": "avx2", "tagret": 1}, ["tagret"], "not permitted"),
+        ({"config": matmul(3), "target": "avx2", "tagret": 1}, ["tagret"], "did you mean 'target'"),
+        (matmul(3), ["op"], "valid: config, target"),
         ({"config": matmul(3) | {"bais": "f32"}, "target": "avx2"}, ["config", "bais"], "bias"),
         ({"config": matmul(-1), "target": "avx2"}, ["config", "k"], "0"),
         ({"config": matmul(10**30), "target": "avx2"}, ["config", "k"], ""),
         ({"config": matmul(3), "target": "avx2", "schedule": {"x": 1}}, ["schedule"], "candidate"),
-        ([], [], "dictionary"),
+        ([], [], "expected an object"),
         (b"", [], "JSON"),
         (b'{"config": {"op": "matmul",}}', [], "line 1"),
         (b"\xff\xfe\xfd", [], "JSON"),
