@@ -103,6 +103,8 @@ class Client:
         if not 0 < budget < float("inf"):
             raise ArgumentError(f"budget: expected a positive number of seconds, not {budget!r}")
         request = _requests(config, target)[0]
+        if request.target.startswith("sm_"):  # the timings would be of copies to the device, filed under the CPU
+            raise ConfigError(f"target: only CPU targets can be tuned, and {request.target} is a GPU's")
         offer = self.service.json("POST", "/v1/tuning/candidates", request.body())
         if report and not offer["may_report"]:
             raise ServiceError(f"reporting to {self.service.origin} needs a token with write access")

@@ -40,7 +40,10 @@ def random_arguments(manifest: Mapping[str, Any], sizes: Mapping[str, int]) -> d
     arguments: dict[str, Any] = {}
     for index, parameter in enumerate(map(Parameter, manifest["arguments"])):
         shape = tuple(sizes[size] if isinstance(size, str) else size for size in parameter.shape)
-        array = _draw(np.random.default_rng(index), parameter, shape)
+        try:
+            array = _draw(np.random.default_rng(index), parameter, shape)
+        except ValueError:  # NumPy cannot even describe it
+            raise parameter.error(f"the shape {shape} is too large for an array") from None
         arguments[parameter.name] = list(array) if parameter.is_list else array
     return arguments | {f"{name}_offsets": np.arange(sizes["count"]) * block for name, block in blocks.items()}
 

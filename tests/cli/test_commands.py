@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 from kernelgen import reference
+from kernelgen.config import parse
 from kernelgen.targets import TARGETS
 from kernelgen_client import Client, ServiceError, get_num_threads, host, host_targets, set_num_threads
 from kernelgen_client.artifact import Artifact
-from kernelgen_service.cli import COMMANDS, main
+from kernelgen_service.cli import COMMANDS, bench, main
 from support.services import COMMAND, assert_multiplies, environment, isolated, matmul, python, shared  # noqa: F401
 
 CONFIG = json.dumps(matmul(3))
@@ -87,6 +88,8 @@ def test_a_config_comes_from_a_file_text_or_standard_input(kernelgen, monkeypatc
         (["bench", CONFIG, "--threads", "0"], "at least 1"),
         (["bench", '{"op": "runtime", "abi": 1}'], "not a kernel"),
         (["tune", CONFIG, "--size", "m=4"], "no config has"),
+        (["tune", CONFIG, "--target", "sm_90"], "only CPU targets"),
+        (["tune", json.dumps(matmul(3) | {"m": None}), "--size", f"m={10**18}"], "src: the shape"),
         (["bundle", f"[{CONFIG}, {{}}]", "--target", "avx2", "-o", "b"], "[1]: op"),
         (["bundle", "[]", "--target", "avx2", "-o", "b"], "empty"),
         (["bundle", "c.json", "--target", "avx2", "-o", "c.json"], "overwrite"),
@@ -129,11 +132,33 @@ def test_run_with_types_that_npy_cannot_name(kernelgen):
 def test_bench_checks_and_then_times(kernelgen, monkeypatch):
     quickly = ("--seconds", "0.01", "--threads", "1")
     fused = json.dumps(matmul(3) | {"m": None, "post_ops": [{"op": "sum"}]})
-    assert "GFLOP/s" in kernelgen("bench", fused, "--size", "m=5", *quickly)
+    output = kernelgen("bench", fused, "--size", "m=5", *quickly)
+    assert "GFLOP/s" in output and "over the NumPy reference" in output
     figures = json.loads(kernelgen("bench", CONFIG, "--json", *quickly))
-    assert figures["threads"] == 1 and figures["seconds"] > 0 and figures["numpy_seconds"] > 0
+    assert figures["threads"] == 1 and figures["seconds"] > 0 and figures["numpy_seconds"] > 0 and figures["blas"]
     monkeypatch.setattr(reference, "mismatch", lambda *_: "dst: 1 of 8 wrong")
     assert "the result is wrong" in kernelgen("bench", CONFIG, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_blas"),
+    [
+        ({}, True),
+        ({"weights": {"transposed": True, "const": True}, "bias": "f32", "post_ops": ["relu"]}, True),
+        ({"batch": 2, "dst": {"transposed": True}, "bias": "f32"}, True),
+        ({"post_ops": [{"op": "relu", "alpha": 0.1}]}, False),
+        ({"src": {"scale": "tensor"}}, False),
+        ({"bias": "bf16"}, False),
+    ],
+)
+def test_bench_uses_the_blas_where_it_computes_the_same(fields, is_blas):
+    config = parse(matmul(3) | fields)
+    arguments = reference.example(config)
+    expected = reference.evaluate(config, arguments)["dst"]
+    call = bench._blas(config, arguments, np.zeros_like(expected))
+    assert (call is not None) == is_blas
+    if call:
+        np.testing.assert_allclose(call().swapaxes(-1, -2) if config.dst.transposed else call(), expected, atol=1e-5)
 
 
 def test_tune_prints_a_schedule_that_build_takes(kernelgen):

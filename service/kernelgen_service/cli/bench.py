@@ -6,13 +6,14 @@ import statistics
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kernelgen import reference
-from kernelgen.config import Config, Matmul
+from kernelgen.config import Config, Eltwise, Matmul
 from kernelgen_client import get_num_threads
 from kernelgen_client.tuning import time_calls
 
@@ -48,32 +49,44 @@ def main(options: Namespace) -> None:
         raise UsageError(f"the result is wrong: {fault}")
 
     threads = get_num_threads()
+    blas = _blas(config, arguments, outputs["dst"])
     with threadpool_limits(threads):
         calls: list[Callable[[], object]] = [
             kernel.bind(**arguments | outputs),
-            _numpy(config, arguments, outputs["dst"]),
+            blas or partial(reference.evaluate, config, arguments, np.float32),
         ]
         ours, numpy = _in_turns(calls, options.seconds, settle=threads > 1)
     if options.json:
         figures = {"key": kernel.key, "target": kernel.target, "threads": threads}
-        print(json.dumps(figures | {"seconds": ours, "numpy_seconds": numpy}))
+        print(json.dumps(figures | {"seconds": ours, "numpy_seconds": numpy, "blas": blas is not None}))
         return
     print(f"{describe(config.canonical() | sizes)} on {kernel.target}, {threads} thread(s): the result is correct")
     products = outputs["dst"].size * (config.k or sizes.get("k", 0)) if isinstance(config, Matmul) else 0
     for name, took in (("kernelgen", ours), ("NumPy", numpy)):
         rate = f"{2e-9 * products / took:10.1f} GFLOP/s" if products else ""
         print(f"{name:10}{took * 1e6:12.2f} us{rate}")
-    print(f"{'speedup':10}{numpy / ours:12.2f} x")
+    caveat = "" if blas else "  over the NumPy reference, which is written for clarity and not for speed"
+    print(f"{'speedup':10}{numpy / ours:12.2f} x{caveat}")
 
 
-def _numpy(config: Config, arguments: dict[str, Any], dst: Any) -> Callable[[], object]:
-    """A plain f32 product is one call of the BLAS. Anything else is the reference, which favours clarity over speed."""
-    if isinstance(config, Matmul) and not config.post_ops and arguments.keys() == {"src", "weights"}:
-        arrays = ((arguments["src"], config.src), (arguments["weights"], config.weights), (dst.copy(), config.dst))
-        if all(operand.dtype == "f32" for _, operand in arrays):
-            src, weights, out = (array.swapaxes(-1, -2) if operand.transposed else array for array, operand in arrays)
-            return lambda: np.matmul(src, weights, out=out)
-    return lambda: reference.evaluate(config, arguments, np.float32)
+def _blas(config: Config, arguments: dict[str, Any], dst: Any) -> Callable[[], object] | None:
+    """An f32 product with at most a bias and a ReLU, as one would write it for speed: the BLAS, then work in place."""
+    if not isinstance(config, Matmul) or arguments.keys() - {"src", "weights", "bias"}:
+        return None
+    arrays = ((arguments["src"], config.src), (arguments["weights"], config.weights), (dst.copy(), config.dst))
+    types = {config.bias or "f32", *(operand.dtype for _, operand in arrays)}
+    if types != {"f32"} or config.post_ops not in ((), (Eltwise(op="relu"),)):
+        return None
+    src, weights, out = (array.swapaxes(-1, -2) if operand.transposed else array for array, operand in arrays)
+    bias, relu = arguments.get("bias"), bool(config.post_ops)
+
+    def call() -> object:
+        np.matmul(src, weights, out=out)
+        if bias is not None:
+            np.add(out, bias, out=out)
+        return np.maximum(out, 0, out=out) if relu else out
+
+    return call
 
 
 def _in_turns(calls: list[Callable[[], object]], budget: float, *, settle: bool) -> list[float]:
