@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f docker/Dockerfile -t kernelgen .
 # Any base will do that has python3 (3.11 or later) with venv.
-ARG BASE=docker.io/library/python:3.12-slim
+ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
 WORKDIR /source

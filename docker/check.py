@@ -104,7 +104,7 @@ def check(buildah: Buildah, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--base", help="an image with Python 3.11 or later, such as docker.io/library/python:3.12-slim")
+    parser.add_argument("--base", help="an image with Python 3.11 or later, such as python:3.12-slim")
     parser.add_argument("--rootfs", type=Path, help="keep debootstrap's output in this folder, and use it again")
     options = parser.parse_args()
     for program in ("buildah", *(() if options.base else ("debootstrap",))):

@@ -18,7 +18,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: valkey
-          image: docker.io/valkey/valkey:8
+          image: valkey/valkey:8
           # Artifacts expire and tuning records do not, so volatile-lru evicts only artifacts.
           args: [valkey-server, --dir, /data, --appendonly, "yes", --maxmemory, 512mb, --maxmemory-policy, volatile-lru]
           ports:
