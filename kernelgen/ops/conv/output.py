@@ -22,8 +22,9 @@ class Output:
         self.epilogue = Epilogue.of(config.post_ops, bias=config.bias)
         self.lanes, self.span = lanes, span
         self._straddles = bool(self.image.block) and span != config.out_channels and span % self.image.part != 0
+        light = self.epilogue.cost * (lanes // self.image.part) <= INLINE_COST
         # Otherwise sums wait in scratch for `flush`.
-        self.from_registers = self.epilogue.cost <= INLINE_COST and not (self.image.planar or self._straddles)
+        self.from_registers = light and not (self.image.planar or self._straddles)
 
     def buffer_bytes(self, pixels: int, stride: int) -> int:
         """`flush` reads whole vectors and squares of them."""
