@@ -112,20 +112,22 @@ def _mish(x: Value) -> Value:
     return _gate(x, n / (n + 2.0))
 
 
-def _power(x: Value, exponent: float) -> Value:
+def _power(x: Value, factor: float, exponent: float) -> Value:
+    """A small factor goes in first, so that the power does not overflow where the product would not."""
     if exponent == 0:
-        return select(x.is_nan(), x, 1)
+        return select(x.is_nan(), x, factor)
     if exponent == 0.5:
-        return x.apply("sqrt")
-    if exponent % 1:
-        return exp(log(x) * exponent)
-    if abs(exponent) > 64:
-        magnitude = exp(log(abs(x)) * exponent)
-        return magnitude.apply("copysign", x) if exponent % 2 else magnitude
-    result = x
+        return x.apply("sqrt") * factor
+    small = min(abs(factor), 1) or 1
+    if exponent % 1 or abs(exponent) > 64:
+        magnitude = exp(fma(log(x if exponent % 1 else abs(x)), exponent, math.log(small))) * (factor / small)
+        return magnitude * x.like(1).apply("copysign", x) if exponent % 2 == 1 else magnitude
+    shift = math.floor(math.log2(small) / abs(exponent))  # a power of two scales x exactly
+    result = base = x * 2.0 ** (shift if exponent > 0 else -shift)
     for bit in f"{int(abs(exponent)):b}"[1:]:
-        result = result * result * x if bit == "1" else result * result
-    return result if exponent > 0 else 1.0 / result
+        result = result * result * base if bit == "1" else result * result
+    rest = factor * 2.0 ** (-shift * abs(exponent))
+    return result * rest if exponent > 0 else rest / result
 
 
 def _hardsigmoid(x: Value, slope: float, offset: float) -> Value:
@@ -138,7 +140,7 @@ ELTWISE: dict[str, tuple[Callable[[Value, float, float], Value], int]] = {
     "elu": (lambda x, a, b: select(x > 0, x, _expm1_of_negative(x) * a), 18),
     "linear": (lambda x, a, b: fma(x, a, b), 1),
     "clip": (lambda x, a, b: clamp(x, a, b), 2),
-    "pow": (lambda x, a, b: _power(x, b) * a, 30),
+    "pow": (_power, 30),
     "round": (lambda x, a, b: rint(x), 1),
     "tanh": (lambda x, a, b: tanh(x), 20),
     "logistic": (lambda x, a, b: logistic(x), 22),

@@ -13,10 +13,11 @@ from support.machines import BEST, DISTINCT
 ACTIVATIONS = [{"op": name} for name in ELTWISE_NAMES if name not in ("clip", "pow", "linear")] + [
     {"op": "clip", "alpha": -0.5, "beta": 6},
     {"op": "linear", "alpha": -0.75, "beta": 0.25},
-    {"op": "pow", "alpha": -2, "beta": 1.5},
+    {"op": "pow", "alpha": 0.5, "beta": 1.5},
 ]
 PARAMETERS = [
     *({"op": "pow", "beta": beta} for beta in (0, 1, 2, 3, -1, -2, 0.5, -0.5, 1 / 3, 7, 20.5, 101, -64)),
+    *({"op": "pow", "alpha": alpha, "beta": beta} for alpha in (-2, -1e-9) for beta in (1.5, 3, -2, 101)),
     *({"op": "relu", "alpha": alpha} for alpha in (0.1, -2, 3)),
     *({"op": "soft_relu", "alpha": alpha} for alpha in (-1, 0.01, 50)),
     *({"op": "swish", "alpha": alpha} for alpha in (1.702, -1, 0)),
