@@ -92,5 +92,7 @@ def candidates(config: Shuffle, target: Target) -> list[ShuffleSchedule]:
         return [ShuffleSchedule("permutes", width, pixels(width), span) for width in widths for span in spans]
     if shape.channels_last and shape.padded == shape.channels:
         return [ShuffleSchedule("squares", min(width, LARGEST_SQUARE), 1) for width in widths]
+    if shape.rows % widths[0] == 0 == shape.columns % widths[0] and not shape.channels_last:
+        return [ShuffleSchedule("squares", widths[0], pixels(widths[0]))]
     sides = [min(width, _power_of_two(shape.pixels), LARGEST_SQUARE) for width in widths]
     return [ShuffleSchedule("staged", side, pixels(side, side)) for side in sides]

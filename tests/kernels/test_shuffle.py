@@ -36,6 +36,7 @@ def test_random_shuffles_under_any_schedule(layout, on):
         (shuffle([2, 116, 9, 9], 2, "nChw8c", inverse=True), "permutes"),
         (shuffle([2, 135, 9, 9], 3, "nChw16c", "f16"), "permutes"),
         (shuffle([3, 17 * 35, 2], 17, "nhwc"), "squares"),
+        (shuffle([2, 32 * 48, 7], 32, "nChw8c", "f16"), "squares"),
         (shuffle([2, 17 * 19, 7, 5], 17, "nChw4c", "u8"), "staged"),
         (shuffle([2, 17 * 19], 19, "nChw16c"), "staged"),
     ],

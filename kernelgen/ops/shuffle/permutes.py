@@ -53,7 +53,8 @@ class Permutes(ByPixels):
         gaps = zip([start + periods * dst_step for start in starts], [*starts[1:], shape.padded], strict=True)
         if not periods:
             gaps = zip([0], [shape.padded], strict=True)
-        rest = [min(first, stop - width) for start, stop in gaps for first in range(start, stop, width)]
+        # Counted from the end, they start where a period could have, and so take its simple shuffles.
+        rest = [max(last - width, 0) for start, stop in gaps for last in range(stop, start, -width)]
         rest.sort(key=lambda first: first if shape.rows <= shape.columns else first % shape.rows)
         return [Run(periodic, periods, src_step, dst_step), Run(rest)]
 

@@ -31,12 +31,13 @@ class Planes(Mover):
         """Between the first vector and the last, the stores are aligned."""
         f, lanes = src.pointer.f, self.lanes
 
-        def move(start: Int) -> None:
-            dst.at(0, start).store(src.at(0, start).load(lanes))
+        def move(start: Int, width: int = lanes) -> None:
+            dst.at(0, start).store(src.at(0, start).load(width))
 
         if isinstance(size, int) and size <= 2 * UNROLL * lanes:
             for first in range(0, size, lanes):
-                move(min(first, size - lanes))
+                width = min(1 << (size - first - 1).bit_length(), lanes)
+                move(min(first, size - width), width)
             return
         move(0)
         aligned = lanes - dst.pointer.to(S64) // self.shape.element % lanes

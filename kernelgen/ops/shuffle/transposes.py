@@ -1,5 +1,7 @@
 """The shuffle where there are many groups of many channels, by transposing squares of vectors."""
 
+from collections.abc import Iterator
+
 from kernelgen.config import Shuffle
 from kernelgen.lang import Int, Value, View, select, transpose
 from kernelgen.ops.shuffle.base import ByPixels, cover
@@ -8,16 +10,27 @@ from kernelgen.targets import Target
 
 
 class Squares(ByPixels):
-    """Where the channels come last, each pixel's matrix is transposed as it lies."""
+    """Where no square straddles blocks, each pixel's matrix is transposed as it lies."""
 
     def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
-        f, side, rows, columns = local.f, self.lanes, self.shape.rows, self.shape.columns
-        for pixel in f.loop(start, stop):
-            for left in cover(f, 0, columns, side):
-                for top in cover(f, 0, rows, side):
-                    square = [self.at(src, (top + i) * columns + left, pixel).load(side) for i in range(side)]
-                    for i, vector in enumerate(transpose(square)):
-                        self.at(dst, (left + i) * rows + top, pixel).store(vector)
+        f, side, rows, columns = local.f, self.schedule.channels, self.shape.rows, self.shape.columns
+
+        def move_square(top: Int, left: Int, pixel: Int) -> None:
+            square = [self.at(src, (top + i) * columns + left, pixel).load(self.lanes) for i in range(side)]
+            for i, vector in enumerate(transpose(square)):
+                self.at(dst, (left + i) * rows + top, pixel).store(vector)
+
+        def squares() -> Iterator[tuple[Int, Int]]:
+            return ((top, left) for left in cover(f, 0, columns, side) for top in cover(f, 0, rows, side))
+
+        if self.shape.channels_last:
+            for pixel in f.loop(start, stop):
+                for top, left in squares():
+                    move_square(top, left, pixel)
+            return
+        for top, left in squares():
+            for pixel in cover(f, start, stop, self.grain):
+                move_square(top, left, pixel)
 
 
 class Staged(ByPixels):
