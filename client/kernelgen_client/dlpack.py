@@ -65,6 +65,8 @@ def numpy_type(name: str) -> np.dtype[Any]:
 
 def view(producer: Any, **options: Any) -> NDArray[Any]:
     """An array over the tensor's memory. Of a tensor on a device, only the address and the layout may be used."""
+    if hasattr(producer, "is_neg") and producer.is_neg():  # PyTorch would export it without the sign
+        raise BufferError("its negation is still pending; use tensor.resolve_neg()")
     try:
         capsule = producer.__dlpack__(max_version=(1, 0), **options)
     except TypeError:  # a producer from before DLPack 1

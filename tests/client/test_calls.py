@@ -340,6 +340,8 @@ def test_pytorch_tensors_of_types_that_numpy_lacks():
     out = torch.empty(3, 6, dtype=torch.bfloat16)
     assert load("bf16").bind(weights=weights, dst=out)(src) is out
     assert_right("bf16", arguments, out.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+    with pytest.raises(ArgumentError, match=r"^src: .*resolve_neg"):
+        load("bf16")(torch._neg_view(src), weights)
     with pytest.raises(ArgumentError, match=r"^src: .*detach"):
         load("bf16")(src.requires_grad_(), weights)
 
