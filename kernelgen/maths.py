@@ -126,7 +126,7 @@ def _power(x: Value, factor: float, exponent: float) -> Value:
     result = base = x * 2.0 ** (shift if exponent > 0 else -shift)
     for bit in f"{int(abs(exponent)):b}"[1:]:
         result = result * result * base if bit == "1" else result * result
-    rest = factor * 2.0 ** (-shift * abs(exponent))
+    rest: float = factor * 2.0 ** (-shift * abs(exponent))
     return result * rest if exponent > 0 else rest / result
 
 

@@ -155,5 +155,5 @@ class View:
                     continue
                 staged = View(f.stack(lanes * self.dtype.bytes), self.dtype)
                 staged.store(value)
-                for i in f.loop(minimum(count, lanes)):
-                    spaced.set(i, staged.get(i))
+                for lane in f.loop(minimum(count, lanes)):
+                    spaced.set(lane, staged.get(lane))

@@ -76,8 +76,8 @@ class Staging:
                     square[j].store(as_multiplied(column, wide))
                 for i, row in enumerate(transpose([square[j].load(lanes) for j in range(lanes)])):
                     square[i].store(row)
-                for i in f.loop(minimum(rows - top, lanes)):
-                    staged.at(top + i, start).store(as_multiplied(square[i].load(lanes), self.dtype))
+                for j in f.loop(minimum(rows - top, lanes)):
+                    staged.at(top + j, start).store(as_multiplied(square[j].load(lanes), self.dtype))
 
     def _stage_row(self, args: Arguments, src: View, staged: View, k: Int) -> None:
         f, lanes = args.f, self.form.lanes
