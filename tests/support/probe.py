@@ -60,10 +60,10 @@ def run(phases=1, tasks=64, **others):
 
 
 def threads_seen(wanted, attempts=200, **options):
-    """The most threads that took part in one call. A thread joins only if it is run in time, so this retries."""
+    """The most threads that took part in one call. A thread joins only if it is run in time, so calls get longer."""
     most = 0
-    for _ in range(attempts):
-        most = max(most, len(set(run(delay=100_000, **options)[:, THREAD])))
+    for attempt in range(1, attempts + 1):
+        most = max(most, len(set(run(delay=100_000 * attempt, **options)[:, THREAD])))
         if most >= wanted:
             break
     return most
