@@ -7,8 +7,10 @@ from functools import partial
 from benchmarks.problem import Problem
 from benchmarks.record import Row
 from benchmarks.suites import Case
-from benchmarks.timing import in_turns
-from kernelgen_client import Client
+from benchmarks.timing import in_turns, steady
+from kernelgen_client import Client, Kernel
+
+PLACEMENTS = 7  # where two arrays lie can change the time of a copy threefold
 
 # shape, groups, layout, dtype, inverse
 CASES = [
@@ -32,13 +34,17 @@ CASES = [
 ]
 
 
+def _times(problem: Problem, kernel: Kernel) -> dict[str, float]:
+    src, dst = problem.arguments["src"], problem.output()
+    copy = partial(ctypes.memmove, dst.ctypes.data, src.ctypes.data, src.nbytes)
+    return in_turns({"ours": problem.bind(kernel, dst=dst), "copy": copy}, rounds=5)
+
+
 def measure(client: Client) -> Iterator[Row]:
     for shape, groups, layout, dtype, inverse in CASES:
         name = f"{'×'.join(map(str, shape))}, {groups} groups, {layout}, {dtype}{', inverse' * inverse}"
         fields = {"shape": shape, "groups": groups, "layout": layout, "dtype": dtype, "inverse": inverse}
         case = Case(name, {"op": "shuffle", **fields}, {})
-        problem = Problem(case)
-        src, dst = problem.arguments["src"], problem.output()
-        copy = partial(ctypes.memmove, dst.ctypes.data, src.ctypes.data, src.nbytes)
-        times = in_turns({"ours": problem.bind(client.kernel(case.config), dst=dst), "copy": copy})
+        problems = [Problem(case) for _ in range(PLACEMENTS)]
+        times = steady([_times(problem, client.kernel(case.config)) for problem in problems])
         yield {"case": name, "µs": 1e6 * times["ours"], "time relative to a copy": times["ours"] / times["copy"]}

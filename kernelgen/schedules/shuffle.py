@@ -76,20 +76,25 @@ def candidates(config: Shuffle, target: Target) -> list[ShuffleSchedule]:
     if shape.element < 4 and not target.has("avx2"):
         lanes = 16 // shape.element
     widest = _power_of_two(min(lanes, shape.block))
-    # Small elements move freely only within 128 bits, except for AVX-512's 16-bit ones and a plain interleave.
     side, narrow = min(shape.rows, shape.columns), min(widest, 16 // shape.element)
-    crosses = shape.element == 4 or (shape.element == 2 and target.has("avx512bw")) or side <= 2
-    widths = [widest, narrow] if crosses else [narrow, widest]
+    # Small elements move freely only within 128 bits, except for AVX-512's 16-bit ones. Interleaving whole vectors
+    # takes few such moves: of two rows anywhere, and of four with AVX-512.
+    free = shape.element == 4 or (shape.element == 2 and target.has("avx512bw"))
+    interleaves = shape.channels >= side * widest and (side <= 2 or (side == 4 and target.has("avx512bw")))
+    widths = [widest, narrow] if free or interleaves else [narrow, widest]
 
     def pixels(channels: int, vectors: int = 1) -> int:
         return _power_of_two(min(lanes // channels, shape.pixels // vectors)) if channels == shape.block else 1
 
     if side <= FEW:
         # Where rows start inside blocks, those are read twice. With many rows, the second time had better be from L1.
-        spans = [0] if shape.channels_last else [0, SPAN_BYTES // (shape.block * shape.element)]
-        if side > 2 and shape.channels // side % shape.block:
+        span = SPAN_BYTES // (shape.block * shape.element)
+        spans = [0] if shape.channels_last else [0, span]
+        if side > 2 and shape.channels // side % shape.block and shape.pixels > 4 * span:
             spans.reverse()
-        return [ShuffleSchedule("permutes", width, pixels(width), span) for width in widths for span in spans]
+        # Two pixels share the shuffles of narrow vectors. With four, putting the vectors together costs more.
+        paired = {width: min(lanes // width, shape.pixels, 2) if side > 2 else 1 for width in widths}
+        return [ShuffleSchedule("permutes", w, max(pixels(w), paired[w]), span) for w in widths for span in spans]
     if shape.channels_last and shape.padded == shape.channels:
         return [ShuffleSchedule("squares", min(width, LARGEST_SQUARE), 1) for width in widths]
     if shape.rows % widths[0] == 0 == shape.columns % widths[0] and not shape.channels_last:

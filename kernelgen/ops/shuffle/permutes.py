@@ -72,7 +72,7 @@ class Permutes(ByPixels):
                     min(channel, self.shape.padded - width) if self.shape.channels_last else channel // width * width
                 )
                 own = [c if c >= stop else None for c in range(first, first + width)]
-                loads.append(Node(own, partial(self.at(src, first).load, self.lanes)))
+                loads.append(Node(own, partial(self.load, self.at(src, first))))
                 stop = first + width
         return loads
 
@@ -86,7 +86,7 @@ class Permutes(ByPixels):
             for first, node in zip(together, network(elements, self._windows(elements, src), repeats), strict=True):
                 real = [channel is not None for channel in together[first]] * repeats
                 zeroed = [lane if keep else self.lanes + lane for lane, keep in enumerate(real)]
-                self.at(dst, first).store(node.value if all(real) else node.value.shuffle(zeroed))
+                self.store(self.at(dst, first), node.value if all(real) else node.value.shuffle(zeroed))
         for first in vectors:
             if first not in wanted:
-                self.at(dst, first).store(f.const(0, dst.dtype, self.lanes))
+                self.store(self.at(dst, first), f.const(0, dst.dtype, self.lanes))
