@@ -1,4 +1,4 @@
-"""Each target multiplies with its own instructions."""
+"""Each target multiplies with its own instructions, and keeps its sums in registers."""
 
 import re
 
@@ -41,3 +41,21 @@ CONFIGS = {
 )
 def test_the_instruction_is_in_the_assembly(target, config, instruction):
     assert re.search(instruction, assembly(CONFIGS[config], target))
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        LAYER | {"m": None, "weights": {"const": True}, "bias": "f32", "post_ops": ["gelu"]},
+        {"op": "brgemm", "m": 28, "n": 64, "k": 64},
+        {"op": "conv2d", "shape": [1, 64, 56, 56], "out_channels": 128, "kernel": 3, "stride": 2, "layout": "nhwc"},
+        {"op": "rnn", "cell": "gru", "steps": 50, "batch": 8, "input": 128, "hidden": 384},
+        {"op": "rnn", "cell": "lstm", "steps": None, "batch": None, "input": 200, "hidden": 200},
+    ],
+)
+def test_the_loop_of_a_tile_spills_no_vector(config, target):
+    loops = re.findall(r"(?m)^(\.LBB\w+):\n((?:\t[^j].*\n)+)\tj\w+\t\1$", assembly(config, target))
+    tiles = [body for _, body in loops if body.count("vfmadd231ps") >= 8 and "vdivps" not in body]
+    assert tiles
+    assert not [body for body in tiles if re.search(r"mm\d+, -?\d*\(%rsp\)", body)]

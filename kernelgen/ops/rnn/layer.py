@@ -84,7 +84,8 @@ class Layer(Program[Rnn, RnnSchedule]):
             block = select((step & 1).eq(0), task, begin + end - 1 - task)
             self.recurrent.multiply(packed, block, last_h, batch, None, from_state)
             gates = from_src[block].at((self._time(args, step) - earliest) * batch)
-            self._activate(args, step, block, gates, from_state)
+            # Inline, the cell's constants would stay in registers that the tile needs.
+            args.call("activate", self._activate, step, block, gates.pointer, local)
 
     def _project(self, args: Arguments, begin: Value, end: Value, time: Value, length: Value, shared: Value) -> None:
         steps, batch, chunk = self._sizes(args)
@@ -97,8 +98,9 @@ class Layer(Program[Rnn, RnnSchedule]):
         for block in args.f.loop(begin, end):
             self.input.multiply(args.packed, block, args.view("src")[time], height, heights, from_src[block])
 
-    def _activate(self, args: Arguments, step: Value, block: Int, from_src: View, from_state: View) -> None:
+    def _activate(self, args: Arguments, step: Value, block: Value, gates: Value, local: Value) -> None:
         f, lanes, config, units = args.f, self.target.lanes, self.config, self.input.units
+        from_src, from_state = (View(pointer, F32, (self.columns, 1)) for pointer in (gates, local))
         h = args.view("dst")[self._time(args, step)]
         if config.cell == "lstm":
             c = args.view("c_n")
