@@ -20,7 +20,7 @@ from kernelgen.targets import Target
 
 EXPAND_FROM_TILES = 3  # with so many tiles of rows, weights are decoded once into scratch and not by each tile
 DECODING_ROWS = 4  # of a tile that decodes for itself, which takes registers
-INLINE_INSTRUCTIONS = 240  # an epilogue within this, for a whole tile, runs on the registers
+INLINE_INSTRUCTIONS = 280  # an epilogue within this, for a whole tile, runs on the registers
 STREAM_BYTES = 4096  # how far ahead a lone tile prefetches its weights
 SUMS_BYTES = 1 << 19  # of partial sums that wait for the next block of k
 
