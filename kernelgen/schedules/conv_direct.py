@@ -10,7 +10,8 @@ from kernelgen.targets import Target
 
 CHUNK_UNIT = 16  # chunks of input channels hold whole blocks of every layout
 PATCH_PIXELS = 256
-FEWEST_TASKS = 8
+FEWEST_TASKS = 32  # so that one task more on a thread is a small part of its time
+FEWEST_DEPTHWISE_TASKS = 8  # each band reads the rows at its edges again
 TILE_CYCLES = 30  # to start and finish a register tile
 STREAM_BYTES = 8  # a cycle, from beyond L2
 
@@ -114,7 +115,7 @@ def _depthwise(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
     block = (
         evenly(channels, 512, lanes) if config.layout == "nhwc" else max(CHANNEL_BLOCKS.get(config.layout, 0), lanes)
     )
-    bands = ceil_div(FEWEST_TASKS, ceil_div(channels, block) * (config.shape[0] or 1))
+    bands = ceil_div(FEWEST_DEPTHWISE_TASKS, ceil_div(channels, block) * (config.shape[0] or 1))
     height = evenly(y.outputs, min(ceil_div(y.outputs, bands), target.l2 // 16 // (4 * block * x.outputs)))
     return [DepthwiseSchedule(evenly(x.outputs, most), height, block) for most in (8, target.registers // 2 - 2, 4)]
 

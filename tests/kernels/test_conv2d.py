@@ -1,4 +1,5 @@
 import itertools
+import math
 import random
 import re
 
@@ -102,6 +103,13 @@ def test_large_weights_for_one_tile_stay_untransformed(on):
 @pytest.mark.parametrize("method", METHODS)
 def test_rows_wider_than_a_patch_or_a_band(method):
     check(by(method, [1, 3, 3, 601], 5, post_ops=RESIDUAL), FENCED)
+
+
+@pytest.mark.parametrize("on", DISTINCT)
+def test_one_image_has_patches_enough_to_share_evenly(on):
+    schedule = recipe(conv([1, 64, 56, 56], 256, 1, 0, layout="nhwc"), on).schedule
+    tasks = math.ceil(56 * 56 / (schedule.height * schedule.width)) * math.ceil(256 / schedule.block)
+    assert tasks >= 32
 
 
 @pytest.mark.parametrize(
