@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kernelgen.config import Shuffle
 from kernelgen.dtypes import F32, unsigned
-from kernelgen.lang import Function, Int, Value, View, concatenate, minimum, select, split
+from kernelgen.lang import Function, Int, Value, View, minimum, select
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules.shuffle import Geometry, ShuffleSchedule
 from kernelgen.targets import Target
@@ -50,17 +50,6 @@ class ByPixels(Mover):
     @property
     def grain(self) -> int:
         return self.schedule.pixels
-
-    def load(self, place: View) -> Value:
-        """The schedule's channels of its pixels, which lie together only if those channels are a whole block."""
-        if self.schedule.channels == self.shape.block:
-            return place.load(self.lanes)
-        return concatenate([place.at(0, pixel).load(self.schedule.channels) for pixel in range(self.schedule.pixels)])
-
-    def store(self, place: View, vector: Value) -> None:
-        together = self.lanes if self.schedule.channels == self.shape.block else self.schedule.channels
-        for pixel, part in enumerate(split(vector, together)):
-            place.at(0, pixel).store(part)
 
     @abstractmethod
     def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:

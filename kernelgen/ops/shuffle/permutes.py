@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from kernelgen.lang import Int, Value, View, round_up
+from kernelgen.lang import Int, Value, View, concatenate, round_up, split
 from kernelgen.ops.shuffle.base import ByPixels, cover
 from kernelgen.ops.shuffle.network import Elements, Node, network
 
@@ -63,6 +63,18 @@ class Permutes(ByPixels):
         shape, channels = self.shape, range(first, first + self.schedule.channels)
         return [c % shape.rows * shape.columns + c // shape.rows if c < shape.channels else None for c in channels]
 
+    @property
+    def _adjacent(self) -> int:
+        """The lanes of a vector that lie together: its pixels do only if its channels are a whole block."""
+        return self.lanes if self.schedule.channels == self.shape.block else self.schedule.channels
+
+    def _load(self, place: View) -> Value:
+        return concatenate([place.at(0, pixel).load(self._adjacent) for pixel in range(self.lanes // self._adjacent)])
+
+    def _store(self, place: View, vector: Value) -> None:
+        for pixel, part in enumerate(split(vector, self._adjacent)):
+            place.at(0, pixel).store(part)
+
     def _windows(self, wanted: list[Elements], src: View) -> list[Node]:
         """The fewest loads that hold these channels."""
         width, loads, stop = self.schedule.channels, [], 0
@@ -72,7 +84,7 @@ class Permutes(ByPixels):
                     min(channel, self.shape.padded - width) if self.shape.channels_last else channel // width * width
                 )
                 own = [c if c >= stop else None for c in range(first, first + width)]
-                loads.append(Node(own, partial(self.load, self.at(src, first))))
+                loads.append(Node(own, partial(self._load, self.at(src, first))))
                 stop = first + width
         return loads
 
@@ -86,7 +98,7 @@ class Permutes(ByPixels):
             for first, node in zip(together, network(elements, self._windows(elements, src), repeats), strict=True):
                 real = [channel is not None for channel in together[first]] * repeats
                 zeroed = [lane if keep else self.lanes + lane for lane, keep in enumerate(real)]
-                self.store(self.at(dst, first), node.value if all(real) else node.value.shuffle(zeroed))
+                self._store(self.at(dst, first), node.value if all(real) else node.value.shuffle(zeroed))
         for first in vectors:
             if first not in wanted:
-                self.store(self.at(dst, first), f.const(0, dst.dtype, self.lanes))
+                self._store(self.at(dst, first), f.const(0, dst.dtype, self.lanes))
