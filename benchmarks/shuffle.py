@@ -45,6 +45,7 @@ def measure(client: Client) -> Iterator[Row]:
         name = f"{'×'.join(map(str, shape))}, {groups} groups, {layout}, {dtype}{', inverse' * inverse}"
         fields = {"shape": shape, "groups": groups, "layout": layout, "dtype": dtype, "inverse": inverse}
         case = Case(name, {"op": "shuffle", **fields}, {})
-        problems = [Problem(case) for _ in range(PLACEMENTS)]
-        times = steady([_times(problem, client.kernel(case.config)) for problem in problems])
+        kernel = client.kernel(case.config)
+        problems = [Problem(case) for _ in range(PLACEMENTS)]  # all alive at once, so none reuses another's memory
+        times = steady([_times(problem, kernel) for problem in problems])
         yield {"case": name, "µs": 1e6 * times["ours"], "time relative to a copy": times["ours"] / times["copy"]}
