@@ -1,12 +1,8 @@
 """What a call and `bind` accept, return and refuse."""
 
 import functools
-import gc
 import pickle
-import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from random import Random
 
 import ml_dtypes
@@ -14,45 +10,9 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
-from kernelgen import reference
-from kernelgen.config import parse
-from kernelgen_client import ArgumentError, LoadError, cpu, kernel, runtime
+from kernelgen_client import ArgumentError, cpu
 from support import kernels, needs
-
-STRIDED = {"strided": True}
-CONFIGS = {
-    "plain": {"op": "matmul", "m": None, "n": 6, "k": 4, "bias": "f32"},
-    "square": {"op": "matmul", "m": 4, "n": 4, "k": 4, "post_ops": [{"op": "add", "arg": "self"}]},
-    "strided": {"op": "matmul", "batch": None, "m": None, "n": None, "k": None}
-    | dict.fromkeys(("src", "weights", "dst"), STRIDED),
-    "sum": {"op": "matmul", "m": 3, "n": 6, "k": 4, "post_ops": [{"op": "sum"}]},
-    "int8": {
-        "op": "matmul", "m": None, "n": 6, "k": 4,
-        "src": {"dtype": "u8", "scale": "tensor", "zero_point": "tensor"},
-        "weights": {"dtype": "s8", "const": True, "scale": "channel"},
-    },
-    "bf16": {"op": "matmul", "m": 3, "n": 6, "k": 4, "src": "bf16", "weights": "f8_e4m3", "dst": "bf16"},
-    "list": {"op": "brgemm", "m": 3, "n": 6, "k": 4, "addressing": "address"},
-    "offset": {"op": "brgemm", "m": 3, "n": 6, "k": 4, "addressing": "offset"},
-    "two outputs": {"op": "rnn_postgemm", "batch": None, "hidden": 5, "copy": True},
-}  # fmt: skip
-
-
-@functools.cache
-def load(name):
-    return kernels.load(CONFIGS[name])
-
-
-def example(name, **sizes):
-    return reference.example(parse(CONFIGS[name]), **sizes)
-
-
-def assert_right(name, arguments, dst):
-    assert reference.mismatch(parse(CONFIGS[name]), arguments, {"dst": np.asarray(dst)}) is None
-
-
-def without(arguments, *names):
-    return {name: value for name, value in arguments.items() if name not in names}
+from support.calls import F32, assert_right, example, load, without
 
 
 def read_only(array):
@@ -168,22 +128,9 @@ def test_const_arguments_are_read_when_bound_and_the_others_at_each_call():
     assert_right("int8", arguments, load("int8")(**arguments))
 
 
-def test_bound_const_arguments_are_let_go_and_the_others_kept():
-    arguments = example("int8", m=2)
-    call, src, weights = load("int8").bind(**arguments), *(weakref.ref(arguments[n]) for n in ("src", "weights"))
-    expected = call()
-    del arguments
-    assert weights() is None
-    assert src() is not None
-    assert np.array_equal(call(), expected)
-
-
 def test_weights_large_enough_for_huge_pages():
     config = {"op": "matmul", "m": 1, "n": 1024, "k": 700, "weights": {"const": True}}
     assert kernels.check(config)["dst"].shape == (1, 1024)
-
-
-F32 = functools.partial(np.zeros, dtype=np.float32)
 
 
 @pytest.mark.parametrize(
@@ -346,26 +293,6 @@ def test_pytorch_tensors_of_types_that_numpy_lacks():
         load("bf16")(src.requires_grad_(), weights)
 
 
-def test_calls_leave_reference_counts_as_they_were():
-    arguments, offsets = example("two outputs", batch=2), example("offset", count=2)
-    out, wrong = F32((2, 5)), offsets | {"src_offsets": np.array([0, -1]), "dst": F32((3, 6))}
-    watched = [*arguments.values(), out, wrong["dst"], out.dtype]
-
-    def call():
-        load("two outputs")(**arguments, dst=out)
-        load("two outputs").bind(**arguments)()
-        with pytest.raises(ArgumentError):
-            load("offset")(**wrong)
-        gc.collect()
-
-    call()
-    before = [sys.getrefcount(x) for x in watched]
-    call()
-    assert [sys.getrefcount(x) for x in watched] == before
-    dropped = weakref.ref(load("two outputs")(**arguments)[1])
-    assert dropped() is None
-
-
 def test_an_output_too_large_to_allocate():
     src = np.broadcast_to(F32(1), (1, 1 << 50, 1))
     with pytest.raises(MemoryError):
@@ -377,40 +304,3 @@ def test_one_kernel_from_many_threads():
     expected = [load("plain")(**arguments) for arguments in examples]
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(lambda i: np.array_equal(load("plain")(**examples[i % 3]), expected[i % 3]), range(900)))
-
-
-def _mapping_at(address):
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        span, permissions = line.split()[:2]
-        if int(span.split("-")[0], 16) <= address < int(span.split("-")[1], 16):
-            return permissions
-    return "----"
-
-
-def test_code_is_never_writable_and_goes_with_its_last_kernel():
-    fresh, arguments = kernels.load(CONFIGS["plain"]), example("plain", m=3)
-    address, bound = fresh._binding._code.address, fresh.bind(**arguments)
-    del fresh
-    assert _mapping_at(address) == "r-xp"
-    assert_right("plain", arguments, bound())
-    del bound
-    assert "x" not in _mapping_at(address)
-
-
-def test_what_a_kernel_says_about_itself():
-    layer = load("plain").bind(bias=F32(6))
-    assert (layer.key, layer.target) == (kernels.recipe(CONFIGS["plain"]).key, kernels.BEST)
-    assert layer.manifest["config"]["n"] == 6
-    assert "matmul(src, weights, dst)" in repr(layer)
-    with pytest.raises(TypeError, match="config"):
-        pickle.dumps(layer)
-
-
-def test_what_cannot_be_loaded():
-    built = kernels.build(kernels.recipe(CONFIGS["plain"]))
-    foreign = "neon" if built.manifest["arch"] == "x86_64" else "avx2"
-    for change, message in [({"abi": 2}, "ABI 2"), ({"target": foreign}, foreign)]:
-        with pytest.raises(LoadError, match=message):
-            kernel.load(built.manifest | change, built.image, None)
-    with pytest.raises(LoadError, match="not a kernel"):
-        kernels.load(runtime.CONFIG)
