@@ -10,7 +10,7 @@ from benchmarks import suites
 from benchmarks.record import Row
 from benchmarks.suites import Case
 from kernelgen_client import Client, host_targets
-from kernelgen_client.memory import Code
+from kernelgen_client.loading.memory import Code
 
 HUGE = 8192, 8192, 8192
 CASES = [

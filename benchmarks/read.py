@@ -17,7 +17,7 @@ from kernelgen.lang import CACHE_LINE, Module, load, prefetch, reduce
 from kernelgen.recipe import find_target
 from kernelgen.reference.formats import Array
 from kernelgen_client import host_targets
-from kernelgen_client.memory import Code
+from kernelgen_client.loading.memory import Code
 
 STREAMS, PREFETCH_BYTES = (1, 2, 4, 8), (0, 1024, 4096)
 LINES_A_STEP = 8

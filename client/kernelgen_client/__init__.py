@@ -1,10 +1,10 @@
 """Fetch, verify, load and call kernelgen's kernels."""
 
-from .client import Client
-from .errors import ArgumentError, ConfigError, KernelgenError, LoadError, ServiceError, TrustError
-from .host import host_targets
-from .kernel import Kernel
-from .runtime import get_num_threads, set_num_threads
+from kernelgen_client.client import Client
+from kernelgen_client.errors import ArgumentError, ConfigError, KernelgenError, LoadError, ServiceError, TrustError
+from kernelgen_client.host import host_targets
+from kernelgen_client.kernel import Kernel
+from kernelgen_client.loading.runtime import get_num_threads, set_num_threads
 
 __all__ = [
     "ArgumentError",

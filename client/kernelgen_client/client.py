@@ -5,20 +5,21 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from . import host, runtime
-from .artifact import Artifact
-from .cache import DEFAULT_LIMIT, Cache
-from .embedded import Embedded
-from .errors import ArgumentError, ConfigError, ServiceError, TrustError
-from .files import StrPath, default_cache_dir
-from .kernel import Kernel, load
-from .protocol import Request, parse_json
-from .transport import Transport
-from .trust import Trust, is_loopback
+from kernelgen_client import host
+from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError, TrustError
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.cache import DEFAULT_LIMIT, Cache
+from kernelgen_client.fetching.embedded import Embedded
+from kernelgen_client.fetching.files import StrPath, default_cache_dir
+from kernelgen_client.fetching.protocol import Request, parse_json
+from kernelgen_client.fetching.transport import Transport
+from kernelgen_client.fetching.trust import Trust, is_loopback
+from kernelgen_client.kernel import Kernel, load
+from kernelgen_client.loading import runtime
 
 if TYPE_CHECKING:
-    from .tuning import Tuning
-    from .workload import Sizes
+    from kernelgen_client.tuning.contest import Tuning
+    from kernelgen_client.tuning.workload import Sizes
 
 ConfigLike = Mapping[str, Any] | str | bytes
 
@@ -59,7 +60,7 @@ class Client:
         self._cache = Cache(self.cache_dir, self.url or "embedded", cache_limit, signed=bool(self.trust.keys))
         self._bundle = None
         if bundle := bundle or _setting("BUNDLE"):
-            from .bundle import Bundle
+            from kernelgen_client.fetching.bundle import Bundle
 
             self._bundle = Bundle(os.path.expanduser(bundle))
         self._outage_ends = 0.0
@@ -96,20 +97,20 @@ class Client:
         `sizes` gives each runtime size one value or several. With `report`, which needs write access, the service
         keeps the winner for every client on this CPU model.
         """
-        from .tuning import Contest
+        from kernelgen_client.tuning.contest import Contest
 
         if self.offline:
             raise ServiceError("the client is offline, and tuning needs a service")
         if not 0 < budget < float("inf"):
             raise ArgumentError(f"budget: expected a positive number of seconds, not {budget!r}")
         request = _requests(config, target)[0]
-        if request.target.startswith("sm_"):  # the timings would be of copies to the device, filed under the CPU
+        if request.target.startswith("sm_"):  # the timings would be of copies to the GPU, not of the kernel
             raise ConfigError(f"target: only CPU targets can be tuned, and {request.target} is a GPU's")
         offer = self.service.json("POST", "/v1/tuning/candidates", request.body())
         if report and not offer["may_report"]:
             raise ServiceError(f"reporting to {self.service.origin} needs a token with write access")
         default, *others = offer["candidates"]
-        others.sort(key=lambda candidate: candidate["key"] != offer["current"])  # the holder always defends its place
+        others.sort(key=lambda candidate: candidate["key"] != offer["current"])  # the current winner is always timed
 
         def fetch(schedule: Mapping[str, Any]) -> Kernel:
             asked = request._replace(schedule=schedule)
@@ -159,7 +160,7 @@ class Client:
         try:
             answer = self._cache.get(request)
             current = answer and self.service.is_current(answer)
-            if answer and (current or self.url):  # what an older compiler built is never used
+            if answer and (current or self.url):  # an embedded answer from an older compiler is never used
                 stale = self.trust.open(request, answer, f"the cache {self._cache.folder}")
                 if (current and answer.cpu == request.cpu) or self.offline or time.monotonic() < self._outage_ends:
                     return stale

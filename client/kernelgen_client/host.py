@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 
 from kernelgen_client.errors import LoadError
-from kernelgen_client.memory import Code, libc
+from kernelgen_client.loading.memory import Code, libc
 
 AMX_SWITCH = "KERNELGEN_ENABLE_AMX"
 

@@ -4,10 +4,12 @@ import ctypes
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from kernelgen_client import entry, host, runtime
-from kernelgen_client.binding import Binding
-from kernelgen_client.cpu import CpuBinding
+from kernelgen_client import host
+from kernelgen_client.calling import native_entry
+from kernelgen_client.calling.binding import Binding
+from kernelgen_client.calling.cpu_binding import CpuBinding
 from kernelgen_client.errors import LoadError
+from kernelgen_client.loading import runtime
 
 ABI = 1
 
@@ -24,7 +26,7 @@ class Kernel:
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
-        function = entry.function(binding) if isinstance(binding, CpuBinding) else binding.function()
+        function = native_entry.function(binding) if isinstance(binding, CpuBinding) else binding.function()
         self.__call__ = function  # type: ignore[method-assign]
 
     def bind(self, /, **arguments: Any) -> "Kernel":
@@ -64,7 +66,7 @@ def load(manifest: Mapping[str, Any], image: bytes, fetch_runtime: Callable[[], 
     if not manifest["arguments"]:
         raise LoadError("the runtime is not a kernel; the client loads it by itself")
     if "launches" in manifest:
-        from kernelgen_client.gpu import GpuBinding
+        from kernelgen_client.cuda.gpu_binding import GpuBinding
 
         return Kernel(GpuBinding(manifest, image))
     host.require(manifest["target"])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelgen_client import dlpack
+from kernelgen_client.calling import dlpack
 from kernelgen_client.errors import ArgumentError, ConfigError
 
 Array = NDArray[Any]

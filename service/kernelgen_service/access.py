@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 from starlette.requests import Request
 
-from kernelgen_client.trust import is_loopback
+from kernelgen_client.fetching.trust import is_loopback
 
 from .refusal import Refusal
 from .settings import Settings

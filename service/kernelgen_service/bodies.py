@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from kernelgen.config import problems
-from kernelgen_client.protocol import parse_json
+from kernelgen_client.fetching.protocol import parse_json
 
 from .refusal import Refusal
 

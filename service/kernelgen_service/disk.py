@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import diskcache
 from diskcache.core import DBNAME, MODE_RAW
 
-from kernelgen_client.files import make_private
+from kernelgen_client.fetching.files import make_private
 
 from . import metrics
 from .logs import event

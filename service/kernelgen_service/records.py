@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ValidationError
 
 from kernelgen.recipe import Recipe
-from kernelgen_client.files import make_private, write_whole
-from kernelgen_client.protocol import serialise, sha256
+from kernelgen_client.fetching.files import make_private, write_whole
+from kernelgen_client.fetching.protocol import serialise, sha256
 
 from .logs import event
 from .refusal import Refusal

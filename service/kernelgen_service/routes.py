@@ -10,8 +10,8 @@ from fastapi import FastAPI, Path, Query, Request, Response
 
 from kernelgen.recipe import Recipe
 from kernelgen.targets import TARGETS
-from kernelgen_client.artifact import MEDIA_TYPE
-from kernelgen_client.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise, sha256
+from kernelgen_client.fetching.artifact import MEDIA_TYPE
+from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise, sha256
 
 from . import bodies, metrics, models
 from .access import Access

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from kernelgen_client.files import default_cache_dir
-from kernelgen_client.trust import is_loopback
+from kernelgen_client.fetching.files import default_cache_dir
+from kernelgen_client.fetching.trust import is_loopback
 
 
 def _split(value: object) -> object:

@@ -10,8 +10,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from kernelgen_client.files import write_whole
-from kernelgen_client.protocol import statement
+from kernelgen_client.fetching.files import write_whole
+from kernelgen_client.fetching.protocol import statement
 
 from .settings import Settings
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cachetools import LRUCache
 
-from kernelgen_client.artifact import Artifact
-from kernelgen_client.protocol import sha256
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.protocol import sha256
 
 from . import metrics
 from .disk import DiskTier

@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 def _run(job: dict[str, Any]) -> bytes | dict[str, Any]:
     from kernelgen import compiler, config
     from kernelgen.recipe import Recipe, Unsupported, compiler_digest
-    from kernelgen_client.artifact import Artifact
+    from kernelgen_client.fetching.artifact import Artifact
 
     if job["compiler"] != compiler_digest():
         return {"type": "compiler_changed", "msg": "the compiler was upgraded under the running service; restart it"}

@@ -8,7 +8,8 @@ import pytest
 from kernelgen.backend import emit
 from kernelgen.backend.link import LinkError, link
 from kernelgen.targets import TARGETS
-from kernelgen_client import host, memory
+from kernelgen_client import host
+from kernelgen_client.loading import memory
 from support import needs
 
 # Calls, a tail call, a table far enough in to cross a page, and constants of several sizes.

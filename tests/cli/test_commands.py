@@ -14,7 +14,7 @@ from kernelgen import reference
 from kernelgen.config import parse
 from kernelgen.targets import TARGETS
 from kernelgen_client import Client, ServiceError, get_num_threads, host, host_targets, set_num_threads
-from kernelgen_client.artifact import Artifact
+from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_service.cli import COMMANDS, bench, main
 from support.services import COMMAND, assert_multiplies, environment, isolated, matmul, python, shared  # noqa: F401
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
-from kernelgen_client import ArgumentError, cpu
+from kernelgen_client import ArgumentError
+from kernelgen_client.calling import cpu_binding
 from support import kernels, needs
 from support.calls import F32, assert_right, example, load, without
 
@@ -30,8 +31,8 @@ def misaligned(array):
 @pytest.fixture
 def slow_calls(monkeypatch):
     """The calls that the native entry handed to Python."""
-    calls, original = [], cpu.CpuBinding.name_arguments
-    monkeypatch.setattr(cpu.CpuBinding, "name_arguments", lambda *args: calls.append(args) or original(*args))
+    calls, original = [], cpu_binding.CpuBinding.name_arguments
+    monkeypatch.setattr(cpu_binding.CpuBinding, "name_arguments", lambda *args: calls.append(args) or original(*args))
     return calls
 
 

@@ -8,7 +8,8 @@ from support.services import alive, eventually, python
 
 PRELUDE = """if True:
     import os, signal, sys, threading, numpy as np
-    from kernelgen_client import Client, ServiceError, embedded
+    from kernelgen_client import Client, ServiceError
+    from kernelgen_client.fetching import embedded
 
     def total(client, k):
         kernel = client.kernel({"op": "matmul", "m": 2, "n": 4, "k": k})

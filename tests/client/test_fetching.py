@@ -9,9 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernelgen_client import Client, ConfigError, LoadError, ServiceError, TrustError, host, host_targets, transport
-from kernelgen_client.cache import Cache
-from kernelgen_client.protocol import Answer, Request
+from kernelgen_client import Client, ConfigError, LoadError, ServiceError, TrustError, host, host_targets
+from kernelgen_client.fetching import transport
+from kernelgen_client.fetching.cache import Cache
+from kernelgen_client.fetching.protocol import Answer, Request
 from support import needs
 from support.services import Proxy, assert_multiplies, isolated, matmul, python, shared, unprivileged  # noqa: F401
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from kernelgen.targets import TARGETS
-from kernelgen_client import ArgumentError, KernelgenError, LoadError, host, memory, set_num_threads, threads
+from kernelgen_client import ArgumentError, KernelgenError, LoadError, host, set_num_threads
+from kernelgen_client.loading import memory, thread_count
 from support import needs
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="QEMU would need an x86 Python")
@@ -114,8 +115,8 @@ def test_the_default_thread_count(ours, openmp, quota, count, monkeypatch):
     monkeypatch.setenv("KERNELGEN_NUM_THREADS", ours)
     monkeypatch.setenv("OMP_NUM_THREADS", openmp)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
-    monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
-    assert threads.default_count() == count
+    monkeypatch.setattr(thread_count, "cpu_quota", lambda: quota)
+    assert thread_count.default_count() == count
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "two", None, True])
@@ -124,7 +125,7 @@ def test_bad_thread_counts(count, monkeypatch):
         set_num_threads(count)
     monkeypatch.setenv("KERNELGEN_NUM_THREADS", str(count))
     with pytest.raises(KernelgenError, match="KERNELGEN_NUM_THREADS"):
-        threads.default_count()
+        thread_count.default_count()
 
 
 @pytest.mark.parametrize(
@@ -140,4 +141,4 @@ def test_control_group_quotas(groups, files, quota, tmp_path):
     for name, text in ({"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{n}": t for n, t in files.items()}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert threads.cpu_quota(tmp_path) == quota
+    assert thread_count.cpu_quota(tmp_path) == quota

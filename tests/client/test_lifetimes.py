@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernelgen_client import ArgumentError, LoadError, kernel, runtime
+from kernelgen_client import ArgumentError, LoadError, kernel
+from kernelgen_client.loading import runtime
 from support import kernels
 from support.calls import CONFIGS, F32, assert_right, example, load
 

@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from kernelgen_client import Client, ServiceError, TrustError, host
-from kernelgen_client.artifact import Artifact
-from kernelgen_client.bundle import write_bundle
-from kernelgen_client.cache import Cache
-from kernelgen_client.protocol import Request, sha256
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.bundle import write_bundle
+from kernelgen_client.fetching.cache import Cache
+from kernelgen_client.fetching.protocol import Request, sha256
 from support.services import Proxy, assert_multiplies, isolated, matmul, shared  # noqa: F401
 
 CONFIG = matmul(3)

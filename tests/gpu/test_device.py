@@ -7,20 +7,21 @@ import pytest
 
 from kernelgen import reference
 from kernelgen.config import parse
-from kernelgen_client import LoadError, cuda, kernel
+from kernelgen_client import LoadError, kernel
+from kernelgen_client.cuda import driver
 from support import configs, gpu
 
 
 def load(config, target, tilings=None):
     try:
-        cuda.devices_for(target)
+        driver.devices_for(target)
     except LoadError as error:
         pytest.skip(str(error))
     built = gpu.build(gpu.recipe(config, target, tilings))
     return kernel.load(built.manifest, built.image, None)
 
 
-@pytest.mark.parametrize("target", cuda.TARGETS)
+@pytest.mark.parametrize("target", driver.TARGETS)
 def test_random_configs(target):
     for seed in range(60):
         random = Random(f"device{seed}")

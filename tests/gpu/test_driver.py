@@ -10,7 +10,8 @@ import pytest
 
 from kernelgen import reference
 from kernelgen.config import parse
-from kernelgen_client import ArgumentError, Client, LoadError, cuda, kernel
+from kernelgen_client import ArgumentError, Client, LoadError, kernel
+from kernelgen_client.cuda import driver
 from support import gpu
 from support.gpu import DeviceArray
 
@@ -158,7 +159,7 @@ def test_a_module_goes_with_its_kernel():
     ],
 )
 def test_hosts_that_cannot_run_the_target(name, value, message, monkeypatch):
-    monkeypatch.setattr(cuda, "_driver", cuda.Driver)
+    monkeypatch.setattr(driver, "_driver", driver.Driver)
     monkeypatch.setattr(gpu.variable(f"mock_{name}"), "value", value)
     with pytest.raises(LoadError, match=message):
         kernel.load(gpu.build(gpu.recipe(CONFIG, "sm_80")).manifest | {"target": "sm_90"}, b"", None)
@@ -166,7 +167,7 @@ def test_hosts_that_cannot_run_the_target(name, value, message, monkeypatch):
 
 @pytest.mark.parametrize(("library", "message"), [("libcuda.so.none", "there is none"), ("libc.so.6", "older than")])
 def test_no_driver(library, message, monkeypatch):
-    monkeypatch.setattr(cuda, "LIBRARY", library)
+    monkeypatch.setattr(driver, "LIBRARY", library)
     with pytest.raises(LoadError, match=message):
         gpu.load(CONFIG, "sm_80")
 

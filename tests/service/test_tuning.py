@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from kernelgen_client import ArgumentError, Client, tuning, workload
+from kernelgen_client import ArgumentError, Client
+from kernelgen_client.tuning import contest, workload
 from kernelgen_service.cli import main
 from support.services import Service, assert_multiplies, isolated, shared  # noqa: F401
 
@@ -59,7 +60,7 @@ def test_records_outlive_the_cache_and_are_checked_again(tmp_path):
 
 def test_a_second_client_and_a_bundle_get_the_tuned_kernel(tmp_path, monkeypatch):
     """The verdict is fixed, since which schedule is faster depends on the machine."""
-    monkeypatch.setattr(tuning, "speedup_beyond_noise", lambda *_: 1.25)
+    monkeypatch.setattr(contest, "speedup_beyond_noise", lambda *_: 1.25)
     config, url, key = square(100), shared().url, shared().public_key
     first = Client(url, public_key=key)
     default = first.kernel(config | {"src": "f32"})
@@ -79,7 +80,7 @@ def test_a_second_client_and_a_bundle_get_the_tuned_kernel(tmp_path, monkeypatch
 
 
 def test_a_dry_run_reports_nothing(monkeypatch):
-    monkeypatch.setattr(tuning, "speedup_beyond_noise", lambda *_: 1.25)
+    monkeypatch.setattr(contest, "speedup_beyond_noise", lambda *_: 1.25)
     client, config = Client(shared().url), square(101) | {"m": None}
     result = client.tune(config, sizes={"m": [1, 9]}, budget=0.01, report=False, progress=False)
     assert (result.sizes, result.tried) == ([{"m": 1}, {"m": 9}], 2)
@@ -102,15 +103,15 @@ def test_a_dry_run_reports_nothing(monkeypatch):
 )
 def test_arguments_of_every_kind_are_made_from_the_manifest(config):
     kernel = Client(shared().url).kernel(config)
-    result = tuning.Contest(lambda _: kernel, 0.001, progress=False).run([{}, {}], {}, "model")
+    result = contest.Contest(lambda _: kernel, 0.001, progress=False).run([{}, {}], {}, "model")
     assert (result.tried, result.rejected) == (2, [])
 
 
 def test_a_candidate_with_another_result_cannot_win():
     client = Client(shared().url)
     kernels = {"right": client.kernel(square(8)), "wrong": client.kernel(square(8) | {"post_ops": [{"op": "relu"}]})}
-    contest = tuning.Contest(lambda schedule: kernels[schedule["is"]], 0.01, progress=False)
-    result = contest.run([{"is": "right"}, {"is": "wrong"}], {}, "model")
+    race = contest.Contest(lambda schedule: kernels[schedule["is"]], 0.01, progress=False)
+    result = race.run([{"is": "right"}, {"is": "wrong"}], {}, "model")
     assert (result.improved, result.key) == (False, kernels["right"].key)
     assert result.rejected == [({"is": "wrong"}, "its result differs from the default's")]
 
@@ -128,7 +129,7 @@ def test_a_candidate_with_another_result_cannot_win():
 )
 def test_a_win_within_the_noise_keeps_the_default(challenger, expected):
     default = [[1] * len(row) for row in challenger]
-    assert tuning.speedup_beyond_noise(default, challenger) == pytest.approx(expected)
+    assert contest.speedup_beyond_noise(default, challenger) == pytest.approx(expected)
 
 
 def test_results_agree_only_up_to_rounding():

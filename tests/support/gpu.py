@@ -18,7 +18,9 @@ from kernelgen import compiler, ops
 from kernelgen.config import parse
 from kernelgen.recipe import Recipe
 from kernelgen.targets import TARGETS
-from kernelgen_client import cuda, dlpack, kernel
+from kernelgen_client import kernel
+from kernelgen_client.calling import dlpack
+from kernelgen_client.cuda import driver
 from support import needs
 from support.machines import BEST
 
@@ -113,7 +115,7 @@ def install(recipe):
 
 
 def load(config, target="sm_90", tilings=None):
-    """The client's Kernel. `cuda.LIBRARY` must be the mock."""
+    """The client's Kernel. `driver.LIBRARY` must be the mock."""
     built = install(recipe(config, target, tilings))
     return kernel.load(built.manifest, built.image, None)
 
@@ -128,7 +130,7 @@ class DeviceArray:
         self.device, self.streams, self._like = device, [], array
         self._before = sum(min(0, (n - 1) * s) for n, s in zip(array.shape, array.strides, strict=True))
         after = sum(max(0, (n - 1) * s) for n, s in zip(array.shape, array.strides, strict=True)) + array.itemsize
-        self._size, self._owner = after - self._before if array.size else 0, cuda.devices_for("sm_80")[0]
+        self._size, self._owner = after - self._before if array.size else 0, driver.devices_for("sm_80")[0]
         room = max(self._size, 1) + -max(self._size, 1) % (multiple * array.itemsize)
         with self._owner.current():
             self._address = self._owner.driver.get(ctypes.c_uint64, "cuMemAllocAsync", room, None)

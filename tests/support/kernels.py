@@ -15,7 +15,8 @@ from kernelgen import compiler, reference
 from kernelgen.config import parse
 from kernelgen.recipe import Recipe
 from kernelgen.targets import TARGETS
-from kernelgen_client import host, kernel, runtime
+from kernelgen_client import host, kernel
+from kernelgen_client.loading import runtime
 from support import driver
 from support.guard import blank, fence
 from support.machines import BEST, machine

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernelgen_client import Client, Kernel, LoadError, dlpack
+from kernelgen_client import Client, Kernel, LoadError
+from kernelgen_client.calling import dlpack
 from kernelgen_client.quantize import Array, compress
 
 Config = dict[str, Any]

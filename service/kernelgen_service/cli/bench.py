@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from kernelgen import reference
 from kernelgen.config import Config, Eltwise, Matmul
 from kernelgen_client import get_num_threads
-from kernelgen_client.tuning import time_calls
+from kernelgen_client.tuning.contest import time_calls
 
 from .inputs import CONFIG_HELP, UsageError, add_running_options, client_of, describe, parse_config, read_json, seconds
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from kernelgen_client import host, host_targets
-from kernelgen_client.artifact import Artifact
+from kernelgen_client.fetching.artifact import Artifact
 
 from .inputs import CONFIG_HELP, UsageError, parse_config, read_json
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from kernelgen.recipe import find_target
-from kernelgen_client import Client, ConfigError, host, runtime
-from kernelgen_client.bundle import write_bundle
-from kernelgen_client.protocol import Answer, Request, sha256
+from kernelgen_client import Client, ConfigError, host
+from kernelgen_client.fetching.bundle import write_bundle
+from kernelgen_client.fetching.protocol import Answer, Request, sha256
+from kernelgen_client.loading import runtime
 
 from .inputs import CONFIG_HELP, UsageError, add_service_options, client_of, describe, read_configs
 from .key import signer_of

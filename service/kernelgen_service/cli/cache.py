@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelgen_client.artifact import Artifact
-from kernelgen_client.cache import Cache
-from kernelgen_client.files import default_cache_dir
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.cache import Cache
+from kernelgen_client.fetching.files import default_cache_dir
 
 from ..disk import DiskTier
 from ..store import SEAL_BYTES, is_kernel

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernelgen_client import Client, ConfigError, set_num_threads
-from kernelgen_client.protocol import parse_json
-from kernelgen_client.transport import place_of
+from kernelgen_client.fetching.protocol import parse_json
+from kernelgen_client.fetching.transport import place_of
 
 if TYPE_CHECKING:
     from kernelgen.config import Config

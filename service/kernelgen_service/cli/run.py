@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen_client.arguments import Array, Parameter
+from kernelgen_client.calling.arguments import Array, Parameter
 
 from .inputs import CONFIG_HELP, UsageError, add_running_options, client_of, pair, read_json
 

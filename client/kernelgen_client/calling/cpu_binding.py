@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelgen_client.arguments import Array, Operand, Parameter, Sizes, address_of, check
-from kernelgen_client.binding import BOUND_IN_PLACE, Binding
-from kernelgen_client.memory import Code
-from kernelgen_client.runtime import Runtime
+from kernelgen_client.calling.arguments import Array, CheckedArgument, Parameter, Sizes, address_of, check
+from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
+from kernelgen_client.loading.memory import Code
+from kernelgen_client.loading.runtime import Runtime
 
 _CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 _PackedSize = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -32,16 +32,17 @@ class CpuBinding(Binding):
         shared.entry_table = np.array(self.runtime.record("Kernel", self._entries | {"team": team}), np.int64)
         return shared
 
-    def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> Operand:
+    def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
         return check(parameter, value, sizes, no_copy=BOUND_IN_PLACE if lasting and parameter.role != "const" else "")
 
     def bind(self, arguments: Mapping[str, Any], lasting: bool = True) -> Self:
         bound = super().bind(arguments, lasting)
         given = [self.parameters[name] for name in arguments if self.parameters[name].role == "const"]
         if given and any(parameter.role == "const" for parameter in bound.free.values()):
-            for parameter in given:  # kept as they are now, until the rest arrive
-                snapshot = bound.operands[parameter.name].views[0].copy()
-                bound.operands[parameter.name] = check(parameter, snapshot, bound.sizes)
+            # Packing needs every const argument. Until the rest arrive, copies keep these as they are now.
+            for parameter in given:
+                snapshot = bound.checked[parameter.name].views[0].copy()
+                bound.checked[parameter.name] = check(parameter, snapshot, bound.sizes)
         elif given:
             bound._pack()
         return bound
@@ -51,7 +52,7 @@ class CpuBinding(Binding):
         packed = _packed_buffer(_PackedSize(self._entries["packed_size"])(address_of(block)))
         _Pack(self._entries["pack"])(address_of(block), address_of(packed))
         self._packed = packed
-        self.operands = {name: o for name, o in self.operands.items() if o.parameter.role != "const"}
+        self.checked = {name: a for name, a in self.checked.items() if a.parameter.role != "const"}
 
     def block(self) -> Array:
         block = super().block()
@@ -63,7 +64,7 @@ class CpuBinding(Binding):
         bound = self.bind(self.name_arguments(args, kwargs), lasting=False)
         for name, parameter in bound.free.items():
             output = np.empty(parameter.concrete_shape(bound.sizes), parameter.dtype)
-            bound.operands[name] = check(parameter, output, bound.sizes)
+            bound.checked[name] = check(parameter, output, bound.sizes)
         block = bound.block()
         status = self.runtime.execute(address_of(self.entry_table), address_of(block))
         if status < 0:
@@ -74,7 +75,7 @@ class CpuBinding(Binding):
 
 
 def _packed_buffer(size: int) -> Array:
-    """Aligned to a cache line; on huge pages where it fills at least half of one, which spares the TLB."""
+    """Memory for packed weights, aligned to a cache line. From half a huge page up, huge pages spare the TLB."""
     huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE
     if not huge:
         room = np.empty(size + _CACHE_LINE, np.uint8)

@@ -6,9 +6,9 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 
-from .errors import ServiceError, TrustError
-from .files import StrPath, write_whole
-from .protocol import Answer, Request
+from kernelgen_client.errors import ServiceError, TrustError
+from kernelgen_client.fetching.files import StrPath, write_whole
+from kernelgen_client.fetching.protocol import Answer, Request
 
 _FORMAT = b"kernelgen bundle 1"
 

@@ -61,7 +61,7 @@ def _map_by_protecting(image: bytes) -> int | None:
 
 
 def _map_from_file(image: bytes) -> int:
-    """The kernel keeps the instruction cache coherent, as for any library."""
+    """Needs no flush of the instruction cache: Linux does that for a mapped file, as for any library."""
     with open(os.memfd_create("kernelgen"), "wb") as file:
         file.write(image)
         file.flush()

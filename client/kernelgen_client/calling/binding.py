@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelgen_client.arguments import Array, Operand, Parameter, Sizes, check_overlaps
+from kernelgen_client.calling.arguments import Array, CheckedArgument, Parameter, Sizes, check_overlaps
 from kernelgen_client.errors import ArgumentError
 
 POSITIONAL = ("src", "weights")
@@ -14,17 +14,17 @@ BOUND_IN_PLACE = "bind would have to copy it, and so would miss later changes"
 
 
 class Binding:
-    """Never changed once made, so any number of threads may use it."""
+    """`bind` returns a new binding and never changes this one, so any number of threads may use it."""
 
     def __init__(self, manifest: Mapping[str, Any]) -> None:
         self.manifest = manifest
         self.parameters = {p.name: p for p in map(Parameter, manifest["arguments"])}
         self.outputs = [p for p in self.parameters.values() if p.written]
-        self.free = self.parameters
-        self.operands: dict[str, Operand] = {}
+        self.free = self.parameters  # those that have no argument yet
+        self.checked: dict[str, CheckedArgument] = {}
         self.sizes: Sizes = {}
 
-    def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> Operand:
+    def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
         """`lasting` says that the argument is being bound, not passed to one call."""
         raise NotImplementedError
 
@@ -47,8 +47,8 @@ class Binding:
             for name, parameter in self.free.items()
             if name in arguments
         }
-        check_overlaps(list(new.values()), list(self.operands.values()))
-        bound.operands = self.operands | new
+        check_overlaps(list(new.values()), list(self.checked.values()))
+        bound.checked = self.checked | new
         return bound
 
     def _why_not(self, name: str) -> str:
@@ -85,12 +85,12 @@ class Binding:
     def block(self) -> Array:
         """The argument block, with -1 for each size that is not yet known."""
         block = np.zeros(self.manifest["slots"], np.int64)
-        for operand in self.operands.values():
-            block[operand.parameter.slot : operand.parameter.slot + len(operand.slots)] = operand.slots
+        for argument in self.checked.values():
+            block[argument.parameter.slot : argument.parameter.slot + len(argument.slots)] = argument.slots
         for name, slot in self.manifest["sizes"].items():
             block[slot] = self.sizes[name][0] if name in self.sizes else -1
         return block
 
     def result(self) -> Any:
-        results = tuple(self.operands[parameter.name].given for parameter in self.outputs)
+        results = tuple(self.checked[parameter.name].given for parameter in self.outputs)
         return results[0] if len(results) == 1 else results

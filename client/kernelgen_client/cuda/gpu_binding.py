@@ -8,9 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelgen_client import cuda
-from kernelgen_client.arguments import (
-    Operand,
+from kernelgen_client.calling.arguments import (
+    CheckedArgument,
     Parameter,
     Sizes,
     address_of,
@@ -19,15 +18,16 @@ from kernelgen_client.arguments import (
     layout_fault,
     slots_of,
 )
-from kernelgen_client.binding import BOUND_IN_PLACE, Binding
-from kernelgen_client.device_arrays import LEGACY_STREAM, Library, device_of
+from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
+from kernelgen_client.cuda.device_arrays import LEGACY_STREAM, Library, device_of
+from kernelgen_client.cuda.driver import Device, Module, devices_for
 from kernelgen_client.errors import ArgumentError
 
 _MAX_BLOCKS = 2**31 - 1
 
 
 class _OnDevice:
-    """The storage of an operand whose address is a device's."""
+    """The storage of an argument whose address is a device's."""
 
     def __init__(self, ordinal: int, library: Library | None) -> None:
         self.ordinal, self.library = ordinal, library
@@ -36,10 +36,10 @@ class _OnDevice:
 class GpuBinding(Binding):
     def __init__(self, manifest: Mapping[str, Any], ptx: bytes) -> None:
         super().__init__(manifest)
-        self._ptx, self._devices = ptx, cuda.devices_for(manifest["target"])
-        self._modules: dict[int, cuda.Module] = {}  # shared by all bindings of the kernel
+        self._ptx, self._devices = ptx, devices_for(manifest["target"])
+        self._modules: dict[int, Module] = {}  # shared by all bindings of the kernel
 
-    def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> Operand:
+    def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
         in_place = BOUND_IN_PLACE if lasting and parameter.role != "const" else ""
         if (ordinal := device_of(value)) is None:
             return check(parameter, value, sizes, no_copy=in_place)
@@ -50,20 +50,20 @@ class GpuBinding(Binding):
         if layout_fault(view, parameter.strided) and not (in_place or parameter.written):
             view = library.view(parameter, library.contiguous(value))
         reason = in_place or "an array on a GPU is used in place"
-        operand = check(parameter, value, sizes, no_copy=reason, as_array=lambda *_: view)
-        return operand._replace(storage=_OnDevice(ordinal, library))
+        argument = check(parameter, value, sizes, no_copy=reason, as_array=lambda *_: view)
+        return argument._replace(storage=_OnDevice(ordinal, library))
 
     def bind(self, arguments: Mapping[str, Any], lasting: bool = True) -> Self:
         bound = super().bind(arguments, lasting)
         device, _ = bound._place()
         for name in arguments:
             if lasting and self.parameters[name].role == "const":
-                bound.operands[name] = _snapshot(bound.operands[name], device)
+                bound.checked[name] = _snapshot(bound.checked[name], device)
         return bound
 
-    def _place(self) -> tuple[cuda.Device, Library | None]:
+    def _place(self) -> tuple[Device, Library | None]:
         """The device of the arrays that are on one, and the library of the first."""
-        placed = {name: o.storage for name, o in self.operands.items() if isinstance(o.storage, _OnDevice)}
+        placed = {name: a.storage for name, a in self.checked.items() if isinstance(a.storage, _OnDevice)}
         first = next(iter(placed), None)
         for name, storage in placed.items():
             if first and storage.ordinal != placed[first].ordinal:
@@ -73,10 +73,10 @@ class GpuBinding(Binding):
 
     def function(self) -> Callable[..., Any]:
         """With every argument bound and on the device, all that a call has left to do is the launch."""
-        if self.free or not all(isinstance(operand.storage, _OnDevice) for operand in self.operands.values()):
+        if self.free or not all(isinstance(argument.storage, _OnDevice) for argument in self.checked.values()):
             return self.call
         (device, library), result = self._place(), self.result()
-        assert library  # dst has one
+        assert library  # dst is a bound device array, so it belongs to a library
         launch = self._launcher(device)
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -94,22 +94,22 @@ class GpuBinding(Binding):
         for name, parameter in bound.free.items():
             shape = parameter.concrete_shape(bound.sizes)
             output = library.empty(parameter, shape) if library else np.empty(shape, parameter.dtype)
-            bound.operands[name] = self.check(parameter, output, bound.sizes, lasting=False)
+            bound.checked[name] = self.check(parameter, output, bound.sizes, lasting=False)
         driver, stream = device.driver, library.stream() if library else LEGACY_STREAM
         with device.current(), ExitStack() as cleanup:
             downloads = []
-            for name, operand in bound.operands.items():
-                if isinstance(operand.storage, _OnDevice):
+            for name, argument in bound.checked.items():
+                if isinstance(argument.storage, _OnDevice):
                     continue
-                (view,), is_read = operand.views, operand.parameter.role != "output"
+                (view,), is_read = argument.views, argument.parameter.role != "output"
                 # Page-locked memory would be read only when the stream gets there; a copy of ours is read at once.
                 dense = view.copy(order="C") if is_read else np.empty(view.shape, view.dtype)
                 address = driver.get(c_uint64, "cuMemAllocAsync", max(dense.nbytes, dense.itemsize), stream)
                 cleanup.callback(driver.call, "cuMemFreeAsync", address, stream)
                 if is_read:
                     driver.call("cuMemcpyHtoDAsync_v2", address, address_of(dense), dense.nbytes, stream)
-                bound.operands[name] = operand._replace(slots=[address, *slots_of(operand.parameter, dense)[1:]])
-                downloads += [(view, dense, address)] if operand.parameter.written else []
+                bound.checked[name] = argument._replace(slots=[address, *slots_of(argument.parameter, dense)[1:]])
+                downloads += [(view, dense, address)] if argument.parameter.written else []
             bound._launcher(device)(stream)
             for view, dense, address in downloads:
                 driver.call("cuMemcpyDtoHAsync_v2", address_of(dense), address, dense.nbytes, stream)
@@ -117,8 +117,8 @@ class GpuBinding(Binding):
                 view[...] = dense
         return bound.result()
 
-    def _launcher(self, device: cuda.Device) -> Callable[[int], None]:
-        """A function of the stream, to be called in the device's context."""
+    def _launcher(self, device: Device) -> Callable[[int], None]:
+        """A function that launches the kernel on a given stream. Call it in the device's context."""
         sizes = {name: size for name, (size, _) in self.sizes.items()}
         for launch in self.manifest["launches"]:
             blocks = math.prod(-(-sizes.get(size, size) // step) for size, step in launch["grid"])
@@ -127,7 +127,7 @@ class GpuBinding(Binding):
         if blocks > _MAX_BLOCKS:
             raise self.outputs[0].error(f"too large: it takes {blocks} blocks, and a GPU runs {_MAX_BLOCKS}")
         if device.ordinal not in self._modules:
-            self._modules.setdefault(device.ordinal, cuda.Module(device, self._ptx, self.manifest["launches"]))
+            self._modules.setdefault(device.ordinal, Module(device, self._ptx, self.manifest["launches"]))
         function, block = self._modules[device.ordinal].functions[launch["entry"]], self.block()
         # The driver takes the address of each slot. They share an array with the slots, which keeps those alive.
         words = np.concatenate([block, block])
@@ -142,16 +142,16 @@ class GpuBinding(Binding):
         return start
 
 
-def _snapshot(operand: Operand, device: cuda.Device) -> Operand:
+def _snapshot(argument: CheckedArgument, device: Device) -> CheckedArgument:
     """A const argument in device memory of its own, as it is now."""
-    library, driver = operand.storage.library if isinstance(operand.storage, _OnDevice) else None, device.driver
-    array = operand.views[0] if library else np.asarray(operand.views[0], order="C")
+    library, driver = argument.storage.library if isinstance(argument.storage, _OnDevice) else None, device.driver
+    array = argument.views[0] if library else np.asarray(argument.views[0], order="C")
     stream = library.stream() if library else LEGACY_STREAM
-    (low, high), (start, *strides) = extent_of(array), slots_of(operand.parameter, array)
+    (low, high), (start, *strides) = extent_of(array), slots_of(argument.parameter, array)
     own = _OnDevice(device.ordinal, None)
     with device.current():
         address = driver.get(c_uint64, "cuMemAllocAsync", max(high - low, array.itemsize), stream)
         device.release_with(own, "cuMemFreeAsync", address, LEGACY_STREAM)
         driver.call("cuMemcpyDtoDAsync_v2" if library else "cuMemcpyHtoDAsync_v2", address, low, high - low, stream)
         driver.call("cuStreamSynchronize", stream)  # so that any stream may use it
-    return Operand(operand.parameter, None, [], [address + start - low, *strides], own)
+    return CheckedArgument(argument.parameter, None, [], [address + start - low, *strides], own)

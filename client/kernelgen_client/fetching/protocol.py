@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .errors import ConfigError
+from kernelgen_client.errors import ConfigError
 
 SIGNATURE_HEADER = "Kernelgen-Signature"
 DIGEST_HEADER = "Kernelgen-Digest"

@@ -3,9 +3,9 @@
 import binascii
 from collections.abc import Iterable
 
-from .artifact import Artifact
-from .errors import TrustError
-from .protocol import Answer, Request, sha256, statement
+from kernelgen_client.errors import TrustError
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.protocol import Answer, Request, sha256, statement
 
 
 def is_loopback(host: str) -> bool:

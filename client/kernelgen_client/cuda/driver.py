@@ -102,7 +102,7 @@ class Device:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """In the primary context, which PyTorch and CuPy use too. It is made at first use, and kept."""
+        """Enter the device's primary context, which PyTorch and CuPy use too. It is made at first use, and kept."""
         self._context = self._context or self.driver.get(c_void_p, "cuDevicePrimaryCtxRetain", self._handle)
         self.driver.call("cuCtxPushCurrent_v2", self._context)
         try:
@@ -111,10 +111,10 @@ class Device:
             self.driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def release_with(self, owner: object, function: str, *args: Any) -> None:
-        """Make that call once the owner is gone and the device has finished what may still use its resource."""
+        """Call the driver's `function` to free a resource once `owner` is collected and the device is idle."""
 
         def release() -> None:
-            with suppress(LoadError), self.current():  # a context that has failed or was inherited is beyond help
+            with suppress(LoadError), self.current():  # a failed or forked context can free nothing
                 self.driver.call("cuCtxSynchronize")
                 self.driver.call(function, *args)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelgen_client import dlpack
+from kernelgen_client.calling import dlpack
 from kernelgen_client.errors import ArgumentError
 
 Array = NDArray[Any]
@@ -42,14 +42,14 @@ class Parameter:
         return tuple(sizes[size][0] if isinstance(size, str) else size for size in self.shape)
 
 
-class Operand(NamedTuple):
-    """An argument that fits its parameter."""
+class CheckedArgument(NamedTuple):
+    """An argument that fits its parameter, with what goes into the argument block for it."""
 
     parameter: Parameter
-    given: Any
-    views: Sequence[Array]  # of the caller's memory: one, or one for each item of a list
+    given: Any  # the caller's own object, which a call returns if it is an output
+    views: Sequence[Array]  # arrays over the caller's memory: one, or one for each item of a list
     slots: Sequence[int]  # the address, then any strides
-    storage: object  # what the address points into
+    storage: object  # keeps alive what the address points into, which may be a copy
 
 
 def address_of(array: Array) -> int:
@@ -99,8 +99,11 @@ def check(
     *,
     no_copy: str = "",
     as_array: Callable[[Parameter, Any], Array] = host_array,
-) -> Operand:
-    """Adds the sizes that the value shows to `sizes`. `no_copy` is the reason why it must be used in place, if any."""
+) -> CheckedArgument:
+    """Check a value against its parameter, and add the runtime sizes in its shape to `sizes`.
+
+    An input in the wrong layout is copied, unless `no_copy` gives a reason to refuse it instead.
+    """
     if parameter.is_list:
         return _check_list(parameter, value, sizes, no_copy)
     array = as_array(parameter, value)
@@ -112,10 +115,10 @@ def check(
             raise parameter.error(f"an output's elements must not overlap, and its strides are {array.strides}")
         no_copy = "an output is written in place"
     used = _in_layout(parameter, array, no_copy)
-    return Operand(parameter, value, [array], slots_of(parameter, used), used)
+    return CheckedArgument(parameter, value, [array], slots_of(parameter, used), used)
 
 
-def _check_list(parameter: Parameter, value: Any, sizes: Sizes, no_copy: str) -> Operand:
+def _check_list(parameter: Parameter, value: Any, sizes: Sizes, no_copy: str) -> CheckedArgument:
     if not (isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 1)):
         raise parameter.error(f"expected a list of arrays, got {type(value).__name__}")
     arrays = [host_array(parameter, item) for item in value]
@@ -123,7 +126,7 @@ def _check_list(parameter: Parameter, value: Any, sizes: Sizes, no_copy: str) ->
         _check_type_and_shape(parameter, dtype, (len(arrays), *shape), sizes)
     used = [_in_layout(parameter, array, no_copy) for array in arrays]
     addresses = np.array([address_of(array) for array in used], np.uint64)
-    return Operand(parameter, value, arrays, [address_of(addresses)], (addresses, used))
+    return CheckedArgument(parameter, value, arrays, [address_of(addresses)], (addresses, used))
 
 
 def _in_layout(parameter: Parameter, array: Array, no_copy: str) -> Array:
@@ -162,13 +165,16 @@ def layout_fault(array: Array, strided: bool) -> str | None:
 
 
 def slots_of(parameter: Parameter, array: Array) -> list[int]:
-    """The address, then any strides, in elements, of every axis but the last. One that has no effect is 0."""
+    """The address and, for a strided parameter, the strides in elements of every axis but the last.
+
+    NumPy's strides are arbitrary for an empty array and for an axis of size 1, so those are passed as 0.
+    """
     axes = zip(array.shape[:-1] if parameter.strided else (), array.strides, strict=False)
     return [address_of(array), *(stride // array.itemsize if size > 1 and array.size else 0 for size, stride in axes)]
 
 
 def extent_of(array: Array) -> tuple[int, int]:
-    """The addresses of the first byte that it spans, and of the one after the last."""
+    """The addresses of the array's lowest byte, and of the byte after its highest."""
     start = address_of(array)
     if not array.size:
         return start, start
@@ -188,8 +194,8 @@ def _overlaps_itself(array: Array) -> bool:
     return False
 
 
-def check_overlaps(new: Sequence[Operand], old: Sequence[Operand]) -> None:
-    """Each new operand against the other new ones and the old ones."""
+def check_overlaps(new: Sequence[CheckedArgument], old: Sequence[CheckedArgument]) -> None:
+    """Refuse an output that shares memory with another argument. Pairs of `old` ones were checked before."""
     for index, first in enumerate(new):
         for second in (*old, *new[:index]):
             output, other = (first, second) if first.parameter.written else (second, first)
@@ -197,7 +203,7 @@ def check_overlaps(new: Sequence[Operand], old: Sequence[Operand]) -> None:
                 _check_overlap(output, other)
 
 
-def _check_overlap(output: Operand, other: Operand) -> None:
+def _check_overlap(output: CheckedArgument, other: CheckedArgument) -> None:
     (written,), name = output.views, other.parameter.name
     for array in other.views:
         try:

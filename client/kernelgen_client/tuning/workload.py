@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .arguments import Array, Parameter
-from .errors import ArgumentError
+from kernelgen_client.calling.arguments import Array, Parameter
+from kernelgen_client.errors import ArgumentError
 
 Sizes = Mapping[str, int | Sequence[int]]
 
-# Against the value plus the output's RMS, by the element's bytes: a rounding step, or a Winograd transform's error.
+# The relative difference allowed, by the bytes of an element: one rounding step or, for f32, Winograd's error.
 _FLOAT_TOLERANCE = {4: 1e-3, 2: 2**-6, 1: 2**-2}
 
 

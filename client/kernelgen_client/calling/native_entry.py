@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen_client import dlpack
-from kernelgen_client.arguments import Operand, Parameter, address_of, extent_of
-from kernelgen_client.cpu import CpuBinding
-from kernelgen_client.runtime import Runtime
+from kernelgen_client.calling import dlpack
+from kernelgen_client.calling.arguments import CheckedArgument, Parameter, address_of, extent_of
+from kernelgen_client.calling.cpu_binding import CpuBinding
+from kernelgen_client.loading.runtime import Runtime
 
 _METH_FASTCALL_KEYWORDS = 0x82
 _PYARRAY_EMPTY = 184  # its place in NumPy's table of C functions
@@ -101,13 +101,13 @@ def _table(binding: CpuBinding) -> _Table:
         return address_of(array)
 
     # Free parameters come first, the positional ones before the others.
-    names = list(dict.fromkeys([*binding.positional, *binding.free, *binding.operands]))
+    names = list(dict.fromkeys([*binding.positional, *binding.free, *binding.checked]))
     parameters = [binding.parameters[name] for name in names]
     size_slots = binding.manifest["sizes"]
     records = []
     for parameter in parameters:
         shape = kept([~size_slots[size] if isinstance(size, str) else size for size in parameter.shape])
-        fields = _describe(parameter, binding.operands.get(parameter.name)) | {"shape": shape}
+        fields = _describe(parameter, binding.checked.get(parameter.name)) | {"shape": shape}
         records.append(runtime.record("Parameter", fields))
     pairs = [
         runtime.record("Pair", {"first": i, "second": j, "may_alias": a.name in b.may_alias or b.name in a.may_alias})
@@ -140,8 +140,8 @@ def _table(binding: CpuBinding) -> _Table:
     return table
 
 
-def _describe(parameter: Parameter, operand: Operand | None) -> dict[str, int]:
-    extents = [extent_of(view) for view in operand.views if view.size] if operand else []
+def _describe(parameter: Parameter, argument: CheckedArgument | None) -> dict[str, int]:
+    extents = [extent_of(view) for view in argument.views if view.size] if argument else []
     return {
         "name": id(parameter.name),
         "dtype": id(parameter.dtype),
@@ -154,7 +154,7 @@ def _describe(parameter: Parameter, operand: Operand | None) -> dict[str, int]:
         "strided": parameter.strided,
         "written": parameter.written,
         "optional": parameter.role == "output",
-        "object": id(operand.given) if operand else 0,
+        "object": id(argument.given) if argument else 0,
         "low": min((low for low, _ in extents), default=0),
         "high": max((high for _, high in extents), default=0),
     }

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kernelgen_client import host, memory
+from kernelgen_client import host
 from kernelgen_client.errors import ArgumentError, LoadError
+from kernelgen_client.loading import memory
 
 CONFIG = {"op": "runtime", "abi": 1}
 Artifact = tuple[Mapping[str, Any], bytes]
@@ -101,7 +102,7 @@ def get_num_threads() -> int:
     global _threads
     with _lock:
         if _threads is None:
-            from kernelgen_client.threads import default_count
+            from kernelgen_client.loading.thread_count import default_count
 
             _threads = default_count()
         return _threads

@@ -10,10 +10,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .arguments import Array
-from .errors import ServiceError
-from .kernel import Kernel
-from .workload import Sizes, agree, random_arguments, size_sets
+from kernelgen_client.calling.arguments import Array
+from kernelgen_client.errors import ServiceError
+from kernelgen_client.kernel import Kernel
+from kernelgen_client.tuning.workload import Sizes, agree, random_arguments, size_sets
 
 MIN_GAIN = 1.03  # a smaller win keeps the default, however steady it is
 MAX_LOSS = 0.98  # and so does a win that is slower than this at any one size
@@ -72,7 +72,11 @@ def speedup_beyond_noise(default: Sequence[Round], challenger: Sequence[Round]) 
 
 
 class Contest:
-    """Half of the budget may go to building; then heats halve the field, and the last one left meets the default."""
+    """Finds the fastest schedule within a budget of seconds.
+
+    Up to half of the budget goes to building candidates. Each heat then times them and drops the slower half, and in
+    the final the last one left is timed against the default.
+    """
 
     def __init__(self, fetch: Callable[[Schedule], Kernel], budget: float, progress: bool) -> None:
         self._fetch = fetch
@@ -97,7 +101,7 @@ class Contest:
             winner, speedup = default, None
             if rivals:
                 challenger = self._heats(rivals)
-                challenger.rounds.clear()  # it was picked on these, so they flatter it
+                challenger.rounds.clear()  # it won the heats on these timings, so they are biased in its favour
                 self._time([default, challenger], self._budget, _MIN_FINAL_ROUNDS)
                 if speedup := speedup_beyond_noise(default.rounds, challenger.rounds):
                     winner = challenger
@@ -159,7 +163,7 @@ class Contest:
 
     def _heats(self, rivals: list[Entrant]) -> Entrant:
         while len(rivals) > 1:
-            stages = math.ceil(math.log2(len(rivals))) + 2  # the final gets two shares
+            stages = math.ceil(math.log2(len(rivals))) + 2  # a share of the time for each heat, two for the final
             spent = self._show(f"timing {len(rivals)}")
             self._time(rivals, spent + (self._budget - spent) / stages, _MIN_ROUNDS)
             rivals = sorted(rivals, key=Entrant.score)[: (len(rivals) + 1) // 2]
@@ -174,7 +178,7 @@ class Contest:
                 entrant.rounds.append(list(map(time_calls, entrant.calls, self._counts)))
 
     def _show(self, activity: str) -> float:
-        """Returns the seconds spent."""
+        """Update the progress bar, and return the seconds spent so far."""
         spent = time.monotonic() - self._start
         self._bar.set_description_str(activity, refresh=False)
         self._bar.update(min(spent, self._budget) - self._bar.n)

@@ -4,10 +4,10 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from .artifact import MEDIA_TYPE
-from .errors import ConfigError, KernelgenError, ServiceError, TrustError
-from .protocol import DIGEST_HEADER, SIGNATURE_HEADER, Answer, Request, sha256
-from .trust import is_loopback
+from kernelgen_client.errors import ConfigError, KernelgenError, ServiceError, TrustError
+from kernelgen_client.fetching.artifact import MEDIA_TYPE
+from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, Answer, Request, sha256
+from kernelgen_client.fetching.trust import is_loopback
 
 if TYPE_CHECKING:
     import httpx
@@ -79,7 +79,7 @@ class Transport:
                     failure = self._refused(response)
                     if response.status_code not in _TRANSIENT or has_problem(response, "build_crashed"):
                         raise failure  # the service has tried a crashed build twice already
-                    if response.status_code == 429:  # it is healthy and busy, so wait for as long as is allowed
+                    if response.status_code == 429:  # the service is only busy, so retry until the timeout
                         failures -= 1
                     pause += _retry_after(response)
             if not patient or failures == ATTEMPTS or time.monotonic() + pause > deadline:

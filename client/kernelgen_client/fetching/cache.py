@@ -5,10 +5,10 @@ import os
 from collections.abc import Container, Iterator
 from typing import Any
 
-from .artifact import Artifact
-from .errors import TrustError
-from .files import make_private, write_whole
-from .protocol import Answer, Request, sha256
+from kernelgen_client.errors import TrustError
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.files import make_private, write_whole
+from kernelgen_client.fetching.protocol import Answer, Request, sha256
 
 DEFAULT_LIMIT = 256 << 20
 
@@ -54,7 +54,7 @@ class Cache:
             write_whole(os.path.join(self.folder, name), entry)
             self._room -= len(entry)
             if self._room < 0:
-                # Other processes write too, so look again long before this one alone could fill the rest.
+                # Other processes fill the folder too, so measure it again after a sixteenth of the free room.
                 self._room = (self._limit - self.trim(self._limit)) // 16
 
     def discard(self, keys: Container[str]) -> None:

@@ -9,9 +9,9 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from .errors import KernelgenError, ServiceError
-from .protocol import Answer, Request
-from .transport import Transport, has_problem
+from kernelgen_client.errors import KernelgenError, ServiceError
+from kernelgen_client.fetching.protocol import Answer, Request
+from kernelgen_client.fetching.transport import Transport, has_problem
 
 if TYPE_CHECKING:
     import httpx
@@ -74,7 +74,7 @@ class _Process:
         atexit.register(self.stop)
 
     def stop(self) -> None:
-        """Its store is safe against a kill, and its workers leave with it. A forked child leaves it running."""
+        """Kill the service, whose store survives that and whose workers exit with it. Only its starter may."""
         import shutil
 
         if os.getpid() == self._owner:
@@ -112,7 +112,7 @@ class Embedded(Transport):
         self._process: _Process | None = None
 
     def is_current(self, answer: Answer) -> bool:
-        """With no compiler installed, nothing newer can be had."""
+        """Whether the installed compiler built the answer. With none installed, any answer is the best there is."""
         return self._compiler in (answer.compiler, None)
 
     def fetch(self, request: Request, *, patient: bool = True) -> Answer:

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from kernelgen_client import dlpack
-from kernelgen_client.arguments import Array, Parameter
+from kernelgen_client.calling import dlpack
+from kernelgen_client.calling.arguments import Array, Parameter
 
 LEGACY_STREAM = 1  # the default stream, as both DLPack and the driver spell it
 
@@ -16,7 +16,7 @@ def device_of(value: Any) -> int | None:
 
 
 class Library:
-    """The library of a device array. Of one that is not known, arrays are used as they are, on the default stream."""
+    """The library of a device array. This base class serves unknown ones: no copies, and the default stream."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -27,7 +27,7 @@ class Library:
         return (_PyTorch if "torch" in packages else _CuPy if "cupy" in packages else Library)(ordinal)
 
     def stream(self) -> int:
-        """The one that is current on this thread."""
+        """The library's current stream on this thread."""
         return LEGACY_STREAM
 
     def contiguous(self, value: Any) -> Any:
@@ -37,7 +37,7 @@ class Library:
         raise parameter.error("missing; it is allocated only beside PyTorch or CuPy arrays")
 
     def view(self, parameter: Parameter, value: Any) -> Array:
-        """Its address and layout. The elements must not be touched."""
+        """A NumPy array with the device array's address and layout. Its elements must not be touched."""
         try:
             return dlpack.view(value, stream=self.stream())
         except dlpack.REFUSALS as error:

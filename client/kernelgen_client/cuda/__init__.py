@@ -1,0 +1,1 @@
+"""Kernels on NVIDIA GPUs. Imported only when one is loaded."""

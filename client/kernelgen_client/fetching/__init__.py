@@ -1,0 +1,1 @@
+"""From a request to a verified artifact: the formats, the ways to a service, the cache, bundles and signatures."""
