@@ -1,8 +1,11 @@
 """What a kernel is called with, and where each part lies in the argument block: an array of 64-bit slots."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
+
+from kernelgen.sizes import Size, evaluate, to_json
 
 Role = Literal["input", "const", "output", "inout"]
 
@@ -27,6 +30,10 @@ class Signature:
     """The block holds the arguments in order, then the runtime sizes, then the address of the packed constants."""
 
     arguments: tuple[Argument, ...]
+    # The runtime sizes that follow from the others. The caller computes them, and they have slots like any size.
+    derived: Mapping[str, Size] = field(default_factory=dict, hash=False)
+    # The lowest and highest value of those runtime sizes that are restricted.
+    bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict, hash=False)
 
     def __getitem__(self, name: str) -> Argument:
         return {argument.name: argument for argument in self.arguments}[name]
@@ -49,14 +56,23 @@ class Signature:
     def packed_slot(self) -> int:
         return sum(argument.slots for argument in self.arguments) + len(self.sizes)
 
+    def with_derived(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """These values of the runtime sizes, and the derived sizes that follow from them."""
+        return {**sizes, **{name: evaluate(size, sizes.__getitem__) for name, size in self.derived.items()}}
+
     def describe(self) -> dict[str, Any]:
         """The signature's part of a manifest."""
+        optional = {
+            "derived": {name: to_json(size) for name, size in self.derived.items()},
+            "bounds": {name: list(ends) for name, ends in self.bounds.items()},
+        }
         return {
             "arguments": [
                 asdict(a) | {"shape": list(a.shape), "may_alias": list(a.may_alias), "slot": self.slots[a.name]}
                 for a in self.arguments
             ],
             "sizes": self.sizes,
+            **{name: part for name, part in optional.items() if part},
             "packed_slot": self.packed_slot,
             "slots": self.packed_slot + 1,
         }

@@ -5,7 +5,7 @@ from string import Template
 
 from kernelgen.errors import Unsupported
 from kernelgen.recipe import ABI, Recipe
-from kernelgen.signature import Argument
+from kernelgen.signature import Argument, Signature
 
 # The floats that C lacks are passed as their bits.
 _C_TYPES = {
@@ -51,7 +51,7 @@ int32_t ${prefix}_supported(void);
 int64_t ${prefix}_packed_size(const ${prefix}_args *);
 void ${prefix}_pack(const ${prefix}_args *, void * /* packed */);
 
-/* Returns 0, or the number of an argument that holds a value out of range; then nothing may be run. */
+/* Returns 0, or the number of an argument with a size or a value out of range; then nothing may be run. */
 int32_t ${prefix}_plan(const ${prefix}_args *, kernelgen_plan_t *);
 
 /* The whole call on this thread, with shared_bytes + thread_bytes of 64-byte-aligned scratch. */
@@ -61,6 +61,9 @@ void ${prefix}_call(const ${prefix}_args *, void * /* scratch */);
 int64_t ${prefix}_tasks(const ${prefix}_args *, int64_t /* phase */);
 void ${prefix}_run(const ${prefix}_args *, int64_t /* phase */, int64_t /* begin */, int64_t /* end */,
     void * /* shared scratch */, void * /* this thread's scratch */);
+
+/* Roughly a phase's cycles on one thread, from which a pool can decide how many threads to give it. */
+int64_t ${prefix}_work(const ${prefix}_args *, int64_t /* phase */);
 
 #ifdef __cplusplus
 }
@@ -80,7 +83,7 @@ def header(recipe: Recipe, prefix: str) -> str:
         for number, argument in enumerate(signature.arguments, 1)
         for field in _fields(argument, number, f"arg_{argument.name}" if argument.name in chosen else argument.name)
     ]
-    fields += [(f"int64_t {size};", "a runtime size") for size in signature.sizes]
+    fields += [(f"int64_t {size};", _size_comment(signature, size)) for size in signature.sizes]
     fields += [("const void *packed;", f"what {prefix}_pack wrote, if any argument is const")]
     width = max(len(declaration) for declaration, _ in fields)
     return _TEMPLATE.substitute(
@@ -91,6 +94,15 @@ def header(recipe: Recipe, prefix: str) -> str:
         abi=ABI,
         fields="\n".join(f"    {declaration:{width}} /* {comment} */" for declaration, comment in fields),
     )
+
+
+def _size_comment(signature: Signature, name: str) -> str:
+    if name in signature.derived:
+        formula = str(signature.derived[name]).replace("//", "/")  # C's division agrees: nothing here is negative
+        return f"a derived size: set it to {formula}"
+    if name in signature.bounds:
+        return "a runtime size, from {} to {}".format(*signature.bounds[name])
+    return "a runtime size"
 
 
 def _fields(argument: Argument, number: int, name: str) -> Iterator[tuple[str, str]]:

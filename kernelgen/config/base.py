@@ -130,6 +130,11 @@ class OpConfig(Model):
     def signature(self) -> Signature:
         raise NotImplementedError
 
+    @property
+    def free_sizes(self) -> tuple[str, ...]:
+        """The runtime sizes that a caller chooses."""
+        return ()
+
     def canonical(self) -> dict[str, Any]:
         """The JSON that all configs of this meaning share: normal spellings, and no field at a fixed default."""
         fields = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)

@@ -1,5 +1,6 @@
 """The batch-reduce product: the sum of any number of small matrix products."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -7,10 +8,10 @@ from pydantic import ConfigDict
 
 from kernelgen.config.base import Flag, Number, Size, refuse, spelled
 from kernelgen.config.operand import Operand, Shape
-from kernelgen.config.post_ops import check_post_ops
-from kernelgen.config.product import Product
+from kernelgen.config.post_ops import PostOp
+from kernelgen.config.product import ProductConfig
 from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Argument, Signature
+from kernelgen.signature import Argument
 
 Addressing = Literal["stride", "offset", "address"]
 
@@ -20,7 +21,7 @@ EXAMPLES: list[Any] = [
 ]
 
 
-class Brgemm(Product):
+class Brgemm(ProductConfig):
     """(alpha × Σ srcᵢ @ weightsᵢ + beta × acc) × the scales + bias, then as matmul. Each call gives the count."""
 
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
@@ -41,20 +42,24 @@ class Brgemm(Product):
     virtual_padding: Flag = False
     """Adds `pad_top` and `pad_bottom`: that many first and last rows of each src block are skipped, unread."""
 
+    @property
+    def free_sizes(self) -> tuple[str, ...]:
+        """The lengths of the flat arrays of offset addressing are left out: they serve only to check the offsets."""
+        return ("count",)
+
     def _check(self) -> None:
         by_weights = ("tensor", "channel")
         self.src.restrict("src", "transposed", "strided", scale=("tensor", "row"), zero_point=("tensor",))
         self.weights.restrict(
             "weights", "transposed", "strided", "const", "scale_dtype", scale=by_weights, zero_point=by_weights
         )
-        if DTYPES[self.weights.dtype].bits == 4:
-            refuse(("weights", "dtype"), f"brgemm has no 4-bit types such as {self.weights.dtype}; matmul does")
-        self._check_types()
+        self._refuse_4_bits(self.op)
+        self._check_types("transposed", "strided")
         for name, operand in (("src", self.src), ("weights", self.weights)):
             if self.addressing != "stride" and (operand.const or operand.strided):
                 field = "const" if operand.const else "strided"
                 refuse((name, field), f"{field} needs stride addressing, not {self.addressing}")
-        check_post_ops(self.post_ops, self.signature(post_ops=False).arguments, rows=True, strided=False)
+        self._check_post_ops(rows=True, strided=False)
 
     def _blocks(self, name: str, operand: Operand, shape: Shape) -> Argument:
         if self.addressing == "offset":
@@ -62,7 +67,7 @@ class Brgemm(Product):
         stacked = operand.argument(name, "const" if operand.const else "input", ("count", *shape))
         return replace(stacked, list=self.addressing == "address")
 
-    def signature(self, *, post_ops: bool = True) -> Signature:
+    def _arguments_with(self, post_ops: Sequence[PostOp]) -> tuple[Argument, ...]:
         m, n, k = self.m, self.n, self.k
         inputs = [self._blocks("src", self.src, (m, k)), self._blocks("weights", self.weights, (k, n))]
         if self.addressing == "offset":
@@ -72,4 +77,4 @@ class Brgemm(Product):
         if self.beta:
             dtype = "s32" if DTYPES[self.src.dtype].is_integer else "f32"
             inputs.append(Argument("acc", "input", dtype, self.dst.stored((m, n)), self.dst.strided))
-        return self._signature(inputs, {"tensor": (), "row": (m,), "channel": (n,)}, (m, n), post_ops=post_ops)
+        return self._in_order(inputs, {"tensor": (), "row": (m,), "channel": (n,)}, (m, n), post_ops)

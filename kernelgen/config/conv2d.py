@@ -1,16 +1,22 @@
 """The two-dimensional convolution."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from kernelgen.config.base import WHOLE, BiasType, Count, OpConfig, Size, dim, quoted, refuse, spelled
+from kernelgen.config.base import WHOLE, AnyType, BiasType, Count, Size, dim, quoted, refuse, spelled
 from kernelgen.config.layout import Layout, stored_shape
-from kernelgen.config.operand import Shape
-from kernelgen.config.post_ops import PostOps, check_post_ops, has_sum, in_place_arguments, post_op_arguments
-from kernelgen.signature import Argument, Role, Signature
+from kernelgen.config.operand import Operand, OperandField
+from kernelgen.config.post_ops import PostOp
+from kernelgen.config.product import ProductConfig
+from kernelgen.dtypes import DTYPES
+from kernelgen.signature import Argument
+from kernelgen.sizes import Size as SizeExpression
+from kernelgen.sizes import size_of
 
 MAX_WINDOW = 2**15
+_LEADING_FIELDS = ("op", "shape", "out_channels", "kernel", "stride", "dilation", "padding", "groups")
 
 Step = Annotated[int, Field(ge=1, le=MAX_WINDOW), WHOLE]
 Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), WHOLE]
@@ -37,6 +43,12 @@ def _four_sizes(value: object) -> object:
     return value
 
 
+def _const_by_default(value: object) -> object:
+    fields = {"dtype": value} if isinstance(value, str) else value
+    return {"const": True, **fields} if isinstance(fields, Mapping) else fields
+
+
+ConstOperand = Annotated[Operand, BeforeValidator(_const_by_default, json_schema_input_type=Operand | AnyType)]
 Window = Annotated[tuple[Step, Step], _repeated(Step, 2, "a number or [h, w]")]
 Padding = Annotated[
     tuple[Margin, Margin, Margin, Margin], _repeated(Margin, 4, "a number, [h, w] or [top, left, bottom, right]")
@@ -47,17 +59,24 @@ EXAMPLES: list[Any] = [
         "op": "conv2d", "shape": [None, 64, 56, 56], "out_channels": 64, "kernel": 3, "padding": 1,
         "layout": "nhwc", "bias": "f32", "post_ops": [{"op": "relu"}],
     },
+    {
+        "op": "conv2d", "shape": [1, 32, None, None], "out_channels": 64, "kernel": 3, "stride": 2, "layout": "nhwc",
+        "src": {"dtype": "u8", "scale": "tensor", "zero_point": "tensor"},
+        "weights": {"dtype": "s8", "scale": "channel"},
+        "dst": {"dtype": "u8", "scale": "tensor", "zero_point": "tensor"},
+        "sizes": {"h": {"typical": 112}, "w": {"typical": 112}},
+    },
 ]  # fmt: skip
 
 
-class Conv2d(OpConfig):
-    """PyTorch's conv2d in f32, then post-ops. `weights`, `(out_channels, c / groups, kh, kw)`, is always const."""
+class Conv2d(ProductConfig):
+    """PyTorch's conv2d of the operands' real values, then post-ops and the store as in matmul."""
 
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
 
     op: Literal["conv2d"]
-    shape: Annotated[tuple[Size | None, Size, Size, Size], BeforeValidator(_four_sizes)]
-    """The input's [n, c, h, w], in this order for every layout. n may be null, to take it from each call."""
+    shape: Annotated[tuple[Size | None, Size, Size | None, Size | None], BeforeValidator(_four_sizes)]
+    """The input's [n, c, h, w], in this order for every layout. n, h and w may be null, to take them from each call."""
     out_channels: Size
     kernel: Window
     """A number or [h, w]."""
@@ -66,58 +85,99 @@ class Conv2d(OpConfig):
     dilation: Window = (1, 1)
     """A number or [h, w]."""
     padding: Padding = (0, 0, 0, 0)
-    """The zeros around the input: a number, [h, w] or [top, left, bottom, right]."""
+    """The real zeros around the input: a number, [h, w] or [top, left, bottom, right]."""
     groups: Count = 1
     """Divides both channel counts."""
+    src: OperandField = Operand()
+    """The images: a float type of 8 bits or more, s8 or u8."""
+    weights: ConstOperand = Operand(const=True)
+    """`(out_channels, c / groups, kh, kw)`, always const. An integer src needs integer weights."""
+    dst: OperandField = Operand()
+    """The result: any type of 8 bits or more."""
     bias: BiasType | None = None
     """The type of the argument `bias`, `(out_channels,)`, if there is to be one."""
-    post_ops: PostOps = ()
     layout: Layout = "nchw"
     """Of src, dst and full post-op arguments. The blocked ones are `(n, ceil(c / block), h, w, block)`."""
     algorithm: Annotated[Algorithm, spelled(Algorithm)] = "auto"
-    """Winograd needs a 3×3 kernel, stride 1, dilation 1 and one group."""
+    """Winograd needs a 3×3 kernel, stride 1, dilation 1, one group and a float src."""
 
     @property
-    def out_hw(self) -> tuple[int, int]:
+    def hw(self) -> tuple[SizeExpression, SizeExpression]:
+        """The input's height and width."""
+        return size_of(self.shape[2], "h"), size_of(self.shape[3], "w")
+
+    @property
+    def out_hw(self) -> tuple[SizeExpression, SizeExpression]:
+        """The output's height and width."""
         height, width = (
-            (padded - reach) // stride + 1
-            for padded, reach, stride in zip(self._padded_hw, self._reach, self.stride, strict=True)
+            (size - smallest) // stride + 1
+            for size, smallest, stride in zip(self.hw, self._smallest_hw, self.stride, strict=True)
         )
         return height, width
 
     @property
-    def _padded_hw(self) -> tuple[int, int]:
-        top, left, bottom, right = self.padding
-        return top + self.shape[2] + bottom, left + self.shape[3] + right
+    def _smallest_hw(self) -> tuple[int, int]:
+        """The input that the window just covers once it is padded. Negative if the padding alone is larger."""
+        (top, left, bottom, right), (height, width) = self.padding, self._reach
+        return height - top - bottom, width - left - right
 
     @property
     def _reach(self) -> tuple[int, ...]:
         return tuple(dilation * (size - 1) + 1 for size, dilation in zip(self.kernel, self.dilation, strict=True))
 
+    def canonical(self) -> dict[str, Any]:
+        fields = super().canonical()
+        fields.get("weights", {}).pop("const", None)
+        # Pydantic puts the inherited fields first. For a reader, they go between the geometry and the layout.
+        first = {name: fields[name] for name in _LEADING_FIELDS if name in fields}
+        last = {name: fields.pop(name) for name in ("layout", "algorithm") if name in fields}
+        return first | fields | last
+
+    def _derived(self) -> dict[str, SizeExpression]:
+        named = zip(("out_h", "out_w"), self.out_hw, strict=True)
+        return {name: size for name, size in named if not isinstance(size, int)}
+
+    def _least(self, name: str) -> int:
+        return max(dict(zip("hw", self._smallest_hw, strict=True)).get(name, 0), 0)
+
     def _check(self) -> None:
+        by_weights = ("tensor", "channel")
+        self.src.restrict("src", scale=("tensor",), zero_point=("tensor",))
+        self.weights.restrict("weights", "const", "scale_dtype", scale=by_weights, zero_point=by_weights)
+        if not self.weights.const:
+            refuse(("weights", "const"), "a convolution's weights are always const")
+        self._refuse_4_bits(self.op)
+        self._check_types()
         for name, channels in (("input", self.shape[1]), ("output", self.out_channels)):
             if channels % self.groups:
                 refuse(("groups",), f"{self.groups} groups do not divide the {channels} {name} channels")
-        if min(self.out_hw) < 1:
-            refuse(("kernel",), f"the window spans {self._reach}, more than the padded input's {self._padded_hw}")
+        for axis, size, smallest, reach in zip(
+            ("height", "width"), self.shape[2:], self._smallest_hw, self._reach, strict=True
+        ):
+            if size is not None and size < smallest:
+                padded = size + reach - smallest
+                refuse(("kernel",), f"the window spans {reach}, more than the padded input's {axis} of {padded}")
         if self.algorithm.startswith("winograd"):
-            for name, needed in (("kernel", (3, 3)), ("stride", (1, 1)), ("dilation", (1, 1)), ("groups", 1)):
-                if (given := getattr(self, name)) != needed:
-                    refuse(
-                        (name,), f"{self.algorithm} needs {name} {needed}, not {given}; use algorithm auto or direct"
-                    )
-        check_post_ops(self.post_ops, self.signature(post_ops=False).arguments, rows=False, strided=False)
+            self._check_winograd()
+        self._check_post_ops(rows=False, strided=False)
 
-    def signature(self, *, post_ops: bool = True) -> Signature:
-        n, (channels, height, width) = dim(self.shape[0], "n"), self.shape[1:]
-        output = stored_shape(self.layout, n, self.out_channels, *self.out_hw)
-        shapes: dict[str, Shape] = {"tensor": (), "channel": (self.out_channels,), "full": output}
-        role: Role = "inout" if has_sum(self.post_ops) else "output"
-        arguments = (
-            Argument("src", "input", "f32", stored_shape(self.layout, n, channels, height, width)),
-            Argument("weights", "const", "f32", (self.out_channels, channels // self.groups, *self.kernel)),
-            *([Argument("bias", "input", self.bias, shapes["channel"])] if self.bias else []),
-            *post_op_arguments(self.post_ops if post_ops else (), shapes),
-            Argument("dst", role, "f32", output, may_alias=in_place_arguments(self.post_ops, "f32")),
+    def _check_winograd(self) -> None:
+        advice = "use algorithm auto or direct"
+        for name, needed in (("kernel", (3, 3)), ("stride", (1, 1)), ("dilation", (1, 1)), ("groups", 1)):
+            if (given := getattr(self, name)) != needed:
+                refuse((name,), f"{self.algorithm} needs {name} {needed}, not {given}; {advice}")
+        if DTYPES[self.src.dtype].is_integer:
+            refuse(("algorithm",), f"{self.algorithm} cannot give the exact sums of an {self.src.dtype} src; {advice}")
+
+    def _arguments_with(self, post_ops: Sequence[PostOp]) -> tuple[Argument, ...]:
+        n, channels, height, width = self.shape
+        image = stored_shape(self.layout, dim(n, "n"), channels, dim(height, "h"), dim(width, "w"))
+        out_hw = (
+            size if isinstance(size, int) else name for size, name in zip(self.out_hw, ("out_h", "out_w"), strict=True)
         )
-        return Signature(arguments)
+        output = stored_shape(self.layout, dim(n, "n"), self.out_channels, *out_hw)
+        inputs = [
+            self.src.argument("src", "input", image),
+            self.weights.argument("weights", "const", (self.out_channels, channels // self.groups, *self.kernel)),
+        ]
+        return self._in_order(inputs, {"tensor": (), "channel": (self.out_channels,)}, output, post_ops)

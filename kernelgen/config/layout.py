@@ -11,7 +11,7 @@ Layout = Annotated[_Layout, spelled(_Layout)]
 CHANNEL_BLOCKS = {"nChw4c": 4, "nChw8c": 8, "nChw16c": 16}
 
 
-def stored_shape(layout: str, n: int | str, channels: int, *spatial: int) -> Shape:
+def stored_shape(layout: str, n: int | str, channels: int, *spatial: int | str) -> Shape:
     if block := CHANNEL_BLOCKS.get(layout):
         return (n, -(-channels // block), *spatial, block)
     return (n, *spatial, channels) if layout == "nhwc" else (n, channels, *spatial)

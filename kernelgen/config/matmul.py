@@ -1,5 +1,6 @@
 """The matrix product, in every number type."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -7,10 +8,10 @@ from pydantic.json_schema import SkipJsonSchema
 
 from kernelgen.config.base import Flag, Size, dim, refuse
 from kernelgen.config.operand import Shape
-from kernelgen.config.post_ops import check_post_ops
-from kernelgen.config.product import Product
+from kernelgen.config.post_ops import PostOp
+from kernelgen.config.product import ProductConfig
 from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Signature
+from kernelgen.signature import Argument
 
 EXAMPLES: list[Any] = [
     {"op": "matmul", "m": 128, "n": 768, "k": 768},
@@ -25,7 +26,7 @@ EXAMPLES: list[Any] = [
 ]  # fmt: skip
 
 
-class Matmul(Product):
+class Matmul(ProductConfig):
     """dst = store(post_ops(src @ weights + bias) / dst_scale + dst_zero_point), on the operands' real values."""
 
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
@@ -56,12 +57,12 @@ class Matmul(Product):
         self.weights.restrict(
             "weights", "transposed", "strided", "const", "group", "scale_dtype", scale=by_weights, zero_point=by_weights
         )
-        self._check_types()
+        self._check_types("transposed", "strided")
         self._check_blocks()
         self._check_runtime_sizes()
         if self.batch_invariant and not self.weights.const:
             refuse(("batch_invariant",), "batch_invariant needs const weights")
-        check_post_ops(self.post_ops, self.signature(post_ops=False).arguments, rows=True, strided=True)
+        self._check_post_ops(rows=True, strided=True)
 
     def _check_blocks(self) -> None:
         group, quantize = self.weights.group, self.src.quantize
@@ -89,7 +90,7 @@ class Matmul(Product):
                 if size is None and present:
                     refuse((name,), f"{name} cannot be null with {obstacle}")
 
-    def signature(self, *, post_ops: bool = True) -> Signature:
+    def _arguments_with(self, post_ops: Sequence[PostOp]) -> tuple[Argument, ...]:
         m, n, k = dim(self.m, "m"), dim(self.n, "n"), dim(self.k, "k")
         batch = (dim(self.batch, "batch"),) if self.batched else ()
         shapes: dict[str, Shape] = {"tensor": (), "row": (*batch, m), "channel": (n,)}
@@ -100,4 +101,4 @@ class Matmul(Product):
         else:
             weights = self.weights.argument("weights", "input", (*batch, k, n))
         src = self.src.argument("src", "input", (*batch, m, k))
-        return self._signature([src, weights], shapes, (*batch, m, n), post_ops=post_ops)
+        return self._in_order([src, weights], shapes, (*batch, m, n), post_ops)

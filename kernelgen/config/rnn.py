@@ -4,16 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict
 
-from kernelgen.config.base import Flag, OpConfig, Size, dim, refuse, spelled
+from kernelgen.config.base import Flag, Size, dim, refuse, spelled
 from kernelgen.config.post_ops import Activation
-from kernelgen.signature import Argument, Signature
+from kernelgen.config.sized import SizedConfig
+from kernelgen.signature import Argument
 
 Cell = Literal["vanilla", "lstm", "gru"]
 
 EXAMPLES: list[Any] = [{"op": "rnn", "cell": "lstm", "steps": None, "batch": 1, "input": 64, "hidden": 128}]
 
 
-class Rnn(OpConfig):
+class Rnn(SizedConfig):
     """One f32 layer as PyTorch computes it, with const weights and biases in PyTorch's shapes and gate order."""
 
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
@@ -48,10 +49,10 @@ class Rnn(OpConfig):
         if self.activation and self.cell != "vanilla":
             refuse(("activation",), f"only a vanilla cell has a choice of activation, not {self.cell}")
 
-    def signature(self) -> Signature:
+    def _arguments(self) -> tuple[Argument, ...]:
         steps, batch, rows = dim(self.steps, "steps"), dim(self.batch, "batch"), self.gates * self.hidden
         states = ("h", "c") if self.cell == "lstm" else ("h",)
-        arguments = (
+        return (
             Argument("src", "input", "f32", (steps, batch, self.input)),
             Argument("weights_ih", "const", "f32", (rows, self.input)),
             Argument("weights_hh", "const", "f32", (rows, self.hidden)),
@@ -64,4 +65,3 @@ class Rnn(OpConfig):
                 for state in states
             ),
         )
-        return Signature(arguments)

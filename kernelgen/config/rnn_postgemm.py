@@ -4,15 +4,16 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from kernelgen.config.base import BiasType, Flag, OpConfig, Size, dim, refuse
+from kernelgen.config.base import BiasType, Flag, Size, dim, refuse
 from kernelgen.config.operand import Operand, OperandField, Shape, check_dst
 from kernelgen.config.post_ops import Activation, Eltwise, PostOp
-from kernelgen.signature import Argument, Signature
+from kernelgen.config.sized import SizedConfig
+from kernelgen.signature import Argument
 
 EXAMPLES: list[Any] = [{"op": "rnn_postgemm", "batch": None, "hidden": 512, "activation": {"op": "relu"}}]
 
 
-class RnnPostgemm(OpConfig):
+class RnnPostgemm(SizedConfig):
     """dst = store(activation(src × src_scale + bias) / dst_scale + dst_zero_point), all `(batch, hidden)`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
@@ -49,14 +50,13 @@ class RnnPostgemm(OpConfig):
             refuse(("src", "dtype"), f"src is a product's accumulator, so f32 or s32, not {self.src.dtype}")
         check_dst(self.dst, "strided")
 
-    def signature(self) -> Signature:
+    def _arguments(self) -> tuple[Argument, ...]:
         shape = (dim(self.batch, "batch"), dim(self.hidden, "hidden"))
         shapes: dict[str, Shape] = {"tensor": (), "channel": shape[1:]}
-        arguments = (
+        return (
             self.src.argument("src", "input", shape),
             *self.src.quantisation("src", shapes),
             *([Argument("bias", "input", self.bias, shapes["channel"])] if self.bias else []),
             *self.dst.quantisation("dst", shapes),
             *(self.dst.argument(name, "output", shape) for name in self.outputs),
         )
-        return Signature(arguments)

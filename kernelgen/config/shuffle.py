@@ -4,14 +4,15 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from kernelgen.config.base import ByteType, Count, Flag, OpConfig, Size, refuse
+from kernelgen.config.base import ByteType, Count, Flag, Size, refuse
 from kernelgen.config.layout import Layout, stored_shape
-from kernelgen.signature import Argument, Signature
+from kernelgen.config.sized import SizedConfig
+from kernelgen.signature import Argument
 
 EXAMPLES: list[Any] = [{"op": "shuffle", "shape": [1, 116, 28, 28], "groups": 2, "layout": "nChw16c"}]
 
 
-class Shuffle(OpConfig):
+class Shuffle(SizedConfig):
     """PyTorch's channel_shuffle from src to dst, bit for bit."""
 
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
@@ -33,6 +34,6 @@ class Shuffle(OpConfig):
         if self.shape[1] % self.groups:
             refuse(("groups",), f"{self.groups} groups do not divide the {self.shape[1]} channels")
 
-    def signature(self) -> Signature:
+    def _arguments(self) -> tuple[Argument, ...]:
         shape = stored_shape(self.layout, *self.shape)
-        return Signature((Argument("src", "input", self.dtype, shape), Argument("dst", "output", self.dtype, shape)))
+        return Argument("src", "input", self.dtype, shape), Argument("dst", "output", self.dtype, shape)

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
 
-from kernelgen.config import Conv2d, Operand, Shuffle
+from kernelgen.config import Conv2d, Shuffle
+from kernelgen.dtypes import DTYPES
 from kernelgen.reference import epilogue
 from kernelgen.reference.bounds import Output
+from kernelgen.reference.factors import Factor, rounding_error, sums_are_exact
 from kernelgen.reference.formats import Arguments, Array, from_layout, to_layout
 
 
@@ -19,28 +21,36 @@ def conv2d(config: Conv2d, arguments: Arguments, dtype: DTypeLike) -> dict[str, 
             return from_layout(array, config.layout, config.out_channels)
         return array[:, None, None] if granularity == "channel" else array
 
-    src = from_layout(np.asarray(arguments["src"], dtype), config.layout, config.shape[1])
-    value = _convolve(config, src, np.asarray(arguments["weights"], dtype))
+    def read_for_weights(name: str, _granularity: str) -> Array:
+        return np.asarray(arguments[name], dtype).reshape(-1, 1, 1, 1)
 
-    def error() -> float:
+    images = from_layout(np.asarray(arguments["src"], dtype), config.layout, config.shape[1])
+    src = Factor.of("src", config.src, images, read)
+    weights = Factor.of("weights", config.weights, np.asarray(arguments["weights"], dtype), read_for_weights)
+    value = _convolve(config, src.real(), weights.real())
+
+    def error() -> Array | float:
+        if DTYPES[config.src.dtype].is_integer:
+            return 0 if sums_are_exact(config) else rounding_error(partial(_convolve, config), src, weights)
         finite = value[np.isfinite(value)]
         rms = float(np.sqrt(np.mean(finite**2))) if finite.size else 0
         if finite.size < 16:  # too few to tell the data's size: they may all have cancelled
-            rms = max(rms, float(np.sqrt(np.sum(arguments["weights"] ** 2.0) / max(config.out_channels, 1))) / 10)
+            row = np.sqrt(np.sum(weights.real() ** 2) / max(config.out_channels, 1))
+            rms = max(rms, float(abs(src.scaled(row))) / 10)
         return rms * (3e-5 if config.algorithm in ("direct", "winograd_2x3") else 3e-4)
 
-    steps = epilogue.steps(read, config.bias, config.post_ops, Operand())
-    return {"dst": Output(value, error, steps, arrange=partial(to_layout, layout=config.layout))}
+    steps = epilogue.steps(read, config.bias, config.post_ops, config.dst)
+    return {"dst": Output(value, error, steps, config.dst.dtype, partial(to_layout, layout=config.layout))}
 
 
 def _convolve(config: Conv2d, src: Array, weights: Array) -> Array:
     """One matrix product a group, over a copy of every window."""
-    (top, left, bottom, right), (height, width), groups = config.padding, config.out_hw, config.groups
+    (top, left, bottom, right), groups = config.padding, config.groups
     (stride_h, stride_w), (dilation_h, dilation_w), (kernel_h, kernel_w) = config.stride, config.dilation, config.kernel
     padded = np.pad(src, [(0, 0), (0, 0), (top, bottom), (left, right)])
     reach = (dilation_h * (kernel_h - 1) + 1, dilation_w * (kernel_w - 1) + 1)
     windows = sliding_window_view(padded, reach, (2, 3))[:, :, ::stride_h, ::stride_w, ::dilation_h, ::dilation_w]
-    depth = weights.shape[1] * kernel_h * kernel_w
+    (height, width), depth = windows.shape[2:4], weights.shape[1] * kernel_h * kernel_w
     columns = windows.transpose(0, 1, 4, 5, 2, 3).reshape(len(src), groups, depth, height * width)
     value: Array = weights.reshape(groups, config.out_channels // groups, depth) @ columns
     return value.reshape(len(src), config.out_channels, height, width)

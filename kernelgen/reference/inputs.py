@@ -12,16 +12,13 @@ from kernelgen.reference.formats import NUMPY_TYPES, Array, from_layout, oriente
 from kernelgen.signature import Argument
 
 # They differ from one another, so that a mix-up shows.
-DEFAULT_SIZES = {"m": 5, "n": 7, "k": 26, "batch": 2, "steps": 4, "hidden": 37, "count": 3}
+DEFAULT_SIZES = {"m": 5, "n": 7, "k": 26, "batch": 2, "steps": 4, "hidden": 37, "count": 3, "d": 3, "h": 11, "w": 13}
 
 
 def example(config: Config, seed: int = 0, **sizes: int) -> dict[str, Any]:
     """Every input of a call, and dst if it is read. `sizes` gives runtime sizes; others get small defaults."""
-    signature = config.signature()
-    free = [name for name in signature.sizes if name in DEFAULT_SIZES]
-    for name in sizes.keys() - free:
-        raise ValueError(f"{name} is not a runtime size of this config, which has: {', '.join(free) or 'none'}")
-    sizes, rng = DEFAULT_SIZES | sizes, np.random.default_rng(seed)
+    signature, rng = config.signature(), np.random.default_rng(seed)
+    sizes = signature.with_derived(_free_sizes(config, sizes))
     if isinstance(config, Brgemm):
         sizes["src_size"], sizes["weights_size"] = (sizes["count"] * config.k * side for side in (config.m, config.n))
 
@@ -39,24 +36,43 @@ def example(config: Config, seed: int = 0, **sizes: int) -> dict[str, Any]:
     return arguments
 
 
+def _free_sizes(config: Config, given: Mapping[str, int]) -> dict[str, int]:
+    free, bounds, sizes = config.free_sizes, config.signature().bounds, {}
+    for name in given.keys() - free:
+        raise ValueError(f"{name} is not a runtime size of this config, which has: {', '.join(free) or 'none'}")
+    for name in free:
+        sizes[name] = given.get(name, DEFAULT_SIZES[name])
+        if name in bounds:
+            low, high = bounds[name]
+            sizes[name] = min(max(sizes[name], low), high)
+            if sizes[name] != given.get(name, sizes[name]):
+                raise ValueError(f"{name} is {given[name]}, and this config needs it to be from {low} to {high}")
+    return sizes
+
+
 def _spreads(config: Config, sizes: Mapping[str, int]) -> dict[str, float]:
     """The typical magnitude of those float arguments for which it is not 1."""
-    if isinstance(config, Matmul | Brgemm):
-        unit = max(sizes["k"] if config.k is None else config.k, 1) ** -0.5
+    if isinstance(config, Matmul | Brgemm | Conv2d):
+        unit = max(_depth(config, sizes), 1) ** -0.5
         return {
             "weights": 1 if config.weights.scale else unit,
             "src_scale": _step(config.src),
             "weights_scale": _step(config.weights) * unit,
             "dst_scale": 1 / 32,
         }
-    if isinstance(config, Conv2d):
-        return {"weights": max(config.shape[1] // config.groups * math.prod(config.kernel), 1) ** -0.5}
     if isinstance(config, RnnPostgemm):
         return {"src": 3, "src_scale": 1e-3 if config.src.dtype == "s32" else 1, "dst_scale": 1 / 32}
     if isinstance(config, Rnn):
         ih, hh = max(config.input, 1) ** -0.5, max(config.hidden, 1) ** -0.5 / 2
         return {"weights_ih": ih, "weights_hh": hh, "bias_ih": 0.3, "bias_hh": 0.3}
     return {}
+
+
+def _depth(config: Matmul | Brgemm | Conv2d, sizes: Mapping[str, int]) -> int:
+    """The number of products in each sum."""
+    if isinstance(config, Conv2d):
+        return config.shape[1] // config.groups * math.prod(config.kernel)
+    return sizes["k"] if config.k is None else config.k
 
 
 def _step(operand: Operand) -> float:

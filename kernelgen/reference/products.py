@@ -1,33 +1,16 @@
 """matmul and brgemm."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kernelgen.config import Brgemm, Matmul, Operand
+from kernelgen.config import Brgemm, Matmul
 from kernelgen.dtypes import DTYPES
 from kernelgen.reference import epilogue
-from kernelgen.reference.bounds import EPS, TINY, Output
+from kernelgen.reference.bounds import EPS, Output
+from kernelgen.reference.factors import Factor, rounding_error, sums_are_exact
 from kernelgen.reference.formats import Arguments, Array, load, oriented
-
-
-@dataclass(frozen=True)
-class _Factor:
-    stored: Array
-    scale: Array | None
-    zero_point: Array | None
-
-    def real(self) -> Array:
-        return self.scaled(self.stored if self.zero_point is None else self.stored - self.zero_point)
-
-    def magnitude(self) -> Array:
-        """A kernel may take the zero point off after the sum, and so round values of this size."""
-        return abs(self.scaled(abs(self.stored) + (0 if self.zero_point is None else abs(self.zero_point))))
-
-    def scaled(self, values: Array) -> Array:
-        return values if self.scale is None else values * self.scale
 
 
 def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> dict[str, Output]:
@@ -39,11 +22,7 @@ def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> 
             return array[..., None]
         return oriented(array, config.dst) if granularity == "full" else array
 
-    def factor(name: str, operand: Operand, stored: Array) -> _Factor:
-        scale = read(f"{name}_scale", operand.scale) if operand.scale else None
-        zero_point = read(f"{name}_zero_point", operand.zero_point) if operand.zero_point else None
-        return _Factor(stored, scale, zero_point)
-
+    factor = partial(Factor.of, read=read)
     if isinstance(config, Matmul):
         src = factor("src", config.src, load(arguments["src"], config.src, (config.m, config.k), dtype))
         stored = load(arguments["weights"], config.weights, (config.k, config.n), dtype)
@@ -63,14 +42,13 @@ def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> 
 
 def _is_exact(config: Matmul | Brgemm) -> bool:
     plain = isinstance(config, Matmul) or (config.alpha == 1 and config.beta in (0, 1))
-    return plain and DTYPES[config.src.dtype].is_integer and not (config.src.scale or config.weights.scale)
+    return plain and sums_are_exact(config)
 
 
-def _error(config: Matmul | Brgemm, src: _Factor, weights: _Factor) -> Array | float:
+def _error(config: Matmul | Brgemm, src: Factor, weights: Factor) -> Array | float:
     if _is_exact(config):
         return 0
-    error: Array = 8 * EPS * (src.magnitude() @ weights.magnitude())
-    error += np.where(error > 0, TINY, 0)
+    error = rounding_error(np.matmul, src, weights)
     narrow_src = DTYPES[config.src.dtype].is_float and config.src.dtype != "f32"
     if narrow_src and (config.weights.dtype != config.src.dtype or config.weights.scale):
         error += 2.0**-6 * np.sqrt(src.real() ** 2 @ weights.real() ** 2)  # the weights may be rounded to 16 bits
@@ -81,7 +59,7 @@ def _error(config: Matmul | Brgemm, src: _Factor, weights: _Factor) -> Array | f
     return error
 
 
-def _reduction_error(config: Brgemm, src: _Factor, weights: _Factor, live: Array | None, kept: Array) -> Array | float:
+def _reduction_error(config: Brgemm, src: Factor, weights: Factor, live: Array | None, kept: Array) -> Array | float:
     if _is_exact(config):
         return 0
     blocks = _without_padding(np.asarray(_error(config, src, weights)), live)

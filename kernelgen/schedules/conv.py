@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernelgen.config import Conv2d
+from kernelgen.config import Conv2d, Operand
+from kernelgen.errors import Unsupported
 from kernelgen.schedules import conv_direct, conv_winograd
 from kernelgen.schedules.conv_direct import DepthwiseSchedule, DirectSchedule
 from kernelgen.schedules.conv_winograd import WinogradSchedule
@@ -14,6 +15,12 @@ WORTH_TRYING = 2  # an algorithm within this factor of the best estimate is a ca
 
 
 def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
+    if None in config.shape[2:] or (config.src, config.weights, config.dst) != (
+        Operand(),
+        Operand(const=True),
+        Operand(),
+    ):
+        raise Unsupported(("config",), "there is a conv2d kernel only for plain f32 with a fixed height and width")
     if config.algorithm != "auto":
         return _because("the config asks for it", _schedules(config, target, config.algorithm))
     if (config.kernel, config.stride, config.dilation, config.groups) != ((3, 3), (1, 1), (1, 1), 1):

@@ -1,6 +1,7 @@
 """Schedules for direct and depthwise convolution."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
@@ -81,7 +82,7 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule] | list[De
     depth = config.shape[1] // config.groups
     if config.groups > 1 and config.shape[1] == config.out_channels and depth and target.lanes // 2 % depth == 0:
         return _depthwise(config, target)
-    height, width = config.out_hw
+    height, width = cast("tuple[int, ...]", config.out_hw)
     shapes = tile.shapes(Arithmetic.floats(target), target, None, config.out_channels // config.groups)
     first, *others = (_direct(config, target, min(rows, height * width), vectors) for rows, vectors in shapes[:3])
     return [

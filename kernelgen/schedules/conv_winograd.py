@@ -1,6 +1,7 @@
 """Schedules for Winograd convolution, ranked by a model of registers, caches and wasted tiles."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 from kernelgen.config import Conv2d
 from kernelgen.schedules import tile
@@ -39,7 +40,7 @@ class WinogradSchedule:
 
 def _tiles(config: Conv2d, outputs: int) -> int:
     """A batch that is left to the call is taken for one image."""
-    height, width = config.out_hw
+    height, width = cast("tuple[int, ...]", config.out_hw)
     return (config.shape[0] or 1) * ceil_div(height, outputs) * ceil_div(width, outputs)
 
 

@@ -84,6 +84,18 @@ class Manifest(BaseModel):
     entries: dict[str, int] = Field(description="Each function's offset in the image.", examples=[{"call": 0}])
     arguments: list[Argument]
     sizes: dict[str, int] = Field(description="Each runtime size's slot.", examples=[{"m": 4}])
+    derived: dict[str, Any] = Field(
+        default_factory=dict,
+        description="The runtime sizes that the caller computes from the others; absent if there are none. An "
+        "expression is a number, a size's name or `[operator, left, right]`, with `+`, `-`, `*`, `//` (which rounds "
+        "down), `min` or `max`.",
+        examples=[{"out_h": ["+", "h", -2]}],
+    )
+    bounds: dict[str, tuple[int, int]] = Field(
+        default_factory=dict,
+        description="The lowest and highest value of each restricted runtime size; absent if there are none.",
+        examples=[{"m": [1, 512]}],
+    )
     packed_slot: int = Field(description="The slot that points to the packed constants.")
     slots: int = Field(description="The length of the argument block.")
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 from kernelgen.config import OPS, Config, parse, problems
-from support.configs import FAMILIES
+from support.configs import FAMILIES, conv2d
 
 MATMUL = {"op": "matmul", "m": 4, "n": 8, "k": 64}
+ANY_SIZE = MATMUL | {"m": None, "n": None}
 CONV = {"op": "conv2d", "shape": [1, 4, 8, 8], "out_channels": 6, "kernel": 3}
 RNN = {"op": "rnn", "cell": "vanilla", "steps": 2, "batch": 2, "input": 3, "hidden": 4}
 POSTGEMM = {"op": "rnn_postgemm", "batch": 2, "hidden": 3}
@@ -41,6 +42,12 @@ def text(config):
         (MATMUL, {"op": "brgemm"}, {"op": "brgemm", "alpha": 1.0, "beta": 0, "addressing": "STRIDE"}),
         (CONV, {}, {"kernel": [3, 3], "stride": 1, "padding": [0, 0], "layout": "NCHW", "algorithm": "auto"}),
         (CONV, {"padding": [1, 2], "layout": "nchw8c"}, {"padding": [1, 2, 1, 2], "layout": "nChw8c"}),
+        (CONV, {}, {"src": "f32", "weights": {"const": True}, "dst": {}, "sizes": {}}),
+        (CONV, {"weights": "bf16"}, {"weights": {"dtype": "bfloat16", "const": True}}),
+        (CONV | {"shape": [1, 4, None, 8]}, {}, {"sizes": {"h": {"min": 3}}}),
+        (ANY_SIZE, {}, {"sizes": {"m": {}, "n": {"min": 0, "max": 2**31 - 1, "typical": None}}}),
+        (ANY_SIZE, {"sizes": {"m": {"min": 4, "max": 4}}}, {"sizes": {"m": {"typical": 4, "max": 4.0, "min": 4}}}),
+        (ANY_SIZE, {"sizes": {"m": {"max": 9}, "n": {"min": 1}}}, {"sizes": {"n": {"min": 1}, "m": {"max": 9}}}),
         (RNN, {}, {"cell": "Vanilla", "activation": {"op": "tanh"}}),
         (POSTGEMM, {}, {"activation": "tanh", "bias": "float32", "copy": False}),
     ],
@@ -53,6 +60,7 @@ def test_other_meanings_have_other_forms():
     changes = [{}, {"batch": None}, {"batch": 0}, {"batch": 1}, {"m": None}, {"op": "brgemm"}, {"bias": "f32"}]
     changes += [{"post_ops": [{"op": "add", "arg": name}]} for name in "xX"]
     changes += [{"post_ops": chain} for chain in (["relu", "exp"], ["exp", "relu"])]
+    changes += [ANY_SIZE | {"sizes": {name: {part: 4}}} for name in "mn" for part in ("min", "max", "typical")]
     configs = [MATMUL | change for change in changes] + [POSTGEMM, POSTGEMM | {"bias": None}, POSTGEMM | {"copy": True}]
     assert len({text(config) for config in configs}) == len({parse(config) for config in configs}) == len(configs)
 
@@ -63,10 +71,17 @@ def assert_round_trip(config):
     assert text(parsed.canonical()) == text(config)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES.values(), conv2d])
 def test_the_canonical_form_parses_back(family):
     for seed in range(40):
-        assert_round_trip(FAMILIES[family](Random(seed)))
+        assert_round_trip(family(Random(seed)))
+
+
+def test_a_convolution_names_only_the_operands_that_are_not_f32():
+    geometry = {"op": "conv2d", "shape": [1, 4, 8, 8], "out_channels": 6, "kernel": [3, 3]}
+    plain = geometry | {"groups": 2, "bias": "f32", "post_ops": [{"op": "exp"}], "layout": "nhwc"}
+    assert text(plain) == json.dumps(plain)
+    assert parse(CONV | {"weights": "s8"}).canonical() == geometry | {"weights": {"dtype": "s8"}}
 
 
 def test_parsing_changes_nothing_and_freezes_the_result():

@@ -6,8 +6,10 @@ from pydantic import ValidationError
 from kernelgen.config import parse, problems
 
 MATMUL = {"op": "matmul", "m": 4, "n": 8, "k": 64}
+ANY_ROWS = MATMUL | {"m": None}
 BRGEMM = MATMUL | {"op": "brgemm"}
 CONV = {"op": "conv2d", "shape": [1, 4, 8, 8], "out_channels": 6, "kernel": 3}
+ANY_IMAGE = CONV | {"shape": [1, 4, None, None]}
 SHUFFLE = {"op": "shuffle", "shape": [1, 6, 2], "groups": 2}
 POSTGEMM = {"op": "rnn_postgemm", "batch": 2, "hidden": 3}
 RNN = {"op": "rnn", "cell": "lstm", "steps": 2, "batch": 2, "input": 3, "hidden": 4}
@@ -16,6 +18,10 @@ GROUPED = {"dtype": "u4", "scale": "group", "group": 32}
 
 def then(*post_ops, config=MATMUL):
     return config | {"post_ops": list(post_ops)}
+
+
+def hinted(config=ANY_ROWS, **sizes):
+    return config | {"sizes": sizes}
 
 
 REFUSALS = [
@@ -98,6 +104,21 @@ REFUSALS = [
     (then({"op": "add", "arg": "x", "strided": True}, config=BRGEMM), "post_ops.0.strided", "only a matmul"),
     (then({"op": "add", "arg": "acc"}, config=BRGEMM) | {"beta": 1}, "post_ops.0.arg", "already an argument"),
     (then({"op": "add", "arg": "x", "broadcast": "row"}, config=CONV), "post_ops.0.broadcast", "no rows"),
+    (hinted(M={}), "sizes.M", "did you mean 'm'"),
+    (hinted(n={"max": 8}), "sizes.n", "valid: m"),
+    (hinted(MATMUL, m={"max": 8}), "sizes.m", "no size is null"),
+    (hinted(BRGEMM | {"addressing": "offset"}, src_size={}), "sizes.src_size", "valid: count"),
+    (hinted(m=16), "sizes.m", "expected an object"),
+    (hinted(m={"maximum": 8}), "sizes.m.maximum", "did you mean 'max'"),
+    (hinted(m={"min": -1}), "sizes.m.min", "greater than or equal to 0"),
+    (hinted(m={"typical": 1.5}), "sizes.m.typical", "whole number"),
+    (hinted(m={"min": 9, "max": 8}), "sizes.m.max", "below the min of 9"),
+    (hinted(m={"min": 2, "max": 8, "typical": 9}), "sizes.m.typical", "not between 2 and 8"),
+    (hinted(ANY_IMAGE, out_h={"max": 8}), "sizes.out_h", "computed from other sizes, as (h - 2)"),
+    (hinted(ANY_IMAGE, h={"max": 2}), "sizes.h.max", "3 or more"),
+    (hinted(ANY_IMAGE, w={"typical": 2}), "sizes.w.typical", "3 or more"),
+    (MATMUL | {"sizes": ["m"]}, "sizes", "expected an object"),
+    ({"op": "runtime", "abi": 1, "sizes": {}}, "sizes", "unknown field"),
     (BRGEMM | {"m": None}, "m", "whole number"),
     (BRGEMM | {"batch": 2}, "batch", "unknown field"),
     (BRGEMM | {"weights": "u4"}, "weights.dtype", "no 4-bit"),
@@ -116,6 +137,21 @@ REFUSALS = [
     (CONV | {"groups": 3}, "groups", "4 input channels"),
     (CONV | {"algorithm": "winograd_4x3", "stride": 2}, "stride", "winograd_4x3 needs stride"),
     (CONV | {"algorithm": "winograd_2x3", "groups": 2}, "groups", "winograd_2x3 needs groups"),
+    (CONV | {"shape": [1, 4, None, 2]}, "kernel", "padded input's width of 2"),
+    (CONV | {"src": "u8"}, "weights.dtype", "needs integer weights"),
+    (CONV | {"src": "s32", "weights": "s8"}, "src.dtype", "cannot be s32"),
+    (CONV | {"src": {"scale": "row"}}, "src.scale", "may be tensor"),
+    (CONV | {"src": {"quantize": 16}, "weights": "s8"}, "src.quantize", "cannot have"),
+    (CONV | {"weights": "u4"}, "weights.dtype", "no 4-bit"),
+    (CONV | {"weights": GROUPED | {"dtype": "u8"}}, "weights.group", "cannot have"),
+    (CONV | {"weights": {"const": False}}, "weights.const", "always const"),
+    (CONV | {"weights": 3}, "weights", "expected an object"),
+    *(
+        (CONV | {name: {field: True}}, f"{name}.{field}", "cannot have")
+        for name in ("src", "weights", "dst")
+        for field in ("transposed", "strided")
+    ),
+    (CONV | {"src": "u8", "weights": "s8", "algorithm": "winograd_2x3"}, "algorithm", "exact sums of an u8 src"),
     (CONV | {"layout": "nChw32c"}, "layout", "nChw16c"),
     (SHUFFLE | {"shape": [6]}, "shape", "[n, c]"),
     (SHUFFLE | {"shape": [1, 6, 1, 1, 1, 1]}, "shape", "three spatial"),
@@ -150,7 +186,14 @@ def test_independent_mistakes_are_reported_together():
 
 @pytest.mark.parametrize("text", ["\ud800", "\x1b[2J\n", "{reason}", "x" * 100_000], ids=range(4))
 def test_odd_text_is_echoed_short_and_printable(text):
-    for config in (MATMUL | {text: 1}, MATMUL | {"src": text}, MATMUL | {"m": text}, then({"op": "add", "arg": text})):
+    for config in (
+        MATMUL | {text: 1},
+        MATMUL | {"src": text},
+        MATMUL | {"m": text},
+        then({"op": "add", "arg": text}),
+        hinted(**{text: {}}),
+        hinted(**{text: 1}),
+    ):
         (problem,) = refusal(config)
         shown = problem["msg"] + "".join(map(str, problem["loc"]))
         assert shown.isascii() and shown.isprintable() and len(json.dumps(problem)) < 400

@@ -59,6 +59,27 @@ def test_blocked_convolution():
     ]
 
 
+def test_quantised_convolution_of_any_image():
+    quantised = {"dtype": "u8", "scale": "tensor", "zero_point": "tensor"}
+    assert arguments(
+        op="conv2d", shape=[1, 3, None, None], out_channels=5, kernel=3, layout="nhwc", bias="s32",
+        src=quantised, weights={"dtype": "s8", "scale": "channel", "zero_point": "tensor"}, dst=quantised,
+        post_ops=[{"op": "add", "arg": "residual", "dtype": "u8"}],
+    ) == [
+        ("src", "input", "u8", (1, "h", "w", 3)),
+        ("weights", "const", "s8", (5, 3, 3, 3)),
+        ("src_scale", "input", "f32", ()),
+        ("src_zero_point", "input", "s32", ()),
+        ("weights_scale", "const", "f32", (5,)),
+        ("weights_zero_point", "const", "s32", ()),
+        ("bias", "input", "s32", (5,)),
+        ("residual", "input", "u8", (1, "out_h", "out_w", 5)),
+        ("dst_scale", "input", "f32", ()),
+        ("dst_zero_point", "input", "s32", ()),
+        ("dst", "output", "u8", (1, "out_h", "out_w", 5)),
+    ]  # fmt: skip
+
+
 def test_shuffle():
     assert arguments(op="shuffle", shape=[2, 6, 5], groups=3, layout="nhwc", dtype="u8") == [
         ("src", "input", "u8", (2, 5, 6)),

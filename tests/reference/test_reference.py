@@ -8,7 +8,7 @@ import pytest
 from kernelgen.config import parse
 from kernelgen.reference import evaluate, example, mismatch
 from support import needs
-from support.configs import FAMILIES, runtime_sizes
+from support.configs import FAMILIES, conv2d, runtime_sizes
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +46,11 @@ def test_padded_rows_may_lie_outside_the_array():
     assert evaluate(config, arguments)["dst"].tolist() == [[30], [300]]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES.values(), conv2d])
 def test_arithmetic_in_f32_is_within_the_bounds(family):
     for seed in range(20):
         r = Random(seed)
-        config = FAMILIES[family](r)
+        config = family(r)
         parsed = parse(config)
         arguments = example(parsed, seed, **runtime_sizes(r, config))
         assert mismatch(parsed, arguments, evaluate(parsed, arguments, np.float32)) is None, config
@@ -107,6 +107,63 @@ def test_convolution_and_shuffle_match_pytorch(torch):
     config = parse({"op": "shuffle", "shape": [2, 6, 9, 8], "groups": 2})
     expected = torch.nn.functional.channel_shuffle(torch.from_numpy(arguments["src"]), 2)
     assert mismatch(config, arguments, {"dst": expected.numpy()}) is None
+
+
+@pytest.mark.parametrize(("src", "weights"), [("bf16", "bf16"), ("f16", "f8_e4m3"), ("f32", "s8")])
+def test_convolutions_of_other_floats_match_pytorch(torch, src, weights):
+    window = {"stride": [1, 2], "padding": [2, 1]}
+    config = parse({
+        "op": "conv2d", "shape": [None, 5, None, None], "out_channels": 4, "kernel": 3, "algorithm": "direct", **window,
+        "src": src, "weights": {"dtype": weights, "scale": "channel"}, "dst": "f16", "layout": "nhwc",
+    })  # fmt: skip
+    arguments = example(config, n=2, h=6, w=9)
+    x, w, scale = tensors(torch, {name: value.astype(np.float32) for name, value in arguments.items()}).values()
+    expected = torch.nn.functional.conv2d(x.permute(0, 3, 1, 2), w * scale[:, None, None, None], **window)
+    assert mismatch(config, arguments, {"dst": expected.permute(0, 2, 3, 1).half().numpy()}) is None
+
+
+INT8_CONV = {
+    "op": "conv2d", "shape": [1, 4, None, 5], "out_channels": 6, "kernel": [3, 2], "groups": 2, "stride": [2, 1],
+    "padding": 1, "src": {"dtype": "u8", "zero_point": "tensor"}, "weights": {"dtype": "s8", "zero_point": "channel"},
+}  # fmt: skip
+
+
+def integer_sums(arguments):
+    """INT8_CONV's sums, a product at a time. The padding stands for zero, so it adds nothing."""
+    src, weights = arguments["src"][0].tolist(), arguments["weights"].tolist()
+    sums = np.zeros((1, 6, (len(src[0]) + 1) // 2, 6), np.int32)
+    for _, out, y, x, channel, i, j in np.ndindex(*sums.shape, 2, 3, 2):
+        row, column = 2 * y + i - 1, x + j - 1
+        if 0 <= row < len(src[0]) and 0 <= column < 5:
+            pixel = src[out // 3 * 2 + channel][row][column] - int(arguments["src_zero_point"])
+            sums[0, out, y, x] += pixel * (weights[out][channel][i][j] - int(arguments["weights_zero_point"][out]))
+    return sums
+
+
+def test_an_integer_convolution_is_exact():
+    config = parse(INT8_CONV | {"dst": "s32"})
+    arguments = example(config, h=7)
+    sums = integer_sums(arguments)
+    assert mismatch(config, arguments, {"dst": sums}) is None
+    sums[0, 0, 0, 0] += 1
+    assert mismatch(config, arguments, {"dst": sums}).startswith("dst: 1 of")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_kernel_may_combine_the_scales_and_multiply_by_a_reciprocal(seed):
+    scaled = {name: INT8_CONV[name] | {"scale": kind} for name, kind in (("src", "tensor"), ("weights", "channel"))}
+    config = parse(INT8_CONV | scaled | {"dst": {"scale": "tensor"}, "bias": "f32"})
+    given = example(config, seed, h=7)
+    scale, bias = (x[:, None, None] for x in (given["src_scale"] * given["weights_scale"], given["bias"]))
+    dst = (integer_sums(given).astype(np.float32) * scale + bias) * (np.float32(1) / given["dst_scale"])
+    assert mismatch(config, given, {"dst": dst}) is None
+    assert mismatch(config, given, {"dst": dst * np.float32(1 + 2e-5)}) is not None
+
+
+def test_lanes_past_the_channels_hold_zero_and_not_the_zero_point():
+    config = parse(INT8_CONV | {"layout": "nChw4c", "dst": {"dtype": "u8", "zero_point": "tensor"}})
+    dst = evaluate(config, example(config))["dst"]
+    assert dst[:, 1, :, :, :2].any() and not dst[:, 1, :, :, 2:].any()
 
 
 @pytest.mark.parametrize(("cell", "layer"), [("vanilla", "RNN"), ("lstm", "LSTM"), ("gru", "GRU")])

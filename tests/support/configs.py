@@ -1,4 +1,4 @@
-"""Random valid matmul and brgemm configs, one generator for each family of types."""
+"""Random valid configs: a generator for each family of matmul's types, for brgemm and for conv2d."""
 
 from random import Random
 
@@ -6,6 +6,7 @@ from kernelgen.config import parse
 from kernelgen.config.post_ops import BINARY_NAMES, ELTWISE_NAMES
 
 SIZES = [1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 129]
+MARGINS = [0, 1, 2, 3, 5, 6, 8, 13, 17, 30]  # by which an image exceeds the smallest that its window fits
 FLOATS = ["f32", "bf16", "f16", "f8_e4m3", "f8_e5m2"]
 BYTE_TYPES = [*FLOATS, "s32", "s8", "u8"]
 BROADCASTS = ["tensor", "row", "channel", "full"]
@@ -24,7 +25,14 @@ def runtime_sizes(r: Random, config):
     """Values for whatever the config leaves to the call."""
     sizes = {"m": r.choice([0, 1, 1, 2, 5, 7, 19, 67]), "n": size(r), "k": size(r), "batch": r.randint(0, 3)}
     sizes["count"] = r.choice([0, 1, 2, 5, 19])
-    return {name: value for name, value in sizes.items() if name in parse(config).signature().sizes}
+    parsed = parse(config)
+    if parsed.op == "conv2d":
+        sizes = {"n": r.choice([0, 1, 1, 2, 3])} | {name: parsed.bounds(name)[0] + r.choice(MARGINS) for name in "hw"}
+    return {name: _within(parsed.bounds(name), sizes[name]) for name in parsed.free_sizes}
+
+
+def _within(bounds, value):
+    return min(max(value, bounds[0]), bounds[1])
 
 
 def activation(r: Random, name):
@@ -124,6 +132,51 @@ def brgemm(r: Random):
         for name in ("src", "weights"):
             config[name] |= {"const": False, "strided": False}
     return config
+
+
+def _conv2d_geometry(r: Random):
+    channels = [1, 2, 3, 4, 5, 8, 13, 16, 17, 32, 33, 70]
+    groups, inputs, outputs = r.choice([
+        *[(1, r.choice(channels), r.choice(channels))] * 3,
+        (r.choice([2, 3, 8]), r.choice(channels[:9]), r.choice(channels[:9])),
+        (r.choice(channels), 1, r.choice([1, 1, 2, 3])),  # depthwise
+    ])  # fmt: skip
+    config = {"op": "conv2d", "out_channels": groups * outputs, "groups": groups}
+    config["kernel"] = r.choice([1, 3, 3, 3, 5, [1, 3], [3, 2], [7, 1]])
+    config |= some(r, stride=[2, 2, 3, [1, 2], [2, 1]]) | some(r, 0.2, dilation=[2, 5, [1, 3]])
+    config |= some(r, 0.7, padding=[1, 1, 2, 4, [0, 1], [0, 0, 1, 1], [3, 1, 0, 2]])
+    config["layout"] = r.choice(["nchw", "nhwc", "nhwc", "nChw4c", "nChw8c", "nChw16c"])
+    any_image = parse(config | {"shape": [1, groups * inputs, None, None]})
+    hw = [max(any_image.bounds(name)[0], 1) + r.choice(MARGINS) for name in "hw"]
+    height, width = r.choice([hw, hw, hw, [None, None], [None, None], [hw[0], None], [None, hw[1]]])
+    config["shape"] = [r.choice([1, 1, 2, None]), groups * inputs, height, width]
+    for name, fixed, typical in zip("hw", (height, width), hw, strict=True):
+        if fixed is None and r.random() < 0.4:
+            config.setdefault("sizes", {})[name] = {"typical": typical} | some(r, max=typical + 9)
+    return config
+
+
+def conv2d(r: Random):
+    """In any types, with fixed or runtime sizes."""
+    src = r.choice(["u8", "u8", "s8", "f32", "bf16", "f16", r.choice(FLOATS)])
+    integer = src not in FLOATS
+    weights = r.choice(["s8", "s8", "u8"] if integer else [src, src, src, r.choice(FLOATS), "s8", "u8"])
+    config = _conv2d_geometry(r) | {"src": {"dtype": src}, "weights": {"dtype": weights}}
+    config["src"] |= some(r, 0.6 * integer, zero_point="tensor")
+    config["weights"] |= some(r, 0.3 * (weights not in FLOATS), zero_point=["tensor", "channel"])
+    if integer and r.random() < 0.3:
+        return config | {"dst": "s32"}  # the exact integers
+    config["src"] |= some(r, 1 if integer else 0.15, scale="tensor")
+    if weights not in FLOATS or r.random() < 0.15:
+        config["weights"] |= {"scale": r.choice(["tensor", "channel"])} | some(r, 0.2, scale_dtype=["f16", "bf16"])
+    config["dst"] = {"dtype": r.choice([src, src, "f32", r.choice(BYTE_TYPES)])}
+    if config["dst"]["dtype"] in ("s8", "u8"):
+        config["dst"] |= some(r, 0.8, scale="tensor", zero_point=["tensor", "tensor", "channel"])
+    config["post_ops"] = post_ops(r, ["tensor", "channel", "full"])
+    config |= some(r, 0.5, bias=["f32", "f32", "bf16", "f16", "s32"])
+    plain = config["kernel"] == 3 and config["groups"] == 1 and not config.keys() & {"stride", "dilation"}
+    algorithms = ["auto", "direct", *["winograd_2x3", "winograd_4x3"] * (plain and not integer)]
+    return config | {"algorithm": r.choice(algorithms)}
 
 
 FAMILIES = {family.__name__: family for family in (f32, floats, int8, compressed, brgemm)}

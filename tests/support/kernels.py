@@ -66,7 +66,7 @@ def _sizes(signature, arguments):
             value = arguments[argument.name]
             shape = (len(value),) if argument.list else np.shape(value)
             sizes |= {size: n for size, n in zip(argument.shape, shape, strict=False) if isinstance(size, str)}
-    return sizes
+    return signature.with_derived(sizes)
 
 
 def run(config, on, arguments, *, schedule=None, split=False):

@@ -5,6 +5,7 @@ rows by a block of channels.
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 from kernelgen.config import Conv2d
 from kernelgen.dtypes import F32
@@ -23,7 +24,7 @@ UNROLLED_TAPS = 32  # the most vectors of weights for one row of the window that
 class Depthwise(Program[Conv2d, DepthwiseSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> None:
         super().__init__(config, target, schedule)
-        _, self.channels, height, width = config.shape
+        _, self.channels, height, width = cast("tuple[int, ...]", config.shape)
         self.lanes, self.depth = target.lanes, self.channels // config.groups
         self.y, self.x = conv_direct.axes(config)
         self.src = Image(config.layout, self.channels, height * width, self.lanes)

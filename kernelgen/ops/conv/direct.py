@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from kernelgen.config import Conv2d
 from kernelgen.dtypes import F32, S64
@@ -90,7 +90,7 @@ class Block:
 class Direct(Program[Conv2d, DirectSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: DirectSchedule) -> None:
         super().__init__(config, target, schedule)
-        _, channels, height, width = config.shape
+        _, channels, height, width = cast("tuple[int, ...]", config.shape)
         self.lanes, self.taps = target.lanes, config.kernel[0] * config.kernel[1]
         self.y, self.x = conv_direct.axes(config)
         self.depth, self.columns = channels // config.groups, config.out_channels // config.groups

@@ -1,6 +1,7 @@
 """From sums, through the epilogue, to dst in any layout."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from kernelgen.config import Conv2d
 from kernelgen.dtypes import F32
@@ -17,7 +18,7 @@ INLINE_COST = 8  # an epilogue of so few instructions is repeated for each regis
 class Output:
     def __init__(self, config: Conv2d, lanes: int, span: int) -> None:
         """Vectors start anew every `span` channels."""
-        height, width = config.out_hw
+        height, width = cast("tuple[int, ...]", config.out_hw)
         self.image = Image(config.layout, config.out_channels, height * width, lanes)
         self.epilogue = Epilogue.of(config.post_ops, bias=config.bias)
         self.lanes, self.span = lanes, span

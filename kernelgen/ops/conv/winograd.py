@@ -7,6 +7,7 @@ divide a band each transform it: that is quicker than reading the result, which 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -45,10 +46,10 @@ def _odd_lines(elements: int) -> int:
 class Winograd(Program[Conv2d, WinogradSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
         super().__init__(config, target, schedule)
-        _, self.channels, self.height, self.width = config.shape
+        _, self.channels, self.height, self.width = cast("tuple[int, ...]", config.shape)
         self.lanes, self.transform = target.lanes, Transform(schedule.outputs)
         self.positions, self.panel_width = self.transform.inputs**2, schedule.vectors * self.lanes
-        self.down, self.across = (ceil_div(size, schedule.outputs) for size in config.out_hw)
+        self.down, self.across = (ceil_div(size, schedule.outputs) for size in cast("tuple[int, ...]", config.out_hw))
         self.fewest_tiles = min(schedule.band, (config.shape[0] or 1) * self.down * self.across)  # in a first band
         self.input_scales = [1.0] * self.transform.inputs
         self.src = Image(config.layout, self.channels, self.height * self.width, self.lanes)
@@ -215,7 +216,7 @@ class Winograd(Program[Conv2d, WinogradSchedule]):
         self, args: Arguments, first: Value, count: Value, column: Value, products: Value, buffer: Value
     ) -> None:
         f, lanes, size, output = args.f, self.lanes, self.schedule.outputs, self.output
-        (height, width), total = self.config.out_hw, self.config.out_channels
+        (height, width), total = cast("tuple[int, ...]", self.config.out_hw), self.config.out_channels
         channels = minimum(total - column, self.panel_width)
         for strip in self._strips(f, first, count):
             sums = View(products, F32, self.product_strides).at(0, strip.index)

@@ -33,8 +33,8 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> None:
     value = read_json(options.config)
     config, sizes = parse_config(value), dict(options.size)
-    for name in config.signature().sizes:
-        if name not in sizes and not name.endswith("_size"):
+    for name in config.free_sizes:
+        if name not in sizes:
             raise UsageError(f"{name} is a runtime size: give it a value, as in --size {name}=16")
     kernel = client_of(options).kernel(value, options.target)
     try:

@@ -25,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> None:
     configs = read_configs(options.configs)
-    free = [parse_config(config).signature().sizes for config in configs]
+    free = [parse_config(config).free_sizes for config in configs]
     sizes: dict[str, list[int]] = {}
     for name, value in options.size:
         if not any(name in names for names in free):
