@@ -1,5 +1,6 @@
 """Heavy things that some tests need. Where one is missing the test is skipped, except in CI, where it fails."""
 
+import ctypes
 import importlib
 import importlib.util
 import os
@@ -14,6 +15,13 @@ def missing(reason):
 
 def program(name):
     return shutil.which(name) or missing(f"{name} is not installed")
+
+
+def library(name):
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        return missing(f"{name} is not installed")
 
 
 def module(name):
