@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from kernelgen_client import host
@@ -11,9 +12,9 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.cache import DEFAULT_LIMIT, Cache
 from kernelgen_client.fetching.embedded import Embedded
 from kernelgen_client.fetching.files import StrPath, default_cache_dir
-from kernelgen_client.fetching.protocol import Request, parse_json
+from kernelgen_client.fetching.protocol import Answer, Request, parse_json
 from kernelgen_client.fetching.transport import Transport
-from kernelgen_client.fetching.trust import Trust, is_loopback
+from kernelgen_client.fetching.trust import Trust, Verified, is_loopback
 from kernelgen_client.kernel import Kernel, load
 from kernelgen_client.loading import runtime
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 ConfigLike = Mapping[str, Any] | str | bytes
 
 _OUTAGE_PAUSE = 30.0  # after a failed refresh, expired answers are used for this many seconds without asking
+_runtime_answers: dict[Answer, None] = {}  # an ordered set of the runtimes that this process's clients have accepted
 
 
 class Client:
@@ -64,23 +66,15 @@ class Client:
 
             self._bundle = Bundle(os.path.expanduser(bundle))
         self._outage_ends = 0.0
-        self._runtime_kept = False
+        self._own_runtime: Artifact | None = None
 
     def kernel(self, config: ConfigLike, target: str | None = None) -> Kernel:
         """The kernel for `config`, a mapping or JSON text, on `target`: by default the best that this host runs."""
-        requests = _requests(config, target)
-        artifact = self._bundled(requests)
-        if artifact is None:
-            artifact = self._cached_or_fetched(requests[0])
-            kernel = load(*artifact, self._runtime)
-            self._keep_runtime()
-            return kernel
-        return load(*artifact, self._runtime)
+        return load(*self._find(_requests(config, target)).artifact, self._runtime)
 
     def artifact(self, config: ConfigLike, target: str) -> Artifact:
         """The verified manifest and image for any target, without loading them."""
-        request = Request(_parsed(config), _target_name(target), host.cpu_model())
-        return self._bundled([request]) or self._cached_or_fetched(request)
+        return self._find([Request(_parsed(config), _target_name(target), host.cpu_model())]).artifact
 
     def tune(
         self,
@@ -114,7 +108,8 @@ class Client:
 
         def fetch(schedule: Mapping[str, Any]) -> Kernel:
             asked = request._replace(schedule=schedule)
-            return load(*self.trust.open(asked, self.service.fetch(asked), self.service.origin), self._runtime)
+            verified = self.trust.open(asked, self.service.fetch(asked), self.service.origin)
+            return load(*verified.artifact, self._runtime)
 
         schedules = [candidate["schedule"] for candidate in (default, *others)]
         tuning = Contest(fetch, budget, progress).run(schedules, sizes or {}, host.cpu_model())
@@ -135,27 +130,28 @@ class Client:
         self.close()
 
     def _runtime(self) -> Artifact:
-        artifact = self.artifact(runtime.CONFIG, host.base_target())
-        self._runtime_kept = True
-        return artifact
-
-    def _keep_runtime(self) -> None:
-        """A process loads the runtime once, perhaps through another client; a later one needs it in this cache."""
-        if not self._runtime_kept and not self.offline:
-            self._runtime_kept = True
+        """This client's own runtime or, if it cannot get one, another client's that passes this one's checks."""
+        if self._own_runtime is None:
+            request = Request(runtime.CONFIG, host.base_target(), host.cpu_model())
             try:
-                self._runtime()
-            except ServiceError:
-                self._runtime_kept = False
+                self._own_runtime, answer = self._find([request])
+            except (ServiceError, TrustError):
+                for answer in list(_runtime_answers):
+                    with suppress(TrustError):
+                        return self.trust.open(request, answer, "another client").artifact
+                raise
+            _runtime_answers[answer._replace(expires=0.0)] = None
+        return self._own_runtime
 
-    def _bundled(self, requests: list[Request]) -> Artifact | None:
+    def _find(self, requests: list[Request]) -> Verified:
+        """The answer to the first request that the bundle has, or else to the very first."""
         if self._bundle:
             for request in requests:
                 if answer := self._bundle.get(request):
                     return self.trust.open(request, answer, self._bundle.origin)
-        return None
+        return self._cached_or_fetched(requests[0])
 
-    def _cached_or_fetched(self, request: Request) -> Artifact:
+    def _cached_or_fetched(self, request: Request) -> Verified:
         stale, distrust = None, None
         try:
             answer = self._cache.get(request)
@@ -176,7 +172,7 @@ class Client:
                 raise distrust from error
             raise
 
-    def _fetched(self, request: Request, *, patient: bool = True) -> Artifact:
+    def _fetched(self, request: Request, *, patient: bool = True) -> Verified:
         if self.offline:
             places = f"{self._bundle.origin} or " if self._bundle else ""
             raise ServiceError(
@@ -188,9 +184,9 @@ class Client:
                 "a client with a public_key needs a URL"
             )
         answer = self.service.fetch(request, patient=patient)
-        artifact = self.trust.open(request, answer, self.service.origin)
+        verified = self.trust.open(request, answer, self.service.origin)
         self._cache.put(request, answer)
-        return artifact
+        return verified
 
 
 def _setting(name: str) -> str | None:

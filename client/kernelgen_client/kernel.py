@@ -60,7 +60,7 @@ class Kernel:
 
 
 def load(manifest: Mapping[str, Any], image: bytes, fetch_runtime: Callable[[], runtime.Artifact]) -> Kernel:
-    """Map a verified artifact. `fetch_runtime` is called only if this process has no runtime yet."""
+    """Map a verified artifact. `fetch_runtime` gives the verified runtime, which only a CPU kernel needs."""
     if manifest["abi"] != ABI:
         raise LoadError(f"the kernel has ABI {manifest['abi']} and this client knows ABI {ABI}; upgrade the older side")
     if not manifest["arguments"]:
@@ -70,4 +70,4 @@ def load(manifest: Mapping[str, Any], image: bytes, fetch_runtime: Callable[[], 
 
         return Kernel(GpuBinding(manifest, image))
     host.require(manifest["target"])
-    return Kernel(CpuBinding(manifest, image, runtime.get(fetch_runtime)))
+    return Kernel(CpuBinding(manifest, image, runtime.load(*fetch_runtime())))

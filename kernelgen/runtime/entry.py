@@ -17,10 +17,12 @@ from kernelgen.runtime.layout import (
     Parameter,
     Plan,
     Record,
+    SizeStep,
     State,
     is_null,
 )
 from kernelgen.runtime.pool import make_plan
+from kernelgen.runtime.size_steps import run_size_steps
 from kernelgen.runtime.system import null
 
 # A call shorter than this, in cycles, keeps the GIL: handing it over would cost more than it frees.
@@ -76,10 +78,12 @@ def define_entry(module: Module, name: str, perform: Function) -> None:
                 fits = f.call(accept, call.base, parameter.base, argument.base, block.value) if present else None
                 refuse(~(parameter.flag("optional") if fits is None else fits))
         _check_overlaps(call, given, refuse)
+        steps = SizeStep(state.read_added(call, "size_steps", POINTER))
+        run_size_steps(steps, state.read_added(call, "size_step_count"), View(block.value, S64), refuse)
 
     result = _collect_outputs(call, given, block.value, accept)
     failed = _run(state, Kernel(call.pointer("kernel")), block.value, perform).ne(0)
-    for _ in f.when(failed):
+    for _ in f.when(failed):  # nothing has run, so the fallback may make the call afresh and word the error
         state.call("Py_DecRef", result)
         refuse(True)
     f.ret(result)

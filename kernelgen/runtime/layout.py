@@ -1,10 +1,21 @@
-"""The runtime's records: arrays of 64-bit words with names. The client fills its share from the manifest's lists."""
+"""The runtime's records: arrays of 64-bit words with names. The client fills its share from the manifest's lists.
 
+Clients and runtimes of any age meet, so the records that clients fill have versions:
+
+- `fields` is version 1, and never changes. Nor do LIBC and PYTHON, which are part of it.
+- A later version appends fields, in `added`. The manifest lists them apart, so a client never sees one that it does not
+  know. It fills the versions that both sides know, and writes the last of those into `State.version`.
+- The runtime reads an added field through `State.read_added`, which gives 0 if the client did not fill it.
+- A record that clients lay out in arrays cannot grow, since its stride would change.
+"""
+
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from kernelgen.dtypes import F64, POINTER, S32, S64, DType
 from kernelgen.lang import Int, Operand, Value, load, store
 
+VERSION = 2
 WORD = 8
 MAX_THREADS, MAX_ARGUMENTS, MAX_SLOTS = 512, 64, 256
 APART = 128  # bytes between words that different threads write: cores fetch cache lines in pairs
@@ -23,21 +34,26 @@ PYTHON: dict[str, DType | None] = {
 
 
 class Record:
-    fields: ClassVar[tuple[str, ...]]
+    fields: ClassVar[tuple[str, ...]] = ()
+    added: ClassVar[Mapping[int, tuple[str, ...]]] = {}  # by version
 
     def __init__(self, base: Value) -> None:
         self.base, self.f = base, base.f
 
     @classmethod
+    def all_fields(cls) -> tuple[str, ...]:
+        return cls.fields + tuple(field for fields in cls.added.values() for field in fields)
+
+    @classmethod
     def size(cls) -> int:
-        return WORD * len(cls.fields)
+        return WORD * len(cls.all_fields())
 
     def neighbour(self, index: Int) -> Self:
         """In an array of records, the one that many further on."""
         return type(self)(self.base + index * self.size())
 
     def address(self, field: str) -> Value:
-        return self.base + WORD * self.fields.index(field)
+        return self.base + WORD * self.all_fields().index(field)
 
     def __getitem__(self, field: str) -> Value:
         return load(self.address(field), S64)
@@ -53,9 +69,21 @@ class Record:
 
 
 class State(Record):
-    """One for the process. `pool` points to POOL_BYTES that start as zeros, and are zeroed again after a fork."""
+    """One for each loaded runtime. `pool` points to POOL_BYTES that start as zeros, and are zeroed after a fork.
+
+    Clients put it at the start of a zeroed page, so `version` reads as 0 where a client of version 1 filled it.
+    """
 
     fields = ("threads", "pool", "scratch_key", *LIBC, *PYTHON)
+    added: ClassVar = {2: ("version",)}
+
+    def read_added(self, record: Record, field: str, dtype: DType = S64) -> Value:
+        """A field that is younger than version 1, or 0 if the client is older than the field."""
+        (version,) = (version for version, fields in record.added.items() if field in fields)
+        value = self.f.var(self.f.const(0, dtype))
+        for _ in self.f.when(self["version"] >= version):
+            value.value = load(record.address(field), dtype)
+        return value.value
 
     def call(self, name: str, *args: Operand) -> Value:
         return self.f.call_pointer(self.pointer(name), (LIBC | PYTHON)[name], *args)
@@ -65,6 +93,7 @@ class Kernel(Record):
     """A kernel's entries, and null or the `Team` that runs it in place of the pool."""
 
     fields = ("plan", "tasks", "run", "call", "team")
+    added: ClassVar = {2: ("work",)}  # null for a kernel that lacks this entry
 
 
 class Team(Record):
@@ -100,6 +129,7 @@ class Call(Record):
         "tuple_items",  # where a tuple's items start
         "PyArray_Empty",
     )
+    added: ClassVar = {2: ("size_steps", "size_step_count")}
 
 
 class Parameter(Record):
@@ -124,6 +154,15 @@ class Parameter(Record):
 
 class Pair(Record):
     fields = ("first", "second", "may_alias")
+
+
+class SizeStep(Record):
+    """`result = operation(left, right)` on slots of the argument block. `operation` indexes SIZE_OPERATIONS."""
+
+    added: ClassVar = {2: ("operation", "result", "left", "right")}
+
+
+SIZE_OPERATIONS = ("+", "-", "*", "//", "min", "max", "assign", "require_at_most")
 
 
 class Seat(Record):
@@ -153,8 +192,14 @@ POOL_BYTES = APART * (len(Pool.fields) + MAX_THREADS)
 
 def describe() -> dict[str, Any]:
     """The `layout` in the runtime's manifest."""
+    records = State, Kernel, Team, Call, Parameter, Pair, SizeStep
     return {
-        "records": {record.__name__: list(record.fields) for record in (State, Kernel, Team, Call, Parameter, Pair)},
+        "records": {record.__name__: list(record.fields) for record in records if record.fields},
+        "added": [
+            {"version": version, "records": {r.__name__: list(r.added[version]) for r in records if version in r.added}}
+            for version in range(2, VERSION + 1)
+        ],
+        "size_operations": list(SIZE_OPERATIONS),
         "libc": list(LIBC),
         "python": list(PYTHON),
         "pool_bytes": POOL_BYTES,

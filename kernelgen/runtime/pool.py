@@ -16,10 +16,9 @@ from kernelgen.lang import (
     select,
 )
 from kernelgen.runtime import openmp, system, workers
+from kernelgen.runtime.job import WORK_A_THREAD, Job
 from kernelgen.runtime.layout import WORD, Kernel, Plan, Pool, State, Team, is_null
 
-# The least work, in cycles, that each phase must have for a thread: about twice the cost of a fork and join.
-WORK_A_THREAD = 4000
 NO_MEMORY = -1
 _SIG_SETMASK, _SIGSET_BYTES = 2, 128
 
@@ -41,60 +40,81 @@ def make_plan(kernel: Kernel, block: Value, plan: Plan) -> Value:
 
 
 def _define_perform(module: Module) -> Function:
-    together, on_team = _define_together(module), openmp.define_on_team(module)
+    """A call fails only here, before any task has run. Later shortages cost threads, but never the call."""
+    phase_by_phase = _define_phase_by_phase(module)
     f = module.function("perform", [POINTER] * 4, S32)
     state, kernel, block, plan = State(f.args[0]), Kernel(f.args[1]), f.args[2], Plan(f.args[3])
     needed = plan["shared_bytes"] + plan["thread_bytes"]
     scratch = system.thread_scratch(state, needed)
     for _ in f.when((needed > 0) & is_null(scratch)):
         f.ret(NO_MEMORY)
-    memory, alone, failed = system.contents(scratch), f.var(True), f.var(False)
+    memory, alone = system.contents(scratch), f.var(True)
     limit = atomic_load(state.address("threads"), S64, "monotonic")
     for _ in f.when((limit > 1) & (plan["work"] >= 2 * WORK_A_THREAD)):
-        threads = minimum(plan["work"] // (maximum(plan["phases"], 1) * WORK_A_THREAD), limit)
-        pool = Pool(state.pointer("pool"))
-        lock = pool.address("lock")
-        for _ in f.when((threads > 1) & kernel.flag("team")):
-            for _ in f.when(Team(kernel.pointer("team")).flag("GOMP_parallel")):
-                failed.value, alone.value = f.call(on_team, *f.args, memory, threads).ne(0), False
-        for _ in f.when((threads > 1) & alone.value):
-            # If another caller has the pool, its threads are busy anyway.
-            for _ in f.when(compare_exchange(lock, f.const(0), 1).eq(0)):
-                for _ in f.when(workers.worth_waking(state, pool, threads, plan["work"])):
-                    f.call(together, *f.args, memory, threads)
-                    alone.value = False
-                atomic_store(lock, f.const(0))
+        phase_work = select(plan["phases"] > 1, state.read_added(kernel, "work", POINTER), system.null(f))
+        average = plan["work"] // maximum(plan["phases"], 1)
+        for _ in f.when(~is_null(phase_work) | (average >= 2 * WORK_A_THREAD)):
+            job = Job(f.stack(Job.size()))
+            for field, value in zip(Job.fields, [*f.args, memory, phase_work, average], strict=True):
+                job[field] = value
+            f.call(phase_by_phase, job.base, limit)
+            alone.value = False
     for _ in f.when(alone.value):
         f.call_pointer(kernel.pointer("call"), None, block, memory)
     system.release_scratch(state, scratch, needed)
-    f.ret(select(failed.value, f.const(NO_MEMORY, S32), 0))
+    f.ret(0)
     return f
 
 
-def _define_together(module: Module) -> Function:
-    """`together(state, kernel, block, plan, scratch, threads)`: every phase, with the pool locked."""
+def _define_phase_by_phase(module: Module) -> Function:
+    """`phase_by_phase(job, limit)`: runs phases alone until one repays more threads, and hands the rest to those."""
+    on_pool, on_team = _define_on_pool(module), openmp.define_on_team(module)
+    f = module.function("phase_by_phase", [POINTER, S64])
+    job, limit = Job(f.args[0]), f.var(f.args[1])
+    for number in f.loop(job.plan["phases"]):
+        phase = job.phase(number, limit.value)
+        for _ in f.when(phase.threads > 1):
+            for _ in f.when(job.kernel.flag("team")):
+                for _ in f.when(Team(job.kernel.pointer("team")).flag("GOMP_parallel")):
+                    f.call(on_team, job.base, number, limit.value)
+                    f.ret()
+            pool = Pool(job.state.pointer("pool"))
+            # If another caller has the pool, its threads are busy anyway.
+            for _ in f.when(compare_exchange(pool.address("lock"), f.const(0), 1).eq(0)):
+                worth = workers.worth_waking(job.state, pool, phase.threads, job.plan["work"])
+                for _ in f.when(worth):
+                    f.call(on_pool, job.base, number, limit.value)
+                atomic_store(pool.address("lock"), f.const(0))
+                for _ in f.when(worth):
+                    f.ret()
+            limit.value = 1
+        for _ in f.when(phase.tasks > 0):
+            job.run(phase, 0, phase.tasks, job.callers_scratch)
+    return f
+
+
+def _define_on_pool(module: Module) -> Function:
+    """`on_pool(job, first_phase, limit)`: the phases from that one on, with the pool locked."""
     drain = workers.define_drain(module)
     worker = workers.define_worker(module, drain)
-    f = module.function("together", [POINTER] * 5 + [S64])
-    state, kernel, block, plan = State(f.args[0]), Kernel(f.args[1]), f.args[2], Plan(f.args[3])
-    pool, shared = Pool(state.pointer("pool")), f.args[4]
-    own_scratch = shared + plan["shared_bytes"]
-    pool.seat(0)["scratch"] = system.buffer_around(own_scratch)
-    seated, mode = f.var(0), system.float_mode(f)  # workers are engaged when a phase first has tasks for them
-    limit = f.var(f.args[5])
-    for phase in f.loop(plan["phases"]):
-        tasks = f.call_pointer(kernel.pointer("tasks"), S64, block, phase)
-        wanted = minimum(tasks, limit.value)
-        for _ in f.when((wanted > 1) & (wanted > seated.value)):
-            seated.value = _engage(state, pool, worker, wanted, plan["thread_bytes"])
-            for _ in f.when(seated.value < wanted):
+    f = module.function("on_pool", [POINTER, S64, S64])
+    job, limit = Job(f.args[0]), f.var(f.args[2])
+    state, plan = job.state, job.plan
+    pool, mode = Pool(state.pointer("pool")), system.float_mode(f)
+    pool.seat(0)["scratch"] = system.buffer_around(job.callers_scratch)
+    seated = f.var(1)  # workers are engaged when a phase first has tasks for them
+    for number in f.loop(f.args[1], plan["phases"]):
+        phase = job.phase(number, limit.value)
+        for _ in f.when(phase.threads > seated.value):
+            seated.value = _engage(state, pool, worker, phase.threads, plan["thread_bytes"])
+            for _ in f.when(seated.value < phase.threads):
                 limit.value = seated.value
-        threads = minimum(tasks, limit.value)
+        threads = minimum(phase.threads, limit.value)
         for _ in f.when(threads.eq(1)):
-            f.call_pointer(kernel.pointer("run"), None, block, phase, 0, tasks, shared, own_scratch)
+            job.run(phase, 0, phase.tasks, job.callers_scratch)
         for _ in f.when(threads > 1):
-            job = {"run": kernel["run"], "block": block, "phase": f.value(phase), "shared": shared, "float_mode": mode}
-            _share_phase(state, pool, drain, job, tasks, threads)
+            common = {"run": job.kernel["run"], "block": job["block"], "shared": job["shared"], "float_mode": mode}
+            _share_phase(state, pool, drain, common | {"phase": phase.number}, phase.tasks, threads)
     for _ in f.when(plan["thread_bytes"] > system.KEPT_SCRATCH):
         for index in f.loop(1, seated.value):
             state.call("free", pool.seat(index).pointer("scratch"))
@@ -103,8 +123,9 @@ def _define_together(module: Module) -> Function:
 
 
 def _share_phase(
-    state: State, pool: Pool, drain: Function, job: dict[str, Value], tasks: Value, threads: Value
+    state: State, pool: Pool, drain: Function, common: dict[str, Value], tasks: Value, threads: Value
 ) -> None:
+    """Deal the tasks out, run a part, and wait for the rest. `common` has the fields that every seat gets."""
     f = state.f
     grain = f.value(ceil_div(tasks, workers.MAX_UNITS))
     units = f.value(ceil_div(tasks, grain))
@@ -114,7 +135,7 @@ def _share_phase(
         return f.value(ceil_div(units * index, threads))
 
     def deal(index: Value) -> Value:
-        for field, value in (job | {"tasks": tasks, "grain": grain}).items():
+        for field, value in (common | {"tasks": tasks, "grain": grain}).items():
             pool.seat(index)[field] = value
         return workers.Range(start(index), start(index + 1), threads).word
 

@@ -25,7 +25,7 @@ int main(void) {
     Row rows[PHASES * TASKS];
     int shared_calls = 0;
     for (int call = 0; call < 100 || shared_calls < 10; call++) {
-        Settings settings = {PHASES, TASKS, 1 << 30, 64 * (call % 7), 64 * call, call % 2 * 10000, 0};
+        Settings settings = {PHASES, TASKS, 1 << 30, 64 * (call % 7), 64 * call, call % 2 * 10000, 0, call % 4 ? 0 : 0x12};
         Args args = {&settings, memset(rows, 0, sizeof rows), PHASES * TASKS, NULL};
         fesetround(call % 3 ? FE_TONEAREST : FE_UPWARD);
         if (call % 10 == 1) usleep(2000); /* the workers fall asleep */

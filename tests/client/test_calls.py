@@ -11,7 +11,6 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from kernelgen_client import ArgumentError
-from kernelgen_client.calling import cpu_binding
 from support import kernels, needs
 from support.calls import F32, assert_right, example, load, without
 
@@ -26,14 +25,6 @@ def misaligned(array):
     shifted = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
     shifted[...] = array
     return shifted
-
-
-@pytest.fixture
-def slow_calls(monkeypatch):
-    """The calls that the native entry handed to Python."""
-    calls, original = [], cpu_binding.CpuBinding.name_arguments
-    monkeypatch.setattr(cpu_binding.CpuBinding, "name_arguments", lambda *args: calls.append(args) or original(*args))
-    return calls
 
 
 def test_every_way_of_passing_gives_the_same_result_without_running_python(slow_calls):

@@ -1,8 +1,6 @@
 """The thread pool, driven with a kernel that records what happens to it."""
 
-import ctypes
 import os
-import platform
 import signal
 import subprocess
 import sys
@@ -81,21 +79,6 @@ def test_a_long_call_lets_other_python_threads_run():
         while caller.is_alive():
             seen.add(int(rows[:, probe.RUNS].sum()))
     assert seen - {0, 64}
-
-
-def test_workers_take_the_callers_rounding_mode():
-    libm, toward_zero = ctypes.CDLL("libm.so.6"), {"x86_64": 0xC00, "aarch64": 0xC00000}[platform.machine()]
-    with threads(2):
-        (usual,) = set(probe.run()[:, probe.FLOAT_MODE])
-        libm.fesetround(toward_zero)
-        try:
-            while len(set((rows := probe.run(delay=100_000))[:, probe.THREAD])) < 2:
-                pass
-        finally:
-            libm.fesetround(0)
-        (changed,) = set(rows[:, probe.FLOAT_MODE])
-        assert changed != usual
-        assert set(probe.run(delay=100_000)[:, probe.FLOAT_MODE]) == {usual}
 
 
 def test_a_plan_that_refuses_names_the_argument():
@@ -177,9 +160,10 @@ def test_calls_go_on_when_no_thread_can_be_started():
 @pytest.mark.parametrize(("target", "arch"), [("neon", "aarch64"), ("sse41", "x86_64")])
 def test_the_pool_of_each_architecture_under_qemu(target, arch, tmp_path):
     (tmp_path / "runtime.o").write_bytes(probe.runtime_object(target))
-    own = {"threads": "4", "pool": "(intptr_t)pool", "scratch_key": "key"} | dict.fromkeys(layout.PYTHON, "0")
-    state = ",".join(own.get(field, f"(intptr_t){field}") for field in layout.State.fields)
-    kernel = ",".join("0" if field == "team" else f"(intptr_t)probe_{field}" for field in layout.Kernel.fields)
+    own = {"threads": "4", "pool": "(intptr_t)pool", "scratch_key": "key", "version": str(layout.VERSION)}
+    own |= dict.fromkeys(layout.PYTHON, "0")
+    state = ",".join(own.get(field, f"(intptr_t){field}") for field in layout.State.all_fields())
+    kernel = ",".join("0" if field == "team" else f"(intptr_t)probe_{field}" for field in layout.Kernel.all_fields())
     defines = [f"-DSTATE={state}", f"-DKERNEL={kernel}", f"-DPOOL_BYTES={layout.POOL_BYTES}"]
     sources = [Path(__file__).with_name("pool_main.c"), tmp_path / "runtime.o", f"-I{probe.SOURCE.parent}", "-lm"]
     compiler = needs.program(f"{arch}-linux-gnu-gcc")

@@ -14,10 +14,9 @@ from kernelgen.config import parse
 from kernelgen.recipe import Recipe
 from kernelgen_client import Client, kernel
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.loading import runtime
 from release import frozen, public_names
 from release.frozen import CALLS, FIXTURES
-from support import kernels, needs
+from support import kernels, needs, probe
 from support.services import COMMAND, Service, environment, isolated, python  # noqa: F401
 
 FACTS = json.loads((FIXTURES / "facts.json").read_text())
@@ -101,9 +100,9 @@ def test_its_clients_cache(tmp_path):
 
 
 def test_its_artifact_on_todays_runtime():
-    (config, sizes), built = CALLS[0], kernels.build(Recipe.of(parse(runtime.CONFIG), TARGET))
+    config, sizes = CALLS[0]
     artifact = Artifact.decode((FIXTURES / f"{TARGET}.kgen").read_bytes())
-    loaded = kernel.load(*artifact, lambda: (built.manifest, built.image))
+    loaded = kernel.load(*artifact, probe.runtime_artifact)
     arguments = reference.example(parse(config), **sizes)
     with kernels.threads(3):
         dst = loaded(**arguments | {"dst": arguments["dst"].copy()})

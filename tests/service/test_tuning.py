@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from kernelgen import reference
+from kernelgen.config import parse
 from kernelgen_client import ArgumentError, Client
 from kernelgen_client.tuning import contest, workload
 from kernelgen_service.cli import main
@@ -98,13 +100,41 @@ def test_a_dry_run_reports_nothing(monkeypatch):
         square(24) | {"op": "brgemm", "weights": {"dtype": "f32", "const": True}, "beta": 1},
         square(24) | {"op": "brgemm", "addressing": "offset", "virtual_padding": True},
         square(24) | {"op": "brgemm", "addressing": "address"},
+        {"op": "rnn", "cell": "gru", "steps": None, "batch": 2, "input": 8, "hidden": 8},
     ],
     ids=lambda config: f"{config['op']} {list(config)[-1]}",
 )
 def test_arguments_of_every_kind_are_made_from_the_manifest(config):
+    """They are valid, and they would expose a wrong candidate: the result is finite and needs all of every operand."""
     kernel = Client(shared().url).kernel(config)
-    result = contest.Contest(lambda _: kernel, 0.001, progress=False).run([{}, {}], {}, "model")
-    assert (result.tried, result.rejected) == (2, [])
+    written = [a["name"] for a in kernel.manifest["arguments"] if a["role"] in ("output", "inout")]
+
+    def outputs(arguments):
+        copies = {name: arguments[name].copy() for name in written}
+        kernel(**arguments | copies)
+        return copies
+
+    for sizes in workload.size_sets(kernel.manifest, {}):
+        arguments = workload.random_arguments(kernel.manifest, sizes)
+        found = outputs(arguments)
+        assert reference.mismatch(parse(config), arguments, found) is None
+        dst = found["dst"]
+        assert np.isfinite(dst).all()
+        assert len(np.unique(dst)) > 0.9 * dst.size
+        for name in arguments.keys() & {"src", "weights", "weights_ih", "weights_hh", "acc"}:
+            for half in (0, 1):
+                damaged = np.array(arguments[name])
+                np.array_split(damaged.reshape(-1), 2)[half][:] = 0
+                given = list(damaged) if isinstance(arguments[name], list) else damaged
+                assert not workload.agree(dst, outputs(arguments | {name: given})["dst"]), (name, sizes)
+
+
+@pytest.mark.parametrize(("scale", "rejected"), [(1, 0), (0.5, 1)])
+def test_every_candidate_adds_to_the_same_dst(scale, rejected):
+    configs = [square(24) | {"m": None, "post_ops": [{"op": "sum", "scale": each}]} for each in (1, scale)]
+    race = contest.Contest(Client(shared().url).kernel, 0.001, progress=False)
+    result = race.run(configs, {}, "model")
+    assert (result.tried, len(result.rejected)) == (2, rejected)
 
 
 def test_a_candidate_with_another_result_cannot_win():

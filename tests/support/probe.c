@@ -1,7 +1,7 @@
 /* A kernel that records how it is driven. Its arguments are those of probe.py. */
 #include <stdint.h>
 
-typedef struct { int64_t phases, tasks, work, shared_bytes, thread_bytes, delay, status; } Settings;
+typedef struct { int64_t phases, tasks, work, shared_bytes, thread_bytes, delay, status, heavy; } Settings;
 typedef struct { int64_t runs, thread, float_mode, faults; } Row;
 typedef struct { const Settings *settings; Row *rows; int64_t row_count; const void *packed; } Args;
 
@@ -25,6 +25,15 @@ static int64_t tasks_of(const Args *args, int64_t phase) {
 }
 
 int64_t probe_tasks(const Args *args, int64_t phase) { return tasks_of(args, phase); }
+
+/* The phases whose bits are set in `heavy` share all the work. With none set, every phase has an equal share. */
+int64_t probe_work(const Args *args, int64_t phase) {
+    const Settings *s = args->settings;
+    if (!s->heavy) return s->work / s->phases;
+    int64_t count = 0;
+    for (int64_t bits = s->heavy; bits; bits >>= 1) count += bits & 1;
+    return phase < 63 && s->heavy >> phase & 1 ? s->work / count : 0;
+}
 
 static void run(const Args *args, int64_t phase, int64_t begin, int64_t end, char *shared, volatile char *local) {
     const Settings *s = args->settings;

@@ -14,10 +14,15 @@ from kernelgen.backend.link import link
 from kernelgen.signature import Argument, Signature
 from kernelgen.targets import TARGETS
 from kernelgen_client import host, kernel
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.bundle import Bundle
+from kernelgen_client.fetching.protocol import Request
+from kernelgen_client.loading import runtime
+from release import frozen
 from support import needs
 
 SOURCE = Path(__file__).with_suffix(".c")
-SIGNATURE = Signature((Argument("settings", "input", "s64", (7,)), Argument("rows", "inout", "s64", ("row_count", 4))))
+SIGNATURE = Signature((Argument("settings", "input", "s64", (8,)), Argument("rows", "inout", "s64", ("row_count", 4))))
 RUNS, THREAD, FLOAT_MODE, FAULTS = range(4)
 MUCH = 10**9  # work that is worth every thread
 
@@ -32,31 +37,59 @@ def _artifact(elf_object, prefix, **manifest):
     return {"abi": 1, "target": host.base_target(), "entries": entries, **manifest}, image
 
 
-def _fetch_runtime():
+@functools.cache
+def runtime_artifact():
     return _artifact(runtime_object(host.base_target()), "runtime", layout=generator.describe())
+
+
+def released_runtime():
+    """The release's runtime, whose records have version 1."""
+    bundle = Bundle(frozen.FIXTURES / "model.bundle")
+    return Artifact.decode(bundle.get(Request(runtime.CONFIG, host.base_target())).artifact)
+
+
+@functools.cache
+def compiled(source):
+    """A kernel written in C, whose entries start with the file's name. Its manifest lacks the signature."""
+    flags = ["-O1", "-fPIE", "-ffreestanding", "-fno-stack-protector"]
+    flags += ["-mno-outline-atomics"] if platform.machine() == "aarch64" else []
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        subprocess.run([needs.program("gcc"), *flags, "-c", source, "-o", file.name], check=True)
+        return _artifact(Path(file.name).read_bytes(), source.stem)
+
+
+def artifact():
+    manifest, image = compiled(SOURCE)
+    return manifest | SIGNATURE.describe(), image
 
 
 @functools.cache
 def load():
-    flags = ["-O1", "-fPIE", "-ffreestanding", "-fno-stack-protector"]
-    flags += ["-mno-outline-atomics"] if platform.machine() == "aarch64" else []
-    with tempfile.NamedTemporaryFile(suffix=".o") as file:
-        subprocess.run([needs.program("gcc"), *flags, "-c", SOURCE, "-o", file.name], check=True)
-        return kernel.load(*_artifact(Path(file.name).read_bytes(), "probe", **SIGNATURE.describe()), _fetch_runtime)
+    return kernel.load(*artifact(), runtime_artifact)
 
 
-def settings(phases=1, tasks=64, work=MUCH, shared_bytes=0, thread_bytes=0, delay=0, status=0):
-    return np.array([phases, tasks, work, shared_bytes, thread_bytes, delay, status], np.int64)
+def settings(phases=1, tasks=64, work=MUCH, shared_bytes=0, thread_bytes=0, delay=0, status=0, heavy=()):
+    """`heavy` lists the phases that share all the work; by default all do."""
+    mask = sum(1 << phase for phase in heavy)
+    return np.array([phases, tasks, work, shared_bytes, thread_bytes, delay, status, mask], np.int64)
 
 
-def run(phases=1, tasks=64, **others):
-    """The rows of the tasks, after checking that each ran once, in its phase, with sound scratch."""
+def run_phases(phases=1, tasks=64, on=None, **others):
+    """Each phase's rows, after checking that each task ran once, in its phase, with sound scratch.
+
+    `on` is the loaded probe, if not the usual one.
+    """
     rows = np.zeros((phases, tasks, 4), np.int64)
-    load()(settings=settings(phases, tasks, **others), rows=rows.reshape(-1, 4))
+    (on or load())(settings=settings(phases, tasks, **others), rows=rows.reshape(-1, 4))
     exists = np.arange(tasks) < np.resize([tasks, tasks // 2, 0, 1], phases)[:, None]
     assert np.array_equal(rows[..., RUNS], exists)
     assert not rows[..., FAULTS].any()
-    return rows[exists]
+    return [rows[phase][exists[phase]] for phase in range(phases)]
+
+
+def run(*arguments, **options):
+    """The rows of all the tasks."""
+    return np.concatenate([np.zeros((0, 4), np.int64), *run_phases(*arguments, **options)])
 
 
 def threads_seen(wanted, attempts=200, **options):

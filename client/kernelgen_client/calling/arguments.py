@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelgen_client.calling import dlpack
+from kernelgen_client.calling.sizes import KnownSize, Sizes
 from kernelgen_client.errors import ArgumentError
 
 Array = NDArray[Any]
-Sizes = dict[str, tuple[int, str]]  # each runtime size that is known, and the argument that gave it
 
 _NUMPY_NAMES = {
     "f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e5m2": "float8_e5m2",
@@ -39,7 +39,7 @@ class Parameter:
         return ArgumentError(f"{self.name}: {problem}")
 
     def concrete_shape(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(sizes[size][0] if isinstance(size, str) else size for size in self.shape)
+        return tuple(sizes[size].value if isinstance(size, str) else size for size in self.shape)
 
 
 class CheckedArgument(NamedTuple):
@@ -142,14 +142,14 @@ def _check_type_and_shape(parameter: Parameter, dtype: np.dtype[Any], shape: tup
     if len(shape) == len(parameter.shape):
         for size, found in zip(parameter.shape, shape, strict=True):
             if isinstance(size, str):
-                sizes.setdefault(size, (found, parameter.name))
+                sizes.setdefault(size, KnownSize(found, parameter.name))
         if shape == parameter.concrete_shape(sizes):
             return
     expected = ", ".join(map(str, parameter.shape)) + "," * (len(parameter.shape) == 1)
     origins = "".join(
-        f"; {name} is {size} in {origin}"
-        for name, (size, origin) in sizes.items()
-        if name in parameter.shape and origin != parameter.name
+        f"; {size.describe(name)}"
+        for name, size in sizes.items()
+        if name in parameter.shape and size.argument != parameter.name
     )
     raise parameter.error(f"expected the shape ({expected}), got {shape}{origins}")
 

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelgen_client.calling.arguments import Array, CheckedArgument, Parameter, Sizes, check_overlaps
+from kernelgen_client.calling.arguments import Array, CheckedArgument, Parameter, check_overlaps
+from kernelgen_client.calling.sizes import SizeRules, Sizes
 from kernelgen_client.errors import ArgumentError
 
 POSITIONAL = ("src", "weights")
@@ -23,6 +24,7 @@ class Binding:
         self.free = self.parameters  # those that have no argument yet
         self.checked: dict[str, CheckedArgument] = {}
         self.sizes: Sizes = {}
+        self.size_rules = SizeRules(manifest)
 
     def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
         """`lasting` says that the argument is being bound, not passed to one call."""
@@ -42,11 +44,11 @@ class Binding:
         bound = copy.copy(self)
         bound.sizes = dict(self.sizes)
         bound.free = {name: p for name, p in self.free.items() if name not in arguments}
-        new = {
-            name: self.check(parameter, arguments[name], bound.sizes, lasting)
-            for name, parameter in self.free.items()
-            if name in arguments
-        }
+        new = {}
+        for name, parameter in self.free.items():
+            if name in arguments:
+                new[name] = self.check(parameter, arguments[name], bound.sizes, lasting)
+                self.size_rules.apply(bound.sizes, name)
         check_overlaps(list(new.values()), list(self.checked.values()))
         bound.checked = self.checked | new
         return bound
@@ -88,7 +90,7 @@ class Binding:
         for argument in self.checked.values():
             block[argument.parameter.slot : argument.parameter.slot + len(argument.slots)] = argument.slots
         for name, slot in self.manifest["sizes"].items():
-            block[slot] = self.sizes[name][0] if name in self.sizes else -1
+            block[slot] = self.sizes[name].value if name in self.sizes else -1
         return block
 
     def result(self) -> Any:

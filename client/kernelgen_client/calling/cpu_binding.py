@@ -9,8 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelgen_client.calling.arguments import Array, CheckedArgument, Parameter, Sizes, address_of, check
+from kernelgen_client.calling.arguments import Array, CheckedArgument, Parameter, address_of, check
 from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
+from kernelgen_client.calling.sizes import Sizes
 from kernelgen_client.loading.memory import Code
 from kernelgen_client.loading.runtime import Runtime
 
@@ -24,13 +25,17 @@ class CpuBinding(Binding):
         super().__init__(manifest)
         self.runtime, self._code = runtime, Code(image)
         self._entries = {name: self._code.address + offset for name, offset in manifest["entries"].items()}
-        self.entry_table = np.array(runtime.record("Kernel", self._entries | {"team": 0}), np.int64)
+        self.entry_table = self._entry_table(team=0)
         self._packed: Array | None = None
 
     def on_openmp(self, library: ctypes.CDLL) -> Self:
-        shared, team = copy.copy(self), self.runtime.team(library)
-        shared.entry_table = np.array(self.runtime.record("Kernel", self._entries | {"team": team}), np.int64)
+        shared = copy.copy(self)
+        shared.entry_table = self._entry_table(self.runtime.team(library))
         return shared
+
+    def _entry_table(self, team: int) -> Array:
+        """The runtime's `Kernel` record. An older kernel has no `work` entry."""
+        return np.array(self.runtime.record("Kernel", {"work": 0, **self._entries, "team": team}), np.int64)
 
     def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
         return check(parameter, value, sizes, no_copy=BOUND_IN_PLACE if lasting and parameter.role != "const" else "")

@@ -15,6 +15,7 @@ import numpy as np
 from kernelgen_client.calling import dlpack
 from kernelgen_client.calling.arguments import CheckedArgument, Parameter, address_of, extent_of
 from kernelgen_client.calling.cpu_binding import CpuBinding
+from kernelgen_client.calling.size_steps import SizeSteps
 from kernelgen_client.loading.runtime import Runtime
 
 _METH_FASTCALL_KEYWORDS = 0x82
@@ -57,10 +58,14 @@ def function(binding: CpuBinding) -> Callable[..., Any]:
         not _layouts_are_known()
         or any(parameter.is_list or parameter.role == "const" for parameter in binding.free.values())
         or len(binding.parameters) > layout["max_arguments"]
-        or binding.manifest["slots"] > layout["max_slots"]
     ):
         return binding.call
-    native: Callable[..., Any] = _new_function(ctypes.addressof(_definition(binding.runtime)), _table(binding), None)
+    sizes = SizeSteps(binding)
+    operations = layout.get("size_operations", ())  # a runtime of version 1 has none
+    if len(sizes.block) > layout["max_slots"] or any(step.operation not in operations for step in sizes.steps):
+        return binding.call
+    definition = ctypes.addressof(_definition(binding.runtime))
+    native: Callable[..., Any] = _new_function(definition, _table(binding, sizes), None)
     return native
 
 
@@ -93,7 +98,7 @@ def _pyarray_empty() -> int:
     return ctypes.c_size_t.from_address(table + 8 * _PYARRAY_EMPTY).value
 
 
-def _table(binding: CpuBinding) -> _Table:
+def _table(binding: CpuBinding, sizes: SizeSteps) -> _Table:
     runtime, keeps = binding.runtime, list[object]()
 
     def kept(words: Any) -> int:
@@ -114,13 +119,17 @@ def _table(binding: CpuBinding) -> _Table:
         for (i, a), (j, b) in combinations(enumerate(parameters), 2)
         if a.name in binding.free and (a.written or b.written)
     ]
+    steps = []
+    for step in sizes.steps:
+        code = runtime.layout["size_operations"].index(step.operation)
+        steps.append(runtime.record("SizeStep", step._asdict() | {"operation": code}))
     fallback = binding.call
     call = {
         "state": runtime.state,
         "kernel": address_of(binding.entry_table),
         "fallback": id(fallback),
-        "block": kept(binding.block()),
-        "slots": binding.manifest["slots"],
+        "block": kept(sizes.block),
+        "slots": len(sizes.block),
         "parameters": kept(records),
         "positional": len(binding.positional),
         "free": len(binding.free),
@@ -134,6 +143,8 @@ def _table(binding: CpuBinding) -> _Table:
         "int_type": id(int),
         "tuple_items": tuple.__basicsize__,
         "PyArray_Empty": _pyarray_empty(),
+        "size_steps": kept(steps),
+        "size_step_count": len(steps),
     }
     table = np.array(runtime.record("Call", call), np.int64).view(_Table)
     table.keeps = keeps, fallback

@@ -11,7 +11,6 @@ import numpy as np
 from kernelgen_client.calling.arguments import (
     CheckedArgument,
     Parameter,
-    Sizes,
     address_of,
     check,
     extent_of,
@@ -19,6 +18,7 @@ from kernelgen_client.calling.arguments import (
     slots_of,
 )
 from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
+from kernelgen_client.calling.sizes import Sizes
 from kernelgen_client.cuda.device_arrays import LEGACY_STREAM, Library, device_of
 from kernelgen_client.cuda.driver import Device, Module, devices_for
 from kernelgen_client.errors import ArgumentError
@@ -119,7 +119,7 @@ class GpuBinding(Binding):
 
     def _launcher(self, device: Device) -> Callable[[int], None]:
         """A function that launches the kernel on a given stream. Call it in the device's context."""
-        sizes = {name: size for name, (size, _) in self.sizes.items()}
+        sizes = {name: size.value for name, size in self.sizes.items()}
         for launch in self.manifest["launches"]:
             blocks = math.prod(-(-sizes.get(size, size) // step) for size, step in launch["grid"])
             if blocks >= launch["least_blocks"] and all(sizes[name] >= n for name, n in launch["least_sizes"].items()):

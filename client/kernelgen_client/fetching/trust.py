@@ -2,6 +2,7 @@
 
 import binascii
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from kernelgen_client.errors import TrustError
 from kernelgen_client.fetching.artifact import Artifact
@@ -17,6 +18,13 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+class Verified(NamedTuple):
+    """An artifact that may run, and the answer that showed it, which a client with other keys can check for itself."""
+
+    artifact: Artifact
+    answer: Answer
+
+
 class Trust:
     def __init__(self, public_keys: str | Iterable[str] | None) -> None:
         """Keys are in base64; one string may hold several, separated by commas or spaces."""
@@ -25,7 +33,7 @@ class Trust:
         if public_keys is not None and not self.keys:
             raise TrustError("public_key is empty; pass None to run unsigned code")
 
-    def open(self, request: Request, answer: Answer, origin: str) -> Artifact:
+    def open(self, request: Request, answer: Answer, origin: str) -> Verified:
         """The answer's artifact, if it may run. `origin` says where the answer came from, for errors."""
         if self.keys:
             if not answer.signature:
@@ -40,7 +48,7 @@ class Trust:
         target = artifact.manifest.get("target")
         if target != request.target:
             raise TrustError(f"the kernel from {origin} is for {target!r}, not {request.target!r}")
-        return artifact
+        return Verified(artifact, answer)
 
 
 def _decode_key(text: str) -> bytes:

@@ -1,10 +1,14 @@
-"""The process's one copy of the generated runtime: its code, its state and the thread count."""
+"""The generated runtime as this process has loaded it: its code, its state and the thread count.
+
+Each client supplies the runtime that it has verified. Identical ones are loaded once, so normally there is one pool.
+"""
 
 import ctypes
+import json
 import operator
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kernelgen_client import host
@@ -12,10 +16,11 @@ from kernelgen_client.errors import ArgumentError, LoadError
 from kernelgen_client.loading import memory
 
 CONFIG = {"op": "runtime", "abi": 1}
+VERSION = 2  # of the runtime's records: the latest whose fields this client can fill
 Artifact = tuple[Mapping[str, Any], bytes]
 
 _Execute = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-_runtime: "Runtime | None" = None
+_loaded: dict[tuple[bytes, str], "Runtime"] = {}  # by its image, and the part of its manifest that says how to use it
 _threads: int | None = None
 _lock = threading.Lock()
 
@@ -26,6 +31,13 @@ class Runtime:
     def __init__(self, manifest: Mapping[str, Any], image: bytes) -> None:
         host.require(manifest["target"])
         self.layout: Mapping[str, Any] = manifest["layout"]
+        self.version = 1
+        self._fields = {kind: list(fields) for kind, fields in self.layout["records"].items()}
+        for added in self.layout.get("added", ()):
+            if added["version"] <= VERSION:
+                self.version = added["version"]
+                for kind, fields in added["records"].items():
+                    self._fields.setdefault(kind, []).extend(fields)
         self._code = memory.Code(image)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._code))
         self.entries = {name: self._code.address + offset for name, offset in manifest["entries"].items()}
@@ -37,29 +49,30 @@ class Runtime:
             raise LoadError("the process has no thread-specific key left")
         functions = {name: function_address(libc, name) for name in self.layout["libc"]}
         functions |= {name: function_address(ctypes.pythonapi, name) for name in self.layout["python"]}
-        words = self.record("State", functions | {"pool": self._pool, "scratch_key": key.value, "threads": 1})
-        self.state = memory.allocate(8 * len(words))
+        numbers = {"pool": self._pool, "scratch_key": key.value, "threads": 1, "version": self.version}
+        words = self.record("State", functions | numbers)
+        self.state = memory.allocate(8 * len(words))  # a whole zeroed page, so the fields of later versions read as 0
         self._words = (ctypes.c_int64 * len(words)).from_address(self.state)
         self._words[:] = [*words]
         self._teams: dict[tuple[int, ...], ctypes.Array[ctypes.c_int64]] = {}
 
     def record(self, kind: str, values: Mapping[str, int]) -> list[int]:
-        """The words of one of the runtime's records, whose fields its manifest lists."""
-        return [values[field] for field in self.layout["records"][kind]]
+        """The words of one of the runtime's records: the fields that both it and this client know."""
+        return [values[field] for field in self._fields[kind]]
 
     def execute(self, kernel: int, block: int) -> int:
         """Plan and run a call without the GIL. Returns the plan's status, or -1 for want of memory."""
         return int(self._execute(self.state, kernel, block))
 
     def set_threads(self, count: int) -> None:
-        self._words[self.layout["records"]["State"].index("threads")] = min(count, self.layout["max_threads"])
+        self._words[self._fields["State"].index("threads")] = min(count, self.layout["max_threads"])
 
     def team(self, library: ctypes.CDLL) -> int:
         """The address of a record of the OpenMP functions that this library has, or links to."""
-        if "Team" not in self.layout["records"]:
+        if "Team" not in self._fields:
             raise LoadError("this runtime cannot use OpenMP's threads; upgrade the service")
         try:
-            words = tuple(function_address(library, name) for name in self.layout["records"]["Team"])
+            words = tuple(function_address(library, name) for name in self._fields["Team"])
         except AttributeError as error:
             raise LoadError(f"the library has no OpenMP runtime: {error}") from None
         return ctypes.addressof(self._teams.setdefault(words, (ctypes.c_int64 * len(words))(*words)))
@@ -74,17 +87,16 @@ def function_address(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
-def get(fetch: Callable[[], Artifact]) -> Runtime:
-    global _runtime
-    if _runtime is None:
-        get_num_threads()
-        manifest, image = fetch()  # outside the lock: one client's slow service must not hold up another's
-        with _lock:
-            if _runtime is None:
-                loaded = Runtime(manifest, image)
-                loaded.set_threads(_threads or 1)
-                _runtime = loaded
-    return _runtime
+def load(manifest: Mapping[str, Any], image: bytes) -> Runtime:
+    """Exactly this runtime, which the caller has verified."""
+    get_num_threads()
+    identity = image, json.dumps([manifest[part] for part in ("target", "entries", "layout")])
+    with _lock:
+        if identity not in _loaded:
+            runtime = Runtime(manifest, image)
+            runtime.set_threads(_threads or 1)
+            _loaded[identity] = runtime
+        return _loaded[identity]
 
 
 def set_num_threads(count: int) -> None:
@@ -94,8 +106,8 @@ def set_num_threads(count: int) -> None:
         raise ArgumentError(f"count: the number of threads must be a whole number of at least 1, not {count!r}")
     with _lock:
         _threads = operator.index(count)
-        if _runtime:
-            _runtime.set_threads(_threads)
+        for runtime in _loaded.values():
+            runtime.set_threads(_threads)
 
 
 def get_num_threads() -> int:
@@ -111,8 +123,8 @@ def get_num_threads() -> int:
 def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()
-    if _runtime:
-        _runtime.forget_threads()
+    for runtime in _loaded.values():
+        runtime.forget_threads()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,12 +1,14 @@
 """Random arguments for a kernel, from its manifest alone, and a comparison of two kernels' results."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kernelgen_client.calling.arguments import Array, Parameter
+from kernelgen_client.calling.sizes import KnownSize, SizeRules
 from kernelgen_client.errors import ArgumentError
 
 Sizes = Mapping[str, int | Sequence[int]]
@@ -18,16 +20,26 @@ _FLOAT_TOLERANCE = {4: 1e-3, 2: 2**-6, 1: 2**-2}
 def size_sets(manifest: Mapping[str, Any], sizes: Sizes) -> list[dict[str, int]]:
     """Values for the runtime sizes. Lists are read in step, and a shorter one repeats its last value."""
     config = manifest["config"]
-    free = [name for name in manifest["sizes"] if not name.endswith("_size")]
+    rules = SizeRules(manifest)
+    free = [name for name in manifest["sizes"] if not name.endswith("_size") and name not in rules.derived]
     for name in sizes.keys() - free:
         raise ArgumentError(f"{name}: not a runtime size of this config, which has {', '.join(free) or 'none'}")
-    usual = {"m": [1, 16, 128], "k": [256], "hidden": [256], "n": [256] if "k" in config else [1, 4]}
-    values = {name: np.atleast_1d(sizes.get(name, usual.get(name, [1, 8]))).tolist() for name in free}
+    values = {name: np.atleast_1d(sizes.get(name, _usual_values(config, rules, name))).tolist() for name in free}
     for name, row in values.items():
         if not row or not all(type(value) is int and value > 0 for value in row):
             raise ArgumentError(f"{name}: expected a size of at least 1, or a list of them, not {sizes[name]!r}")
     count = max(map(len, values.values()), default=1)
     return [{name: row[min(index, len(row) - 1)] for name, row in values.items()} for index in range(count)]
+
+
+def _usual_values(config: Mapping[str, Any], rules: SizeRules, name: str) -> list[int]:
+    """The config's typical value, or else a guess that is moved inside the size's bounds."""
+    if typical := config.get("sizes", {}).get(name, {}).get("typical"):
+        return [typical]
+    guesses = {"m": [1, 16, 128], "k": [256], "hidden": [256], "h": [56], "w": [56]}
+    guesses["n"] = [256] if "k" in config else [1, 4]  # a product's columns, or a number of images
+    low, high = rules.bounds.get(name, (0, sys.maxsize))
+    return list(dict.fromkeys(min(max(value, low), high) for value in guesses.get(name, [1, 8])))
 
 
 def random_arguments(manifest: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -37,9 +49,11 @@ def random_arguments(manifest: Mapping[str, Any], sizes: Mapping[str, int]) -> d
     if config.get("addressing") == "offset":
         blocks = {"src": config["m"] * config["k"], "weights": config["k"] * config["n"]}
         sizes = {**sizes, **{f"{name}_size": sizes["count"] * block for name, block in blocks.items()}}
+    known = {name: KnownSize(value, "sizes") for name, value in sizes.items()}
+    SizeRules(manifest).apply(known, "sizes")
     arguments: dict[str, Any] = {}
     for index, parameter in enumerate(map(Parameter, manifest["arguments"])):
-        shape = tuple(sizes[size] if isinstance(size, str) else size for size in parameter.shape)
+        shape = parameter.concrete_shape(known)
         try:
             array = _draw(np.random.default_rng(index), parameter, shape)
         except ValueError:  # NumPy cannot even describe it
