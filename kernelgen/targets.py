@@ -3,7 +3,10 @@
 from dataclasses import dataclass, replace
 
 KIB = 1024
-EMULABLE = {"avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16", "dotprod", "i8mm", "bf16"}
+EMULABLE = {
+    "avxvnni", "avx512f", "avx512dq", "avx512bw", "avx512vl", "avx512vnni", "avx512bf16",
+    "amx-tile", "amx-int8", "amx-bf16", "dotprod", "i8mm", "bf16",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,9 @@ class Target:
     registers: int
     l1: int  # data caches of one core, in bytes: the smallest among the target's common CPUs
     l2: int
-    emulated: bool = False  # for tests: dot-product and tile instructions run as their portable definitions
+    # For tests: the same schedules and loops, in AVX2 or plain NEON. Dot-product and tile instructions become their
+    # portable definitions, and LLVM splits each 512-bit vector in two.
+    emulated: bool = False
 
     def has(self, feature: str) -> bool:
         return feature in self.features

@@ -1,7 +1,7 @@
 """The vector language that every kernel is written in, and the only code that knows LLVM's IR."""
 
 from kernelgen.lang.convert import narrow, rint, widen
-from kernelgen.lang.dot import dot, look_up, matrix_dot, small_dot
+from kernelgen.lang.dot import dot, matrix_dot, small_dot
 from kernelgen.lang.function import CACHE_LINE, Function, Module, Var
 from kernelgen.lang.lanes import concatenate, interleave, reduce, split, transpose
 from kernelgen.lang.memory import (
@@ -16,6 +16,7 @@ from kernelgen.lang.memory import (
     prefetch,
     store,
 )
+from kernelgen.lang.permute import look_up, permute
 from kernelgen.lang.value import (
     Bool,
     Int,
@@ -62,6 +63,7 @@ __all__ = [
     "maximum",
     "minimum",
     "narrow",
+    "permute",
     "prefetch",
     "reduce",
     "rint",

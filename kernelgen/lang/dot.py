@@ -1,11 +1,15 @@
-"""Dot-product instructions and table look-ups, each with a portable definition for where it does not exist."""
-
-from collections.abc import Sequence
+"""Dot-product instructions, each with a portable definition for targets that lack it."""
 
 from kernelgen.dtypes import BF16, F32, S8, S16, S32, U8, U32
 from kernelgen.lang.convert import as_native, widen
 from kernelgen.lang.lanes import concatenate, split
-from kernelgen.lang.value import Value, fma, select
+from kernelgen.lang.value import Value, fma
+
+# pmaddubsw and pmaddwd, by the type of their first operand: the result's type, and the intrinsic for each width.
+_PAIR_SUMS = {
+    U8: (S16, {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}),
+    S16: (S32, {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}),
+}
 
 
 def dot(total: Value, a: Value, b: Value) -> Value:
@@ -31,8 +35,7 @@ def dot(total: Value, a: Value, b: Value) -> Value:
 
 def small_dot(total: Value, a: Value, b: Value) -> Value:
     """`dot` of u8 and s8 on x86 without VNNI. Pairs saturate at 16 bits, so one side must hold 4-bit numbers."""
-    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[total.lanes]
-    pairs = total.f.intrinsic(f"llvm.x86.{name}", S16, 2 * total.lanes, *_unsigned_first(a, b))
+    pairs = _add_pairs(*_unsigned_first(a, b))
     return total + _add_pairs(pairs, pairs.like(1))
 
 
@@ -54,8 +57,11 @@ def _unsigned_first(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _add_pairs(a: Value, b: Value) -> Value:
-    name = {8: "sse2.pmadd.wd", 16: "avx2.pmadd.wd", 32: "avx512.pmaddw.d.512"}[a.lanes]
-    return a.f.intrinsic(f"llvm.x86.{name}", S32, a.lanes // 2, a, b)
+    """The sums of neighbouring products, in integers of twice the width."""
+    bits, (result, names) = a.lanes * a.dtype.bits, _PAIR_SUMS[a.dtype]
+    if bits == 512 and "avx512bw" not in a.f.target.instructions:
+        return concatenate(list(map(_add_pairs, split(a, a.lanes // 2), split(b, b.lanes // 2))))
+    return a.f.intrinsic(f"llvm.x86.{names[bits]}", result, a.lanes // 2, a, b)
 
 
 def _fields(x: Value) -> list[Value]:
@@ -65,28 +71,3 @@ def _fields(x: Value) -> list[Value]:
         return [widen(x.shuffle(range(place, x.lanes, count))) for place in range(count)]
     words = x.bitcast(S32 if x.dtype.kind == "signed" else U32)
     return [(words << 32 - x.dtype.bits * (place + 1) >> 32 - x.dtype.bits).to(S32) for place in range(count)]
-
-
-def look_up(table: Sequence[float], index: Value) -> Value:
-    """One of 16 f32 for each lane, by the low four bits of its s32 index."""
-    f, lanes = index.f, index.lanes
-    if lanes == 16:
-        return f.intrinsic("llvm.x86.avx512.permvar.sf.512", F32, lanes, f.const(table, F32), index)
-    if f.target.has("avx2"):
-        low, high = (
-            f.intrinsic("llvm.x86.avx2.permps", F32, 8, f.const(t, F32), index) for t in (table[:8], table[8:])
-        )
-        return select(index << 28 < 0, high, low)
-    if lanes == 8:
-        return concatenate([look_up(table, half) for half in split(index, 4)])
-    data = f.const(table, F32).bitcast(U8)
-    if f.target.arch == "aarch64":
-        offsets = ((index & 15) * 0x04040404 + 0x03020100).bitcast(U8)
-        return f.intrinsic("llvm.aarch64.neon.tbl4.v16i8", U8, 16, *split(data, 16), offsets).bitcast(F32)
-    result = index.like(0)
-    for byte in range(4):  # from the table of every entry's first byte, then second, and so on; a set top bit gives 0
-        places = ((index & 15) << 8 * byte | 0x80808080 & ~(0xFF << 8 * byte)).bitcast(U8)
-        result |= f.intrinsic("llvm.x86.ssse3.pshuf.b.128", U8, 16, data.shuffle(range(byte, 64, 4)), places).bitcast(
-            S32
-        )
-    return result.bitcast(F32)

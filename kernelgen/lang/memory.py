@@ -63,7 +63,7 @@ def first_lanes(f: Function, lanes: int, count: Int) -> Value:
 
 def _has_masks(f: Function, dtype: DType, lanes: int, count: Int) -> bool:
     """A known count is split into narrower accesses instead, unless that needs several and masks are cheap."""
-    if f.target.has("avx512bw"):
+    if "avx512bw" in f.target.instructions:
         return lanes > 1 and not (isinstance(count, int) and count.bit_count() == 1)
     return f.target.has("avx") and dtype.bits == 32 and lanes >= 4 and not isinstance(count, int)
 

@@ -1,7 +1,7 @@
 """Where a test runs a kernel. A machine is named by a target and, optionally, a way of running it:
 
 avx2              in this process, through the client
-amx:emulated      the same, with dot-product and tile instructions replaced by their portable definitions
+amx:emulated      the same loops and vector widths, with the instructions of avx2 or neon alone
 avx2:driver       through the C ABI in a process of its own: scratch is fenced too, and a crash fails only one test
 neon, sse41:qemu  through the C ABI under QEMU, as the oldest CPU that has the target. Implied for another architecture
 """
@@ -20,7 +20,7 @@ QEMU_CPUS = {
     "neon": "cortex-a53", "neon_dot": "neoverse-n1", "neon_i8mm": "max",
 }  # fmt: skip
 EMULATED_ON = {
-    "avx2_vnni": "avx2", "avx512_vnni": "avx512", "avx512_bf16": "avx512", "amx": "avx512",
+    "avx2_vnni": "avx2", "avx512": "avx2", "avx512_vnni": "avx2", "avx512_bf16": "avx2", "amx": "avx2",
     "neon_dot": "neon", "neon_i8mm": "neon",
 }  # fmt: skip
 CPU_TARGETS = [name for name, target in TARGETS.items() if target.arch in ("x86_64", "aarch64")]
