@@ -40,7 +40,7 @@ def small_dot(total: Value, a: Value, b: Value) -> Value:
 
 
 def matrix_dot(total: Value, a: Value, b: Value) -> Value:
-    """Arm's 2×2 product, row by row in `total`. The halves of `a` are two rows, and those of `b` two columns."""
+    """Adds a 2×2 product to `total`, which is row-major. The halves of `a` are two rows, and of `b` two columns."""
     f = total.f
     if "i8mm" in f.target.instructions and a.dtype == BF16:
         return f.intrinsic("llvm.aarch64.neon.bfmmla", F32, 4, total, as_native(a), as_native(b))
@@ -65,7 +65,7 @@ def _add_pairs(a: Value, b: Value) -> Value:
 
 
 def _fields(x: Value) -> list[Value]:
-    """For each place in a 32-bit word, the elements there, as f32 or s32."""
+    """Vectors of f32 or s32: the first element of every 32-bit word of `x`, then the second, and so on."""
     count = 32 // x.dtype.bits
     if x.dtype.is_float:
         return [widen(x.shuffle(range(place, x.lanes, count))) for place in range(count)]

@@ -1,16 +1,18 @@
 """Modules, functions and control flow.
 
-Control flow is written as `for` statements, whose bodies Python runs once for each copy of them that the code needs:
-not at all where a condition is false at build time.
+Control flow is written as Python `for` statements over the generators below. Running a body writes its code, so Python
+runs it once for each copy that the kernel needs: once for a loop, twice for `branch`, and not at all for a `when` whose
+condition is false at build time. A body must therefore not be left with Python's `break` or `return`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral
 from typing import Any
 
 from llvmlite import ir
 
 from kernelgen.dtypes import BOOL, F32, POINTER, S64, DType
-from kernelgen.lang.value import Bool, Int, Operand, Value, constant, llvm_constant, llvm_type
+from kernelgen.lang.value import Bool, Int, Operand, Value, constant, holds, llvm_constant, llvm_type, maximum
 from kernelgen.targets import Target
 
 CACHE_LINE = 64
@@ -45,7 +47,7 @@ class Module:
         attributes = ["nounwind", "noinline", '"no-builtins"', '"no-jump-tables"="true"']
         if not baseline:
             bits = 32 * self.target.lanes
-            reserved = ("reserve-x18",) if self.target.arch == "aarch64" else ()  # the platform's register
+            reserved = ("reserve-x18",) if self.target.arch == "aarch64" else ()  # some systems own x18
             features = ",".join(f"+{feature}" for feature in self.target.instructions + reserved)
             attributes += [f'"target-features"="{features}"', f'"prefer-vector-width"="{bits}"']
             attributes += [f'"min-legal-vector-width"="{bits}"']
@@ -113,7 +115,7 @@ class Function:
         """Python's bools, ints and floats become bool, s64 and f32."""
         if isinstance(x, Value):
             return x
-        return self.const(x, BOOL if isinstance(x, bool) else S64 if isinstance(x, int) else F32)
+        return self.const(x, BOOL if isinstance(x, bool) else S64 if isinstance(x, Integral) else F32)
 
     def var(self, initial: Operand) -> Var:
         return Var(self.value(initial))
@@ -124,7 +126,7 @@ class Function:
         return slot
 
     def stack(self, size: int) -> Value:
-        """The address of `size` bytes of this function's own."""
+        """The address of `size` bytes in this function's stack frame, aligned to a cache line."""
         return Value(self, self.alloca(ir.ArrayType(ir.IntType(8), size), CACHE_LINE), POINTER)
 
     def table(self, numbers: Iterable[float], dtype: DType) -> Value:
@@ -161,7 +163,7 @@ class Function:
         lanes: int = 1,
         pure: bool = False,
     ) -> list[Value]:
-        """Inline PTX (a CPU's needs `system.py`), with one result of `lanes` lanes for each type in `returns`."""
+        """Inline PTX, with a result of `lanes` lanes for each type in `returns`. On a CPU, use `system.py`."""
         values, types = [self.value(x).ir for x in args], [llvm_type(dtype, lanes) for dtype in returns]
         result = ir.VoidType() if not types else types[0] if len(types) == 1 else ir.LiteralStructType(types)
         signature = ir.FunctionType(result, [x.type for x in values])
@@ -186,7 +188,12 @@ class Function:
         self.builder.position_at_end(block)
 
     def loop(self, start: Int, stop: Int | None = None, step: Int = 1, *, unroll: int = 1) -> Iterator[Int]:
-        """`range` in the generated code, with a positive step. `range` itself unrolls fully."""
+        """`range` in the generated code, with a positive step. Python's own `range` writes the body once per index.
+
+        `unroll` copies of the body go into each turn of the loop, and the indices left over follow it.
+        """
+        if isinstance(step, int) and step <= 0:
+            raise ValueError(f"a loop's step must be positive, not {step}")
         if stop is None:
             start, stop = 0, start
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
@@ -221,9 +228,9 @@ class Function:
     def pieces(self, start: Int, stop: Int, size: int, rests: Iterable[int] | None = None) -> Iterator[tuple[Int, Int]]:
         """The first index and the length of each piece of a range: a loop over whole pieces, then the rest.
 
-        Given the lengths that the rest can have, the body gets each of them as a plain int.
+        `rests` lists the lengths that the rest can have. The body is then written once for each, and gets it as an int.
         """
-        rest = (stop - start) % size
+        rest = maximum(stop - start, 0) % size
         for index in self.loop(start, stop - rest, size):
             yield index, size
         cases = None if rests is None else [length for length in rests if length]
@@ -249,7 +256,7 @@ class Function:
     def branch(self, condition: Bool) -> Iterator[bool]:
         """`if` and `else`: the body runs for each truth value that the condition can have."""
         if not isinstance(condition, Value):
-            yield bool(condition)
+            yield holds(condition)
             return
         yes, no, after = self._block("then"), self._block("else"), self._block("endif")
         self.builder.cbranch(condition.ir, yes, no)

@@ -8,11 +8,12 @@ SHUFFLE_BITS = 128  # shuffles are cheapest inside blocks of this size
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
-    """Of a power of two of equally wide values."""
+    """The lanes of all the parts, in order."""
     if len(parts) == 1:
         return parts[0]
     low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
-    return low.shuffle(range(2 * low.lanes), high)
+    width = max(low.lanes, high.lanes)  # a shuffle takes two vectors of one width
+    return low.resize(width).shuffle([*range(low.lanes), *range(width, width + high.lanes)], high.resize(width))
 
 
 def split(x: Value, lanes: int) -> list[Value]:
@@ -26,17 +27,17 @@ def interleave(parts: Sequence[Value]) -> Value:
 
 
 def reduce(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
-    """The lanes combined in a fixed order, halves first."""
+    """A power of two of lanes combined into one: the low half with the high half, and so on."""
     while x.lanes > 1:
         x = combine(*split(x, x.lanes // 2))
     return x
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """A square of vectors, in log2(lanes) rounds of shuffles that are one instruction each."""
+    """Transposes n vectors of n lanes, in log2(n) rounds of shuffles that are one instruction each."""
     rows, lanes = list(rows), len(rows)
     block = min(lanes, SHUFFLE_BITS // rows[0].dtype.bits)
-    # First each square of `block` rows within each block of lanes, then the blocks themselves.
+    # Seen as a grid of small squares of `block` × `block` elements, first each square is transposed, then the grid.
     for unit, span in ((1, block), (block, lanes)):
         count = span // unit
         for _ in range(count.bit_length() - 1):
@@ -49,7 +50,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
 
 def _zip(a: Value, b: Value, unit: int, span: int, high: int) -> Value:
-    """In every `span` lanes, the low or high halves of both vectors in turns of `unit` lanes."""
+    """x86's unpack: within each `span` lanes, the low or high half of `a` and of `b`, `unit` lanes in turn."""
     order = [
         lane // span * span
         + high * span // 2

@@ -24,7 +24,10 @@ def store(pointer: Value, value: Value) -> None:
 
 
 def forget_memory(f: Function) -> None:
-    """Later loads really happen. Without this, LLVM keeps what a loop stored in registers, and then spills those."""
+    """Makes later loads read memory, at no cost of its own.
+
+    Otherwise LLVM reuses the values that were stored, which keeps more of them alive than there are registers.
+    """
     f.builder.fence("seq_cst", "singlethread")
 
 
@@ -62,7 +65,11 @@ def first_lanes(f: Function, lanes: int, count: Int) -> Value:
 
 
 def _has_masks(f: Function, dtype: DType, lanes: int, count: Int) -> bool:
-    """A known count is split into narrower accesses instead, unless that needs several and masks are cheap."""
+    """Whether to access the first `count` lanes with a masked instruction.
+
+    With a count known at build time, narrower plain accesses do too. They beat AVX's masks, which are slow, and they
+    beat AVX-512's if one access is enough.
+    """
     if "avx512bw" in f.target.instructions:
         return lanes > 1 and not (isinstance(count, int) and count.bit_count() == 1)
     return f.target.has("avx") and dtype.bits == 32 and lanes >= 4 and not isinstance(count, int)
@@ -77,13 +84,13 @@ class View:
     strides: tuple[Int, ...] = (1,)
 
     def at(self, *index: Int) -> "View":
-        """The same axes, from another origin. Leading axes come first, and the others stay at 0."""
+        """The view that starts at this index and has the same axes. Missing trailing indices are 0."""
         terms = (i * s for i, s in zip(index, self.strides, strict=False) if not (known(i, 0) or known(s, 0)))
         offset: Int = sum(terms)
         return replace(self, pointer=self.pointer + offset * self.dtype.bytes)
 
     def __getitem__(self, index: Int | Sequence[Int]) -> "View":
-        """Without the leading axes that the index fixes."""
+        """As NumPy indexes: like `at`, but the indexed axes are dropped."""
         index = index if isinstance(index, Sequence) else (index,)
         return replace(self.at(*index), strides=self.strides[len(index) :])
 
@@ -96,10 +103,16 @@ class View:
         return load(self.at(*index).pointer, self.dtype)
 
     def set(self, index: Int | Sequence[Int], value: Operand) -> None:
+        if isinstance(value, Value) and value.dtype.bits != self.dtype.bits:
+            raise TypeError(f"storing {value.dtype} as {self.dtype}")
         store(self[index].pointer, value if isinstance(value, Value) else self.pointer.f.const(value, self.dtype))
 
     def load(self, lanes: int, count: Int | None = None) -> Value:
-        """Lanes from `count` on are not read, and are zero unless the view broadcasts. `count` may be out of range."""
+        """Lanes from `count` on are not read, and are zero. `count` may be negative, or more than `lanes`.
+
+        A view whose last stride is a plain 0 broadcasts: its one element fills every lane. That element must exist
+        unless `count` is a plain int of 0 or less.
+        """
         f, stride = self.pointer.f, self.strides[-1]
         count = lanes if count is None else count
         if isinstance(count, int) and count <= 0:

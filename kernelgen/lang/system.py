@@ -11,7 +11,7 @@ from kernelgen.lang.value import Operand, Value, llvm_type
 
 
 class _MachineCode(ir.Function):  # type: ignore[misc]
-    """A function that consists of its prologue data."""
+    """A function whose body is raw bytes: LLVM emits "prologue data" at the entry, and `naked` adds nothing to it."""
 
     code = b""
 

@@ -10,7 +10,8 @@ from kernelgen.lang.memory import View
 from kernelgen.lang.value import Value
 
 REGISTERS, ROWS, WORDS = 8, 16, 16
-# Palette 1; from byte 16, each register's bytes a row as 16 numbers of two bytes; from byte 48, its rows.
+# The 64 bytes that ldtilecfg reads. Byte 0 selects palette 1. From byte 16 come the bytes in a row of each register,
+# as 16-bit numbers, and from byte 48 the rows of each register.
 CONFIGURATION = (1, *[0] * 15, *[4 * WORDS, 0] * REGISTERS, *[0] * 16, *[ROWS] * REGISTERS, *[0] * 8)
 
 

@@ -2,10 +2,14 @@
 
 Python numbers take the type of the value they meet, and scalars are repeated to the width of a vector. The free
 functions also take plain ints and fold them, so the same code serves sizes known at build time and at run time.
+
+So that it does not matter which of the two a size is, an operator on values either agrees with Python's on ints or
+raises an error. Python needs `==` to give a bool, so values are compared with `equal`, `eq` and `ne`.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, overload
+from numbers import Number
+from typing import TYPE_CHECKING, Any, TypeGuard, overload
 
 import numpy as np
 from llvmlite import ir
@@ -26,13 +30,16 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
 
 
 def llvm_constant(number: float, dtype: DType) -> Any:
-    if dtype == POINTER:
-        return ir.Constant(ir.PointerType(), None)
+    """An int wraps into an integer type, and gives the bits of a float narrower than f32."""
     if dtype == F32:
         with np.errstate(over="ignore"):
             return ir.Constant(ir.FloatType(), float(np.float32(number)))
     if dtype == F64:
         return ir.Constant(ir.DoubleType(), float(number))
+    if number != int(number) or (number and (dtype == POINTER or (dtype.is_float and isinstance(number, float)))):
+        raise TypeError(f"{number} is not a constant of type {dtype}")
+    if dtype == POINTER:
+        return ir.Constant(ir.PointerType(), None)
     half = 1 << dtype.bits - 1
     return ir.Constant(ir.IntType(dtype.bits), (int(number) + half) % (2 * half) - half)
 
@@ -45,6 +52,13 @@ class Value:
 
     def __bool__(self) -> bool:
         raise TypeError("this value is known only at run time: use f.when, f.branch or select")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Value | Number):
+            raise TypeError("== and != cannot compare a runtime value: use equal, .eq or .ne, or known at build time")
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     @property
     def suffix(self) -> str:
@@ -66,16 +80,28 @@ class Value:
         first = self.splat(lanes)
         return self.f.intrinsic(f"llvm.{name}.{first.suffix}", self.dtype, lanes, first, *map(first.like, others))
 
+    def require_fit(self, other: "Operand") -> None:
+        """Refuses a number that would wrap into this type, for the operations where that changes the answer."""
+        if isinstance(other, Value) or not self.dtype.is_integer or self.dtype == S64:  # no size reaches 2**63
+            return
+        if not self.dtype.low <= other <= self.dtype.high:
+            raise OverflowError(f"{other} is outside the range of {self.dtype}")
+
     def _binary(self, other: "Operand", floats: str, signed: str, unsigned: str = "") -> "Value":
+        """The strings name the method of llvmlite's builder for each kind of type."""
         if isinstance(other, np.ndarray):
             return NotImplemented
         right = self.like(other)
         name = floats if self.dtype.is_float else signed if self.dtype.kind == "signed" else unsigned or signed
+        if not name or (self.dtype == BOOL and name not in ("and_", "or_", "xor")):
+            raise TypeError(f"{self.dtype} does not have this operator: convert it with .to first")
         llvm = getattr(self.f.builder, name)(self.splat(right.lanes).ir, right.ir)
         return Value(self.f, llvm, self.dtype, right.lanes)
 
     def compare(self, relation: str, other: "Operand") -> "Value":
         """False where either side is NaN, except for `!=`."""
+        if relation not in ("==", "!="):  # these may compare with a pattern of bits
+            self.require_fit(other)
         right, builder = self.like(other), self.f.builder
         if self.dtype.is_float:
             compare = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
@@ -110,17 +136,36 @@ class Value:
         return self.like(other) / self
 
     def __floordiv__(self, other: "Operand") -> "Value":
-        """Of integers that are not negative."""
-        return self._binary(other, "", "udiv")
+        """Rounds down, as Python's does."""
+        self.require_fit(other)
+        if known(other, 0):
+            raise ZeroDivisionError("a runtime value is divided by 0")
+        if self.dtype.kind != "signed":
+            return self._binary(other, "", "udiv")
+        if _is_power_of_two(other):
+            return self >> other.bit_length() - 1
+        if isinstance(other, int) and other > 0:  # for a negative x, x // d is ~(~x // d), and ~x is not negative
+            sign = self >> self.dtype.bits - 1
+            return (self ^ sign)._binary(other, "", "udiv") ^ sign
+        rest = self._binary(other, "", "srem")
+        return self._binary(other, "", "sdiv") - _rounded_up(rest, other).to(self.dtype)
 
     def __rfloordiv__(self, other: int) -> "Value":
+        self.require_fit(other)
         return self.like(other) // self
 
     def __mod__(self, other: "Operand") -> "Value":
-        """Of integers that are not negative."""
-        return self._binary(other, "", "urem")
+        """Has the divisor's sign, as Python's does."""
+        self.require_fit(other)
+        if _is_power_of_two(other):
+            return self & other - 1
+        if isinstance(other, int) or self.dtype.kind != "signed":
+            return self - self // other * other
+        rest = self._binary(other, "", "srem")
+        return select(_rounded_up(rest, other), rest + other, rest)
 
     def __rmod__(self, other: int) -> "Value":
+        self.require_fit(other)
         return self.like(other) % self
 
     def __and__(self, other: "Operand") -> "Value":
@@ -135,10 +180,16 @@ class Value:
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __lshift__(self, other: "Operand") -> "Value":
-        return self._binary(other, "", "shl")
+        return self._shift(other, "shl", "shl")
 
     def __rshift__(self, other: "Operand") -> "Value":
-        return self._binary(other, "", "ashr", "lshr")
+        return self._shift(other, "ashr", "lshr")
+
+    def _shift(self, count: "Operand", signed: str, unsigned: str) -> "Value":
+        """LLVM leaves the result undefined unless the count is below the type's width."""
+        if not isinstance(count, Value) and not 0 <= count < self.dtype.bits:
+            raise OverflowError(f"{self.dtype} cannot be shifted by {count}")
+        return self._binary(count, "", signed, unsigned)
 
     def __invert__(self) -> "Value":
         return self ^ -1
@@ -149,7 +200,9 @@ class Value:
         return 0 - self
 
     def __abs__(self) -> "Value":
-        return self.apply("fabs") if self.dtype.is_float else maximum(self, -self)
+        if self.dtype.is_float:
+            return self.apply("fabs")
+        return maximum(self, -self) if self.dtype.kind == "signed" else self
 
     def __lt__(self, other: "Operand") -> "Value":
         return self.compare("<", other)
@@ -173,8 +226,10 @@ class Value:
         return self.ne(self)
 
     def to(self, dtype: DType) -> "Value":
-        """C's cast among integers, bools, pointers, f32 and f64. `widen` and `narrow` convert stored elements."""
+        """C's cast among integers, bools, pointers, f32 and f64. For the other floats, use `widen` and `narrow`."""
         source = self.dtype
+        if dtype == BOOL != source:
+            return self.ne(0)
         if POINTER in (source, dtype) and source != dtype:
             name = "ptrtoint" if source == POINTER else "inttoptr"
         elif source.is_float and not dtype.is_float:
@@ -214,7 +269,7 @@ class Value:
         return Value(self.f, self.f.builder.shuffle_vector(self.ir, second.ir, mask), self.dtype, len(lanes))
 
     def resize(self, lanes: int) -> "Value":
-        """Cut, or filled up with zeros."""
+        """The first `lanes` lanes, with zeros in any that this vector lacks."""
         return self if lanes == self.lanes else self.shuffle([min(lane, self.lanes) for lane in range(lanes)])
 
     def lane(self, index: "Int") -> "Value":
@@ -232,8 +287,24 @@ Bool = bool | Value
 Operand = float | Value
 
 
+def _is_power_of_two(x: Operand) -> TypeGuard[int]:
+    return isinstance(x, int) and x > 0 and x.bit_count() == 1
+
+
+def _rounded_up(rest: Value, divisor: Operand) -> Value:
+    """Whether the CPU's division, which rounds towards zero and left `rest`, gave one more than Python's."""
+    return rest.ne(0) & (rest ^ divisor < 0)
+
+
+def holds(condition: bool) -> bool:
+    """A condition that is known at build time. It must be a real bool: `~True` is -2, which Python takes as true."""
+    if not isinstance(condition, bool | np.bool_):
+        raise TypeError(f"the condition {condition!r} is not a bool; to negate one that may be, use equal(x, False)")
+    return bool(condition)
+
+
 def _spelled(llvm: Any, text: str) -> Any:
-    """A constant from its text, which llvmlite's constructor would take for the value of each lane."""
+    """A vector constant from its text in LLVM's syntax. `ir.Constant` would repeat the text in every lane."""
     result = ir.FormattedConstant(I32, text)
     result.type = llvm
     return result
@@ -259,7 +330,7 @@ def select(condition: Bool, yes: Value, no: Value) -> Value: ...
 def select(condition: Bool, yes: Int, no: Int) -> Int: ...
 def select(condition: Bool, yes: Operand, no: Operand) -> Operand:
     if not isinstance(condition, Value):
-        return yes if condition else no
+        return yes if holds(condition) else no
     model = no if isinstance(no, Value) else condition.f.value(yes)
     first = model.splat(max(model.lanes, condition.lanes)).like(yes)
     llvm = condition.f.builder.select(condition.ir, first.ir, first.like(no).ir)
@@ -269,8 +340,9 @@ def select(condition: Bool, yes: Operand, no: Operand) -> Operand:
 def _extreme(a: Operand, b: Operand, which: str) -> Operand:
     if not isinstance(a, Value):
         return _extreme(b, a, which) if isinstance(b, Value) else {"min": min, "max": max}[which](a, b)
-    if a.dtype.is_float:  # in this form it is one instruction on x86
+    if a.dtype.is_float:  # x86's minps and maxps treat NaN in just this way, so this is one instruction
         return select(a > b if which == "min" else a < b, b, a)
+    a.require_fit(b)
     return a.apply(f"{'s' if a.dtype.kind == 'signed' else 'u'}{which}", b)
 
 
@@ -281,7 +353,7 @@ def minimum(a: Value, b: Operand) -> Value: ...
 @overload
 def minimum(a: Int, b: Int) -> Int: ...
 def minimum(a: Operand, b: Operand) -> Operand:
-    """`a` where either is NaN."""
+    """Where either is NaN, the first operand that is a `Value`."""
     return _extreme(a, b, "min")
 
 
@@ -292,7 +364,7 @@ def maximum(a: Value, b: Operand) -> Value: ...
 @overload
 def maximum(a: Int, b: Int) -> Int: ...
 def maximum(a: Operand, b: Operand) -> Operand:
-    """`a` where either is NaN."""
+    """Where either is NaN, the first operand that is a `Value`."""
     return _extreme(a, b, "max")
 
 
@@ -301,7 +373,7 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(maximum(x, low), high)
 
 
-def known(x: Int, number: int) -> bool:
+def known(x: Operand, number: int) -> bool:
     """Whether `x` is that number at build time."""
     return isinstance(x, int) and x == number
 

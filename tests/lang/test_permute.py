@@ -10,14 +10,12 @@ from kernelgen.dtypes import F32, S32
 from kernelgen.lang import look_up, permute
 from support.functions import assembly, execute, unbuilt
 from support.guard import blank
-from support.machines import EVERY
+from support.machines import WIDTHS
 
-# One of each kind: dot-product instructions change nothing here.
-MACHINES = [name for name in EVERY if name.partition(":")[0] in ("sse41", "avx", "avx2", "avx512", "neon")]
-WIDTHS = list(itertools.product((4, 8, 16), repeat=2))
+SHAPES = list(itertools.product((4, 8, 16), repeat=2))
 
 
-@pytest.mark.parametrize("on", MACHINES)
+@pytest.mark.parametrize("on", WIDTHS)
 def test_any_index_picks_a_lane_bit_for_bit(on):
     rng = np.random.default_rng(0)
     x, index = (rng.integers(-(2**31), 2**31, shape, np.int32) for shape in (16, (20, 16)))
@@ -25,12 +23,12 @@ def test_any_index_picks_a_lane_bit_for_bit(on):
 
     def body(f, x, index, picked, found):
         for row in f.loop(20):
-            for i, (sources, lanes) in enumerate(WIDTHS):
+            for i, (sources, lanes) in enumerate(SHAPES):
                 picked[i, row].store(permute(x.load(sources).bitcast(F32), index[row].load(lanes)).bitcast(S32))
             found[row].store(look_up(table.tolist(), index[row].load(f.target.lanes)))
 
     got = execute(body, on, x=x, index=index, picked=blank((9, 20, 16), "i4"), found=np.zeros((20, 16), "f4"))
-    for picked, (sources, lanes) in zip(got["picked"], WIDTHS, strict=True):
+    for picked, (sources, lanes) in zip(got["picked"], SHAPES, strict=True):
         assert np.array_equal(picked[:, :lanes], x[index[:, :lanes] % sources])
     lanes = np.count_nonzero(got["found"][0])
     assert lanes >= 4 and np.array_equal(got["found"][:, :lanes], table[index[:, :lanes] % 16])

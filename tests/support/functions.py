@@ -6,7 +6,6 @@ def double(f, x, y):
 assert execute(double, "neon", x=np.float32([1, 2, 3, 4]), y=blank(4, "f4"))["y"].tolist() == [2, 4, 6, 8]
 """
 
-
 import numpy as np
 
 from kernelgen.backend import emit

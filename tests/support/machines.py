@@ -34,6 +34,8 @@ EMULATED = [f"{name}:emulated" for name, base in EMULATED_ON.items() if base in 
 EVERY = HOST + FOREIGN + [name for name in EMULATED if name.partition(":")[0] not in HOST + FOREIGN]
 # Those whose plain arithmetic differs: with and without FMA, each vector width, each architecture.
 DISTINCT = list(dict.fromkeys([BEST, *(name for name in ("avx2", "sse41", "neon") if name in EVERY)]))
+# One for each way of moving data: dot-product instructions change no load, store or shuffle.
+WIDTHS = [name for name in EVERY if name.partition(":")[0] in ("sse41", "avx", "avx2", "avx512", "neon")]
 # Those that convert narrow floats in different ways.
 CONVERTING = list(dict.fromkeys([*DISTINCT, *(name for name in ("avx", "avx512", "neon_i8mm") if name in EVERY)]))
 

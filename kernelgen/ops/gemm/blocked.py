@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from kernelgen.config import Matmul
 from kernelgen.dtypes import S64
-from kernelgen.lang import Int, Value, ceil_div, equal, maximum, minimum
+from kernelgen.lang import Int, Value, ceil_div, equal, known, maximum, minimum
 from kernelgen.lang.tiles import configured
 from kernelgen.ops.gemm.block import Block, Region
 from kernelgen.ops.program import Arguments, Plan, Program
@@ -59,7 +59,9 @@ class Blocked(Program[Matmul, GemmSchedule]):
 
     def _is_one_task(self, args: Arguments) -> bool:
         (m, n, _), work = self.operands.sizes(args), self._work(args)
-        if not (isinstance(work, int) and isinstance(m, int) and isinstance(n, int)) or self.operands.batch(args) != 1:
+        if not (isinstance(work, int) and isinstance(m, int) and isinstance(n, int)) or not known(
+            self.operands.batch(args), 1
+        ):
             return False
         fits = n <= self.schedule.block_n and m <= self.block.most_tiles * self.schedule.rows
         return fits and m * n > 0 and work < ONE_TASK_CYCLES and not self.staging.needed
