@@ -90,11 +90,15 @@ def test_phases_follow_each_other_whichever_are_shared(heavy, place):
         assert len(rows) == 3 * tasks + 3 * (tasks // 2) + 2
 
 
+def float_environment():
+    words = (ctypes.c_uint32 * 8)()
+    ctypes.CDLL("libm.so.6").fegetenv(words)
+    return words
+
+
 @contextlib.contextmanager
 def float_mode(bits):
-    libm, usual = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
-    libm.fegetenv(usual)
-    changed = type(usual)(*usual)
+    libm, usual, changed = ctypes.CDLL("libm.so.6"), float_environment(), float_environment()
     changed[CONTROL_WORD] |= bits
     libm.fesetenv(changed)
     try:
@@ -122,14 +126,14 @@ def test_every_thread_takes_the_callers_float_mode_at_every_call(place):
 
 
 def test_openmps_threads_get_their_own_float_mode_back(openmp):
-    rounding, libm, loaded = [], ctypes.CDLL("libm.so.6"), probe.load().on_openmp(openmp)
+    modes, loaded = [], probe.load().on_openmp(openmp)
     with threads(THREADS):
         modes_of_all_threads(loaded)
         with float_mode(TOWARD_ZERO):
             modes_of_all_threads(loaded)
-    on_each_thread = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: rounding.append(libm.fegetround()))
+    on_each_thread = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: modes.append(float_environment()[CONTROL_WORD]))
     openmp.GOMP_parallel(on_each_thread, None, 0, 0)
-    assert rounding == [0] * (THREADS + 1)
+    assert [mode & TOWARD_ZERO for mode in modes] == [0] * (THREADS + 1)
 
 
 @contextlib.contextmanager
