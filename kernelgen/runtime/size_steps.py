@@ -6,8 +6,9 @@ argument block, which it extends with constants and with room for intermediate r
 
 from collections.abc import Callable
 
-from kernelgen.lang import Bool, Value, View, maximum, minimum, select
+from kernelgen.lang import Bool, Value, View, maximum, minimum
 from kernelgen.runtime.layout import SIZE_OPERATIONS, SizeStep
+from kernelgen.sizes import OPERATORS
 
 # Arithmetic on larger numbers could overflow, so it is left to Python.
 _LARGEST_OPERAND = 2**31
@@ -33,8 +34,7 @@ def _arithmetic(operation: str, left: Value, right: Value, refuse: Callable[[Boo
     if operation in ("min", "max"):
         return minimum(left, right) if operation == "min" else maximum(left, right)
     refuse((maximum(left, right) > _LARGEST_OPERAND) | (minimum(left, right) < -_LARGEST_OPERAND))
-    if operation != "//":
-        return left + right if operation == "+" else left - right if operation == "-" else left * right
-    refuse(right <= 0)
-    sign = select(left < 0, left.like(-1), 0)
-    return (left ^ sign) // right ^ sign  # rounds down, since ~x // y is ~(x // y) for a positive y
+    if operation == "//":
+        refuse(right.eq(0))
+    result: Value = OPERATORS[operation](left, right)
+    return result
