@@ -102,6 +102,10 @@ class Conv2d(ProductConfig):
     """Winograd needs a 3×3 kernel, stride 1, dilation 1, one group and a float src."""
 
     @property
+    def channels(self) -> int:
+        return self.shape[1]
+
+    @property
     def hw(self) -> tuple[SizeExpression, SizeExpression]:
         """The input's height and width."""
         return size_of(self.shape[2], "h"), size_of(self.shape[3], "w")

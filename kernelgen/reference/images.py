@@ -24,7 +24,7 @@ def conv2d(config: Conv2d, arguments: Arguments, dtype: DTypeLike) -> dict[str, 
     def read_for_weights(name: str, _granularity: str) -> Array:
         return np.asarray(arguments[name], dtype).reshape(-1, 1, 1, 1)
 
-    images = from_layout(np.asarray(arguments["src"], dtype), config.layout, config.shape[1])
+    images = from_layout(np.asarray(arguments["src"], dtype), config.layout, config.channels)
     src = Factor.of("src", config.src, images, read)
     weights = Factor.of("weights", config.weights, np.asarray(arguments["weights"], dtype), read_for_weights)
     value = _convolve(config, src.real(), weights.real())
@@ -57,7 +57,7 @@ def _convolve(config: Conv2d, src: Array, weights: Array) -> Array:
 
 
 def shuffle(config: Shuffle, arguments: Arguments) -> Array:
-    channels = config.shape[1]
+    channels = config.channels
     order = np.arange(channels).reshape(config.groups, channels // config.groups).T.ravel()
     src = from_layout(np.asarray(arguments["src"]), config.layout, channels)
     return np.ascontiguousarray(to_layout(src[:, np.argsort(order) if config.inverse else order], config.layout))

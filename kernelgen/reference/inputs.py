@@ -31,7 +31,7 @@ def example(config: Config, seed: int = 0, **sizes: int) -> dict[str, Any]:
     if isinstance(config, Brgemm):
         return arguments | _addressed(rng, config, arguments, sizes["count"])
     if isinstance(config, Conv2d | Shuffle):  # lanes past c are ignored, so they get a value that would show
-        logical = from_layout(arguments["src"], config.layout, config.shape[1])
+        logical = from_layout(arguments["src"], config.layout, config.channels)
         arguments["src"] = np.ascontiguousarray(to_layout(logical, config.layout, _poison(logical)))
     return arguments
 
@@ -71,7 +71,7 @@ def _spreads(config: Config, sizes: Mapping[str, int]) -> dict[str, float]:
 def _depth(config: Matmul | Brgemm | Conv2d, sizes: Mapping[str, int]) -> int:
     """The number of products in each sum."""
     if isinstance(config, Conv2d):
-        return config.shape[1] // config.groups * math.prod(config.kernel)
+        return config.channels // config.groups * math.prod(config.kernel)
     return sizes["k"] if config.k is None else config.k
 
 

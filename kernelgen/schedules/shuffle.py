@@ -1,25 +1,31 @@
 """How a channel shuffle moves its elements."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kernelgen.config import Shuffle
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
+from kernelgen.sizes import Size, evaluate, size_of
 from kernelgen.targets import Target
 
-FEW = 16  # with up to this many rows or columns, the shuffles are written out
+FEW = 16  # a matrix with at most this many rows or columns is moved by constant permutations
 LARGEST_SQUARE = 16
-SPAN_BYTES = 1024  # of each block, where pixels are taken a span at a time
+SPAN_BYTES = 1024  # the length of a span of pixels within one block of channels
+MAX_STAGED_BYTES = 4 << 20  # of each thread's scratch
+DEFAULT_SIZES = dict.fromkeys("ndhw", 64)  # a runtime size with no typical value is taken to fill any vector
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """In every pixel, the channels are a matrix of `rows` × `columns`, and the shuffle transposes it."""
+    """In every pixel, the channels are a matrix of `rows` × `columns`, and the shuffle transposes it.
 
-    images: int
-    pixels: int
+    `of` gives the simplest geometry that moves the same bytes, so its images and pixels may not be the config's.
+    """
+
+    images: Size
+    pixels: Size  # of one image
     rows: int
     columns: int
     block: int  # the channels of a pixel that lie together: one in nchw, all in nhwc
@@ -27,19 +33,16 @@ class Geometry:
 
     @classmethod
     def of(cls, config: Shuffle) -> "Geometry":
-        images, channels, *spatial = config.shape
-        pixels, element, sides = (
-            math.prod(spatial),
-            DTYPES[config.dtype].bytes,
-            (config.groups, channels // config.groups),
-        )
+        images, channels, element = size_of(config.shape[0], "n"), config.channels, DTYPES[config.dtype].bytes
+        pixels: Size = math.prod(size_of(size, name) for name, size in config.spatial.items())
+        sides = config.groups, channels // config.groups
         rows, columns = reversed(sides) if config.inverse else sides
         block = CHANNEL_BLOCKS.get(config.layout, channels if config.layout == "nhwc" else 1)
-        if images * pixels * channels == 0:
+        if 0 in config.shape:
             return cls(0, 1, 1, 1, 1, element)
-        if 1 in sides and channels % block == 0:  # a copy
+        if 1 in sides and channels % block == 0:  # nothing changes places, so each image is one plane to copy
             return cls(images, pixels * channels, 1, 1, 1, element)
-        if pixels == 1 or channels <= block:
+        if pixels == 1 or channels <= block:  # each pixel's channels lie together, so the images are one row of pixels
             return cls(1, images * pixels, rows, columns, channels + -channels % block, element)
         return cls(images, pixels, rows, columns, block, element)
 
@@ -49,6 +52,7 @@ class Geometry:
 
     @property
     def padded(self) -> int:
+        """The channels, with the lanes that fill up the last block."""
         return self.channels + -self.channels % self.block
 
     @property
@@ -58,10 +62,28 @@ class Geometry:
 
 @dataclass(frozen=True)
 class ShuffleSchedule:
-    method: Literal["planes", "permutes", "squares", "staged"]
-    channels: int  # a vector holds this many channels
-    pixels: int  # of this many pixels
-    span: int = 0  # the most pixels that go through all the channels together; 0 for any number
+    method: Literal["planes", "permutes", "squares", "staged", "elements"]
+    # A vector holds `channels` consecutive channels of each of `pixels` consecutive pixels.
+    channels: int
+    pixels: int
+    span: int = 0  # every channel of this many pixels is moved before the next pixels are begun; 0 for no limit
+
+
+def fewest_pixels(config: Shuffle) -> int:
+    """The least that `Geometry.pixels` can be in any call."""
+    return evaluate(Geometry.of(config).pixels, lambda name: config.bounds(name)[0])
+
+
+def staged_bytes(shape: Geometry, lanes: int) -> int:
+    """The staged method's scratch: a vector of pixels for each channel, and one of zeros."""
+    return (shape.padded + 1) * lanes * shape.element
+
+
+def for_few_pixels(schedule: ShuffleSchedule) -> ShuffleSchedule:
+    """What takes over in a call with fewer pixels than one step of `schedule` moves."""
+    if schedule.method == "staged":
+        return ShuffleSchedule("elements", 1, 1)
+    return replace(schedule, pixels=1)
 
 
 def _power_of_two(most: int) -> int:
@@ -71,33 +93,40 @@ def _power_of_two(most: int) -> int:
 def candidates(config: Shuffle, target: Target) -> list[ShuffleSchedule]:
     shape = Geometry.of(config)
     lanes = 4 * target.lanes // shape.element
-    if shape.block == 1:
-        return [ShuffleSchedule("planes", 1, _power_of_two(min(lanes, shape.pixels)))]
+    if shape.block == 1:  # a plane of runtime length picks its own vectors
+        length = min(lanes, shape.pixels) if isinstance(shape.pixels, int) else lanes
+        return [ShuffleSchedule("planes", 1, _power_of_two(length))]
+    typical = max(config.typical(shape.pixels, DEFAULT_SIZES), 1)
     if shape.element < 4 and not target.has("avx2"):
         lanes = 16 // shape.element
     widest = _power_of_two(min(lanes, shape.block))
     side, narrow = min(shape.rows, shape.columns), min(widest, 16 // shape.element)
-    # Small elements move freely only within 128 bits, except for AVX-512's 16-bit ones. Interleaving whole vectors
-    # takes few such moves: of two rows anywhere, and of four with AVX-512.
+    # One instruction permutes 8- and 16-bit elements only within 128 bits (AVX-512's 16-bit ones aside), so they prefer
+    # narrow vectors. The exception is a plain interleaving of two rows, or of four with AVX-512, which needs few
+    # moves between the 128-bit parts.
     free = shape.element == 4 or (shape.element == 2 and target.has("avx512bw"))
     interleaves = shape.channels >= side * widest and (side <= 2 or (side == 4 and target.has("avx512bw")))
     widths = [widest, narrow] if free or interleaves else [narrow, widest]
 
     def pixels(channels: int, vectors: int = 1) -> int:
-        return _power_of_two(min(lanes // channels, shape.pixels // vectors)) if channels == shape.block else 1
+        """How many fill a vector. Only vectors of whole blocks find the next pixel right after them in memory."""
+        return _power_of_two(min(lanes // channels, typical // vectors)) if channels == shape.block else 1
 
+    span = SPAN_BYTES // (shape.block * shape.element)
     if side <= FEW:
-        # Where rows start inside blocks, those are read twice. With many rows, the second time had better be from L1.
-        span = SPAN_BYTES // (shape.block * shape.element)
+        # A block that holds the end of one row and the start of the next is read twice. With more than two rows that
+        # is common, so pixels are taken a span at a time, which leaves the block in L1 for its second read.
         spans = [0] if shape.channels_last else [0, span]
-        if side > 2 and shape.channels // side % shape.block and shape.pixels > 4 * span:
+        if side > 2 and shape.channels // side % shape.block and typical > 4 * span:
             spans.reverse()
-        # Two pixels share the shuffles of narrow vectors. With four, putting the vectors together costs more.
-        paired = {width: min(lanes // width, shape.pixels, 2) if side > 2 else 1 for width in widths}
+        # Two pixels in one vector halve the shuffles. With four, joining their loads would cost more than it saves.
+        paired = {width: min(lanes // width, typical, 2) if side > 2 else 1 for width in widths}
         return [ShuffleSchedule("permutes", w, max(pixels(w), paired[w]), span) for w in widths for span in spans]
     if shape.channels_last and shape.padded == shape.channels:
         return [ShuffleSchedule("squares", min(width, LARGEST_SQUARE), 1) for width in widths]
     if shape.rows % widths[0] == 0 == shape.columns % widths[0] and not shape.channels_last:
         return [ShuffleSchedule("squares", widths[0], pixels(widths[0]))]
-    sides = [min(width, _power_of_two(shape.pixels), LARGEST_SQUARE) for width in widths]
-    return [ShuffleSchedule("staged", side, pixels(side, side)) for side in sides]
+    sides = [min(width, _power_of_two(typical), LARGEST_SQUARE) for width in widths]
+    staged = [ShuffleSchedule("staged", side, pixels(side, side)) for side in sides]
+    bounded = [each for each in staged if staged_bytes(shape, each.channels * each.pixels) <= MAX_STAGED_BYTES]
+    return staged if bounded == staged else [ShuffleSchedule("elements", 1, 1, max(span, 1)), *bounded]

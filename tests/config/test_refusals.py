@@ -155,6 +155,8 @@ REFUSALS = [
     (CONV | {"layout": "nChw32c"}, "layout", "nChw16c"),
     (SHUFFLE | {"shape": [6]}, "shape", "[n, c]"),
     (SHUFFLE | {"shape": [1, 6, 1, 1, 1, 1]}, "shape", "three spatial"),
+    (SHUFFLE | {"shape": [None, None, 2]}, "shape.1", "c cannot be null"),
+    (hinted(SHUFFLE | {"shape": [1, 6, None]}, h={"min": 1}), "sizes.h", "valid: w"),
     (SHUFFLE | {"groups": 4}, "groups", "do not divide"),
     (SHUFFLE | {"groups": 0}, "groups", "greater than or equal to 1"),
     (POSTGEMM | {"src": "bf16"}, "src.dtype", "f32 or s32"),

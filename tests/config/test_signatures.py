@@ -87,6 +87,11 @@ def test_shuffle():
     ]
 
 
+def test_a_shuffles_spatial_sizes_are_named_from_the_last():
+    shapes = [arguments(op="shuffle", shape=[None, 6, *[None] * rank], groups=3)[0][3] for rank in range(4)]
+    assert shapes == [("n", 6), ("n", 6, "w"), ("n", 6, "h", "w"), ("n", 6, "d", "h", "w")]
+
+
 def test_recurrent_outputs():
     postgemm = {"op": "rnn_postgemm", "batch": None, "hidden": 4, "dst": {"strided": True}}
     outputs = parse(postgemm | {"copy": True, "training": True}).signature().arguments[2:]

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from kernelgen.config import parse
+from kernelgen.ops.shuffle import shuffle as mover
+from kernelgen.recipe import Recipe
 from kernelgen.reference import example
 from support import needs
-from support.kernels import build, check, recipe, schedules
-from support.machines import BEST, DISTINCT, EVERY
+from support.kernels import build, check, load, recipe, schedules
+from support.machines import BEST, EVERY, WIDTHS
 
 LAYOUTS = ["nchw", "nhwc", "nChw4c", "nChw8c", "nChw16c"]
-WIDTHS = [*DISTINCT, *(name for name in ("avx",) if name in EVERY)]
 
 
 def shuffle(shape, groups, layout, dtype="f32", inverse=False):
@@ -39,11 +40,76 @@ def test_random_shuffles_under_any_schedule(layout, on):
         (shuffle([2, 32 * 48, 7], 32, "nChw8c", "f16"), "squares"),
         (shuffle([2, 17 * 19, 7, 5], 17, "nChw4c", "u8"), "staged"),
         (shuffle([2, 17 * 19], 19, "nChw16c"), "staged"),
+        (shuffle([1, 601 * 499, 5], 601, "nChw4c"), "elements"),
     ],
 )
 def test_each_method_stays_within_its_arrays_and_scratch(config, method, on):
     assert schedules(config, on)[0]["method"] == method
     check(config, on)
+
+
+@pytest.mark.parametrize("on", WIDTHS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_random_runtime_sizes_under_any_schedule(layout, on):
+    draw = random.Random(f"runtime {layout} {on}")
+    groups, each = draw.choice([1, 2, 3, 4, 8, 17]), draw.choice([1, 3, 15, 16, 17, 33])
+    shape = draw.choice([[None], [None, 3], [2, None], [None, None, None], [1, None, 2, None]])
+    dtype, inverse = draw.choice(["f32", "bf16", "u8"]), draw.random() < 0.5
+    config = shuffle([shape[0], groups * each, *shape[1:]], groups, layout, dtype, inverse)
+    names = parse(config).free_sizes
+    config["sizes"] = {name: {"typical": draw.choice([0, 1, 3, 50])} for name in names if draw.random() < 0.3}
+    schedule = draw.choice(schedules(config, on))
+    for choices in ([1], [0, 1, 2], [2, 3, 5], [4, 9]):
+        check(config, on, schedule=schedule, **{name: draw.choice(choices) for name in names})
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "layout", "dtype", "method"),
+    [
+        (6, 3, "nchw", "f32", "planes"),
+        (6, 3, "nchw", "u8", "planes"),
+        (116, 2, "nChw4c", "u8", "permutes"),
+        (27, 3, "nhwc", "f16", "permutes"),
+        (17 * 35, 17, "nhwc", "f32", "squares"),
+        (32 * 48, 32, "nChw4c", "f16", "squares"),
+        (17 * 19, 17, "nChw4c", "u8", "staged"),
+        (17 * 19, 19, "nChw16c", "f32", "staged"),
+    ],
+)
+def test_each_method_takes_every_number_of_pixels(channels, groups, layout, dtype, method):
+    config, on = shuffle([None, channels, None], groups, layout, dtype), f"{BEST}:driver"
+    assert schedules(config, on)[0]["method"] == method
+    longer = [*range(18, 66, 5), 256, 257, 513, 2**16 + 3] if method == "planes" else [31, 33, 300]
+    for n, w in [(0, 5), *((2, w) for w in (*range(18), *longer))]:
+        check(config, on, n=n, w=w)
+
+
+def test_typical_sizes_give_the_schedules_of_fixed_ones():
+    config = shuffle([None, 17 * 19, None, None], 17, "nChw8c")
+    for side in (2, 28):
+        hinted = config | {"sizes": {name: {"typical": side} for name in "hw"}}
+        assert schedules(hinted) == schedules(config | {"shape": [1, 17 * 19, side, side]})
+    assert schedules(config) == schedules(hinted) != schedules(config | {"shape": [1, 17 * 19, 1, 2]})
+
+
+def test_a_lower_bound_leaves_out_the_code_for_few_pixels():
+    config = shuffle([1, 17 * 19, None], 17, "nChw8c")
+    bounded = config | {"sizes": {"w": {"min": 16}}}
+    assert len(build(recipe(bounded)).image) < len(build(recipe(config)).image)
+    check(bounded, w=16)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nChw8c"])
+def test_many_empty_images_take_no_time(layout):
+    kernel = load(shuffle([None, 32, None], 2, layout))
+    src = np.empty((2**40, 32, 0) if layout == "nchw" else (2**40, 4, 0, 8), np.float32)
+    assert kernel(src=src).shape == src.shape
+
+
+@pytest.mark.parametrize("each", [19, 5001, 10**7 + 1])
+def test_scratch_is_bounded(each):
+    for candidate in Recipe.candidates(parse(shuffle([1, 17 * each, None], 17, "nChw16c")), "avx512"):
+        assert mover(candidate.config, candidate.target, candidate.schedule).scratch_bytes <= 4 << 20
 
 
 @pytest.mark.parametrize("shape", [[0, 4, 3], [2, 0, 3], [2, 4, 0]])

@@ -1,15 +1,19 @@
 """The channel shuffle, which transposes each pixel's channels as a matrix. Elements are moved as plain bits."""
 
 from kernelgen.config import Shuffle
-from kernelgen.ops.shuffle.base import Mover
+from kernelgen.ops.shuffle.base import ByPixels, Mover
+from kernelgen.ops.shuffle.elements import Elements
 from kernelgen.ops.shuffle.permutes import Permutes
 from kernelgen.ops.shuffle.planes import Planes
 from kernelgen.ops.shuffle.transposes import Squares, Staged
-from kernelgen.schedules.shuffle import ShuffleSchedule
+from kernelgen.schedules.shuffle import ShuffleSchedule, for_few_pixels
 from kernelgen.targets import Target
 
-_METHODS: dict[str, type[Mover]] = {"planes": Planes, "permutes": Permutes, "squares": Squares, "staged": Staged}
+_METHODS: dict[str, type[ByPixels]] = {"permutes": Permutes, "squares": Squares, "staged": Staged, "elements": Elements}
 
 
 def shuffle(config: Shuffle, target: Target, schedule: ShuffleSchedule) -> Mover:
-    return _METHODS[schedule.method](config, target, schedule)
+    if schedule.method == "planes":
+        return Planes(config, target, schedule)
+    narrow = for_few_pixels(schedule)
+    return _METHODS[schedule.method](config, target, schedule, _METHODS[narrow.method](config, target, narrow))

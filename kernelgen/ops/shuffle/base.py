@@ -4,10 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from kernelgen.config import Shuffle
-from kernelgen.dtypes import F32, unsigned
-from kernelgen.lang import Function, Int, Value, View, minimum, select
+from kernelgen.dtypes import F32, S64, U64, unsigned
+from kernelgen.lang import Function, Int, Value, View, maximum, minimum, select
 from kernelgen.ops.program import Arguments, Plan, Program
-from kernelgen.schedules.shuffle import Geometry, ShuffleSchedule
+from kernelgen.schedules.shuffle import Geometry, ShuffleSchedule, fewest_pixels
+from kernelgen.sizes import evaluate
 from kernelgen.targets import Target
 
 BYTES_A_CYCLE = 16
@@ -19,23 +20,42 @@ def cover(f: Function, start: Int, stop: Int, size: int) -> Iterator[Int]:
         yield index if size == 1 else minimum(index, stop - size)
 
 
+def count_pieces(length: Int, size: int) -> Int:
+    """The pieces of `size` in `length`, if the last takes the rest too. Anything but an empty range has one."""
+    return maximum(length // size, minimum(length, 1))
+
+
+def divide(index: Value, count: Int) -> tuple[Value, Value]:
+    """`divmod` of numbers that are not negative, without the instructions that a sign would need."""
+    a, b = index.to(U64), index.like(count).to(U64)
+    return (a // b).to(S64), (a % b).to(S64)
+
+
 class Mover(Program[Shuffle, ShuffleSchedule]):
     def __init__(self, config: Shuffle, target: Target, schedule: ShuffleSchedule) -> None:
         super().__init__(config, target, schedule)
         self.shape = Geometry.of(config)
         self.lanes = schedule.channels * schedule.pixels
-        self.scratch_bytes = 0
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
+
+    def images(self, args: Arguments) -> Int:
+        return evaluate(self.shape.images, args.size)
+
+    def pixels(self, args: Arguments) -> Int:
+        return evaluate(self.shape.pixels, args.size)
 
     def plan(self, args: Arguments) -> Plan:
-        shape = self.shape
-        size = shape.images * shape.pixels * shape.padded * shape.element
+        size = self.images(args) * self.pixels(args) * (self.shape.padded * self.shape.element)
         return Plan(size // BYTES_A_CYCLE, thread_bytes=self.scratch_bytes)
 
     def image(self, args: Arguments, name: str, index: Int) -> View:
-        """By block, pixel and channel."""
-        shape = self.shape
+        """One image of src or dst, with the axes block of channels, pixel, and channel within the block."""
+        shape, pixels = self.shape, self.pixels(args)
         dtype = F32 if shape.element == 4 else unsigned(8 * shape.element)  # AVX shuffles only floats at full width
-        strides = (shape.padded * shape.pixels, shape.pixels * shape.block, shape.block, 1)
+        strides = (shape.padded * pixels, pixels * shape.block, shape.block, 1)
         return View(args.pointer(name), dtype, strides)[index]
 
     def at(self, image: View, channel: Int, pixel: Int = 0) -> View:
@@ -45,25 +65,39 @@ class Mover(Program[Shuffle, ShuffleSchedule]):
 
 
 class ByPixels(Mover):
-    """A task is a `grain` of pixels, with all their channels. An image's last task also takes what is left over."""
+    """A task is a `grain` of pixels, with all their channels. An image's last task also takes what is left over.
+
+    An image with fewer pixels than a grain, which only a runtime size can give, is one task for the mover `narrow`.
+    """
+
+    def __init__(
+        self, config: Shuffle, target: Target, schedule: ShuffleSchedule, narrow: "ByPixels | None" = None
+    ) -> None:
+        super().__init__(config, target, schedule)
+        self.narrow = narrow or self
 
     @property
     def grain(self) -> int:
+        """The pixels that one step of `move` takes."""
         return self.schedule.pixels
 
     @abstractmethod
     def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
-        """At least a grain of pixels of one image."""
+        """Shuffles the pixels of one image from `start` up to `stop`, which are at least a grain."""
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        return self.shape.images * (self.shape.pixels // self.grain)
+        return self.images(args) * count_pieces(self.pixels(args), self.grain)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, each, task = args.f, self.shape.pixels // self.grain, args.f.var(begin)
-        most = max(self.schedule.span // self.grain, 1) if self.schedule.span else each
+        f, pixels, task = args.f, self.pixels(args), args.f.var(begin)
+        each = count_pieces(pixels, self.grain)  # the tasks of one image
+        most = max(self.schedule.span // self.grain, 1) if self.schedule.span else each  # the tasks of one move
+        may_be_short = max(fewest_pixels(self.config), 1) < self.grain
         for _ in f.repeat(lambda: task.value < end):
-            image, first = task.value // each, task.value % each
+            image, first = divide(task.value, each)
             last = minimum(first + minimum(end - task.value, most), each)
             task.value += last - first
-            stop = select(last < each, last * self.grain, self.shape.pixels)
-            self.move(self.image(args, "src", image), self.image(args, "dst", image), first * self.grain, stop, local)
+            stop = select(last < each, last * self.grain, pixels)
+            src, dst = (self.image(args, name, image) for name in ("src", "dst"))
+            for short in f.branch(may_be_short and pixels < self.grain):
+                (self.narrow if short else self).move(src, dst, first * self.grain, stop, local)

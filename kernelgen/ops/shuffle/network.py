@@ -1,7 +1,8 @@
 """Builds vectors of any elements from vectors in memory, with few two-input shuffles.
 
-The sources are split in halves, and each result takes one shuffle of a vector from either half. Results that need only
-part of such a vector share it, so n vectors made from n others take n × log2(n) shuffles, as a transpose does.
+A result that needs more than two sources is made recursively: one intermediate vector collects its elements from the
+first half of the sources, another those from the second half, and a shuffle joins the two. Results share intermediate
+vectors where lanes are free, so n vectors made from n others take n × log2(n) shuffles, as a transpose does.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ class Node:
 
 
 def network(wanted: Sequence[Elements], sources: Sequence[Node], repeats: int) -> list[Node]:
-    """A vector holds `repeats` runs of lanes, which are all shuffled alike."""
+    """A node for each wanted vector. The real vectors hold `repeats` pixels, whose lanes are all shuffled alike."""
     needs = [[source for source in sources if _taken(elements, [source])] for elements in wanted]
     results = {i: _shuffled(wanted[i], inputs, repeats) for i, inputs in enumerate(needs) if len(inputs) <= 2}
     if others := [i for i in range(len(wanted)) if i not in results]:
@@ -44,7 +45,7 @@ def _taken(elements: Elements, sources: Sequence[Node]) -> list[int]:
 
 
 def _shared(parts: Sequence[list[int]], sources: Sequence[Node], repeats: int) -> list[Node | None]:
-    """For each part, a vector that holds it: a source if possible, else one that neighbouring parts fill up."""
+    """For each list of elements, a vector that has them all: a source, or a new one shared with the next lists."""
     width = len(sources[0].elements)
     whole = [next((source for source in sources if set(part) <= set(source.elements)), None) for part in parts]
     bins: list[list[int]] = []

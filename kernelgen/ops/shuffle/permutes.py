@@ -1,7 +1,7 @@
 """The shuffle where there are few groups, or few channels in each: contiguous loads and constant shuffles.
 
-Along the matrix's long side the pattern repeats. So the code is a loop over one period, and then the vectors of dst
-that the periods leave out; its size depends on the short side alone.
+Along the matrix's long side, the same shuffles recur at a fixed distance, called a period. The code is a loop over the
+periods, followed by the few vectors of dst that lie outside whole periods, so its size depends on the short side alone.
 """
 
 from collections.abc import Iterator
@@ -15,9 +15,11 @@ from kernelgen.ops.shuffle.network import Elements, Node, network
 
 @dataclass(frozen=True)
 class Run:
-    vectors: list[int]  # of dst, each by its first channel
+    """Vectors of dst that one loop writes."""
+
+    vectors: list[int]  # the first channel of each, in the first period
     periods: int = 1
-    src_step: int = 0  # in channels
+    src_step: int = 0  # the channels from one period to the next
     dst_step: int = 0
 
 
@@ -53,7 +55,8 @@ class Permutes(ByPixels):
         gaps = zip([start + periods * dst_step for start in starts], [*starts[1:], shape.padded], strict=True)
         if not periods:
             gaps = zip([0], [shape.padded], strict=True)
-        # Counted from the end, they start where a period could have, and so take its simple shuffles.
+        # Each gap is filled backwards from its end. Its vectors then have the same offset within the rows as those of
+        # a period, and need only the same cheap shuffles.
         rest = [max(last - width, 0) for start, stop in gaps for last in range(stop, start, -width)]
         rest.sort(key=lambda first: first if shape.rows <= shape.columns else first % shape.rows)
         return [Run(periodic, periods, src_step, dst_step), Run(rest)]
@@ -65,7 +68,7 @@ class Permutes(ByPixels):
 
     @property
     def _adjacent(self) -> int:
-        """The lanes of a vector that lie together: its pixels do only if its channels are a whole block."""
+        """How many lanes of a vector are contiguous in memory: all if it holds whole blocks, else one pixel's."""
         return self.lanes if self.schedule.channels == self.shape.block else self.schedule.channels
 
     def _load(self, place: View) -> Value:
@@ -76,7 +79,7 @@ class Permutes(ByPixels):
             place.at(0, pixel).store(part)
 
     def _windows(self, wanted: list[Elements], src: View) -> list[Node]:
-        """The fewest loads that hold these channels."""
+        """The fewest loads that cover the wanted channels. Where two overlap, only the first offers the channel."""
         width, loads, stop = self.schedule.channels, [], 0
         for channel in sorted({channel for elements in wanted for channel in elements if channel is not None}):
             if channel >= stop:

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 
-from kernelgen.config import Shuffle
 from kernelgen.lang import Int, Value, View, select, transpose
 from kernelgen.ops.shuffle.base import ByPixels, cover
-from kernelgen.schedules.shuffle import ShuffleSchedule
-from kernelgen.targets import Target
+from kernelgen.schedules.shuffle import staged_bytes
 
 
 class Squares(ByPixels):
-    """Where no square straddles blocks, each pixel's matrix is transposed as it lies."""
+    """Transposes each pixel's matrix straight from src to dst. No row of a square may cross into another block."""
 
     def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
         f, side, rows, columns = local.f, self.schedule.channels, self.shape.rows, self.shape.columns
@@ -34,11 +32,15 @@ class Squares(ByPixels):
 
 
 class Staged(ByPixels):
-    """Blocks are transposed into scratch, so that a vector holds one channel, and back in the new order."""
+    """For rows that start anywhere in a block.
 
-    def __init__(self, config: Shuffle, target: Target, schedule: ShuffleSchedule) -> None:
-        super().__init__(config, target, schedule)
-        self.scratch_bytes = (self.shape.padded + 1) * self.lanes * self.shape.element
+    A grain of pixels is transposed into scratch, where each vector holds one channel. Those vectors are then picked in
+    dst's order and transposed back. A last vector of zeros is the source of the lanes past the channels.
+    """
+
+    @property
+    def scratch_bytes(self) -> int:
+        return staged_bytes(self.shape, self.lanes)
 
     @property
     def grain(self) -> int:
