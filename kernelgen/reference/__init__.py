@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 from kernelgen.config import Brgemm, Config, Conv2d, Matmul, Rnn, RnnPostgemm, Shuffle
 from kernelgen.reference import images, products, recurrent
 from kernelgen.reference.bounds import Output
-from kernelgen.reference.formats import NUMPY_TYPES, Arguments, Array
+from kernelgen.reference.formats import NUMPY_TYPES, Arguments, Array, from_layout, to_layout
 from kernelgen.reference.inputs import example
 
 __all__ = ["NUMPY_TYPES", "evaluate", "example", "mismatch"]
@@ -28,6 +28,9 @@ def mismatch(config: Config, arguments: Arguments, outputs: Arguments) -> str | 
         for name, output in _outputs(config, arguments, np.float64).items():
             if fault := output.mismatch(outputs[name]):
                 return f"{name}: {fault}"
+    if isinstance(config, Conv2d):  # lanes past the channels must be zero bits, which -0.0 is not
+        logical = from_layout(outputs["dst"], config.layout, config.out_channels)
+        return _other_bits(to_layout(logical, config.layout), outputs["dst"])
     return None
 
 

@@ -85,6 +85,7 @@ def test_a_config_comes_from_a_file_text_or_standard_input(kernelgen, monkeypatc
         (["run", "c.json", "x.npy", "-o", "y.npy"], "not NAME=VALUE"),
         (["bench", json.dumps(matmul(3) | {"m": None})], "--size m="),
         (["bench", CONFIG, "--size", "m=4"], "m is not a runtime size"),
+        (["bench", json.dumps(matmul(3) | {"m": None, "sizes": {"m": {"max": 8}}}), "--size", "m=9"], "from 0 to 8"),
         (["bench", CONFIG, "--threads", "0"], "at least 1"),
         (["bench", '{"op": "runtime", "abi": 1}'], "not a kernel"),
         (["tune", CONFIG, "--size", "m=4"], "no config has"),

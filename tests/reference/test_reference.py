@@ -63,6 +63,7 @@ def test_arithmetic_in_f32_is_within_the_bounds(family):
         ({"op": "matmul", "m": 5, "n": 7, "k": 64, "post_ops": ["gelu"]}, lambda x: np.nan),
         ({"op": "brgemm", "m": 5, "n": 7, "k": 999, "src": "u8", "weights": "u8", "dst": "s32"}, lambda x: x + 1),
         ({"op": "conv2d", "shape": [1, 3, 5, 5], "out_channels": 3, "kernel": 3, "layout": "nChw4c"}, lambda x: 1e-30),
+        ({"op": "conv2d", "shape": [1, 3, 5, 5], "out_channels": 3, "kernel": 3, "layout": "nChw4c"}, lambda x: -0.0),
         ({"op": "shuffle", "shape": [1, 6], "groups": 2, "layout": "nChw8c"}, lambda x: -0.0),
         ({"op": "rnn_postgemm", "batch": 2, "hidden": 3, "copy": True}, lambda x: x * (1 + 2e-5)),
         ({"op": "rnn", "cell": "lstm", "steps": 2, "batch": 2, "input": 3, "hidden": 4}, lambda x: x + 2e-4),
