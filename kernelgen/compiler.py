@@ -37,6 +37,8 @@ def build(recipe: Recipe) -> Built:
         "code_size": len(image),
         "entries": {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()},
     }
+    if packed_format := ops.packed_format(recipe.config, target, recipe.schedule):
+        manifest["packed_format"] = packed_format
     if recipe.config.op == "runtime":
         manifest["layout"] = runtime.describe()
     if target.is_gpu:

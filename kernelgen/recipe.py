@@ -54,7 +54,7 @@ class Recipe:
     def of(cls, config: Config, target: str | Target, schedule: Mapping[str, Any] | None = None) -> "Recipe":
         """The recipe with this schedule, which must be one of the candidates, or else with the best guess."""
         for recipe in cls.candidates(config, target):
-            if schedule is None or asdict(recipe.schedule) == schedule:
+            if schedule is None or schedules.is_named_by(recipe.schedule, schedule):
                 return recipe
         raise Unsupported(("schedule",), "not one of the candidate schedules for this config and target")
 
@@ -65,7 +65,7 @@ class Recipe:
             "calling_convention": self.target.calling_convention,
             "compiler": compiler_digest(),
             "config": self.config.canonical(),
-            "schedule": asdict(self.schedule),
+            "schedule": schedules.decisions(self.schedule),
             "target": asdict(self.target),
         }
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -7,6 +7,7 @@ relies on subnormal f32 values, so results do not change when the caller flushes
 from llvmlite import ir
 
 from kernelgen.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, S8, S16, S32, U8, U16, U32, DType, unsigned
+from kernelgen.lang.lanes import concatenate, split
 from kernelgen.lang.value import Value, clamp, llvm_type, maximum, minimum, select
 
 FORMATS = {F16: (10, 15), F8_E4M3: (3, 7), F8_E5M2: (2, 15)}  # bits of the fraction, and the exponent's bias
@@ -74,6 +75,9 @@ def narrow(x: Value, dtype: DType) -> Value:
     if dtype == S32:
         inside = rint(clamp(select(x.is_nan(), 0, x), -(2.0**31), 2.0**31 - 128)).to(S32)
         return select(x >= 2.0**31, S32.high, inside)
+    if dtype.bits == 8 and dtype.is_integer and _packs(x):
+        below = minimum(select(x.is_nan(), 0, x) if dtype.low else x, dtype.high)
+        return clamp(_to_s32_on_x86(below), dtype.low, dtype.high).to(dtype)
     if dtype.is_integer:  # adding 1.5 × 2**23 rounds, and leaves the integer in the low bits
         above = maximum(select(x.is_nan(), 0, x), dtype.low) if dtype.low else select(x > 0, x, 0)
         return (minimum(above, dtype.high) + 1.5 * 2**23).bitcast(S32).to(dtype)
@@ -85,6 +89,18 @@ def narrow(x: Value, dtype: DType) -> Value:
     if dtype == BF16:
         return select(x.is_nan(), F32_NAN >> 16, _round_off(x.bitcast(U32), 16)).to(U16).bitcast(BF16)
     return _narrow_float(x, dtype)
+
+
+def _packs(x: Value) -> bool:
+    """Whether bytes are made with x86's packing instructions, which saturate at no cost."""
+    target = x.f.target
+    return target.arch == "x86_64" and not target.has("avx512f") and x.lanes % 4 == 0
+
+
+def _to_s32_on_x86(x: Value) -> Value:
+    """Rounded. NaN, and any number out of range, becomes the lowest s32."""
+    name, lanes = ("avx.cvt.ps2dq.256", 8) if x.f.target.has("avx") and x.lanes % 8 == 0 else ("sse2.cvtps2dq", 4)
+    return concatenate([x.f.intrinsic(f"llvm.x86.{name}", S32, lanes, part) for part in split(x, lanes)])
 
 
 def _round_off(bits: Value, count: int) -> Value:

@@ -27,7 +27,6 @@ class Module:
         self.target = target
         self.ir = ir.Module("kernelgen")
         self.ir.triple = target.triple
-        self.subroutines: dict[str, Function] = {}
         self._functions: list[Function] = []
         self._tables: dict[tuple[DType, tuple[float, ...]], Any] = {}
 

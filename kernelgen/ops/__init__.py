@@ -5,19 +5,25 @@ from typing import Any
 
 from kernelgen import runtime
 from kernelgen.config import Config
-from kernelgen.ops import conv, gemm, gpu, rnn, rnn_postgemm, shuffle
+from kernelgen.ops import brgemm, conv, gpu, matmul, rnn, rnn_postgemm, shuffle
 from kernelgen.ops.program import Program
 from kernelgen.schedules import Schedule
 from kernelgen.targets import Target
 
 _PROGRAMS: dict[str, Callable[[Any, Target, Any], Program[Any, Any]]] = {
-    "matmul": gemm.matmul,
-    "brgemm": gemm.BatchReduce,
+    "matmul": matmul.Multiplication,
+    "brgemm": brgemm.BatchReduce,
     "conv2d": conv.conv2d,
     "shuffle": shuffle.shuffle,
     "rnn_postgemm": rnn_postgemm.Postgemm,
     "rnn": rnn.Layer,
 }
+
+
+def packed_format(config: Config, target: Target, schedule: Schedule) -> str | None:
+    """The name of the form in which a CPU kernel keeps its const arguments, if it has any."""
+    is_program = config.op in _PROGRAMS and not target.is_gpu
+    return _PROGRAMS[config.op](config, target, schedule).packed_format if is_program else None
 
 
 def generate(config: Config, target: Target, schedule: Schedule, prefix: str = "kernel") -> str:

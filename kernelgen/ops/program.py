@@ -1,19 +1,22 @@
 """What every CPU op has in common: the argument block, and the entry points of the C ABI."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Generic, TypeVar
 
+from kernelgen import sizes
 from kernelgen.config import Config
 from kernelgen.dtypes import DTYPES, POINTER, S32, S64
-from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Module, Value, View, load, round_up
+from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Module, Value, View, equal, load, maximum, minimum, round_up
 from kernelgen.ops import supported
 from kernelgen.signature import Signature
 from kernelgen.targets import Target
 
 C = TypeVar("C", bound=Config)
 S = TypeVar("S")
+_SIZE_OPERATORS = {**sizes.OPERATORS, "min": minimum, "max": maximum}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Arguments:
 
     block: Value
     signature: Signature
+    subroutines: dict[Hashable, Function] = field(default_factory=dict)  # of the whole module
 
     @property
     def f(self) -> Function:
@@ -30,6 +34,9 @@ class Arguments:
     def size(self, name: str, fixed: int | None = None) -> Int:
         """`fixed` is the config's value, if it has one."""
         return View(self.block, S64).get(self.signature.sizes[name]) if fixed is None else fixed
+
+    def evaluate(self, size: sizes.Size) -> Int:
+        return sizes.evaluate(size, self.size, _SIZE_OPERATORS)
 
     def pointer(self, name: str) -> Value:
         return View(self.block, POINTER).get(self.signature.slots[name])
@@ -47,13 +54,19 @@ class Arguments:
             strides.insert(0, load(self.block + 8 * (slot + axis), S64) if argument.strided else dense)
         return View(self.pointer(name), DTYPES[argument.dtype], tuple(strides))
 
-    def call(self, name: str, body: Callable[..., None], *parameters: Int) -> None:
-        """Runs `body(args, *parameters)` in a function of its own, which is written once for each name."""
-        values, module = [self.f.value(x) for x in parameters], self.f.module
-        if name not in module.subroutines:
-            g = module.subroutines[name] = module.function(name, [POINTER, *(x.dtype for x in values)])
-            body(Arguments(g.args[0], self.signature), *g.args[1:])
-        self.f.call(module.subroutines[name], self.block, *values)
+    def call(self, body: Callable[..., None], *parameters: Int, **constants: Hashable) -> None:
+        """Runs `body(args, *parameters, **constants)` in a function of its own.
+
+        Calls share that function only if the body, the constants and the parameters' types are all equal. So pass a
+        method or a module's function: a closure is a new body each time.
+        """
+        values = [self.f.value(x) for x in parameters]
+        types = [POINTER, *(x.dtype for x in values)]
+        key = body, *types, *sorted(constants.items())
+        if key not in self.subroutines:
+            g = self.subroutines[key] = self.f.module.function(body.__name__.strip("_<>"), types)
+            body(replace(self, block=g.args[0]), *g.args[1:], **constants)
+        self.f.call(self.subroutines[key], self.block, *values)
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,8 @@ class Plan:
 
 class Program(ABC, Generic[C, S]):
     """An op. Each method writes the body of the entry point of its name into `args.f`."""
+
+    packed_format: str | None = None  # the name of the format that `pack` writes
 
     def __init__(self, config: C, target: Target, schedule: S) -> None:
         self.config, self.target, self.schedule = config, target, schedule
@@ -84,6 +99,11 @@ class Program(ABC, Generic[C, S]):
     @abstractmethod
     def plan(self, args: Arguments) -> Plan: ...
 
+    def work(self, args: Arguments, phase: Value) -> Int:
+        """One phase's part of the plan's work. An op whose phases differ says how."""
+        plan = self.plan(args)
+        return plan.work // maximum(plan.phases, 1)
+
     @abstractmethod
     def tasks(self, args: Arguments, phase: Value) -> Int: ...
 
@@ -94,22 +114,26 @@ class Program(ABC, Generic[C, S]):
     def generate(self, prefix: str) -> str:
         module, signature = Module(self.target), self.config.signature()
         supported.define(module, prefix)
+        seen_from = partial(Arguments, signature=signature, subroutines={})
 
         f = module.function(f"{prefix}_packed_size", [POINTER], S64, export=True)
-        f.ret(self.packed_size(Arguments(f.args[0], signature)))
+        f.ret(self.packed_size(seen_from(f.args[0])))
 
         f = module.function(f"{prefix}_pack", [POINTER, POINTER], export=True)
-        self.pack(Arguments(f.args[0], signature), f.args[1])
+        self.pack(seen_from(f.args[0]), f.args[1])
 
         f = plan = module.function(f"{prefix}_plan", [POINTER, POINTER], S32, export=True)
-        self._write_plan(Arguments(f.args[0], signature), View(f.args[1], S64))
+        self._write_plan(seen_from(f.args[0]), View(f.args[1], S64))
 
         f = tasks = module.function(f"{prefix}_tasks", [POINTER, S64], S64, export=True)
-        f.ret(self.tasks(Arguments(f.args[0], signature), f.args[1]))
+        f.ret(self.tasks(seen_from(f.args[0]), f.args[1]))
+
+        f = module.function(f"{prefix}_work", [POINTER, S64], S64, export=True)
+        f.ret(self.work(seen_from(f.args[0]), f.args[1]))
 
         f = run = module.function(f"{prefix}_run", [POINTER, S64, S64, S64, POINTER, POINTER], export=True)
         for _ in f.when(f.args[2] < f.args[3]):
-            self.run(Arguments(f.args[0], signature), *f.args[1:])
+            self.run(seen_from(f.args[0]), *f.args[1:])
 
         f = module.function(f"{prefix}_call", [POINTER, POINTER], export=True)
         (block, scratch), planned = f.args, View(f.stack(32), S64)
@@ -119,11 +143,23 @@ class Program(ABC, Generic[C, S]):
         return module.text()
 
     def _write_plan(self, args: Arguments, result: View) -> None:
-        plan, names = self.plan(args), list(args.signature.slots)
+        names = list(args.signature.slots)
+        for faults in (_wrong_sizes(args), self.faults(args)):
+            for name, fault in faults:
+                for _ in args.f.when(fault):
+                    args.f.ret(1 + names.index(name))
+        plan = self.plan(args)
         scratch = (round_up(size, CACHE_LINE) for size in (plan.shared_bytes, plan.thread_bytes))
         for index, number in enumerate((plan.phases, *scratch, plan.work)):
             result.set(index, number)
-        for name, fault in self.faults(args):
-            for _ in args.f.when(fault):
-                args.f.ret(1 + names.index(name))
         args.f.ret(0)
+
+
+def _wrong_sizes(args: Arguments) -> Iterator[tuple[str, Bool]]:
+    """A size outside its bounds, or one that does not follow from the others, is a fault of its first argument."""
+    signature = args.signature
+    owners = {size: argument.name for argument in reversed(signature.arguments) for size in argument.shape}
+    for name, (low, high) in signature.bounds.items():
+        yield owners[name], (args.size(name) < low) | (args.size(name) > high)
+    for name, size in signature.derived.items():
+        yield owners[name], ~args.f.value(equal(args.size(name), args.evaluate(size)))

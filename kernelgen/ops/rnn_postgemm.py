@@ -1,8 +1,10 @@
 """The epilogue by itself, on a product that is already in memory. A task is a piece of one row."""
 
+from functools import partial
+
 from kernelgen.config import RnnPostgemm
-from kernelgen.epilogue import Epilogue, Source, scale_of
-from kernelgen.lang import Int, Value, ceil_div, known, maximum, minimum
+from kernelgen.epilogue import RESULT, Fetcher, scale_of, stepwise
+from kernelgen.lang import Int, Value, View, ceil_div, known, maximum, minimum
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules import Fixed
 from kernelgen.targets import Target
@@ -14,7 +16,7 @@ class Postgemm(Program[RnnPostgemm, Fixed]):
     def __init__(self, config: RnnPostgemm, target: Target, schedule: Fixed) -> None:
         super().__init__(config, target, schedule)
         scale = scale_of("src", config.src)
-        self.epilogue = Epilogue.of(config.post_ops, first=scale, bias=config.bias, dst=config.dst)
+        self.epilogue = stepwise(RESULT, scale, config.bias, config.post_ops, config.dst)
 
     def _sizes(self, args: Arguments) -> tuple[Int, Int]:
         return args.size("batch", self.config.batch), args.size("hidden", self.config.hidden)
@@ -31,14 +33,11 @@ class Postgemm(Program[RnnPostgemm, Fixed]):
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         f, lanes, hidden = args.f, self.target.lanes, self._sizes(args)[1]
         src, outputs = args.view("src"), [args.view(name) for name in self.config.outputs]
-        views = {source: args.view(source.name) for source in self.epilogue.sources}
-        scalars = {source: view.get() for source, view in views.items() if source.broadcast == "tensor"}
+        fetcher = Fetcher.of(self.epilogue, args.view, args.view)
 
         def finish(row: Int, column: Int, count: Int) -> None:
-            def fetch(source: Source) -> Value:
-                return scalars[source] if source in scalars else views[source].at(column).load(lanes, count)
-
-            result = self.epilogue(src[row].at(column).load(lanes, count), fetch)
+            load = partial(View.load, lanes=lanes, count=count)
+            result = self.epilogue.stored(fetcher.at(row, column).finish(load(src[row].at(column)), load))
             for output in outputs:
                 output[row].at(column).store(result, count)
 

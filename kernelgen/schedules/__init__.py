@@ -1,7 +1,7 @@
 """Schedules: pure functions from a config and a target to block sizes, best guess first. No LLVM is loaded here."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import Field, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, fields
 from typing import Any, ClassVar, Protocol
 
 from kernelgen.config import Config
@@ -10,7 +10,7 @@ from kernelgen.targets import Target
 
 
 class Schedule(Protocol):
-    """A flat, frozen dataclass of plain values."""
+    """A flat, frozen dataclass of plain values. Fields that `==` leaves out are notes, and the others decisions."""
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 
@@ -27,6 +27,17 @@ _RULES: dict[str, Callable[[Any, Target], Sequence[Schedule]]] = {
     "shuffle": shuffle.candidates,
     "rnn": rnn.candidates,
 }
+
+
+def decisions(schedule: Schedule) -> dict[str, Any]:
+    """What names a schedule in keys and tuning records."""
+    return {field.name: getattr(schedule, field.name) for field in fields(schedule) if field.compare}
+
+
+def is_named_by(schedule: Schedule, given: Mapping[str, Any]) -> bool:
+    """Whether `given` has exactly these decisions. Its notes may be missing, or say anything."""
+    notes = {field.name for field in fields(schedule) if not field.compare}
+    return decisions(schedule) == {name: value for name, value in given.items() if name not in notes}
 
 
 def candidates(config: Config, target: Target) -> list[Schedule]:

@@ -1,6 +1,6 @@
 """How a target multiplies two operands: with which instruction, and on which types."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kernelgen.config import Operand
@@ -8,6 +8,15 @@ from kernelgen.dtypes import BF16, DTYPES, F8_E4M3, F8_E5M2, F32, S8, S16, S32, 
 from kernelgen.targets import Target
 
 TILE_ROWS = 16  # of an AMX tile, each of 16 words
+
+Instruction = Literal[
+    "dot",  # a word of src in every lane, by a vector of weights
+    "small_dot",  # the same for weights of up to 7 bits on x86 without VNNI
+    "matrix_dot",  # Arm's 2×2 products
+    "tiles",  # AMX
+    "diagonal",  # as dot, but each vector of weights has its own src
+    "along_k",  # a vector of src by a vector of one column of weights
+]
 
 
 def _overwrites(target: Target) -> bool:
@@ -20,8 +29,11 @@ class Arithmetic:
     lanes: int
     a: DType = F32  # src and weights, as the instruction takes them
     b: DType = F32
-    instruction: Literal["dot", "small_dot", "matrix_dot", "tiles"] = "dot"
+    instruction: Instruction = "dot"
     temporaries: int = 1  # registers kept free: for the product itself, or for the next broadcast, which LLVM hoists
+    padding: int = (
+        1  # packed weights are padded along k to this, for the sake of another instruction that may read them
+    )
 
     @property
     def depth(self) -> int:
@@ -34,6 +46,11 @@ class Arithmetic:
         return {"matrix_dot": 2, "tiles": TILE_ROWS}.get(self.instruction, 1)
 
     @property
+    def columns(self) -> int:
+        """Of the result, in one register."""
+        return 1 if self.instruction == "along_k" else self.lanes
+
+    @property
     def total(self) -> DType:
         return F32 if self.a.is_float else S32
 
@@ -41,6 +58,17 @@ class Arithmetic:
     def compensates(self) -> bool:
         """Bytes have no room to subtract a zero point, so its share of the sum is taken off afterwards."""
         return self.a.bits == 8
+
+    def without_tiles(self) -> "Arithmetic":
+        """For too few rows to fill an AMX tile. It reads the same packed weights."""
+        return (
+            replace(self, instruction="dot", padding=self.words * self.depth) if self.instruction == "tiles" else self
+        )
+
+    def for_seven_bits(self, src: Operand, weights: Operand, target: Target) -> "Arithmetic | None":
+        """A quicker one, if there is any, that is exact for weights of seven bits."""
+        applies = self.a == S16 and target.arch == "x86_64" and (src.dtype, weights.dtype) == ("u8", "s8")
+        return Arithmetic(self.lanes, U8, S8, "small_dot", self.temporaries + 1) if applies else None
 
     @classmethod
     def floats(cls, target: Target) -> "Arithmetic":
@@ -50,7 +78,7 @@ class Arithmetic:
     def of(cls, src: Operand, weights: Operand, target: Target, *, tiles: bool = False) -> "Arithmetic":
         """`tiles` allows AMX where the operands do."""
         a, b = S8 if src.quantize else DTYPES[src.dtype], DTYPES[weights.dtype]
-        best: Literal["dot", "matrix_dot", "tiles"] = "matrix_dot" if target.has("i8mm") else "dot"
+        best: Instruction = "matrix_dot" if target.has("i8mm") else "dot"
         if tiles and target.has("amx-tile") and not (weights.group or src.quantize):
             best = "tiles"
         if a.is_float:

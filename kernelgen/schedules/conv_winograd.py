@@ -1,16 +1,17 @@
 """Schedules for Winograd convolution, ranked by a model of registers, caches and wasted tiles."""
 
 from dataclasses import dataclass, replace
-from typing import cast
 
 from kernelgen.config import Conv2d
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.conv_direct import TILE_CYCLES, ceil_div, evenly, with_weights
+from kernelgen.schedules.conv_geometry import batch, note, typical, with_weights
+from kernelgen.sizes import Size, ceil_div, evenly
 from kernelgen.targets import Target
 
 OUTPUTS = {"winograd_2x3": 2, "winograd_4x3": 4}  # along each side of a tile
 BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles
+TILE_CYCLES = 30  # to start and finish a register tile
 TRANSFORM_CYCLES = 4  # for each vector that a transform writes or reads in scratch; twice that beyond L2
 CROWDED_CYCLES = 1 / 32  # more for each weight that a tile reads from L2 while others stream into it
 EXPAND_CYCLES = 9  # to transform a vector of 3×3 weights for one row of positions, where that is left to the call
@@ -27,7 +28,7 @@ class WinogradSchedule:
     unroll: int
     prefetch: bool
     chunk: int = 0  # if not 0, weights stay 3×3, and are transformed in the call for so many input channels at a time
-    reason: str = ""
+    reason: str = note("")
 
     @property
     def outputs(self) -> int:
@@ -38,10 +39,19 @@ class WinogradSchedule:
         return (self.outputs + 2) ** 2
 
 
-def _tiles(config: Conv2d, outputs: int) -> int:
-    """A batch that is left to the call is taken for one image."""
-    height, width = cast("tuple[int, ...]", config.out_hw)
-    return (config.shape[0] or 1) * ceil_div(height, outputs) * ceil_div(width, outputs)
+def tiles(config: Conv2d, outputs: int) -> Size:
+    """Of the whole batch."""
+    height, width = config.out_hw
+    return batch(config) * ceil_div(height, outputs) * ceil_div(width, outputs)
+
+
+def band(config: Conv2d, schedule: WinogradSchedule) -> Size:
+    """An image of any size is cut into equal bands, as a short last one would read all the weights for little."""
+    return evenly(tiles(config, schedule.outputs), schedule.band) if None in config.shape[2:] else schedule.band
+
+
+def _typical_tiles(config: Conv2d, outputs: int) -> int:
+    return max(typical(config, tiles(config, outputs)), 1)
 
 
 def _weights_bytes(config: Conv2d, outputs: int) -> int:
@@ -77,9 +87,9 @@ def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, cou
 
 
 def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads: int = 1) -> float:
-    tiles = _tiles(config, schedule.outputs)
-    band = min(schedule.band, tiles)
-    (whole, rest), (transform, others) = divmod(tiles, band), _band_cycles(config, target, schedule, band)
+    count = _typical_tiles(config, schedule.outputs)
+    size = min(schedule.band, count)
+    (whole, rest), (transform, others) = divmod(count, size), _band_cycles(config, target, schedule, size)
     if threads == 1:
         return whole * (transform + others) + (sum(_band_cycles(config, target, schedule, rest)) if rest else 0)
     panels = max(ceil_div(config.out_channels, schedule.vectors * target.lanes), 1)
@@ -88,12 +98,12 @@ def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads:
 
 
 def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> int:
-    return int(_cycles(config, target, schedule)) // (config.shape[0] or 1)
+    return int(_cycles(config, target, schedule)) // max(typical(config, batch(config)), 1)
 
 
 def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradSchedule]:
     arithmetic, outputs = Arithmetic.floats(target), OUTPUTS[algorithm]
-    tiles, any_batch = _tiles(config, outputs), config.shape[0] is None
+    count, varies = _typical_tiles(config, outputs), not isinstance(tiles(config, outputs), int)
     prefetch = _weights_bytes(config, outputs) > target.l2 // 2
 
     def cost(schedule: WinogradSchedule) -> float:
@@ -103,18 +113,19 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
 
     by_shape = []
     for rows, vectors in tile.shapes(arithmetic, target, None, config.out_channels):
-        bands = {evenly(tiles, rows * parts, unit) for parts in BANDS for unit in (1, rows)}
-        if any_batch and tiles <= rows * BANDS[-1] // 2:  # a band that holds several images costs a single one nothing
-            bands = {rows * BANDS[-1] // 2 // tiles * tiles}
-        bands = bands if any_batch else {min(band, tiles) for band in bands}
+        bands = {evenly(count, rows * parts, unit) for parts in BANDS for unit in (1, rows)}
+        if varies and count <= rows * BANDS[-1] // 2:  # a band that holds several images costs a single one nothing
+            bands = {rows * BANDS[-1] // 2 // count * count}
+        bands = bands if varies else {min(size, count) for size in bands}
         schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, 1, prefetch) for b in sorted(bands)]
         by_shape.append(sorted(schedules, key=cost))
     if outputs == 4 and _weights_bytes(config, outputs) > target.l2:
-        rows, band = (target.registers - EXPAND_REGISTERS) // (outputs + 2), evenly(tiles, 16)
+        rows, size = (target.registers - EXPAND_REGISTERS) // (outputs + 2), evenly(count, 16)
         chunk = target.l1 * 2 // 3 // (4 * 9 * target.lanes) // 16 * 16
-        by_shape.append([WinogradSchedule(algorithm, min(rows, band), 1, band, 1, True, chunk)])
+        by_shape.append([WinogradSchedule(algorithm, min(rows, size), 1, size, 1, True, chunk)])
     (first, *other_bands), *other_shapes = sorted(by_shape, key=lambda schedules: cost(schedules[0]))
     return [
+        replace(first, unroll=1 if first.chunk else tile.unroll(target)),
         first,
         *(schedules[0] for schedules in other_shapes[:2]),
         *other_bands[:2],

@@ -1,17 +1,19 @@
 """Schedules for matmul and brgemm."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Brgemm, Matmul, Operand
 from kernelgen.dtypes import DTYPES, F32
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
+from kernelgen.schedules.product import K_UNIT, Blocking, Factors
+from kernelgen.sizes import evenly, round_up, size_of
 from kernelgen.targets import Target
 
-K_UNIT = 16  # blocks of k are multiples of this, as groups are
 L1_WAYS, L1_WAY_BYTES = 8, 4096
 SMALLEST_TASK = 32 << 10  # bytes of weights
+USUAL_SIZES = {"m": 120, "n": 4096, "k": 4096}  # for a runtime size with no typical value
 FEW = 4  # with so few rows or columns, dot products along k can beat the tile
 
 
@@ -21,12 +23,15 @@ class GemmSchedule:
     swapped: bool  # computes the transposed product, weightsᵀ × srcᵀ
     rows: int  # of the register tile
     vectors: int
-    block_k: int  # a block of weights, which stays in L2 while all rows pass it
+    block_k: int  # a block of weights, which stays in L2 while all rows pass it; 0 for all of k
     block_n: int
-    section: int  # the rows of k that share one set of scales, zero points and sums
     in_place: bool = False  # weights are read where they lie, without packing
     unroll: int = 1
     prefetch: bool = False
+
+    @property
+    def blocking(self) -> Blocking:
+        return Blocking(self.rows, self.vectors, self.block_k or 2**62, self.block_n, self.unroll, self.prefetch)
 
 
 @dataclass(frozen=True)
@@ -38,17 +43,31 @@ class Problem:
     k: int | None
     src: Operand
     weights: Operand
+    typical: Mapping[str, int]  # the value of each size, or its typical one
+    hinted: frozenset[str]  # the runtime sizes whose typical value the config gives, or limits
+    row_range: tuple[int, int]
 
     @classmethod
     def of(cls, config: Matmul | Brgemm, swapped: bool) -> "Problem":
-        if not swapped:
-            return cls(config.m, config.n, config.k, config.src, config.weights)
-        src, weights = (x.model_copy(update={"transposed": not x.transposed}) for x in (config.weights, config.src))
-        return cls(config.n, config.m, config.k, src, weights)
+        names = dict(zip("mnk", "nmk" if swapped else "mnk", strict=True))  # the config's, by the problem's
+        fixed = {name: getattr(config, own) for name, own in names.items()}
+        typical = {
+            name: config.typical(size_of(fixed[name], own), {own: USUAL_SIZES[name]}) for name, own in names.items()
+        }
+        hinted = frozenset(name for name in names if fixed[name] is None and typical[name] != USUAL_SIZES[name])
+        row_range = config.bounds(names["m"]) if fixed["m"] is None else (fixed["m"], fixed["m"])
+        src, weights = config.src, config.weights
+        if swapped:
+            src, weights = (x.model_copy(update={"transposed": not x.transposed}) for x in (weights, src))
+        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range)
 
-
-def _ceil(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    def factors(self, target: Target, method: str) -> Factors:
+        arithmetic = Arithmetic.of(self.src, self.weights, target, tiles=method == "tiles" or self.weights.const)
+        if method == "dots":
+            arithmetic = Arithmetic(target.lanes, instruction="along_k")
+        elif method == "vectors":
+            arithmetic = arithmetic.without_tiles()
+        return Factors(arithmetic, self.n, self.k, self.src, self.weights)
 
 
 def _is_plain(config: Matmul | Brgemm) -> bool:
@@ -63,7 +82,9 @@ def _pads(config: Matmul | Brgemm) -> bool:
 
 def candidates(config: Matmul | Brgemm, target: Target) -> list[GemmSchedule]:
     swapped = config.dst.transposed and _is_plain(config) and not config.weights.const and not _pads(config)
-    return [*_dots(config, target), *_tiled(config, target, swapped)]
+    dots = list(_dots(config, target))
+    # The two methods keep const weights in different forms, and all schedules of a layer must share one.
+    return dots if dots and config.weights.const else [*dots, *_tiled(config, target, swapped)]
 
 
 def _dots(config: Matmul | Brgemm, target: Target) -> Iterator[GemmSchedule]:
@@ -74,26 +95,26 @@ def _dots(config: Matmul | Brgemm, target: Target) -> Iterator[GemmSchedule]:
         or (config.k is not None and config.k < 2 * target.lanes)
     ):
         return
-    src_along_k = not config.src.transposed or (config.m == 1 and not (config.src.strided or config.batch_invariant))
+    src_along_k = not config.src.transposed or (config.m == 1 and not (config.src.strided or config.weights.const))
     weights_along_k = config.weights.transposed or (config.n == 1 and not config.weights.strided)
     few_columns = config.n is not None and 0 < config.n <= min(FEW, target.lanes // 2)
     few_rows = config.m is not None and 0 < config.m <= FEW and not config.weights.const
     if src_along_k and (weights_along_k or config.weights.const) and (few_columns or few_rows):
         rows = (config.n if few_columns else config.m) or 1
         yield GemmSchedule(
-            "dots", few_columns, rows, 4 if rows * 5 + 2 <= target.registers else 2, 0, 16, 0, in_place=True
+            "dots", few_columns, rows, 4 if rows * 5 + 2 <= target.registers else 2, 0, 16, in_place=True
         )
 
 
 def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[GemmSchedule]:
     p = Problem.of(config, swapped)
     invariant = isinstance(config, Matmul) and config.batch_invariant
-    tiles = not _pads(config) and (p.m is None or p.m >= TILE_ROWS // 2 or invariant)
-    arithmetic = Arithmetic.of(p.src, p.weights, target, tiles=tiles)
+    tiles = not _pads(config) and (p.row_range[1] >= TILE_ROWS // 2 or invariant)
+    arithmetic = p.factors(target, "tiles" if tiles else "vectors").arithmetic
     if arithmetic.instruction == "tiles":
         method, shapes = "tiles", [(2 * TILE_ROWS, 2)]
     else:
-        method, shapes = "vectors", tile.shapes(arithmetic, target, p.m, p.n, _row_limit(config, p, target))
+        method, shapes = "vectors", _shapes(config, p, target, arithmetic)
     first, *others = (_blocked(config, p, target, arithmetic, method, swapped, *shape) for shape in shapes[:3])
     yield first
     yield from others
@@ -105,6 +126,13 @@ def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[G
         yield replace(first, in_place=not first.in_place)
     if p.weights.const:
         yield replace(first, prefetch=not first.prefetch)
+
+
+def _shapes(config: Matmul | Brgemm, p: Problem, target: Target, arithmetic: Arithmetic) -> list[tuple[int, int]]:
+    """A call with few of a runtime m uses short, wide tiles anyway, so the whole tile is chosen for more rows."""
+    limit = min(_row_limit(config, p, target), max(p.row_range[1], 1))
+    typical = max(p.typical["m"], 4 * tile.VARIED_ROWS)
+    return tile.shapes(arithmetic, target, p.m, p.typical["n"] if "n" in p.hinted else p.n, limit, typical)
 
 
 def _row_limit(config: Matmul | Brgemm, p: Problem, target: Target) -> int:
@@ -129,46 +157,26 @@ def _blocked(
 ) -> GemmSchedule:  # fmt: skip
     """A block of weights takes one `share` of L2. Rows of src and the next block need the rest."""
     width, elements = vectors * arithmetic.lanes, target.l2 // share // arithmetic.b.bytes
-    k, n = 4096 if p.k is None else max(p.k, 1), 4096 if p.n is None else max(p.n, 1)
+    k, n = max(p.typical["k"], 1), max(p.typical["n"], 1)
+    m = p.typical["m"] if p.m is not None or "m" in p.hinted else None
     # At 64 columns, src arrives from L3 at two bytes a cycle or less.
     deepest = min(elements // 64, target.l1 // arithmetic.a.bytes // 8)
     in_place = _can_stay(p, arithmetic)
     if in_place and isinstance(config, Matmul) and k * n * 4 > target.l2 // 8:
-        in_place = p.m is not None and p.m <= 2 * rows
+        in_place = m is not None and m <= 2 * rows
         if in_place and n > 2 * width:  # a few whole rows at a time are streams that the hardware prefetches
             deepest, elements = K_UNIT, K_UNIT * min(1024, max(width, n // 2))
-    section = _section(p, deepest) if p.weights.group or p.src.quantize else K_UNIT * arithmetic.depth
-    blocks = -(-k // max(deepest // section * section, section))
-    block_k = _ceil(-(-k // blocks), section)
+    factors = p.factors(target, method)
+    block_k = evenly(
+        k if p.k is not None else max(k, deepest), deepest, factors.section or factors.span or K_UNIT * arithmetic.depth
+    )
     panels = max(1, min(elements // block_k, 1024) // width)
     # With few rows, threads can only share out the columns. While src stays in L2 wide blocks gain nothing either,
     # and the first block of const weights, which nothing prefetches, had better be small.
-    narrow = p.m is None or p.m < 4 * rows or (p.weights.const and p.m * k * arithmetic.a.bytes <= target.l2 // 2)
+    narrow = m is None or m < 4 * rows or (p.weights.const and m * k * arithmetic.a.bytes <= target.l2 // 2)
     if narrow and not in_place:
         panels = min(panels, max(1, 64 // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
-    block_n = min(panels * width, _ceil(n, width))
+    block_n = min(panels * width, round_up(n, width))
     prefetch = p.weights.const and k * n * DTYPES[p.weights.dtype].bits // 8 > target.l2 // 2
-    unroll = 2 if target.registers == 16 and method == "vectors" else 1
-    return GemmSchedule(
-        method,
-        swapped,
-        rows,
-        vectors,
-        block_k,
-        block_n,
-        section if p.weights.group else block_k,
-        in_place,
-        unroll,
-        prefetch,
-    )
-
-
-def _section(p: Problem, limit: int) -> int:
-    """The longest stretch of k, within `limit` if possible, that lies in one group and holds whole quantised blocks."""
-    whole = _ceil(max(p.k or 1, 1), K_UNIT)
-    unit = min(p.src.quantize or K_UNIT, whole)
-    if not p.weights.group:
-        return unit
-    group = p.weights.group if p.weights.group < whole else 0
-    lengths = range(unit, min(limit, group or whole) + 1, unit)
-    return max((length for length in lengths if group % length == 0), default=unit)
+    unroll = tile.unroll(target) if method == "vectors" else 1
+    return GemmSchedule(method, swapped, rows, vectors, block_k, block_n, in_place, unroll, prefetch)

@@ -1,4 +1,4 @@
-"""The register tile of a recurrent layer's two products."""
+"""The register tile and the blocks of a recurrent layer's two products."""
 
 import math
 from dataclasses import dataclass
@@ -6,38 +6,69 @@ from dataclasses import dataclass
 from kernelgen.config import Rnn
 from kernelgen.dtypes import F32
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.tile import VARIED_ROWS, step_cycles
+from kernelgen.schedules.product import K_UNIT, Blocking
+from kernelgen.schedules.tile import LATENCY, PER_CYCLE, VARIED_ROWS, step_cycles, unroll
+from kernelgen.sizes import ceil_div, evenly, round_up, size_of
 from kernelgen.targets import Target
 
-USUAL_BATCH, USUAL_STEPS = 24, 24  # stand in for runtime sizes
+USUAL_SIZES = {"batch": 24, "steps": 24}  # for a runtime size with no typical value
 CHUNK_ROWS = 192
 STREAM_CYCLES = 1 / 4  # what a vector of weights costs a tile for coming from beyond L1
 
 
 @dataclass(frozen=True)
 class RnnSchedule:
-    rows: int
-    vectors: int  # the width of a panel of weights
+    rows: int  # of the register tile
+    vectors: int
     chunk_rows: int  # about this many rows of src, in whole steps, are multiplied at once
-    prefetch: bool  # the weights, in tiles of several rows
+    prefetch: bool  # the next block of weights
+
+
+def _typical(config: Rnn) -> tuple[int, int]:
+    steps, batch = (config.typical(size_of(getattr(config, name), name), USUAL_SIZES) for name in ("steps", "batch"))
+    return steps, batch
+
+
+def typical_rows(config: Rnn, schedule: RnnSchedule) -> tuple[int, int]:
+    """Of the product with src, and of that with the state."""
+    steps, batch = _typical(config)
+    return max(min(steps * batch, schedule.chunk_rows), batch), batch
+
+
+def block_columns(config: Rnn, target: Target, schedule: RnnSchedule) -> int:
+    """Of a task: whole hidden units, and enough for a tile that is widened for a small batch."""
+    vectors = math.lcm(schedule.vectors, config.gates)
+    return vectors * ceil_div(LATENCY * PER_CYCLE, vectors * max(config.batch or 1, 1)) * target.lanes
+
+
+def blocking(config: Rnn, target: Target, schedule: RnnSchedule, rows: int | None, k: int) -> Blocking:
+    """For either product. Where several tiles of rows pass, a block is one tile wide, and so stays in L1 for them."""
+    height = schedule.rows if rows is None else evenly(rows, schedule.rows)
+    is_tall = (rows or config.batch or 0) > height
+    columns = schedule.vectors * target.lanes if is_tall else block_columns(config, target, schedule)
+    deepest = min(target.l2 // 4 // (F32.bytes * columns), target.l1 // F32.bytes // VARIED_ROWS)
+    prefetch = schedule.prefetch and rows != 1
+    return Blocking(height, schedule.vectors, evenly(k, deepest, K_UNIT), columns, unroll(target), prefetch)
 
 
 def candidates(config: Rnn, target: Target) -> list[RnnSchedule]:
     arithmetic, gates = Arithmetic.floats(target), config.gates
-    batch = USUAL_BATCH if config.batch is None else config.batch
-    steps = USUAL_STEPS if config.steps is None else config.steps
-    width = gates * -(-config.hidden // target.lanes)
+    steps, batch = _typical(config)
+    width = gates * ceil_div(config.hidden, target.lanes)
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
 
         def product(height: int) -> float:
-            tiles = -(-max(height, 1) // rows)
-            return tiles * (step_cycles(-(-max(height, 1) // tiles), vectors) + STREAM_CYCLES * vectors)
+            tiles = ceil_div(max(height, 1), rows)
+            return tiles * (step_cycles(evenly(height, rows), vectors) + STREAM_CYCLES * vectors)
 
         block = math.lcm(vectors, gates)
-        panels = -(-width // block) * block // vectors
-        return panels * (config.input * product(steps * batch) + config.hidden * steps * product(batch))
+        return (
+            round_up(width, block)
+            // vectors
+            * (config.input * product(steps * batch) + config.hidden * steps * product(batch))
+        )
 
     # One register is left over: with none, LLVM starts a broadcast early and spills a sum.
     free = target.registers - 2 - arithmetic.temporaries

@@ -76,7 +76,16 @@ def test_another_process_builds_the_same_bytes_and_needs_no_llvm_for_the_key():
 def test_the_manifest_is_json_and_locates_every_entry():
     built = compiler.build(Recipe.of(parse(CONFIG), "avx2"))
     assert json.loads(json.dumps(built.manifest)) == built.manifest
-    assert set(built.manifest["entries"]) == {"supported", "packed_size", "pack", "plan", "tasks", "run", "call"}
+    assert set(built.manifest["entries"]) == {
+        "supported",
+        "packed_size",
+        "pack",
+        "plan",
+        "tasks",
+        "work",
+        "run",
+        "call",
+    }
     assert max(built.manifest["entries"].values()) < built.manifest["code_size"] == len(built.image)
 
 

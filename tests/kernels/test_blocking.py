@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelgen.ops.gemm import batch_reduce, block, blocked
+from kernelgen.ops import brgemm, gemm, matmul
 from support import kernels
 from support.kernels import check
 from support.machines import BEST, DISTINCT
@@ -12,10 +12,10 @@ U4 = {"dtype": "u4", "const": True, "scale": "group", "zero_point": "group"}
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    monkeypatch.setattr(blocked, "SLAB_BYTES", 20_000)
-    monkeypatch.setattr(blocked, "SLAB_ROWS", 32)
-    monkeypatch.setattr(block, "SUMS_BYTES", 4_000)
-    monkeypatch.setattr(batch_reduce, "STAGED_BYTES", 5_000)
+    monkeypatch.setattr(matmul, "SLAB_BYTES", 20_000)
+    monkeypatch.setattr(matmul, "SLAB_ROWS", 32)
+    monkeypatch.setattr(gemm, "SUMS_BYTES", 4_000)
+    monkeypatch.setattr(brgemm, "STAGED_BYTES", 5_000)
     kernels.build.cache_clear()
     yield
     kernels.build.cache_clear()

@@ -1,5 +1,4 @@
 import itertools
-import math
 import random
 import re
 
@@ -10,6 +9,7 @@ from kernelgen.config import parse
 from kernelgen.reference import example
 from kernelgen.targets import TARGETS
 from support import configs, needs
+from support.abi import Entries, aligned_bytes
 from support.kernels import assembly, build, check, load, recipe, schedules
 from support.machines import BEST, DISTINCT, EVERY, machine
 
@@ -105,11 +105,20 @@ def test_rows_wider_than_a_patch_or_a_band(method):
     check(by(method, [1, 3, 3, 601], 5, post_ops=RESIDUAL), FENCED)
 
 
-@pytest.mark.parametrize("on", DISTINCT)
-def test_one_image_has_patches_enough_to_share_evenly(on):
-    schedule = recipe(conv([1, 64, 56, 56], 256, 1, 0, layout="nhwc"), on).schedule
-    tasks = math.ceil(56 * 56 / (schedule.height * schedule.width)) * math.ceil(256 / schedule.block)
-    assert tasks >= 32
+@pytest.mark.parametrize("fields", [{}, {"shape": [1, 64, None, None]}, {"src": "f16"}], ids=str)
+def test_one_image_has_tasks_enough_to_share_evenly(fields):
+    """Each of the kernel's tasks is run alone, to see what it writes."""
+    config = conv([1, 64, 56, 56], 256, 1, 0, layout="nhwc") | fields
+    sizes, dst = {"h": 56, "w": 56} if "shape" in fields else {}, np.empty(56 * 56 * 256, np.float32)
+    kernel = Entries(config, arguments=example(parse(config), **sizes) | {"dst": dst}, **sizes)
+    kernel.pack()
+    scratch, written = aligned_bytes(kernel.plan().thread_bytes), []
+    for task in range(kernel.call("tasks", 0)):
+        dst[:] = np.nan
+        kernel.call("run", 0, task, task + 1, 0, scratch)
+        written.append(np.flatnonzero(~np.isnan(dst)))
+    assert np.array_equal(np.sort(np.concatenate(written)), np.arange(dst.size))
+    assert max(map(len, written)) < dst.size / 28
 
 
 @pytest.mark.parametrize(
@@ -153,6 +162,16 @@ def test_dst_may_be_the_residual(method, layout):
     np.testing.assert_array_equal(both, expected)
 
 
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("batch", [0, 5])
+def test_a_pointwise_batch_in_nhwc_is_one_image(batch, groups):
+    check(conv([batch, 3, 2, 3], 6, 1, 0, groups=groups, layout="nhwc", post_ops=RESIDUAL), FENCED)
+
+
+def test_groups_whose_pixels_crowd_the_cache():
+    check(conv([1, 256, 5, 9], 256, groups=16, layout="nhwc"), FENCED)
+
+
 def test_results_are_pytorchs():
     torch = needs.module("torch")
     window = {"stride": [2, 1], "dilation": [1, 2], "groups": 2}
@@ -194,8 +213,8 @@ def test_code_does_not_grow_with_the_shape(method):
 def test_the_register_tile_does_not_spill(algorithm, target):
     text = assembly(conv([1, 64, 14, 14], 64, algorithm=algorithm, layout="nhwc"), target)
     product, vector = (r"mul|fmadd", r"[xyz]mm") if TARGETS[target].arch == "x86_64" else ("fmla", r"\bq\d")
-    tiles = re.findall(r"^tile_\w+:.*?^\.Lfunc_end", text, re.MULTILINE | re.DOTALL)
+    tiles = re.findall(r"^multiply\w*:.*?^\.Lfunc_end", text, re.MULTILINE | re.DOTALL)
     loops = [m[2] for tile in tiles for m in re.finditer(r"^(\.LBB\w+):((?:\n\t.*)*?)\1$", tile, re.MULTILINE)]
-    loops = [loop for loop in loops if re.search(product, loop)]
+    loops = [loop for loop in loops if len(re.findall(product, loop)) >= 8]
     assert loops
     assert not [line for loop in loops for line in loop.splitlines() if re.search(vector, line) and "sp" in line]

@@ -1,4 +1,4 @@
-"""Seeded random matmul and brgemm configs on every machine. KERNELGEN_TEST_CASES sets how many of each family."""
+"""Seeded random configs on every machine. KERNELGEN_TEST_CASES sets how many of each family."""
 
 import os
 from random import Random

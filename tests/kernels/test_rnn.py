@@ -31,11 +31,13 @@ def test_random_layers_under_any_schedule(cell, on):
 def test_one_kernel_serves_every_length_and_batch(cell, reverse):
     """Lengths on both sides of a chunk of steps, with fenced scratch."""
     config = rnn(cell, None, None, 5, 21, reverse=reverse)
-    for steps, batch in [(0, 2), (3, 0), (1, 1), (193, 1), (16, 12), (33, 13), (2, 200)]:
+    for steps, batch in [(0, 2), (3, 0), (1, 1), (193, 1), (16, 12), (33, 13), (2, 200), (3, 800)]:
         check(config, f"{BEST}:driver", steps=steps, batch=batch)
 
 
-@pytest.mark.parametrize("sizes", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 3, 0, 4), (2, 3, 4, 0), (50, 9, 8, 160)])
+@pytest.mark.parametrize(
+    "sizes", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 3, 0, 4), (2, 3, 4, 0), (50, 9, 8, 160), (2, 391, 3, 4)]
+)
 def test_fixed_sizes_that_are_zero_or_span_uneven_chunks(sizes):
     check(rnn("lstm", *sizes, reverse=True))
 
@@ -77,6 +79,11 @@ def test_pytorch_state_dicts_give_pytorch_outputs(kind, options, fields):
         expected = [dst.chunk(2, -1)[direction], *(x[direction] for x in (final if kind == "LSTM" else [final]))]
         for actual, wanted in zip(outputs, expected, strict=True):
             np.testing.assert_allclose(actual, wanted.numpy(), rtol=3e-5, atol=3e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 9])
+def test_sums_longer_than_a_block_of_k(batch):
+    check(rnn("vanilla", 2, batch, 2500, 1100), f"{BEST}:driver")
 
 
 def test_code_does_not_grow_with_the_layer():

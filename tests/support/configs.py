@@ -179,4 +179,4 @@ def conv2d(r: Random):
     return config | {"algorithm": r.choice(algorithms)}
 
 
-FAMILIES = {family.__name__: family for family in (f32, floats, int8, compressed, brgemm)}
+FAMILIES = {family.__name__: family for family in (f32, floats, int8, compressed, brgemm, conv2d)}

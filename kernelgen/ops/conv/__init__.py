@@ -1,22 +1,37 @@
-"""Convolution. Vectors run across channels, whatever the layout.
+"""Convolution:
 
-`images` says where the elements of a layout lie, `output` takes sums through the epilogue, and `panels` keeps weights.
-`direct`, `depthwise`, `winograd` and its variant `compact` are the loops round those.
+    dst[n, o, y, x] = epilogue(Σ weights[o, c, i, j] × src[n, c, y × stride + i × dilation − padding, x likewise])
+
+over the taps (i, j) of the window and the input channels c of o's group. Vectors run across output channels, whatever
+the layout.
+
+`base` has what all algorithms share, `images` says where a layout's elements lie, `patches` divides the output and
+stages src, and `windows` gives the product its rows. `direct`, `depthwise`, `winograd` and `compact` are the
+algorithms, and `seven_bits` chooses between two kinds of `direct`.
 """
+
+from typing import Any
 
 from kernelgen.config import Conv2d
 from kernelgen.ops.conv.compact import CompactWinograd
 from kernelgen.ops.conv.depthwise import Depthwise
 from kernelgen.ops.conv.direct import Direct
+from kernelgen.ops.conv.seven_bits import SevenOrEightBits
 from kernelgen.ops.conv.winograd import Winograd
+from kernelgen.ops.program import Program
+from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv import ConvSchedule
-from kernelgen.schedules.conv_direct import DepthwiseSchedule, DirectSchedule
+from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
+from kernelgen.schedules.conv_direct import DirectSchedule
 from kernelgen.targets import Target
 
 
-def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> Direct | Depthwise | Winograd:
+def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> Program[Conv2d, Any]:
     if isinstance(schedule, DirectSchedule):
-        return Direct(config, target, schedule)
+        factors = conv_direct.factors(config, target)
+        if small := factors.arithmetic.for_seven_bits(config.src, config.weights, target):
+            return SevenOrEightBits(config, target, schedule, small)
+        return Direct(config, target, schedule, factors)
     if isinstance(schedule, DepthwiseSchedule):
         return Depthwise(config, target, schedule)
     return (CompactWinograd if schedule.chunk else Winograd)(config, target, schedule)

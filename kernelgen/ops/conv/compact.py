@@ -4,74 +4,92 @@ The weights stay 3×3, and are transformed in registers on their way into the pr
 *chunk* of them stays in L1 for all the rows. G's scale factors move to the inputs.
 """
 
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from kernelgen.config import Conv2d
 from kernelgen.dtypes import F32
-from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, equal, fma, minimum, round_up, select
-from kernelgen.ops.conv.panels import Lookahead
+from kernelgen.lang import Int, Value, View, equal, fma, minimum, select
+from kernelgen.ops.conv.transforms import Transform
 from kernelgen.ops.conv.winograd import Winograd
+from kernelgen.ops.product import Columns, Matrix, Panels, Region, Scratch, Weights
+from kernelgen.ops.product.rows import Share
+from kernelgen.ops.product.weights import Block, Prefetcher, Reader
 from kernelgen.ops.program import Arguments
-from kernelgen.ops.tile import Accumulator
-from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_winograd import WinogradSchedule
 from kernelgen.targets import Target
+
+
+@dataclass(frozen=True)
+class TransformedRow(Weights):
+    """One row of positions for one vector of output channels. The product's k is the input channel."""
+
+    taps: Panels  # whose k runs over the channels, and within each over the 9 taps
+    vector: Columns
+    transform: Transform
+    row: Int
+    point: Value | None  # None at 0 and at infinity, where a column of the window gives just its first or its last tap
+
+    def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
+        at_infinity = equal(self.row, self.transform.inputs - 1)
+        taps, point = self.taps.reader(self.vector, 9 * k + select(at_infinity, 6, 0)), self.point
+
+        def read(k: Int, _: int) -> Iterator[Value]:
+            g = [x for tap in range(3 if point is None else 9) for x in taps(9 * k + tap, 0)]
+            row = g if point is None else [fma(fma(g[j + 6], point, g[j + 3]), point, g[j]) for j in range(3)]
+            return self.transform.evaluate(row)
+
+        return read
+
+    def next_block(self, columns: Columns, block: Block, step: int, share: Share, sharers: int) -> Prefetcher:
+        """The tiles of all rows share out the next chunk."""
+        rows, first = self.transform.inputs, self.vector.first
+        chunk = Block(9 * block.first, 9 * block.length, first, first + self.vector.count)
+        among_all = Share(self.row * share.count + share.index, rows * share.count)
+        return self.taps.next_block(self.vector, chunk, 9 * step, among_all, rows * sharers)
+
+    def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher:
+        return self.next_block(columns, block, step, Share(), 1)
 
 
 class CompactWinograd(Winograd):
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
         super().__init__(config, target, schedule)
-        self.input_scales = self.transform.scales()
-
-    def packed_size(self, args: Arguments) -> Int:
-        return 4 * 9 * self.channels * round_up(self.config.out_channels, self.lanes)
-
-    def _taps(self, packed: Value, column: Int) -> View:
-        """Of one vector of output channels, by input channel and tap."""
-        return View(packed + column * (4 * 9 * self.channels), F32, (9 * self.lanes, self.lanes, 1))
-
-    def pack(self, args: Arguments, packed: Value) -> None:
-        f, total = args.f, self.config.out_channels
-        weights = View(args.pointer("weights"), F32, (1, 9 * self.channels))
-        for column in f.loop(0, total, self.lanes):
-            for tap in f.loop(9 * self.channels):
-                self._taps(packed, column).at(0, tap).store(weights.at(tap, column).load(self.lanes, total - column))
+        size, lanes, product = self.transform.inputs, self.lanes, self.product
+        self.input_scales, self.weights_map, self.packed_steps = self.transform.scales(), np.eye(9), (1, 9)
+        self.format = replace(self.format, width=lanes)
+        self.packed_format = f"windows {self.format.name}"
+        # A register tile is the positions of one row, side by side.
+        factors = replace(
+            product.factors, arithmetic=replace(product.factors.arithmetic, instruction="diagonal"), n=size * lanes
+        )
+        blocking = replace(product.blocking, vectors=size, block_k=schedule.chunk, block_n=size * lanes)
+        self.product = replace(product, factors=factors, blocking=blocking)
+        self.product_strides = schedule.band * size * lanes, lanes, size * lanes, 1
 
     def _multiply(self, args: Arguments, count: Value, column: Value, inputs: Value, products: Value) -> None:
-        f, size, taps = args.f, self.transform.inputs, self._taps(args.packed, column)
-        points = View(f.table([*self.transform.points, 0], F32), F32)
-        stride = ceil_div(4 * 9 * self.lanes, size * ceil_div(count, self.schedule.rows))
+        f, points = args.f, View(args.f.table([*self.transform.points, 0], F32), F32)
         for first in f.loop(0, max(self.channels, 1), self.schedule.chunk):
-            depth = minimum(self.channels - first, self.schedule.chunk)
-            ahead = f.var(taps.at(first + depth).pointer)
-            for i in f.loop(size):
-                # At infinity a column of the window gives its last tap, just as at 0 it gives its first.
-                weights = taps.at(first, select(equal(i, size - 1), 6, 0)).pointer
-                for row, rows in self._parts(count):
-                    a = View(inputs, F32, self.input_strides).at(i * size, row, first).pointer
-                    c = View(products, F32, self.product_strides).at(i * size, row).pointer
-                    parameters = a, weights, c, points.get(i), first, depth, ahead.value, stride
-                    args.call(f"tile_{rows}", partial(self._positions, rows), *parameters)
-                    ahead.value += depth * stride
+            for i in f.loop(self.transform.inputs):
+                for is_plain in f.branch(points.get(i).eq(0)):
+                    place = count, column, first, i, points.get(i), inputs, products
+                    args.call(self._multiply_row, *place, is_plain=is_plain)
 
-    def _positions(self, rows: int, args: Arguments, *parameters: Value) -> None:
-        """One row of positions, of some tiles, for one chunk. At the point 0 it reads just one row of each window."""
-        f, size, lanes = args.f, self.transform.inputs, self.lanes
-        inputs, weights, products, point, first, depth, cursor, stride = parameters
-        a, c = View(inputs, F32, self.input_strides), View(products, F32, self.product_strides)
-        sums = [Accumulator(f, Arithmetic.floats(self.target), rows, 1) for _ in range(size)]
-        for _ in f.when(first > 0):
-            for j, acc in enumerate(sums):
-                acc.write([[c.at(j, i).load(lanes)] for i in range(rows)])
-        lines = ceil_div(4 * 9 * lanes, size * ceil_div(self.fewest_tiles, self.schedule.rows) * CACHE_LINE)
-        ahead = Lookahead(f.var(cursor), stride, lines * self.schedule.prefetch)
-        for at_zero in f.branch(point.eq(0)):
-            for k in f.loop(depth, unroll=self.schedule.unroll):
-                ahead.step()
-                g = [self._taps(weights, 0).at(k, tap).load(lanes) for tap in range(3 if at_zero else 9)]
-                row = g if at_zero else [fma(fma(g[j + 6], point, g[j + 3]), point, g[j]) for j in range(3)]
-                for j, value in enumerate(self.transform.evaluate(row)):
-                    sums[j].add([a[j, i] for i in range(rows)], k, lambda *_, value=value: value)
-        for j, acc in enumerate(sums):
-            for i, (total,) in enumerate(acc.read()):
-                c.at(j, i).store(total)
+    def _multiply_row(self, args: Arguments, *parameters: Value, is_plain: bool) -> None:
+        """One row of positions, for one chunk. It needs every register, and so a function of its own."""
+        count, column, first, i, point, inputs, products = parameters
+        size, lanes, chunk, (position, tile, _) = (
+            self.transform.inputs,
+            self.lanes,
+            self.schedule.chunk,
+            self.input_strides,
+        )
+        depth = chunk if self.channels and self.channels % chunk == 0 else minimum(self.channels - first, chunk)
+        rows = Matrix(View(inputs, F32, (tile, 1, position)).at(0, 0, i * size), self.cut)
+        vector, sums = Columns(column, lanes, 1, lanes), Scratch(View(products, F32, self.product_strides)[i, 0])
+        weights = TransformedRow(self.panels(args.packed), vector, self.transform, i, None if is_plain else point)
+        self.product.multiply(
+            rows, weights, Region(0, count, 0, size * lanes), sums, depth, first=first, resumes=first > 0
+        )

@@ -1,126 +1,209 @@
-"""Depthwise convolution, and other groups so small that several fit a vector.
+"""Depthwise convolution, and other groups so small that one vector spans several.
 
-A tile is one vector of channels at some neighbouring pixels of a row, whose taps share their loads. A task is a band of
-rows by a block of channels.
+Every lane has an input of its own, so this is no matrix product. A tile is one vector of output channels at some
+neighbouring pixels of a row, whose taps share their loads. A task is a patch by a block of channels. All types are
+multiplied in f32, where the few products of bytes have an exact sum.
 """
 
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from kernelgen.config import Conv2d
-from kernelgen.dtypes import F32
-from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, fma, maximum, minimum, round_up
-from kernelgen.ops.conv.direct import taps_inside
-from kernelgen.ops.conv.images import Image, Window, within
-from kernelgen.ops.conv.output import Output
-from kernelgen.ops.program import Arguments, Plan, Program
-from kernelgen.schedules import conv_direct
-from kernelgen.schedules.conv_direct import DepthwiseSchedule
+from kernelgen.dtypes import DTYPES, F32, S32, DType
+from kernelgen.lang import Function, Int, Value, View, ceil_div, equal, fma, known, minimum, permute, round_up, select
+from kernelgen.ops.conv.base import Convolution
+from kernelgen.ops.conv.images import both, sweep
+from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch, taps_inside
+from kernelgen.ops.product import Columns, Format, Panels, Staging, expand
+from kernelgen.ops.program import Arguments, Plan
+from kernelgen.schedules import conv_depthwise, conv_geometry
+from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
+from kernelgen.schedules.product import Factors
 from kernelgen.targets import Target
 
 UNROLLED_TAPS = 32  # the most vectors of weights for one row of the window that are written out
+INLINE_COST = 12  # an epilogue of so few instructions is repeated for each register of a tile
+
+Spread = Callable[[Value, int], Value]  # from a vector of inputs, to each lane's k-th input of its group
 
 
-class Depthwise(Program[Conv2d, DepthwiseSchedule]):
+class Task(NamedTuple):
+    patches: Patches
+    patch: Patch
+    grid: Grid
+    image: Int
+    first: Int  # output channel
+    channels: Int
+    weights: Panels
+
+
+class Depthwise(Convolution[DepthwiseSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> None:
-        super().__init__(config, target, schedule)
-        _, self.channels, height, width = cast("tuple[int, ...]", config.shape)
-        self.lanes, self.depth = target.lanes, self.channels // config.groups
-        self.y, self.x = conv_direct.axes(config)
-        self.src = Image(config.layout, self.channels, height * width, self.lanes)
-        self.output = Output(config, self.lanes, self.channels)
-        self.blocks, self.bands = ceil_div(self.channels, schedule.block), ceil_div(self.y.outputs, schedule.height)
-        self.tiles = ceil_div(self.x.outputs, schedule.pixels)
-        self.sums_bytes = 0
-        if not self.output.from_registers:
-            sums = self.output.buffer_bytes(schedule.height * self.x.outputs + schedule.pixels, schedule.block)
-            self.sums_bytes = round_up(sums, CACHE_LINE)
-
-    def _weights(self, packed: Value, channel: Int) -> View:
-        """Of one vector, by the tap's row and column, and the input channel in the group."""
-        tap = self.depth * self.lanes
-        start = channel * (4 * self.y.kernel * self.x.kernel * self.depth)
-        return View(packed + start, F32, (self.x.kernel * tap, tap, self.lanes, 1))
+        super().__init__(config, target, schedule, target.lanes, config.out_channels)
+        self.multiplier, self.k = config.out_channels // self.channels, self.taps * self.depth
+        self.blocks, self.stages = ceil_div(config.out_channels, schedule.block), conv_depthwise.stages(config)
+        src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
+        factors = Factors(Arithmetic.floats(target), config.out_channels, self.k, src, config.weights)
+        self.format = replace(Format.of(factors), width=self.lanes)  # a tile reads one vector of channels
+        self.staging = Staging(replace(factors, k=self.channels if self.multiplier == 1 else None))
+        self.packed_format = self.format.name
+        self.expanded_bytes = self.format.expanded.size(self.k, schedule.block) if self.format.decodes else 0
+        self.from_registers = self.output.takes_tiles and self.output.epilogue.cost <= INLINE_COST
 
     def packed_size(self, args: Arguments) -> Int:
-        return 4 * round_up(self.channels, self.lanes) * self.y.kernel * self.x.kernel * self.depth
+        return self.constants.bytes + self.format.size(self.k, self.config.out_channels)
 
     def pack(self, args: Arguments, packed: Value) -> None:
-        f, taps = args.f, self.y.kernel * self.x.kernel
-        weights = View(args.pointer("weights"), F32, (1, taps, taps * self.depth))
-        for channel in f.loop(0, self.channels, self.lanes):
-            for tap in f.loop(taps):
-                for k in f.loop(self.depth):
-                    vector = weights.at(tap, k, channel).load(self.lanes, self.channels - channel)
-                    self._weights(packed, channel).at(0, tap, k).store(vector)
+        self.constants.pack(args, packed)
+        self.pack_taps(args, Panels(self.format, packed + self.constants.bytes, self.k), 0, self.config.out_channels)
+
+    def _patches(self, args: Arguments) -> Patches:
+        height, width = map(args.evaluate, conv_depthwise.patch(self.config, self.target, self.schedule))
+        return Patches(*self.axes(args), height, width)
+
+    def _staged(self, patches: Patches) -> StagedPatch:
+        config, block = self.config, self.schedule.block
+        height, width = (
+            conv_geometry.typical(config, x) for x in conv_depthwise.patch(config, self.target, self.schedule)
+        )
+        y, x = Extent.of(patches.y, patches.height, height), Extent.of(patches.x, patches.width, width)
+        if self.multiplier == 1:
+            return StagedPatch(self.staging, y, x, block, [self.channels])
+        return StagedPatch(self.staging, y, x, round_up(ceil_div(block - 1, self.multiplier) + 1, self.lanes), None)
+
+    def _sums_bytes(self, patches: Patches) -> Int:
+        return 0 if self.from_registers else self.output.sums_bytes(patches.height * patches.width, self.schedule.block)
 
     def plan(self, args: Arguments) -> Plan:
-        rows = min(self.y.size, (self.schedule.height - 1) * self.y.stride + self.y.reach)
-        staged = 4 * self.lanes * (rows * self.x.size + self.lanes) if self.src.planar else 0
-        work = args.size("n", self.config.shape[0]) * conv_direct.image_cycles(self.config, self.target, self.schedule)
-        return Plan(work, thread_bytes=self.sums_bytes + staged)
+        patches, channels = self._patches(args), self.config.out_channels
+        pixels = patches.y.outputs * patches.x.outputs
+        cycles = pixels * ceil_div(channels, self.lanes) * (self.k + 2) + self.output.cycles(pixels, channels)
+        scratch = self.expanded_bytes + self._sums_bytes(patches) + (self._staged(patches).bytes if self.stages else 0)
+        return Plan(self.batch(args) * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        return args.size("n", self.config.shape[0]) * (self.blocks * self.bands)
+        return self.batch(args) * self._patches(args).count * self.blocks
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, schedule, width = args.f, self.schedule, self.x.outputs
+        f, patches, block = args.f, self._patches(args), self.schedule.block
+        sums = View(local + self.expanded_bytes, self._total, (block, 1))
+        staged = sums.pointer + self._sums_bytes(patches)
         for task in f.loop(begin, end):
-            image, top = task // (self.bands * self.blocks), task % self.bands * schedule.height
-            first = task // self.bands % self.blocks * schedule.block
-            bottom, count = (
-                minimum(top + schedule.height, self.y.outputs),
-                minimum(self.channels - first, schedule.block),
+            index, number = patches.locate(task)
+            image, first, patch = index // self.blocks, index % self.blocks * block, patches[number]
+            count = minimum(self.config.out_channels - first, block) if self.config.out_channels % block else block
+            grid = Grid.in_place(self.image(args, "src", image), first, patches.y, patches.x)
+            if self.stages:
+                args.call(self._stage, image, number, first, count, staged)
+                grid = self._staged(patches).grid(staged, patch)
+            weights = self._weights(args, first, count, local)
+            self._convolve(args, Task(patches, patch, grid, image, first, count, weights), sums)
+
+    @property
+    def _total(self) -> DType:
+        """An s32 dst takes exact integers."""
+        return S32 if DTYPES[self.config.src.dtype].is_integer and self.config.dst.dtype == "s32" else F32
+
+    def _stage(self, args: Arguments, image: Value, number: Value, first: Value, count: Value, staged: Value) -> None:
+        patches, src = self._patches(args), self.image(args, "src", image)
+        start, stop = first // self.multiplier, ceil_div(first + count, self.multiplier)
+        zero_point = self.constants.zero_point(args, "src")
+        self._staged(patches).stage(src, start, stop - start, patches[number], staged, zero_point)
+
+    def _weights(self, args: Arguments, first: Int, count: Int, scratch: Value) -> Panels:
+        """In f32. Any others are decoded for the task's channels."""
+        zero_point = self.constants.zero_point(args, "weights")
+        panels = Panels(self.format, args.packed + self.constants.bytes, self.k, zero_point)
+        if not self.format.decodes:
+            return panels
+        copy = Panels(self.format.expanded, scratch, self.k, left=first)
+        for channel in args.f.loop(first, first + count, self.lanes):
+            expand(panels, copy, Columns(channel, self.lanes, 1, self.lanes), 0, self.k)
+        return copy
+
+    def _convolve(self, args: Arguments, task: Task, sums: View) -> None:
+        f, lanes, (patches, patch, grid, image, first, count, _) = args.f, self.lanes, task
+        rest, across, width = self.config.out_channels % lanes, patch.right - patch.left, patches.x.outputs
+        # An argument of dst's shape may be dst itself, and then no pixel may be stored twice.
+        stores_once = any(read.broadcast == "full" for read in self.output.epilogue.reads)
+        for size in self._tile_sizes(f, patches, across):
+            is_exact = (
+                isinstance(width, int) and isinstance(patches.width, int) and not (width % size or patches.width % size)
             )
-            staged = self._stage(args, image, first, top, bottom, local + self.sums_bytes) if self.src.planar else None
-            sums = View(local, F32, (schedule.block, 1))
-            for y in f.loop(top, bottom):
-                for start, length, tile in self._tiles(f, count):
-                    channel, x = first + start, tile * schedule.pixels
-                    window = staged or self.src.window(args, image, channel, length)
-                    totals = self._tile(window, self._weights(args.packed, channel), y, x)
-                    if self.output.from_registers:
-                        last = (self.tiles - 1) * schedule.pixels
-                        pixels = [(y * width + x + i, within(x + i, width, 0, last + i)) for i in range(len(totals))]
-                        self.output.store(args, image, channel, length, pixels, [[total] for total in totals])
+            for y in f.loop(patch.top, patch.bottom):
+                for start, length, tile in sweep(f, grid.image.layout, count, rest, lanes, ceil_div(across, size)):
+                    # The last tile moves left to end with the patch, and so repeats some pixels.
+                    channel, fresh = first + start, patch.left + tile * size
+                    x = fresh if is_exact else minimum(fresh, patch.right - size)
+                    totals = self._tile(f, task, channel, length, y, x, size)
+                    if self.from_registers:
+                        pixels = [
+                            (y * width + x + i, is_exact or not stores_once or x + i >= fresh) for i in range(size)
+                        ]
+                        self.output.store(args, image, pixels, channel, length, [[total] for total in totals])
                         continue
-                    for i, total in enumerate(totals):  # what runs over a row's end is overwritten by the next row
-                        sums.at((y - top) * width + x + i, start).store(total)
-            if not self.output.from_registers:
-                self.output.flush(args, image, first, count, top * width, (bottom - top) * width, sums)
+                    for i, total in enumerate(totals):
+                        sums.at((y - patch.top) * across + x - patch.left + i, start).store(total)
+        if self.from_registers:
+            return
+        rows, whole_rows = patch.bottom - patch.top, equal(across, width)
+        for y in f.loop(select(whole_rows, 1, rows)):
+            pixel, run = (patch.top + y) * width + patch.left, select(whole_rows, rows * across, across)
+            self.output.flush(args, image, pixel, run, first, count, sums.at(y * across))
 
-    def _tiles(self, f: Function, count: Int) -> Iterator[tuple[Int, int, Int]]:
-        if self.src.planar:  # a block is one vector, and staging fills it
-            return ((0, self.lanes, tile) for tile in f.loop(self.tiles))
-        return self.src.sweep(f, count, [self.channels % self.lanes], self.tiles)
+    def _tile_sizes(self, f: Function, patches: Patches, across: Int) -> Iterator[int]:
+        """Code for each size that a patch's tiles can have: the one that fits its width and repeats the least."""
+        most, outputs = self.schedule.pixels, patches.x.outputs
+        sizes = sorted({1, ceil_div(most, 2), max(most - 1, 1), most})
 
-    def _stage(self, args: Arguments, image: Int, channel: Int, top: Int, bottom: Int, to: Value) -> Window:
-        """The rows of planar src that a band reads."""
-        first = maximum(top * self.y.stride - self.y.padding, 0)
-        end = minimum((bottom - 1) * self.y.stride - self.y.padding + self.y.reach, self.y.size)
-        self.src.stage(args, image, channel, first * self.x.size, maximum(end - first, 0) * self.x.size, to)
-        return self.src.staged(to, first * self.x.size)
+        def best(across: Int) -> Int:
+            chosen: Int = 1
+            for size in sizes[1:]:
+                cycles, so_far = (ceil_div(across, each) * (each + 1) for each in (size, chosen))
+                chosen = select((across >= size) & (cycles <= so_far), size, chosen)
+            return chosen
 
-    def _tile(self, window: Window, weights: View, y: Int, x: Int) -> list[Value]:
-        f, lanes, axis = weights.pointer.f, self.lanes, self.x
-        totals = [f.var(f.const(0, F32, lanes)) for _ in range(self.schedule.pixels)]
+        if not (isinstance(outputs, int) and isinstance(patches.width, int)):
+            return f.switch(best(across), sizes)
+        widths = (min(patches.width, max(outputs, 1)), outputs % patches.width or patches.width)
+        return f.switch(best(across), [size for size in sizes if any(known(best(width), size) for width in widths)])
+
+    def _spread(self, f: Function, channel: Int) -> Spread:
+        lanes, multiplier = range(self.lanes), self.multiplier
+        if self.lanes % multiplier == 0:
+            return lambda x, k: x.shuffle([lane // multiplier - lane % self.depth + k for lane in lanes])
+        table = View(f.table([i // multiplier for i in range(multiplier + self.lanes)], S32), S32)
+        index = table.at(channel % multiplier).load(self.lanes)
+        return lambda x, _: permute(x, index)
+
+    def _tile(self, f: Function, task: Task, channel: Int, count: int, y: Int, x: Int, size: int) -> list[Value]:
+        """`count` output channels at `size` pixels, all of which exist."""
+        lanes, axis, grid, spread = self.lanes, task.patches.x, task.grid, self._spread(f, channel)
+        inputs = grid.channel + channel // self.multiplier - task.first // self.multiplier
+        src = grid.image.vector(inputs, lanes if self.stages else count, lanes).at(grid.pixel(y, x))
+        totals = [f.var(f.const(0, F32, lanes)) for _ in range(size)]
         together = axis.kernel if axis.kernel * self.depth <= UNROLLED_TAPS else 1
-        last = (self.tiles - 1) * len(totals) * axis.stride + (axis.kernel - together) * axis.dilation
-        for row in f.loop(*taps_inside(self.y, y)):
-            line = window.at((y * self.y.stride - self.y.padding + row * self.y.dilation) * axis.size)
+        # The products, by where they read src. Each place is loaded once, where its first pixel finds it.
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for i in range(size):
+            for tap in range(together):
+                uses.setdefault(i * axis.stride + tap * axis.dilation, []).append((i, tap))
+        for row in f.loop(*taps_inside(task.patches.y, y)):
             for column in f.loop(0, axis.kernel, together):
-                origin = x * axis.stride + column * axis.dilation
-                # The products, by where they read src. Each place is loaded once.
-                uses: dict[int, list[tuple[int, int]]] = {}
-                for i in range(len(totals)):
-                    for tap in range(together):
-                        uses.setdefault(i * axis.stride + tap * axis.dilation - axis.padding, []).append((i, tap))
-                taps = weights.at(row, column)
-                factors = [[taps.at(0, tap, k).load(lanes) for k in range(self.depth)] for tap in range(together)]
-                for offset in sorted(uses):
-                    vector = line.at(origin).load(offset, within(origin + offset, axis.size, offset, last + offset))
+                read = task.weights.reader(Columns(channel, lanes, 1, lanes), (row * axis.kernel + column) * self.depth)
+                factors = [factor for k in range(together * self.depth) for factor in read(k, 0)]
+                line, origin = src.at(grid.shift(row, column)), x * axis.stride + column * axis.dilation - axis.padding
+                for offset, ((first, first_tap), *_) in sorted(uses.items()):
+                    # Only the places near the tile's ends can be beyond the image's sides.
+                    inside = both(
+                        offset >= axis.padding or origin + offset >= 0,
+                        max(uses) - offset >= axis.overhang or origin + offset < axis.size,
+                    )
+                    vector = line.load(first * grid.outputs[1] + grid.shift(0, first_tap), inside)
                     for k in range(self.depth):
-                        spread = vector.shuffle([lane - lane % self.depth + k for lane in range(lanes)])
+                        spread_out = spread(vector, k)
                         for i, tap in uses[offset]:
-                            totals[i].value = fma(spread, factors[tap][k], totals[i].value)
-        return [total.value for total in totals]
+                            totals[i].value = fma(spread_out, factors[tap * self.depth + k], totals[i].value)
+        return [total.value.to(self._total) for total in totals]

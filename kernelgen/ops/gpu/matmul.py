@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from kernelgen.config import Matmul
 from kernelgen.dtypes import DTYPES, POINTER, S32, S64
-from kernelgen.epilogue import Epilogue, Source, scale_of
 from kernelgen.lang import Int, Module, Value, View, ceil_div, gpu, minimum, select
 from kernelgen.ops.gpu.store import Staging, finish
 from kernelgen.ops.gpu.tiles import Loader, Tile
 from kernelgen.ops.gpu.units import FmaUnits, Side, TensorCores, Unit
+from kernelgen.ops.operands import Operands
 from kernelgen.ops.program import Arguments
 from kernelgen.schedules.gpu import Tiling, uses_tensor_cores
 
@@ -39,12 +39,13 @@ def define(module: Module, name: str, config: Matmul, tiling: Tiling) -> None:
     slots = View(f.stack(8 * len(types)), S64)  # optimised away
     for slot, value in enumerate(f.args):
         slots.set(slot, value)
-    Block(Arguments(slots.pointer, signature), config, tiling).compute()
+    ThreadBlock(Arguments(slots.pointer, signature), config, tiling).compute()
 
 
-class Block:
+class ThreadBlock:
     def __init__(self, args: Arguments, config: Matmul, tiling: Tiling) -> None:
         self.args, self.f, self.config, self.tiling = args, args.f, config, tiling
+        self.operands = Operands(config)
         m, n, self.k = (self.f.value(args.size(name, getattr(config, name))) for name in "mnk")
         down, across = (self.f.value(ceil_div(size, step)).to(S32) for size, step in ((m, tiling.m), (n, tiling.n)))
         index = gpu.block_id(self.f)
@@ -57,10 +58,10 @@ class Block:
     def compute(self) -> None:
         f, config, tiling, (src, weights) = self.f, self.config, self.tiling, tiles(self.config, self.tiling)
         loaders = [
-            Loader(src, self._matrix("src", config.src.transposed).at(self.row), self.rows, self.k, tiling.threads),
+            Loader(src, self.operands.src(self.args, self.batch).at(self.row), self.rows, self.k, tiling.threads),
             Loader(
                 weights,
-                self._matrix("weights", config.weights.transposed).T.at(self.column),
+                self.operands.weights(self.args, self.batch).T.at(self.column),
                 self.columns,
                 self.k,
                 tiling.threads,
@@ -93,9 +94,8 @@ class Block:
         staging = Staging(tiling, config.dst.transposed)
         dtype = staging.write(part, unit.sums(self.k))
         gpu.barrier(f)
-        scales = scale_of("src", config.src) + scale_of("weights", config.weights)
-        epilogue = Epilogue.of(config.post_ops, first=scales, bias=config.bias, dst=config.dst)
-        finish(staging, dtype, epilogue, self._source, self.rows, self.columns)
+        fetcher = self.operands.fetcher(self.args, self.batch, self.column).at(self.row)
+        finish(staging, dtype, fetcher, self.rows, self.columns)
 
     def _pipeline(self, unit: Unit, copies: list[Callable[[Value, Int], None]], stage_bytes: int) -> None:
         """While one stage is multiplied the others are on their way, and so are the next fragments.
@@ -133,23 +133,8 @@ class Block:
             for word, value in zip(carried[0] + carried[1], fragments[0] + fragments[1], strict=True):
                 word.value = value
 
-    def _matrix(self, name: str, transposed: bool) -> View:
-        """This block's matrix of the batch, with its logical axes."""
-        view = self.args.view(name)
-        view = view[self.batch] if len(view.strides) == 3 else view
-        return view.T if transposed else view
-
-    def _source(self, source: Source) -> View:
-        """An argument of the epilogue with the axes row and column, from the tile's corner."""
-        if source.broadcast == "full":
-            return self._matrix(source.name, self.config.dst.transposed).at(self.row, self.column)
-        view = self.args.view(source.name)
-        view = view[self.batch] if len(view.strides) == 2 else view
-        strides = {"tensor": (0, 0), "row": (1, 0), "channel": (0, 1)}[source.broadcast]
-        return replace(view, strides=strides).at(self.row, self.column)
-
     def _zero_point(self, operand: str) -> Callable[[Value], Value] | None:
         if not (broadcast := getattr(self.config, operand).zero_point):
             return None
-        view = self._source(Source(f"{operand}_zero_point", broadcast))
-        return lambda column: view.get(0, minimum(column, self.columns - 1).to(S64))
+        view = replace(self.args.view(f"{operand}_zero_point"), strides=(int(broadcast == "channel"),)).at(self.column)
+        return lambda column: view.get(minimum(column, self.columns - 1).to(S64))

@@ -4,14 +4,14 @@ The sums pass through shared memory. That adds up the warps that shared k, lets 
 elements in either orientation, and makes the epilogue the body of a loop, so that it is not copied for every sum.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from itertools import product
 from operator import add
 
 from kernelgen.dtypes import F32, S32, S64, DType
-from kernelgen.epilogue import Epilogue, Source
+from kernelgen.epilogue import Fetcher
 from kernelgen.lang import Value, View, concatenate, gpu, load, minimum, widen
 from kernelgen.schedules.gpu import Tiling
 
@@ -98,23 +98,16 @@ def _vector(elements: list[Value]) -> Value:
     return vector
 
 
-def finish(
-    staging: Staging, dtype: DType, epilogue: Epilogue, view_of: Callable[[Source], View], rows: Value, columns: Value
-) -> None:
-    """`view_of` gives an argument with the axes row and column, from the tile's corner. `rows` and `columns` exist."""
+def finish(staging: Staging, dtype: DType, fetcher: Fetcher, rows: Value, columns: Value) -> None:
+    """The fetcher's views begin at the tile's corner, from where `rows` and `columns` exist."""
+    epilogue, fetcher = fetcher.epilogue, fetcher.T if staging.transposed else fetcher
     f, thread = rows.f, gpu.thread_id(rows.f)
     line_count, length = (columns, rows) if staging.transposed else (rows, columns)
     runs = staging.length // RUN
     at_once = staging.tiling.threads // runs
     # Several lines at a time keep more loads in flight, where the epilogue leaves registers for them.
-    is_short = len(epilogue.sources) <= 6 and epilogue.cost <= 100
+    is_short = len(epilogue.reads) <= 6 and epilogue.cost <= 100
     depth = min(4, staging.lines // at_once) if is_short else 1
-
-    def oriented(source: Source) -> View:
-        return view_of(source).T if staging.transposed else view_of(source)
-
-    def fetch(patch: Patch, source: Source) -> Value:
-        return patch.load(oriented(source))
 
     for first in f.loop(thread // runs, line_count, depth * at_once):
         patch = Patch([f.value(first) + i * at_once for i in range(depth)], thread % runs * RUN, line_count, length)
@@ -124,5 +117,4 @@ def finish(
             )
             for part in range(staging.tiling.warps_k)
         )
-        results = epilogue(reduce(add, parts), partial(fetch, patch))
-        patch.store(oriented(Source("dst", "full")), results)
+        patch.store(fetcher.dst, epilogue.stored(fetcher.finish(reduce(add, parts), patch.load)))

@@ -1,4 +1,4 @@
-"""A recurrent layer: `layer` has the loops, `product` the weights and their tile, `cells` the gates."""
+"""A recurrent layer: `layer` has the loops, `gates` the two products, and `cells` the functions of the gates."""
 
 from kernelgen.ops.rnn.layer import Layer
 

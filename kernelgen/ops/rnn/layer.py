@@ -1,26 +1,43 @@
-"""The loops of a recurrent layer.
+"""The loops of a recurrent layer: h[t] = cell(src[t] @ weights_ihᵀ + bias_ih, h[t − 1] @ weights_hhᵀ + bias_hh).
 
 A phase is one step, and a task one block of hidden units: it multiplies the last h by the block's weights and, while
 the result is in L1, applies the cell. The first step of each *chunk* of steps also multiplies the whole chunk's src,
 which makes that a product of many rows even for one sequence. A last phase copies h to `h_n`, which may be `h0`.
+
+A large batch goes through all the steps a *slab* of sequences at a time, which bounds the scratch.
 """
+
+from typing import NamedTuple
 
 from kernelgen.config import Rnn
 from kernelgen.dtypes import F32
 from kernelgen.lang import Int, Value, View, ceil_div, equal, maximum, minimum, select
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.ops.rnn import cells
-from kernelgen.ops.rnn.product import Product
-from kernelgen.schedules.rnn import RnnSchedule
+from kernelgen.ops.rnn.gates import Gates
+from kernelgen.schedules.rnn import RnnSchedule, block_columns
 from kernelgen.targets import Target
+
+SLAB_ROWS = 384  # more than a chunk has, so that a chunk of several steps has the whole batch
+
+
+class Step(NamedTuple):
+    number: Int
+    top: Int  # the slab's first sequence
+    rows: Int
 
 
 class Layer(Program[Rnn, RnnSchedule]):
     def __init__(self, config: Rnn, target: Target, schedule: RnnSchedule) -> None:
         super().__init__(config, target, schedule)
-        self.input = Product(config, target, schedule, "ih", config.input)
-        self.recurrent = Product(config, target, schedule, "hh", config.hidden, self.input.end)
-        self.blocks, self.columns = self.input.blocks, self.input.columns
+        steps, batch = config.steps, config.batch
+        self.one_slab = (config.bounds("batch")[1] if batch is None else batch) <= SLAB_ROWS
+        self.slab_rows = None if batch is None else {min(batch, SLAB_ROWS), batch % SLAB_ROWS}
+        all_rows = None if steps is None or batch is None or steps * batch > schedule.chunk_rows else steps * batch
+        self.input = Gates.of(config, target, schedule, "ih", all_rows)
+        self.recurrent = Gates.of(config, target, schedule, "hh", batch if self.one_slab else None, self.input.end)
+        self.columns = block_columns(config, target, schedule)
+        self.blocks, self.packed_format = ceil_div(self.input.n, self.columns), self.input.product.format.name
 
     def packed_size(self, args: Arguments) -> Int:
         return self.recurrent.end
@@ -39,26 +56,52 @@ class Layer(Program[Rnn, RnnSchedule]):
             return steps, batch, ceil_div(steps, ceil_div(steps, most))  # as many chunks, of more even length
         return steps, batch, most
 
+    def _stepping_phases(self, args: Arguments) -> Int:
+        steps, batch, _ = self._sizes(args)
+        return steps if self.one_slab else steps * ceil_div(batch, SLAB_ROWS)
+
+    def _step_of(self, args: Arguments, phase: Value) -> Step:
+        steps, batch, _ = self._sizes(args)
+        if self.one_slab:
+            return Step(phase, 0, batch)
+        top = phase // maximum(steps, 1) * SLAB_ROWS
+        return Step(phase % maximum(steps, 1), top, minimum(batch - top, SLAB_ROWS))
+
     def _from_src(self, args: Arguments, shared: Value) -> View:
         """The product of a chunk's src, by block, row and column."""
+        return View(shared, F32, (self._chunk_rows(args) * self.columns, self.columns, 1))
+
+    def _chunk_rows(self, args: Arguments) -> Int:
         steps, batch, chunk = self._sizes(args)
-        return View(shared, F32, (minimum(chunk, steps) * batch * self.columns, self.columns, 1))
+        return minimum(chunk, steps) * minimum(batch, SLAB_ROWS)
+
+    def _cycles(self, steps: Int, rows: Int) -> tuple[Int, Int]:
+        """For the product with so many steps of src, and for one step."""
+        config, n = self.config, self.input.n
+        cell = rows * (n // self.target.lanes // config.gates * cells.INSTRUCTIONS[config.cell] // 2)
+        recurrence = self.recurrent.product.cycles(rows, n, config.hidden)
+        return self.input.product.cycles(steps * rows, n, config.input), recurrence + cell
 
     def plan(self, args: Arguments) -> Plan:
-        (steps, batch, chunk), config = self._sizes(args), self.config
-        vectors, row_bytes = self.blocks * self.columns // self.target.lanes, self.columns * F32.bytes
-        # With few rows, loading a vector of weights takes longer than multiplying by it.
-        products = vectors * (config.input * maximum(steps * batch, 3) + config.hidden * steps * maximum(batch, 3))
-        work = (products + steps * batch * (vectors // config.gates * cells.INSTRUCTIONS[config.cell])) // 2
-        return Plan(work, steps + 1, self.blocks * minimum(chunk, steps) * batch * row_bytes, batch * row_bytes)
+        (steps, batch, _), row_bytes = self._sizes(args), self.columns * F32.bytes
+        (projection, step), shared = self._cycles(steps, batch), self.blocks * self._chunk_rows(args) * row_bytes
+        return Plan(
+            projection + steps * step, self._stepping_phases(args) + 1, shared, minimum(batch, SLAB_ROWS) * row_bytes
+        )
+
+    def work(self, args: Arguments, phase: Value) -> Int:
+        (steps, _, chunk), step = self._sizes(args), self._step_of(args, phase)
+        projection, recurrence = self._cycles(minimum(steps - step.number, chunk), step.rows)
+        opens_chunk = equal(step.number % chunk, 0)
+        return select(phase < self._stepping_phases(args), recurrence + select(opens_chunk, projection, 0), 0)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        return select(phase < self._sizes(args)[0], self.blocks, 1)
+        return select(phase < self._stepping_phases(args), self.blocks, 1)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        for stepping in args.f.branch(phase < self._sizes(args)[0]):
+        for stepping in args.f.branch(phase < self._stepping_phases(args)):
             if stepping:
-                self._step(args, phase, begin, end, shared, local)
+                self._step(args, self._step_of(args, phase), begin, end, shared, local)
             else:
                 self._keep_state(args)
 
@@ -70,36 +113,36 @@ class Layer(Program[Rnn, RnnSchedule]):
         written = args.view("dst")[self._time(args, step - 1)]
         return View(select(equal(step, 0), args.pointer("h0"), written.pointer), F32, written.strides)
 
-    def _step(self, args: Arguments, step: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, (steps, batch, chunk), packed = args.f, self._sizes(args), args.packed
-        first = step - step % chunk
+    def _step(self, args: Arguments, step: Step, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        f, (steps, _, chunk), (number, top, rows) = args.f, self._sizes(args), step
+        first = number - number % chunk
         length = minimum(steps - first, chunk)
         earliest = minimum(self._time(args, first), self._time(args, first + length - 1))
-        from_src = self._from_src(args, shared)
-        from_state, last_h = View(local, F32, (self.columns, 1)), self._last_h(args, step)
-        for _ in f.when(step.eq(first)):
-            args.call("project", self._project, begin, end, earliest, length, shared)
+        from_state, last_h = View(local, F32, (self.columns, 1)), self._last_h(args, number).at(top)
+        for _ in f.when(equal(number, first)):
+            args.call(self._project, begin, end, args.view("src").at(earliest, top).pointer, length * rows, shared)
         for task in f.loop(begin, end):
             # Every other step runs backwards, and so starts with the weights that are still in the cache.
-            block = select((step & 1).eq(0), task, begin + end - 1 - task)
-            self.recurrent.multiply(packed, block, last_h, batch, None, from_state)
-            gates = from_src[block].at((self._time(args, step) - earliest) * batch)
+            block = select(equal(number % 2, 0), task, begin + end - 1 - task)
+            self.recurrent.multiply(
+                args.packed, block * self.columns, self.columns, last_h, rows, self.slab_rows, from_state
+            )
+            gates = self._from_src(args, shared)[block].at((self._time(args, number) - earliest) * rows)
             # Inline, the cell's constants would stay in registers that the tile needs.
-            args.call("activate", self._activate, step, block, gates.pointer, local)
+            args.call(self._activate, *step, block, gates.pointer, local)
 
-    def _project(self, args: Arguments, begin: Value, end: Value, time: Value, length: Value, shared: Value) -> None:
-        steps, batch, chunk = self._sizes(args)
-        from_src = self._from_src(args, shared)
-        height: Int = length * batch
-        heights = None
-        if isinstance(steps, int) and isinstance(batch, int) and isinstance(chunk, int):
-            heights = {chunk * batch, steps % chunk * batch}
-            height = height if steps % chunk else chunk * batch
+    def _project(self, args: Arguments, begin: Value, end: Value, src: Value, rows: Value, shared: Value) -> None:
+        (steps, _, chunk), counts = self._sizes(args), None
+        if isinstance(steps, int) and isinstance(chunk, int) and self.slab_rows:
+            counts = {length * slab for length in (chunk, steps % chunk) for slab in self.slab_rows}
         for block in args.f.loop(begin, end):
-            self.input.multiply(args.packed, block, args.view("src")[time], height, heights, from_src[block])
+            matrix, out = View(src, F32, (self.config.input, 1)), self._from_src(args, shared)[block]
+            self.input.multiply(args.packed, block * self.columns, self.columns, matrix, rows, counts, out)
 
-    def _activate(self, args: Arguments, step: Value, block: Value, gates: Value, local: Value) -> None:
-        f, lanes, config, units = args.f, self.target.lanes, self.config, self.input.units
+    def _activate(
+        self, args: Arguments, step: Value, top: Value, rows: Value, block: Value, gates: Value, local: Value
+    ) -> None:
+        f, lanes, config, units = args.f, self.target.lanes, self.config, self.columns // self.config.gates
         from_src, from_state = (View(pointer, F32, (self.columns, 1)) for pointer in (gates, local))
         h = args.view("dst")[self._time(args, step)]
         if config.cell == "lstm":
@@ -110,12 +153,12 @@ class Layer(Program[Rnn, RnnSchedule]):
 
         def apply(unit: Int, count: int) -> None:
             columns = [(unit - block * units) * config.gates + gate * lanes for gate in range(config.gates)]
-            for row in f.loop(self._sizes(args)[1]):
-                parts = [[part.at(row, column).load(lanes) for column in columns] for part in (from_src, from_state)]
-                new_h, new_c = cells.cell(config, parts[0], parts[1], memory.at(row, unit).load(lanes, count))
-                h.at(row, unit).store(new_h, count)
+            for i in f.loop(rows):
+                parts = [[part.at(i, column).load(lanes) for column in columns] for part in (from_src, from_state)]
+                new_h, new_c = cells.cell(config, parts[0], parts[1], memory.at(top + i, unit).load(lanes, count))
+                h.at(top + i, unit).store(new_h, count)
                 if c:
-                    c.at(row, unit).store(new_c, count)
+                    c.at(top + i, unit).store(new_c, count)
 
         rest = config.hidden % lanes
         for unit in f.loop(block * units, minimum((block + 1) * units, config.hidden), lanes):

@@ -1,0 +1,70 @@
+"""What all the algorithms share: the sizes, the images, the way to dst, and weights in the order of the window."""
+
+from abc import ABC
+from dataclasses import replace
+from typing import TypeVar, cast
+
+from kernelgen.config import Conv2d
+from kernelgen.config.layout import CHANNEL_BLOCKS
+from kernelgen.dtypes import DTYPES
+from kernelgen.epilogue import RESULT, Fetcher, folded, scale_of
+from kernelgen.lang import Int, View, round_up
+from kernelgen.ops.constants import Constants
+from kernelgen.ops.conv.images import Image
+from kernelgen.ops.output import Output
+from kernelgen.ops.product import Original, Panels, pack_matrix
+from kernelgen.ops.program import Arguments, Program
+from kernelgen.schedules import conv_geometry
+from kernelgen.schedules.conv_geometry import Axis
+from kernelgen.targets import Target
+
+S = TypeVar("S")
+
+
+class Convolution(Program[Conv2d, S], ABC):
+    def __init__(self, config: Conv2d, target: Target, schedule: S, lanes: int, group: int) -> None:
+        """Sums come in vectors of `lanes`, which start anew every `group` output channels."""
+        super().__init__(config, target, schedule)
+        self.channels, self.depth = config.shape[1], config.shape[1] // config.groups
+        self.taps, self.lanes, self.constants = config.kernel[0] * config.kernel[1], lanes, Constants(config)
+        scales = scale_of("src", config.src) + scale_of("weights", config.weights)
+        epilogue = folded(RESULT, scales, config.bias, config.post_ops, config.dst)
+        block = CHANNEL_BLOCKS.get(config.layout, 0)
+        self.output = Output(epilogue, self._fetcher, lanes, config.out_channels, group, config.layout == "nchw", block)
+
+    def batch(self, args: Arguments) -> Int:
+        return args.evaluate(conv_geometry.batch(self.config))
+
+    def axes(self, args: Arguments) -> tuple[Axis[Int], Axis[Int]]:
+        y, x = (
+            replace(cast(Axis[Int], axis), size=args.evaluate(axis.size), outputs=args.evaluate(axis.outputs))
+            for axis in conv_geometry.axes(self.config)
+        )
+        return y, x
+
+    def image(self, args: Arguments, name: str, index: Int) -> Image:
+        """Of src, or of an argument that is shaped like dst."""
+        config, dtype = self.config, DTYPES[args.signature[name].dtype]
+        channels, (height, width) = (
+            (self.channels, config.hw) if name == "src" else (config.out_channels, config.out_hw)
+        )
+        pixels = args.evaluate(height * width)
+        size = pixels * round_up(channels, CHANNEL_BLOCKS.get(config.layout, 1))
+        return Image(View(args.pointer(name), dtype).at(index * size).pointer, dtype, config.layout, channels, pixels)
+
+    def _fetcher(self, args: Arguments, image: Int, channel: Int) -> Fetcher:
+        return Fetcher.of(
+            self.output.epilogue,
+            lambda name: self.constants.view(args, name),
+            lambda name: self.image(args, name, image).view(channel),
+            channel,
+        )
+
+    def pack_taps(self, args: Arguments, panels: Panels, first: Int, count: int) -> None:
+        """`count` output channels from `first` on. k runs over the taps, and within each over the input channels."""
+        weights, pitch = args.view("weights"), panels.k // self.taps
+        panels = replace(panels, zero_point=Constants().zero_point(args, "weights"))
+        for tap in args.f.loop(self.taps):
+            view = replace(weights, strides=(1, self.taps, self.taps * self.depth))[tap]
+            original = Original(view, self.taps == 1, lambda field, _: args.view(f"weights_{field}"))
+            pack_matrix(panels, count, tap * pitch, self.depth, original, first)

@@ -1,0 +1,180 @@
+"""A *patch* is the output pixels of one task. Here is where its windows lie: in src itself, or in a staged copy."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, maximum, minimum, round_up
+from kernelgen.ops.conv.images import Image
+from kernelgen.ops.product import Staging
+from kernelgen.schedules.conv_geometry import Axis
+
+
+def taps_inside(axis: Axis[Int], index: Int) -> tuple[Int, Int]:
+    """The first tap of an output that is inside the image, and the first beyond it."""
+    if not axis.padded:
+        return 0, axis.kernel
+    origin = index * axis.stride - axis.padding
+    before, reach = maximum(-origin, 0), maximum(axis.size - origin, 0)
+    return minimum(ceil_div(before, axis.dilation), axis.kernel), minimum(ceil_div(reach, axis.dilation), axis.kernel)
+
+
+def crossing(axis: Axis[Int], tap: Int, edge: Int) -> Int:
+    """The first output for which a tap is at or beyond that place in the image."""
+    return ceil_div(maximum(edge + axis.padding - tap * axis.dilation, 0), axis.stride)
+
+
+@dataclass(frozen=True)
+class Patch:
+    top: Int
+    bottom: Int
+    left: Int
+    right: Int
+
+
+@dataclass(frozen=True)
+class Patches:
+    """How an image's outputs are divided."""
+
+    y: Axis[Int]
+    x: Axis[Int]
+    height: Int
+    width: Int
+
+    @property
+    def across(self) -> Int:
+        return ceil_div(self.x.outputs, self.width)
+
+    @property
+    def count(self) -> Int:
+        return ceil_div(self.y.outputs, self.height) * self.across
+
+    def locate(self, index: Int) -> tuple[Int, Int]:
+        """Of a patch among those of several images: its image, and its number there."""
+        count = maximum(self.count, 1)
+        return index // count, index % count
+
+    def __getitem__(self, index: Int) -> Patch:
+        def side(axis: Axis[Int], size: Int, number: Int) -> tuple[Int, Int]:
+            if isinstance(size, int) and isinstance(axis.outputs, int) and axis.outputs <= size:
+                return 0, axis.outputs
+            return number * size, minimum((number + 1) * size, axis.outputs)
+
+        across = maximum(self.across, 1)
+        return Patch(*side(self.y, self.height, index // across), *side(self.x, self.width, index % across))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Tap (i, j) of output (y, x) is the image's pixel `origin + (y, x) · outputs + (i, j) · taps`."""
+
+    image: Image
+    channel: Int  # where the task's input channels begin in that image
+    origin: Int
+    outputs: tuple[Int, Int]
+    taps: tuple[Int, Int]
+
+    @classmethod
+    def in_place(cls, image: Image, channel: Int, y: Axis[Int], x: Axis[Int]) -> "Grid":
+        origin = -x.padding - y.padding * x.size
+        return cls(image, channel, origin, (y.stride * x.size, x.stride), (y.dilation * x.size, x.dilation))
+
+    def pixel(self, y: Int, x: Int) -> Int:
+        """That of an output's first tap."""
+        return self.origin + y * self.outputs[0] + x * self.outputs[1]
+
+    def shift(self, i: Int, j: Int) -> Int:
+        return i * self.taps[0] + j * self.taps[1]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """One axis of a staged patch.
+
+    It holds all that lies between the first tap and the last, unless strides and dilation leave so much of that unread
+    that a copy for each tap is smaller. So staging never takes more time or room than there are multiplications.
+    """
+
+    axis: Axis[Int]
+    outputs: Int
+    by_tap: bool
+
+    @classmethod
+    def of(cls, axis: Axis[Int], outputs: Int, typical: int) -> "Extent":
+        is_sparse = axis.kernel * typical < (typical - 1) * axis.stride + axis.reach
+        return cls(axis, outputs, by_tap=is_sparse or axis.stride > axis.kernel)
+
+    @property
+    def size(self) -> Int:
+        return (
+            self.axis.kernel * self.outputs if self.by_tap else (self.outputs - 1) * self.axis.stride + self.axis.reach
+        )
+
+    @property
+    def steps(self) -> tuple[Int, Int]:
+        """From output to output, and from tap to tap."""
+        return (1, self.outputs) if self.by_tap else (self.axis.stride, self.axis.dilation)
+
+    @property
+    def src_step(self) -> int:
+        return self.axis.stride if self.by_tap else 1
+
+    def pieces(self, f: Function, begin: Int, end: Int) -> Iterator[tuple[Int, Int, Int]]:
+        """What these outputs read inside the image: each piece's place here, its place in src, and its length."""
+        axis = self.axis
+        if not self.by_tap:
+            start = begin * axis.stride - axis.padding
+            first, stop = maximum(start, 0), minimum(start + (end - 1 - begin) * axis.stride + axis.reach, axis.size)
+            yield first - start, first, maximum(stop - first, 0)
+            return
+        for tap in f.loop(axis.kernel):
+            first, stop = maximum(begin, crossing(axis, tap, 0)), minimum(end, crossing(axis, tap, axis.size))
+            place = first * axis.stride - axis.padding + tap * axis.dilation
+            yield tap * self.outputs + first - begin, place, maximum(stop - first, 0)
+
+
+@dataclass(frozen=True)
+class StagedPatch:
+    """Some channels of the pixels that a patch reads, each pixel as one staged row. Padding is not stored."""
+
+    staging: Staging
+    y: Extent
+    x: Extent
+    pitch: int  # elements from pixel to pixel
+    rests: list[int] | None  # the numbers of channels that are staged at once, if those begin with a layout's block
+
+    @property
+    def bytes(self) -> Int:
+        """With room for what is written and read beyond the last pixel: a vector, or the rest of an AMX tile."""
+        spare = self.staging.width + (32 * self.pitch if self.staging.factors.arithmetic.instruction == "tiles" else 0)
+        return round_up((self.y.size * self.x.size * self.pitch + spare) * self.staging.dtype.bytes, CACHE_LINE)
+
+    def grid(self, scratch: Value, patch: Patch) -> Grid:
+        (down, row), (across, column), width = self.y.steps, self.x.steps, self.x.size
+        image, origin = Image(scratch, self.staging.dtype, "nhwc", self.pitch), -patch.top * down * width
+        return Grid(image, 0, origin - patch.left * across, (down * width, across), (row * width, column))
+
+    def stage(
+        self, src: Image, channel: Int, count: Int, patch: Patch, scratch: Value, zero_point: Value | None
+    ) -> None:
+        f, staged = scratch.f, View(scratch, self.staging.dtype, (self.pitch, 1))
+        for top, first_row, rows in self.y.pieces(f, patch.top, patch.bottom):
+            for row in f.loop(rows):
+                for left, first_column, pixels in self.x.pieces(f, patch.left, patch.right):
+                    pixel = (first_row + row * self.y.src_step) * self.x.axis.size + first_column
+                    to = staged.at((top + row) * self.x.size + left)
+                    self._stage_line(src, channel, count, pixel, pixels, to, zero_point)
+
+    def _stage_line(
+        self, src: Image, channel: Int, count: Int, pixel: Int, pixels: Int, to: View, zero_point: Value | None
+    ) -> None:
+        def line(first: Int) -> View:
+            view = src.view(first).at(pixel)
+            return replace(view, strides=(view.strides[0] * self.x.src_step, view.strides[1]))
+
+        if not src.block:
+            self.staging.stage(line(channel), to, pixels, count, zero_point)
+            return
+        for i in to.pointer.f.loop(pixels):
+            for start, length in src.runs(channel, count, self.rests):
+                self.staging.copy(line(channel + start)[i], to[i].at(start), length, zero_point, None)
+        self.staging.complete(to, pixels, count)

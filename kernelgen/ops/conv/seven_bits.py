@@ -1,0 +1,62 @@
+"""u8 by s8 on x86 without VNNI, where the weights' values decide the instruction.
+
+`pmaddubsw` multiplies bytes in three instructions where widening them takes four, but its sums of two products saturate
+at 16 bits. Weights from −64 to 64 cannot reach that, and quantisers offer that range for such CPUs. So the kernel has
+both ways, and packing looks at the weights and notes which one is exact.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernelgen.config import Conv2d
+from kernelgen.dtypes import S8, S32
+from kernelgen.lang import CACHE_LINE, Int, Value, View, maximum, reduce
+from kernelgen.ops.conv.direct import Direct
+from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.schedules import conv_direct, tile
+from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.schedules.conv_direct import DirectSchedule
+from kernelgen.targets import Target
+
+LARGEST = 64  # 2 × 255 × 64 fits in s16
+
+
+class SevenOrEightBits(Program[Conv2d, DirectSchedule]):
+    def __init__(self, config: Conv2d, target: Target, schedule: DirectSchedule, small: Arithmetic) -> None:
+        super().__init__(config, target, schedule)
+        rows = min(schedule.rows, tile.most_rows(small, target, schedule.vectors))
+        self.wide = Direct(config, target, schedule, conv_direct.factors(config, target))
+        self.small = Direct(config, target, replace(schedule, rows=rows), conv_direct.factors(config, target, small))
+        self.packed_format = f"{self.small.packed_format} or {self.wide.packed_format}"
+        self._choice_at = max(self.small.packed_bytes, self.wide.packed_bytes)
+
+    def packed_size(self, args: Arguments) -> Int:
+        return self._choice_at + CACHE_LINE
+
+    def pack(self, args: Arguments, packed: Value) -> None:
+        f, lanes, weights = args.f, self.target.lanes, View(args.pointer("weights"), S8)
+        largest = f.var(f.const(0, S32, lanes))
+        for i, count in f.pieces(0, self.config.out_channels * self.wide.depth * self.wide.taps, lanes):
+            largest.value = maximum(largest.value, abs(weights.at(i).load(lanes, count).to(S32)))
+        View(packed + self._choice_at, S32).set(0, reduce(largest.value, maximum))
+        for way in self._chosen(packed):
+            way.pack(args, packed)
+
+    def _chosen(self, packed: Value) -> Iterator[Direct]:
+        for is_small in packed.f.branch(View(packed + self._choice_at, S32).get() <= LARGEST):
+            yield self.small if is_small else self.wide
+
+    def plan(self, args: Arguments) -> Plan:
+        """For either way, so that it may come before packing."""
+        small, wide = self.small.plan(args), self.wide.plan(args)
+        return replace(wide, thread_bytes=maximum(small.thread_bytes, wide.thread_bytes))
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        count = args.f.var(0)
+        for way in self._chosen(args.packed):
+            count.value = way.tasks(args, phase)
+        return count.value
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        for way in self._chosen(args.packed):
+            way.run(args, phase, begin, end, shared, local)

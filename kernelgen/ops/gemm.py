@@ -1,0 +1,104 @@
+"""What matmul and brgemm share: their product, its weights, and the parts of a thread's scratch."""
+
+import math
+from abc import ABC
+from dataclasses import replace
+from typing import TypeVar
+
+from kernelgen.config import Brgemm, Matmul
+from kernelgen.dtypes import F32
+from kernelgen.lang import Int, Value, View, ceil_div
+from kernelgen.ops.constants import Constants
+from kernelgen.ops.operands import Operands
+from kernelgen.ops.output import Output
+from kernelgen.ops.product import (
+    Destination,
+    InPlace,
+    Original,
+    Panels,
+    Product,
+    Staging,
+    Unpacked,
+    Weights,
+    pack_matrix,
+)
+from kernelgen.ops.program import Arguments, Program
+from kernelgen.schedules.gemm import GemmSchedule, Problem
+from kernelgen.targets import Target
+
+C = TypeVar("C", bound=Matmul | Brgemm)
+SUMS_BYTES = 1 << 19  # of a region whose sums wait in scratch
+
+
+class Gemm(Program[C, GemmSchedule], ABC):
+    def __init__(
+        self, config: C, target: Target, schedule: GemmSchedule, row_range: tuple[int, int] | None = None
+    ) -> None:
+        super().__init__(config, target, schedule)
+        p = self.problem = Problem.of(config, schedule.swapped)
+        factors, blocking, self.constants = p.factors(target, schedule.method), schedule.blocking, Constants(config)
+        self.operands = Operands(config, schedule.swapped, self.constants)
+        self.product = Product(factors, blocking, p.typical["m"], row_range or p.row_range)
+        self.packed_format = self.product.format.name if config.weights.const else None
+
+        self.staging = Staging(factors)
+        # A transposed src takes a cache line for each k, which is worth avoiding if several tiles will pass.
+        wide = p.n is None or p.n > 8 * blocking.vectors * target.lanes
+        scattered = p.src.transposed and schedule.method != "dots" and (self.staging.dtype != F32 or wide)
+        self.stages_src = self.staging.needed or scattered
+
+        # With few rows, it is quicker to scatter them into a transposed dst than to transpose mostly empty squares.
+        transposed = config.dst.transposed != schedule.swapped and p.row_range[1] > target.lanes // 2
+        lanes = factors.arithmetic.lanes
+        self.output = Output(self.operands.epilogue, self.operands.fetcher, lanes, p.n, p.n, transposed)
+        several_passes = blocking.block_k < (2**31 if p.k is None else p.k)
+        self.destination = Destination(self.output, factors, blocking, several_passes, fixed_heights=p.m is not None)
+
+        most_tiles = SUMS_BYTES // (4 * blocking.block_n * blocking.rows)
+        self.most_tiles = max(1, min(most_tiles, ceil_div(p.row_range[1], blocking.rows)))  # in such a region
+        packs = not (p.weights.const or schedule.in_place)
+        self._packed_bytes = self.product.format.size(blocking.block_k, blocking.block_n) if packs else 0
+        self.weights_bytes = self._packed_bytes + self.product.scratch_bytes  # at the start of a thread's scratch
+
+    @property
+    def matrix_bytes(self) -> int:
+        """Of const weights, for one entry."""
+        return self.product.format.size(self.problem.k or 0, self.problem.n or 0)
+
+    def cycles(self, m: Int, n: Int, k: Int) -> Int:
+        return self.product.cycles(m, n, k) + self.output.cycles(m, n)
+
+    def pack_entry(self, args: Arguments, packed: Value, entry: Int) -> None:
+        zero_point = Constants().zero_point(args, "weights")
+        panels = self._panels(packed, zero_point).of_entry(entry)
+        pack_matrix(panels, self.problem.n or 0, 0, self.problem.k or 0, self._original(args, entry))
+
+    def weights(self, args: Arguments, local: Value, entry: Int | None = None) -> Weights:
+        """Those of one entry or, if they need no packing in the call, of all."""
+        schedule, zero_point = self.schedule, self.constants.zero_point(args, "weights")
+        if schedule.in_place:
+            return InPlace(
+                lambda each: self.operands.weights(args, each if entry is None else entry), self.target.lanes
+            )
+        if self.problem.weights.const:
+            return self._panels(args.packed, zero_point).of_entry(0 if entry is None else entry)
+        assert entry is not None
+        return Unpacked(self._original(args, entry), Panels(self.product.format, local, schedule.block_k, zero_point))
+
+    def expansions(self, local: Value) -> Value:
+        """The product's own scratch."""
+        return local + self._packed_bytes
+
+    def _panels(self, packed: Value, zero_point: Value | None) -> Panels:
+        panels = Panels(self.product.format, packed + self.constants.bytes, self.problem.k or 0, zero_point)
+        return replace(panels, entry_bytes=self.matrix_bytes) if isinstance(self.config, Brgemm) else panels
+
+    def _original(self, args: Arguments, entry: Int) -> Original:
+        weights, k = self.problem.weights, self.problem.k
+
+        def header(field: str, row: Int) -> View:
+            values = args.view(f"weights_{field}")
+            return values[row // weights.group] if weights.group and len(values.strides) == 2 else values
+
+        unit = 1 if k is None else math.gcd(k, self.schedule.block_k)
+        return Original(self.operands.weights(args, entry), weights.transposed, header, unit)

@@ -1,0 +1,156 @@
+"""Matmul: dst[b, i, j] = epilogue(Σₖ src[b, i, k] × weights[b, k, j]).
+
+The rows of the whole batch are cut into *slabs* that fit a last-level cache. Each has a phase that stages src, if that
+is needed, and one that multiplies. A task of that is one tile of rows by one block of columns, and neighbouring tasks
+share their weights.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernelgen.config import Matmul
+from kernelgen.dtypes import S64
+from kernelgen.lang import Bool, Int, Value, View, ceil_div, equal, known, maximum, minimum, select
+from kernelgen.lang.tiles import configured
+from kernelgen.ops.gemm import Gemm
+from kernelgen.ops.product import Matrix, Region
+from kernelgen.ops.program import Arguments, Plan
+from kernelgen.schedules.gemm import GemmSchedule
+from kernelgen.targets import Target
+
+SLAB_BYTES = 8 << 20
+SLAB_ROWS = 1024  # at least, where a slab takes no scratch: each packs the weights anew
+ONE_TASK_CYCLES = 12_000  # below this, a call is not worth sharing
+
+
+class Tasks(NamedTuple):
+    """Consecutive tasks that make one region."""
+
+    entry: Int
+    region: Region
+    staged_offset: Int  # what to add to a row's index to find it among the slab's staged rows
+
+
+class Multiplication(Gemm[Matmul]):
+    def __init__(self, config: Matmul, target: Target, schedule: GemmSchedule) -> None:
+        super().__init__(config, target, schedule)
+        self.stages = 2 if self.stages_src else 1
+        # Const weights of a few columns are the rows of the transposed product, so they are kept as staged rows.
+        self.keeps_rows = self.problem.src.const
+        self.packed_format = "f32 rows" if self.keeps_rows else self.packed_format
+
+    def packed_size(self, args: Arguments) -> Int:
+        m, _, k = self.problem.m or 0, self.problem.n, self.problem.k or 0
+        size = m * self.staging.row_bytes(k) if self.keeps_rows else self.matrix_bytes
+        return self.constants.bytes + size if self.config.weights.const else 0
+
+    def pack(self, args: Arguments, packed: Value) -> None:
+        self.constants.pack(args, packed)
+        if self.keeps_rows:
+            m, k = self.problem.m or 0, self.problem.k or 0
+            self.staging.stage(self.operands.src(args, 0), self._kept_rows(packed), m, k, None)
+        elif self.config.weights.const:
+            self.pack_entry(args, packed, 0)
+
+    def _kept_rows(self, packed: Value) -> View:
+        return self.staging.rows(packed + self.constants.bytes, self.problem.k or 0)
+
+    def _batch(self, args: Arguments) -> Int:
+        return args.size("batch", self.config.batch) if self.config.batched else 1
+
+    def _tiles(self, args: Arguments) -> tuple[Int, Int, Int]:
+        """The tiles of rows in one entry of the batch, in the whole batch, and in a slab."""
+        (m, _, k), rows = self.operands.sizes(args), self.schedule.rows
+        each, fewest = ceil_div(m, rows), 1 if self.stages_src else SLAB_ROWS // rows
+        total = each * self._batch(args)
+        slabs = ceil_div(total, maximum(SLAB_BYTES // (rows * self.staging.row_bytes(k)), fewest))
+        return each, total, maximum(ceil_div(total, maximum(slabs, 1)), 1)
+
+    def _slab(self, args: Arguments, phase: Value) -> tuple[Int, Int]:
+        """Its first tile, and how many it has."""
+        _, total, most = self._tiles(args)
+        if isinstance(total, int) and isinstance(most, int) and total <= most:
+            return 0, total
+        first = phase // self.stages * most
+        return first, minimum(total - first, most)
+
+    def _cycles(self, args: Arguments) -> tuple[Int, Int]:
+        """Of all the staging, and of all the multiplying."""
+        (m, n, k), batch = self.operands.sizes(args), self._batch(args)
+        return batch * self.staging.cycles(m, k) if self.stages_src else 0, batch * self.cycles(m, n, k)
+
+    def _is_one_task(self, args: Arguments) -> bool:
+        (m, n, _), work = self.operands.sizes(args), self._cycles(args)[1]
+        if not (isinstance(work, int) and isinstance(m, int) and isinstance(n, int) and known(self._batch(args), 1)):
+            return False
+        fits = n <= self.schedule.block_n and m <= self.most_tiles * self.schedule.rows
+        return fits and m * n > 0 and work < ONE_TASK_CYCLES and not self.stages_src
+
+    def plan(self, args: Arguments) -> Plan:
+        (_, total, most), rows = self._tiles(args), self.schedule.rows
+        staged = most * rows * self.staging.row_bytes(self.operands.sizes(args)[2]) if self.stages_src else 0
+        own = self.weights_bytes + self.destination.scratch_bytes(self.most_tiles * rows)
+        return Plan(sum(self._cycles(args)), self.stages * ceil_div(total, most), staged, own)
+
+    def work(self, args: Arguments, phase: Value) -> Int:
+        _, total, most = self._tiles(args)
+        return select(self._is_staging(phase), *self._cycles(args)) // maximum(ceil_div(total, most), 1)
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        if self._is_one_task(args):
+            return 1
+        blocks = ceil_div(self.operands.sizes(args)[1], self.schedule.block_n)
+        return select(self._is_staging(phase), 1, blocks) * self._slab(args, phase)[1]
+
+    def _is_staging(self, phase: Value) -> Bool:
+        return self.stages_src and equal(phase % 2, 0)
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        if self._is_one_task(args):
+            m, n, _ = self.operands.sizes(args)
+            self._multiply(args, Tasks(0, Region(0, m, 0, n), 0), shared, local)
+            return
+        for is_staging in args.f.branch(self._is_staging(phase)):
+            if is_staging:
+                args.call(self._stage, phase, begin, end, shared)
+                continue
+            most = self.most_tiles if self.destination.holds_region else S64.high
+            with configured(args.f, self.product.on_amx):
+                for tasks in self._joined(args, phase, begin, end, most):
+                    self._multiply(args, tasks, shared, local)
+
+    def _joined(self, args: Arguments, phase: Value, begin: Value, end: Value, most: int) -> Iterator[Tasks]:
+        """The tasks as regions of at most `most` tiles."""
+        (m, n, _), rows, columns = self.operands.sizes(args), self.schedule.rows, self.schedule.block_n
+        each, (first, count) = maximum(self._tiles(args)[0], 1), self._slab(args, phase)
+        count, task = maximum(count, 1), args.f.var(begin)
+        for _ in args.f.repeat(lambda: task.value < end):
+            left, within = task.value // count * columns, task.value % count
+            entry: Int = 0
+            tile = first + within
+            if self.config.batched:
+                entry, tile = tile // each, tile % each
+            taken = minimum(minimum(end - task.value, count - within), minimum(each - tile, most))
+            task.value += taken
+            across = (0, n) if isinstance(n, int) and n <= columns else (left, minimum(left + columns, n))
+            down = (0, m) if isinstance(m, int) and m <= rows else (tile * rows, minimum((tile + taken) * rows, m))
+            yield Tasks(entry, Region(*down, *across), (within - tile) * rows)
+
+    def _stage(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value) -> None:
+        k, zero_point = self.operands.sizes(args)[2], self.constants.zero_point(args, "src")
+        for entry, region, offset in self._joined(args, phase, begin, end, S64.high):
+            src, staged = self.operands.src(args, entry), self.staging.rows(shared, k).at(offset)
+            self.staging.stage(src.at(region.top), staged.at(region.top), region.bottom - region.top, k, zero_point)
+
+    def _multiply(self, args: Arguments, tasks: Tasks, shared: Value, local: Value) -> None:
+        k, (entry, region, offset) = self.operands.sizes(args)[2], tasks
+        if self.stages_src:
+            src = self.staging.rows(shared, k).at(offset)
+        else:
+            src = self._kept_rows(args.packed) if self.keeps_rows else self.operands.src(args, entry)
+        rows = Matrix(src, self.product.cut(self.problem.m), self.staging.notes(k).offset)
+        with self.destination.sink(args, entry, region, local + self.weights_bytes) as sink:
+            weights, zero_point = self.weights(args, local, entry), self.constants.zero_point(args, "src")
+            self.product.multiply(
+                rows, weights, region, sink, k, src_zero_point=zero_point, scratch=self.expansions(local)
+            )

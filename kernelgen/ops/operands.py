@@ -1,0 +1,67 @@
+"""The arguments of matmul and brgemm as matrices, whichever way they are stored."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from kernelgen.config import Brgemm, Matmul
+from kernelgen.dtypes import DTYPES, POINTER
+from kernelgen.epilogue import RESULT, Apply, Epilogue, Fetcher, Node, Read, add, apply, scale_of, stepwise
+from kernelgen.lang import Int, View
+from kernelgen.ops.constants import Constants
+from kernelgen.ops.program import Arguments
+
+
+@dataclass(frozen=True)
+class Operands:
+    """An *entry* is an index in matmul's batch, or the number of one of brgemm's blocks."""
+
+    config: Matmul | Brgemm
+    swapped: bool = False  # the transposed product is computed, so src and weights have each other's roles
+    constants: Constants = field(default_factory=Constants)
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        config = self.config
+        x: Node = RESULT
+        if isinstance(config, Brgemm):
+            x, acc = Apply("linear", (x,), config.alpha) if config.alpha != 1 else x, Read("acc", "full")
+            x = add(x, acc, config.dst) if config.beta == 1 else apply("fma", acc, config.beta, x) if config.beta else x
+        scales = scale_of("src", config.src) + scale_of("weights", config.weights)
+        return stepwise(x, scales, config.bias, config.post_ops, config.dst)
+
+    def sizes(self, args: Arguments) -> tuple[Int, Int, Int]:
+        m, n, k = (args.size(name, getattr(self.config, name)) for name in "mnk")
+        return (n, m, k) if self.swapped else (m, n, k)
+
+    def src(self, args: Arguments, entry: Int) -> View:
+        """By row and k."""
+        return self._factor(args, "weights", entry).T if self.swapped else self._factor(args, "src", entry)
+
+    def weights(self, args: Arguments, entry: Int) -> View:
+        """By k and column. Of 4-bit weights, the contiguous axis counts bytes."""
+        return self._factor(args, "src", entry).T if self.swapped else self._factor(args, "weights", entry)
+
+    def _factor(self, args: Arguments, name: str, entry: Int) -> View:
+        config, operand = self.config, getattr(self.config, name)
+        if not isinstance(config, Brgemm) or config.addressing == "stride":
+            return _matrix(args.view(name), entry, operand.transposed)
+        rows, columns = (config.m, config.k) if name == "src" else (config.k, config.n)
+        if config.addressing == "offset":
+            pointer = args.view(name).at(args.view(f"{name}_offsets").get(entry)).pointer
+        else:
+            pointer = View(args.pointer(name), POINTER).get(entry)
+        return View(pointer, DTYPES[operand.dtype], (1, rows) if operand.transposed else (columns, 1))
+
+    def fetcher(self, args: Arguments, entry: Int, column: Int) -> Fetcher:
+        def vector(name: str) -> View:
+            view = self.constants.view(args, name)
+            return view[entry] if len(view.strides) == 2 else view
+
+        transposed = self.config.dst.transposed
+        fetcher = Fetcher.of(self.epilogue, vector, lambda name: _matrix(args.view(name), entry, transposed))
+        return (fetcher.T if self.swapped else fetcher).at(0, column)
+
+
+def _matrix(view: View, entry: Int, transposed: bool) -> View:
+    view = view[entry] if len(view.strides) == 3 else view
+    return view.T if transposed else view

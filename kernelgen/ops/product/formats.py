@@ -1,0 +1,249 @@
+"""Packed weights: their formats, and how a tile reads them.
+
+A matrix is cut into *panels* of 16 columns, whatever the register tile. A panel has one row for each word of k, which
+holds that word of every column, and then a *header* for each *section* of k: its columns' sums, scales and zero points.
+Elements keep their size until they are in registers. A byte of 4-bit weights holds an element of two consecutive words.
+"""
+
+from dataclasses import dataclass, replace
+
+from kernelgen.dtypes import BF16, CODE_VALUES, DTYPES, F32, S4, S8, S32, U4, U8, U16, U32, DType
+from kernelgen.lang import (
+    CACHE_LINE,
+    Int,
+    Value,
+    View,
+    ceil_div,
+    fma,
+    load,
+    look_up,
+    maximum,
+    minimum,
+    prefetch,
+    round_up,
+    select,
+    widen,
+)
+from kernelgen.ops.product.rows import Share
+from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, Weights, share_out
+from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.schedules.product import Factors
+
+PANEL_COLUMNS = 16  # so a row of words is a cache line
+STREAM_BYTES = 4096  # how far ahead a lone tile prefetches, shared among up to four panels
+INTEGER_CODES = {U4: tuple(range(16)), S4: (*range(8), *range(-8, 0))}
+
+
+def as_multiplied(x: Value, dtype: DType) -> Value:
+    """Elements in the instruction's type, which holds each of them exactly."""
+    if x.dtype == dtype or dtype.is_integer:
+        return x.to(dtype)
+    return widen(x) if dtype == F32 else (widen(x).bitcast(U32) >> 16).to(U16).bitcast(BF16)
+
+
+def spread_over_sets(size: Int) -> Int:
+    """A stride in whole cache lines at which neighbours do not all fall into the same few sets of L1."""
+    size = round_up(size, CACHE_LINE)
+    return size + select(size % 2048 < 1, CACHE_LINE, 0)
+
+
+@dataclass(frozen=True)
+class Format:
+    arithmetic: Arithmetic
+    dtype: DType  # of the elements as they were given
+    unit: int  # k is padded to this, with zeros
+    offset: int = 0  # added to each element
+    fields: tuple[tuple[str, DType], ...] = ()  # of a header: each has a value for every column
+    section: int | None = None  # None: one header serves all of k
+    centres: bool = False  # whether a zero point is subtracted in registers
+    scales: bool = False  # and a scale applied there
+    width: int = PANEL_COLUMNS
+
+    @classmethod
+    def of(cls, factors: Factors) -> "Format":
+        arithmetic, weights, dtype = factors.arithmetic, factors.weights, DTYPES[factors.weights.dtype]
+        fields = [("sum", S32)] * factors.column_sums
+        fields += [("scale", DTYPES[weights.scale_dtype])] * (weights.scale == "group")
+        fields += [("zero_point", S8 if dtype.kind == "signed" else U8)] * (weights.zero_point in ("channel", "group"))
+        centres = bool(weights.zero_point) and not arithmetic.compensates
+        scales = weights.scale == "group" and not factors.folds
+        unit = max(factors.step, arithmetic.padding)
+        section = factors.section or (factors.skippable if factors.column_sums else None)
+        return cls(arithmetic, dtype, unit, factors.offset, tuple(fields), section, centres, scales)
+
+    @property
+    def name(self) -> str:
+        """The stored type, the elements of k that lie together, a panel's columns, and the header: `s8x4x16+sum`."""
+        element = self.stored if self.dtype.bits > 4 else U4 if self.offset else self.dtype
+        return "+".join([f"{element}x{self.bundle}x{self.width}", *dict(self.fields)])
+
+    @property
+    def stored(self) -> DType:
+        """What a vector of the panel is loaded as."""
+        return U8 if self.dtype.bits == 4 else self.arithmetic.b if self.arithmetic.compensates else self.dtype
+
+    @property
+    def bundle(self) -> int:
+        """The elements of k that lie together in a column."""
+        return self.arithmetic.depth * (2 if self.dtype.bits == 4 else 1)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it takes more than a load to get a vector that can be multiplied."""
+        return self.dtype.bits != self.arithmetic.b.bits or self.centres or self.scales
+
+    @property
+    def expanded(self) -> "Format":
+        """The format of these weights once they are decoded."""
+        return Format(self.arithmetic, self.arithmetic.b, self.unit, width=self.width)
+
+    @property
+    def header_bytes(self) -> int:
+        return self.width * sum(dtype.bytes for _, dtype in self.fields)
+
+    def row_bytes(self, k: Int) -> Int:
+        return k * (self.width * self.dtype.bits // 8)
+
+    def padded(self, k: Int) -> Int:
+        """With room for whole 32-bit words of the given elements, which is how transposed weights are packed."""
+        return round_up(k, max(self.unit, 32 // self.dtype.bits))
+
+    def panel_bytes(self, k: Int) -> Int:
+        headers = 1 if self.section is None else maximum(ceil_div(k, self.section), 1)
+        return spread_over_sets(self.row_bytes(self.padded(k)) + headers * self.header_bytes)
+
+    def size(self, k: int, n: int) -> int:
+        """The bytes of a matrix."""
+        size = ceil_div(n, self.width) * self.panel_bytes(k)
+        assert isinstance(size, int)
+        return size
+
+
+@dataclass(frozen=True)
+class Panels(Weights):
+    """A packed matrix, or a block of one. Rows and columns are numbered as in the whole."""
+
+    format: Format
+    pointer: Value
+    k: int  # the rows that it has room for
+    zero_point: Value | None = None  # the tensor's, if the weights have that kind
+    first: Int = 0  # its first row and column
+    left: Int = 0
+    entry_bytes: int = 0  # from one matrix to the next in a list
+
+    @property
+    def pitch(self) -> Int:
+        return self.format.panel_bytes(self.k)
+
+    def of_entry(self, entry: Int) -> "Panels":
+        return replace(self, pointer=self.pointer + entry * self.entry_bytes) if self.entry_bytes else self
+
+    def _locate(self, columns: Columns, vector: Int) -> tuple[Value, Int]:
+        """A vector's panel, and its first column there. Where tiles begin with a panel, both are constant offsets."""
+        width, first = self.format.width, columns.first - self.left
+        ahead = vector * self.format.arithmetic.lanes
+        if columns.multiple % width == 0:
+            return self.pointer + first // width * self.pitch + ahead // width * self.pitch, ahead % width
+        return self.pointer + (first + ahead) // width * self.pitch, (first + ahead) % width
+
+    def row(self, columns: Columns, k: Int, vector: Int) -> Value:
+        """The address of a vector's words. `k` begins a bundle."""
+        fmt, (panel, column) = self.format, self._locate(columns, vector)
+        return panel + column * (fmt.bundle * fmt.dtype.bits // 8) + fmt.row_bytes(k - self.first)
+
+    def field(self, name: str, columns: Columns, k: Int, vector: Int) -> View:
+        """A vector's values in the header of the section that holds row `k`."""
+        fmt, (panel, column) = self.format, self._locate(columns, vector)
+        offset = fmt.row_bytes(fmt.padded(self.k))
+        offset += 0 if fmt.section is None else (k - self.first) // fmt.section * fmt.header_bytes
+        for other, dtype in fmt.fields:
+            if other == name:
+                return View(panel + offset, dtype).at(column)
+            offset += fmt.width * dtype.bytes
+        raise KeyError(name)
+
+    def header(self, name: str, columns: Columns, k: Int) -> list[Value]:
+        return [self.field(name, columns, k, v).load(self.format.arithmetic.lanes) for v in range(columns.vectors)]
+
+    def zero_points(self, columns: Columns, k: Int) -> list[Value]:
+        """Of the elements as they are stored."""
+        fmt = self.format
+        if "zero_point" in dict(fmt.fields):
+            return [x.to(S32) + fmt.offset for x in self.header("zero_point", columns, k)]
+        common = self.pointer.f.const(0, S32) if self.zero_point is None else self.zero_point
+        return [(common + fmt.offset).splat(fmt.arithmetic.lanes)] * columns.vectors
+
+    def elements(self, row: Value, word: int) -> Value:
+        """A vector in the instruction's type, before any zero point or scale: that many words after `row`."""
+        fmt, arithmetic = self.format, self.format.arithmetic
+        high = word % 2 if fmt.dtype.bits == 4 else 0
+        pointer = row + fmt.row_bytes((word - high) * arithmetic.depth)
+        x = load(pointer, fmt.stored, arithmetic.lanes * arithmetic.depth, aligned=True)
+        if fmt.dtype.bits > 4:
+            return as_multiplied(x, arithmetic.b)
+        if arithmetic.compensates:
+            return (x.bitcast(U32) >> 4 * high & 0x0F0F0F0F).bitcast(arithmetic.b)
+        codes = x.to(S32 if arithmetic.b == F32 else arithmetic.b) >> 4 * high
+        if fmt.dtype.is_float or (arithmetic.b == F32 and arithmetic.lanes == 16):
+            return look_up((CODE_VALUES | INTEGER_CODES)[fmt.dtype], codes)
+        spare = codes.dtype.bits - 4
+        return as_multiplied(codes << spare >> spare if fmt.dtype == S4 else codes & 15, arithmetic.b)
+
+    def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
+        fmt, arithmetic, panels = self.format, self.format.arithmetic, self.of_entry(entry)
+        rows = [panels.row(columns, k, vector) for vector in range(columns.vectors)]
+        scales = [widen(x) for x in panels.header("scale", columns, k)] if fmt.scales else []
+        shifts = [-x for x in panels.zero_points(columns, k)] if fmt.centres else []
+        if arithmetic.b == F32:
+            shifts = [shift.to(F32) * (scales[v] if scales else 1) for v, shift in enumerate(shifts)]
+        else:
+            shifts = [shift.to(arithmetic.b).shuffle([i // 2 for i in range(2 * shift.lanes)]) for shift in shifts]
+
+        def read(k: Int, word: int, vector: int) -> Value:
+            x = self.elements(rows[vector] + fmt.row_bytes(k), word)
+            if scales:
+                return fma(x, scales[vector], shifts[vector]) if shifts else x * scales[vector]
+            return x + shifts[vector] if shifts else x
+
+        return lambda k, word: [read(k, word, vector) for vector in range(columns.vectors)]
+
+    def _panel_count(self, columns: Columns) -> int:
+        return ceil_div(columns.vectors * self.format.arithmetic.lanes, self.format.width)
+
+    def _after(self, block: Block) -> Int:
+        """The bytes from a block to the next, which is further along k or else at the top of the next columns."""
+        fmt, start = self.format, block.first - self.first
+        beside = ceil_div(block.right - block.left, fmt.width) * self.pitch - fmt.row_bytes(start)
+        return select(start + block.length < self.k, fmt.row_bytes(block.length), beside)
+
+    def next_block(self, columns: Columns, block: Block, step: int, share: Share, sharers: int) -> Prefetcher:
+        streams = View(self.row(columns, block.first, 0) + self._after(block), U8, (self.pitch, 1))
+        step_bytes, steps = self.format.row_bytes(step), ceil_div(block.length, step)
+        assert isinstance(step_bytes, int)
+        return share_out(streams, self._panel_count(columns), step_bytes, steps, share, sharers)
+
+    def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher:
+        """Near the end of the block, this moves on to the weights of the next tile."""
+        fmt, count, own = self.format, self._panel_count(columns), self.row(columns, block.first, 0)
+        step_bytes, size = fmt.row_bytes(step), fmt.row_bytes(block.length)
+        assert isinstance(step_bytes, int)
+        back = (columns.first - block.left) // fmt.width * self.pitch
+        following = select(columns.first + columns.count < block.right, count * self.pitch, self._after(block) - back)
+        distance = minimum(STREAM_BYTES // min(count, 4), size)
+
+        def fetch(step: Int) -> None:
+            ahead = step * step_bytes + distance
+            pointer = own + ahead + select(ahead < size, 0, following - size)
+            for panel in range(count):
+                for line in range(0, step_bytes, CACHE_LINE):
+                    prefetch(pointer + (panel * self.pitch + line), 1)
+
+        return fetch
+
+    def prefetch_headers(self, columns: Columns, block: Block, k: Int) -> None:
+        """Those of the same section in the next block of columns."""
+        first = self.field(self.format.fields[0][0], columns, k, 0).pointer
+        beside = ceil_div(block.right - block.left, self.format.width)
+        for panel in range(self._panel_count(columns)):
+            for line in range(0, self.format.header_bytes, CACHE_LINE):
+                prefetch(first + (beside + panel) * self.pitch + line, 2)

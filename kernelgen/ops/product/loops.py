@@ -1,0 +1,161 @@
+"""The loop nest: blocks of k, then tiles of rows, then tiles of columns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kernelgen.lang import Bool, Function, Int, Value, ceil_div, known, maximum, minimum, select
+from kernelgen.ops.product.formats import Format, Panels
+from kernelgen.ops.product.packing import expand
+from kernelgen.ops.product.rows import Cut, Rows, RowTile, Share, any_tiles, whole_tiles
+from kernelgen.ops.product.sinks import Sink
+from kernelgen.ops.product.staging import Notes
+from kernelgen.ops.product.tiles import TileJob
+from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Region, Weights, column_tiles
+from kernelgen.schedules.product import Blocking, Factors
+from kernelgen.schedules.tile import LATENCY, PER_CYCLE
+
+EXPAND_FROM_TILES = 3  # with so many tiles of rows, weights are decoded once into scratch and not by each tile
+DECODING_ROWS = 4  # of a tile that decodes for itself, which takes registers
+
+
+@dataclass(frozen=True)
+class Product:
+    factors: Factors
+    blocking: Blocking
+    typical_rows: int  # of a region
+    row_range: tuple[int, int]  # the fewest and the most that a call's regions are written for
+
+    @cached_property
+    def format(self) -> Format:
+        return Format.of(self.factors)
+
+    @property
+    def on_amx(self) -> bool:
+        return self.factors.arithmetic.instruction == "tiles"
+
+    @property
+    def _expand_from(self) -> int:
+        return 0 if self.on_amx else EXPAND_FROM_TILES * self.blocking.rows
+
+    @property
+    def _may_expand(self) -> bool:
+        multiplies_vectors = self.factors.arithmetic.instruction != "along_k"
+        return multiplies_vectors and self.format.decodes and self.row_range[1] >= self._expand_from
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For a block of expanded weights."""
+        return self.format.expanded.size(self.blocking.block_k, self.blocking.block_n) if self._may_expand else 0
+
+    def cycles(self, m: Int, n: Int, k: Int) -> Int:
+        """Two vector products in each, and fetching the weights costs about as much as three more rows."""
+        arithmetic = self.factors.arithmetic
+        if arithmetic.instruction == "along_k":
+            return (m + 2) * n * (k // arithmetic.lanes + 8) // PER_CYCLE
+        vectors, words = ceil_div(n, arithmetic.lanes), ceil_div(k, arithmetic.depth)
+        return (m + 3) * vectors * words // (16 if self.on_amx else PER_CYCLE)
+
+    def cut(self, m: int | None) -> Cut:
+        """For a matrix of `m` rows, or of any number within the range, whose regions begin at whole tiles."""
+        if self.on_amx:
+            return any_tiles
+        rows, most = self.blocking.rows, self.row_range[1]
+        if m is None:
+            return whole_tiles(range(most + 1) if most < rows else None)
+        return whole_tiles({tiles * rows + last for tiles in range(min(m // rows, rows) + 1) for last in (0, m % rows)})
+
+    def multiply(
+        self,
+        rows: Rows,
+        weights: Weights,
+        region: Region,
+        sink: Sink,
+        length: Int,
+        *,
+        first: Int = 0,
+        resumes: Bool = False,
+        src_zero_point: Value | None = None,
+        scratch: Value | None = None,
+    ) -> None:
+        """Sums over `length` of k from `first`, which begins a span.
+
+        If it `resumes`, the sink's cells hold sums to add to. `scratch` has `scratch_bytes`.
+        """
+        f, size = sink.f, self.blocking.block_k
+        for offset in f.loop(0, maximum(length, 1), size):
+            whole = isinstance(length, int) and length > 0 and length % size == 0
+            block = Block(first + offset, size if whole else minimum(length - offset, size), region.left, region.right)
+            ready = weights.prepare(block, lambda: self._column_tiles(f, region.left, region.right))
+            for tile, elements in self._row_tiles(f, rows, ready, block, region, scratch):
+                words = self.factors.words if elements is ready else self.factors.arithmetic.words
+                for columns in self._columns_for(f, tile, region, widens=elements is weights):
+                    TileJob(
+                        f, self.factors, tile, columns, block, ready, elements, sink,
+                        resumes=True if resumes is True else resumes | (offset > 0),
+                        is_last=offset + size >= length,
+                        notes=Notes(rows.notes, self.factors.span),
+                        src_zero_point=src_zero_point,
+                        words=words,
+                        unroll=1 if isinstance(tile.height, int) and tile.height <= 2 else self.blocking.unroll,
+                        prefetcher=self._prefetcher(weights, elements is ready, tile, columns, block, words),
+                    ).run()  # fmt: skip
+
+    def _column_tiles(self, f: Function, left: Int, right: Int) -> Iterator[Columns]:
+        return column_tiles(f, left, right, self.factors.n, self.blocking.vectors, self.factors.arithmetic.columns)
+
+    def _row_tiles(
+        self, f: Function, rows: Rows, weights: Weights, block: Block, region: Region, scratch: Value | None
+    ) -> Iterator[tuple[RowTile, Weights]]:
+        """Each tile, with its weights. Many rows share a decoded copy, and a few decode for themselves."""
+        height, count = self.blocking.rows, region.bottom - region.top
+        if not self._may_expand:
+            yield from ((tile, weights) for tile in rows.tiles(f, region.top, count, height))
+            return
+        assert isinstance(weights, Panels) and scratch is not None
+        copy = Panels(self.format.expanded, scratch, self.blocking.block_k, first=block.first, left=block.left)
+        always = self.row_range[0] >= self._expand_from
+        worth_it = always or count >= self._expand_from
+        for _ in f.when(worth_it):
+            for columns in self._column_tiles(f, block.left, block.right):
+                expand(weights, copy, columns, block.first, block.length)
+        if always:
+            yield from ((tile, copy) for tile in rows.tiles(f, region.top, count, height))
+            return
+        whole = select(worth_it, count // height, 0)
+        for index in f.loop(whole):
+            for tile in rows.tiles(f, region.top + index * height, height, height):
+                yield replace(tile, share=Share(index, whole)), copy
+        rest = rows.tiles(f, region.top + whole * height, count - whole * height, min(height, DECODING_ROWS))
+        yield from ((tile, weights) for tile in rest)
+
+    def _columns_for(self, f: Function, tile: RowTile, region: Region, widens: bool) -> Iterator[Columns]:
+        """A tile with few rows takes more columns, so that it has enough independent sums to hide the FMA's latency."""
+        fmt, blocking, n, left = self.format, self.blocking, self.factors.n, region.left
+        if widens and self.factors.weights.const and isinstance(tile.height, int):
+            sums = LATENCY if fmt.scales or fmt.centres else LATENCY * PER_CYCLE  # decoding takes half the slots
+            usual = blocking.vectors * fmt.arithmetic.lanes
+            each, tiles = tile.height * blocking.vectors, blocking.block_n // usual
+            times = min(sums // each, tiles)
+            fitting = (more for more in range(times, 2 * times) if more * each <= f.target.registers - 4)
+            times = next((more for more in fitting if tiles % more == 0), times)  # so that no narrow tile is left over
+            if times > 1:
+                width = times * usual
+                left = region.right - (region.right - region.left) % width
+                for first in f.loop(region.left, left, width):
+                    yield Columns(first, width, times * blocking.vectors, usual)
+                if blocking.block_n % width == 0 and n is not None and n % width == 0:
+                    return
+        yield from self._column_tiles(f, left, region.right)
+
+    def _prefetcher(
+        self, weights: Weights, as_packed: bool, tile: RowTile, columns: Columns, block: Block, words: int
+    ) -> Prefetcher | None:
+        """The tiles of a region share out the next block. One that may be the only one reads ahead for itself."""
+        if not self.blocking.prefetch or self.on_amx:
+            return None
+        height, step = self.blocking.rows, words * self.factors.arithmetic.depth
+        is_short = not known(tile.height, height) and self.row_range[0] < height
+        if is_short or (as_packed and self.format.decodes) or self.row_range[1] < 2 * height:
+            return weights.just_ahead(columns, block, step)
+        return weights.next_block(columns, block, step, tile.share, max(self.typical_rows // height, 1))

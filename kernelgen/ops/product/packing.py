@@ -1,0 +1,203 @@
+"""The packer: from weights as the caller has them to panels."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kernelgen.dtypes import S32, U32, DType, unsigned
+from kernelgen.lang import (
+    CACHE_LINE,
+    Int,
+    Value,
+    View,
+    ceil_div,
+    dot,
+    interleave,
+    maximum,
+    minimum,
+    prefetch,
+    round_up,
+    select,
+    store,
+    transpose,
+)
+from kernelgen.ops.product.formats import Panels
+from kernelgen.ops.product.weights import Block, Columns, Reader, Weights, column_tiles
+
+ROWS_AHEAD = 8  # the hardware does not prefetch across a row's stride
+
+
+@dataclass(frozen=True)
+class Original:
+    """Weights before packing."""
+
+    view: View  # by k and column. Of 4-bit weights, the contiguous axis counts bytes
+    along_k: bool = False  # whether k is that axis
+    header: Callable[[str, Int], View] | None = None  # a field's values for a row of k, by column
+    unit: int = 1  # every number of rows that is packed at once is a multiple of this
+
+
+def pack(
+    panels: Panels, columns: Columns, k: Int, rows: Int, original: Original, row: Int = 0, column: Int = 0
+) -> None:
+    """Fills `rows` of these columns from `k` on, which begins a section, from the original's `row` and `column` on.
+
+    The rows are padded with zeros. Columns past the last hold numbers that are never used.
+    """
+    f, fmt, view = panels.pointer.f, panels.format, original.view
+    per_byte = 2 if fmt.dtype.bits == 4 else 1
+    origin = view.at(row // per_byte, column) if original.along_k else view.at(row, column // per_byte)
+    packer = _Packer(panels, columns, k, rows, replace(origin, dtype=unsigned(origin.dtype.bits)), original.unit)
+    packer.from_columns() if original.along_k else packer.from_rows()
+    if not fmt.fields:
+        return
+    lanes = fmt.arithmetic.lanes
+    for start in [0] if fmt.section is None else f.loop(0, maximum(rows, 1), fmt.section):
+        for vector in f.loop(columns.vectors):
+            one = _vector(columns, vector, lanes)
+            for name, dtype in fmt.fields:
+                if original.header and name != "sum":
+                    values = original.header(name, row + start).at(column + vector * lanes)
+                    panels.field(name, one, k + start, 0).store(values.load(lanes, one.count).to(dtype))
+            if "sum" in dict(fmt.fields):
+                length = rows if fmt.section is None else minimum(rows - start, fmt.section)
+                panels.field("sum", one, k + start, 0).store(_column_sums(panels, one, k + start, length))
+
+
+def pack_matrix(panels: Panels, n: int, k: Int, rows: int, original: Original, column: Int = 0) -> None:
+    """`pack` for all `n` columns, a panel at a time."""
+    fmt, lanes = panels.format, panels.format.arithmetic.lanes
+    for columns in column_tiles(panels.pointer.f, 0, n, n, fmt.width // lanes, lanes):
+        pack(panels, columns, k, rows, original, 0, column + columns.first)
+
+
+@dataclass(frozen=True)
+class Unpacked(Weights):
+    """Weights that change from call to call. Each block is packed into scratch when its turn comes."""
+
+    original: Original
+    scratch: Panels  # with room for a block
+
+    def prepare(self, block: Block, tiles: Callable[[], Iterator[Columns]]) -> Panels:
+        panels = replace(self.scratch, first=block.first, left=block.left)
+        for columns in tiles():
+            pack(panels, columns, block.first, block.length, self.original, block.first, columns.first)
+        return panels
+
+    def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
+        raise TypeError("these weights are read from what `prepare` returns")
+
+
+def expand(panels: Panels, into: Panels, columns: Columns, first: Int, length: Int) -> None:
+    """Decodes some rows of a tile's columns once, for all the tiles that will read them."""
+    f, fmt, depth = panels.pointer.f, panels.format, panels.format.arithmetic.depth
+    for start in [0] if fmt.section is None else f.loop(0, length, fmt.section):
+        rows = length if fmt.section is None else minimum(length - start, fmt.section)
+        read = panels.reader(columns, first + start)
+        for k in f.loop(0, round_up(rows, fmt.unit), fmt.bundle):
+            for word in range(fmt.bundle // depth):
+                for vector, x in enumerate(read(k, word)):
+                    store(into.row(columns, first + start + k + word * depth, vector), x)
+
+
+def _vector(columns: Columns, vector: Int, lanes: int) -> Columns:
+    whole = isinstance(columns.count, int) and columns.count == columns.vectors * lanes
+    return Columns(columns.first + vector * lanes, lanes if whole else columns.count - vector * lanes, 1, lanes)
+
+
+def _column_sums(panels: Panels, vector: Columns, first: Int, rows: Int) -> Value:
+    """Of the weights less their zero points."""
+    f, fmt, arithmetic = panels.pointer.f, panels.format, panels.format.arithmetic
+    total, padded = f.var(f.const(0, S32, arithmetic.lanes)), round_up(rows, fmt.bundle)
+    for k in f.loop(0, padded, fmt.bundle):
+        for word in range(fmt.bundle // arithmetic.depth):
+            x = panels.elements(panels.row(vector, first + k, 0), word)
+            total.value = dot(total.value, f.const(1, arithmetic.a, x.lanes), x)
+    padding = f.value((padded - rows) * fmt.offset).to(S32)
+    return total.value - padding - panels.zero_points(vector, first)[0] * f.value(rows).to(S32)
+
+
+@dataclass(frozen=True)
+class _Packer:
+    """Writes the rows of one tile's columns. Here k counts from the first of those rows."""
+
+    panels: Panels
+    columns: Columns
+    first: Int
+    rows: Int
+    weights: View  # as unsigned integers, from the first row and column
+    unit: int
+
+    def _ragged(self, unit: int) -> bool:
+        """Whether the rows may be no multiple of `unit`."""
+        return bool((self.rows if isinstance(self.rows, int) else self.unit) % unit)
+
+    def from_rows(self) -> None:
+        f, fmt, vectors = self.weights.pointer.f, self.panels.format, self.columns.vectors
+        whole = self.rows - self.rows % fmt.bundle
+        for k in f.loop(0, whole, fmt.bundle):
+            for row in range(fmt.bundle):
+                for offset in range(0, vectors * fmt.arithmetic.lanes * fmt.dtype.bits // 8, CACHE_LINE):
+                    prefetch(self.weights.at(k + row + ROWS_AHEAD).pointer + offset)
+            for vector in range(vectors):
+                self._write(k, vector, [self._row(k + i, vector) for i in range(fmt.bundle)])
+        for k in f.loop(whole, round_up(self.rows, fmt.unit), fmt.bundle) if self._ragged(fmt.unit) else ():
+            for v in f.loop(vectors):
+                rows = [self._row(minimum(k + i, self.rows - 1), v) for i in range(fmt.bundle)]
+                self._write(k, v, self._without_padding(k, rows))
+
+    def _row(self, k: Int, vector: Int) -> Value:
+        fmt, count = self.panels.format, self.columns.count
+        lanes, first = fmt.arithmetic.lanes, vector * fmt.arithmetic.lanes
+        if fmt.dtype.bits > 4:
+            return self.weights.at(k, first).load(lanes, count - first)
+        pairs = self.weights.at(k, first // 2).load(lanes // 2, ceil_div(count, 2) - first // 2)
+        return interleave([pairs & 15, pairs >> 4])
+
+    def _without_padding(self, k: Int, rows: Sequence[Value]) -> list[Value]:
+        return [select(k + i < self.rows, x, x.like(0)) for i, x in enumerate(rows)]
+
+    def from_columns(self) -> None:
+        """Reads 32 bits of each column as one lane, and transposes squares of those in registers."""
+        f, fmt = self.weights.pointer.f, self.panels.format
+        lanes, columns, per_lane = fmt.arithmetic.lanes, self.weights.T, 32 // fmt.dtype.bits
+        per_element, side = self.weights.dtype.bits // fmt.dtype.bits, lanes * per_lane
+        square, direct = View(f.stack(4 * lanes * lanes), U32, (lanes, 1)), per_lane == fmt.arithmetic.depth
+        count = self.columns.count
+        is_whole = isinstance(count, int) and count == self.columns.vectors * lanes
+
+        def words(column: Int, k: Int, rows: Int) -> Value:
+            view = columns.at(column if is_whole else minimum(column, count - 1), k // per_element)
+            return view.load(side // per_element, ceil_div(rows, per_element)).bitcast(U32)
+
+        for vector in f.loop(self.columns.vectors):
+            # Where a lane is a word of the format already, whole squares go straight to the panel.
+            whole = self.rows - self.rows % side if direct else 0
+            for k in f.loop(0, whole, side):
+                for i, row in enumerate(transpose([words(vector * lanes + lane, k, side) for lane in range(lanes)])):
+                    flip = (fmt.offset & 0xFF) * 0x01010101
+                    store(self.panels.row(self.columns, self.first + k + i * per_lane, vector), row ^ flip)
+            if direct and not self._ragged(side) and not self._ragged(fmt.unit):
+                continue
+            padded = fmt.padded(self.rows)
+            for k in f.loop(whole, padded, side):
+                for lane in f.loop(lanes):
+                    square[lane].store(words(vector * lanes + lane, k, self.rows - k))
+                for i, row in enumerate(transpose([square[lane].load(lanes) for lane in range(lanes)])):
+                    square[i].store(row)
+                for start in f.loop(k, minimum(k + side, padded), per_lane):
+                    rows = _elements(square[(start - k) // per_lane].load(lanes), fmt.dtype)
+                    self._write(start, vector, self._without_padding(start, rows) if fmt.dtype.bits == 4 else rows)
+
+    def _write(self, k: Int, vector: Int, rows: Sequence[Value]) -> None:
+        fmt, depth = self.panels.format, self.panels.format.arithmetic.depth
+        flipped = [x ^ fmt.offset for x in rows]  # adding half the range flips the top bit
+        words = [interleave(flipped[i : i + depth]) for i in range(0, len(rows), depth)]
+        for i in range(0, len(words), fmt.bundle // depth):
+            bundle = words[i] if fmt.dtype.bits > 4 else words[i] | words[i + 1] << 4
+            store(self.panels.row(self.columns, self.first + k + i * depth, vector), bundle)
+
+
+def _elements(lanes: Value, dtype: DType) -> list[Value]:
+    """Of each 32-bit lane: the first elements, the second ones, and so on."""
+    element = unsigned(max(dtype.bits, 8))
+    return [(lanes >> shift & (1 << dtype.bits) - 1).to(element) for shift in range(0, 32, dtype.bits)]

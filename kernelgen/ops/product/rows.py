@@ -1,0 +1,128 @@
+"""Where the rows of a product's left factor come from."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from kernelgen.lang import Function, Int, View, ceil_div, maximum, minimum
+
+
+@dataclass(frozen=True)
+class Run:
+    """A stretch of k along which each row of a tile lies at one stride."""
+
+    rows: Sequence[View]
+    start: Int  # in those views
+    k: Int  # the row of the weights that goes with `start`
+    length: Int
+    entry: Int = 0  # which matrix of weights, where there is a list of them
+
+    def part(self, offset: Int, length: Int) -> "Run":
+        return Run(self.rows, self.start + offset, self.k + offset, length, self.entry)
+
+
+@dataclass(frozen=True)
+class Share:
+    """A tile's place among those that read the same block of weights, and so share the work of prefetching the next."""
+
+    index: Int = 0
+    count: Int = 1
+
+
+@dataclass(frozen=True)
+class RowTile:
+    """The rows of one register tile."""
+
+    height: Int  # a plain int, except on AMX
+    row: Callable[[Int], Int]  # the number in the result of the tile's i-th row
+    runs: Callable[[Sequence[Int], Int, Int], Iterator[Run]]  # of these of its rows, given the first k and a length
+    share: Share
+    consecutive: bool = True  # whether the numbers are
+
+
+class Rows(Protocol):
+    @property
+    def notes(self) -> Int:
+        """Of staged rows: the bytes from a row's start to its notes."""
+
+    def tiles(self, f: Function, top: Int, count: Int, height: int) -> Iterator[RowTile]:
+        """Code that visits each of `count` rows once, in tiles of at most `height`."""
+
+
+Cut = Callable[[Function, Int, int], Iterator[tuple[Int, Int, Share]]]  # so many rows, to each tile's first and height
+
+
+def whole_tiles(counts: Collection[int] | None = None) -> Cut:
+    """Whole tiles, then the rest. Every height has code of its own, so name the numbers of rows if they are few."""
+
+    def cut(f: Function, count: Int, height: int) -> Iterator[tuple[Int, Int, Share]]:
+        rests = range(height) if counts is None else sorted({each % height for each in counts})
+        whole = maximum(count // height, 1)
+        for first, rows in f.pieces(0, count, height, rests):
+            yield first, rows, Share(minimum(first // height, whole - 1), whole)
+
+    return cut
+
+
+def even_tiles(counts: Collection[int] | None = None) -> Cut:
+    """As many tiles, of nearly equal height: with few of them, a short last one would cost too much."""
+
+    def cut(f: Function, count: Int, height: int) -> Iterator[tuple[Int, Int, Share]]:
+        parts = {each: ceil_div(each, height) for each in counts or range(1, height + 1) if each}
+        heights = {rows for each, tiles in parts.items() for rows in (each // tiles, ceil_div(each, tiles))}
+        tiles = ceil_div(count, height)
+        shortest, taller = count // maximum(tiles, 1), count % maximum(tiles, 1)
+        for index in f.loop(tiles):
+            first = index * shortest + minimum(index, taller)
+            for rows in f.switch(shortest + minimum(maximum(taller - index, 0), 1), sorted(heights) or [1]):
+                yield first, rows, Share(index, tiles)
+
+    return cut
+
+
+def any_tiles(f: Function, count: Int, height: int) -> Iterator[tuple[Int, Int, Share]]:
+    """For AMX, whose one copy of the code takes any height."""
+    return ((first, minimum(count - first, height), Share()) for first in f.loop(0, count, height))
+
+
+class _Consecutive:
+    """Rows whose tiles are cut from the top down."""
+
+    cut: Cut
+
+    def tiles(self, f: Function, top: Int, count: Int, height: int) -> Iterator[RowTile]:
+        for first, rows, share in self.cut(f, count, height):
+            yield self._tile(f, top + first, rows, share)
+
+    def _tile(self, f: Function, top: Int, height: Int, share: Share) -> RowTile:
+        return RowTile(height, lambda i: top + i, partial(self._runs, f, top), share)
+
+    def _runs(self, f: Function, top: Int, rows: Sequence[Int], first: Int, length: Int) -> Iterator[Run]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Matrix(_Consecutive):
+    view: View  # by row and k
+    cut: Cut
+    notes: Int = 0
+
+    def _runs(self, f: Function, top: Int, rows: Sequence[Int], first: Int, length: Int) -> Iterator[Run]:
+        tile = self.view.at(top)
+        yield Run([tile[i] for i in rows], first, first, length)
+
+
+@dataclass(frozen=True)
+class Blocks(_Consecutive):
+    """A list of matrices, each with a matrix of weights of its own. The products are summed."""
+
+    block: Callable[[Int], View]  # by row and k
+    count: Int
+    cut: Cut
+    notes: Int = 0
+
+    def _runs(self, f: Function, top: Int, rows: Sequence[Int], first: Int, length: Int) -> Iterator[Run]:
+        for entry in f.loop(self.count):
+            tile = self.block(entry).at(top)
+            yield Run([tile[i] for i in rows], first, first, length, entry)

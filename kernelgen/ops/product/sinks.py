@@ -1,0 +1,123 @@
+"""Where a product's sums go."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from kernelgen.lang import Function, Int, Value, View, known
+from kernelgen.ops.output import Output
+from kernelgen.ops.product.accumulators import Tile
+from kernelgen.ops.product.rows import RowTile
+from kernelgen.ops.product.weights import Columns, Region
+from kernelgen.ops.program import Arguments
+from kernelgen.schedules.product import Blocking, Factors
+
+INLINE_INSTRUCTIONS = 280  # an epilogue within this, for a whole tile, runs on the registers
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Each sum has a *cell* in memory, where it waits between blocks of k. Cells are written in whole vectors."""
+
+    cells: View  # by row and column of the result
+
+    @property
+    def f(self) -> Function:
+        return self.cells.pointer.f
+
+    def cell(self, rows: RowTile, i: Int, column: Int) -> View:
+        return self.cells[rows.row(i)].at(column)
+
+    def keep(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
+        for i, row in enumerate(sums):
+            cell = self.cell(rows, i, columns.first)
+            for v, x in enumerate(row):
+                cell.at(v * x.lanes).store(x)
+
+    def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
+        """Takes a tile's finished sums."""
+        self.keep(rows, columns, sums)
+        self.from_cells(rows, columns)
+
+    def from_cells(self, rows: RowTile, columns: Columns) -> None:
+        """The same, for sums that are in their cells."""
+
+
+@dataclass(frozen=True)
+class Scratch(Sink):
+    """The cells are the result."""
+
+    finish: Callable[[Int, Value], Value] | None = None  # of a column and a finished vector from there on
+
+    def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
+        if finish := self.finish:
+            sums = [[finish(columns.first + v * x.lanes, x) for v, x in enumerate(row)] for row in sums]
+        self.keep(rows, columns, sums)
+
+    def from_cells(self, rows: RowTile, columns: Columns) -> None:
+        lanes = self.f.target.lanes
+        for i in self.f.loop(rows.height) if self.finish else ():
+            for v in self.f.loop(columns.vectors):
+                cell = self.cell(rows, i, columns.first + v * lanes)
+                cell.store(self.finish(columns.first + v * lanes, cell.load(lanes)))  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Takes the sums of regions through an `Output`: tile by tile where it can, and else once a region is done."""
+
+    output: Output
+    factors: Factors
+    blocking: Blocking
+    several_passes: bool  # whether sums wait for a later block of k
+    fixed_heights: bool  # whether tiles have few heights, so that each is worth its own copy of the epilogue
+
+    @property
+    def _waits(self) -> bool:
+        return not self.output.takes_tiles or self.factors.arithmetic.instruction == "along_k"
+
+    @property
+    def holds_region(self) -> bool:
+        """Whether each row of a region has cells of its own. Otherwise all tiles use the same ones."""
+        return self.several_passes or self._waits
+
+    def scratch_bytes(self, rows: Int) -> Int:
+        """For regions of at most so many rows, rounded up to whole tiles."""
+        return self.output.sums_bytes(rows if self.holds_region else self.blocking.rows, self.blocking.block_n)
+
+    @contextmanager
+    def sink(self, args: Arguments, entry: Int, region: Region, scratch: Value, shift: Int = 0) -> Iterator[Sink]:
+        """`shift` is the column of dst that the product's first one goes to."""
+        sums = View(scratch, self.factors.total, (self.blocking.block_n, 1))
+        cells = sums.at(-region.top if self.holds_region else 0, -region.left)
+        yield Scratch(cells) if self._waits else _Stored(cells, self, args, entry, shift)
+        if self._waits:
+            rows, columns = region.bottom - region.top, region.right - region.left
+            self.output.flush(args, entry, region.top, rows, shift + region.left, columns, sums)
+
+
+@dataclass(frozen=True)
+class _Stored(Sink):
+    to: Destination
+    args: Arguments
+    entry: Int
+    shift: Int
+
+    def cell(self, rows: RowTile, i: Int, column: Int) -> View:
+        return self.cells[rows.row(i) if self.to.holds_region else i].at(column)
+
+    def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
+        """A light epilogue is repeated for the common tiles. All others share one copy, which reads the cells."""
+        to = self.to
+        light = to.output.epilogue.cost * len(sums) * columns.vectors <= INLINE_INSTRUCTIONS
+        if light and isinstance(columns.count, int) and (to.fixed_heights or known(rows.height, to.blocking.rows)):
+            places = [(rows.row(i), True) for i in range(len(sums))]
+            to.output.store(self.args, self.entry, places, self.shift + columns.first, columns.count, sums)
+        else:
+            super().from_registers(rows, columns, sums)
+
+    def from_cells(self, rows: RowTile, columns: Columns) -> None:
+        together, column = rows.height if rows.consecutive else 1, self.shift + columns.first
+        for i in self.f.loop(1 if rows.consecutive else rows.height):
+            sums = View(self.cell(rows, i, columns.first).pointer, self.cells.dtype, self.cells.strides)
+            self.to.output.flush(self.args, self.entry, rows.row(i), together, column, columns.count, sums)

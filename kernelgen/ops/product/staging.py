@@ -1,0 +1,183 @@
+"""Rows in the form that the tile multiplies: converted or quantised, contiguous, and padded with zeros.
+
+After its elements, a staged row may have two *notes* for each span of k: minus their sum, and their scale.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernelgen.dtypes import DTYPES, F32, S32, DType
+from kernelgen.lang import (
+    Function,
+    Int,
+    Value,
+    View,
+    ceil_div,
+    dot,
+    first_lanes,
+    fma,
+    maximum,
+    minimum,
+    prefetch,
+    reduce,
+    round_up,
+    select,
+    transpose,
+    widen,
+)
+from kernelgen.maths import ROUNDER, SMALLEST_NORMAL
+from kernelgen.ops.product.formats import as_multiplied, spread_over_sets
+from kernelgen.schedules.product import Factors
+
+LARGEST_STEP = 127
+COLUMN_AHEAD = 256  # bytes: a square has more columns than the hardware's prefetcher follows
+
+
+@dataclass(frozen=True)
+class Notes:
+    offset: Int  # in bytes, from the start of a row
+    span: int | None
+
+    def negated_sum(self, row: View, k: Int) -> View:
+        """Of the span that begins at `k`."""
+        return View(row.pointer + (self.offset + (k // self.span * 8 if self.span else 0)), S32)
+
+    def scale(self, row: View, k: Int) -> View:
+        return View(self.negated_sum(row, k).pointer + 4, F32)
+
+
+@dataclass(frozen=True)
+class Staging:
+    factors: Factors  # whose k is the length of a row
+
+    @property
+    def dtype(self) -> DType:
+        return self.factors.arithmetic.a
+
+    @property
+    def has_notes(self) -> bool:
+        return self.factors.row_sums or bool(self.factors.src.quantize)
+
+    @property
+    def needed(self) -> bool:
+        """Whether the tile cannot read the rows as they are."""
+        factors, instruction = self.factors, self.factors.arithmetic.instruction
+        ragged = factors.step > 1 and (factors.k is None or factors.k % factors.step > 0)
+        converted = DTYPES[factors.src.dtype] != self.dtype
+        return instruction != "along_k" and (self.has_notes or ragged or converted or instruction == "tiles")
+
+    @property
+    def width(self) -> int:
+        """The elements that are written at once. So many may be overwritten beyond a row's end."""
+        return self.factors.arithmetic.lanes * self.factors.arithmetic.depth
+
+    def cycles(self, rows: Int, k: Int) -> Int:
+        src = self.factors.src
+        return rows * ceil_div(k, self.factors.arithmetic.lanes) * (4 if src.quantize or src.transposed else 1)
+
+    def notes(self, k: Int) -> Notes:
+        return Notes(round_up(k, max(self.factors.step, self.width)) * self.dtype.bytes, self.factors.span)
+
+    def row_bytes(self, k: Int) -> Int:
+        spans = ceil_div(k, self.factors.span) if self.factors.span else 1
+        return spread_over_sets(self.notes(k).offset + (8 * spans if self.has_notes else 0))
+
+    def rows(self, pointer: Value, k: Int) -> View:
+        return View(pointer, self.dtype, (self.row_bytes(k) // self.dtype.bytes, 1))
+
+    def stage(self, src: View, staged: View, rows: Int, k: Int, zero_point: Value | None) -> None:
+        """Whole rows, with their notes. src is transposed in registers if the factors say that it lies that way."""
+        f = src.pointer.f
+        if self.factors.src.quantize:
+            for row in f.loop(rows):
+                self._quantise(src[row], staged[row], k)
+        elif self.factors.src.transposed:
+            self._transpose(src, staged, rows, k, zero_point)
+        else:
+            for row in f.loop(rows):
+                self.copy(src[row], staged[row], k, zero_point, self._rests(self.width))
+        self.complete(staged, rows, k)
+
+    def copy(self, src: View, staged: View, length: Int, zero_point: Value | None, rests: list[int] | None) -> None:
+        """A part of one row, and zeros to the end of the last vector."""
+        for i, count in src.pointer.f.pieces(0, length, self.width, rests):
+            lanes = self.width
+            if isinstance(count, int):  # a short rest needs no whole vector
+                lanes = min(max(1 << (count - 1).bit_length(), self.factors.step), lanes)
+            staged.at(i).store(self._convert(src.at(i).load(lanes, count), count, zero_point))
+
+    def complete(self, staged: View, rows: Int, k: Int) -> None:
+        """Once the elements are there: the zeros of a step that is longer than a vector, and the sums."""
+        f, factors, arithmetic = staged.pointer.f, self.factors, self.factors.arithmetic
+        lanes = arithmetic.lanes
+        for row in f.loop(rows) if factors.step > lanes or factors.row_sums else ():
+            for i in f.loop(round_up(k, lanes), round_up(k, factors.step), lanes) if factors.step > lanes else ():
+                staged.at(row, i).store(f.const(0, self.dtype, lanes))
+            for start, length in self._spans(f, k) if factors.row_sums else ():
+                width = min(self.width, factors.span & -factors.span) if factors.span else self.width
+                total = f.var(f.const(0, S32, lanes))
+                for i, count in f.pieces(0, length, width, self._rests(width)):
+                    x = staged.at(row, start + i).load(width, count).resize(self.width)
+                    total.value = dot(total.value, x, f.const(1, arithmetic.b, self.width))
+                self.notes(k).negated_sum(staged[row], start).set(0, -reduce(total.value))
+
+    def _spans(self, f: Function, k: Int) -> Iterator[tuple[Int, Int]]:
+        span = self.factors.span
+        if span is None:
+            return iter([(0, k)])
+        whole = isinstance(k, int) and k % span == 0
+        return ((start, span if whole else minimum(k - start, span)) for start in f.loop(0, k, span))
+
+    def _rests(self, lanes: int) -> list[int] | None:
+        return None if self.factors.k is None else [self.factors.k % lanes]
+
+    def _convert(self, x: Value, count: Int, zero_point: Value | None) -> Value:
+        """Lanes from `count` on are zero, and stay so."""
+        x = as_multiplied(x, self.dtype)
+        if zero_point is None or self.factors.arithmetic.compensates:
+            return x
+        x -= zero_point.to(self.dtype)
+        return x if isinstance(count, int) and count == x.lanes else select(first_lanes(x.f, x.lanes, count), x, 0)
+
+    def _transpose(self, src: View, staged: View, rows: Int, k: Int, zero_point: Value | None) -> None:
+        """A square at a time. The last elements of the rows go first, as their vectors may reach into the next row."""
+        f, lanes, wide = src.pointer.f, self.factors.arithmetic.lanes, self.factors.arithmetic.total
+        square, squares = View(f.stack(4 * lanes * lanes), wide, (lanes, 1)), ceil_div(k, lanes)
+        is_whole = self.factors.k is not None and self.factors.k % lanes == 0
+
+        def write(row: Int, start: Int, x: Value) -> None:
+            x = self._convert(x, lanes, zero_point)
+            staged.at(row, start).store(x if is_whole else select(first_lanes(f, lanes, k - start), x, x.like(0)))
+
+        for index in f.loop(squares):
+            start = (squares - 1 - index) * lanes
+            columns = [src.T[start + j if is_whole else minimum(start + j, k - 1)] for j in range(lanes)]
+            for top, count in f.pieces(0, rows, lanes):
+                for column in columns:
+                    prefetch(column.at(top).pointer + COLUMN_AHEAD, 2)
+                if isinstance(count, int):
+                    vectors = transpose([as_multiplied(x.at(top).load(lanes, count), wide) for x in columns])
+                    for i in range(count):
+                        write(top + i, start, vectors[i])
+                    continue
+                for j in f.loop(lanes):
+                    square[j].store(as_multiplied(src.T.at(minimum(start + j, k - 1), top).load(lanes, count), wide))
+                for i, x in enumerate(transpose([square[j].load(lanes) for j in range(lanes)])):
+                    square[i].store(x)
+                for j in f.loop(count):
+                    write(top + j, start, square[j].load(lanes))
+
+    def _quantise(self, src: View, staged: View, k: Int) -> None:
+        f, lanes = src.pointer.f, self.factors.arithmetic.lanes
+        for start, length in self._spans(f, k):
+            # Compared as integers, NaN is the largest magnitude. It, or an infinity, becomes the scale too.
+            magnitudes = f.var(f.const(0, S32, lanes))
+            for i, count in f.pieces(0, length, lanes, self._rests(lanes)):
+                x = abs(widen(src.at(start + i).load(lanes, count)))
+                magnitudes.value = maximum(magnitudes.value, x.bitcast(S32))
+            largest = reduce(magnitudes.value, maximum).bitcast(F32)
+            self.notes(k).scale(staged, start).set(0, largest / LARGEST_STEP)
+            inverse = select(largest < SMALLEST_NORMAL, 0, 1.0 / largest)
+            for i, count in f.pieces(0, length, lanes, self._rests(lanes)):
+                rounded = fma(widen(src.at(start + i).load(lanes, count)) * inverse, LARGEST_STEP, ROUNDER)
+                staged.at(start + i).store((rounded.bitcast(S32) - f.value(ROUNDER).bitcast(S32)).to(self.dtype))

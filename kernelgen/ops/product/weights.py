@@ -1,0 +1,99 @@
+"""What the product asks of its right factor, and the kind that is read where it lies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, maximum, minimum, prefetch, select
+from kernelgen.ops.product.rows import Share
+
+Reader = Callable[[Int, int], Iterable[Value]]  # from k and a word after it, to a tile's vectors as they are multiplied
+
+
+@dataclass(frozen=True)
+class Region:
+    """Rows and columns of the result."""
+
+    top: Int
+    bottom: Int
+    left: Int
+    right: Int
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns of one register tile."""
+
+    first: Int
+    count: Int  # the last vectors may hold fewer
+    vectors: int
+    multiple: int  # `first` is known to be a multiple of this, counted from the region's left edge
+
+
+def column_tiles(f: Function, left: Int, right: Int, n: int | None, vectors: int, lanes: int) -> Iterator[Columns]:
+    """For a range that ends at a whole tile or at `n`. Where that is not known, the last tile is whole or half."""
+    width, half = vectors * lanes, ceil_div(vectors, 2)
+    if n is not None:
+        for first, count in f.pieces(left, right, width, [n % width]):
+            assert isinstance(count, int)
+            yield Columns(first, count, ceil_div(count, lanes), width)
+        return
+    for first in f.loop(left, right, width):
+        count = minimum(right - first, width)
+        for needed in f.switch(select(count > half * lanes, vectors, half), sorted({half, vectors})):
+            yield Columns(first, count, needed, width)
+
+
+Prefetcher = Callable[[Int], None]  # called at each step of a tile, with the step's number in the block
+
+
+def share_out(streams: View, count: int, step_bytes: int, steps: Int, share: Share, sharers: int) -> Prefetcher:
+    """One tile's part of `count` streams of `steps` × `step_bytes`, into L2. It expects about `sharers` tiles."""
+    each = ceil_div(count * ceil_div(step_bytes, CACHE_LINE), sharers)  # the cursors of one tile
+    stride = minimum(ceil_div(step_bytes, maximum(share.count * each // count, 1)), CACHE_LINE)
+    places = [share.index * each + index for index in range(each)]  # the cursors of all tiles take the streams in turns
+    cursors = [streams.at(place % count, place // count * steps * stride).pointer for place in places]
+
+    def fetch(step: Int) -> None:
+        for cursor in cursors:
+            prefetch(cursor + step * stride, 2)
+
+    return fetch
+
+
+@dataclass(frozen=True)
+class Block:
+    """The weights that all rows of a region pass before the next ones are read."""
+
+    first: Int  # in k
+    length: Int
+    left: Int
+    right: Int
+
+
+class Weights(ABC):
+    def prepare(self, block: Block, tiles: Callable[[], Iterator[Columns]]) -> "Weights":
+        """Makes a block ready to be read. `tiles` writes a loop over its columns."""
+        return self
+
+    @abstractmethod
+    def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
+        """From row `k` to the end of its section, with k counted from there."""
+
+    def next_block(self, columns: Columns, block: Block, step: int, share: Share, sharers: int) -> Prefetcher | None:
+        """For one of several tiles that read the same block, and take `step` of k at a time."""
+        return None
+
+    def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher | None:
+        """For a tile that is the only one to read these weights."""
+        return None
+
+
+@dataclass(frozen=True)
+class InPlace(Weights):
+    matrix: Callable[[Int], View]  # of an entry, by k and column
+    lanes: int
+
+    def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
+        matrix, starts = self.matrix(entry).at(k, columns.first), range(0, columns.vectors * self.lanes, self.lanes)
+        return lambda k, _: [matrix.at(k, start).load(self.lanes, columns.count - start) for start in starts]

@@ -1,0 +1,57 @@
+"""Schedules for convolutions whose groups are so small that one vector spans several."""
+
+from dataclasses import dataclass, replace
+
+from kernelgen.config import Conv2d
+from kernelgen.config.layout import CHANNEL_BLOCKS
+from kernelgen.dtypes import DTYPES
+from kernelgen.schedules.conv_geometry import axes, batch, note, typical
+from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
+from kernelgen.targets import Target
+
+FEWEST_TASKS = 8  # each patch reads the rows at its edges again
+WIDEST_PATCH = 256
+STAGED_CHANNELS = 64  # a cache line of each pixel, even in 8 bits
+EXACT_PRODUCTS = 2**24 // 255**2  # the sum of so many products of bytes is exact in f32
+
+
+@dataclass(frozen=True)
+class DepthwiseSchedule:
+    pixels: int  # of a tile
+    block: int  # output channels in a task
+    algorithm: str = "direct"
+    height: int = note(0)  # of a patch, at the typical sizes
+    reason: str = note("")
+
+
+def applies(config: Conv2d, target: Target) -> bool:
+    depth, outputs = config.shape[1] // config.groups, config.out_channels // config.groups
+    is_exact = DTYPES[config.src.dtype].is_float or config.kernel[0] * config.kernel[1] * depth <= EXACT_PRODUCTS
+    is_small = depth == 1 and 0 < outputs <= 2 * target.lanes
+    return config.groups > 1 and is_exact and (is_small or (depth == outputs > 0 and target.lanes // 2 % depth == 0))
+
+
+def stages(config: Conv2d) -> bool:
+    """Whether each patch of src is first copied to scratch, channels last and in f32."""
+    return config.layout == "nchw" or DTYPES[config.src.dtype].is_integer or config.shape[1] != config.out_channels
+
+
+def patch(config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> tuple[Size, Size]:
+    """The output rows and columns of a task. The columns are whole tiles."""
+    (y, x), block = axes(config), schedule.block
+    width = evenly(x.outputs, WIDEST_PATCH, schedule.pixels)
+    others = larger(batch(config) * ceil_div(x.outputs, width) * ceil_div(config.out_channels, block), 1)
+    room = target.l2 // 4 // (y.stride * x.stride) if stages(config) else target.l2 // 16
+    most = smaller(ceil_div(y.outputs, ceil_div(FEWEST_TASKS, others)), room // (4 * block) // width)
+    return evenly(y.outputs, most), width
+
+
+def candidates(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
+    block, outputs = max(CHANNEL_BLOCKS.get(config.layout, 0), target.lanes), axes(config)[1].outputs
+    if config.layout == "nhwc":
+        block = evenly(config.out_channels, STAGED_CHANNELS if stages(config) else 512, target.lanes)
+    schedules = []
+    for most in (8, target.registers // 2 - 2, 4):
+        schedule = DepthwiseSchedule(evenly(typical(config, outputs), most), round_up(block, target.lanes))
+        schedules.append(replace(schedule, height=typical(config, patch(config, target, schedule)[0])))
+    return schedules

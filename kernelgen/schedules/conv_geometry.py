@@ -1,0 +1,76 @@
+"""What all of a convolution's schedules start from: its axes, and the sizes to plan for."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from kernelgen.config import Conv2d
+from kernelgen.sizes import Size, size_of
+from kernelgen.targets import Target
+
+T = TypeVar("T")
+
+STREAM_BYTES = 8  # a cycle, from beyond L2
+SIDE_BY_CHANNELS = 64 * 56  # networks halve an image's side as they double its channels
+
+
+def note(default: Any) -> Any:
+    """A field of a schedule that informs people, and is no decision: keys and tuning records leave it out."""
+    return field(default=default, compare=False)
+
+
+@dataclass(frozen=True)
+class Axis(Generic[T]):
+    size: T  # of src
+    outputs: T
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0  # before the first element
+    overhang: int = 0  # the most that a window can reach beyond the last one
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> bool:
+        """Whether any tap can fall outside src."""
+        return self.padding > 0 or self.overhang > 0
+
+
+def is_pointwise(config: Conv2d) -> bool:
+    """Whether the window is one pixel, and visits them all."""
+    return (config.kernel, config.stride, config.padding) == ((1, 1), (1, 1), (0, 0, 0, 0))
+
+
+def axes(config: Conv2d) -> tuple[Axis[Size], Axis[Size]]:
+    """Down and across. To a pointwise convolution an image is one long row, and in nhwc the whole batch is."""
+    if is_pointwise(config):
+        pixels = config.hw[0] * config.hw[1] * (size_of(config.shape[0], "n") if config.layout == "nhwc" else 1)
+        return Axis(1, 1), Axis(pixels, pixels)
+
+    def axis(i: int) -> Axis[Size]:
+        size, outputs, (before, after) = config.hw[i], config.out_hw[i], config.padding[i::2]
+        kernel, stride, dilation = config.kernel[i], config.stride[i], config.dilation[i]
+        if isinstance(size, int) and isinstance(outputs, int):
+            after = (outputs - 1) * stride + (kernel - 1) * dilation + 1 - before - size
+        return Axis(size, outputs, kernel, stride, dilation, before, after)
+
+    return axis(0), axis(1)
+
+
+def batch(config: Conv2d) -> Size:
+    """The images, as `axes` sees them."""
+    return 1 if is_pointwise(config) and config.layout == "nhwc" else size_of(config.shape[0], "n")
+
+
+def typical(config: Conv2d, size: Size) -> int:
+    """Without typical values, this is for one image whose side is what networks have at so many channels."""
+    side = min(max(SIDE_BY_CHANNELS // max(config.shape[1] // (6 if config.groups > 1 else 1), 1), 7), 224)
+    return config.typical(size, {"n": 1, "h": side, "w": side})
+
+
+def with_weights(cycles: float, size: int, target: Target) -> float:
+    """Products whose weights, of `size` bytes, are read once. Those that L2 does not keep mostly arrive meanwhile."""
+    waiting = size / STREAM_BYTES if size > target.l2 * 3 // 4 else 0
+    return max(cycles, waiting) + min(cycles, waiting) / 8

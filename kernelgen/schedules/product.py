@@ -1,0 +1,90 @@
+"""What a product multiplies, and how it is cut up. The product itself is in `kernelgen.ops.product`."""
+
+from dataclasses import dataclass
+
+from kernelgen.config import Operand
+from kernelgen.dtypes import DTYPES, F32, DType
+from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.sizes import round_up
+
+K_UNIT = 16  # groups and quantised stretches of k are multiples of this
+LONGEST_SECTION = 512  # a longer group repeats its header, so that a block of k need not hold all of it
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The types of both operands, and what follows from them for a target's instruction. No schedule changes this."""
+
+    arithmetic: Arithmetic
+    n: int | None  # None if the call decides
+    k: int | None
+    src: Operand = Operand()  # noqa: RUF009 (it is frozen)
+    weights: Operand = Operand()  # noqa: RUF009
+    skippable: int | None = None  # the rows may leave out whole stretches of k of this length, as a window does padding
+
+    @property
+    def words(self) -> int:
+        """Of k in one step of the innermost loop. A byte of 4-bit weights holds elements of two."""
+        return max(self.arithmetic.words, 2 if DTYPES[self.weights.dtype].bits == 4 else 1)
+
+    @property
+    def step(self) -> int:
+        """The same in elements."""
+        return self.words * self.arithmetic.depth
+
+    @property
+    def offset(self) -> int:
+        """What packing adds to integer weights and to their zero point, to give them the instruction's signedness."""
+        dtype = DTYPES[self.weights.dtype]
+        if not self.arithmetic.compensates:
+            return 0
+        return (0 if dtype.bits == 4 else self.arithmetic.b.low) - dtype.low
+
+    @property
+    def row_sums(self) -> bool:
+        """Whether the weights' zero point is taken off afterwards, which needs the sums of src's rows."""
+        return self.arithmetic.compensates and bool(self.weights.zero_point or self.offset)
+
+    @property
+    def column_sums(self) -> bool:
+        """The same for src's zero point and the sums of the weights' columns."""
+        return self.arithmetic.compensates and bool(self.src.zero_point)
+
+    @property
+    def folds(self) -> bool:
+        """Whether a scale changes along k, so that each span is summed in integers and then added to an f32 total."""
+        return not self.arithmetic.a.is_float and bool(self.src.quantize or self.weights.scale == "group")
+
+    @property
+    def total(self) -> DType:
+        return F32 if self.folds else self.arithmetic.total
+
+    @property
+    def section(self) -> int | None:
+        """Of grouped weights: the longest stretch of k, within a limit, that lies in one group and has whole spans."""
+        if not self.weights.group:
+            return None
+        whole = round_up(max(self.k or 1, 1), K_UNIT)
+        unit = min(self.src.quantize or K_UNIT, whole)
+        group = self.weights.group if self.weights.group < whole else 0
+        lengths = range(unit, min(LONGEST_SECTION, group or whole) + 1, unit)
+        return max((length for length in lengths if group % length == 0), default=unit)
+
+    @property
+    def span(self) -> int | None:
+        """The stretch of k over which no scale or zero point changes. None for all of k."""
+        if not self.src.quantize:
+            return self.section
+        return min(self.src.quantize, self.section or round_up(max(self.k or 1, 1), K_UNIT))
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """The decisions that every product's schedule comes down to."""
+
+    rows: int  # of the register tile
+    vectors: int
+    block_k: int  # a block of weights, which stays in a cache while the rows of a region pass it
+    block_n: int
+    unroll: int = 1  # of the innermost loop
+    prefetch: bool = False  # the next block
