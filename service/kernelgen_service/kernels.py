@@ -6,11 +6,11 @@ import logging
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from kernelgen import config
 from kernelgen.recipe import Recipe, Unsupported
+from kernelgen.schedules import decisions
 
 from .disk import DiskTier
 from .logs import event
@@ -61,7 +61,7 @@ class Kernels:
             config=winner.config.canonical(),
             target=winner.target.name,
             cpu=cpu,
-            schedule=None if is_default else asdict(winner.schedule),
+            schedule=None if is_default else decisions(winner.schedule),
             speedup=speedup,
             reported=time.time(),
         )

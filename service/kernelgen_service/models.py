@@ -96,6 +96,9 @@ class Manifest(BaseModel):
         description="The lowest and highest value of each restricted runtime size; absent if there are none.",
         examples=[{"m": [1, 512]}],
     )
+    packed_format: str | None = Field(
+        None, description="The form in which const arguments are packed, if there are any.", examples=["f32x1x16"]
+    )
     packed_slot: int = Field(description="The slot that points to the packed constants.")
     slots: int = Field(description="The length of the argument block.")
 

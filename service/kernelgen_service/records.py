@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from kernelgen.recipe import Recipe
 from kernelgen_client.fetching.files import make_private, write_whole
@@ -18,9 +18,12 @@ from .refusal import Refusal
 if TYPE_CHECKING:
     from .shared import SharedTier
 
+# Records of version 0.1.0 also hold these, which explain a schedule or follow from its other fields.
+_NOT_DECISIONS = ("reason", "height", "width", "section")
+
 
 class Record(BaseModel):
-    """The schedule is kept by value, so it outlives an upgrade for as long as it is still a candidate."""
+    """The schedule is kept as its decisions, so it outlives an upgrade for as long as a candidate makes the same."""
 
     config: dict[str, Any]
     target: str
@@ -28,6 +31,11 @@ class Record(BaseModel):
     schedule: dict[str, Any] | None  # None: the default won, and stays the choice as the default changes
     speedup: float | None
     reported: float
+
+    @field_validator("schedule")
+    @classmethod
+    def _only_decisions(cls, schedule: dict[str, Any] | None) -> dict[str, Any] | None:
+        return schedule and {name: value for name, value in schedule.items() if name not in _NOT_DECISIONS}
 
 
 def _name(config: dict[str, Any], target: str, cpu: str) -> str:

@@ -60,6 +60,20 @@ def test_records_outlive_the_cache_and_are_checked_again(tmp_path):
             assert service.http.post("/v1/tuning/candidates", json=asked).json()["current"] == default["key"]
 
 
+def test_a_record_names_its_schedule_by_decisions_and_not_by_the_reason(tmp_path):
+    config = {"op": "conv2d", "shape": [1, 4, 6, 6], "out_channels": 8, "kernel": 3}
+    with Service(tmp_path) as service:
+        asked, (_, winner, *_) = candidates(service, config)
+        reworded = winner["schedule"] | {"reason": "in other words"}
+        service.http.post("/v1/tuning", json=asked | {"schedule": reworded}).raise_for_status()
+        [path] = (service.cache_dir / "tuning").iterdir()
+        record = json.loads(path.read_text())
+        assert "reason" not in record["schedule"]
+        for stored in (record["schedule"], reworded):
+            path.write_text(json.dumps(record | {"schedule": stored}))
+            assert service.http.post("/v1/tuning/candidates", json=asked).json()["current"] == winner["key"]
+
+
 def test_a_second_client_and_a_bundle_get_the_tuned_kernel(tmp_path, monkeypatch):
     """The verdict is fixed, since which schedule is faster depends on the machine."""
     monkeypatch.setattr(contest, "speedup_beyond_noise", lambda *_: 1.25)
