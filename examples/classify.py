@@ -89,9 +89,9 @@ class OnnxRuntime:
         return self.node("Gemm", means, "fc.weight", "fc.bias", transB=1)
 
 
-def read_images(paths: list[str], settings: dict) -> np.ndarray:
-    """Each picture's central square, scaled and normalised; or one image of noise."""
-    channels, height, width = settings["input_size"]
+def read_images(paths: list[str], settings: dict, size: list[int] | None) -> np.ndarray:
+    """Each picture's central part, scaled and normalised; or one image of noise."""
+    channels, height, width = settings["input_size"][0], *(size or settings["input_size"][1:])
     if not paths:
         return np.random.default_rng(0).standard_normal((1, channels, height, width), np.float32)
     margin = (1 - settings["crop_pct"]) / 2
@@ -113,20 +113,23 @@ def milliseconds(models: dict, images: np.ndarray) -> dict[str, float]:
 def main() -> int:
     parser = hub.options(__doc__, MODEL)
     parser.add_argument("pictures", nargs="*", help="image files, run as one batch; by default one image of noise")
+    parser.add_argument("--size", nargs=2, type=int, metavar=("H", "W"), help="by default the model's own")
     options = parser.parse_args()
+    if options.size and min(options.size) < 1:
+        parser.error("--size takes a height and a width of at least 1")
     set_num_threads(options.threads)
     torch.set_num_threads(options.threads)
     settings, tensors = hub.read(hub.folder(options.model))
     if settings.get("architecture") not in ("resnet18", "resnet34"):
         parser.error(f"{options.model} is not timm's resnet18 or resnet34")
     try:
-        images = read_images(options.pictures, settings["pretrained_cfg"])
+        images = read_images(options.pictures, settings["pretrained_cfg"], options.size)
     except OSError as error:
         parser.error(str(error))
 
     start = time.perf_counter()
     with Client(options.url) as client:
-        ours = ResNet(client, tensors, images.shape)
+        ours = ResNet(client, tensors, (1, *settings["pretrained_cfg"]["input_size"]))
     kernels = ours.kernels.values()
     count, target = len({kernel.key for kernel in kernels}), ours.kernels["fc"].target
     print(f"{count} kernels for {target}, ready in {time.perf_counter() - start:.2f} s")

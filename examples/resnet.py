@@ -1,7 +1,7 @@
 """A ResNet of basic blocks, with timm's names for its tensors, on kernelgen's kernels.
 
 Each convolution is one call with its batch norm, residual and ReLU inside. Images stay in `nhwc`, and every array is
-bound ahead, so a pass allocates nothing.
+bound ahead, so a pass allocates nothing. The batch, height and width are runtime sizes, so a new shape builds nothing.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,14 +40,21 @@ def _array(*shape: int) -> np.ndarray:
 
 class ResNet:
     def __init__(self, client: Client, tensors: dict[str, np.ndarray], shape: tuple[int, int, int, int]) -> None:
-        """`shape` is the images' (n, c, h, w)."""
+        """`shape` is the (n, c, h, w) that the kernels are made fastest for. The client is not needed afterwards."""
         self.client, self.tensors = client, tensors
+        self.kernels = {}  # by layer, with their weights bound
+        self.lay_out(shape)
+
+    def lay_out(self, shape: tuple[int, ...]) -> None:
+        """Allocates every layer's result for images of this shape, and binds the kernels to them."""
+        self.shape = shape
         self.steps: list[Callable[[], object]] = []
-        self.kernels = {}  # by layer
         self.images = _array(shape[0], *shape[2:], shape[1])
-        self.logits = network(self, tensors, self.images)
+        self.logits = network(self, self.tensors, self.images)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
+        if images.shape != self.shape:
+            self.lay_out(images.shape)
         for channel in range(images.shape[1]):
             self.images[..., channel] = images[:, channel]
         for step in self.steps:
@@ -56,18 +63,19 @@ class ResNet:
 
     def conv(self, x, name: str, norm: str, stride: int, *, relu: bool = True, residual=None) -> np.ndarray:
         """A residual is added in place: its array becomes the result."""
-        weights = self.tensors[f"{name}.weight"]
-        gain = self.tensors[f"{norm}.weight"] / np.sqrt(self.tensors[f"{norm}.running_var"] + EPSILON)
-        bias = self.tensors[f"{norm}.bias"] - gain * self.tensors[f"{norm}.running_mean"]
-        (n, height, width, channels), size = x.shape, weights.shape[-1]
-        post_ops = [{"op": "sum"}] * (residual is not None) + [{"op": "relu"}] * relu
-        config = {
-            "op": "conv2d", "shape": [n, channels, height, width], "out_channels": len(weights), "layout": "nhwc",
-            "kernel": size, "stride": stride, "padding": size // 2, "bias": "f32", "post_ops": post_ops,
-        }  # fmt: skip
+        weights, (n, height, width, channels) = self.tensors[f"{name}.weight"], x.shape
+        if name not in self.kernels:
+            gain = self.tensors[f"{norm}.weight"] / np.sqrt(self.tensors[f"{norm}.running_var"] + EPSILON)
+            bias = self.tensors[f"{norm}.bias"] - gain * self.tensors[f"{norm}.running_mean"]
+            size, post_ops = weights.shape[-1], ["sum"] * (residual is not None) + ["relu"] * relu
+            config = {
+                "op": "conv2d", "shape": [None, channels, None, None], "out_channels": len(weights), "layout": "nhwc",
+                "kernel": size, "stride": stride, "padding": size // 2, "bias": "f32", "post_ops": post_ops,
+                "sizes": {"n": {"typical": n}, "h": {"typical": height}, "w": {"typical": width}},
+            }  # fmt: skip
+            self.kernels[name] = self.client.kernel(config).bind(weights=weights * gain[:, None, None, None], bias=bias)
         dst = _array(n, -(-height // stride), -(-width // stride), len(weights)) if residual is None else residual
-        kernel = self.kernels[name] = self.client.kernel(config)
-        self.steps.append(kernel.bind(src=x, weights=weights * gain[:, None, None, None], bias=bias, dst=dst))
+        self.steps.append(self.kernels[name].bind(src=x, dst=dst))
         return dst
 
     def pool(self, x: np.ndarray) -> np.ndarray:
@@ -86,8 +94,9 @@ class ResNet:
     def classify(self, x: np.ndarray) -> np.ndarray:
         weights, bias = self.tensors["fc.weight"], self.tensors["fc.bias"]
         means, logits = _array(len(x), x.shape[-1]), _array(len(x), len(weights))
-        config = {"op": "matmul", "m": len(x), "n": len(weights), "k": x.shape[-1], "bias": "f32"}
-        kernel = self.kernels["fc"] = self.client.kernel(config | {"weights": {"transposed": True, "const": True}})
-        self.steps.append(partial(np.mean, x, (1, 2), out=means))
-        self.steps.append(kernel.bind(src=means, weights=weights, bias=bias, dst=logits))
+        if "fc" not in self.kernels:
+            config = {"op": "matmul", "m": None, "n": len(weights), "k": x.shape[-1], "bias": "f32"}
+            kernel = self.client.kernel(config | {"weights": {"transposed": True, "const": True}})
+            self.kernels["fc"] = kernel.bind(weights=weights, bias=bias)
+        self.steps += [partial(np.mean, x, (1, 2), out=means), self.kernels["fc"].bind(src=means, dst=logits)]
         return logits

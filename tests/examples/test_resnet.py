@@ -33,7 +33,8 @@ def test_a_batch_of_odd_images(monkeypatch, tmp_path):
     tensors = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
     images = random.standard_normal((2, 3, 45, 63), np.float32)
     with Client(cache_dir=tmp_path) as client:
-        model = example.ResNet(client, tensors, images.shape)
+        model = example.ResNet(client, tensors, (1, 3, 32, 32))
+    model.client = None  # no other shape needs a kernel
     model(-images)  # a pass must leave nothing behind for the next
     expected = example.PyTorch(tensors)(images)
     np.testing.assert_allclose(model(images), expected, rtol=0, atol=1e-4)
@@ -51,3 +52,7 @@ def test_the_real_model_gives_pytorchs_logits(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "winograd_4x3" in done.stdout
+    kept = sorted(os.listdir(tmp_path / "cache/client"))
+    done = subprocess.run([*command, "--size", "97", "130"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert sorted(os.listdir(tmp_path / "cache/client")) == kept
