@@ -20,6 +20,8 @@ PARTS = {
         for threads in suite.threads
     },
     "floats": Part("floats"),
+    "image-sizes": Part("convolution", "runtime_sizes"),
+    "weight-bits": Part("convolution", "weight_bits"),
     "bandwidth": Part("bandwidth"),
     "copy": Part("shuffle"),
     **{f"models-{threads}": Part("models", threads=threads, packages=("torch", "onnxruntime")) for threads in (1, 2)},

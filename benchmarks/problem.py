@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.suites import Case
 from kernelgen import reference
-from kernelgen.config import Matmul, parse
+from kernelgen.config import Conv2d, Matmul, parse
 from kernelgen.reference.formats import Array
 from kernelgen_client import Kernel
 
@@ -39,6 +39,8 @@ class Problem:
     def __init__(self, case: Case) -> None:
         self.name, self.config = case.name, parse(case.config)
         self.arguments = {name: aligned(x) for name, x in reference.example(self.config, **case.sizes).items()}
+        if isinstance(self.config, Conv2d) and self.config.weights.dtype == "s8":
+            self.arguments["weights"] //= 2  # without VNNI, oneDNN's sums saturate unless the weights have 7 bits
 
     @cached_property
     def expected(self) -> dict[str, Array]:

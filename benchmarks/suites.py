@@ -1,5 +1,6 @@
 """The problems on which kernelgen is compared with other libraries. Matmul sizes are m×n×k."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 RELU, GELU = [{"op": "relu"}], [{"op": "gelu_erf"}]
@@ -62,7 +63,42 @@ def compressed(label: str, m: int, n: int, k: int, dtype: str, group: int, quant
 def conv(label: str, n: int, c: int, size: int, out: int, layout: str = "nhwc", kernel: int = 3, **fields: Any) -> Case:
     config = {"op": "conv2d", "shape": [n, c, size, size], "out_channels": out, "kernel": kernel, "layout": layout}
     config |= {"padding": kernel // 2, "bias": "f32", "post_ops": RELU, **fields}
-    return Case(f"{label} {n}×{c}×{size}² → {out}, {layout}", config, {})
+    return Case(f"{label} {n}×{c}×{size}² → {out}, {layout}".strip(), config, {})
+
+
+def int8_conv(label: str, c: int, size: int, out: int, kernel: int, stride: int = 1, groups: int = 1) -> Case:
+    """As in a quantised network: u8 with a zero point on both sides, and a scale for each output channel."""
+    activations = {"dtype": "u8", "scale": "tensor", "zero_point": "tensor"}
+    operands = {"src": activations, "weights": {"dtype": "s8", "scale": "channel"}, "dst": activations}
+    label += f"{' depthwise' * (groups > 1)} {kernel}×{kernel}{f'/{stride}' * (stride > 1)}"
+    return conv(label, 1, c, size, out, kernel=kernel, stride=stride, groups=groups, **operands)
+
+
+def resnet50() -> Iterator[tuple[int, ...]]:
+    """Each convolution's input channels and side, output channels, window and stride."""
+    yield 3, 224, 64, 7, 2
+    channels, size = 64, 56
+    for width, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
+        yield from (
+            (channels, size, width, 1, 1),
+            (width, size, width, 3, stride),
+            (channels, size, 4 * width, 1, stride),
+        )
+        channels, size = 4 * width, size // stride
+        yield from ((width, size, channels, 1, 1), (channels, size, width, 1, 1), (width, size, width, 3, 1))
+
+
+def mobilenet_v2() -> Iterator[tuple[int, ...]]:
+    """The same, and the groups of a depthwise one."""
+    yield from ((3, 224, 32, 3, 2), (32, 112, 32, 3, 1, 32), (32, 112, 16, 1, 1))
+    channels, size = 16, 112
+    for out, first_stride, blocks in ((24, 2, 2), (32, 2, 3), (64, 2, 4), (96, 1, 3), (160, 2, 3), (320, 1, 1)):
+        for stride in [first_stride, 1][:blocks]:  # later blocks repeat the second
+            wide = 6 * channels
+            yield from ((channels, size, wide, 1, 1), (wide, size, wide, 3, stride, wide))
+            channels, size = out, size // stride
+            yield wide, size, out, 1, 1
+    yield 320, 7, 1280, 1, 1
 
 
 def shuffle(n: int, c: int, size: int, groups: int, layout: str, dtype: str = "f32") -> Case:
@@ -149,8 +185,12 @@ SUITES = {
             conv("ResNet 1×1", 1, 1024, 14, 256, kernel=1),
             conv("MobileNetV2 3×3/2", 1, 3, 224, 32, stride=2),
             conv("MobileNetV2 depthwise 3×3", 1, 192, 28, 192, groups=192),
+            conv("ResNeXt 3×3, 32 groups", 1, 512, 14, 512, groups=32),
+            conv("depthwise 3×3, multiplier 2", 1, 32, 56, 64, groups=32),
         ],
     ),
+    "resnet8": Suite("int8 ResNet-50 layers", [int8_conv("", *layer) for layer in dict.fromkeys(resnet50())]),
+    "mobilenet8": Suite("int8 MobileNetV2 layers", [int8_conv("", *layer) for layer in dict.fromkeys(mobilenet_v2())]),
     "shuffle": Suite(
         "channel shuffle",
         [

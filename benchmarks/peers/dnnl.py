@@ -123,9 +123,9 @@ class Primitive:
             call("post_ops_append_eltwise", chain, ELTWISE[name], ctypes.c_float(), ctypes.c_float())
         call("primitive_attr_set_post_ops", self.attributes, chain)
 
-    def quantize(self, kind: str, index: int, values: Array) -> None:
-        """A matrix's `scale` or `zero_point`: one, or one a column."""
-        call(f"primitive_attr_set_{kind}s_mask", self.attributes, index, 2 if values.ndim else 0)
+    def quantize(self, kind: str, index: int, values: Array, axes: int) -> None:
+        """A `scale` or `zero_point`: one, or one for each place along the axes whose bits are set."""
+        call(f"primitive_attr_set_{kind}s_mask", self.attributes, index, axes if values.ndim else 0)
         self.argument(_QUANTIZATION[kind] | index, values.reshape(-1))
 
     def build(self, kind: str, *args: Any) -> Contender:

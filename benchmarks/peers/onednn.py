@@ -33,6 +33,13 @@ def _in_layout(logical: Contender, layout: str) -> Contender:
     return Contender(logical.run, lambda: to_layout(logical.result(), layout))
 
 
+def _quantize(primitive: Primitive, problem: Problem, channel_axes: int) -> None:
+    for index, name in ((SRC, "src"), (WEIGHTS, "weights"), (DST, "dst")):
+        for kind in ("scale", "zero_point"):
+            if f"{name}_{kind}" in problem.arguments:
+                primitive.quantize(kind, index, problem.arguments[f"{name}_{kind}"], channel_axes)
+
+
 def _matmul(problem: Problem, config: Matmul) -> Contender | None:
     arguments, primitive = problem.arguments, Primitive()
     descriptors = (
@@ -41,10 +48,7 @@ def _matmul(problem: Problem, config: Matmul) -> Contender | None:
         primitive.argument(BIAS, arguments["bias"][None] if config.bias else None),
         primitive.argument(DST, problem.output()),
     )
-    for index, name in ((SRC, "src"), (WEIGHTS, "weights"), (DST, "dst")):
-        for kind in ("scale", "zero_point"):
-            if f"{name}_{kind}" in arguments:
-                primitive.quantize(kind, index, arguments[f"{name}_{kind}"])
+    _quantize(primitive, problem, 0b10)
     primitive.activate(step.op for step in config.post_ops)
     contender = primitive.build("matmul", *descriptors)
     return None if primitive.implementation.startswith("ref") else contender  # plain loops, which take minutes
@@ -61,6 +65,7 @@ def _conv2d(problem: Problem, config: Conv2d) -> Contender:
         primitive.argument(BIAS, arguments.get("bias")),
         primitive.argument(DST, from_layout(problem.output(), layout, config.out_channels), layout),
     )
+    _quantize(primitive, problem, 0b11 if config.groups > 1 else 0b1)
     primitive.activate(step.op for step in config.post_ops)
     gaps = [dilation - 1 for dilation in config.dilation]
     window = map(dnnl.dims, (config.stride, gaps, config.padding[:2], config.padding[2:]))
