@@ -20,7 +20,7 @@ from kernelgen.lang.permute import look_up, permute
 from kernelgen.lang.value import (
     Bool,
     Int,
-    Operand,
+    Numeric,
     Value,
     ceil_div,
     clamp,
@@ -39,7 +39,7 @@ __all__ = [
     "Function",
     "Int",
     "Module",
-    "Operand",
+    "Numeric",
     "Value",
     "Var",
     "View",

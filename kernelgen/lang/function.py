@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from kernelgen.dtypes import BOOL, F32, POINTER, S64, DType
-from kernelgen.lang.value import Bool, Int, Operand, Value, constant, holds, llvm_constant, llvm_type, maximum
+from kernelgen.lang.value import Bool, Int, Numeric, Value, constant, holds, llvm_constant, llvm_type, maximum
 from kernelgen.targets import Target
 
 CACHE_LINE = 64
@@ -87,7 +87,7 @@ class Var:
         return Value(model.f, model.f.builder.load(self._slot, typ=model.ir.type), model.dtype, model.lanes)
 
     @value.setter
-    def value(self, value: Operand) -> None:
+    def value(self, value: Numeric) -> None:
         self._model.f.builder.store(self._model.like(value).ir, self._slot)
 
 
@@ -110,13 +110,13 @@ class Function:
         """One number in every lane, or a number a lane."""
         return constant(self, numbers, dtype, lanes)
 
-    def value(self, x: Operand) -> Value:
+    def value(self, x: Numeric) -> Value:
         """Python's bools, ints and floats become bool, s64 and f32."""
         if isinstance(x, Value):
             return x
         return self.const(x, BOOL if isinstance(x, bool) else S64 if isinstance(x, Integral) else F32)
 
-    def var(self, initial: Operand) -> Var:
+    def var(self, initial: Numeric) -> Var:
         return Var(self.value(initial))
 
     def alloca(self, llvm: Any, align: int | None = None) -> Any:
@@ -137,13 +137,13 @@ class Function:
 
     # Calls
 
-    def call(self, function: "Function", *args: Operand) -> Value:
+    def call(self, function: "Function", *args: Numeric) -> Value:
         values = [
             x if isinstance(x, Value) else self.const(x, p.dtype) for x, p in zip(args, function.args, strict=True)
         ]
         return Value(self, self.builder.call(function.ir, [x.ir for x in values]), function.returns or BOOL)
 
-    def call_pointer(self, pointer: Value, returns: DType | None, *args: Operand) -> Value:
+    def call_pointer(self, pointer: Value, returns: DType | None, *args: Numeric) -> Value:
         values = [self.value(x).ir for x in args]
         callee = ir.FormattedConstant(ir.PointerType(), pointer.ir.get_reference())
         callee.function_type = ir.FunctionType(_returning(returns), [x.type for x in values])
@@ -158,7 +158,7 @@ class Function:
         text: str,
         constraints: str,
         returns: Sequence[DType] = (),
-        *args: Operand,
+        *args: Numeric,
         lanes: int = 1,
         pure: bool = False,
     ) -> list[Value]:
@@ -170,7 +170,7 @@ class Function:
         parts = [call] if len(types) == 1 else [self.builder.extract_value(call, i) for i in range(len(types))]
         return [Value(self, part, dtype, lanes) for part, dtype in zip(parts, returns, strict=True)]
 
-    def ret(self, value: Operand | None = None) -> None:
+    def ret(self, value: Numeric | None = None) -> None:
         if self.returns is None or value is None:
             self.builder.ret_void()
         else:

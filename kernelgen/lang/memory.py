@@ -8,7 +8,7 @@ from llvmlite import ir
 from kernelgen.dtypes import S32, DType
 from kernelgen.lang.function import Function
 from kernelgen.lang.lanes import concatenate
-from kernelgen.lang.value import Int, Operand, Value, known, llvm_type, maximum, minimum
+from kernelgen.lang.value import Int, Numeric, Value, known, llvm_type, maximum, minimum
 
 
 def load(pointer: Value, dtype: DType, lanes: int = 1, *, aligned: bool = False) -> Value:
@@ -52,7 +52,7 @@ def atomic_update(operation: str, pointer: Value, value: Value, ordering: str = 
     return Value(pointer.f, pointer.f.builder.atomic_rmw(operation, pointer.ir, value.ir, ordering), value.dtype)
 
 
-def compare_exchange(pointer: Value, expected: Value, new: Operand) -> Value:
+def compare_exchange(pointer: Value, expected: Value, new: Numeric) -> Value:
     """Returns the old value."""
     builder = pointer.f.builder
     pair = builder.cmpxchg(pointer.ir, expected.ir, expected.like(new).ir, "seq_cst", "seq_cst")
@@ -102,7 +102,7 @@ class View:
     def get(self, *index: Int) -> Value:
         return load(self.at(*index).pointer, self.dtype)
 
-    def set(self, index: Int | Sequence[Int], value: Operand) -> None:
+    def set(self, index: Int | Sequence[Int], value: Numeric) -> None:
         if isinstance(value, Value) and value.dtype.bits != self.dtype.bits:
             raise TypeError(f"storing {value.dtype} as {self.dtype}")
         store(self[index].pointer, value if isinstance(value, Value) else self.pointer.f.const(value, self.dtype))

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from kernelgen.dtypes import DType
 from kernelgen.lang.function import Function
-from kernelgen.lang.value import Operand, Value, llvm_type
+from kernelgen.lang.value import Numeric, Value, llvm_type
 
 
 class _MachineCode(ir.Function):  # type: ignore[misc]
@@ -24,7 +24,7 @@ class _MachineCode(ir.Function):  # type: ignore[misc]
         buf.append(f"naked noinline nounwind optnone prologue {data}\n")
 
 
-def call_machine_code(f: Function, name: str, code: bytes, returns: DType, *args: Operand) -> Value:
+def call_machine_code(f: Function, name: str, code: bytes, returns: DType, *args: Numeric) -> Value:
     """`code` is a whole function in the C calling convention, its return included."""
     values = [f.value(x).ir for x in args]
     if name not in f.module.ir.globals:

@@ -66,7 +66,7 @@ class Value:
         element = f"{'f' if self.dtype in (F32, F64) else 'i'}{self.dtype.bits}"
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
-    def like(self, other: "Operand") -> "Value":
+    def like(self, other: "Numeric") -> "Value":
         """`other` with this value's type and at least its width."""
         if not isinstance(other, Value):
             return self.f.const(other, self.dtype, self.lanes)
@@ -74,20 +74,20 @@ class Value:
             raise TypeError(f"{self.dtype} meets {other.dtype}")
         return other.splat(max(self.lanes, other.lanes))
 
-    def apply(self, name: str, *others: "Operand") -> "Value":
+    def apply(self, name: str, *others: "Numeric") -> "Value":
         """One of LLVM's overloaded intrinsics, all of whose operands have the type of the result."""
         lanes = max(x.lanes for x in (self, *others) if isinstance(x, Value))
         first = self.splat(lanes)
         return self.f.intrinsic(f"llvm.{name}.{first.suffix}", self.dtype, lanes, first, *map(first.like, others))
 
-    def require_fit(self, other: "Operand") -> None:
+    def require_fit(self, other: "Numeric") -> None:
         """Refuses a number that would wrap into this type, for the operations where that changes the answer."""
         if isinstance(other, Value) or not self.dtype.is_integer or self.dtype == S64:  # no size reaches 2**63
             return
         if not self.dtype.low <= other <= self.dtype.high:
             raise OverflowError(f"{other} is outside the range of {self.dtype}")
 
-    def _binary(self, other: "Operand", floats: str, signed: str, unsigned: str = "") -> "Value":
+    def _binary(self, other: "Numeric", floats: str, signed: str, unsigned: str = "") -> "Value":
         """The strings name the method of llvmlite's builder for each kind of type."""
         if isinstance(other, np.ndarray):
             return NotImplemented
@@ -98,7 +98,7 @@ class Value:
         llvm = getattr(self.f.builder, name)(self.splat(right.lanes).ir, right.ir)
         return Value(self.f, llvm, self.dtype, right.lanes)
 
-    def compare(self, relation: str, other: "Operand") -> "Value":
+    def compare(self, relation: str, other: "Numeric") -> "Value":
         """False where either side is NaN, except for `!=`."""
         if relation not in ("==", "!="):  # these may compare with a pattern of bits
             self.require_fit(other)
@@ -109,7 +109,7 @@ class Value:
             compare = builder.icmp_signed if self.dtype.kind == "signed" else builder.icmp_unsigned
         return Value(self.f, compare(relation, self.splat(right.lanes).ir, right.ir), BOOL, right.lanes)
 
-    def __add__(self, other: "Operand") -> "Value":
+    def __add__(self, other: "Numeric") -> "Value":
         """On a pointer, `other` counts bytes."""
         if type(other) is int and other == 0:
             return self
@@ -118,24 +118,24 @@ class Value:
             return Value(self.f, self.f.builder.gep(self.ir, [offset.ir], source_etype=ir.IntType(8)), POINTER)
         return self._binary(other, "fadd", "add")
 
-    def __mul__(self, other: "Operand") -> "Value":
+    def __mul__(self, other: "Numeric") -> "Value":
         return self if not isinstance(other, Value | np.ndarray) and other == 1 else self._binary(other, "fmul", "mul")
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __sub__(self, other: "Operand") -> "Value":
+    def __sub__(self, other: "Numeric") -> "Value":
         return self + -other if self.dtype == POINTER else self._binary(other, "fsub", "sub")
 
     def __rsub__(self, other: float) -> "Value":
         return self.like(other) - self
 
-    def __truediv__(self, other: "Operand") -> "Value":
+    def __truediv__(self, other: "Numeric") -> "Value":
         return self._binary(other, "fdiv", "")
 
     def __rtruediv__(self, other: float) -> "Value":
         return self.like(other) / self
 
-    def __floordiv__(self, other: "Operand") -> "Value":
+    def __floordiv__(self, other: "Numeric") -> "Value":
         """Rounds down, as Python's does."""
         self.require_fit(other)
         if known(other, 0):
@@ -154,7 +154,7 @@ class Value:
         self.require_fit(other)
         return self.like(other) // self
 
-    def __mod__(self, other: "Operand") -> "Value":
+    def __mod__(self, other: "Numeric") -> "Value":
         """Has the divisor's sign, as Python's does."""
         self.require_fit(other)
         if _is_power_of_two(other):
@@ -168,24 +168,24 @@ class Value:
         self.require_fit(other)
         return self.like(other) % self
 
-    def __and__(self, other: "Operand") -> "Value":
+    def __and__(self, other: "Numeric") -> "Value":
         return self._binary(other, "", "and_")
 
-    def __or__(self, other: "Operand") -> "Value":
+    def __or__(self, other: "Numeric") -> "Value":
         return self._binary(other, "", "or_")
 
-    def __xor__(self, other: "Operand") -> "Value":
+    def __xor__(self, other: "Numeric") -> "Value":
         return self._binary(other, "", "xor")
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
-    def __lshift__(self, other: "Operand") -> "Value":
+    def __lshift__(self, other: "Numeric") -> "Value":
         return self._shift(other, "shl", "shl")
 
-    def __rshift__(self, other: "Operand") -> "Value":
+    def __rshift__(self, other: "Numeric") -> "Value":
         return self._shift(other, "ashr", "lshr")
 
-    def _shift(self, count: "Operand", signed: str, unsigned: str) -> "Value":
+    def _shift(self, count: "Numeric", signed: str, unsigned: str) -> "Value":
         """LLVM leaves the result undefined unless the count is below the type's width."""
         if not isinstance(count, Value) and not 0 <= count < self.dtype.bits:
             raise OverflowError(f"{self.dtype} cannot be shifted by {count}")
@@ -204,22 +204,22 @@ class Value:
             return self.apply("fabs")
         return maximum(self, -self) if self.dtype.kind == "signed" else self
 
-    def __lt__(self, other: "Operand") -> "Value":
+    def __lt__(self, other: "Numeric") -> "Value":
         return self.compare("<", other)
 
-    def __le__(self, other: "Operand") -> "Value":
+    def __le__(self, other: "Numeric") -> "Value":
         return self.compare("<=", other)
 
-    def __gt__(self, other: "Operand") -> "Value":
+    def __gt__(self, other: "Numeric") -> "Value":
         return self.compare(">", other)
 
-    def __ge__(self, other: "Operand") -> "Value":
+    def __ge__(self, other: "Numeric") -> "Value":
         return self.compare(">=", other)
 
-    def eq(self, other: "Operand") -> "Value":
+    def eq(self, other: "Numeric") -> "Value":
         return self.compare("==", other)
 
-    def ne(self, other: "Operand") -> "Value":
+    def ne(self, other: "Numeric") -> "Value":
         return self.compare("!=", other)
 
     def is_nan(self) -> "Value":
@@ -284,14 +284,14 @@ class Value:
 
 Int = int | Value
 Bool = bool | Value
-Operand = float | Value
+Numeric = float | Value
 
 
-def _is_power_of_two(x: Operand) -> TypeGuard[int]:
+def _is_power_of_two(x: Numeric) -> TypeGuard[int]:
     return isinstance(x, int) and x > 0 and x.bit_count() == 1
 
 
-def _rounded_up(rest: Value, divisor: Operand) -> Value:
+def _rounded_up(rest: Value, divisor: Numeric) -> Value:
     """Whether the CPU's division, which rounds towards zero and left `rest`, gave one more than Python's."""
     return rest.ne(0) & (rest ^ divisor < 0)
 
@@ -323,12 +323,12 @@ def constant(f: "Function", numbers: float | Sequence[float], dtype: DType, lane
 
 
 @overload
-def select(condition: Value, yes: Operand, no: Operand) -> Value: ...
+def select(condition: Value, yes: Numeric, no: Numeric) -> Value: ...
 @overload
 def select(condition: Bool, yes: Value, no: Value) -> Value: ...
 @overload
 def select(condition: Bool, yes: Int, no: Int) -> Int: ...
-def select(condition: Bool, yes: Operand, no: Operand) -> Operand:
+def select(condition: Bool, yes: Numeric, no: Numeric) -> Numeric:
     if not isinstance(condition, Value):
         return yes if holds(condition) else no
     model = no if isinstance(no, Value) else condition.f.value(yes)
@@ -337,7 +337,7 @@ def select(condition: Bool, yes: Operand, no: Operand) -> Operand:
     return Value(condition.f, llvm, first.dtype, first.lanes)
 
 
-def _extreme(a: Operand, b: Operand, which: str) -> Operand:
+def _extreme(a: Numeric, b: Numeric, which: str) -> Numeric:
     if not isinstance(a, Value):
         return _extreme(b, a, which) if isinstance(b, Value) else {"min": min, "max": max}[which](a, b)
     if a.dtype.is_float:  # x86's minps and maxps treat NaN in just this way, so this is one instruction
@@ -349,10 +349,10 @@ def _extreme(a: Operand, b: Operand, which: str) -> Operand:
 @overload
 def minimum(a: int, b: int) -> int: ...
 @overload
-def minimum(a: Value, b: Operand) -> Value: ...
+def minimum(a: Value, b: Numeric) -> Value: ...
 @overload
 def minimum(a: Int, b: Int) -> Int: ...
-def minimum(a: Operand, b: Operand) -> Operand:
+def minimum(a: Numeric, b: Numeric) -> Numeric:
     """Where either is NaN, the first operand that is a `Value`."""
     return _extreme(a, b, "min")
 
@@ -360,20 +360,20 @@ def minimum(a: Operand, b: Operand) -> Operand:
 @overload
 def maximum(a: int, b: int) -> int: ...
 @overload
-def maximum(a: Value, b: Operand) -> Value: ...
+def maximum(a: Value, b: Numeric) -> Value: ...
 @overload
 def maximum(a: Int, b: Int) -> Int: ...
-def maximum(a: Operand, b: Operand) -> Operand:
+def maximum(a: Numeric, b: Numeric) -> Numeric:
     """Where either is NaN, the first operand that is a `Value`."""
     return _extreme(a, b, "max")
 
 
-def clamp(x: Value, low: Operand, high: Operand) -> Value:
+def clamp(x: Value, low: Numeric, high: Numeric) -> Value:
     """NaN stays NaN."""
     return minimum(maximum(x, low), high)
 
 
-def known(x: Operand, number: int) -> bool:
+def known(x: Numeric, number: int) -> bool:
     """Whether `x` is that number at build time."""
     return isinstance(x, int) and x == number
 
@@ -398,7 +398,7 @@ def round_up(a: Int, b: Int) -> Int:
     return ceil_div(a, b) * b
 
 
-def fma(a: Value, b: Operand, c: Operand) -> Value:
+def fma(a: Value, b: Numeric, c: Numeric) -> Value:
     """a × b + c: rounded once where the target has the instruction, else twice."""
     target = a.f.target
     return a.apply("fma", b, c) if target.arch != "x86_64" or target.has("fma") else a * b + c

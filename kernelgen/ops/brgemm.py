@@ -11,7 +11,7 @@ from kernelgen.dtypes import S64
 from kernelgen.lang import Bool, Int, Value, View, ceil_div, maximum, minimum
 from kernelgen.lang.tiles import configured
 from kernelgen.ops.gemm import Gemm
-from kernelgen.ops.product import Blocks, Matrix, Region, Scratch
+from kernelgen.ops.product import Matrices, Matrix, Region, Scratch
 from kernelgen.ops.program import Arguments, Plan
 from kernelgen.schedules.gemm import GemmSchedule
 from kernelgen.targets import Target
@@ -89,7 +89,7 @@ class BatchReduce(Gemm[Brgemm]):
                 (self._all_at_once if self.in_registers else self._entry_by_entry)(args, region, local)
 
     def _all_at_once(self, args: Arguments, region: Region, local: Value) -> None:
-        rows = Blocks(lambda entry: self.operands.src(args, entry), args.size("count"), self.product.cut(self.m))
+        rows = Matrices(lambda entry: self.operands.src(args, entry), args.size("count"), self.product.cut(self.m))
         zero_point = self.constants.zero_point(args, "src")
         weights, width = self.weights(args, local), self.product.blocking.block_n
         for left in args.f.loop(region.left, region.right, width):

@@ -13,7 +13,7 @@ from kernelgen.ops.program import Arguments
 
 @dataclass(frozen=True)
 class Operands:
-    """An *entry* is an index in matmul's batch, or the number of one of brgemm's blocks."""
+    """An *entry* is an index in matmul's batch, or the number of one of brgemm's pairs of matrices."""
 
     config: Matmul | Brgemm
     swapped: bool = False  # the transposed product is computed, so src and weights have each other's roles

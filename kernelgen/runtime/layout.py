@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from kernelgen.dtypes import F64, POINTER, S32, S64, DType
-from kernelgen.lang import Int, Operand, Value, load, store
+from kernelgen.lang import Int, Numeric, Value, load, store
 
 VERSION = 2
 WORD = 8
@@ -58,7 +58,7 @@ class Record:
     def __getitem__(self, field: str) -> Value:
         return load(self.address(field), S64)
 
-    def __setitem__(self, field: str, value: Operand) -> None:
+    def __setitem__(self, field: str, value: Numeric) -> None:
         store(self.address(field), self.f.value(value))
 
     def pointer(self, field: str) -> Value:
@@ -85,7 +85,7 @@ class State(Record):
             value.value = load(record.address(field), dtype)
         return value.value
 
-    def call(self, name: str, *args: Operand) -> Value:
+    def call(self, name: str, *args: Numeric) -> Value:
         return self.f.call_pointer(self.pointer(name), (LIBC | PYTHON)[name], *args)
 
 

@@ -10,7 +10,7 @@ from kernelgen.targets import Target
 
 
 class Schedule(Protocol):
-    """A flat, frozen dataclass of plain values. Fields that `==` leaves out are notes, and the others decisions."""
+    """A flat, frozen dataclass of plain values. Fields that `==` leaves out are remarks, and the others decisions."""
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 
@@ -35,9 +35,9 @@ def decisions(schedule: Schedule) -> dict[str, Any]:
 
 
 def is_named_by(schedule: Schedule, given: Mapping[str, Any]) -> bool:
-    """Whether `given` has exactly these decisions. Its notes may be missing, or say anything."""
-    notes = {field.name for field in fields(schedule) if not field.compare}
-    return decisions(schedule) == {name: value for name, value in given.items() if name not in notes}
+    """Whether `given` has exactly these decisions. Its remarks may be missing, or say anything."""
+    remarks = {field.name for field in fields(schedule) if not field.compare}
+    return decisions(schedule) == {name: value for name, value in given.items() if name not in remarks}
 
 
 def candidates(config: Config, target: Target) -> list[Schedule]:

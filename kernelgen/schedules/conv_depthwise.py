@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
-from kernelgen.schedules.conv_geometry import axes, batch, note, typical
+from kernelgen.schedules.conv_geometry import axes, batch, remark, typical
 from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.targets import Target
 
@@ -20,8 +20,8 @@ class DepthwiseSchedule:
     pixels: int  # of a tile
     block: int  # output channels in a task
     algorithm: str = "direct"
-    height: int = note(0)  # of a patch, at the typical sizes
-    reason: str = note("")
+    height: int = remark(0)  # of a patch, at the typical sizes
+    reason: str = remark("")
 
 
 def applies(config: Conv2d, target: Target) -> bool:

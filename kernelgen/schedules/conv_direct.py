@@ -7,7 +7,7 @@ from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
-from kernelgen.schedules.conv_geometry import axes, batch, is_pointwise, note, typical, with_weights
+from kernelgen.schedules.conv_geometry import axes, batch, is_pointwise, remark, typical, with_weights
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.targets import Target
@@ -28,9 +28,9 @@ class DirectSchedule:
     unroll: int
     prefetch: bool
     algorithm: str = "direct"
-    height: int = note(0)  # of a patch, at the typical sizes
-    width: int = note(0)
-    reason: str = note("")
+    height: int = remark(0)  # of a patch, at the typical sizes
+    width: int = remark(0)
+    reason: str = remark("")
 
 
 def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None) -> Factors:

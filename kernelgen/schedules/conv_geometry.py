@@ -13,7 +13,7 @@ STREAM_BYTES = 8  # a cycle, from beyond L2
 SIDE_BY_CHANNELS = 64 * 56  # networks halve an image's side as they double its channels
 
 
-def note(default: Any) -> Any:
+def remark(default: Any) -> Any:
     """A field of a schedule that informs people, and is no decision: keys and tuning records leave it out."""
     return field(default=default, compare=False)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kernelgen.config import Conv2d
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.conv_geometry import batch, note, typical, with_weights
+from kernelgen.schedules.conv_geometry import batch, remark, typical, with_weights
 from kernelgen.sizes import Size, ceil_div, evenly
 from kernelgen.targets import Target
 
@@ -28,7 +28,7 @@ class WinogradSchedule:
     unroll: int
     prefetch: bool
     chunk: int = 0  # if not 0, weights stay 3×3, and are transformed in the call for so many input channels at a time
-    reason: str = note("")
+    reason: str = remark("")
 
     @property
     def outputs(self) -> int:

@@ -11,8 +11,8 @@ from kernelgen.dtypes import F32
 from kernelgen.lang import View
 from kernelgen.ops import product as package
 from kernelgen.ops.product import (
-    Blocks,
     InPlace,
+    Matrices,
     Matrix,
     Original,
     Panels,
@@ -85,7 +85,7 @@ def test_one_packed_copy_gives_the_same_bits_under_every_blocking(on):
 @pytest.mark.parametrize("on", WIDTHS)
 def test_a_list_of_blocks_resumes_a_part_of_k_in_a_part_of_the_result(on):
     def multiply(f, src, weights, out):
-        rows, matrices = Blocks(lambda i: src[i], 3, whole_tiles()), InPlace(lambda i: weights[i], f.target.lanes)
+        rows, matrices = Matrices(lambda i: src[i], 3, whole_tiles()), InPlace(lambda i: weights[i], f.target.lanes)
         product(f, 48, 11, 2, 1, 16).multiply(
             rows, matrices, Region(1, 4, 16, 48), Scratch(out), 6, first=5, resumes=True
         )

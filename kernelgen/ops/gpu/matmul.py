@@ -6,8 +6,8 @@ from dataclasses import replace
 from kernelgen.config import Matmul
 from kernelgen.dtypes import DTYPES, POINTER, S32, S64
 from kernelgen.lang import Int, Module, Value, View, ceil_div, gpu, minimum, select
-from kernelgen.ops.gpu.store import Staging, finish
-from kernelgen.ops.gpu.tiles import Loader, Tile
+from kernelgen.ops.gpu.store import SharedSums, finish
+from kernelgen.ops.gpu.tiles import Loader, SharedTile
 from kernelgen.ops.gpu.units import FmaUnits, Side, TensorCores, Unit
 from kernelgen.ops.operands import Operands
 from kernelgen.ops.program import Arguments
@@ -16,19 +16,19 @@ from kernelgen.schedules.gpu import Tiling, uses_tensor_cores
 BAND = 8  # rows of tiles that are walked together, so that the blocks that run at one time share operands in L2
 
 
-def tiles(config: Matmul, tiling: Tiling) -> tuple[Tile, Tile]:
+def tiles(config: Matmul, tiling: Tiling) -> tuple[SharedTile, SharedTile]:
     """Of src and of weights, which together are one stage."""
 
-    def tile(dtype: str, extent: int, along_k: bool, start: int) -> Tile:
+    def tile(dtype: str, extent: int, along_k: bool, start: int) -> SharedTile:
         paired = uses_tensor_cores(config) and DTYPES[dtype].bits == 8 and not along_k
-        return Tile(DTYPES[dtype], extent, tiling.k, along_k, start, paired)
+        return SharedTile(DTYPES[dtype], extent, tiling.k, along_k, start, paired)
 
     src = tile(config.src.dtype, tiling.m, not config.src.transposed, 0)
     return src, tile(config.weights.dtype, tiling.n, config.weights.transposed, src.end)
 
 
 def shared_bytes(config: Matmul, tiling: Tiling) -> int:
-    return max(tiling.stages * tiles(config, tiling)[1].end, Staging(tiling, config.dst.transposed).bytes)
+    return max(tiling.stages * tiles(config, tiling)[1].end, SharedSums(tiling, config.dst.transposed).bytes)
 
 
 def define(module: Module, name: str, config: Matmul, tiling: Tiling) -> None:
@@ -91,11 +91,11 @@ class ThreadBlock:
 
         gpu.await_copies(f, 0)
         gpu.barrier(f)
-        staging = Staging(tiling, config.dst.transposed)
-        dtype = staging.write(part, unit.sums(self.k))
+        shared = SharedSums(tiling, config.dst.transposed)
+        dtype = shared.write(part, unit.sums(self.k))
         gpu.barrier(f)
         fetcher = self.operands.fetcher(self.args, self.batch, self.column).at(self.row)
-        finish(staging, dtype, fetcher, self.rows, self.columns)
+        finish(shared, dtype, fetcher, self.rows, self.columns)
 
     def _pipeline(self, unit: Unit, copies: list[Callable[[Value, Int], None]], stage_bytes: int) -> None:
         """While one stage is multiplied the others are on their way, and so are the next fragments.

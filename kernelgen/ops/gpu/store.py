@@ -19,7 +19,7 @@ RUN = 4  # neighbouring elements that a thread takes
 
 
 @dataclass(frozen=True)
-class Staging:
+class SharedSums:
     """The tile of sums in shared memory, once for each warp along k. Its lines are those of dst."""
 
     tiling: Tiling
@@ -52,7 +52,7 @@ class Staging:
 
 
 @dataclass(frozen=True)
-class Patch:
+class Portion:
     """A thread's elements of the tile: a run on each of a few lines. Views have the axes line and position."""
 
     lines: list[Value]
@@ -98,23 +98,23 @@ def _vector(elements: list[Value]) -> Value:
     return vector
 
 
-def finish(staging: Staging, dtype: DType, fetcher: Fetcher, rows: Value, columns: Value) -> None:
+def finish(shared: SharedSums, dtype: DType, fetcher: Fetcher, rows: Value, columns: Value) -> None:
     """The fetcher's views begin at the tile's corner, from where `rows` and `columns` exist."""
-    epilogue, fetcher = fetcher.epilogue, fetcher.T if staging.transposed else fetcher
+    epilogue, fetcher = fetcher.epilogue, fetcher.T if shared.transposed else fetcher
     f, thread = rows.f, gpu.thread_id(rows.f)
-    line_count, length = (columns, rows) if staging.transposed else (rows, columns)
-    runs = staging.length // RUN
-    at_once = staging.tiling.threads // runs
+    line_count, length = (columns, rows) if shared.transposed else (rows, columns)
+    runs = shared.length // RUN
+    at_once = shared.tiling.threads // runs
     # Several lines at a time keep more loads in flight, where the epilogue leaves registers for them.
     is_short = len(epilogue.reads) <= 6 and epilogue.cost <= 100
-    depth = min(4, staging.lines // at_once) if is_short else 1
+    depth = min(4, shared.lines // at_once) if is_short else 1
 
     for first in f.loop(thread // runs, line_count, depth * at_once):
-        patch = Patch([f.value(first) + i * at_once for i in range(depth)], thread % runs * RUN, line_count, length)
+        portion = Portion([f.value(first) + i * at_once for i in range(depth)], thread % runs * RUN, line_count, length)
         parts = (
             concatenate(
-                [gpu.load_shared(staging.offset(part, line, patch.position), dtype, RUN) for line in patch.lines]
+                [gpu.load_shared(shared.offset(part, line, portion.position), dtype, RUN) for line in portion.lines]
             )
-            for part in range(staging.tiling.warps_k)
+            for part in range(shared.tiling.warps_k)
         )
-        patch.store(fetcher.dst, epilogue.stored(fetcher.finish(reduce(add, parts), patch.load)))
+        portion.store(fetcher.dst, epilogue.stored(fetcher.finish(reduce(add, parts), portion.load)))

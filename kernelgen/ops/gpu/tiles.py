@@ -13,7 +13,7 @@ T = TypeVar("T", int, Value)
 
 
 @dataclass(frozen=True)
-class Tile:
+class SharedTile:
     """`extent` rows of src or columns of weights, by `depth` along k. It keeps the orientation of its array.
 
     A line is a run of elements that is contiguous in the array. Within each line the chunks are permuted, so that
@@ -61,7 +61,7 @@ class Tile:
 class Loader:
     """Copies an operand into its tile, with zeros beyond the array's edges."""
 
-    tile: Tile
+    tile: SharedTile
     array: View  # its axes are the extent's and k, and it starts at the block's first row or column
     extent: Value  # how many of the tile's rows or columns exist
     k: Value

@@ -7,7 +7,7 @@ from itertools import product
 
 from kernelgen.dtypes import F32, S32
 from kernelgen.lang import Value, Var, fma, gpu, select, widen
-from kernelgen.ops.gpu.tiles import CHUNK, Tile
+from kernelgen.ops.gpu.tiles import CHUNK, SharedTile
 
 Fragments = tuple[list[Value], list[Value]]  # a lane's registers of src and of weights, for one step
 
@@ -16,7 +16,7 @@ Fragments = tuple[list[Value], list[Value]]  # a lane's registers of src and of 
 class Side:
     """A warp's part of a tile."""
 
-    tile: Tile
+    tile: SharedTile
     first: Value  # row or column
     extent: int
     first_k: Value

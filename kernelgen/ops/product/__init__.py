@@ -7,8 +7,8 @@
 A caller makes one `Product` from its `Factors` (the types) and a `Blocking` (the schedule), and calls `multiply` with
 four values:
 
-- `Rows`: a `Matrix` in place or as `Staging` wrote it, a list of `Blocks`, or any other source that can name its rows a
-  tile at a time, such as the windows of an image. Elements have the type that the instruction takes.
+- `Rows`: a `Matrix` in place or as `Staging` wrote it, a list of `Matrices`, or any other source that can name its
+  rows a tile at a time, such as the windows of an image. Elements have the type that the instruction takes.
 - `Weights`: `Panels` that `pack` wrote, a matrix that is `Unpacked` until its block is needed, or one read `InPlace`.
 - A `Region` of the result. Its left edge is a multiple of the tile's width, and it has at most `block_n` columns if
   weights are packed or expanded on the way.
@@ -26,13 +26,33 @@ docs/architecture.md defines the words used here, and draws the packed format.
 from kernelgen.ops.product.formats import Format, Panels
 from kernelgen.ops.product.loops import Product
 from kernelgen.ops.product.packing import Original, Unpacked, expand, pack, pack_matrix
-from kernelgen.ops.product.rows import Blocks, Matrix, Rows, RowTile, Run, even_tiles, whole_tiles
+from kernelgen.ops.product.rows import Matrices, Matrix, Rows, RowTile, Run, even_tiles, whole_tiles
 from kernelgen.ops.product.sinks import Destination, Scratch, Sink
 from kernelgen.ops.product.staging import Staging
 from kernelgen.ops.product.weights import Columns, InPlace, Region, Weights
 
 __all__ = [
-    "Blocks", "Columns", "Destination", "Format", "InPlace", "Matrix", "Original", "Panels", "Product", "Region",
-    "RowTile", "Rows", "Run", "Scratch", "Sink", "Staging", "Unpacked", "Weights", "even_tiles", "expand", "pack",
-    "pack_matrix", "whole_tiles",
+    "Columns",
+    "Destination",
+    "Format",
+    "InPlace",
+    "Matrices",
+    "Matrix",
+    "Original",
+    "Panels",
+    "Product",
+    "Region",
+    "RowTile",
+    "Rows",
+    "Run",
+    "Scratch",
+    "Sink",
+    "Staging",
+    "Unpacked",
+    "Weights",
+    "even_tiles",
+    "expand",
+    "pack",
+    "pack_matrix",
+    "whole_tiles",
 ]  # fmt: skip

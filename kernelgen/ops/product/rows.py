@@ -114,15 +114,15 @@ class Matrix(_Consecutive):
 
 
 @dataclass(frozen=True)
-class Blocks(_Consecutive):
+class Matrices(_Consecutive):
     """A list of matrices, each with a matrix of weights of its own. The products are summed."""
 
-    block: Callable[[Int], View]  # by row and k
+    matrix: Callable[[Int], View]  # by row and k
     count: Int
     cut: Cut
     notes: Int = 0
 
     def _runs(self, f: Function, top: Int, rows: Sequence[Int], first: Int, length: Int) -> Iterator[Run]:
         for entry in f.loop(self.count):
-            tile = self.block(entry).at(top)
+            tile = self.matrix(entry).at(top)
             yield Run([tile[i] for i in rows], first, first, length, entry)
