@@ -42,6 +42,11 @@ def test_groups_longer_than_a_block(src, group):
     check({"op": "matmul", "m": 19, "n": 21, "k": 9001, "src": src, "weights": U4 | {"group": group}})
 
 
+@pytest.mark.parametrize("const", [False, True])
+def test_no_k_has_no_group_to_read(const):
+    check({"op": "matmul", "m": 8, "n": 4, "k": 0, "weights": U4 | {"group": 16, "const": const}}, f"{BEST}:driver")
+
+
 @pytest.mark.parametrize("on", DISTINCT)
 @pytest.mark.parametrize("weights", [{"const": True}, U4 | {"group": 32}], ids=["f32", "u4"])
 def test_few_rows_across_several_panels(on, weights):

@@ -12,7 +12,6 @@ from kernelgen.lang import (
     ceil_div,
     dot,
     interleave,
-    maximum,
     minimum,
     prefetch,
     round_up,
@@ -51,7 +50,7 @@ def pack(
     if not fmt.fields:
         return
     lanes = fmt.arithmetic.lanes
-    for start in [0] if fmt.section is None else f.loop(0, maximum(rows, 1), fmt.section):
+    for start in [0] if fmt.section is None else f.loop(0, rows, fmt.section):
         for vector in f.loop(columns.vectors):
             one = _vector(columns, vector, lanes)
             for name, dtype in fmt.fields:
