@@ -80,7 +80,7 @@ def _single_precision(value: object) -> float:
 
 
 WHOLE = BeforeValidator(_whole)
-Size = Annotated[int, Field(ge=0, le=MAX_SIZE), WHOLE]
+Dimension = Annotated[int, Field(ge=0, le=MAX_SIZE), WHOLE]
 Count = Annotated[int, Field(ge=1, le=MAX_SIZE), WHOLE]
 Number = Annotated[float, BeforeValidator(_single_precision)]
 Flag = Annotated[bool, Strict()]

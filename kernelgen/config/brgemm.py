@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict
 
-from kernelgen.config.base import Flag, Number, Size, refuse, spelled
+from kernelgen.config.base import Dimension, Flag, Number, refuse, spelled
 from kernelgen.config.operand import Operand, Shape
 from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
@@ -27,11 +27,11 @@ class Brgemm(ProductConfig):
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
 
     op: Literal["brgemm"]
-    m: Size
+    m: Dimension
     """The rows of each src block and of dst."""
-    n: Size
+    n: Dimension
     """The columns of each weights block and of dst."""
-    k: Size
+    k: Dimension
     """The columns of each src block."""
     alpha: Number = 1
     """The factor of the sum of products."""

@@ -5,15 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from kernelgen.config.base import WHOLE, AnyType, BiasType, Count, Size, dim, quoted, refuse, spelled
+from kernelgen.config.base import WHOLE, AnyType, BiasType, Count, Dimension, dim, quoted, refuse, spelled
 from kernelgen.config.layout import Layout, stored_shape
 from kernelgen.config.operand import Operand, OperandField
 from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
 from kernelgen.dtypes import DTYPES
 from kernelgen.signature import Argument
-from kernelgen.sizes import Size as SizeExpression
-from kernelgen.sizes import size_of
+from kernelgen.sizes import Size, size_of
 
 MAX_WINDOW = 2**15
 _LEADING_FIELDS = ("op", "shape", "out_channels", "kernel", "stride", "dilation", "padding", "groups")
@@ -75,9 +74,11 @@ class Conv2d(ProductConfig):
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
 
     op: Literal["conv2d"]
-    shape: Annotated[tuple[Size | None, Size, Size | None, Size | None], BeforeValidator(_four_sizes)]
+    shape: Annotated[
+        tuple[Dimension | None, Dimension, Dimension | None, Dimension | None], BeforeValidator(_four_sizes)
+    ]
     """The input's [n, c, h, w], in this order for every layout. n, h and w may be null, to take them from each call."""
-    out_channels: Size
+    out_channels: Dimension
     kernel: Window
     """A number or [h, w]."""
     stride: Window = (1, 1)
@@ -106,12 +107,12 @@ class Conv2d(ProductConfig):
         return self.shape[1]
 
     @property
-    def hw(self) -> tuple[SizeExpression, SizeExpression]:
+    def hw(self) -> tuple[Size, Size]:
         """The input's height and width."""
         return size_of(self.shape[2], "h"), size_of(self.shape[3], "w")
 
     @property
-    def out_hw(self) -> tuple[SizeExpression, SizeExpression]:
+    def out_hw(self) -> tuple[Size, Size]:
         """The output's height and width."""
         height, width = (
             (size - smallest) // stride + 1
@@ -137,7 +138,7 @@ class Conv2d(ProductConfig):
         last = {name: fields.pop(name) for name in ("layout", "algorithm") if name in fields}
         return first | fields | last
 
-    def _derived(self) -> dict[str, SizeExpression]:
+    def _derived(self) -> dict[str, Size]:
         named = zip(("out_h", "out_w"), self.out_hw, strict=True)
         return {name: size for name, size in named if not isinstance(size, int)}
 

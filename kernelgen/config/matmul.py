@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
 
-from kernelgen.config.base import Flag, Size, dim, refuse
+from kernelgen.config.base import Dimension, Flag, dim, refuse
 from kernelgen.config.operand import Shape
 from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
@@ -32,13 +32,13 @@ class Matmul(ProductConfig):
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
 
     op: Literal["matmul"]
-    m: Size | None
+    m: Dimension | None
     """The rows of src and dst, or null to take them from each call."""
-    n: Size | None
+    n: Dimension | None
     """The columns of weights and dst. Null as for m, unless weights are const, grouped or 4-bit or src is quantised."""
-    k: Size | None
+    k: Dimension | None
     """The length of each dot product. Null as for n."""
-    batch: Size | None = Field(default_factory=lambda: None)  # a factory keeps "default: null" out of the schema
+    batch: Dimension | None = Field(default_factory=lambda: None)  # a factory keeps "default: null" out of the schema
     """If present, even as null, a leading axis on src, dst, non-const weights, and row and full arguments."""
     batched: SkipJsonSchema[bool] = Field(default=False, exclude=True)
     batch_invariant: Flag = False

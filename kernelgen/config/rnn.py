@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict
 
-from kernelgen.config.base import Flag, Size, dim, refuse, spelled
+from kernelgen.config.base import Dimension, Flag, dim, refuse, spelled
 from kernelgen.config.post_ops import Activation
 from kernelgen.config.sized import SizedConfig
 from kernelgen.signature import Argument
@@ -21,13 +21,13 @@ class Rnn(SizedConfig):
 
     op: Literal["rnn"]
     cell: Annotated[Cell, spelled(Cell)]
-    steps: Size | None
+    steps: Dimension | None
     """The length of the sequence. Null takes it from each call."""
-    batch: Size | None
+    batch: Dimension | None
     """Null takes it from each call."""
-    input: Size
+    input: Dimension
     """The features of src."""
-    hidden: Size
+    hidden: Dimension
     """The features of the state and of dst."""
     reverse: Flag = False
     """Run from the last step to the first. dst stays in the time order of src."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from kernelgen.config.base import BiasType, Flag, Size, dim, refuse
+from kernelgen.config.base import BiasType, Dimension, Flag, dim, refuse
 from kernelgen.config.operand import Operand, OperandField, Shape, check_dst
 from kernelgen.config.post_ops import Activation, Eltwise, PostOp
 from kernelgen.config.sized import SizedConfig
@@ -19,9 +19,9 @@ class RnnPostgemm(SizedConfig):
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
 
     op: Literal["rnn_postgemm"]
-    batch: Size | None
+    batch: Dimension | None
     """Null takes it from each call."""
-    hidden: Size | None
+    hidden: Dimension | None
     """Null takes it from each call."""
     src: OperandField = Operand()
     """f32 or s32, with an optional tensor or channel scale."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from kernelgen.config.base import ByteType, Count, Flag, Size, dim, refuse
+from kernelgen.config.base import ByteType, Count, Dimension, Flag, dim, refuse
 from kernelgen.config.layout import Layout, stored_shape
 from kernelgen.config.sized import SizedConfig
 from kernelgen.signature import Argument
@@ -20,7 +20,7 @@ class Shuffle(SizedConfig):
     model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
 
     op: Literal["shuffle"]
-    shape: tuple[Size | None, ...]
+    shape: tuple[Dimension | None, ...]
     """[n, c] and up to three spatial sizes, in this order for every layout. All but c may be null."""
     groups: Count
     """Divides c."""

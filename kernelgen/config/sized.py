@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, model_validator
 
 from kernelgen import sizes as expressions
-from kernelgen.config.base import MAX_SIZE, Model, OpConfig, Size, quoted, refuse, suggestion
+from kernelgen.config.base import MAX_SIZE, Dimension, Model, OpConfig, quoted, refuse, suggestion
 from kernelgen.signature import Argument, Signature
 
 UNBOUNDED = (0, MAX_SIZE)
@@ -16,11 +16,11 @@ MAX_HINTS = 8  # more than any op has runtime sizes
 class SizeHint(Model):
     """What is known in advance about a runtime size."""
 
-    min: Size = 0
+    min: Dimension = 0
     """A call with a smaller size is refused."""
-    max: Size = MAX_SIZE
+    max: Dimension = MAX_SIZE
     """A call with a larger size is refused."""
-    typical: Size | None = None
+    typical: Dimension | None = None
     """The value that the kernel should be fastest for. It changes no argument and refuses no call."""
 
     @model_validator(mode="after")
