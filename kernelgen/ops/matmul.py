@@ -19,7 +19,7 @@ from kernelgen.schedules.gemm import GemmSchedule
 from kernelgen.targets import Target
 
 SLAB_BYTES = 8 << 20
-SLAB_ROWS = 1024  # at least, where a slab takes no scratch: each packs the weights anew
+SLAB_ROWS = 1024  # the fewest in a slab that is not staged, since weights that are not const are packed for each slab
 ONE_TASK_CYCLES = 12_000  # below this, a call is not worth sharing
 
 
@@ -34,7 +34,7 @@ class Tasks(NamedTuple):
 class Multiplication(Gemm[Matmul]):
     def __init__(self, config: Matmul, target: Target, schedule: GemmSchedule) -> None:
         super().__init__(config, target, schedule)
-        self.stages = 2 if self.stages_src else 1
+        self.slab_phases = 2 if self.stages_src else 1
         # Const weights of a few columns are the rows of the transposed product, so they are kept as staged rows.
         self.keeps_rows = self.problem.src.const
         self.packed_format = "f32 rows" if self.keeps_rows else self.packed_format
@@ -71,7 +71,7 @@ class Multiplication(Gemm[Matmul]):
         _, total, most = self._tiles(args)
         if isinstance(total, int) and isinstance(most, int) and total <= most:
             return 0, total
-        first = phase // self.stages * most
+        first = phase // self.slab_phases * most
         return first, minimum(total - first, most)
 
     def _cycles(self, args: Arguments) -> tuple[Int, Int]:
@@ -90,7 +90,7 @@ class Multiplication(Gemm[Matmul]):
         (_, total, most), rows = self._tiles(args), self.schedule.rows
         staged = most * rows * self.staging.row_bytes(self.operands.sizes(args)[2]) if self.stages_src else 0
         own = self.weights_bytes + self.destination.scratch_bytes(self.most_tiles * rows)
-        return Plan(sum(self._cycles(args)), self.stages * ceil_div(total, most), staged, own)
+        return Plan(sum(self._cycles(args)), self.slab_phases * ceil_div(total, most), staged, own)
 
     def work(self, args: Arguments, phase: Value) -> Int:
         _, total, most = self._tiles(args)

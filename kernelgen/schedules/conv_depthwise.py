@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
-from kernelgen.schedules.conv_geometry import axes, batch, remark, typical
+from kernelgen.schedules.conv_geometry import axes, batch, fitting, remark, typical
 from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.targets import Target
 
@@ -39,11 +39,15 @@ def stages(config: Conv2d) -> bool:
 def patch(config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> tuple[Size, Size]:
     """The output rows and columns of a task. The columns are whole tiles."""
     (y, x), block = axes(config), schedule.block
-    width = evenly(x.outputs, WIDEST_PATCH, schedule.pixels)
-    others = larger(batch(config) * ceil_div(x.outputs, width) * ceil_div(config.out_channels, block), 1)
     room = target.l2 // 4 // (y.stride * x.stride) if stages(config) else target.l2 // 16
-    most = smaller(ceil_div(y.outputs, ceil_div(FEWEST_TASKS, others)), room // (4 * block) // width)
-    return evenly(y.outputs, most), width
+
+    def cut(limit: int) -> tuple[Size, Size]:
+        width = evenly(x.outputs, min(WIDEST_PATCH, limit), schedule.pixels)
+        others = larger(batch(config) * ceil_div(x.outputs, width) * ceil_div(config.out_channels, block), 1)
+        shared = ceil_div(y.outputs, ceil_div(FEWEST_TASKS, others))
+        return evenly(y.outputs, smaller(shared, min(room // (4 * block), limit) // width)), width
+
+    return fitting(config, target, 4 * block if stages(config) else 0, cut)
 
 
 def candidates(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:

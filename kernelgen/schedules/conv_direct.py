@@ -7,7 +7,7 @@ from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
-from kernelgen.schedules.conv_geometry import axes, batch, is_pointwise, remark, typical, with_weights
+from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, remark, typical, with_weights
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.targets import Target
@@ -52,7 +52,7 @@ def stages(config: Conv2d, product: Factors) -> bool:
     if product.step > 1 and (config.layout == "nchw" or depth % product.step or (block or 0) % product.step):
         return True
     crowded = config.layout == "nhwc" and channels * arithmetic.a.bytes % CROWDED_BYTES == 0
-    return crowded and config.groups >= 4 and not is_pointwise(config)
+    return crowded and config.groups >= 4 and config.dilation == (1, 1) and not is_pointwise(config)
 
 
 def blocking(config: Conv2d, product: Factors, schedule: DirectSchedule) -> Blocking:
@@ -68,19 +68,27 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
     """The output rows and columns of a task: whole rows, or a part of one."""
     (y, x), rows = axes(config), schedule.rows
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
-    fewest, most = 4 * rows, PATCH_PIXELS
-    if stages(config, product):
-        pixel = depth * product.arithmetic.a.bytes * min(y.stride, y.kernel) * min(x.stride, x.kernel)
-        fewest, most = max(fewest, FEWEST_STAGED_PIXELS), min(most, target.l2 // 4 // max(pixel, 1))
+    fewest, most, pixel_bytes = (
+        4 * rows,
+        PATCH_PIXELS,
+        depth * product.arithmetic.a.bytes if stages(config, product) else 0,
+    )
+    if pixel_bytes:
+        each = pixel_bytes * min(y.stride, y.kernel) * min(x.stride, x.kernel)
+        fewest, most = max(fewest, FEWEST_STAGED_PIXELS), min(most, target.l2 // 4 // each)
     # Patches are small enough to share among threads, but each must pay for fetching chunks of weights anew.
     blocks = larger(batch(config) * (config.groups * ceil_div(columns, schedule.block)), 1)
     patches = 1 if depth > schedule.chunk else ceil_div(FEWEST_TASKS, blocks)
-    pixels = larger(smaller(ceil_div(y.outputs * x.outputs, patches), most), fewest)
-    # The pixels along a padded edge have tiles of their own, which only a patch of several rows can fill.
-    across = larger(x.outputs, 1)
-    whole_rows = pixels // across
-    height = evenly(y.outputs, larger(whole_rows, smaller(whole_rows * rows, rows) if x.padded else 1))
-    return height, smaller(evenly(across, pixels, rows) + smaller(whole_rows, 1) * across, across)
+    wanted, across = larger(smaller(ceil_div(y.outputs * x.outputs, patches), most), fewest), larger(x.outputs, 1)
+
+    def cut(limit: int) -> tuple[Size, Size]:
+        pixels = smaller(wanted, limit)
+        whole_rows = pixels // across
+        # The pixels along a padded edge have tiles of their own, which only a patch of several rows can fill.
+        height = evenly(y.outputs, larger(whole_rows, smaller(whole_rows * rows, rows) if x.padded else 1))
+        return height, smaller(evenly(across, pixels, rows) + smaller(whole_rows, 1) * across, across)
+
+    return fitting(config, target, pixel_bytes, cut)
 
 
 def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:

@@ -1,15 +1,17 @@
 """What all of a convolution's schedules start from: its axes, and the sizes to plan for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from kernelgen.config import Conv2d
-from kernelgen.sizes import Size, size_of
+from kernelgen.sizes import Size, evaluate, size_of
 from kernelgen.targets import Target
 
 T = TypeVar("T")
 
-STREAM_BYTES = 8  # a cycle, from beyond L2
+BYTES_A_CYCLE = 8  # from beyond L2
 SIDE_BY_CHANNELS = 64 * 56  # networks halve an image's side as they double its channels
 
 
@@ -36,6 +38,12 @@ class Axis(Generic[T]):
     def padded(self) -> bool:
         """Whether any tap can fall outside src."""
         return self.padding > 0 or self.overhang > 0
+
+    def staged_lengths(self, outputs: int) -> tuple[int, int]:
+        """The pixels that so many outputs need: as one copy for each tap, and as all from the first tap to the last."""
+        between = (outputs - 1) * self.stride + self.reach
+        size: int = self.size if isinstance(self.size, int) else between
+        return self.kernel * outputs, min(between, size)
 
 
 def is_pointwise(config: Conv2d) -> bool:
@@ -70,7 +78,24 @@ def typical(config: Conv2d, size: Size) -> int:
     return config.typical(size, {"n": 1, "h": side, "w": side})
 
 
+def fitting(
+    config: Conv2d, target: Target, pixel_bytes: int, cut: Callable[[int], tuple[Size, Size]]
+) -> tuple[Size, Size]:
+    """The largest patch whose staged pixels are near L2's size. `cut` gives one of at most about so many outputs."""
+    large = {name: min(config.bounds(name)[1], 2**20) for name in config.free_sizes}
+
+    def staged_bytes(patch: tuple[Size, Size], value_of: Callable[[Size], int]) -> int:
+        y, x = (min(axis.staged_lengths(value_of(size))) for axis, size in zip(axes(config), patch, strict=True))
+        return y * x * pixel_bytes
+
+    for most in (2**power for power in (31, *range(12, -1, -1))):
+        patch, images = cut(most), (partial(typical, config), partial(evaluate, value_of=large.__getitem__))
+        if not pixel_bytes or max(staged_bytes(patch, image) for image in images) <= 2 * target.l2:
+            break
+    return patch
+
+
 def with_weights(cycles: float, size: int, target: Target) -> float:
     """Products whose weights, of `size` bytes, are read once. Those that L2 does not keep mostly arrive meanwhile."""
-    waiting = size / STREAM_BYTES if size > target.l2 * 3 // 4 else 0
+    waiting = size / BYTES_A_CYCLE if size > target.l2 * 3 // 4 else 0
     return max(cycles, waiting) + min(cycles, waiting) / 8

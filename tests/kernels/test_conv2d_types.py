@@ -97,6 +97,8 @@ def test_blocks_of_k_that_hold_some_taps_or_a_part_of_one(channels, types, layou
 def test_staged_windows_that_skip_most_of_the_image(groups, layout):
     window = {"stride": [5, 1], "dilation": [1, 40], "padding": [1, 45]}
     check(conv([1, 6, 23, 30], 12, groups=groups, layout=layout, src="f16", **window), FENCED)
+    window = {"kernel": 21, "dilation": [9, 30], "padding": [90, 300]}  # so many taps that the patches shrink
+    check(conv([1, 6, 30, 400], 12, groups=groups, layout=layout, src="f16", **window), FENCED)
 
 
 @pytest.mark.parametrize(

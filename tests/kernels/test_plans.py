@@ -49,6 +49,11 @@ def depthwise(shape, **fields):
     ("config", "sizes"),
     [
         (depthwise([1, 32, 500, 500], dilation=120), {}),
+        (depthwise([1, 32, 64, 64], kernel=101, dilation=300, padding=15000), {}),
+        (depthwise([1, 32, 9000, 9000], kernel=31, dilation=100, out_channels=64, layout="nhwc"), {}),
+        (depthwise([1, 1024, None, None], kernel=31, dilation=100, groups=4, layout="nhwc"), {"h": 4000, "w": 4000}),
+        (depthwise([1, 32, None, None], kernel=31, dilation=100, groups=1, src="f16"), {"h": 4000, "w": 4000}),
+        (depthwise([1, 4, 7, 7], kernel=32768, padding=16384), {}),
         (depthwise([1, 2, 1, 10**7], kernel=[1, 3]), {}),
         (depthwise([1, 2, 10**7, 1], kernel=[3, 1]), {}),
         (depthwise([1, 32, None, None], stride=1000, dilation=999), {"h": 10**5, "w": 10**5}),

@@ -65,6 +65,22 @@ def run_caller(folder, version, *, offline=False, tune=False, **settings):
     return set(results["keys"])
 
 
+def test_its_client_runs_a_kernel_with_derived_sizes_if_it_passes_dst(release, service):
+    script = """if True:
+        import numpy as np, kernelgen_client as client
+        config = {"op": "conv2d", "shape": [1, 1, None, None], "out_channels": 1, "kernel": 3, "stride": 2}
+        layer = client.Client().kernel(config).bind(weights=np.ones((1, 1, 3, 3), "f4"))
+        src = np.ones((1, 1, 9, 5), "f4")
+        print(layer(src, dst=np.zeros((1, 1, 4, 2), "f4")).sum())
+        try:
+            layer(src, dst=np.zeros((1, 1, 3, 2), "f4"))
+        except client.ArgumentError as error:
+            print(error)
+    """
+    total, refusal = python(script, KERNELGEN_URL=service.url, **release).splitlines()
+    assert total == "72.0" and refusal.startswith("dst: ")
+
+
 def write_bundle(path, service, version):
     configs = json.dumps([config for config, _ in CALLS])
     command = [*COMMAND, "bundle", configs, "--target", TARGET, "--url", service.url, "-o", path]

@@ -43,7 +43,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> None:
         super().__init__(config, target, schedule, target.lanes, config.out_channels)
         self.multiplier, self.k = config.out_channels // self.channels, self.taps * self.depth
-        self.blocks, self.stages = ceil_div(config.out_channels, schedule.block), conv_depthwise.stages(config)
+        self.blocks, self.stages_src = ceil_div(config.out_channels, schedule.block), conv_depthwise.stages(config)
         src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
         factors = Factors(Arithmetic.floats(target), config.out_channels, self.k, src, config.weights)
         self.format = replace(Format.of(factors), width=self.lanes)  # a tile reads one vector of channels
@@ -80,7 +80,9 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         patches, channels = self._patches(args), self.config.out_channels
         pixels = patches.y.outputs * patches.x.outputs
         cycles = pixels * ceil_div(channels, self.lanes) * (self.k + 2) + self.output.cycles(pixels, channels)
-        scratch = self.expanded_bytes + self._sums_bytes(patches) + (self._staged(patches).bytes if self.stages else 0)
+        scratch = (
+            self.expanded_bytes + self._sums_bytes(patches) + (self._staged(patches).bytes if self.stages_src else 0)
+        )
         return Plan(self.batch(args) * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
@@ -95,7 +97,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
             image, first, patch = index // self.blocks, index % self.blocks * block, patches[number]
             count = minimum(self.config.out_channels - first, block) if self.config.out_channels % block else block
             grid = Grid.in_place(self.image(args, "src", image), first, patches.y, patches.x)
-            if self.stages:
+            if self.stages_src:
                 args.call(self._stage, image, number, first, count, staged)
                 grid = self._staged(patches).grid(staged, patch)
             weights = self._weights(args, first, count, local)
@@ -182,7 +184,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         """`count` output channels at `size` pixels, all of which exist."""
         lanes, axis, grid, spread = self.lanes, task.patches.x, task.grid, self._spread(f, channel)
         inputs = grid.channel + channel // self.multiplier - task.first // self.multiplier
-        src = grid.image.vector(inputs, lanes if self.stages else count, lanes).at(grid.pixel(y, x))
+        src = grid.image.vector(inputs, lanes if self.stages_src else count, lanes).at(grid.pixel(y, x))
         totals = [f.var(f.const(0, F32, lanes)) for _ in range(size)]
         together = axis.kernel if axis.kernel * self.depth <= UNROLLED_TAPS else 1
         # The products, by where they read src. Each place is loaded once, where its first pixel finds it.

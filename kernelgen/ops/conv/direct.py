@@ -30,8 +30,8 @@ class Direct(Convolution[DirectSchedule]):
         self.typical_patch = [typical(config, size) for size in self.patch]
         self.columns, self.k, self.tap = config.out_channels // config.groups, factors.k or 0, factors.skippable or 0
         super().__init__(config, target, schedule, factors.arithmetic.lanes, self.columns)
-        self.blocks, self.stages = ceil_div(self.columns, schedule.block), conv_direct.stages(config, factors)
-        self.is_matrix = is_pointwise(config) and (self.stages or config.layout not in CHANNEL_BLOCKS)
+        self.blocks, self.stages_src = ceil_div(self.columns, schedule.block), conv_direct.stages(config, factors)
+        self.is_matrix = is_pointwise(config) and (self.stages_src or config.layout not in CHANNEL_BLOCKS)
         pixels = math.prod(self.typical_patch)
         is_tiny = self.is_matrix and isinstance(self.patch[1], int) and pixels <= 2 * schedule.rows
         self.product = Product(factors, blocking, pixels, (pixels, pixels) if is_tiny else (2**31, 2**31))
@@ -75,7 +75,9 @@ class Direct(Convolution[DirectSchedule]):
         pixels = patches.y.outputs * patches.x.outputs
         cycles = self.product.cycles(pixels, self.columns, self.k) + self.output.cycles(pixels, self.columns)
         scratch = (
-            self.product.scratch_bytes + self._sums_bytes(patches) + (self._staged(patches).bytes if self.stages else 0)
+            self.product.scratch_bytes
+            + self._sums_bytes(patches)
+            + (self._staged(patches).bytes if self.stages_src else 0)
         )
         return Plan(self.batch(args) * self.config.groups * cycles, thread_bytes=scratch)
 
@@ -91,12 +93,12 @@ class Direct(Convolution[DirectSchedule]):
             for task in f.loop(begin, end):
                 place, index = (
                     (task // all_blocks, task % all_blocks)
-                    if self.stages
+                    if self.stages_src
                     else (task % all_patches, task // all_patches)
                 )
                 (image, number), group = patches.locate(place), index // blocks
                 left = index % blocks * self.schedule.block if blocks > 1 else 0
-                if self.stages:
+                if self.stages_src:
                     for _ in f.when(begin.eq(task) | equal(left, 0)):
                         args.call(self._stage, image, number, group, staged)
                 args.call(self._multiply, image, number, group, left, local, sums, staged)
@@ -110,7 +112,7 @@ class Direct(Convolution[DirectSchedule]):
         image, number, group, left, scratch, sums, staged = parameters
         patches, zero_point = self._patches(args), self.constants.zero_point(args, "src")
         patch, width = patches[number], patches.x.outputs
-        if self.stages:
+        if self.stages_src:
             grid = self._staged(patches).grid(staged, patch)
         else:
             grid = Grid.in_place(self.image(args, "src", image), group * self.depth, patches.y, patches.x)

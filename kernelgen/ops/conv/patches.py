@@ -90,8 +90,8 @@ class Grid:
 class Extent:
     """One axis of a staged patch.
 
-    It holds all that lies between the first tap and the last, unless strides and dilation leave so much of that unread
-    that a copy for each tap is smaller. So staging never takes more time or room than there are multiplications.
+    It holds the image from the first tap to the last, unless strides and dilation leave so much of that unread that a
+    copy for each tap is smaller. So staging never takes more time or room than there are multiplications.
     """
 
     axis: Axis[Int]
@@ -100,14 +100,13 @@ class Extent:
 
     @classmethod
     def of(cls, axis: Axis[Int], outputs: Int, typical: int) -> "Extent":
-        is_sparse = axis.kernel * typical < (typical - 1) * axis.stride + axis.reach
-        return cls(axis, outputs, by_tap=is_sparse or axis.stride > axis.kernel)
+        copies, between = axis.staged_lengths(typical)
+        return cls(axis, outputs, by_tap=copies < between or axis.stride > axis.kernel)
 
     @property
     def size(self) -> Int:
-        return (
-            self.axis.kernel * self.outputs if self.by_tap else (self.outputs - 1) * self.axis.stride + self.axis.reach
-        )
+        axis, outputs = self.axis, self.outputs
+        return axis.kernel * outputs if self.by_tap else minimum((outputs - 1) * axis.stride + axis.reach, axis.size)
 
     @property
     def steps(self) -> tuple[Int, Int]:
@@ -118,13 +117,18 @@ class Extent:
     def src_step(self) -> int:
         return self.axis.stride if self.by_tap else 1
 
+    def origin(self, begin: Int) -> Int:
+        """The place that the first tap of output 0 would have, in a patch that begins with that output."""
+        axis = self.axis
+        return -begin if self.by_tap else -axis.padding - maximum(begin * axis.stride - axis.padding, 0)
+
     def pieces(self, f: Function, begin: Int, end: Int) -> Iterator[tuple[Int, Int, Int]]:
         """What these outputs read inside the image: each piece's place here, its place in src, and its length."""
         axis = self.axis
         if not self.by_tap:
             start = begin * axis.stride - axis.padding
             first, stop = maximum(start, 0), minimum(start + (end - 1 - begin) * axis.stride + axis.reach, axis.size)
-            yield first - start, first, maximum(stop - first, 0)
+            yield 0, first, maximum(stop - first, 0)
             return
         for tap in f.loop(axis.kernel):
             first, stop = maximum(begin, crossing(axis, tap, 0)), minimum(end, crossing(axis, tap, axis.size))
@@ -150,8 +154,8 @@ class StagedPatch:
 
     def grid(self, scratch: Value, patch: Patch) -> Grid:
         (down, row), (across, column), width = self.y.steps, self.x.steps, self.x.size
-        image, origin = Image(scratch, self.staging.dtype, "nhwc", self.pitch), -patch.top * down * width
-        return Grid(image, 0, origin - patch.left * across, (down * width, across), (row * width, column))
+        image, origin = Image(scratch, self.staging.dtype, "nhwc", self.pitch), self.y.origin(patch.top) * width
+        return Grid(image, 0, origin + self.x.origin(patch.left), (down * width, across), (row * width, column))
 
     def stage(
         self, src: Image, channel: Int, count: Int, patch: Patch, scratch: Value, zero_point: Value | None

@@ -26,11 +26,11 @@ from kernelgen.lang import (
     widen,
 )
 from kernelgen.maths import ROUNDER, SMALLEST_NORMAL
+from kernelgen.ops.output import COLUMN_AHEAD
 from kernelgen.ops.product.formats import as_multiplied, spread_over_sets
 from kernelgen.schedules.product import Factors
 
 LARGEST_STEP = 127
-COLUMN_AHEAD = 256  # bytes: a square has more columns than the hardware's prefetcher follows
 
 
 @dataclass(frozen=True)
