@@ -33,6 +33,13 @@ def _in_layout(logical: Contender, layout: str) -> Contender:
     return Contender(logical.run, lambda: to_layout(logical.result(), layout))
 
 
+def _optimized(primitive: Primitive, contender: Contender) -> Contender:
+    """Refuse oneDNN's reference implementations: plain loops, which take minutes."""
+    if primitive.implementation.startswith("ref"):
+        raise dnnl.Unimplemented
+    return contender
+
+
 def _quantize(primitive: Primitive, problem: Problem, channel_axes: int) -> None:
     for index, name in ((SRC, "src"), (WEIGHTS, "weights"), (DST, "dst")):
         for kind in ("scale", "zero_point"):
@@ -40,7 +47,7 @@ def _quantize(primitive: Primitive, problem: Problem, channel_axes: int) -> None
                 primitive.quantize(kind, index, problem.arguments[f"{name}_{kind}"], channel_axes)
 
 
-def _matmul(problem: Problem, config: Matmul) -> Contender | None:
+def _matmul(problem: Problem, config: Matmul) -> Contender:
     arguments, primitive = problem.arguments, Primitive()
     descriptors = (
         primitive.argument(SRC, arguments["src"]),
@@ -50,8 +57,7 @@ def _matmul(problem: Problem, config: Matmul) -> Contender | None:
     )
     _quantize(primitive, problem, 0b10)
     primitive.activate(step.op for step in config.post_ops)
-    contender = primitive.build("matmul", *descriptors)
-    return None if primitive.implementation.startswith("ref") else contender  # plain loops, which take minutes
+    return _optimized(primitive, primitive.build("matmul", *descriptors))
 
 
 def _conv2d(problem: Problem, config: Conv2d) -> Contender:
@@ -69,7 +75,7 @@ def _conv2d(problem: Problem, config: Conv2d) -> Contender:
     primitive.activate(step.op for step in config.post_ops)
     gaps = [dilation - 1 for dilation in config.dilation]
     window = map(dnnl.dims, (config.stride, gaps, config.padding[:2], config.padding[2:]))
-    return primitive.build("convolution_forward", INFERENCE, dnnl.DIRECT, *descriptors, *window)
+    return _optimized(primitive, primitive.build("convolution_forward", INFERENCE, dnnl.DIRECT, *descriptors, *window))
 
 
 def _shuffle(problem: Problem, config: Shuffle) -> Contender:
