@@ -13,7 +13,7 @@ from kernelgen.ops.product.staging import Notes
 from kernelgen.ops.product.tiles import TileJob
 from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Region, Weights, column_tiles
 from kernelgen.schedules.product import Blocking, Factors
-from kernelgen.schedules.tile import LATENCY, PER_CYCLE
+from kernelgen.schedules.tile import LATENCY, PER_CYCLE, most_rows
 
 EXPAND_FROM_TILES = 3  # with so many tiles of rows, weights are decoded once into scratch and not by each tile
 DECODING_ROWS = 4  # of a tile that decodes for itself, which takes registers
@@ -129,6 +129,12 @@ class Product:
         rest = rows.tiles(f, region.top + whole * height, count - whole * height, min(height, DECODING_ROWS))
         yield from ((tile, weights) for tile in rest)
 
+    def _fits(self, f: Function, rows: int, vectors: int) -> bool:
+        """Whether a tile stays in registers. A single row uses each vector of weights once, and need not hold it."""
+        if rows == 1:
+            return vectors <= f.target.registers - 4
+        return rows <= most_rows(self.factors.arithmetic, f.target, vectors)
+
     def _columns_for(self, f: Function, tile: RowTile, region: Region, widens: bool) -> Iterator[Columns]:
         """A tile with few rows takes more columns, so that it has enough independent sums to hide the FMA's latency."""
         fmt, blocking, n, left = self.format, self.blocking, self.factors.n, region.left
@@ -137,7 +143,7 @@ class Product:
             usual = blocking.vectors * fmt.arithmetic.lanes
             each, tiles = tile.height * blocking.vectors, blocking.block_n // usual
             times = min(sums // each, tiles)
-            fitting = (more for more in range(times, 2 * times) if more * each <= f.target.registers - 4)
+            fitting = (more for more in range(times, 2 * times) if self._fits(f, tile.height, more * blocking.vectors))
             times = next((more for more in fitting if tiles % more == 0), times)  # so that no narrow tile is left over
             if times > 1:
                 width = times * usual
