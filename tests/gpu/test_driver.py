@@ -1,6 +1,7 @@
 """The client's use of the CUDA driver, against the mock one."""
 
 import contextlib
+import ctypes
 import gc
 import sys
 from types import SimpleNamespace
@@ -83,9 +84,21 @@ def test_the_launch_suits_the_size(matmul):
 
 def _imitation(package, monkeypatch, stream):
     """The few names of PyTorch or CuPy that the client uses."""
+    current = [0]
+
+    @contextlib.contextmanager
+    def on_device(ordinal):
+        current.append(ordinal)
+        yield
+        current.pop()
 
     class Tensor(DeviceArray):
         __module__ = package
+
+        def __dlpack__(self, stream=None):
+            if self.device != current[-1]:
+                raise BufferError("Can't export tensors on a different CUDA device index")
+            return super().__dlpack__(stream)
 
         def copy(self, order="C"):
             return Tensor(np.ascontiguousarray(self._like), self.device)
@@ -93,10 +106,10 @@ def _imitation(package, monkeypatch, stream):
         contiguous = copy
 
     def empty(shape, dtype, device=None):
-        return Tensor(np.empty(shape, dtype))
+        return Tensor(np.empty(shape, dtype), int(device[-1]) if device else current[-1])
 
     streams = {"current_stream": lambda device: stream, "get_current_stream": lambda: stream}
-    devices = SimpleNamespace(Device=contextlib.nullcontext, **streams)
+    devices = SimpleNamespace(Device=on_device, device=on_device, is_initialized=lambda: True, **streams)
     monkeypatch.setitem(sys.modules, package, SimpleNamespace(cuda=devices, empty=empty, float32=np.float32))
     return Tensor
 
@@ -105,17 +118,71 @@ def _imitation(package, monkeypatch, stream):
 def test_a_librarys_stream_is_used_and_its_kind_of_array_returned(package, matmul, monkeypatch):
     stream, arguments = SimpleNamespace(cuda_stream=0x5000, ptr=0x5000), example()
     tensor = _imitation(package, monkeypatch, stream)
-    src, syncs = tensor(np.asfortranarray(arguments["src"])), count("syncs")
+    src, syncs = tensor(np.asfortranarray(arguments["src"]), device=1), count("syncs")
     dst = matmul(**arguments | {"src": src, "src_scale": float(arguments["src_scale"])})
     assert (count("last_stream"), src.streams, count("syncs")) == (0x5000, [0x5000], syncs)
     assert_right(arguments, dst.download())
 
-    call = matmul.bind(**{name: tensor(np.array(value)) for name, value in arguments.items()}, dst=dst)
+    call = matmul.bind(**{name: tensor(np.array(value), 1) for name, value in arguments.items()}, dst=dst)
     stream.cuda_stream = stream.ptr = 0
     call()
     assert count("last_stream") == 1
     with pytest.raises(ArgumentError, match="dst: already bound"):
         call(dst=dst)
+
+
+def test_every_array_is_exported_for_the_stream_of_the_launch(matmul, monkeypatch):
+    torch, cupy = (
+        _imitation(package, monkeypatch, SimpleNamespace(cuda_stream=stream, ptr=stream))
+        for package, stream in (("torch", 0x5000), ("cupy", 0x6000))
+    )
+    arguments = example()
+    src, bias, residual = torch(arguments["src"]), DeviceArray(arguments["bias"]), cupy(arguments["residual"])
+    placed = {"src": src, "bias": bias, "residual": residual, "src_scale": torch(np.array(arguments["src_scale"]))}
+    dst = matmul(**arguments | placed)
+    assert (count("last_stream"), bias.streams, residual.streams) == (0x5000, [0x5000], [0x5000])
+
+    layer = matmul.bind(weights=arguments["weights"], **placed)
+    for call in (layer, layer.bind(dst=dst)):
+        bias.streams.clear()
+        residual.streams.clear()
+        assert_right(arguments, call().download())
+        assert (count("last_stream"), bias.streams, residual.streams) == (0x5000, [0x5000], [0x5000])
+
+    syncs = count("syncs")
+    matmul(**arguments | placed | {"residual": cupy(np.asfortranarray(arguments["residual"]))})
+    assert count("syncs") == syncs + 1  # before CuPy gets back the memory of its copy
+
+
+def test_a_virtual_gpu_without_memory_pools(monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(driver, "_driver", driver.Driver)
+    monkeypatch.setattr(gpu.variable("mock_pools"), "value", 0)
+    arguments, before = example(), count("allocations")
+    layer = gpu.load(CONFIG, "sm_80").bind(weights=arguments["weights"])
+    assert_right(arguments, layer(**{name: value for name, value in arguments.items() if name != "weights"}))
+    del layer
+    assert count("allocations") == before
+
+
+@pytest.mark.parametrize("package", ["torch", "cupy"])
+def test_nothing_breaks_a_graphs_capture(package, matmul, monkeypatch):
+    tensor, arguments = _imitation(package, monkeypatch, SimpleNamespace(cuda_stream=0x5000, ptr=0x5000)), example()
+    placed = {name: tensor(np.array(value)) for name, value in arguments.items() if name != "weights"}
+    placed["dst"] = tensor(np.empty((5, 24), np.float32))
+    layer, garbage = (matmul.bind(weights=arguments["weights"]) for _ in range(2))
+    before = count("allocations"), count("broken_captures")
+    with monkeypatch.context() as capture:
+        capture.setattr(gpu.variable("mock_captured_stream", ctypes.c_long), "value", 0x5000)
+        del garbage
+        layer(**placed)
+        with pytest.raises(ArgumentError, match=r"^src_scale: is on the host, and a CUDA graph"):
+            layer(**placed | {"src_scale": 1.0})
+        with pytest.raises(ArgumentError, match=r"^weights: .*before a CUDA graph"):
+            matmul.bind(weights=arguments["weights"])
+        assert (count("allocations"), count("broken_captures")) == before
+    assert_right(arguments, layer(**placed).download())
+    assert count("allocations") == before[0] - 1
 
 
 def test_refusals_come_before_any_launch(matmul):

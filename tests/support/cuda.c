@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_PTX = 218, NOT_FOUND = 500, SLOTS = 1024 };
+enum { NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906 };
 typedef struct { void (*kernel)(void **); int threads, shared_limit; } Function;
 typedef struct { char *pages, *start; size_t room, size; } Allocation;
 
@@ -20,13 +21,15 @@ void ptx_launch(void (*kernel)(void **), void **parameters, int blocks, int thre
 /* Set and read by the tests. */
 int mock_init_status, mock_version = 12040, mock_devices = 2, mock_capabilities[2] = {90, 80};
 int mock_allocations, mock_modules, mock_launches, mock_syncs, mock_last_device, mock_last_blocks, mock_fail_after = -1;
-void *mock_last_stream;
+int mock_pools = 1, mock_broken_captures;
+void *mock_last_stream, *mock_captured_stream;
 
 static Allocation allocations[SLOTS];
 static __thread intptr_t contexts[8];
 static __thread int depth;
 
 #define IN_CONTEXT if (!depth) return INVALID_CONTEXT
+#define NOT_CAPTURING if (mock_captured_stream) return mock_broken_captures++, CAPTURE_UNSUPPORTED
 
 static void protect_all(int access) {
     for (Allocation *a = allocations; a < allocations + SLOTS; a++)
@@ -56,18 +59,25 @@ int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(intptr_t *context, int device) { return *context = 0x100000000 + device, 0; }
 int cuCtxPushCurrent_v2(intptr_t context) { return context >> 32 ? contexts[depth++] = context, 0 : INVALID_CONTEXT; }
 int cuCtxPopCurrent_v2(intptr_t *context) { IN_CONTEXT; return *context = contexts[--depth], 0; }
-int cuCtxSynchronize(void) { IN_CONTEXT; return 0; }
-int cuStreamSynchronize(void *stream) { IN_CONTEXT; return mock_syncs++, 0; }
+int cuCtxSynchronize(void) { IN_CONTEXT; NOT_CAPTURING; return 0; }
+int cuStreamSynchronize(void *stream) { IN_CONTEXT; NOT_CAPTURING; return mock_syncs++, 0; }
 int cuMemcpyHtoDAsync_v2(char *to, const char *from, size_t size, void *stream) { return copy(to, from, size, 1, 0); }
 int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t size, void *stream) { return copy(to, from, size, 0, 1); }
 int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t size, void *stream) { return copy(to, from, size, 1, 1); }
 
+int cuStreamIsCapturing(void *stream, int *status) {
+    IN_CONTEXT;
+    if (mock_captured_stream && stream == (void *)1) return CAPTURE_IMPLICIT;
+    return *status = stream && stream == mock_captured_stream, 0;
+}
+
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    if (attribute == 115) return *value = mock_pools, 0;
     *value = attribute == 75 ? mock_capabilities[device] / 10 : mock_capabilities[device] % 10;
     return attribute == 75 || attribute == 76 ? 0 : INVALID_VALUE;
 }
 
-int cuMemAllocAsync(char **address, size_t size, void *stream) {
+int cuMemAlloc_v2(char **address, size_t size) {
     IN_CONTEXT;
     Allocation *a = allocations;
     while (a < allocations + SLOTS && a->pages) a++;
@@ -79,7 +89,7 @@ int cuMemAllocAsync(char **address, size_t size, void *stream) {
     return mock_allocations++, 0;
 }
 
-int cuMemFreeAsync(char *address, void *stream) {
+int cuMemFree_v2(char *address) {
     IN_CONTEXT;
     for (Allocation *a = allocations; a < allocations + SLOTS; a++)
         if (a->pages && a->start == address) {
@@ -88,6 +98,9 @@ int cuMemFreeAsync(char *address, void *stream) {
         }
     return INVALID_VALUE;
 }
+
+int cuMemAllocAsync(char **at, size_t size, void *stream) { return mock_pools ? cuMemAlloc_v2(at, size) : NOT_SUPPORTED; }
+int cuMemFreeAsync(char *at, void *stream) { return mock_pools ? cuMemFree_v2(at) : NOT_SUPPORTED; }
 
 /* The CPU's version lies beside this library, under the Adler-32 sum of the PTX. */
 int cuModuleLoadData(void **module, const unsigned char *ptx) {

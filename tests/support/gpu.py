@@ -133,8 +133,8 @@ class DeviceArray:
         self._size, self._owner = after - self._before if array.size else 0, driver.devices_for("sm_80")[0]
         room = max(self._size, 1) + -max(self._size, 1) % (multiple * array.itemsize)
         with self._owner.current():
-            self._address = self._owner.driver.get(ctypes.c_uint64, "cuMemAllocAsync", room, None)
-        self._owner.release_with(self, "cuMemFreeAsync", self._address, None)
+            self._address = self._owner.allocate(room, None)
+        self._owner.release_with(self, functools.partial(self._owner.free, self._address))
         self.upload()
 
     def upload(self):

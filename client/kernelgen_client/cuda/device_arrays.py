@@ -1,7 +1,8 @@
 """What the client asks of the libraries whose arrays live on a GPU. It never imports one itself."""
 
 import sys
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 from kernelgen_client.calling import dlpack
 from kernelgen_client.calling.arguments import Array, Parameter
@@ -13,6 +14,16 @@ def device_of(value: Any) -> int | None:
     """The ordinal of the GPU that holds the value, if one does."""
     kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (dlpack.CPU, 0)
     return int(ordinal) if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
+
+
+def current_streams(ordinal: int) -> list[int]:
+    """This thread's current stream on that GPU in each library that may be using it."""
+    torch, libraries = sys.modules.get("torch"), list[Library]()
+    if torch and torch.cuda.is_initialized():
+        libraries.append(_PyTorch(ordinal))
+    if sys.modules.get("cupy"):
+        libraries.append(_CuPy(ordinal))
+    return [library.stream() for library in libraries]
 
 
 class Library:
@@ -30,16 +41,24 @@ class Library:
         """The library's current stream on this thread."""
         return LEGACY_STREAM
 
+    def on_device(self) -> AbstractContextManager[Any]:
+        """Makes the GPU the library's current one, which is the only one whose arrays it exports."""
+        return nullcontext()
+
     def contiguous(self, value: Any) -> Any:
         return value
 
     def empty(self, parameter: Parameter, shape: tuple[int, ...]) -> Any:
         raise parameter.error("missing; it is allocated only beside PyTorch or CuPy arrays")
 
-    def view(self, parameter: Parameter, value: Any) -> Array:
-        """A NumPy array with the device array's address and layout. Its elements must not be touched."""
+    def view(self, parameter: Parameter, value: Any, stream: int) -> Array:
+        """A NumPy array with the device array's address and layout. Its elements must not be touched.
+
+        The library makes `stream` wait for the work that it has queued on the array.
+        """
         try:
-            return dlpack.view(value, stream=self.stream())
+            with self.on_device():
+                return dlpack.view(value, stream=stream)
         except dlpack.REFUSALS as error:
             raise parameter.error(f"cannot use this {type(value).__name__}: {error}") from error
 
@@ -47,6 +66,9 @@ class Library:
 class _PyTorch(Library):
     def stream(self) -> int:
         return int(sys.modules["torch"].cuda.current_stream(self.ordinal).cuda_stream) or LEGACY_STREAM
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return cast(AbstractContextManager[Any], sys.modules["torch"].cuda.device(self.ordinal))
 
     def contiguous(self, value: Any) -> Any:
         return value.contiguous()
@@ -58,14 +80,16 @@ class _PyTorch(Library):
 
 class _CuPy(Library):
     def stream(self) -> int:
-        cuda = sys.modules["cupy"].cuda
-        with cuda.Device(self.ordinal):
-            return int(cuda.get_current_stream().ptr) or LEGACY_STREAM
+        with self.on_device():
+            return int(sys.modules["cupy"].cuda.get_current_stream().ptr) or LEGACY_STREAM
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return cast(AbstractContextManager[Any], sys.modules["cupy"].cuda.Device(self.ordinal))
 
     def contiguous(self, value: Any) -> Any:
-        return value.copy(order="C")
+        with self.on_device():
+            return value.copy(order="C")
 
     def empty(self, parameter: Parameter, shape: tuple[int, ...]) -> Any:
-        cupy = sys.modules["cupy"]
-        with cupy.cuda.Device(self.ordinal):
-            return cupy.empty(shape, parameter.dtype)
+        with self.on_device():
+            return sys.modules["cupy"].empty(shape, parameter.dtype)

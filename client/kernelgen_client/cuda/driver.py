@@ -2,12 +2,14 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
+from kernelgen_client.cuda.device_arrays import LEGACY_STREAM, current_streams
 from kernelgen_client.errors import LoadError
 
 LIBRARY = "libcuda.so.1"
@@ -15,7 +17,7 @@ LIBRARY = "libcuda.so.1"
 TARGETS = {"sm_80": ((8, 0), (11, 2)), "sm_90": ((9, 0), (11, 8))}
 
 _OUT_OF_MEMORY = 2
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MEMORY_POOLS_SUPPORTED = 75, 76, 115
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
@@ -32,11 +34,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuModuleUnload": (c_void_p,),
     "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
     "cuFuncSetAttribute": (c_void_p, c_int, c_int),
+    "cuMemAlloc_v2": (c_void_p, c_size_t),
+    "cuMemFree_v2": (c_uint64,),
     "cuMemAllocAsync": (c_void_p, c_size_t, c_void_p),
     "cuMemFreeAsync": (c_uint64, c_void_p),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
+    "cuStreamIsCapturing": (c_void_p, c_void_p),
     "cuStreamSynchronize": (c_void_p,),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
 }
@@ -99,6 +104,9 @@ class Device:
             for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
         self.capability = major, minor
+        # Some virtual GPUs have no stream-ordered memory.
+        self._has_pools = bool(driver.get(c_int, "cuDeviceGetAttribute", _MEMORY_POOLS_SUPPORTED, self._handle))
+        self._unused: deque[Callable[[], None]] = deque()  # each frees a resource whose owner is gone
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -110,15 +118,46 @@ class Device:
         finally:
             self.driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
-    def release_with(self, owner: object, function: str, *args: Any) -> None:
-        """Call the driver's `function` to free a resource once `owner` is collected and the device is idle."""
+    def is_capturing(self, stream: int) -> bool:
+        """Whether the stream's work is being recorded into a graph. Like the next two, call it in the context."""
+        if stream == LEGACY_STREAM:  # it cannot be captured, and asking fails while another stream is
+            return False
+        status = c_int()
+        self.driver.call("cuStreamIsCapturing", stream, byref(status))
+        return bool(status.value)
 
-        def release() -> None:
-            with suppress(LoadError), self.current():  # a failed or forked context can free nothing
+    def allocate(self, size: int, stream: int) -> int:
+        if self._has_pools:
+            return self.driver.get(c_uint64, "cuMemAllocAsync", size, stream)
+        return self.driver.get(c_uint64, "cuMemAlloc_v2", size)
+
+    def free(self, address: int, stream: int = LEGACY_STREAM) -> None:
+        """Once the stream has done the work that it has now."""
+        if self._has_pools:
+            self.driver.call("cuMemFreeAsync", address, stream)
+        else:
+            self.driver.call("cuStreamSynchronize", stream)
+            self.driver.call("cuMemFree_v2", address)
+
+    def release_with(self, owner: object, release: Callable[[], None]) -> None:
+        """Call `release` in the context, once `owner` is collected and the device is idle."""
+
+        def finalise() -> None:
+            self._unused.append(release)
+            self.release_unused()
+
+        weakref.finalize(owner, finalise).atexit = False
+
+    def release_unused(self) -> None:
+        """Waiting for the device would break a graph's capture, so during one this is left to a later call."""
+        if not self._unused:
+            return
+        # A failed or forked context can free nothing, and another thread may empty the queue.
+        with suppress(LoadError, IndexError), self.current():
+            while self._unused and not any(map(self.is_capturing, current_streams(self.ordinal))):
+                release = self._unused.popleft()
                 self.driver.call("cuCtxSynchronize")
-                self.driver.call(function, *args)
-
-        weakref.finalize(owner, release).atexit = False
+                release()
 
 
 class Module:
@@ -128,7 +167,7 @@ class Module:
         driver, self.functions = device.driver, dict[str, int]()
         with device.current():
             module = driver.get(c_void_p, "cuModuleLoadData", ptx)
-            device.release_with(self, "cuModuleUnload", module)
+            device.release_with(self, lambda: driver.call("cuModuleUnload", module))
             for launch in launches:
                 function = driver.get(c_void_p, "cuModuleGetFunction", module, launch["entry"].encode())
                 driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, launch["shared_bytes"])

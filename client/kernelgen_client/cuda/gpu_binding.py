@@ -1,10 +1,11 @@
 """Binding and calling a GPU kernel. Device arrays are used in place; host arrays are copied at every call."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from ctypes import c_uint64, c_void_p
-from typing import Any, Self
+from ctypes import c_void_p
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from kernelgen_client.calling.arguments import (
 )
 from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
 from kernelgen_client.calling.sizes import Sizes
-from kernelgen_client.cuda.device_arrays import LEGACY_STREAM, Library, device_of
+from kernelgen_client.cuda.device_arrays import LEGACY_STREAM, Library, current_streams, device_of
 from kernelgen_client.cuda.driver import Device, Module, devices_for
 from kernelgen_client.errors import ArgumentError
 
@@ -29,8 +30,8 @@ _MAX_BLOCKS = 2**31 - 1
 class _OnDevice:
     """The storage of an argument whose address is a device's."""
 
-    def __init__(self, ordinal: int, library: Library | None) -> None:
-        self.ordinal, self.library = ordinal, library
+    def __init__(self, ordinal: int, library: Library | None, is_copy: bool = False) -> None:
+        self.ordinal, self.library, self.is_copy = ordinal, library, is_copy
 
 
 class GpuBinding(Binding):
@@ -38,6 +39,7 @@ class GpuBinding(Binding):
         super().__init__(manifest)
         self._ptx, self._devices = ptx, devices_for(manifest["target"])
         self._modules: dict[int, Module] = {}  # shared by all bindings of the kernel
+        self._leader: Library | None = None  # within a call, the library on whose stream it launches
 
     def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
         in_place = BOUND_IN_PLACE if lasting and parameter.role != "const" else ""
@@ -46,12 +48,13 @@ class GpuBinding(Binding):
         if ordinal not in self._devices:
             raise parameter.error(f"is on GPU {ordinal}, which cannot run {self.manifest['target']}")
         library = Library.of(value, ordinal)
-        view = library.view(parameter, value)
-        if layout_fault(view, parameter.strided) and not (in_place or parameter.written):
-            view = library.view(parameter, library.contiguous(value))
+        stream = (self._leader if self._leader and self._leader.ordinal == ordinal else library).stream()
+        view = library.view(parameter, value, stream)
+        if is_copy := bool(layout_fault(view, parameter.strided)) and not (in_place or parameter.written):
+            view = library.view(parameter, library.contiguous(value), stream)
         reason = in_place or "an array on a GPU is used in place"
         argument = check(parameter, value, sizes, no_copy=reason, as_array=lambda *_: view)
-        return argument._replace(storage=_OnDevice(ordinal, library))
+        return argument._replace(storage=_OnDevice(ordinal, library, is_copy))
 
     def bind(self, arguments: Mapping[str, Any], lasting: bool = True) -> Self:
         bound = super().bind(arguments, lasting)
@@ -71,46 +74,68 @@ class GpuBinding(Binding):
         libraries = (storage.library for storage in placed.values() if storage.library)
         return self._devices[placed[first].ordinal if first else min(self._devices)], next(libraries, None)
 
+    def _leader_with(self, arguments: Mapping[str, Any]) -> Library | None:
+        """The library that `_place` will find once these arguments have been added."""
+        values = (arguments[name] for name in self.free if name in arguments)
+        libraries = (Library.of(value, ordinal) for value in values if (ordinal := device_of(value)) is not None)
+        return self._place()[1] or next(libraries, None)
+
+    def _foreign(self, leader: Library | None) -> list[tuple[Library, CheckedArgument]]:
+        """The device arrays of other libraries than the one whose stream is used."""
+        placed = ((a.storage.library, a) for a in self.checked.values() if isinstance(a.storage, _OnDevice))
+        return [(library, argument) for library, argument in placed if library and type(library) is not type(leader)]
+
     def function(self) -> Callable[..., Any]:
         """With every argument bound and on the device, all that a call has left to do is the launch."""
         if self.free or not all(isinstance(argument.storage, _OnDevice) for argument in self.checked.values()):
             return self.call
         (device, library), result = self._place(), self.result()
         assert library  # dst is a bound device array, so it belongs to a library
-        launch = self._launcher(device)
+        launch, foreign = self._launcher(device), self._foreign(library)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if args or kwargs:
                 return self.call(*args, **kwargs)
+            stream = library.stream()
+            device.release_unused()
+            _wait_for(foreign, stream)
             with device.current():
-                launch(library.stream())
+                launch(stream)
             return result
 
         return call
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        bound = self.bind(self.name_arguments(args, kwargs), lasting=False)
+        arguments, caller = self.name_arguments(args, kwargs), copy.copy(self)
+        caller._leader = self._leader_with(arguments)
+        bound = caller.bind(arguments, lasting=False)
         device, library = bound._place()
         for name, parameter in bound.free.items():
             shape = parameter.concrete_shape(bound.sizes)
             output = library.empty(parameter, shape) if library else np.empty(shape, parameter.dtype)
             bound.checked[name] = self.check(parameter, output, bound.sizes, lasting=False)
         driver, stream = device.driver, library.stream() if library else LEGACY_STREAM
+        device.release_unused()
+        _wait_for(self._foreign(library), stream)
         with device.current(), ExitStack() as cleanup:
             downloads = []
             for name, argument in bound.checked.items():
                 if isinstance(argument.storage, _OnDevice):
                     continue
+                if device.is_capturing(stream):  # each replay would copy from or to memory that is gone by then
+                    raise argument.parameter.error("is on the host, and a CUDA graph can only capture device arrays")
                 (view,), is_read = argument.views, argument.parameter.role != "output"
                 # Page-locked memory would be read only when the stream gets there; a copy of ours is read at once.
                 dense = view.copy(order="C") if is_read else np.empty(view.shape, view.dtype)
-                address = driver.get(c_uint64, "cuMemAllocAsync", max(dense.nbytes, dense.itemsize), stream)
-                cleanup.callback(driver.call, "cuMemFreeAsync", address, stream)
+                address = device.allocate(max(dense.nbytes, dense.itemsize), stream)
+                cleanup.callback(device.free, address, stream)
                 if is_read:
                     driver.call("cuMemcpyHtoDAsync_v2", address, address_of(dense), dense.nbytes, stream)
                 bound.checked[name] = argument._replace(slots=[address, *slots_of(argument.parameter, dense)[1:]])
                 downloads += [(view, dense, address)] if argument.parameter.written else []
             bound._launcher(device)(stream)
+            if any(cast(_OnDevice, argument.storage).is_copy for _, argument in bound._foreign(library)):
+                driver.call("cuStreamSynchronize", stream)  # the copy's library may reuse its memory at once
             for view, dense, address in downloads:
                 driver.call("cuMemcpyDtoHAsync_v2", address_of(dense), address, dense.nbytes, stream)
                 driver.call("cuStreamSynchronize", stream)
@@ -142,6 +167,12 @@ class GpuBinding(Binding):
         return start
 
 
+def _wait_for(bound: list[tuple[Library, CheckedArgument]], stream: int) -> None:
+    """Exporting an array again makes the stream wait for what its library has queued since it was bound."""
+    for library, argument in bound:
+        library.view(argument.parameter, argument.given, stream)
+
+
 def _snapshot(argument: CheckedArgument, device: Device) -> CheckedArgument:
     """A const argument in device memory of its own, as it is now."""
     library, driver = argument.storage.library if isinstance(argument.storage, _OnDevice) else None, device.driver
@@ -150,8 +181,10 @@ def _snapshot(argument: CheckedArgument, device: Device) -> CheckedArgument:
     (low, high), (start, *strides) = extent_of(array), slots_of(argument.parameter, array)
     own = _OnDevice(device.ordinal, None)
     with device.current():
-        address = driver.get(c_uint64, "cuMemAllocAsync", max(high - low, array.itemsize), stream)
-        device.release_with(own, "cuMemFreeAsync", address, LEGACY_STREAM)
+        if any(map(device.is_capturing, current_streams(device.ordinal))):
+            raise argument.parameter.error("is const, and must be bound before a CUDA graph's capture begins")
+        address = device.allocate(max(high - low, array.itemsize), stream)
+        device.release_with(own, lambda: device.free(address))
         driver.call("cuMemcpyDtoDAsync_v2" if library else "cuMemcpyHtoDAsync_v2", address, low, high - low, stream)
         driver.call("cuStreamSynchronize", stream)  # so that any stream may use it
     return CheckedArgument(argument.parameter, None, [], [address + start - low, *strides], own)
