@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from kernelgen_client import host
+from kernelgen_client.calling.matmul_config import matmul_config
 from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.cache import DEFAULT_LIMIT, Cache
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 ConfigLike = Mapping[str, Any] | str | bytes
 
 _OUTAGE_PAUSE = 30.0  # after a failed refresh, expired answers are used for this many seconds without asking
+_MATMULS_KEPT = 256
 _runtime_answers: dict[Answer, None] = {}  # an ordered set of the runtimes that this process's clients have accepted
 
 
@@ -67,10 +69,24 @@ class Client:
             self._bundle = Bundle(os.path.expanduser(bundle))
         self._outage_ends = 0.0
         self._own_runtime: Artifact | None = None
+        self._matmuls: dict[bytes, Kernel] = {}
 
     def kernel(self, config: ConfigLike, target: str | None = None) -> Kernel:
         """The kernel for `config`, a mapping or JSON text, on `target`: by default the best that this host runs."""
         return load(*self._find(_requests(config, target)).artifact, self._runtime)
+
+    def matmul(self, src: Any, weights: Any, *, bias: Any = None, post_ops: Sequence[Any] = (), **more: Any) -> Any:
+        """`post_ops(src @ weights + bias)`, by a kernel whose config comes from the arrays' shapes and types.
+
+        `more` holds `dst` and the post-ops' arguments. For a layer that runs often, `kernel` and `bind` are faster.
+        """
+        config = matmul_config(src, weights, bias, post_ops)
+        name = Request(config, "").body()
+        if not (kernel := self._matmuls.get(name)):
+            if len(self._matmuls) >= _MATMULS_KEPT:
+                self._matmuls.clear()
+            kernel = self._matmuls[name] = self.kernel(config)
+        return kernel(src, weights, **({} if bias is None else {"bias": bias}), **more)
 
     def artifact(self, config: ConfigLike, target: str) -> Artifact:
         """The verified manifest and image for any target, without loading them."""

@@ -14,7 +14,7 @@ from kernelgen_client.errors import ArgumentError
 
 Array = NDArray[Any]
 
-_NUMPY_NAMES = {
+NUMPY_NAMES = {
     "f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e5m2": "float8_e5m2",
     "s64": "int64", "s32": "int32", "s8": "int8", "u8": "uint8",
 }  # fmt: skip
@@ -27,7 +27,7 @@ class Parameter:
     def __init__(self, description: Mapping[str, Any]) -> None:
         self.name: str = sys.intern(description["name"])
         self.role: str = description["role"]
-        self.dtype = dlpack.numpy_type(_NUMPY_NAMES[description["dtype"]])
+        self.dtype = dlpack.numpy_type(NUMPY_NAMES[description["dtype"]])
         self.shape: tuple[int | str, ...] = tuple(description["shape"])
         self.strided: bool = description["strided"]
         self.is_list: bool = description["list"]
@@ -66,9 +66,7 @@ def host_array(parameter: Parameter, value: Any) -> Array:
         wanted = "an array" if parameter.shape else "a number"
         raise parameter.error(f"expected {wanted} of type {parameter.dtype}, got {type(value).__name__}")
     try:
-        if value.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
-            raise BufferError("it is not in the CPU's memory")
-        return dlpack.view(value)
+        return dlpack.host_view(value)
     except dlpack.REFUSALS as error:
         raise parameter.error(f"cannot use this {type(value).__name__}: {error}") from error
 

@@ -63,6 +63,12 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def host_view(producer: Any) -> NDArray[Any]:
+    if producer.__dlpack_device__()[0] not in (CPU, CUDA_HOST):
+        raise BufferError("it is not in the CPU's memory")
+    return view(producer)
+
+
 def view(producer: Any, **options: Any) -> NDArray[Any]:
     """An array over the tensor's memory. Of a tensor on a device, only the address and the layout may be used."""
     if hasattr(producer, "is_neg") and producer.is_neg():  # PyTorch would export it without the sign
