@@ -59,6 +59,7 @@ _X86_BITS = {
     "amx-int8": (7, 0, _EDX, 25, _TILES),
 }
 _OSXSAVE = 1 << 27
+_TILE_LEAF = 0x1D
 _HWCAP, _HWCAP2 = 16, 26
 _ARM_BITS = {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}
 
@@ -139,11 +140,21 @@ def _features() -> frozenset[str]:
     if architecture() == "aarch64":
         return frozenset(name for name, (word, bit) in _ARM_BITS.items() if libc().getauxval(word) >> bit & 1)
     saved = _xcr0() if _cpuid(1)[_ECX] & _OSXSAVE else 0
+    if not _has_tile_palette():
+        saved &= ~_TILES
     return frozenset(
         name
         for name, (leaf, subleaf, register, bit, state) in _X86_BITS.items()
         if leaf <= _cpuid(0)[_EAX] and _cpuid(leaf, subleaf)[register] >> bit & 1 and saved & state == state
     )
+
+
+def _has_tile_palette() -> bool:
+    """Whether palette 1 has 8 tiles of 16 rows of 64 bytes. Some virtual machines report AMX and no palette."""
+    if _cpuid(0)[_EAX] < _TILE_LEAF or _cpuid(_TILE_LEAF)[_EAX] < 1:
+        return False
+    _, ebx, ecx, _ = _cpuid(_TILE_LEAF, 1)
+    return ebx >> 16 >= 8 and ecx & 0xFFFF >= 16 and ebx & 0xFFFF >= 64
 
 
 @cache

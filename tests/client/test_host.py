@@ -1,17 +1,20 @@
 """Finding the host's targets and thread count, and mapping code."""
 
 import ctypes
+import errno
 import json
 import os
 import platform
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
 from kernelgen.targets import TARGETS
 from kernelgen_client import ArgumentError, KernelgenError, LoadError, host, set_num_threads
+from kernelgen_client.calling import native_entry
 from kernelgen_client.loading import memory, thread_count
 from support import needs
 
@@ -87,6 +90,26 @@ def test_amx_needs_the_switch_and_the_permission(monkeypatch):
         assert host.host_targets()[0] == best
 
 
+@pytest.mark.parametrize(
+    ("last_leaf", "palettes", "rows", "has_amx"),
+    [(0x20, 1, 16, True), (0x20, 0, 16, False), (0x20, 1, 0, False), (0x1B, 1, 16, False)],
+)
+def test_amx_needs_a_tile_palette(last_leaf, palettes, rows, has_amx, monkeypatch):
+    leaves = {(0, 0): (last_leaf, 0, 0, 0), (0x1D, 0): (palettes, 0, 0, 0), (0x1D, 1): (0x4002000, 0x80040, rows, 0)}
+    monkeypatch.setattr(host, "architecture", lambda: "x86_64")
+    monkeypatch.setattr(host, "_cpuid", lambda leaf, subleaf=0: leaves.get((leaf, subleaf), (2**32 - 1,) * 4))
+    monkeypatch.setattr(host, "_xcr0", lambda: 2**32 - 1)
+    features = host._features.__wrapped__()
+    assert ("amx-tile" in features, "avx512bf16" in features) == (has_amx, True)
+
+
+def test_a_python_without_the_native_entry_is_told_so(monkeypatch):
+    monkeypatch.setattr(native_entry, "_layouts_are_known", lambda: False)
+    monkeypatch.setattr(sysconfig, "get_config_var", {"Py_GIL_DISABLED": 1}.get)
+    with pytest.warns(RuntimeWarning, match="free-threaded Python"):
+        assert not native_entry._is_usable.__wrapped__()
+
+
 def test_other_systems_are_refused(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(LoadError, match=r"Linux.*darwin"):
@@ -95,14 +118,16 @@ def test_other_systems_are_refused(monkeypatch):
 
 def test_code_is_mapped_where_pages_may_not_become_executable(monkeypatch):
     monkeypatch.setattr(memory.libc(), "mprotect", lambda *args: -1)
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Pythons
     code = memory.Code(bytes.fromhex(RETURN_42))
     assert ctypes.CFUNCTYPE(ctypes.c_int)(code.address)() == 42
     assert any("r-xp" in line and "memfd:kernelgen" in line for line in Path("/proc/self/maps").read_text().split("\n"))
 
-    def forbidden(name):
-        raise PermissionError(13, "Permission denied")
+    def forbidden(*_):
+        ctypes.set_errno(errno.EACCES)
+        return -1
 
-    monkeypatch.setattr(os, "memfd_create", forbidden)
+    monkeypatch.setattr(memory.libc(), "syscall", forbidden)
     with pytest.raises(LoadError, match="Permission denied"):
         memory.Code(bytes.fromhex(RETURN_42))
 

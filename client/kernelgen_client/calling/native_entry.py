@@ -5,6 +5,7 @@ The entry takes the calls whose arguments can be used as they are. It hands ever
 """
 
 import ctypes
+import warnings
 from collections.abc import Callable
 from functools import cache
 from itertools import combinations
@@ -55,7 +56,7 @@ class _Table(np.ndarray[Any, Any]):
 def function(binding: CpuBinding) -> Callable[..., Any]:
     layout = binding.runtime.layout
     if (
-        not _layouts_are_known()
+        not _is_usable()
         or any(parameter.is_list or parameter.role == "const" for parameter in binding.free.values())
         or len(binding.parameters) > layout["max_arguments"]
     ):
@@ -70,6 +71,22 @@ def function(binding: CpuBinding) -> Callable[..., Any]:
 
 
 @cache
+def _is_usable() -> bool:
+    """Warns, once, if it is not."""
+    if _layouts_are_known():
+        return True
+    import sysconfig
+
+    python = "free-threaded Python" if sysconfig.get_config_var("Py_GIL_DISABLED") else "this Python"
+    warnings.warn(
+        f"kernelgen's native call entry does not know the object layouts of {python} with NumPy {np.__version__}, "
+        "so each call checks its arguments in Python, which takes tens of microseconds",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return False
+
+
 def _layouts_are_known() -> bool:
     """Whether this Python and NumPy lay out their objects as the entry expects."""
     array, scalar = np.zeros((3, 5), np.float32)[:2, 1:], np.int32(0x12345678)

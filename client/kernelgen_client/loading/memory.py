@@ -10,6 +10,8 @@ from functools import cache
 from kernelgen_client.errors import LoadError
 
 _FAILED = ctypes.c_void_p(-1).value
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+_MFD_CLOEXEC = 1
 
 
 @cache
@@ -43,7 +45,7 @@ def allocate(size: int) -> int:
 def _map(size: int, protection: int, flags: int, descriptor: int = -1) -> int:
     address: int = libc().mmap(None, size, protection, flags, descriptor, 0)
     if address == _FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     return address
 
 
@@ -62,10 +64,23 @@ def _map_by_protecting(image: bytes) -> int | None:
 
 def _map_from_file(image: bytes) -> int:
     """Needs no flush of the instruction cache: Linux does that for a mapped file, as for any library."""
-    with open(os.memfd_create("kernelgen"), "wb") as file:
+    with open(_memory_file(), "wb") as file:
         file.write(image)
         file.flush()
         return _map(len(image), mmap.PROT_READ | mmap.PROT_EXEC, mmap.MAP_PRIVATE, file.fileno())
+
+
+def _memory_file() -> int:
+    """By system call, since a Python built against an old C library, as conda's are, has no `os.memfd_create`."""
+    number = ctypes.c_long(_SYS_MEMFD_CREATE[os.uname().machine])
+    descriptor: int = libc().syscall(number, b"kernelgen", ctypes.c_long(_MFD_CLOEXEC))
+    if descriptor < 0:
+        raise _last_error()
+    return descriptor
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @cache
