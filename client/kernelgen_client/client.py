@@ -165,7 +165,12 @@ class Client:
             for request in requests:
                 if answer := self._bundle.get(request):
                     return self.trust.open(request, answer, self._bundle.origin)
-        return self._cached_or_fetched(requests[0])
+        try:
+            return self._cached_or_fetched(requests[0])
+        except (ServiceError, TrustError) as error:
+            if self._bundle:
+                error.args = (f"{error}; {self._bundle.describe_miss(requests[0])}",)
+            raise
 
     def _cached_or_fetched(self, request: Request) -> Verified:
         stale, distrust = None, None

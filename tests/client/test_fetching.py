@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from kernelgen_client import Client, ConfigError, LoadError, ServiceError, TrustError, host, host_targets
-from kernelgen_client.fetching import transport
+from kernelgen_client.fetching import deadline, transport
+from kernelgen_client.fetching.bundle import write_bundle
 from kernelgen_client.fetching.cache import Cache
 from kernelgen_client.fetching.protocol import Answer, Request
+from kernelgen_client.loading import runtime
 from support import needs
 from support.services import Proxy, assert_multiplies, isolated, matmul, python, shared, unprivileged  # noqa: F401
 
@@ -147,6 +149,59 @@ def test_an_expired_answer_is_renewed_or_else_used(proxy):
     proxy.down, client = True, Client(proxy.url)
     assert [client.artifact(CONFIG, "sse41") for _ in range(3)] == [first] * 3
     assert len(proxy.requests) == 3  # one try, and none for a while after it
+
+
+@pytest.mark.parametrize("drip_from", [0, 1000], ids=["headers", "body"])
+def test_the_timeouts_are_deadlines(proxy, drip_from, monkeypatch):
+    monkeypatch.setattr(transport, "REFRESH_TIMEOUT", 0.1)
+    proxy.script.append(expire)
+    first = Client(proxy.url).artifact(CONFIG, "sse41")
+    shared().post(matmul(4))
+    proxy.drip_from, start = drip_from, time.monotonic()
+    assert Client(proxy.url).artifact(CONFIG, "sse41") == first
+    with pytest.raises(ServiceError, match="timed out"):
+        Client(proxy.url, timeout=0.1).artifact(matmul(4), "sse41")
+    assert time.monotonic() - start < Proxy.DRIP_SECONDS
+
+
+def test_each_request_on_a_connection_has_its_own_deadline():
+    client = Client(shared().url)
+    client.artifact(CONFIG, "sse41")
+    with pytest.raises(httpx.TimeoutException):
+        deadline.request_by(time.monotonic(), client.service._connection(), "GET", "/healthz")
+    assert client.service.public_key() == shared().public_key
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("NO_PROXY", "[::1]:x"),
+        ("no_proxy", "::1/128,http://localhost:port"),
+        ("ALL_PROXY", "socks4://127.0.0.1"),
+        ("https_proxy", "127.0.0.1:port"),
+        ("SSL_CERT_FILE", "missing.pem"),
+        ("SSL_CERT_FILE", __file__),
+        ("SSLKEYLOGFILE", "missing/keys"),
+    ],
+    ids=lambda value: value[-15:],
+)
+def test_an_unusable_variable_is_named(proxy, name, value, monkeypatch):
+    for other in [other for other in os.environ if other.upper().endswith("_PROXY")]:
+        monkeypatch.delenv(other)
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ServiceError, match=f": {name} is unusable: "):
+        Client(proxy.url.replace("http", "https")).artifact(CONFIG, "sse41")
+
+
+def test_a_miss_names_what_the_bundle_has(tmp_path):
+    service, path = Client(shared().url).service, tmp_path / "bundle"
+    requests = [Request(CONFIG, "neon"), Request(CONFIG, "avx2"), Request(runtime.CONFIG, "sse41")]
+    write_bundle(path, [(request, service.fetch(request)) for request in requests])
+    with pytest.raises(ServiceError, match=r"has this config only for avx2, neon$"):
+        Client(bundle=path, offline=True).artifact(CONFIG, "sse41")
+    with pytest.raises(TrustError, match=r"only other configs, or other spellings, for avx2, neon$"):
+        Client(bundle=path, public_key=shared().public_key).artifact(matmul(4), "avx2")
 
 
 def test_a_cache_from_another_cpu_model_serves_until_the_service_can_be_asked(proxy, monkeypatch):

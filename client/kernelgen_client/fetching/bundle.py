@@ -1,5 +1,6 @@
 """A bundle: a ZIP file of signed answers, each named by its request's digest."""
 
+import contextlib
 import io
 import os
 import zipfile
@@ -7,6 +8,7 @@ import zlib
 from collections.abc import Iterable
 
 from kernelgen_client.errors import ServiceError, TrustError
+from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.files import StrPath, write_whole
 from kernelgen_client.fetching.protocol import Answer, Request
 
@@ -38,6 +40,19 @@ class Bundle:
                 except (ValueError, TypeError) as error:
                     raise TrustError(f"an entry of {self.origin} is unusable: {error}") from None
         return None
+
+    def describe_miss(self, request: Request) -> str:
+        """What the bundle holds in place of an answer to this request."""
+        manifests = []
+        for name, entry in self._entries.items():
+            with contextlib.suppress(ValueError, TypeError):
+                manifests.append(Artifact.decode(Answer.decode(name, entry).artifact).manifest)
+        targets = sorted({str(manifest.get("target")) for manifest in manifests})
+        if others := [target for target in targets if self.get(request._replace(target=target))]:
+            return f"{self.origin} has this config only for {', '.join(others)}"
+        # The runtime, which has no arguments, is there for each architecture's base target.
+        targets = sorted({str(manifest.get("target")) for manifest in manifests if manifest.get("arguments")})
+        return f"{self.origin} has only other configs, or other spellings, for {', '.join(targets) or 'no target'}"
 
 
 def write_bundle(path: StrPath, answers: Iterable[tuple[Request, Answer]]) -> None:
