@@ -247,6 +247,15 @@ def test_the_cache_evicts_the_least_recently_used(tmp_path):
     assert [request.config for request in requests if cache.get(request)] == [0, 26, 27, 28, 29]
 
 
+def test_a_full_cache_is_seldom_measured_even_by_new_clients(tmp_path, monkeypatch):
+    limit, scans, entries = 200_000, [], Cache.entries
+    monkeypatch.setattr(Cache, "entries", lambda cache: scans.append(cache) or entries(cache))
+    for index in range(300):
+        Cache(str(tmp_path), limit=limit).put(Request(index, "avx2"), Answer(bytes(900), None, None))
+    assert len(scans) < 15
+    assert 0.9 * limit < sum(size for _, size in Cache(str(tmp_path)).entries()) <= limit
+
+
 def test_one_client_in_many_threads():
     client, configs = Client(shared().url), [matmul(), matmul()] * 8
     with ThreadPoolExecutor(8) as pool:

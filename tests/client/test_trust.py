@@ -85,10 +85,10 @@ def test_forgeries_in_a_bundle(kind, tmp_path):
 def test_without_a_key_a_damaged_entry_is_still_refused_and_replaced(damage, tmp_path):
     online, offline = Client(shared().url), Client(shared().url, offline=True)
     good, folder = online.artifact(CONFIG, "sse41"), tmp_path / "cache" / "client"
-    [path] = folder.iterdir()
+    [path] = folder.glob("?" * 64)
     assert (folder.stat().st_mode & 0o777, path.stat().st_mode & 0o777) == (0o700, 0o600)
     online.artifact(matmul(4), "sse41")
-    [other], entry = set(folder.iterdir()) - {path}, path.read_bytes()
+    [other], entry = set(folder.glob("?" * 64)) - {path}, path.read_bytes()
     contents = {"flipped": entry[:-1] + bytes([entry[-1] ^ 1]), "swapped": other.read_bytes(), "empty": b""}
     path.write_bytes(contents.get(damage, entry))
     path.chmod(0o600 if damage in contents else 0o666)

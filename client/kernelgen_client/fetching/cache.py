@@ -11,6 +11,10 @@ from kernelgen_client.fetching.files import make_private, write_whole
 from kernelgen_client.fetching.protocol import Answer, Request, sha256
 
 DEFAULT_LIMIT = 256 << 20
+# Measuring a full folder takes most of a second, so this file's length keeps an upper bound of its size, in units.
+# Processes add to a length without a lock, by appending.
+_TALLY = "tally"
+_UNIT = 1024
 
 
 class Cache:
@@ -20,7 +24,7 @@ class Cache:
         self._service = service
         self._limit = limit
         self._signed = signed
-        self._room = 0  # bytes that may be written before the folder is measured again
+        self._tally = os.path.join(self.folder, _TALLY)
 
     def _name(self, request: Request) -> str:
         # Without the CPU model: an entry made on another model still serves while the service cannot be asked.
@@ -52,10 +56,17 @@ class Cache:
         with contextlib.suppress(OSError):
             make_private(self.folder)
             write_whole(os.path.join(self.folder, name), entry)
-            self._room -= len(entry)
-            if self._room < 0:
-                # Other processes fill the folder too, so measure it again after a sixteenth of the free room.
-                self._room = (self._limit - self.trim(self._limit)) // 16
+            if not self._still_fits(len(entry)):
+                self.trim(self._limit * 15 / 16)  # with room for many entries before the next time
+
+    def _still_fits(self, size: int) -> bool:
+        """Add `size` bytes to the tally. False if the folder may now be over its limit."""
+        try:
+            with open(os.open(self._tally, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as tally:
+                tally.write(bytes(-(-size // _UNIT)))
+                return tally.tell() * _UNIT <= self._limit
+        except OSError:
+            return False
 
     def discard(self, keys: Container[str]) -> None:
         """Drop the entries that hold these kernels, however their requests were spelled."""
@@ -81,10 +92,11 @@ class Cache:
             for file in files:
                 with contextlib.suppress(FileNotFoundError):
                     status = file.stat()
-                    found.append((status.st_mtime_ns, file.path, status.st_size))
+                    if file.name != _TALLY:
+                        found.append((status.st_mtime_ns, file.path, status.st_size))
         return [(path, size) for _, path, size in sorted(found)]
 
-    def trim(self, limit: int) -> int:
+    def trim(self, limit: float) -> int:
         """Evict down to `limit` bytes; returns the bytes left."""
         entries = self.entries()
         total = sum(size for _, size in entries)
@@ -94,4 +106,6 @@ class Cache:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             total -= size
+        with contextlib.suppress(OSError):
+            write_whole(self._tally, bytes(-(-total // _UNIT)))
         return total
