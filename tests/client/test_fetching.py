@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -65,6 +66,15 @@ def test_a_warm_process_imports_next_to_nothing(tmp_path):
     total, *modules = result.split()
     heavy = {"httpx", "ssl", "cryptography", "diskcache", "pydantic", "ml_dtypes", "llvmlite", "kernelgen", "tqdm"}
     assert (total, heavy & set(modules)) == ("24.0", set())
+
+
+def test_a_client_that_outlives_its_modules_leaves_quietly(tmp_path):
+    code = f"""if True:
+        import os, kernelgen_client
+        os.keep = kernelgen_client.Client()
+        print(os.keep.artifact({CONFIG}, "sse41").manifest["target"])
+    """
+    assert python(code, KERNELGEN_URL=shared().url, KERNELGEN_CACHE_DIR=tmp_path) == "sse41"
 
 
 def test_configs_as_python_programs_hold_them():
@@ -275,7 +285,7 @@ def test_a_host_that_forbids_making_writable_pages_executable(tmp_path):
         print(Client().kernel({CONFIG})(np.ones((2, 3), "f4"), np.ones((3, 4), "f4")).sum())
         print("/memfd:kernelgen" in open("/proc/self/maps").read())
     """
-    result = python(code, KERNELGEN_CACHE_DIR=tmp_path)
+    result = python(code, KERNELGEN_URL=shared().url, KERNELGEN_CACHE_DIR=tmp_path)
     if "unknown" in result:
         needs.missing("PR_SET_MDWE needs Linux 6.3")
     assert result.split() == ["24.0", "True"]

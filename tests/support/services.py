@@ -173,10 +173,15 @@ def shared():
 
 
 class Proxy:
-    """Forwards to a service. Each function in `script` rewrites one answer: it gets and returns an httpx.Response."""
+    """Forwards to a service. Each function in `script` rewrites one answer: it gets and returns an httpx.Response.
+
+    With `drip_from`, an answer's bytes from that offset on come one at a time, for DRIP_SECONDS.
+    """
+
+    DRIP_SECONDS = 3
 
     def __init__(self, service):
-        self.script, self.requests, self.down = [], [], False
+        self.script, self.requests, self.down, self.drip_from = [], [], False, None
         proxy = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -187,11 +192,16 @@ class Proxy:
                     return
                 answer = service.http.post(self.path, content=body, headers={"Accept": self.headers["Accept"]})
                 answer = proxy.script.pop(0)(answer) if proxy.script else answer
-                self.send_response_only(answer.status_code)
-                for name, value in answer.headers.items():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(answer.content)
+                headers = "".join(f"{name}: {value}\r\n" for name, value in answer.headers.items())
+                whole = (
+                    f"HTTP/1.0 {answer.status_code} {answer.reason_phrase}\r\n{headers}\r\n".encode() + answer.content
+                )
+                sent, slow = 0, () if proxy.drip_from is None else range(Proxy.DRIP_SECONDS * 50)
+                with contextlib.suppress(ConnectionError):
+                    for step in slow:
+                        sent += self.wfile.write(whole[sent : proxy.drip_from + step + 1])
+                        time.sleep(0.02)
+                    self.wfile.write(whole[sent:])
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}"

@@ -1,7 +1,9 @@
 """HTTP to a service: retries, and refusals as exceptions. httpx is imported at the first request."""
 
 import os
+import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from kernelgen_client.errors import ConfigError, KernelgenError, ServiceError, TrustError
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
 ATTEMPTS = 5
 FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 5.0
-CONNECT_TIMEOUT = 5.0
 REFRESH_TIMEOUT = 2.0  # the wait for a newer answer when an expired one is at hand
 _TRANSIENT = (429, 502, 503, 504)
 
@@ -56,6 +57,8 @@ class Transport:
 
         import httpx
 
+        from kernelgen_client.fetching.deadline import request_by
+
         deadline = time.monotonic() + (self._timeout if patient else min(self._timeout, REFRESH_TIMEOUT))
         headers = {"Accept": accept, "Content-Type": "application/json"}
         if self._token:
@@ -64,10 +67,8 @@ class Transport:
         while True:
             failures += 1
             pause, back_off = back_off * random.SystemRandom().uniform(0.5, 1), min(2 * back_off, LONGEST_PAUSE)
-            left = max(deadline - time.monotonic(), 0.001)
-            timeout = httpx.Timeout(left, connect=min(left, CONNECT_TIMEOUT))
             try:
-                response = self._connection().request(method, path, content=body, headers=headers, timeout=timeout)
+                response = request_by(deadline, self._connection(), method, path, content=body, headers=headers)
             except httpx.RequestError as error:
                 failure: KernelgenError = self._unreachable(error)
             else:
@@ -91,8 +92,9 @@ class Transport:
         if session and session[0] == os.getpid():
             session[1].close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then, the modules that closing needs may have been emptied
+            self.close()
 
     def _connection(self) -> "httpx.Client":
         session = self._session
@@ -109,10 +111,16 @@ class Transport:
             raise ServiceError(f"{self.url!r} is not a valid URL: {error}") from None
         # Loopback is trusted because nobody is in between, so it never goes through a proxy.
         direct = url.scheme == "http" and is_loopback(url.host)
-        return httpx.Client(base_url=url, trust_env=not direct, verify=not direct)
+        try:
+            return httpx.Client(base_url=url, trust_env=not direct, verify=url.scheme == "https")
+        except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
+            raise ServiceError(f"cannot connect to {self.origin}: {_unusable_variable(error)}") from None
 
     def _unreachable(self, error: Exception) -> KernelgenError:
-        return ServiceError(f"no answer from {self.origin}: {str(error) or type(error).__name__}")
+        cause = str(error) or type(error).__name__
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            cause += "; to trust a private CA, set SSL_CERT_FILE to its certificate"
+        return ServiceError(f"no answer from {self.origin}: {cause}")
 
     def _refused(self, response: "httpx.Response") -> KernelgenError:
         problems = _problems_of(response)
@@ -120,6 +128,28 @@ class Transport:
         if response.status_code in (413, 422) and problems and not has_problem(response, "build_failed"):
             return ConfigError(causes)
         return ServiceError(f"{self.origin} answered {response.status_code}: {causes or response.reason_phrase}")
+
+
+def _unusable_variable(error: Exception) -> str:
+    """Which variable kept httpx from making a client, and why. httpx does not say, so each is tried alone."""
+    import ssl
+
+    import httpx
+
+    def named(wanted: str) -> list[tuple[str, str]]:
+        return sorted((name, value) for name, value in os.environ.items() if name.upper() == wanted and value)
+
+    try:
+        if isinstance(error, OSError):
+            for suspect, path in named("SSL_CERT_FILE"):  # noqa: B007
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        else:
+            for suspect, url in (*named("HTTP_PROXY"), *named("HTTPS_PROXY"), *named("ALL_PROXY")):  # noqa: B007
+                httpx.HTTPTransport(proxy=httpx.Proxy(url if "://" in url else f"http://{url}"), verify=False)
+    except (OSError, ValueError, ImportError, httpx.InvalidURL) as cause:
+        return f"{suspect} is unusable: {cause}"
+    others = " or ".join(name for name, _ in named("SSLKEYLOGFILE" if isinstance(error, OSError) else "NO_PROXY"))
+    return f"{others} is unusable: {error}" if others else str(error)
 
 
 def _problems_of(response: "httpx.Response") -> list[tuple[str, str, str]]:
