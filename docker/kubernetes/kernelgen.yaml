@@ -14,7 +14,7 @@ spec:
         prometheus.io/port: "8000"
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false # or Kubernetes sets KERNELGEN_PORT to a URL
+      enableServiceLinks: false # or Kubernetes sets variables that start with KERNELGEN_
       terminationGracePeriodSeconds: 35
       securityContext:
         runAsNonRoot: true

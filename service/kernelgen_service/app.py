@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +25,7 @@ from .logs import event
 from .refusal import Refusal
 from .routes import Routes
 from .settings import Settings
+from .version import version
 
 if TYPE_CHECKING:
     from .signing import Signer
@@ -45,7 +45,7 @@ def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
 
     app = FastAPI(
         title="kernelgen",
-        version=version("kernelgen"),
+        version=version(),
         summary="Machine-learning kernels, built for one config and one target.",
         lifespan=lifespan,
         redoc_url=None,

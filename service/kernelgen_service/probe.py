@@ -4,9 +4,12 @@ import os
 import ssl
 from http.client import HTTPConnection, HTTPSConnection
 
+DEFAULT_PORT = 8000
+
 
 def main() -> int:
-    port = int(os.environ.get("KERNELGEN_PORT") or 8000)
+    named = os.environ.get("KERNELGEN_PORT", "").strip()
+    port = int(named) if named.isdecimal() else DEFAULT_PORT  # Kubernetes may have set it to a URL
     connection = HTTPConnection("localhost", port, timeout=4)
     if os.environ.get("KERNELGEN_TLS_CERT"):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

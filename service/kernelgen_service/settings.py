@@ -1,18 +1,26 @@
 """Every setting of the service. Each is a flag of `kernelgen serve` and a KERNELGEN_* environment variable."""
 
 import os
+from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kernelgen_client.fetching.files import default_cache_dir
 from kernelgen_client.fetching.trust import is_loopback
 
+from .probe import DEFAULT_PORT
+
 
 def _split(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _port(value: object) -> object:
+    """For a service named kernelgen, Kubernetes sets KERNELGEN_PORT to its address, which is no setting of ours."""
+    return DEFAULT_PORT if isinstance(value, str) and value.startswith("tcp://") else value
 
 
 def _default_key_file() -> Path:
@@ -39,7 +47,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KERNELGEN_", env_ignore_empty=True, frozen=True)
 
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
-    port: int = Field(8000, ge=0, le=65535, description="0 picks a free one")
+    port: Annotated[int, BeforeValidator(_port)] = Field(DEFAULT_PORT, ge=0, le=65535, description="0 picks a free one")
     tls_cert: ExistingFile | None = Field(None, description="a PEM certificate chain, to serve HTTPS")
     tls_key: ExistingFile | None = Field(None, description="the certificate's private key")
 
@@ -71,3 +79,24 @@ class Settings(BaseSettings):
         if self.tls_key and not self.tls_cert:
             raise ValueError("--tls-key needs --tls-cert")
         return self
+
+
+def flag_of(name: object) -> str:
+    return f"--{name}".replace("_", "-")
+
+
+def read_settings(flags: Mapping[str, Any], variables: Container[str] = Settings.model_fields) -> Settings:
+    """The flags, over the environment's values for the settings in `variables`, over the defaults.
+
+    Raises a ValueError that names each flag or variable at fault.
+    """
+    fields = Settings.model_fields.items()
+    defaults = {name: field.get_default(call_default_factory=True) for name, field in fields if name not in variables}
+    try:
+        return Settings(**{**defaults, **flags})
+    except ValidationError as error:
+        causes = []
+        for problem in error.errors():
+            sources = [flag_of(name) if name in flags else f"KERNELGEN_{name}".upper() for name in problem["loc"][:1]]
+            causes.append(": ".join([*sources, problem["msg"].removeprefix("Value error, ")]))
+        raise ValueError("; ".join(causes)) from None

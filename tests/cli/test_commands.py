@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import ml_dtypes
@@ -16,6 +17,7 @@ from kernelgen.targets import TARGETS
 from kernelgen_client import Client, ServiceError, get_num_threads, host, host_targets, set_num_threads
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_service.cli import COMMANDS, bench, main
+from kernelgen_service.settings import Settings
 from support.services import COMMAND, assert_multiplies, environment, isolated, matmul, python, shared  # noqa: F401
 
 CONFIG = json.dumps(matmul(3))
@@ -103,6 +105,20 @@ def test_mistakes_are_named_and_write_nothing(kernelgen, arguments, message):
     Path("c.json").write_text(CONFIG)
     assert message in kernelgen(*arguments, fails=True)
     assert [(path.name, path.read_text()) for path in Path().iterdir() if path.is_file()] == [("c.json", CONFIG)]
+
+
+def test_a_variable_matters_only_where_it_is_used(kernelgen, monkeypatch):
+    key = kernelgen("key")
+    monkeypatch.setenv("KERNELGEN_PORT", "tcp://127.0.0.1:80")  # as Kubernetes sets it
+    assert Settings().port == 8000
+    monkeypatch.setenv("KERNELGEN_WORKERS", "many")
+    assert kernelgen("key") == key
+    assert kernelgen("serve", fails=True).startswith("kernelgen serve: KERNELGEN_WORKERS: ")
+
+
+def test_a_source_tree_without_metadata(kernelgen, monkeypatch):
+    monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
+    assert kernelgen("--version") == "kernelgen unknown\n"
 
 
 def test_serve_on_a_port_in_use(tmp_path):

@@ -51,10 +51,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> argparse.ArgumentParser:
-    from importlib.metadata import version
+    from ..version import version
 
     parser = argparse.ArgumentParser("kernelgen", description="Small, fast machine-learning kernels.")
-    parser.add_argument("--version", action="version", version=f"kernelgen {version('kernelgen')}")
+    parser.add_argument("--version", action="version", version=f"kernelgen {version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
+from ..settings import read_settings
 from ..signing import Signer
 from .inputs import UsageError
-from .serve import settings_of
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def configure(parser: ArgumentParser) -> None:
 def signer_of(options: Namespace) -> Signer:
     named = {"key_file": options.key_file, "signing_key": None} if options.key_file else {}
     try:
-        return Signer.load(settings_of(host="127.0.0.1", **named))
+        return Signer.load(read_settings(named, variables=("key_file", "signing_key")))
     except ValueError as error:
         raise UsageError(error) from None
 

@@ -4,14 +4,10 @@ Give secrets that way, since other users can read a command line."""
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
-from pydantic import ByteSize, ValidationError
+from pydantic import ByteSize
 
-from ..settings import Settings
+from ..settings import Settings, flag_of, read_settings
 from .inputs import UsageError
-
-
-def _flag(name: object) -> str:
-    return f"--{name}".replace("_", "-")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -19,25 +15,14 @@ def configure(parser: ArgumentParser) -> None:
         default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
         shown = f" (default: {default})" if default and not field.default_factory else ""
         kind: dict[str, Any] = {"action": "store_true"} if field.annotation is bool else {}
-        parser.add_argument(_flag(name), default=SUPPRESS, help=f"{field.description}{shown}", **kind)
-
-
-def settings_of(**flags: Any) -> Settings:
-    try:
-        return Settings(**flags)
-    except ValidationError as error:
-        causes = [
-            "".join(f"{_flag(name)}: " for name in problem["loc"][:1]) + problem["msg"].removeprefix("Value error, ")
-            for problem in error.errors()
-        ]
-        raise UsageError("; ".join(causes)) from None
+        parser.add_argument(flag_of(name), default=SUPPRESS, help=f"{field.description}{shown}", **kind)
 
 
 def main(options: Namespace) -> None:
-    settings = settings_of(**vars(options))
-    from ..server import serve
-
     try:
+        settings = read_settings(vars(options))
+        from ..server import serve
+
         serve(settings)
     except ValueError as error:
         raise UsageError(error) from None
