@@ -1,47 +1,56 @@
 """The service as a client starts it: on an inherited socket, unsigned, and for no longer than it is wanted."""
 
+import fcntl
 import os
 import shutil
+import signal
 import socket
 import sys
 import threading
 import time
-from pathlib import Path
 
 import uvicorn
+
+from kernelgen_client.fetching.local_service import USERS, try_lock
 
 from . import logs
 from .app import create_app
 from .server import uvicorn_server
-from .settings import Settings
+from .settings import read_settings
 
 IDLE_SECONDS = 120  # then it gives its memory back; the client starts another if it must
+# The limits may come from the environment; what makes a service public must not.
+_LIMITS = ("cache_size", "workers", "max_queue", "max_body", "build_seconds", "build_memory")
 
 
-def _watch(server: uvicorn.Server, parent: int) -> None:
-    """By pid: a death signal would fire when the thread that started us ends, and forks would keep a pipe open."""
-    requests, last_used = 0, time.monotonic()
-    while os.getppid() == parent and time.monotonic() - last_used < IDLE_SECONDS:
-        time.sleep(0.2)
-        if server.server_state.tasks or server.server_state.total_requests != requests:
-            requests, last_used = server.server_state.total_requests, time.monotonic()
-    server.should_exit = True
+def _watch(server: uvicorn.Server, folder: str) -> None:
+    """Stop the server when it is idle, or when no process holds a lock on its file of users."""
+    try:
+        users = os.open(os.path.join(folder, USERS), os.O_RDWR)
+        requests, last_used = 0, time.monotonic()
+        while not try_lock(users, fcntl.LOCK_EX) and time.monotonic() - last_used < IDLE_SECONDS:
+            time.sleep(0.2)
+            if server.server_state.tasks or server.server_state.total_requests != requests:
+                requests, last_used = server.server_state.total_requests, time.monotonic()
+    finally:
+        server.should_exit = True
 
 
-def main(descriptor: int, parent: int, cache_dir: str) -> None:
-    # The limits may come from the environment; what makes a service public must not.
-    public = {"host": "127.0.0.1", "port": 0, "tls_cert": None, "tls_key": None, "redis_url": None}
-    access = {"tokens": [], "write_tokens": [], "allow_anonymous": False}
-    settings = Settings(cache_dir=Path(cache_dir), **public, **access)  # type: ignore[arg-type]
+def main(descriptor: int, cache_dir: str) -> None:
+    try:
+        settings = read_settings({"cache_dir": cache_dir}, variables=_LIMITS)
+    except ValueError as error:
+        sys.exit(str(error))
     logs.configure("error")
     server = uvicorn_server(create_app(settings, None), settings)
-    threading.Thread(target=_watch, args=(server, parent), daemon=True).start()
     listener = socket.socket(fileno=descriptor)
     listener.set_inheritable(False)
     folder = os.path.dirname(listener.getsockname())
+    threading.Thread(target=_watch, args=(server, folder), daemon=True).start()
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))  # uvicorn raises it again at the end
     server.run([listener])
     shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,10 +1,16 @@
-"""The embedded service's life: started at a miss, replaced when lost, gone with its parent."""
+"""The embedded service's life: started at a miss, replaced when lost, shared, and gone with its last user."""
 
 import shutil
+import subprocess
+import sys
+import venv
 from pathlib import Path
 
+import pytest
+
 import kernelgen
-from support.services import alive, eventually, python
+from kernelgen_client import Client, ServiceError
+from support.services import PATIENCE, alive, environment, eventually, isolated, matmul, python  # noqa: F401
 
 PRELUDE = """if True:
     import os, signal, sys, threading, numpy as np
@@ -75,3 +81,44 @@ def test_a_service_that_cannot_start_says_why(tmp_path):
     """
     (tmp_path / "uvicorn.py").write_text("raise ImportError('a broken install')")
     assert "a broken install" in python(PRELUDE + code, PYTHONPATH=tmp_path, KERNELGEN_CACHE_DIR=tmp_path)
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("KERNELGEN_WORKERS", "many")
+    with pytest.raises(ServiceError, match=r"\nKERNELGEN_WORKERS: [^\n]*integer$"):
+        Client().kernel(matmul(3))
+
+
+def test_processes_that_have_it_only_on_their_path_share_one_until_the_last_is_killed(tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    (tmp_path / "temporary").mkdir()
+    (tmp_path / "uvicorn.py").write_text("raise ImportError('a module of the program')")
+    packages = [Path(kernelgen.__file__).parents[1] / folder for folder in ("", "client", "service")]
+    code = f"""if True:
+        import sys
+        sys.path += {[*map(str, packages), *sys.path]}
+        from kernelgen_client import Client
+        client = Client()
+        for _ in sys.stdin:
+            client.service.json("GET", "/healthz")
+            print(client.service._process.socket, bool(client.service._process._child), flush=True)
+    """
+    env = environment(TMPDIR=tmp_path / "temporary", KERNELGEN_CACHE_DIR=tmp_path / "cache", PYTHONPATH="")
+    command, pipes = [tmp_path / "bare/bin/python", "-c", code], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    users = [subprocess.Popen(command, cwd=tmp_path, env=env, bufsize=0, **pipes) for _ in range(3)]
+
+    def ask(*asked):
+        for user in asked:
+            user.stdin.write(b"\n")
+        return [user.stdout.readline().split() for user in asked]
+
+    try:
+        sockets, started = zip(*ask(*users), strict=True)
+        assert (len(set(sockets)), started.count(b"True")) == (1, 1)
+        users.pop(started.index(b"True")).communicate(timeout=PATIENCE)
+        assert ask(*users) == [[sockets[0], b"False"]] * 2
+    finally:
+        for user in users:
+            user.kill()
+            user.communicate()
+    eventually(lambda: not list((tmp_path / "temporary").iterdir()))

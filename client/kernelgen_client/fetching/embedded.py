@@ -1,7 +1,6 @@
 """The embedded service: the installed service package, started on a private socket at the first cache miss."""
 
 import _thread
-import atexit
 import contextlib
 import hashlib
 import os
@@ -16,7 +15,7 @@ from kernelgen_client.fetching.transport import Transport, has_problem
 if TYPE_CHECKING:
     import httpx
 
-_LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has at most 107 bytes
+    from kernelgen_client.fetching.local_service import LocalService
 
 
 def _package_folder(name: str) -> str | None:
@@ -40,57 +39,35 @@ def installed_compiler() -> str | None:
     return digest.hexdigest()
 
 
-class _Process:
-    """One run of the service. It is listening on return: requests wait in the socket until it has started."""
+def _import_path() -> list[str]:
+    """This process's `sys.path`, for the service's. The program's own folders may hold modules with any name, so they
+    are left out unless kernelgen is there."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    own = {os.path.realpath(os.curdir), script and os.path.dirname(os.path.realpath(script))}
+    for name in ("kernelgen", "kernelgen_service", "kernelgen_client"):
+        if folder := _package_folder(name):
+            own.discard(os.path.realpath(os.path.dirname(folder)))
+    entries = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and os.pathsep not in entry]
+    return [entry for entry in entries if os.path.realpath(entry) not in own]
 
-    def __init__(self, cache_dir: str) -> None:
-        import socket
-        import subprocess
-        import tempfile
 
-        self.compiler = installed_compiler()
-        if not (self.compiler and _package_folder("kernelgen_service")):
-            raise ServiceError(
-                "this kernel is in no cache or bundle, and only the thin client is installed: "
-                "pass a service's URL, set KERNELGEN_URL, or install the full kernelgen package"
-            )
-        self._owner = os.getpid()
-        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
-        self._folder = tempfile.mkdtemp(prefix="kernelgen-", dir=None if short else "/tmp")
-        self.socket = os.path.join(self._folder, "socket")
-        self._log = os.path.join(self._folder, "log")
-        with socket.socket(socket.AF_UNIX) as listener, open(self._log, "wb") as log:
-            listener.bind(self.socket)
-            listener.listen(socket.SOMAXCONN)
-            arguments = [str(listener.fileno()), str(self._owner), cache_dir]
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kernelgen_service.embedded", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,  # Ctrl-C is for the user's program
-            )
-        atexit.register(self.stop)
+def _join_or_start(cache_dir: str) -> "LocalService":
+    compiler = installed_compiler()
+    if not (compiler and _package_folder("kernelgen_service")):
+        raise ServiceError(
+            "this kernel is in no cache or bundle, and only the thin client is installed: "
+            "pass a service's URL, set KERNELGEN_URL, or install the full kernelgen package"
+        )
+    from kernelgen_client.fetching.local_service import LocalService
 
-    def stop(self) -> None:
-        """Kill the service, whose store survives that and whose workers exit with it. Only its starter may."""
-        import shutil
-
-        if os.getpid() == self._owner:
-            self._child.kill()
-            self._child.wait()
-            shutil.rmtree(self._folder, ignore_errors=True)
-            atexit.unregister(self.stop)
-
-    def last_words(self) -> str:
-        with contextlib.suppress(OSError), open(self._log, errors="replace") as log:
-            return log.read()[-2000:].strip()
-        return ""
+    try:
+        return LocalService.join_or_start(cache_dir, compiler, _import_path())
+    except OSError as error:
+        raise ServiceError(f"cannot start the embedded service: {error}") from None
 
 
 # Clients with one cache folder share a service.
-_processes: dict[str, _Process] = {}
+_processes: dict[str, "LocalService"] = {}
 _lock = _thread.allocate_lock()
 
 
@@ -109,7 +86,7 @@ class Embedded(Transport):
         self.origin = "the embedded service"
         self._cache_dir = cache_dir
         self._compiler = installed_compiler()
-        self._process: _Process | None = None
+        self._process: LocalService | None = None
 
     def is_current(self, answer: Answer) -> bool:
         """Whether the installed compiler built the answer. With none installed, any answer is the best there is."""
@@ -120,11 +97,10 @@ class Embedded(Transport):
 
     def _connection(self) -> "httpx.Client":
         with _lock:
+            if self._cache_dir in _processes and not _processes[self._cache_dir].hold():
+                _processes.pop(self._cache_dir).stop()
             if self._cache_dir not in _processes:
-                try:
-                    _processes[self._cache_dir] = _Process(self._cache_dir)
-                except OSError as error:
-                    raise ServiceError(f"cannot start the embedded service: {error}") from None
+                _processes[self._cache_dir] = _join_or_start(self._cache_dir)
             if self._process is not _processes[self._cache_dir]:
                 self._session = None  # not closed: another thread may be about to use it
                 self._process = _processes[self._cache_dir]
@@ -137,7 +113,7 @@ class Embedded(Transport):
         assert self._process
         return httpx.Client(base_url=self.url, transport=httpx.HTTPTransport(uds=self._process.socket, verify=False))
 
-    def _retire(self, process: _Process) -> None:
+    def _retire(self, process: "LocalService") -> None:
         """The next attempt starts a new service."""
         with _lock:
             if _processes.get(self._cache_dir) is process:
@@ -145,14 +121,13 @@ class Embedded(Transport):
                 process.stop()
 
     def _unreachable(self, error: Exception) -> KernelgenError:
-        import socket
-
         assert self._process
         process = self._process
         failure = ServiceError(f"{super()._unreachable(error)}\n{process.last_words()}".strip())
-        with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(process.socket):  # it was killed, or left after idling or with its parent
-                self._retire(process)
+        if not process.is_listening():  # it failed, was killed, or left after idling
+            self._retire(process)
+            if process.has_failed():  # another would fail in the same way
+                raise failure from None
         return failure
 
     def _refused(self, response: "httpx.Response") -> KernelgenError:
