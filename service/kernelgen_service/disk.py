@@ -20,6 +20,9 @@ from .logs import event
 
 T = TypeVar("T")
 
+# The database is read, not mapped: touching a mapped page that was truncated away kills the process with SIGBUS.
+_SETTINGS = {"eviction_policy": "least-recently-used", "cull_limit": 1, "sqlite_mmap_size": 0}
+_INDEX = f"{DBNAME}-shm"
 _REOPEN_PAUSE = 1.0
 _WRECKED = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT)
 
@@ -50,6 +53,7 @@ class DiskTier:
         self._cache: Any = None
         self._inode = 0
         self._next_open = 0.0
+        self._index: os.stat_result | None = None  # the write-ahead log's index, as it was after the last operation
 
     def get(self, name: str) -> bytes | None:
         return self._guarded(lambda cache: cache.get(name))
@@ -87,15 +91,20 @@ class DiskTier:
     def close(self) -> None:
         cache, self._cache = self._cache, None
         if cache is not None:
+            self._restore_index()
             with contextlib.suppress(sqlite3.Error):
                 cache.close()
+        self._index = None
 
     def _guarded(self, operation: Callable[[Any], T]) -> T | None:
         if time.monotonic() < self._next_open:
             return None
         for _ in range(2):
             try:
-                return operation(self._open())
+                self._restore_index()
+                result = operation(self._open())
+                self._index = self._index_status()
+                return result
             except Exception as error:  # a damaged row can make diskcache raise anything
                 metrics.FAULTS.labels("disk").inc()
                 event(logging.WARNING, "disk cache failed", folder=self.folder, cause=repr(error))
@@ -117,13 +126,24 @@ class DiskTier:
         with open(self.folder / "lock", "wb") as lock:  # diskcache cannot create one folder from several processes
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
-                self._cache = diskcache.Cache(
-                    self.folder, 1, _BytesOnly, eviction_policy="least-recently-used", cull_limit=1, **self._limit
-                )
+                self._cache = diskcache.Cache(self.folder, 1, _BytesOnly, **_SETTINGS, **self._limit)
             finally:
                 self._inode = self._current_inode()
         metrics.CACHE_BYTES.set(self._cache.volume())
         return self._cache
+
+    def _index_status(self) -> os.stat_result | None:
+        with contextlib.suppress(OSError):
+            return os.stat(self.folder / _INDEX)
+        return None
+
+    def _restore_index(self) -> None:
+        """SQLite always maps the index. A truncated one gets its length back as zeros, and SQLite rebuilds it."""
+        old, new = self._index, self._index_status()
+        if old and new and os.path.samestat(old, new) and new.st_size < old.st_size:
+            with contextlib.suppress(OSError):
+                os.truncate(self.folder / _INDEX, 0)
+                os.truncate(self.folder / _INDEX, old.st_size)
 
     def _current_inode(self) -> int:
         try:

@@ -169,6 +169,27 @@ def test_a_database_damaged_while_in_use(tmp_path, damage):
     disk.close()
 
 
+def test_a_database_truncated_while_in_use(tmp_path):
+    code = """if True:
+        import os, pathlib, sys
+        from kernelgen_service.disk import DiskTier
+        for index, (files, size) in enumerate([("*.db", 8192), ("*.db", 0), ("*-shm", 0), ("*-wal", 0), ("*.db*", 0)]):
+            disk = DiskTier(pathlib.Path(sys.argv[1], str(index)), 1 << 24)
+            for name in "abcdef":
+                disk.put(name, bytes(50_000))
+            disk.close()
+            disk.get("a")
+            for file in disk.folder.glob(files):
+                os.truncate(file, size)
+            assert {disk.get(name) for name in "abcdef"} <= {None, bytes(50_000)}
+            disk.put("new", b"2")
+            assert disk.get("new") == b"2", files
+            disk.close()
+    """
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+
+
 def test_eight_processes_create_one_cache(tmp_path):
     code = """if True:
         import pathlib, sys
