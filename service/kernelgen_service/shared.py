@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import os
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+import redis
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.lock import Lock
 from redis.exceptions import LockError, RedisError
@@ -14,8 +17,11 @@ from redis.exceptions import LockError, RedisError
 from . import metrics
 from .logs import event
 
+OLDEST_SERVER = "6.2"  # for GETEX
+OLDEST_LIBRARY = "5.0.1"
+
 _PREFIX = "kernelgen:"
-_TIMEOUT = 0.5
+_TIMEOUTS = (0.5, 1.0)  # of an operation's two tries
 _OUTAGE_PAUSE = 2.0
 _ENTRY_SECONDS = 30 * 24 * 3600  # only entries expire, so a volatile-* eviction policy spares tuning records
 _LEASE_SECONDS = 3.0  # renewed while its holder lives
@@ -23,9 +29,10 @@ _LEASE_SECONDS = 3.0  # renewed while its holder lives
 
 class SharedTier:
     def __init__(self, url: str) -> None:
+        _check_versions(url)
         pool = BlockingConnectionPool.from_url(url, max_connections=32)
         self._redis = Redis.from_pool(pool)
-        self._outage_ends = 0.0
+        self._outage_ends = 0.0  # 0 while the server answers
 
     async def get(self, name: str) -> bytes | None:
         value: bytes | None = await self._guarded(lambda: self._redis.getex(_PREFIX + name, ex=_ENTRY_SECONDS))
@@ -50,8 +57,13 @@ class SharedTier:
     async def lock(self, name: str, patience: float) -> AsyncIterator[None]:
         """Keeps other replicas from building `name`. It only saves work, so in any doubt the caller goes ahead."""
         lock = self._redis.lock(f"{_PREFIX}lock:{name}", _LEASE_SECONDS, blocking=False, thread_local=False)
+        token = lock.local.token = os.urandom(16).hex().encode()
+
+        async def acquire() -> bool:  # a try that timed out may have taken the lock all the same
+            return await lock.acquire(token=token) or await lock.owned()
+
         deadline = time.monotonic() + patience
-        while (held := await self._guarded(lock.acquire)) is False and time.monotonic() < deadline:
+        while (held := await self._guarded(acquire)) is False and time.monotonic() < deadline:
             await asyncio.sleep(0.03)
         renewal = asyncio.create_task(self._renew(lock)) if held else None
         try:
@@ -70,15 +82,35 @@ class SharedTier:
             await self._guarded(lock.reacquire)
 
     async def _guarded(self, operation: Callable[[], Awaitable[Any] | Any]) -> Any:
+        """None during an outage. One slow answer or lost connection is no outage: the operation is tried again."""
         if time.monotonic() < self._outage_ends:
             return None
-        try:
-            async with asyncio.timeout(_TIMEOUT):
-                return await operation()
-        except LockError:  # the lease ran out
-            return None
-        except (RedisError, OSError) as error:
-            self._outage_ends = time.monotonic() + _OUTAGE_PAUSE
-            metrics.FAULTS.labels("redis").inc()
-            event(logging.WARNING, "redis failed", cause=repr(error))
-            return None
+        for timeout in _TIMEOUTS[:1] if self._outage_ends else _TIMEOUTS:
+            try:
+                async with asyncio.timeout(timeout):
+                    result = await operation()
+            except LockError:  # the lease ran out
+                return None
+            except (RedisError, OSError) as error:
+                metrics.FAULTS.labels("redis").inc()
+                event(logging.WARNING, "redis failed", cause=repr(error))
+            else:
+                self._outage_ends = 0.0
+                return result
+        self._outage_ends = time.monotonic() + _OUTAGE_PAUSE
+        return None
+
+
+def _check_versions(url: str) -> None:
+    """Raises ValueError for too old a library or server. A server that is down, or will not say, is let pass."""
+    _require("the redis package", redis.__version__, OLDEST_LIBRARY)
+    patience = {"socket_timeout": _TIMEOUTS[0], "socket_connect_timeout": _TIMEOUTS[0]}
+    with contextlib.suppress(RedisError, OSError), redis.Redis.from_url(url, **patience) as connection:
+        about: Any = connection.info("server")
+        _require("the Redis server", str(about.get("redis_version", OLDEST_SERVER)), OLDEST_SERVER)
+
+
+def _require(what: str, found: str, oldest: str) -> None:
+    found_parts, oldest_parts = ([int(part) for part in re.findall(r"\d+", text)] for text in (found, oldest))
+    if found_parts < oldest_parts:
+        raise ValueError(f"{what} has version {found}, and replicas need {oldest} or later")

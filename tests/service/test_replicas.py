@@ -61,6 +61,28 @@ def test_one_build_between_them(pair):
     assert sum(service.builds() for service in pair) == before + 1
 
 
+def test_one_build_between_them_after_one_timeout(pair, redis):
+    config = matmul()
+    with ThreadPoolExecutor() as pool:
+        redis.process.send_signal(signal.SIGSTOP)
+        answers = [pool.submit(service.post, config) for service in pair]
+        try:
+            for service in pair:
+                eventually(lambda service=service: service.events("redis failed"))
+        finally:
+            redis.process.send_signal(signal.SIGCONT)
+    assert sorted(answer.result().status_code for answer in answers) == [200, 201]
+
+
+@pytest.mark.parametrize(("oldest", "what"), [("OLDEST_SERVER", "Redis server"), ("OLDEST_LIBRARY", "redis package")])
+def test_too_old_a_redis_is_refused(redis, oldest, what, monkeypatch):
+    from kernelgen_service import shared
+
+    monkeypatch.setattr(shared, oldest, "100.2")
+    with pytest.raises(ValueError, match=rf"{what} has version \d.*need 100.2 or later"):
+        shared.SharedTier(redis.url)
+
+
 def test_any_key_from_either(pair):
     for builder, other in (pair, pair[::-1]):
         path = builder.post(matmul()).headers["Location"]
