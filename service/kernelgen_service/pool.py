@@ -19,6 +19,7 @@ from .refusal import Refusal
 from .settings import Settings
 from .worker import FRAME
 
+_START_SECONDS = 60
 _SECRETS = ("KERNELGEN_SIGNING_KEY", "KERNELGEN_TOKEN", "KERNELGEN_WRITE_TOKEN", "KERNELGEN_REDIS_URL")
 
 
@@ -26,6 +27,7 @@ class _Worker:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.last_words = b""
+        self._has_started = False
         self._listening = asyncio.create_task(self._listen())
 
     @classmethod
@@ -43,6 +45,11 @@ class _Worker:
         assert self.process.stderr
         while chunk := await self.process.stderr.read(4096):
             self.last_words = (self.last_words + chunk)[-1500:]
+
+    async def started(self) -> None:
+        if not self._has_started:
+            await self.run(b"")
+            self._has_started = True
 
     async def run(self, job: bytes) -> tuple[bool, bytes]:
         assert self.process.stdin and self.process.stdout
@@ -92,27 +99,31 @@ class Pool:
         try:
             with metrics.PENDING.track_inprogress():
                 async with self._turns:
-                    start = time.monotonic()
-                    result = await self._attempt(job)
+                    result, seconds = await self._attempt(job)
         except Refusal as refusal:
             metrics.BUILDS.labels(refusal.detail[0]["type"]).inc()
             event(logging.WARNING, "build refused", **about, cause=str(refusal))
             raise
         finally:
             self.pending -= 1
-        seconds = time.monotonic() - start
         metrics.BUILDS.labels("built").inc()
         metrics.BUILD_SECONDS.observe(seconds)
         event(logging.INFO, "built", **about, seconds=round(seconds, 3), bytes=len(result))
         return result
 
-    async def _attempt(self, job: dict[str, Any], *, again: bool = True) -> bytes:
-        worker = await self._take()
+    async def _attempt(self, job: dict[str, Any], *, again: bool = True) -> tuple[bytes, float]:
+        """The result, and the seconds that it took. Neither those nor their limit include the worker's start."""
+        worker, start = await self._take(), None
         try:
+            async with asyncio.timeout(_START_SECONDS):
+                await worker.started()
+            start = time.monotonic()
             async with asyncio.timeout(self._settings.build_seconds):
                 succeeded, payload = await worker.run(json.dumps(job).encode())
         except TimeoutError:
             await worker.stop()
+            if start is None:
+                raise Refusal.of(503, "no_worker", f"a worker did not start within {_START_SECONDS} s") from None
             raise Refusal.of(503, "build_timeout", f"the build took over {self._settings.build_seconds:g} s") from None
         except (asyncio.IncompleteReadError, OSError):
             await worker.stop()
@@ -129,7 +140,7 @@ class Pool:
         self._idle.append(worker)
         if not succeeded:
             raise self._refusal(payload, job["form"])
-        return payload
+        return payload, time.monotonic() - start
 
     async def _take(self) -> _Worker:
         while self._idle:

@@ -51,7 +51,7 @@ def main(memory: int) -> None:
     compiler_digest()
     os.nice(5)  # hits are served first
     for line in sys.stdin.buffer:
-        result = _run(json.loads(line))
+        result = _run(json.loads(line)) if line.strip() else b""  # an empty line asks whether it has started
         payload = result if isinstance(result, bytes) else json.dumps(result).encode()
         results.write(FRAME.pack(isinstance(result, bytes), len(payload)) + payload)
         results.flush()

@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -45,12 +46,18 @@ def test_hits_are_served_and_misses_refused_while_builds_are_stuck(service):
     assert [future.result().status_code for future in waiting] == [201, 201]
 
 
-def test_a_build_outlives_its_worker(service):
-    worker = stall(service)
+def test_a_build_outlives_its_worker_and_its_time_leaves_out_the_next_ones_start(service):
+    old, before = stall(service), service.metric("build_seconds_sum")
     with ThreadPoolExecutor() as pool:
         build = submit(pool, service, 1)
-        os.kill(worker, signal.SIGKILL)
-    assert build.result().status_code == 201
+        os.kill(old, signal.SIGKILL)
+        [new] = eventually(lambda: set(service.workers()) - {old})
+        os.kill(new, signal.SIGSTOP)
+        time.sleep(0.2)
+        resumed = time.monotonic()
+        os.kill(new, signal.SIGCONT)
+        assert build.result().status_code == 201
+    assert 0 < service.metric("build_seconds_sum") - before < time.monotonic() - resumed
 
 
 def test_a_build_outlives_its_caller(service):
@@ -67,10 +74,17 @@ def test_workers_have_a_memory_limit(service):
     assert resource.prlimit(service.workers()[0], resource.RLIMIT_AS) == (4 << 30, 4 << 30)
 
 
-def test_a_hung_worker_is_killed_and_replaced(tmp_path):
-    with Service(tmp_path, build_seconds=1) as service:
-        eventually(lambda: service.post(matmul(3)).is_success)
+def test_a_slow_start_is_borne_and_a_hung_worker_is_killed_and_replaced(tmp_path):
+    with Service(tmp_path, build_seconds=1) as service, ThreadPoolExecutor() as pool:
+        assert service.http.get("/healthz").is_success
         [worker], config = service.workers(), matmul()
+        os.kill(worker, signal.SIGSTOP)
+        first = submit(pool, service, 1)
+        time.sleep(1.1)
+        assert not first.done()
+        os.kill(worker, signal.SIGCONT)
+        eventually(lambda: first.result().is_success or service.post(matmul(3)).is_success)
+        [worker] = service.workers()
         os.kill(worker, signal.SIGSTOP)
         refused = service.post(config)
         assert (refused.status_code, refused.json()["detail"][0]["type"]) == (503, "build_timeout")
