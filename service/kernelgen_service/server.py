@@ -12,6 +12,7 @@ from .app import create_app
 from .settings import Settings
 
 GRACE_SECONDS = 25  # within the 30 s that Kubernetes allows by default
+HEADER_BYTES = 64 << 10
 
 
 def uvicorn_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
@@ -21,6 +22,7 @@ def uvicorn_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
         access_log=False,
         server_header=False,
         http="h11",  # httptools is faster, but puts no limit on a request's headers
+        h11_max_incomplete_event_size=HEADER_BYTES,
         loop="asyncio",  # under load, uvloop leaves new connections waiting for seconds
         ws="none",
         lifespan="on",

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -161,10 +162,13 @@ def test_a_large_body_is_refused_unread(service):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_endless_headers_are_cut_off(service):
+@pytest.mark.parametrize(("kibibytes", "status"), [(60, b"200"), (65, b"400")])
+def test_the_limit_on_headers(service, kibibytes, status):
     with socket.create_connection(("127.0.0.1", service.http.base_url.port), timeout=30) as connection:
-        connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: " + b"x" * 66000)
-        assert connection.recv(12) == b"HTTP/1.1 400"
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: x\r\nPadding: " + b"x" * (kibibytes << 10))
+        if not select.select([connection], [], [], 0.1 if status == b"200" else 30)[0]:
+            connection.sendall(b"\r\n\r\n")
+        assert connection.recv(100).split()[1] == status
 
 
 def test_logs_are_json_and_keep_text_as_text(service):
