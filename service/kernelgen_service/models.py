@@ -126,9 +126,11 @@ class Summary(BaseModel):
 
 
 class Overview(BaseModel):
-    kernels: list[Summary] = Field(description="The newest ones on this replica's disk.")
-    count: int
-    bytes: int
+    kernels: list[Summary] = Field(description="A page of the matches on this replica's disk.")
+    matches: int = Field(description="Of the search, on all pages.")
+    count: int = Field(description="All the kernels that can be served.")
+    unusable: int = Field(description="Entries that are damaged, or from another signing key.")
+    bytes: int = Field(description="Of the whole cache.")
     hits: int = Field(description="Since this replica started.")
     misses: int
 

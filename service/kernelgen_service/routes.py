@@ -25,6 +25,9 @@ from .store import Entry
 Sign = Callable[[str, str], str]
 KeyInPath = Annotated[str, Path(description="From the manifest.", examples=["0" * 64])]
 Prefix = Annotated[str, Query(pattern="^[A-Za-z][A-Za-z0-9_]{0,63}$", description="Of every C name.")]
+Search = Annotated[
+    str, Query(max_length=200, description="Words that must all occur: a key's start, a target, or such as `k=768`.")
+]
 
 _TEXT = "text/plain; charset=utf-8"
 _FORMS = {
@@ -154,13 +157,25 @@ class Routes:
         self._resolved[body] = resolved
         return resolved
 
-    async def list_kernels(self, request: Request, limit: Annotated[int, Query(ge=0, le=500)] = 50) -> models.Overview:
-        """The newest cached kernels, and the hit rate."""
+    async def list_kernels(
+        self,
+        request: Request,
+        limit: Annotated[int, Query(ge=0, le=500)] = 50,
+        offset: Annotated[int, Query(ge=0, description="The matches to skip.")] = 0,
+        search: Search = "",
+    ) -> models.Overview:
+        """The cached kernels, newest first, and the hit rate."""
         self._access.read(request)
-        manifests, count, size = await self._kernels.store.newest(limit)
-        kernels = [models.Summary.model_validate(manifest) for manifest in manifests]
-        hits, misses = metrics.lookups("hit"), metrics.lookups("miss")
-        return models.Overview(kernels=kernels, count=count, bytes=size, hits=hits, misses=misses)
+        listing = await self._kernels.store.listing(search, offset, limit)
+        return models.Overview(
+            kernels=[models.Summary.model_validate(manifest) for manifest in listing.manifests],
+            matches=listing.matches,
+            count=listing.usable,
+            unusable=listing.unusable,
+            bytes=await self._kernels.store.size(),
+            hits=metrics.lookups("hit"),
+            misses=metrics.lookups("miss"),
+        )
 
     async def get_manifest(self, request: Request, key: KeyInPath) -> Response:
         """The canonical config, target, arguments, schedule and code size."""

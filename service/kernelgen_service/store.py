@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +16,7 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import sha256
 
 from . import metrics
+from .catalogue import Catalogue, Listing
 from .disk import DiskTier
 from .logs import event
 
@@ -57,6 +58,7 @@ class Store:
         self._shared = shared
         self._memory = LRUCache[str, Entry](min(_MEMORY_BYTES, limit // 4), lambda entry: len(entry.data))
         self._disk_thread = ThreadPoolExecutor(1, "disk")
+        self._catalogue = Catalogue(self._manifests)
         self._chores: set[asyncio.Task[None]] = set()
 
     async def get(self, name: str) -> Entry | None:
@@ -79,15 +81,14 @@ class Store:
             await self._shared.put(name, sealed)
         return self._remember(name, Entry(data))
 
-    async def newest(self, count: int) -> tuple[list[dict[str, Any]], int, int]:
-        """The newest kernels' manifests, the number of kernels, and the bytes on disk."""
+    async def listing(self, search: str, offset: int, limit: int) -> Listing:
+        """A page of the kernels on disk that match, newest first."""
+        keys = list(filter(is_kernel, await self._on_disk(self._disk.names)))
+        return await self._catalogue.search(keys, search, offset, limit)
 
-        def survey() -> tuple[list[dict[str, Any]], int, int]:
-            keys = list(filter(is_kernel, self._disk.names()))
-            entries = [self._unseal(key, self._disk.peek(key), None) for key in keys[:count]]
-            return [entry.manifest for entry in entries if entry], len(keys), self._disk.size()
-
-        return await self._on_disk(survey)
+    async def size(self) -> int:
+        """The bytes on disk."""
+        return await self._on_disk(self._disk.size)
 
     async def close(self) -> None:
         await asyncio.gather(*self._chores)
@@ -99,10 +100,19 @@ class Store:
         sealed = self._seal(name, entry.data)
         if await self._on_disk(self._disk.get, name) != sealed:
             await self._on_disk(self._disk.put, name, sealed)
+            self._catalogue.forget(name)
         if self._shared:
             await self._shared.keep(name, sealed)
 
+    async def _manifests(self, keys: Sequence[str]) -> list[dict[str, Any] | None]:
+        def read() -> list[dict[str, Any] | None]:
+            entries = (self._unseal(key, self._disk.peek(key), None) for key in keys)
+            return [entry.manifest if entry else None for entry in entries]
+
+        return await self._on_disk(read)
+
     def _remember(self, name: str, entry: Entry) -> Entry:
+        self._catalogue.forget(name)
         if len(entry.data) <= self._memory.maxsize:
             self._memory[name] = entry
         return entry

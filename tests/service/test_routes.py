@@ -112,6 +112,20 @@ def test_hits_and_misses_are_counted_and_listed(service):
     assert service.metric("requests_total", route="/v1/kernels", status="201") >= 1
 
 
+def test_the_list_is_searched_and_paged(service):
+    keys = [service.post(matmul() | {"n": 4321}, target).json()["key"] for target in ("neon", "sse41", "neon")]
+
+    def listed(**query):
+        answer = service.http.get("/v1/kernels", params=query).json()
+        return [keys.index(kernel["key"]) for kernel in answer["kernels"]], answer["matches"]
+
+    assert listed(search="n=4321") == ([2, 1, 0], 3)
+    assert listed(search="n=4321", offset=1, limit=1) == ([1], 3)
+    assert listed(search=" NEON  matmul n=4321") == ([2, 0], 2)
+    assert listed(search=keys[1][:12]) == ([1], 1)
+    assert listed(offset=10**30)[0] == []
+
+
 @pytest.mark.parametrize("path", ["0" * 64, "0" * 64 + "/artifact", "x/asm", "x/y", "%00", "%ff/ir"])
 def test_unknown_keys(service, path):
     assert problem(service.http.get(f"/v1/kernels/{path}"), 404)["type"] == "not_found"

@@ -62,11 +62,14 @@ def test_sound_entries_survive_a_restart_and_damaged_ones_are_rebuilt(tmp_path):
         db.execute("INSERT INTO Cache (key, raw) VALUES (?, 0)", (pickle.dumps(Trap(tmp_path / "sprung")),))
 
     with Service(tmp_path) as second:
-        assert [kernel["key"] for kernel in second.http.get("/v1/kernels").json()["kernels"]] == [sound]
+        listed = second.http.get("/v1/kernels").json()
+        assert ([kernel["key"] for kernel in listed["kernels"]], listed["count"]) == ([sound], 1)
+        assert listed["unusable"] >= 5
         assert second.http.get(f"/v1/kernels/{flipped}/artifact").status_code == 404
         after = [second.post(config, headers=ARTIFACT) for config in configs]
         assert [answer.status_code for answer in after] == [200] + [201] * 5
         assert [answer.content for answer in after] == [answer.content for answer in before]
+        assert second.http.get("/v1/kernels").json()["count"] == 6
         assert second.public_key == first.public_key
         assert values.items() <= stored(second).items()
     assert bystander.exists()
