@@ -1,5 +1,6 @@
 """The list of cached kernels: which of them this service can serve, and which match a search."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ class Catalogue:
         """`read` gives None for an entry that is damaged, or sealed with another signing key."""
         self._read = read
         self._texts: dict[str, str | None] = {}
+        self._reading = asyncio.Lock()  # or each search of a user who types would read the whole disk
 
     def forget(self, key: str) -> None:
         """An unusable entry may have been replaced."""
@@ -31,12 +33,13 @@ class Catalogue:
 
     async def search(self, keys: Sequence[str], search: str, offset: int, limit: int) -> Listing:
         """`keys` is all that the disk holds. Each word of `search` must start the key or occur in the description."""
-        texts = self._texts = {key: self._texts[key] for key in keys if key in self._texts}
-        unread = [key for key in keys if key not in texts]
-        for start in range(0, len(unread), _BATCH):
-            batch = unread[start : start + _BATCH]
-            for key, manifest in zip(batch, await self._read(batch), strict=True):
-                texts[key] = _description(manifest) if manifest else None
+        async with self._reading:
+            texts = self._texts = {key: self._texts[key] for key in keys if key in self._texts}
+            unread = [key for key in keys if key not in texts]
+            for start in range(0, len(unread), _BATCH):
+                batch = unread[start : start + _BATCH]
+                for key, manifest in zip(batch, await self._read(batch), strict=True):
+                    texts[key] = _description(manifest) if manifest else None
         usable, words = [(key, text) for key in keys if (text := texts.get(key))], search.lower().split()
         found = [
             key

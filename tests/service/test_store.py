@@ -1,5 +1,6 @@
 """The disk cache under eviction, restarts and damage. Nothing damaged is served, and the service heals itself."""
 
+import asyncio
 import contextlib
 import os
 import pickle
@@ -15,6 +16,7 @@ import httpx
 import pytest
 from diskcache.core import MODE_BINARY, MODE_PICKLE
 
+from kernelgen_service.catalogue import Catalogue
 from kernelgen_service.disk import DiskTier
 from support.services import ARTIFACT, Service, alive, eventually, matmul, unprivileged
 
@@ -74,6 +76,21 @@ def test_sound_entries_survive_a_restart_and_damaged_ones_are_rebuilt(tmp_path):
         assert values.items() <= stored(second).items()
     assert bystander.exists()
     assert not (tmp_path / "sprung").exists()
+
+
+def test_simultaneous_searches_read_each_entry_once():
+    keys, reads = [f"{index:064}" for index in range(100)], []
+
+    async def read(batch):
+        reads.extend(batch)
+        await asyncio.sleep(0)
+        return [{"target": "neon", "config": {"k": int(key)}} for key in batch]
+
+    async def search(catalogue):
+        return await asyncio.gather(*(catalogue.search(keys, text, 0, 0) for text in ("k=", "k=9", "k=99")))
+
+    assert [listing.matches for listing in asyncio.run(search(Catalogue(read)))] == [100, 11, 1]
+    assert reads == keys
 
 
 def test_a_wrecked_database_and_a_full_disk(tmp_path):
