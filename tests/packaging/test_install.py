@@ -69,7 +69,8 @@ def thin(repository, tmp_path_factory):
 def test_the_wheel_runs_a_kernel_with_no_server_to_start(full, tmp_path):
     assert "correct" in run(full / "kernelgen", "bench", CONFIG, "--seconds=0.01", "--threads=1", cwd=tmp_path)
     assert run(full / "python", "-c", PROGRAM, cwd=tmp_path) == "24.0"
-    assert len(list(full.parent.glob("lib/*/site-packages/kernelgen_service/page/*"))) == 4
+    packed = full.parent.glob("lib/*/site-packages/kernelgen_service/page/*")
+    assert {file.name for file in packed} == {file.name for file in ROOT.glob("service/kernelgen_service/page/*")}
 
 
 def test_the_full_package_from_a_git_url(repository, tmp_path):

@@ -1,0 +1,19 @@
+// Configs to start from.
+
+export const EXAMPLES = {
+  "Linear layer with GELU": {
+    op: "matmul", m: null, n: 3072, k: 768, bias: "f32",
+    weights: { dtype: "f32", transposed: true, const: true },
+    post_ops: [{ op: "gelu_erf" }],
+  },
+  "4-bit weights": {
+    op: "matmul", m: null, n: 4096, k: 4096,
+    src: { dtype: "f32", quantize: 128 },
+    weights: { dtype: "u4", transposed: true, const: true, scale: "group", zero_point: "group", group: 128 },
+  },
+  "3×3 convolution": {
+    op: "conv2d", shape: [null, 64, 56, 56], out_channels: 64, kernel: 3, padding: 1, layout: "nhwc",
+    post_ops: [{ op: "relu" }],
+  },
+  "LSTM": { op: "rnn", cell: "lstm", steps: null, batch: null, input: 256, hidden: 256 },
+};

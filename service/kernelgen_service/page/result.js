@@ -1,0 +1,68 @@
+// The kernel on show: its views and its downloads.
+
+import { ask, turns } from "./service.js";
+import { $, element, number, pretty } from "./text.js";
+
+const SUFFIXES = { object: "o", header: "h", asm: "s", ir: "ll", artifact: "kgen" };
+const CPU_ONLY = ["object", "header"];
+const GONE = "The service has evicted this kernel, or an earlier version built it. Press Build to make it anew.";
+
+const nextTurn = turns();
+let kernel = null; // its manifest
+let view = "asm";
+
+const isGpu = () => kernel?.target.startsWith("sm_") ?? false;
+const cause = (error) => (error.status === 404 ? GONE : error.message);
+
+export function showKernel(manifest, how) {
+  reset(manifest, `${number(manifest.code_size)} bytes, ${how}`, "");
+}
+
+export function showNothing(message = "Press Build to see the kernel.") {
+  reset(null, "", message);
+}
+
+/** Whether the editor has moved on from what is shown. */
+export function markOutdated(outdated) {
+  $("result").classList.toggle("outdated", outdated && Boolean(kernel));
+}
+
+function reset(manifest, status, text) {
+  kernel = manifest;
+  $("status").textContent = status;
+  $("view").textContent = text;
+  $("download-problem").textContent = "";
+  $("downloads").hidden = !kernel;
+  for (const button of $("result").querySelectorAll("button")) button.hidden = isGpu() && CPU_ONLY.includes(button.value);
+  if (isGpu() && CPU_ONLY.includes(view)) view = "asm";
+  markOutdated(false);
+  showView();
+}
+
+async function showView() {
+  const signal = nextTurn();
+  for (const tab of $("tabs").children) tab.setAttribute("aria-pressed", tab.value === view);
+  let text = kernel && pretty(view === "schedule" ? kernel.schedule : kernel);
+  if (kernel && view in SUFFIXES) {
+    $("view").textContent = "…";
+    text = await ask(`v1/kernels/${kernel.key}/${view}`, { as: "text", signal }).catch(cause);
+  }
+  if (kernel && !signal.aborted) $("view").textContent = text;
+}
+
+/** Through fetch, since a plain link cannot carry the token. */
+async function download(form) {
+  const wanted = kernel;
+  const name = `kernel.${form === "asm" && isGpu() ? "ptx" : SUFFIXES[form]}`;
+  $("download-problem").textContent = "";
+  try {
+    const href = URL.createObjectURL(await ask(`v1/kernels/${wanted.key}/${form}`, { as: "blob" }));
+    element("a", { href, download: name }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  } catch (error) {
+    if (wanted === kernel) $("download-problem").textContent = cause(error);
+  }
+}
+
+for (const tab of $("tabs").children) tab.onclick = () => { view = tab.value; showView(); };
+for (const button of $("downloads").querySelectorAll("button")) button.onclick = () => download(button.value);
