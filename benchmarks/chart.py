@@ -44,7 +44,7 @@ def figure(record: Record) -> Figure:
         for place, suite in enumerate(SUITES):
             if suite in panel:
                 _suite(axes, place, panel[suite])
-    keys = {
+    keys: dict[str, dict[str, Any]] = {
         "a case that kernelgen wins": _DOT | {"color": WIN},
         f"one that it loses ({sum(value < 1 for value in every)} of {len(every)})": _DOT | {"color": LOSS},
         "geometric mean": _MEAN | {"markersize": 11},

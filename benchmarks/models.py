@@ -36,7 +36,7 @@ class Block(nn.Module):
             self.downsample.extend([nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)])
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        y: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
         y += self.downsample(x)
         return y.relu_()
 
@@ -54,7 +54,8 @@ class ResNet18(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         x = torch.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, 1)
-        return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+        scores: Tensor = self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+        return scores
 
 
 def _session(model: str | bytes) -> onnxruntime.InferenceSession:
@@ -64,7 +65,8 @@ def _session(model: str | bytes) -> onnxruntime.InferenceSession:
 
 
 def _resnet() -> tuple[nn.Module, onnxruntime.InferenceSession, dict[str, dict[str, Tensor]]]:
-    model, exported = ResNet18().eval(), io.BytesIO()
+    model = ResNet18().eval()
+    exported: Any = io.BytesIO()  # PyTorch's annotation allows only a path
     model.load_state_dict(load_file(hf_hub_download(RESNET, "model.safetensors")))
     images = torch.randn(8, 3, 224, 224, generator=torch.Generator().manual_seed(0))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

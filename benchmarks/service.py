@@ -30,6 +30,7 @@ def service(folder: Path) -> Iterator[tuple[str, int]]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("KERNELGEN_")}
     command = [sys.executable, "-P", "-m", "kernelgen_service", "serve", *flags]
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE) as process:
+        assert process.stderr
         try:
             yield json.loads(process.stderr.readline())["url"], process.pid
         finally:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import kernelgen_client
 from benchmarks.record import Row
@@ -24,7 +25,7 @@ assert Client().kernel({CONFIG})(ones, ones)[0, 0] == 64
 PEAK_MEMORY = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 CONST = {"dtype": "f32", "transposed": True, "const": True}
-BUILDS = [
+BUILDS: list[dict[str, Any]] = [
     *({"op": "matmul", "m": size, "n": size, "k": size} for size in (4, 23, 128, 1000, 8192)),
     {"op": "matmul", "m": 1, "n": 4096, "k": 4096},
     {"op": "matmul", "m": None, "n": None, "k": None},

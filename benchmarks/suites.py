@@ -69,7 +69,7 @@ def conv(label: str, n: int, c: int, size: int, out: int, layout: str = "nhwc", 
 def int8_conv(label: str, c: int, size: int, out: int, kernel: int, stride: int = 1, groups: int = 1) -> Case:
     """As in a quantised network: u8 with a zero point on both sides, and a scale for each output channel."""
     activations = {"dtype": "u8", "scale": "tensor", "zero_point": "tensor"}
-    operands = {"src": activations, "weights": {"dtype": "s8", "scale": "channel"}, "dst": activations}
+    operands: dict[str, Any] = {"src": activations, "weights": {"dtype": "s8", "scale": "channel"}, "dst": activations}
     label += f"{' depthwise' * (groups > 1)} {kernel}×{kernel}{f'/{stride}' * (stride > 1)}"
     return conv(label, 1, c, size, out, kernel=kernel, stride=stride, groups=groups, **operands)
 

@@ -79,7 +79,7 @@ def _conv2d(problem: Problem, config: Conv2d) -> Contender:
 
 
 def _shuffle(problem: Problem, config: Shuffle) -> Contender:
-    channels, primitive = config.shape[1], Primitive()
+    channels, primitive = config.channels, Primitive()
     src = primitive.argument(SRC, from_layout(problem.arguments["src"], config.layout, channels), config.layout)
     dst = primitive.argument(DST, from_layout(problem.output(), config.layout, channels), config.layout)
     return primitive.build("shuffle_forward", INFERENCE, src, dst, 1, ctypes.c_int64(channels // config.groups))

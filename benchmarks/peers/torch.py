@@ -25,7 +25,7 @@ def prepare(problem: Problem, threads: int) -> Contender | None:
             )
         return Contender(partial(torch.matmul, src, weights, out=dst), dst.numpy)
     if isinstance(config, Shuffle) and config.layout in ("nchw", "nhwc") and config.dtype == "f32":
-        src = torch.from_numpy(from_layout(arguments["src"], config.layout, config.shape[1]))
+        src = torch.from_numpy(from_layout(arguments["src"], config.layout, config.channels))
         shuffle = partial(torch.channel_shuffle, src, config.groups)
         return Contender(shuffle, lambda: to_layout(shuffle().numpy(), config.layout))
     return None
