@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, Counter, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -43,7 +44,7 @@ def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
         yield
         await kernels.close()
 
-    app = FastAPI(
+    app = FastAPIOffline(  # which serves /docs without a CDN
         title="kernelgen",
         version=version(),
         summary="Machine-learning kernels, built for one config and one target.",

@@ -254,3 +254,8 @@ def test_the_list_is_paged_and_searched_and_fits_a_phone(page, service):
     page.get_by_label("Search").fill("")
     shows(page, "#cache-note", "22 entries from another signing key")
     shows(page, "#rate", "0 kernels")
+
+
+def test_the_api_browser_needs_no_cdn(page):
+    page.get_by_role("link", name="HTTP API").click()
+    shows(page, ".opblock", "/v1/tuning/candidates")
