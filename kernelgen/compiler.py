@@ -1,55 +1,53 @@
 """From a recipe to code: the image that the client maps, and the forms that people and linkers read."""
 
 import re
-from dataclasses import asdict, dataclass
 from typing import Any, Literal, assert_never
 
 from kernelgen import ops, runtime
 from kernelgen.backend import emit
 from kernelgen.backend.header import header
 from kernelgen.backend.link import link
+from kernelgen.config import Graph
 from kernelgen.errors import Unsupported
+from kernelgen.graph import linking
 from kernelgen.ops import gpu
-from kernelgen.recipe import ABI, Recipe
+from kernelgen.recipe import Built, Recipe
 
 Form = Literal["object", "header", "asm", "ir"]
 PREFIX = "kernel"
 
 
-@dataclass(frozen=True)
-class Built:
-    manifest: dict[str, Any]
-    image: bytes
-
-
 def build(recipe: Recipe) -> Built:
     target = recipe.target
+    if isinstance(recipe.config, Graph):
+        planned = plan(recipe)
+        kernels = [build(Recipe.of(config, target)) for config in linking.configs(planned)]
+        return linking.link(recipe, planned, kernels)
     image, symbols = (render(recipe, "asm"), {}) if target.is_gpu else link(render(recipe, "object"))
-    manifest = {
-        "key": recipe.key,
-        "abi": ABI,
-        "config": recipe.config.canonical(),
-        "target": target.name,
-        "arch": target.arch,
-        "features": list(target.features),
-        "calling_convention": target.calling_convention,
-        "schedule": asdict(recipe.schedule),
-        "code_size": len(image),
-        "entries": {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()},
-    }
+    manifest = recipe.manifest(image, {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()})
     if packed_format := ops.packed_format(recipe.config, target, recipe.schedule):
         manifest["packed_format"] = packed_format
     if recipe.config.op == "runtime":
         manifest["layout"] = runtime.describe()
     if target.is_gpu:
         manifest["launches"] = gpu.launches(recipe.config, target, recipe.schedule, PREFIX)
-    return Built(manifest | recipe.config.signature().describe(), image)
+    return Built(manifest, image)
+
+
+def plan(recipe: Recipe) -> dict[str, Any]:
+    """Of a graph. The passes, and the onnx package with them, are loaded only for that."""
+    from kernelgen.graph import planning
+
+    assert isinstance(recipe.config, Graph)
+    return planning.plan(recipe.config)
 
 
 def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
     """The kernel as an ELF object, its C header, assembly or optimised IR, with its symbols named `{prefix}_…`."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
         raise Unsupported(("prefix",), "must be a letter followed by at most 63 letters, digits and underscores")
+    if isinstance(recipe.config, Graph):
+        raise Unsupported(("config",), f"a graph has no {form} of its own; its manifest has the key of each kernel")
     if recipe.target.is_gpu and form in ("object", "header"):
         raise Unsupported(("target",), f"a GPU kernel has no {form}; its assembly is the PTX that the driver loads")
     if form == "header":

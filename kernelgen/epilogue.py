@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from kernelgen import functions
 from kernelgen.config import Binary, Operand, PostOp, Sum
+from kernelgen.config.steps import Fused
 from kernelgen.dtypes import DTYPES, F32, S32, DType
-from kernelgen.lang import Int, Value, View, fma, known, narrow, widen
-from kernelgen.maths import BINARY, ELTWISE
+from kernelgen.lang import Int, Value, View, known, narrow, widen
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Read:
 
 @dataclass(frozen=True, eq=False)
 class Apply:
-    """An eltwise function with its alpha and beta, a binary one, `fma`, or `add_exactly`."""
+    """One of `kernelgen.functions` with its alpha and beta, or `add_exactly`."""
 
     function: str
     operands: tuple["Node", ...]
@@ -48,13 +49,9 @@ def apply(function: str, *operands: Node) -> Apply:
 
 
 def _compute(node: Apply, operands: list[Value]) -> Value:
-    lanes = max(x.lanes for x in operands)
     if node.function == "add_exactly" and all(x.dtype == S32 for x in operands):
         return operands[0] + operands[1]
-    x, *others = (widen(x).splat(lanes) for x in operands)
-    if node.function in ELTWISE:
-        return ELTWISE[node.function][0](x, node.alpha, node.beta)
-    return fma(x, *others) if node.function == "fma" else BINARY[node.function.removesuffix("_exactly")](x, *others)
+    return functions.compute(node.function.removesuffix("_exactly"), list(map(widen, operands)), node.alpha, node.beta)
 
 
 @dataclass(frozen=True)
@@ -95,8 +92,7 @@ class Epilogue:
         """About how many instructions a vector takes, with its store."""
         store = 1 if self.dtype == F32 else 4 if self.dtype.is_integer or self.dtype.bits == 16 else 16
         each_time = self.downstream([RESULT, *(read for read in self.reads if read.broadcast == "full")])
-        functions = [node.function for node in each_time if isinstance(node, Apply)]
-        return store + sum(ELTWISE[function][1] if function in ELTWISE else 1 for function in functions)
+        return store + sum(functions.cost(node.function) for node in each_time if isinstance(node, Apply))
 
 
 @dataclass(frozen=True)
@@ -204,3 +200,17 @@ def folded(x: Node, scales: Iterable[Node], bias: str | None, post_ops: Iterable
     x = stepwise(x, [], bias, post_ops, Operand()).root
     zero_point = Read("dst_zero_point", dst.zero_point) if dst.zero_point else None
     return Epilogue(affine(x, [apply("div", 1.0, Read("dst_scale", dst.scale))], zero_point), DTYPES[dst.dtype])
+
+
+def of_formula(config: Fused, post_ops: Iterable[PostOp], dst: Operand) -> Epilogue:
+    """The epilogue that the graph compiler has written out."""
+    broadcasts = {op.arg: op.broadcast for op in post_ops if isinstance(op, Binary)}
+    nodes: list[Node] = []
+    for term in config.formula:
+        if term.op == "load":
+            nodes.append(Read(term.text, broadcasts[term.text]))
+        elif term.op in ("result", "number"):
+            nodes.append(RESULT if term.op == "result" else float(term.text))
+        else:
+            nodes.append(Apply(term.op, tuple(nodes[i] for i in term.operands), term.alpha, term.beta))
+    return Epilogue(nodes[-1], DTYPES[dst.dtype])

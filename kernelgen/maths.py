@@ -26,9 +26,15 @@ TANH_ABOVE = (0.999999979, 0.133810258, 0.00349558835, 2.06090857e-05, 1.3354665
 TANH_BELOW = (1.0, 0.467143414, 0.025876983, 0.000328563517, 7.77656004e-07)
 # log2 of the normal distribution's tail beyond t, for t from 0 to 6: 6.9e-8 in GELU
 GAUSS_TAIL = (-0.999996087, -1.15117712, -0.458837485, -0.05333092, 0.00803192831, -0.000755215159, 3.15679072e-05)
+# log2(erfc(t)) / t, for t from 0 to 4: 2e-7 in erf
+ERFC = (-1.62790735, -0.918425411, -0.148519918, 0.0285848888, -0.00149653711, -0.000810386992, 0.000156540101)
+# (2**r - 1) / r, |r| <= 1/2: 4.4e-7 of itself
+EXP2M1 = (0.693147143, 0.240223513, 0.0555050022, 0.00966625174, 0.00133335501)
+# exp(r), |r| <= ln(2) / 2: 9.2e-8
+EXP = (1.0, 0.999999706, 0.499991481, 0.166676376, 0.0418981205, 0.00829029307)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)
@@ -45,13 +51,31 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
     rounded = fma(x, 1 / math.log(2), ROUNDER)
     n = rounded - ROUNDER
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
-    return fma(r * r, _polynomial(r, EXPM1), r), rounded
+    return fma(r * r, polynomial(r, EXPM1), r), rounded
 
 
 def exp(x: Value) -> Value:
     q, rounded = _split_exp(x)
     normal = _times_power_of_two(q + 1.0, rounded)
     return select(x < EXP_LOWEST, 0, select(x <= EXP_HIGHEST, normal, x + math.inf))
+
+
+def exp_of_negative(x: Value) -> Value:
+    """For a softmax, whose exponents are at most 0, in two thirds of `exp`'s instructions."""
+    if x.f.target.arch == "x86_64" and not x.f.target.has("fma"):  # one step of reduction needs an exact product
+        return exp(x)
+    rounded = fma(x, 1 / math.log(2), ROUNDER + 127)  # the low bits are those of a biased exponent
+    r = fma(rounded - (ROUNDER + 127), -math.log(2), x)
+    return select(x < -87, 0, polynomial(r, EXP) * (rounded.bitcast(S32) << 23).bitcast(F32))
+
+
+def erf(x: Value) -> Value:
+    """1 − 2**power, arranged so that a small result keeps its relative accuracy."""
+    t = minimum(abs(x), 4)
+    factor = polynomial(t, ERFC)
+    rounded = fma(t, factor, ROUNDER + 127)
+    r, scale = fma(t, factor, (ROUNDER + 127) - rounded), (rounded.bitcast(S32) << 23).bitcast(F32)
+    return fma(-scale * r, polynomial(r, EXP2M1), 1.0 - scale).apply("copysign", x)
 
 
 def _expm1_of_negative(x: Value) -> Value:
@@ -64,13 +88,13 @@ def log(x: Value) -> Value:
     bits = x.bitcast(S32)
     exponent = bits - x.like(math.sqrt(0.5)).bitcast(S32) >> 23
     u = (bits - (exponent << 23)).bitcast(F32) - 1.0
-    normal = fma(exponent.to(F32), math.log(2), fma(u * u, _polynomial(u, LOG1P), u))
+    normal = fma(exponent.to(F32), math.log(2), fma(u * u, polynomial(u, LOG1P), u))
     return select(x < SMALLEST_NORMAL, select(x < 0, math.nan, x.like(-math.inf)), select(x < math.inf, normal, x))
 
 
 def tanh(x: Value) -> Value:
     square = x * x
-    ratio = x * _polynomial(square, TANH_ABOVE) / _polynomial(square, TANH_BELOW)
+    ratio = x * polynomial(square, TANH_ABOVE) / polynomial(square, TANH_BELOW)
     return select(abs(x) > 8, x.like(1).apply("copysign", x), clamp(ratio, -1, 1))
 
 
@@ -89,9 +113,9 @@ def _relu(x: Value, slope: float) -> Value:
 
 def _gelu_erf(x: Value) -> Value:
     t = select(abs(x) < 6, abs(x), 0)
-    power = _polynomial(t, GAUSS_TAIL)
+    power = polynomial(t, GAUSS_TAIL)
     rounded = power + ROUNDER
-    tail = _times_power_of_two(_polynomial(power - (rounded - ROUNDER), EXP2), rounded)
+    tail = _times_power_of_two(polynomial(power - (rounded - ROUNDER), EXP2), rounded)
     return fma(-t, tail, maximum(x, 0))
 
 
@@ -102,7 +126,7 @@ def _gelu_tanh(x: Value) -> Value:
 
 def _soft_relu(x: Value, sharpness: float) -> Value:
     u = exp(-abs(x * sharpness))
-    bend = fma(u * u, _polynomial(u, LOG1P_WIDE), u)
+    bend = fma(u * u, polynomial(u, LOG1P_WIDE), u)
     return (maximum(x, 0) if sharpness > 0 else minimum(x, 0)) + bend / sharpness
 
 
@@ -156,13 +180,4 @@ ELTWISE: dict[str, tuple[Callable[[Value, float, float], Value], int]] = {
     "hardswish": (lambda x, a, b: _gate(x, _hardsigmoid(x, a, b)), 5),
     "gelu_erf": (lambda x, a, b: _gelu_erf(x), 20),
     "gelu_tanh": (lambda x, a, b: _gelu_tanh(x), 28),
-}
-
-BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "add": lambda x, y: x + y,
-    "sub": lambda x, y: x - y,
-    "mul": lambda x, y: x * y,
-    "div": lambda x, y: x / y,
-    "min": lambda x, y: select(y.is_nan(), y, minimum(x, y)),
-    "max": lambda x, y: select(y.is_nan(), y, maximum(x, y)),
 }

@@ -8,27 +8,32 @@ from difflib import get_close_matches
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelgen import schedules
 from kernelgen.config import Config
 from kernelgen.errors import Unsupported
 from kernelgen.targets import TARGETS, Target
 
-__all__ = ["ABI", "Recipe", "Unsupported", "compiler_digest", "find_target"]
+__all__ = ["ABI", "Built", "Recipe", "Unsupported", "compiler_digest", "find_target"]
 
 ABI = 1
 
 
 @cache
-def compiler_digest() -> str:
-    """A digest of the compiler's source and of llvmlite's version, which fixes LLVM's."""
+def _digests() -> tuple[str, str]:
     root = Path(__file__).parent
-    digest = hashlib.sha256(version("llvmlite").encode())
+    kernels, graphs = (hashlib.sha256(version(package).encode()) for package in ("llvmlite", "onnx"))
     for name in sorted(path.relative_to(root).as_posix() for path in root.rglob("*.py")):
         source = (root / name).read_text(encoding="utf-8")  # text mode: a checkout's line ends do not count
-        digest.update(json.dumps([name, source]).encode())
-    return digest.hexdigest()
+        (graphs if name.startswith("graph/") else kernels).update(json.dumps([name, source]).encode())
+    graphs.update(kernels.digest())
+    return kernels.hexdigest(), graphs.hexdigest()
+
+
+def compiler_digest(*, graphs: bool = True) -> str:
+    """Of the compiler's source and llvmlite's version, which fixes LLVM's. For graphs, of their passes and onnx too."""
+    return _digests()[graphs]
 
 
 def find_target(name: str) -> Target:
@@ -36,6 +41,11 @@ def find_target(name: str) -> Target:
         return target
     nearest = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name.lower(), TARGETS, 1))
     raise Unsupported(("target",), f"unknown target {name[:40]!r} (the targets are {', '.join(TARGETS)}){nearest}")
+
+
+class Built(NamedTuple):
+    manifest: dict[str, Any]
+    image: bytes
 
 
 @dataclass(frozen=True)
@@ -63,9 +73,25 @@ class Recipe:
         parts = {
             "abi": ABI,
             "calling_convention": self.target.calling_convention,
-            "compiler": compiler_digest(),
+            "compiler": compiler_digest(graphs=self.config.op == "graph"),
             "config": self.config.canonical(),
             "schedule": schedules.decisions(self.schedule),
             "target": asdict(self.target),
         }
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def manifest(self, image: bytes, entries: Mapping[str, int]) -> dict[str, Any]:
+        """The fields that every artifact has."""
+        return {
+            "key": self.key,
+            "abi": ABI,
+            "config": self.config.canonical(),
+            "target": self.target.name,
+            "arch": self.target.arch,
+            "features": list(self.target.features),
+            "calling_convention": self.target.calling_convention,
+            "schedule": asdict(self.schedule),
+            "code_size": len(image),
+            "entries": dict(entries),
+            **self.config.signature().describe(),
+        }

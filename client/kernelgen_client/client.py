@@ -13,6 +13,7 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.cache import DEFAULT_LIMIT, Cache
 from kernelgen_client.fetching.embedded import Embedded
 from kernelgen_client.fetching.files import StrPath, default_cache_dir
+from kernelgen_client.fetching.progress import progress_bar
 from kernelgen_client.fetching.protocol import Answer, Request, parse_json
 from kernelgen_client.fetching.transport import Transport
 from kernelgen_client.fetching.trust import Trust, Verified, is_loopback
@@ -91,6 +92,12 @@ class Client:
     def artifact(self, config: ConfigLike, target: str) -> Artifact:
         """The verified manifest and image for any target, without loading them."""
         return self._find([Request(_parsed(config), _target_name(target), host.cpu_model())]).artifact
+
+    def graph(self, config: Mapping[str, Any], target: str | None = None) -> tuple[Artifact, runtime.Runtime]:
+        """For `kernelgen_client.onnx`: a graph's verified artifact, and the runtime that it runs on."""
+        if target is not None:
+            host.require(_target_name(target))
+        return self._find(_requests(config, target)).artifact, runtime.load(*self._runtime())
 
     def tune(
         self,
@@ -204,7 +211,8 @@ class Client:
                 f"this config for {request.target} is in no bundle, and the embedded service does not sign: "
                 "a client with a public_key needs a URL"
             )
-        answer = self.service.fetch(request, patient=patient)
+        with progress_bar(self.service, request):
+            answer = self.service.fetch(request, patient=patient)
         verified = self.trust.open(request, answer, self.service.origin)
         self._cache.put(request, answer)
         return verified

@@ -5,8 +5,10 @@ from typing import Any
 
 from kernelgen import runtime
 from kernelgen.config import Config
-from kernelgen.ops import brgemm, conv, gpu, matmul, rnn, rnn_postgemm, shuffle
+from kernelgen.config.steps import Walker
+from kernelgen.ops import attention, brgemm, conv, gpu, matmul, nest, ranking, rnn, rnn_postgemm, shuffle
 from kernelgen.ops.program import Program
+from kernelgen.runtime import walker
 from kernelgen.schedules import Schedule
 from kernelgen.targets import Target
 
@@ -17,6 +19,10 @@ _PROGRAMS: dict[str, Callable[[Any, Target, Any], Program[Any, Any]]] = {
     "shuffle": shuffle.shuffle,
     "rnn_postgemm": rnn_postgemm.Postgemm,
     "rnn": rnn.Layer,
+    "nest": nest.Loops,
+    "attention": attention.Attend,
+    "sort": ranking.HeapSort,
+    "suppress": ranking.Suppression,
 }
 
 
@@ -29,6 +35,8 @@ def packed_format(config: Config, target: Target, schedule: Schedule) -> str | N
 def generate(config: Config, target: Target, schedule: Schedule, prefix: str = "kernel") -> str:
     if config.op == "runtime":
         return runtime.generate(target, prefix)
+    if isinstance(config, Walker):
+        return walker.generate(target, prefix)
     if target.is_gpu:
         return gpu.generate(config, target, schedule, prefix)
     return _PROGRAMS[config.op](config, target, schedule).generate(prefix)

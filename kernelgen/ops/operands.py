@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from kernelgen.config import Brgemm, Matmul
+from kernelgen.config.steps import Fused
 from kernelgen.dtypes import DTYPES, POINTER
-from kernelgen.epilogue import RESULT, Apply, Epilogue, Fetcher, Node, Read, add, apply, scale_of, stepwise
+from kernelgen.epilogue import RESULT, Apply, Epilogue, Fetcher, Node, Read, add, apply, of_formula, scale_of, stepwise
 from kernelgen.lang import Int, View
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.program import Arguments
@@ -22,6 +23,8 @@ class Operands:
     @cached_property
     def epilogue(self) -> Epilogue:
         config = self.config
+        if isinstance(config, Fused):
+            return of_formula(config, config.post_ops, config.dst)
         x: Node = RESULT
         if isinstance(config, Brgemm):
             x, acc = Apply("linear", (x,), config.alpha) if config.alpha != 1 else x, Read("acc", "full")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import time
 import traceback
@@ -9,8 +10,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from kernelgen import config
-from kernelgen.recipe import Recipe, Unsupported
+from kernelgen.graph import linking
+from kernelgen.recipe import Built, Recipe, Unsupported
 from kernelgen.schedules import decisions
+from kernelgen_client.fetching.artifact import Artifact
 
 from .disk import DiskTier
 from .logs import event
@@ -37,6 +40,9 @@ class Kernels:
         self.pool = Pool(settings, traces=secret is None)
         self._records = Records(settings.cache_dir / "tuning", self._shared)
         self._building: dict[str, asyncio.Task[tuple[Entry, bool]]] = {}
+        self.progress: dict[
+            str, list[int]
+        ] = {}  # of each model that is being built: its kernels that are done, and all
 
     async def close(self) -> None:
         for task in self._building.values():
@@ -98,9 +104,32 @@ class Kernels:
             async with lock:
                 if entry := await self.store.get(name):
                     return entry, False
-                return await self.store.put(name, await self.pool.run(recipe, form, prefix)), True
+                is_model = form == ARTIFACT and recipe.config.op == "graph"
+                data = await (self._build_model(recipe) if is_model else self.pool.run(recipe, form, prefix))
+                return await self.store.put(name, data), True
         finally:
             del self._building[name]
+            self.progress.pop(name, None)
+
+    async def _build_model(self, recipe: Recipe) -> bytes:
+        """Its kernels go through the store like any other, a few at a time so that they never fill the queue."""
+        plan = json.loads(await self.pool.run(recipe, "plan", PREFIX))
+        configs, turns = await asyncio.to_thread(linking.configs, plan), asyncio.Semaphore(self._settings.workers)
+        self.progress[recipe.key] = progress = [0, len(configs)]
+
+        async def build(wanted: config.Config) -> Built:
+            async with turns:
+                entry, _ = await self.obtain(recipe_of(wanted, recipe.target.name))
+            progress[0] += 1
+            return Built(*Artifact.decode(entry.data))
+
+        tasks = [asyncio.create_task(build(wanted)) for wanted in configs]
+        try:
+            kernels = await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return await asyncio.to_thread(lambda: Artifact(*linking.link(recipe, plan, kernels)).encode())
 
 
 def candidates(wanted: config.Config, target: str) -> list[Recipe]:

@@ -99,12 +99,23 @@ class Manifest(BaseModel):
     packed_format: str | None = Field(
         None, description="The form in which const arguments are packed, if there are any.", examples=["f32x1x16"]
     )
+    model: dict[str, Any] | None = Field(
+        None, description="Of a graph: its inputs, outputs, weights, steps and memory."
+    )
+    needs: list[str] | None = Field(
+        None, description="Of a graph that has no code yet: the weights and inputs that it must be given as constants."
+    )
     packed_slot: int = Field(description="The slot that points to the packed constants.")
     slots: int = Field(description="The length of the argument block.")
 
 
 class Obtained(Manifest):
     cached: bool = Field(description="False if this request built the kernel.")
+
+
+class Progress(BaseModel):
+    done: int = Field(description="The kernels that are ready.")
+    total: int = Field(description="0 while the model is planned, and when it is not being built.")
 
 
 class Candidate(BaseModel):

@@ -159,7 +159,7 @@ class Pool:
             return Refusal.of(503, problem["type"], problem["msg"])
         if problem["type"] == "unsupported":
             # A form is asked for by key, in a request that has no body.
-            loc = ["body", *problem["loc"]] if form == "artifact" else ["path", "key"]
+            loc = ["body", *problem["loc"]] if form in ("artifact", "plan") else ["path", "key"]
             return Refusal.of(422, problem["type"], problem["msg"], loc)
         event(logging.ERROR, "compiler failed", trace=problem["trace"])
         return Refusal.of(422, problem["type"], f"the compiler failed: {problem['trace' if self._traces else 'msg']}")

@@ -1,11 +1,12 @@
 """The routes under /v1."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 from fastapi import FastAPI, Path, Query, Request, Response
 
 from kernelgen.recipe import Recipe
@@ -24,6 +25,7 @@ from .store import Entry
 
 Sign = Callable[[str, str], str]
 KeyInPath = Annotated[str, Path(description="From the manifest.", examples=["0" * 64])]
+DigestInPath = Annotated[str, Path(description="Of the request, as it is signed.", examples=["0" * 64])]
 Prefix = Annotated[str, Query(pattern="^[A-Za-z][A-Za-z0-9_]{0,63}$", description="Of every C name.")]
 Search = Annotated[
     str, Query(max_length=200, description="Words that must all occur: a key's start, a target, or such as `k=768`.")
@@ -38,6 +40,7 @@ _FORMS = {
 }
 _RESOLVED_SECONDS = 5  # how long another replica's tuning report may go unnoticed
 _RESOLVED_BYTES = 4 << 20
+_WATCHED = 1024
 
 
 @dataclass
@@ -80,6 +83,7 @@ class Routes:
         self._resolved: TTLCache[bytes, _Resolved] = TTLCache(
             _RESOLVED_BYTES, _RESOLVED_SECONDS, getsizeof=lambda r: r.size
         )
+        self._waiting = LRUCache[str, str](_WATCHED)  # the keys of the latest graphs, by their requests' digests
 
     def add_to(self, app: FastAPI) -> None:
         obtained = {
@@ -110,6 +114,7 @@ class Routes:
         app.get("/v1/kernels/{key}", response_model=models.Manifest, responses=refusals(401, 404, 422), **reading)(
             self.get_manifest
         )
+        app.get("/v1/progress/{digest}", responses=refusals(401, 422), **reading)(self.get_progress)
         app.get("/v1/kernels/{key}/artifact", **_downloads(MEDIA_TYPE))(self.get_artifact)
         for form, (media_type, summary) in _FORMS.items():
             route = app.get(
@@ -128,7 +133,7 @@ class Routes:
     async def get_or_build_kernel(self, request: Request) -> Response:
         """The manifest or, with `Accept: application/octet-stream`, the artifact itself."""
         self._access.read(request)
-        body = await bodies.read(request, self._settings.max_body)
+        body = await bodies.read(request, self._settings)
         resolved = self._resolved.get(body) or await self._resolve(body)
         entry, built = await self._kernels.obtain(resolved.recipe)
         (metrics.MISSES if built else metrics.HITS).inc()
@@ -147,13 +152,14 @@ class Routes:
         return Response(resolved.manifest, 200, headers, "application/json")
 
     async def _resolve(self, body: bytes) -> _Resolved:
-        value = bodies.decode(body)
-        asked = bodies.validate(models.KernelRequest, value)
+        asked, digest = await self._decoded(body, models.KernelRequest)
         if asked.schedule is None:
             recipe = await self._kernels.choose(asked.config, asked.target, asked.cpu)
         else:
             recipe = recipe_of(asked.config, asked.target, asked.schedule)
-        resolved = _Resolved(recipe, sha256(serialise(value)), size=min(len(body) + 1024, _RESOLVED_BYTES))
+        resolved = _Resolved(recipe, digest, size=min(len(body) + 1024, _RESOLVED_BYTES))
+        if asked.config.op == "graph":
+            self._waiting[digest] = await asyncio.to_thread(lambda: recipe.key)
         self._resolved[body] = resolved
         return resolved
 
@@ -213,7 +219,22 @@ class Routes:
         return record
 
     async def _parsed(self, request: Request, model: type[bodies.M]) -> bodies.M:
-        return bodies.validate(model, bodies.decode(await bodies.read(request, self._settings.max_body)))
+        return (await self._decoded(await bodies.read(request, self._settings), model))[0]
+
+    async def _decoded(self, body: bytes, model: type[bodies.M]) -> tuple[bodies.M, str]:
+        """With the request's digest. A large graph is read in a thread, so that other requests go on."""
+
+        def decode() -> tuple[bodies.M, str]:
+            value = bodies.decode(body, self._settings)
+            return bodies.validate(model, value), sha256(serialise(value))
+
+        return await asyncio.to_thread(decode) if len(body) > self._settings.max_body else decode()
+
+    async def get_progress(self, request: Request, digest: DigestInPath) -> models.Progress:
+        """How far this replica is with a model that a request is waiting for."""
+        self._access.read(request)
+        done, total = self._kernels.progress.get(self._waiting.get(digest, ""), (0, 0))
+        return models.Progress(done=done, total=total)
 
     async def list_targets(self) -> models.Targets:
         """Every target. The service builds for all of them on any host."""

@@ -67,6 +67,7 @@ class Settings(BaseSettings):
     workers: int = Field(default_factory=lambda: min(_cpus(), 4), ge=1, description="build processes")
     max_queue: int = Field(64, ge=0, description="builds that may wait for a worker")
     max_body: ByteSize = Field(ByteSize(64 << 10), gt=0, description="the largest request body")
+    max_graph_body: ByteSize = Field(ByteSize(16 << 20), gt=0, description="the same, for a graph config")
     build_seconds: Seconds = Field(60, description="a build that takes longer is killed")
     build_memory: ByteSize = Field(ByteSize(4 << 30), gt=0, description="the address space of one worker")
 

@@ -23,11 +23,12 @@ def _run(job: dict[str, Any]) -> bytes | dict[str, Any]:
     if job["compiler"] != compiler_digest():
         return {"type": "compiler_changed", "msg": "the compiler was upgraded under the running service; restart it"}
     try:
-        recipe = Recipe.of(config.parse(job["config"]), job["target"], job["schedule"])
+        recipe = Recipe.of(config.parse_step(job["config"]), job["target"], job["schedule"])
+        if job["form"] == "plan":
+            return json.dumps(compiler.plan(recipe)).encode()
         if job["form"] != "artifact":
             return compiler.render(recipe, job["form"], job["prefix"])
-        built = compiler.build(recipe)
-        return Artifact(built.manifest, built.image).encode()
+        return Artifact(*compiler.build(recipe)).encode()
     except Unsupported as error:
         return {"type": "unsupported", "msg": error.msg, "loc": error.loc}
     except MemoryError:

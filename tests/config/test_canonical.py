@@ -94,7 +94,7 @@ def test_parsing_changes_nothing_and_freezes_the_result():
 
 def test_the_schema_describes_every_op_with_a_valid_example():
     schema = TypeAdapter(Config).json_schema()
-    assert set(schema["discriminator"]["mapping"]) == set(OPS)
+    assert set(schema["discriminator"]["mapping"]) == set(OPS) - {"runtime"}
     assert all(model["description"] for model in schema["$defs"].values())
     assert "batched" not in schema["$defs"]["Matmul"]["properties"]
     assert {parse(example).op for example in EXAMPLES} == set(OPS) - {"runtime"}

@@ -28,8 +28,11 @@ def imports(package):
 @pytest.mark.parametrize(
     ("package", "allowed"),
     [
-        (COMPILER, {"kernelgen", "elftools", "llvmlite", "ml_dtypes", "numpy", "pydantic", "pydantic_core"}),
-        (CLIENT, {"kernelgen_client", "cryptography", "httpx", "ml_dtypes", "numpy", "torch", "tqdm"}),
+        (COMPILER, {"kernelgen", "elftools", "llvmlite", "ml_dtypes", "numpy", "onnx", "pydantic", "pydantic_core"}),
+        (
+            CLIENT,
+            {"kernelgen_client", "cryptography", "google", "httpx", "ml_dtypes", "numpy", "onnx", "torch", "tqdm"},
+        ),
     ],
 )
 def test_the_compiler_and_the_client_stand_alone(package, allowed):

@@ -19,6 +19,13 @@ def test_every_operation_is_described():
     assert {"Matmul", "Conv2d", "Refused"} <= schema["components"]["schemas"].keys()
 
 
+def test_the_runtime_is_not_offered_as_an_op():
+    schema = shared().http.get("/openapi.json").json()["components"]["schemas"]
+    assert "runtime" not in json.dumps(schema["KernelRequest"]["properties"]["config"]).lower()
+    assert shared().post({"op": "x"}).json()["detail"][0]["msg"].count("runtime") == 0
+    assert shared().post({"op": "runtime", "abi": 1}).is_success
+
+
 def test_the_examples_are_accepted():
     http = shared().http
     schema = http.get("/openapi.json").json()

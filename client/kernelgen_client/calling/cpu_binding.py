@@ -2,9 +2,7 @@
 
 import copy
 import ctypes
-import mmap
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +10,10 @@ import numpy as np
 from kernelgen_client.calling.arguments import Array, CheckedArgument, Parameter, address_of, check
 from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
 from kernelgen_client.calling.sizes import Sizes
+from kernelgen_client.loading.buffers import aligned_buffer
 from kernelgen_client.loading.memory import Code
 from kernelgen_client.loading.runtime import Runtime
 
-_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 _PackedSize = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Pack = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -54,7 +52,7 @@ class CpuBinding(Binding):
 
     def _pack(self) -> None:
         block = self.block()
-        packed = _packed_buffer(_PackedSize(self._entries["packed_size"])(address_of(block)))
+        packed = aligned_buffer(_PackedSize(self._entries["packed_size"])(address_of(block)))
         _Pack(self._entries["pack"])(address_of(block), address_of(packed))
         self._packed = packed
         self.checked = {name: a for name, a in self.checked.items() if a.parameter.role != "const"}
@@ -77,17 +75,3 @@ class CpuBinding(Binding):
         if status > 0:
             raise list(self.parameters.values())[status - 1].error("holds a value that is out of range")
         return bound.result()
-
-
-def _packed_buffer(size: int) -> Array:
-    """Memory for packed weights, aligned to a cache line. From half a huge page up, huge pages spare the TLB."""
-    huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE
-    if not huge:
-        room = np.empty(size + _CACHE_LINE, np.uint8)
-        return room[-address_of(room) % _CACHE_LINE :]
-    pages = mmap.mmap(-1, max(size, huge) + _HUGE_PAGE, mmap.MAP_PRIVATE)
-    room = np.frombuffer(pages, np.uint8)
-    start = -address_of(room) % _HUGE_PAGE
-    with suppress(OSError):  # a system without transparent huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
-    return room[start:]

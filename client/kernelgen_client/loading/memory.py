@@ -20,6 +20,7 @@ def libc() -> ctypes.CDLL:
     address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     library.mmap.argtypes, library.mmap.restype = (address, size, number, number, number, ctypes.c_long), address
     library.mprotect.argtypes = address, size, number
+    library.free.argtypes = (address,)
     library.munmap.argtypes = address, size
     library.getauxval.argtypes, library.getauxval.restype = (ctypes.c_ulong,), ctypes.c_ulong
     return library

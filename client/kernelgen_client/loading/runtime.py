@@ -54,6 +54,7 @@ class Runtime:
         self.state = memory.allocate(8 * len(words))  # a whole zeroed page, so the fields of later versions read as 0
         self._words = (ctypes.c_int64 * len(words)).from_address(self.state)
         self._words[:] = [*words]
+        self._states: dict[int, int] = {}
         self._teams: dict[tuple[int, ...], ctypes.Array[ctypes.c_int64]] = {}
 
     def record(self, kind: str, values: Mapping[str, int]) -> list[int]:
@@ -66,6 +67,18 @@ class Runtime:
 
     def set_threads(self, count: int) -> None:
         self._words[self._fields["State"].index("threads")] = min(count, self.layout["max_threads"])
+
+    def state_for(self, threads: int | None) -> int:
+        """The address of a state with its own limit on threads, and the same pool. None follows `set_num_threads`."""
+        if threads is None:
+            return self.state
+        with _lock:
+            if threads not in self._states:
+                state = self._states[threads] = memory.allocate(ctypes.sizeof(self._words))
+                words = type(self._words).from_address(state)
+                ctypes.memmove(state, self.state, ctypes.sizeof(words))
+                words[self._fields["State"].index("threads")] = min(threads, self.layout["max_threads"])
+            return self._states[threads]
 
     def team(self, library: ctypes.CDLL) -> int:
         """The address of a record of the OpenMP functions that this library has, or links to."""

@@ -6,8 +6,9 @@ from typing import TypeVar, cast
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
+from kernelgen.config.steps import Fused
 from kernelgen.dtypes import DTYPES
-from kernelgen.epilogue import RESULT, Fetcher, folded, scale_of
+from kernelgen.epilogue import RESULT, Fetcher, folded, of_formula, scale_of
 from kernelgen.lang import Int, View, round_up
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.conv.images import Image
@@ -29,6 +30,8 @@ class Convolution(Program[Conv2d, S], ABC):
         self.taps, self.lanes, self.constants = config.kernel[0] * config.kernel[1], lanes, Constants(config)
         scales = scale_of("src", config.src) + scale_of("weights", config.weights)
         epilogue = folded(RESULT, scales, config.bias, config.post_ops, config.dst)
+        if isinstance(config, Fused):
+            epilogue = of_formula(config, config.post_ops, config.dst)
         block = CHANNEL_BLOCKS.get(config.layout, 0)
         self.output = Output(epilogue, self._fetcher, lanes, config.out_channels, group, config.layout == "nchw", block)
 

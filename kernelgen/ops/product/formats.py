@@ -6,6 +6,7 @@ Elements keep their size until they are in registers. A byte of 4-bit weights ho
 """
 
 from dataclasses import dataclass, replace
+from typing import overload
 
 from kernelgen.dtypes import BF16, CODE_VALUES, DTYPES, F32, S4, S8, S32, U4, U8, U16, U32, DType
 from kernelgen.lang import (
@@ -112,11 +113,13 @@ class Format:
         headers = 1 if self.section is None else maximum(ceil_div(k, self.section), 1)
         return spread_over_sets(self.row_bytes(self.padded(k)) + headers * self.header_bytes)
 
-    def size(self, k: int, n: int) -> int:
+    @overload
+    def size(self, k: int, n: int) -> int: ...
+    @overload
+    def size(self, k: Int, n: Int) -> Int: ...
+    def size(self, k: Int, n: Int) -> Int:
         """The bytes of a matrix."""
-        size = ceil_div(n, self.width) * self.panel_bytes(k)
-        assert isinstance(size, int)
-        return size
+        return ceil_div(n, self.width) * self.panel_bytes(k)
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class Panels(Weights):
 
     format: Format
     pointer: Value
-    k: int  # the rows that it has room for
+    k: Int  # the rows that it has room for
     zero_point: Value | None = None  # the tensor's, if the weights have that kind
     first: Int = 0  # its first row and column
     left: Int = 0

@@ -1,0 +1,72 @@
+"""A frame: the registers and the workspace of one call at a time, and the walker that runs on them."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen_client.calling.arguments import Array, address_of
+from kernelgen_client.errors import ArgumentError
+from kernelgen_client.loading import memory
+from kernelgen_client.loading.buffers import aligned_buffer
+
+Walk = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+_NO_MEMORY, _OVERFLOW, PAUSED, WANTS_WEIGHT = -1, -2, -3, -4
+
+
+class Frame:
+    def __init__(self, manifest: Mapping[str, Any], code: memory.Code, registers: Mapping[str, int]) -> None:
+        """`registers` has the values of those that the caller sets, by their names."""
+        self._manifest, self._model, self._code = manifest, manifest["model"], code
+        self._walk = Walk(code.address + manifest["entries"]["walk"])
+        self._array = np.zeros(self._model["registers"], np.int64)
+        self._address, self.words = address_of(self._array), self._array.data
+        self.host = {name: register for register, name in enumerate(self._model["host"])}
+        for name, value in {**registers, "frame": self._address, "image": code.address}.items():
+            self.words[self.host[name]] = value
+        self.shapes: Sequence[tuple[int, ...]] | None = None  # of the inputs, for which the sizes have been worked out
+        self._workspace: Array | None = None
+        weakref.finalize(self, _free, self.words, self._model["growing"]).atexit = False
+        self.walk("start")
+
+    def walk(self, section: str, on_pause: Callable[[int], None] | None = None) -> None:
+        """Runs a section to its end. `on_pause` gets each status with which the walker asks to be called again."""
+        self.words[self.host["fault"]], self.words[self.host["next"]] = 0, self._model["sections"][section]
+        while status := self._walk(self._address):
+            if status not in (PAUSED, WANTS_WEIGHT):
+                raise self._error(status)
+            if on_pause:
+                on_pause(status)
+
+    def reserve(self, size: int) -> None:
+        """The workspace only grows."""
+        if self._workspace is None or self._workspace.size < size:
+            self._workspace = None  # before the next one is made
+            self._workspace = aligned_buffer(size)
+            self.words[self.host["workspace"]] = address_of(self._workspace)
+
+    def shape(self, tensor: Mapping[str, Any]) -> tuple[int, ...]:
+        return tuple(size if isinstance(size, int) else self.words[size["register"]] for size in tensor["shape"])
+
+    def _error(self, status: int) -> Exception:
+        if status == _NO_MEMORY:
+            return MemoryError("cannot allocate the memory that the model needs for these inputs")
+        if status < 0:
+            return ArgumentError(
+                "with these inputs, a size is too large" if status == _OVERFLOW else "a kernel refuses its sizes"
+            )
+        check = self._model["checks"][status - 1]
+        message = "".join(part if isinstance(part, str) else str(self.words[part]) for part in check["message"])
+        return ArgumentError(f"{describe_node(self._manifest['config'], check['node'])}: {message}")
+
+
+def describe_node(config: Mapping[str, Any], index: int) -> str:
+    node = config["nodes"][index]
+    return f"{node['op']} {node['name']!r}" if node.get("name") else f"{node['op']} #{index}"
+
+
+def _free(words: memoryview, registers: Sequence[int]) -> None:
+    for register in registers:
+        memory.libc().free(words[register])

@@ -1,0 +1,111 @@
+"""A model before it is built: its graph, its weights, and what it declares."""
+
+import ctypes
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kernelgen_client.calling.arguments import Array, address_of
+from kernelgen_client.errors import ArgumentError
+from kernelgen_client.models.tensors import as_feed, dtype_of, type_text
+
+TRAVELLING_ELEMENTS = 64
+
+
+@dataclass
+class NodeArg:
+    """An input or an output, as ONNX Runtime describes it."""
+
+    name: str
+    type: str = ""
+    shape: list[int | str | None] = field(default_factory=list)
+
+
+@dataclass
+class ModelMetadata:
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+    version: int = 0
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+
+
+@dataclass(frozen=True)
+class Weight:
+    dtype: str
+    shape: tuple[int, ...]
+    write: Callable[[int], object]  # its bytes, to that address
+
+    @classmethod
+    def of(cls, array: Array, dtype: str) -> "Weight":
+        return cls(dtype, array.shape, lambda address: ctypes.memmove(address, address_of(array), array.nbytes))
+
+    def array(self) -> Array:
+        array = np.empty(self.shape, dtype_of(self.dtype))
+        self.write(address_of(array))
+        return array
+
+
+def travels(weight: Weight) -> bool:
+    """Whether its values go into the config unasked: it is a scalar, or looks like a shape, axes or a flag."""
+    return not weight.shape or (weight.dtype in ("s64", "bool") and math.prod(weight.shape) <= TRAVELLING_ELEMENTS)
+
+
+def as_values(array: Array, dtype: str) -> dict[str, Any]:
+    numbers = (
+        array.astype(np.float64 if "f" in dtype else np.uint8 if dtype == "bool" else array.dtype).ravel().tolist()
+    )
+    return {"dtype": dtype, "shape": list(array.shape), "values": [x if math.isfinite(x) else str(x) for x in numbers]}
+
+
+@dataclass
+class Source:
+    config: dict[str, Any]  # with no weights. An input's shape is None if its rank is not known
+    weights: dict[str, Weight]
+    declared: Mapping[str, NodeArg]
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
+    problems: Sequence[str] = ()  # the parts that no config can express
+
+    @classmethod
+    def of_config(cls, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Source":
+        """From a graph config in its canonical form."""
+        config, weights = dict(manifest), {}
+        config["inputs"] = [{"dtype": "f32", **x} for x in config.get("inputs", ())]
+        wanted = {x["name"]: x for x in config.pop("weights", ())}
+        for name in sorted(wanted.keys() ^ arrays.keys()):
+            raise ArgumentError(
+                f"initializers: {name!r} is {'missing' if name in wanted else 'no weight of the graph'}"
+            )
+        for name, declared in wanted.items():
+            dtype = declared.get("dtype", "f32")
+            if (array := as_feed(name, arrays[name], dtype_of(dtype))).shape != tuple(declared["shape"]):
+                raise ArgumentError(
+                    f"initializers: {name!r} has the shape {list(array.shape)}, not {declared['shape']}"
+                )
+            weights[name] = Weight.of(array, dtype)
+        return cls(
+            config,
+            weights,
+            {x["name"]: NodeArg(x["name"], type_text(x["dtype"]), x["shape"]) for x in config["inputs"]},
+        )
+
+    def completed(
+        self, inputs: Sequence[Mapping[str, Any]], known: Collection[str], given: Mapping[str, Weight]
+    ) -> dict[str, Any]:
+        """The config with these inputs. The `known` weights are constants in it, and so are the inputs in `given`."""
+        fed, weights, constants = {x["name"] for x in inputs}, [], list(self.config.get("constants", ()))
+        for name, weight in {**self.weights, **given}.items():
+            if name in given or (name not in fed and (name in known or travels(weight))):
+                constants.append({"name": name, **as_values(weight.array(), weight.dtype)})
+            elif name not in fed:
+                weights.append({"name": name, "dtype": weight.dtype, "shape": list(weight.shape)})
+        return self.config | {
+            "inputs": [x for x in inputs if x["name"] not in given],
+            "weights": weights,
+            "constants": constants,
+        }

@@ -1,0 +1,30 @@
+"""Whole models, with ONNX Runtime's interface: `import kernelgen_client.onnx as onnxruntime`."""
+
+from kernelgen_client.models.source import ModelMetadata, NodeArg
+from kernelgen_client.models.stream import Stream
+from kernelgen_client.onnx.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
+from kernelgen_client.onnx.session import InferenceSession
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "RunOptions",
+    "SessionOptions",
+    "Stream",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]

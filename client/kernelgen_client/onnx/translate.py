@@ -1,0 +1,145 @@
+"""From an ONNX model to a graph config and a table of weights. It knows no operator but Constant."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, helper
+
+from kernelgen_client.errors import ConfigError
+from kernelgen_client.models.source import ModelMetadata, NodeArg, Source, Weight, as_values, travels
+from kernelgen_client.models.tensors import TYPES, type_text
+from kernelgen_client.onnx.files import ModelFile
+
+MAX_NESTING = 8
+
+
+def _text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def _described(value: onnx.ValueInfoProto) -> NodeArg:
+    tensor = value.type.tensor_type
+    sizes = [
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else _text(x.dim_param) or None
+        for x in tensor.shape.dim
+    ]
+    dtype = type_text(TYPES[tensor.elem_type][0]) if tensor.elem_type in TYPES else ""
+    return NodeArg(_text(value.name), dtype, sizes)
+
+
+class _Translation:
+    def __init__(self, file: ModelFile) -> None:
+        self.file, self.weights, self.problems = file, dict[str, Weight](), list[str]()
+
+    def dtype(self, number: int, what: str) -> str:
+        if number not in TYPES:
+            known = number in onnx.TensorProto.DataType.values()
+            self.problems.append(
+                f"{what} has the type {onnx.TensorProto.DataType.Name(number).lower() if known else number}"
+            )
+        return TYPES.get(number, TYPES[1])[0]
+
+    def weight(self, tensor: onnx.TensorProto, name: str) -> Weight:
+        dtype = self.dtype(tensor.data_type, f"the tensor {name!r}")
+        if min(tensor.dims, default=0) < 0:
+            raise ConfigError(f"{self.file.name} is damaged: the tensor {name!r} has the shape {list(tensor.dims)}")
+        if tensor.data_type in TYPES:
+            self.file.check(tensor)
+        return Weight(dtype, tuple(tensor.dims), partial(self.file.write, tensor))
+
+    def graph(self, graph: onnx.GraphProto, renamed: dict[str, str], depth: int) -> dict[str, Any]:
+        """The weights of a graph inside a node join the model's, under a new name if theirs is taken."""
+        if depth > MAX_NESTING:
+            raise ConfigError(f"graphs are nested more than {MAX_NESTING} deep")
+        self.problems += [f"the tensor {x.values.name!r} is sparse" for x in graph.sparse_initializer]
+        held = [
+            x
+            for x in graph.node
+            if x.op_type == "Constant"
+            and not x.domain
+            and len(x.output) == 1 == len(x.attribute)
+            and x.attribute[0].HasField("t")
+        ]
+        tensors = [*((x.name, x) for x in graph.initializer), *((x.output[0], x.attribute[0].t) for x in held)]
+        own = {
+            _text(name) for name in (*(x.name for x in graph.input), *(name for x in graph.node for name in x.output))
+        }
+        renamed, constants = {name: new for name, new in renamed.items() if name not in own}, []
+        for name, tensor in ((_text(name), tensor) for name, tensor in tensors):
+            weight = self.weight(tensor, name)
+            renamed.pop(name, None)
+            if depth and travels(weight) and tensor.data_type in TYPES:
+                constants.append({"name": name, **as_values(weight.array(), weight.dtype)})
+            else:
+                renamed[name] = f"{name} (inner weight {len(self.weights)})" if depth else name
+                self.weights[renamed[name]] = weight
+
+        def names(given: Iterable[str]) -> list[str]:
+            return [renamed.get(_text(name), _text(name)) for name in given]
+
+        nodes, skipped = [], {x.output[0] for x in held}
+        for node in (x for x in graph.node if not (x.op_type == "Constant" and skipped.intersection(x.output))):
+            fields = {"name": _text(node.name), "domain": _text(node.domain), "inputs": names(node.input)}
+            attributes = {
+                _text(x.name): value for x in node.attribute if (value := self.attribute(x, renamed, depth)) is not None
+            }
+            optional = {name: value for name, value in (*fields.items(), ("attributes", attributes)) if value}
+            nodes.append({"op": _text(node.op_type), **optional, "outputs": names(node.output)})
+        inputs = [_text(x.name) for x in graph.input if _text(x.name) not in {_text(name) for name, _ in tensors}]
+        return {
+            "inputs": inputs,
+            "constants": constants,
+            "nodes": nodes,
+            "outputs": names(x.name for x in graph.output),
+        }
+
+    def attribute(self, attribute: AttributeProto, renamed: dict[str, str], depth: int) -> Any:
+        kind = attribute.type
+        if kind == AttributeProto.GRAPH:
+            return self.graph(attribute.g, renamed, depth + 1)
+        if kind == AttributeProto.TENSOR:
+            weight = self.weight(attribute.t, attribute.name)
+            return as_values(weight.array(), weight.dtype) if attribute.t.data_type in TYPES else None
+        if kind in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING):
+            return _scalar(helper.get_attribute_value(attribute))
+        if kind in (AttributeProto.INTS, AttributeProto.FLOATS, AttributeProto.STRINGS):
+            return list(map(_scalar, helper.get_attribute_value(attribute)))
+        return None  # a type or a sparse tensor: an operator that needs it says so
+
+
+def _scalar(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else _text(value)
+
+
+def read_model(given: Any) -> Source:
+    file = ModelFile(given)
+    model, translation = file.model, _Translation(file)
+    if model.functions:
+        from onnx import inliner
+
+        try:
+            model = inliner.inline_local_functions(model)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            raise ConfigError(f"{file.name}: its functions cannot be expanded: {error}") from None
+    graph, inputs = translation.graph(model.graph, {}, 0), []
+    for value in model.graph.input:
+        name, kind = _text(value.name), value.type.WhichOneof("value")
+        if kind != "tensor_type":
+            translation.problems.append(f"the input {name!r} is a {str(kind).removesuffix('_type')}, and not a tensor")
+            continue
+        dtype, has_rank = (
+            translation.dtype(value.type.tensor_type.elem_type, f"the input {name!r}"),
+            value.type.tensor_type.HasField("shape"),
+        )
+        inputs.append({"name": name, "dtype": dtype, "shape": _described(value).shape if has_rank else None})
+    opset = {_text(x.domain): x.version for x in model.opset_import}
+    config = {"op": "graph", "opset": opset, "inputs": inputs, "nodes": graph["nodes"], "outputs": graph["outputs"]}
+    custom = {_text(x.key): _text(x.value) for x in model.metadata_props}
+    texts = model.producer_name, model.graph.name, model.domain, model.doc_string, model.graph.doc_string
+    metadata = ModelMetadata(custom, model.model_version, *map(_text, texts))
+    declared = {x.name: x for x in map(_described, (*model.graph.value_info, *model.graph.input, *model.graph.output))}
+    return Source(config, translation.weights, declared, metadata, translation.problems)

@@ -1,0 +1,215 @@
+"""A whole model: ONNX's operators as JSON. `kernelgen.graph` decides whether its nodes can be built."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, model_validator
+
+from kernelgen.config.base import TYPE_ALIASES, WHOLE, Dimension, Flag, Model, OpConfig, quoted, refuse, spelled
+from kernelgen.config.sized import SizeHint
+from kernelgen.signature import Signature
+
+MAX_NODES = 50_000
+MAX_NESTING = 8  # of graphs inside nodes
+MAX_RANK = 16
+MAX_NAME = 1024
+MAX_VALUES = 4096  # in a constant or an attribute
+
+_TensorType = Literal["f32", "f16", "bf16", "f64", "bool", "s8", "u8", "s16", "u16", "s32", "u32", "s64", "u64"]
+_ALIASES = TYPE_ALIASES | {
+    "float": "f32", "double": "f64", "float64": "f64", "int16": "s16", "int64": "s64",
+    "uint16": "u16", "uint32": "u32", "uint64": "u64",
+}  # fmt: skip
+TensorType = Annotated[_TensorType, spelled(_TensorType, _ALIASES)]
+Name = Annotated[str, Strict(), Field(min_length=1, max_length=MAX_NAME)]
+OptionalName = Annotated[str, Strict(), Field(max_length=MAX_NAME)]
+FixedShape = Annotated[tuple[Dimension, ...], Field(max_length=MAX_RANK)]
+_NOT_FINITE = ("inf", "-inf", "nan")
+
+EXAMPLES: list[Any] = [
+    {
+        "op": "graph", "opset": 17,
+        "inputs": [{"name": "x", "shape": ["rows", 384]}],
+        "weights": [{"name": "scale", "shape": [384]}, {"name": "bias", "shape": [384]}],
+        "nodes": [{"op": "LayerNormalization", "inputs": ["x", "scale", "bias"], "outputs": ["y"]}],
+        "outputs": ["y"],
+    },
+]  # fmt: skip
+
+
+def _number(value: object) -> int | float | str:
+    """JSON has no infinities, so they are text."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        return int(value)
+    if isinstance(value, str) and value in _NOT_FINITE:
+        return value
+    refuse((), f'expected a number of at most 64 bits, "inf", "-inf" or "nan", got {quoted(value)}', "float_type")
+
+
+def _declared_size(value: object) -> object:
+    if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_NAME):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**31 and value % 1 == 0:
+        return int(value)
+    refuse((), f"expected a size below 2**31, a name or null, got {quoted(value)}", "int_type")
+
+
+Element = Annotated[int | float | str, PlainValidator(_number, json_schema_input_type=float | Literal[_NOT_FINITE])]
+DeclaredSize = Annotated[int | str | None, PlainValidator(_declared_size, json_schema_input_type=int | str | None)]
+
+
+class Input(Model):
+    name: Name
+    dtype: TensorType = "f32"
+    shape: Annotated[tuple[DeclaredSize, ...], Field(max_length=MAX_RANK)]
+    """A name or null leaves a size to each call. Sizes of one name are taken to be equal where they meet."""
+
+
+class Weight(Model):
+    """A tensor that the caller supplies once. Its values are no part of the config."""
+
+    name: Name
+    dtype: TensorType = "f32"
+    shape: FixedShape
+
+
+class Values(Model):
+    """A small tensor with its values."""
+
+    model_config = ConfigDict(title="Tensor")
+
+    dtype: TensorType = "f32"
+    shape: FixedShape = ()
+    values: Annotated[tuple[Element, ...], Field(max_length=MAX_VALUES)]
+    """In row-major order."""
+
+    @classmethod
+    def _complete(cls, data: dict[str, Any]) -> dict[str, Any]:
+        values = data.get("values")
+        if isinstance(values, list | tuple):
+            return {"shape": [len(values)], **data}
+        return data | {"values": [values]} if "values" in data else data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.values) != math.prod(self.shape):
+            refuse(("values",), f"{len(self.values)} values do not fill the shape {list(self.shape)}", "wrong_length")
+        if "f" not in self.dtype:
+            bits = 1 if self.dtype == "bool" else int(self.dtype[1:])
+            low = -(1 << bits - 1) if self.dtype[0] == "s" else 0
+            for value in self.values:
+                if isinstance(value, str) or value % 1 or not low <= value < low + (1 << bits):
+                    refuse(("values",), f"{value} is not a value of type {self.dtype}", "int_type")
+        normal = [x if isinstance(x, str) else float(x) if "f" in self.dtype else int(x) for x in self.values]
+        object.__setattr__(self, "values", tuple(normal))  # the model is frozen
+        return self
+
+
+class Constant(Values):
+    model_config = ConfigDict(title="Constant")
+
+    name: Name
+
+
+def _attribute(value: object) -> object:
+    if isinstance(value, Model):
+        return value
+    if isinstance(value, Mapping):
+        return (Body if "nodes" in value else Values).model_validate(value)
+    if isinstance(value, list | tuple):
+        if len(value) > MAX_VALUES:
+            refuse((), f"an attribute has at most {MAX_VALUES} values", "too_long")
+        return tuple(item if isinstance(item, str) else _number(item) for item in value)
+    return value if isinstance(value, str) else _number(value)
+
+
+class Node(Model):
+    op: Name
+    """The name of one of ONNX's operators."""
+    name: OptionalName = ""
+    domain: Annotated[OptionalName, AfterValidator(lambda domain: "" if domain == "ai.onnx" else domain)] = ""
+    inputs: tuple[OptionalName, ...] = ()
+    """An empty name leaves out an optional input."""
+    outputs: tuple[OptionalName, ...]
+    attributes: dict[Name, Annotated[Any, BeforeValidator(_attribute)]] = Field(default_factory=dict)
+    """Numbers, text, lists of either, tensors as `{dtype, shape, values}`, and graphs."""
+
+
+class Body(Model):
+    """A graph inside a node. It may use the values of the graphs around it."""
+
+    inputs: tuple[Name, ...] = ()
+    constants: tuple[Constant, ...] = ()
+    nodes: tuple[Node, ...]
+    outputs: tuple[Name, ...]
+
+
+def _opsets(value: object) -> object:
+    versions = value if isinstance(value, Mapping) else {"": value}
+    return {"" if domain == "ai.onnx" else domain: version for domain, version in versions.items()}
+
+
+def all_nodes(nodes: tuple[Node, ...], depth: int = 0) -> Iterator[tuple[Node, int]]:
+    """With those of the graphs inside them, and how deep each lies."""
+    for node in nodes:
+        yield node, depth
+        for value in node.attributes.values():
+            yield from all_nodes(value.nodes, depth + 1) if isinstance(value, Body) else ()
+
+
+Version = Annotated[int, Field(ge=1, le=2**31), WHOLE]
+
+
+class Graph(OpConfig):
+    """A model, or any other graph of ONNX's operators, as one piece of code."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
+
+    op: Literal["graph"]
+    opset: Annotated[
+        dict[OptionalName, Version], BeforeValidator(_opsets, json_schema_input_type=Version | dict[str, Version])
+    ]
+    """The version of ONNX's operators, or an object with the version of each domain."""
+    inputs: tuple[Input, ...] = ()
+    weights: tuple[Weight, ...] = ()
+    constants: tuple[Constant, ...] = ()
+    nodes: Annotated[tuple[Node, ...], Field(max_length=MAX_NODES)]
+    """In any order that has no cycle."""
+    outputs: Annotated[tuple[Name, ...], Field(min_length=1)]
+    sizes: dict[Name, SizeHint] = Field(default_factory=dict)
+    """Bounds and typical values of the inputs' named sizes."""
+    winograd: Flag = True
+    """Whether convolutions may use Winograd's algorithm."""
+
+    def signature(self) -> Signature:
+        """A model has no argument block: its manifest describes a frame instead."""
+        return Signature(())
+
+    @cached_property
+    def _canonical(self) -> dict[str, Any]:
+        fields = super().canonical()
+        return fields | {"opset": self.opset[""]} if list(self.opset) == [""] else fields
+
+    def canonical(self) -> dict[str, Any]:
+        return dict(self._canonical)
+
+    def _check(self) -> None:
+        depths = [depth for _, depth in all_nodes(self.nodes)]
+        if len(depths) > MAX_NODES or max(depths, default=0) > MAX_NESTING:
+            refuse(("nodes",), f"the limits are {MAX_NODES:,} nodes, and graphs nested {MAX_NESTING} deep", "too_long")
+        declared = {size for given in self.inputs for size in given.shape if isinstance(size, str)}
+        for name in self.sizes.keys() - declared:
+            known = ", ".join(map(quoted, sorted(declared))) or "none"
+            refuse(
+                ("sizes",), f"{quoted(name)} is no size of an input; the named sizes are: {known}", "extra_forbidden"
+            )
+        seen = set()
+        for field in ("inputs", "weights", "constants"):
+            for index, tensor in enumerate(getattr(self, field)):
+                if tensor.name in seen:
+                    refuse((field, index, "name"), f"{quoted(tensor.name)} is defined twice")
+                seen.add(tensor.name)

@@ -1,0 +1,85 @@
+"""Elementary functions of f64 values, as series. Rare f32 functions go through them too, which spares a fit of each."""
+
+import math
+
+from kernelgen.dtypes import F64, S64
+from kernelgen.lang import Value, clamp, fma, minimum, rint, select
+from kernelgen.maths import polynomial
+
+_ROUNDER = 1.5 * 2**52
+_LN2 = (0.6931471803691238, 1.9082149292705877e-10)  # the first has 21 zeros at its end, so its multiples are exact
+_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)  # likewise the first two
+
+
+def _power_of_two(n: Value) -> Value:
+    return ((n + (_ROUNDER + 1023)).bitcast(S64) << 52).bitcast(F64)
+
+
+def exp(x: Value) -> Value:
+    x = clamp(x, -750, 710)
+    n = rint(x * (1 / math.log(2)))
+    r, half = fma(n, -_LN2[1], fma(n, -_LN2[0], x)), rint(n * 0.5)
+    return polynomial(r, [1 / math.factorial(i) for i in range(14)]) * _power_of_two(half) * _power_of_two(n - half)
+
+
+def log(x: Value) -> Value:
+    """Twice the inverse hyperbolic tangent of (m − 1) / (m + 1), where m is near 1."""
+    tiny = x < 2.0**-1022
+    bits = select(tiny, x * 2.0**54, x).bitcast(S64)
+    exponent = bits - x.like(math.sqrt(0.5)).bitcast(S64) >> 52
+    m, n = (bits - (exponent << 52)).bitcast(F64), exponent.to(F64) - select(tiny, 54, x.like(0))
+    s = (m - 1.0) / (m + 1.0)
+    normal = fma(n, _LN2[0], fma(n, _LN2[1], s * polynomial(s * s, [2 / (2 * i + 1) for i in range(11)])))
+    return select(x <= 0, select(x < 0, math.nan, x.like(-math.inf)), select(x < math.inf, normal, x))
+
+
+def sin(x: Value, quarters: int = 0) -> Value:
+    """Of x plus so many right angles."""
+    rounded = fma(x, 2 / math.pi, _ROUNDER)
+    r, quadrant = x, rounded.bitcast(S64) + quarters
+    for part in _HALF_PI:
+        r = fma(rounded - _ROUNDER, -part, r)
+    r = clamp(r, -1, 1)  # beyond 2**51 the angle is lost, but the result stays a sine
+    odd, even = ([(-1) ** i / math.factorial(2 * i + first) for i in range(9)] for first in (1, 0))
+    result = select((quadrant & 1).eq(0), r * polynomial(r * r, odd), polynomial(r * r, even))
+    return select((quadrant & 2).eq(0), result, -result)
+
+
+def atan(x: Value) -> Value:
+    """The angle is halved three times, which leaves a short series."""
+    t = clamp(x, -1e100, 1e100)
+    for _ in range(3):
+        t = t / (fma(t, t, 1.0).apply("sqrt") + 1.0)
+    return t * polynomial(t * t, [8 * (-1) ** i / (2 * i + 1) for i in range(12)])
+
+
+def erf(x: Value) -> Value:
+    """exp(−x²) times a series whose terms are all positive."""
+    t = minimum(abs(x), 6)
+    total = x.f.var(x.like(1))
+    for i in x.f.loop(110):
+        total.value = fma(total.value, 2.0 * t * t / x.f.value(221 - 2 * i).to(F64), 1.0)
+    return minimum(total.value * t * exp(-t * t) * (2 / math.sqrt(math.pi)), 1).apply("copysign", x)
+
+
+def power(x: Value, y: Value) -> Value:
+    """C's `pow`."""
+    whole, half = y.eq(y.apply("floor")), y * 0.5
+    magnitude = select(y.eq(0) | abs(x).eq(1), 1, exp(log(abs(x)) * y))
+    signed = select(whole & half.ne(half.apply("floor")), magnitude.apply("copysign", x), magnitude)
+    return select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
+
+
+def expm1(x: Value) -> Value:
+    return select(abs(x) < 0.25, x * polynomial(x, [1 / math.factorial(i + 1) for i in range(13)]), exp(x) - 1.0)
+
+
+def log1p(x: Value) -> Value:
+    """The last factor undoes the rounding of 1 + x."""
+    u = x + 1.0
+    return select(u.eq(1) | u.eq(math.inf), x, log(u) * (x / (u - 1.0)))
+
+
+def tanh(x: Value) -> Value:
+    e = expm1(abs(x) * -2.0)
+    return (e / (e + 2.0)).apply("copysign", x)

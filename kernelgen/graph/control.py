@@ -1,0 +1,179 @@
+"""Branches and loops. A `branch` or `loop` tensor has no value: its operands are all that its bodies use from outside,
+its `data` describes them, and each result is a `part` of it. A loop's state enters its body as a `parameter`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Atom, Shape, Size
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.primitives import as_sizes
+from kernelgen.graph.tensors import Graph, Scope, Tensor, in_order
+from kernelgen.instructions import LARGEST_READ
+
+Turn = tuple[Size, Sequence[Tensor], Sequence[Tensor]]  # whether to go on, the next state, and the values to stack
+
+
+@dataclass(eq=False)
+class Body:
+    scope: Scope
+    results: Sequence[Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        """Those made inside, and those that they use from outside."""
+        own = self.scope.first
+        return in_order([*self.results, *self.scope.reads], lambda x: x.operands if x.serial > own else ())
+
+
+@dataclass(eq=False)
+class Branching:
+    condition: Size
+    bodies: Sequence[Body]  # for a condition that holds, and for one that does not
+    shapes: Sequence[Shape]  # of the results. Where the bodies differ, a size is one of the variables
+    variables: Sequence[Atom]
+
+
+@dataclass(eq=False)
+class Looping:
+    first: Size  # whether there is a first turn
+    again: Size  # and, after a turn, another
+    counter: Atom
+    running: Atom
+    initial: Sequence[Tensor]
+    parameters: Sequence[Tensor]
+    stacked: Sequence[Shape]  # the shape of one turn's part of each further result
+    body: Body
+    variables: Sequence[Atom]
+
+
+@contextmanager
+def _scope(graph: Graph) -> Iterator[Scope]:
+    """What is made or learnt inside holds only there."""
+    outer = graph.scope, graph.made, graph.natural
+    graph.scope, graph.made, graph.natural = (
+        Scope(first=graph.serial()),
+        graph.made.new_child(),
+        graph.natural.new_child(),
+    )
+    try:
+        yield graph.scope
+    finally:
+        graph.scope, graph.made, graph.natural = outer
+
+
+def _variable(graph: Graph, usual: int, high: int = LARGEST_READ) -> Atom:
+    return Atom("read", (), (0, high), usual, f"{graph.serial()}[variable]")
+
+
+def _is_local(size: Size, first: int) -> bool:
+    """Whether it depends on a number that was read from that serial on."""
+    return any(atom.op == "read" and int(atom.name.partition("[")[0]) >= first for atom in algebra.unknowns(size))
+
+
+def truth(x: Tensor) -> Size:
+    if x.count != 1:
+        raise Refused(f"a condition must have one element, and this is {x!r}")
+    return algebra.clamp(as_sizes(x.to("bool"), "a condition")[0], 0, 1)
+
+
+def _parts(
+    graph: Graph,
+    op: str,
+    data: Branching | Looping,
+    bodies: Sequence[Body],
+    more: Sequence[Tensor],
+    results: Sequence[tuple[Shape, str]],
+) -> list[Tensor]:
+    outside = dict.fromkeys([*more, *(x for body in bodies for x in body.tensors() if x.serial < body.scope.first)])
+    whole = graph.make(op, list(outside), data, (), "bool")
+    graph.scope.reads[whole] = {}
+    return [graph.make("part", [whole], index, *result) for index, result in enumerate(results)]
+
+
+def branch(graph: Graph, condition: Size, translate: Callable[[bool], Sequence[Tensor]]) -> Sequence[Tensor]:
+    """A side that cannot be built for these shapes is an error only in a call that takes it."""
+    bodies, errors = {}, {}
+    for side in (True, False):
+        try:
+            with _scope(graph) as scope:
+                bodies[side] = Body(scope, translate(side))
+        except Refused as error:
+            errors[side] = error
+    if errors and not bodies:
+        raise errors[True]
+    for side, problem in errors.items():
+        graph.require_natural(-condition if side else condition - 1, f"the branch that it takes cannot run: {problem}")
+        return translate(not side)
+    yes, no = bodies.values()
+    if [(x.rank, x.dtype) for x in yes.results] != [(x.rank, x.dtype) for x in no.results]:
+        raise Refused(f"its branches' results differ in rank or type: {yes.results[:4]} and {no.results[:4]}")
+    variables: list[Atom] = []
+
+    def merged(a: Size, b: Size) -> Size:
+        if a == b:
+            return a
+        variables.append(_variable(graph, max(algebra.typical(a), algebra.typical(b))))
+        return variables[-1].size
+
+    shapes = [tuple(map(merged, a.shape, b.shape)) for a, b in zip(yes.results, no.results, strict=True)]
+    results = [(shape, x.dtype) for shape, x in zip(shapes, yes.results, strict=True)]
+    return _parts(graph, "branch", Branching(condition, (yes, no), shapes, variables), (yes, no), (), results)
+
+
+def loop(
+    graph: Graph, count: Size | None, first: Size, initial: Sequence[Tensor], turn: Callable[[Size, list[Tensor]], Turn]
+) -> list[Tensor]:
+    """At most `count` turns. The results are the last state, and then the stacked values."""
+    begins, counter = graph.serial(), _variable(graph, 16)
+    shapes, variables = [list(x.shape) for x in initial], list[Atom]()
+    while True:  # until each size of the state is either the same after a turn, or a variable
+        with _scope(graph) as scope:
+            parameters = [
+                graph.make("parameter", (), (scope.first, i), shapes[i], x.dtype) for i, x in enumerate(initial)
+            ]
+            graph.counters.append(counter.size)
+            try:
+                again, state, stacked = turn(counter.size, parameters)
+            finally:
+                graph.counters.pop()
+            if [(x.rank, x.dtype) for x in state] != [(x.rank, x.dtype) for x in initial]:
+                raise Refused("a value that is carried from turn to turn changes its rank or type")
+            changing = [
+                (shape, axis)
+                for shape, x in zip(shapes, state, strict=True)
+                for axis, size in enumerate(x.shape)
+                if size != shape[axis] and algebra.as_atom(shape[axis]) not in variables
+            ]
+            for shape, axis in changing:
+                variables.append(_variable(graph, max(algebra.typical(shape[axis]), 16)))
+                shape[axis] = variables[-1].size
+            if not changing:
+                parts = [
+                    tuple(_same_each_turn(graph, x, begins, counter, variables) for x in each.shape) for each in stacked
+                ]
+                break
+    if count is not None:
+        first, again = (
+            algebra.smaller(x, algebra.less(done, count)) for x, done in ((first, 0), (again, counter.size + 1))
+        )
+    turns = (
+        algebra.larger(count, 0)
+        if count is not None and again == algebra.less(counter.size + 1, count) and first == algebra.less(0, count)
+        else counter.size
+    )
+    body = Body(scope, [*state, *stacked])
+    data = Looping(first, again, counter, _variable(graph, 1, 1), initial, parameters, parts, body, variables)
+    results = [(x.shape, x.dtype) for x in parameters]
+    results += [((turns, *shape), x.dtype) for shape, x in zip(parts, stacked, strict=True)]
+    return _parts(graph, "loop", data, [body], initial, results)
+
+
+def _same_each_turn(graph: Graph, size: Size, begins: int, counter: Atom, variables: list[Atom]) -> Size:
+    if not _is_local(size, begins):
+        return size
+    variables.append(before := _variable(graph, algebra.typical(size)))
+    changes = algebra.smaller(algebra.differs(size, before.size), counter.size)
+    graph.require_natural(-changes, "a value to stack has the size ", size, " after one of ", before.size)
+    return before.size

@@ -1,0 +1,177 @@
+"""From a config's nodes to primitives. Every node that cannot be built is found in one go."""
+
+import graphlib
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kernelgen.config import Graph as GraphConfig
+from kernelgen.config.base import quoted
+from kernelgen.config.graph import Body, Input, Node, all_nodes
+from kernelgen.config.sized import SizeHint
+from kernelgen.graph import algebra, operators
+from kernelgen.graph.errors import NeedsValues, Refused
+from kernelgen.graph.operators.call import Call, Item, literal
+from kernelgen.graph.primitives import TRAVELLING_ELEMENTS
+from kernelgen.graph.tensors import Graph, SameName, Tensor
+
+MOST_REASONS = 100  # in one message
+MOST_NAMES = 5  # for one reason
+MOST_EXPANSIONS = 32  # of functions inside functions
+
+
+class Lowered(NamedTuple):
+    graph: Graph
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+def label(nodes: Sequence[Node], index: int) -> str:
+    return quoted(nodes[index].name) if nodes[index].name else f"#{index}"
+
+
+def names_used(node: Node) -> Iterator[str]:
+    """Its inputs, and what its bodies take from around them."""
+    yield from filter(None, node.inputs)
+    for body in (value for value in node.attributes.values() if isinstance(value, Body)):
+        own = {*body.inputs, *(x.name for x in body.constants), *(name for x in body.nodes for name in x.outputs)}
+        used = [*(name for inner in body.nodes for name in names_used(inner)), *body.outputs]
+        yield from (name for name in used if name not in own)
+
+
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str], given: Collection[str]) -> list[int]:
+    """Those that the outputs depend on, each after its inputs, and otherwise in their own order."""
+    makers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            if name in makers or name in given:
+                raise Refused(f"{quoted(name)} is defined twice")
+            makers[name] = index
+    sources: dict[int, set[int]] = {}
+    pending = [makers[name] for name in outputs if name in makers]
+    while pending:
+        if (index := pending.pop()) not in sources:
+            sources[index] = {makers[name] for name in names_used(nodes[index]) if name in makers}
+            pending += sources[index]
+    if all(source < index for index, each in sources.items() for source in each):
+        return sorted(sources)
+    try:
+        return list(graphlib.TopologicalSorter({i: sorted(sources[i]) for i in sorted(sources)}).static_order())
+    except graphlib.CycleError as error:
+        raise Refused(f"these nodes form a cycle: {', '.join(label(nodes, i) for i in error.args[1][:20])}") from None
+
+
+class Translator:
+    def __init__(self, graph: Graph, opset: Mapping[str, int], values: ChainMap[str, Item], depth: int = 0) -> None:
+        self.graph, self.opset, self.values, self._depth = graph, opset, values, depth
+
+    def value(self, name: str) -> Item:
+        if name not in self.values:
+            raise Refused(f"nothing defines {quoted(name)}")
+        return self.values[name]
+
+    def translate(self, node: Node) -> None:
+        inputs = [self.value(name) if name else None for name in node.inputs]
+        results = operators.translate(Call(self.graph, node, self.opset, self.run), inputs)
+        if any(node.outputs[len(results) :]):
+            raise Refused(f"it has {len(node.outputs)} outputs, of which {len(results)} can be computed")
+        self.values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+
+    def run(self, body: Body, inputs: Sequence[Item], opset: Mapping[str, int] | None = None) -> list[Item]:
+        """A graph inside a node or, with an `opset` of its own, a function, which sees none of the values around it."""
+        if len(inputs) != len(body.inputs) or self._depth > MOST_EXPANSIONS:
+            raise Refused(f"its graph takes {len(body.inputs)} inputs and not {len(inputs)}, or is nested too deeply")
+        own = dict(zip(body.inputs, inputs, strict=True)) | {x.name: literal(self.graph, x) for x in body.constants}
+        values = ChainMap(own) if opset else self.values.new_child(own)
+        inner = Translator(self.graph, opset or self.opset, values, self._depth + 1)
+        for index in needed_nodes(body.nodes, body.outputs, own):
+            try:
+                inner.translate(body.nodes[index])
+            except Refused as error:
+                place = "" if opset else f" {label(body.nodes, index)}"
+                raise Refused(f"in its {quoted(body.nodes[index].op)[1:-1]}{place}, {error}") from None
+        return [inner.value(name) for name in body.outputs]
+
+
+def lower(config: GraphConfig) -> Lowered:
+    """Raises Refused, or NeedsValues."""
+    joined: set[str] = set()
+    while True:
+        try:
+            return _lower(config, joined)
+        except SameName as name:
+            joined.add(name.args[0])
+
+
+def _inputs(graph: Graph, config: GraphConfig, joined: Collection[str]) -> list[Tensor]:
+    """Each free size is an unknown of its own, but for the names that have been `joined`."""
+    names: dict[algebra.Atom, str] = {}
+
+    def size(given: Input, number: int, axis: int) -> algebra.Size:
+        if isinstance(declared := given.shape[axis], int):
+            return declared
+        hint, usual = config.sizes.get(declared or "", SizeHint()), (1, 128 if len(given.shape) < 4 else 224)[axis > 0]
+        identity = f"name {declared}" if declared in joined else f"place {number} {axis}"
+        shown = declared or f"{given.name}[{axis}]"
+        result = algebra.unknown("input", identity, (hint.min, hint.max), hint.typical or usual, shown)
+        if declared and declared not in joined and (atom := algebra.as_atom(result)):
+            names[atom] = declared
+        return result
+
+    graph.names = names
+    return [
+        graph.make("input", (), x.name, [size(x, number, axis) for axis in range(len(x.shape))], x.dtype)
+        for number, x in enumerate(config.inputs)
+    ]
+
+
+def _lower(config: GraphConfig, joined: Collection[str]) -> Lowered:
+    graph, nodes = Graph(), config.nodes
+    inputs = _inputs(graph, config, joined)
+    values: dict[str, Item] = {x.data: x for x in inputs} | {x.name: literal(graph, x) for x in config.constants}
+    values |= {x.name: graph.make("weight", (), x.name, x.shape, x.dtype) for x in config.weights}
+    translator, order = Translator(graph, config.opset, ChainMap(values)), needed_nodes(nodes, config.outputs, values)
+    reasons: dict[tuple[str, str], list[int]] = defaultdict(list)
+    failed: set[str] = set()
+    needs: dict[str, set[str]] = defaultdict(set)
+    for graph.node in order:
+        node = nodes[graph.node]
+        try:
+            if unknown := {why for inner, _ in all_nodes((node,)) if (why := operators.refusal(inner, config.opset))}:
+                raise Refused("; ".join(sorted(unknown)))
+            if failed.isdisjoint(names_used(node)):
+                translator.translate(node)
+                continue
+        except Refused as error:
+            reasons[node.op, str(error)].append(graph.node)
+        except NeedsValues as error:
+            needs[node.op].update(error.names)
+        failed.update(node.outputs)
+    if reasons:
+        raise Refused(_report(nodes, reasons))
+    if needs:
+        raise NeedsValues([*(name for names in needs.values() for name in names), *_likewise(config, needs)])
+    outputs = [translator.value(name) for name in config.outputs]
+    for name, output in zip(config.outputs, outputs, strict=True):
+        if not isinstance(output, Tensor):
+            raise Refused(f"the output {quoted(name)} is not a tensor")
+    return Lowered(graph, inputs, [x for x in outputs if isinstance(x, Tensor)])
+
+
+def _likewise(config: GraphConfig, needs: Mapping[str, set[str]]) -> Iterator[str]:
+    """The small weights that later nodes have in the same place, so that the caller is asked once for all."""
+    small = {x.name for x in config.weights if algebra.at_least(TRAVELLING_ELEMENTS, algebra.product(x.shape))}
+    uses = [(node.op, place, name) for node, _ in all_nodes(config.nodes) for place, name in enumerate(node.inputs)]
+    wanted = set().union(*needs.values())
+    places = {(op, place) for op, place, name in uses if name in wanted and op in needs}
+    return (name for op, place, name in uses if (op, place) in places and name in small)
+
+
+def _report(nodes: Sequence[Node], reasons: Mapping[tuple[str, str], Sequence[int]]) -> str:
+    total = sum(map(len, reasons.values()))
+    lines = [f"{total} node{'s' * (total > 1)} cannot be built:"]
+    for (op, reason), indices in list(reasons.items())[:MOST_REASONS]:
+        names = ", ".join(label(nodes, index) for index in indices[:MOST_NAMES])
+        more = f" and {len(indices) - MOST_NAMES} more" * (len(indices) > MOST_NAMES)
+        lines.append(f"{quoted(op)[1:-1]} {names}{more}: {reason}")
+    return "\n  ".join(lines + [f"and {len(reasons) - MOST_REASONS} more reasons"] * (len(reasons) > MOST_REASONS))

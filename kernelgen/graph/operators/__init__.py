@@ -1,0 +1,76 @@
+"""ONNX's operators as short translations into primitives. One that is not in the table runs by its function body."""
+
+from collections.abc import Mapping, Sequence
+
+from kernelgen.config.base import quoted
+from kernelgen.config.graph import Node
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
+    elementwise,
+    flow,
+    images,
+    indexing,
+    linear,
+    microsoft,
+    ordering,
+    quantised,
+    randomness,
+    recurrent,
+    reductions,
+    sampling,
+    schemas,
+    shapes,
+    signals,
+)
+from kernelgen.graph.operators.call import OPERATORS, Call, Item
+
+LEFT_OUT = ("SequenceMap",)  # although they have a function body
+
+
+def refusal(node: Node, opsets: Mapping[str, int]) -> str | None:
+    """Why no node of this operator can be built."""
+    op, opset = quoted(node.op)[1:-1], opsets.get("", 0)
+    if node.domain:
+        return (
+            None
+            if f"{node.domain}.{node.op}" in OPERATORS
+            else f"{op} of the domain {quoted(node.domain)} is not supported"
+        )
+    if not schemas.OLDEST_OPSET <= opset <= schemas.NEWEST_OPSET:
+        return f"opset {opset} is not supported, only {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}"
+    if not (schema := schemas.find(node.op, opset)):
+        return None if node.op in microsoft.IN_ONNX_DOMAIN else f"ONNX has no operator {op} in opset {opset}"
+    return (
+        None
+        if node.op in OPERATORS or (schemas.has_body(schema) and node.op not in LEFT_OUT)
+        else f"{op} is not supported"
+    )
+
+
+def translate(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
+    node = call.node
+    if reason := refusal(node, call.opsets):
+        raise Refused(reason)
+    try:
+        if not node.domain and (schema := schemas.find(node.op, call.opset)):
+            schemas.check_inputs(schema, node.inputs, inputs)
+            call.attributes, function = schemas.attributes_of(node, call.opset), OPERATORS.get(node.op)
+        else:
+            inputs, function = microsoft.prepare(call, inputs), OPERATORS[f"{microsoft.DOMAIN}.{node.op}"]
+        results = function(call, *inputs) if function else NotImplemented
+        if results is NotImplemented:
+            if node.domain:
+                raise Refused("it is not supported for f64")
+            return _by_body(call, inputs)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        # The translations take for granted what ONNX requires, such as a rank or the length of a list.
+        shapes_given = ", ".join(map(repr, inputs[:6]))
+        raise Refused(f"its attributes and its inputs {shapes_given} do not fit together") from error
+    return results if isinstance(results, tuple) else [results]
+
+
+def _by_body(call: Call, inputs: Sequence[Item]) -> list[Item]:
+    body, opset = schemas.body_of(call.node, call.attributes, inputs, call.opset)
+    padded = [*inputs, *[None] * len(body.inputs)][: len(body.inputs)]
+    results = iter(call.run(body, padded, {"": opset}))
+    return [next(results, None) if name else None for name in call.node.outputs]

@@ -1,0 +1,157 @@
+"""Arithmetic, logic, activations and casts."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from kernelgen.dtypes import DTYPES
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators.call import OPERATORS, Call, operator
+from kernelgen.graph.primitives import apply, clip, known, where
+from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.views import expand_to, reshape
+
+_SAME = {
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Neg": "neg", "Abs": "abs", "Sqrt": "sqrt", "Exp": "exp",
+    "Log": "log", "Tanh": "tanh", "Sigmoid": "logistic", "Erf": "erf", "Sin": "sin", "Cos": "cos", "Atan": "atan",
+    "Expm1": "expm1", "Log1p": "log1p", "Floor": "floor", "Ceil": "ceil", "Round": "round", "Equal": "equal",
+    "Less": "less", "LessOrEqual": "at_most", "Where": "where", "Not": "not", "And": "and", "Or": "or", "Xor": "xor",
+    "BitwiseNot": "not", "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor",
+}  # fmt: skip
+
+
+def _same(function: str, _: Call, *inputs: Tensor) -> Tensor:
+    return apply(function, *inputs)
+
+
+def _precisely(formula: Callable[[Tensor], Tensor]) -> Callable[[Call, Tensor], Tensor]:
+    return lambda _, x: formula(x.to("f64")).to(x.dtype)
+
+
+def _tuned(function: str, x: Tensor, alpha: float = 0, beta: float = 0) -> Any:
+    """One of the functions that exist for f32 alone."""
+    fits = x.dtype != "f64" and math.isfinite(alpha + beta)
+    return x.apply(function, alpha=alpha, beta=beta) if fits else NotImplemented
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return x.apply("sqrt")
+
+
+def sign(x: Tensor) -> Tensor:
+    return where(x > 0, x.graph.like(1, x), where(x < 0, x.graph.like(-1, x), x))
+
+
+def leaky(x: Tensor, slope: Any) -> Tensor:
+    return where(x < 0, x * slope, x) if not x.is_float else x.apply("min", 0) * slope + x.apply("max", 0)
+
+
+def elu(x: Tensor, alpha: float) -> Tensor:
+    return where(x > 0, x, x.apply("expm1") * alpha) if x.dtype == "f64" else x.apply("elu", alpha=alpha)
+
+
+def softplus(x: Tensor) -> Tensor:
+    if x.dtype == "f64":
+        return x.apply("max", 0) + (-abs(x)).apply("exp").apply("log1p")
+    return x.apply("soft_relu", alpha=1)
+
+
+def _is_infinite(n: Call, x: Tensor, side: str, sign: int) -> Tensor:
+    return x.eq(sign * math.inf if n[f"detect_{side}"] else math.nan)
+
+
+def gelu(x: Tensor, approximate: bool = False) -> Any:
+    return _tuned("gelu_tanh" if approximate else "gelu_erf", x)
+
+
+def _cosh(x: Tensor) -> Tensor:
+    return (x.apply("exp") + (-x).apply("exp")) * 0.5
+
+
+def _asinh(x: Tensor) -> Tensor:
+    size = abs(x)
+    near = (size + x * x / (sqrt(x * x + 1) + 1)).apply("log1p")
+    return where(size > 1e8, size.apply("log") + math.log(2), near) * sign(x)
+
+
+OPERATORS.update({op: functools.partial(_same, function) for op, function in _SAME.items()})
+OPERATORS.update(
+    Identity=lambda n, x: x,
+    Greater=lambda n, a, b: a > b,
+    GreaterOrEqual=lambda n, a, b: a >= b,
+    Reciprocal=lambda n, x: 1 / x,
+    Sign=lambda n, x: sign(x),
+    Sum=lambda n, *xs: functools.reduce(Tensor.__add__, xs),
+    Mean=lambda n, *xs: functools.reduce(Tensor.__add__, xs) / len(xs),
+    Min=lambda n, *xs: functools.reduce(functools.partial(apply, "min"), xs),
+    Max=lambda n, *xs: functools.reduce(functools.partial(apply, "max"), xs),
+    Mod=lambda n, a, b: a.apply("remainder" if n["fmod"] else "mod", b),
+    BitShift=lambda n, a, b: a.apply(n.choice("direction", {"LEFT": "shift_left", "RIGHT": "shift_right"}), b),
+    IsNaN=lambda n, x: ~x.eq(x),
+    IsInf=lambda n, x: _is_infinite(n, x, "positive", 1) | _is_infinite(n, x, "negative", -1),
+    Tan=_precisely(lambda x: x.apply("sin") / x.apply("cos")),
+    Asin=_precisely(lambda x: x.apply("div", sqrt((1 - x) * (1 + x))).apply("atan")),
+    Acos=_precisely(lambda x: sqrt((1 - x) / (1 + x)).apply("atan") * 2),
+    Sinh=_precisely(lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5),
+    Cosh=_precisely(_cosh),
+    Asinh=_precisely(_asinh),
+    Acosh=_precisely(lambda x: (x - 1 + sqrt(x - 1) * sqrt(x + 1)).apply("log1p")),
+    Atanh=_precisely(lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5),
+    Relu=lambda n, x: x.apply("max", 0),
+    LeakyRelu=lambda n, x: leaky(x, n["alpha"]) if x.dtype == "f64" else x.apply("relu", alpha=n["alpha"]),
+    PRelu=lambda n, x, slope: leaky(x, expand_to(slope, x.shape)),
+    Elu=lambda n, x: elu(x, n["alpha"]),
+    Selu=lambda n, x: elu(x, n["alpha"]) * n["gamma"],
+    ThresholdedRelu=lambda n, x: where(x > n["alpha"], x, 0),
+    HardSigmoid=lambda n, x: clip(x * n["alpha"] + n["beta"], 0, 1),
+    HardSwish=lambda n, x: x * clip(x * (1 / 6) + 0.5, 0, 1),
+    Softplus=lambda n, x: softplus(x),
+    Softsign=lambda n, x: x / (abs(x) + 1),
+    Mish=lambda n, x: _tuned("mish", x),
+    Gelu=lambda n, x: gelu(x, n.choice("approximate", {"none": False, "tanh": True})),
+    Cast=lambda n, x: x.to(n.dtype("to")),
+    CastLike=lambda n, x, like: x.to(like.dtype),
+)  # fmt: skip
+
+
+@operator("BitCast")
+def _bit_cast(n: Call, x: Tensor) -> Tensor:
+    source, dtype = ("u8" if name == "bool" else name for name in (x.dtype, n.dtype("to")))
+    if DTYPES[source].bits != DTYPES[dtype].bits:
+        raise Refused(f"{source} and {dtype} differ in size")
+    return (x.to(source) if source == dtype else x.to(source).apply("bitcast", dtype=dtype)).to(n.dtype("to"))
+
+
+@operator("Clip")
+def _clip(n: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    for function, limit in (("max", low or n["min"]), ("min", high or n["max"])):
+        x = x if limit is None else x.apply(function, reshape(limit, ()) if isinstance(limit, Tensor) else limit)
+    return x
+
+
+@operator("Pow")
+def power(_: Call, x: Tensor, y: Tensor) -> Tensor:
+    fixed = y.number if y.count == 1 and y.rank <= x.rank else None
+    if fixed in (1, 2, 3, 4):
+        return functools.reduce(Tensor.__mul__, [x] * int(fixed))
+    if x.is_float and fixed in (0.5, -0.5, -1, -2):
+        magnitude = sqrt(x) if abs(fixed) == 0.5 else x if fixed == -1 else x * x
+        return magnitude if fixed > 0 else 1 / magnitude
+    if x.is_float or y.is_float:
+        result = x.to("f64").apply("power", y.to("f64"))
+        return (
+            result if x.is_float else where(abs(result - result.apply("round")) < 1e-9, result.apply("round"), result)
+        ).to(x.dtype)
+    exponent, result = abs(y.to("s64")), x.graph.like(1, x)
+    exponent, square = exponent.apply("min", (exponent & 1) + 126), x  # by then, every even base has wrapped to 0
+    for bit in range(7):
+        result, square = where((exponent & 1 << bit).eq(0), result, result * square), square * square
+    return where(y < 0, 1 / result, result)
+
+
+@operator("Dropout")
+def _dropout(n: Call, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    if training and known(training, "training_mode").any() and (not ratio or known(ratio, "ratio").any()):
+        raise Refused("training is not supported")
+    return x, expand_to(n.graph.scalar(1, "bool" if n.opset >= 10 else x.dtype), x.shape)

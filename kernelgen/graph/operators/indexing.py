@@ -1,0 +1,111 @@
+"""Gathers and scatters."""
+
+from kernelgen.graph import algebra
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.folding import sizes_of
+from kernelgen.graph.operators.call import Call, operator
+from kernelgen.graph.operators.shapes import from_end, shape_from
+from kernelgen.graph.primitives import full, iota, resized, scatter, take, take_along, where
+from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.views import along, narrow, normal_axis, pick, replaced, reshape, unsqueeze
+
+_REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max", "mean": "add"}
+
+
+def wrapped(index: Tensor, size: algebra.Size) -> Tensor:
+    if index.is_float or index.dtype == "bool":
+        raise Refused(f"its indices are {index.dtype}")
+    index = index.to("s64")
+    return where(index < 0, index + size, index)
+
+
+def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    size = x.shape[axis]
+    if index.value is None or index.count != 1 or index.is_float:
+        return take_along(x, axis, wrapped(index, size), checked=True)
+    (given,) = sizes_of(index.value)
+    place = from_end(x.graph, given, size)
+    for room in (place, size - 1 - place):
+        x.graph.require_natural(room, "the index ", given, " is out of range for an axis of ", size)
+    return reshape(narrow(x, axis, place, 1), replaced(x.shape, axis, *index.shape))
+
+
+@operator("Gather")
+def _gather(n: Call, x: Tensor, index: Tensor) -> Tensor:
+    return gather(x, normal_axis(n["axis"], x.rank), index)
+
+
+def along_axis(x: Tensor, axis: int, index: Tensor) -> list[Tensor | int]:
+    if index.rank != x.rank:
+        raise Refused(f"its indices have {index.rank} axes, and its data {x.rank}")
+    return [wrapped(index, x.shape[axis]) if each == axis else each for each in range(x.rank)]
+
+
+@operator("GatherElements")
+def _gather_elements(n: Call, x: Tensor, index: Tensor) -> Tensor:
+    return take(x, along_axis(x, normal_axis(n["axis"], x.rank), index), index.shape, checked=True)
+
+
+def _tuples(x: Tensor, index: Tensor, batch: int) -> tuple[list[Tensor | int], algebra.Shape]:
+    """The indices that the last axis of `index` holds, and the shape of what they name."""
+    count = index.shape[-1]
+    if not (isinstance(count, int) and 0 <= batch < index.rank and batch + count <= x.rank):
+        raise Refused(f"{index!r} does not hold indices of {x!r}")
+    rest = x.shape[batch + count :]
+    shape = (*index.shape[:-1], *rest)
+    parts = [reshape(pick(index, -1, i), index.shape[:-1] + (1,) * len(rest)) for i in range(count)]
+    return [*range(batch), *map(wrapped, parts, x.shape[batch:]), *range(index.rank - 1, len(shape))], shape
+
+
+@operator("GatherND")
+def _gather_nd(n: Call, x: Tensor, index: Tensor) -> Tensor:
+    return take(x, *_tuples(x, index, n.get("batch_dims", 0)), checked=True)
+
+
+def _fitted(updates: Tensor, shape: algebra.Shape) -> Tensor:
+    for own, size in zip(updates.shape, shape, strict=True):
+        updates.graph.require_equal(own, size, "the updates do not fit the indices")
+    return resized(updates, shape)
+
+
+def _scatter(n: Call, x: Tensor, indices: list[Tensor | int], updates: Tensor) -> Tensor:
+    result = scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"))
+    if n["reduction"] != "mean":
+        return result
+    counts = scatter(full(n.graph, x.shape, 1, "s64"), indices, full(n.graph, updates.shape, 1, "s64"), "add")
+    return result / counts.to(x.dtype) if x.is_float else (result.to("s64") / counts).to(x.dtype)
+
+
+@operator("Scatter", "ScatterElements")
+def _scatter_elements(n: Call, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    return _scatter(n, x, along_axis(x, normal_axis(n["axis"], x.rank), index), _fitted(updates, index.shape))
+
+
+@operator("ScatterND")
+def _scatter_nd(n: Call, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    indices, shape = _tuples(x, index, 0)
+    return _scatter(n, x, indices, _fitted(updates, shape))
+
+
+@operator("TensorScatter")
+def _tensor_scatter(n: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
+    axis = normal_axis(n["axis"], cache.rank)
+    index = iota(n.graph, update.shape[axis], axis, cache.rank) + (along(starts, 0, cache.rank) if starts else 0)
+    index = index % cache.shape[axis] if n.choice("mode", ("linear", "circular")) == "circular" else index
+    return scatter(cache, [index if each == axis else each for each in range(cache.rank)], update)
+
+
+@operator("OneHot")
+def _one_hot(n: Call, index: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    (size,), axis = shape_from(depth.to("s64"), "depth"), normal_axis(n["axis"], index.rank + 1)
+    hit = unsqueeze(wrapped(index.to("s64"), size), axis).eq(iota(n.graph, size, axis, index.rank + 1))
+    values = reshape(values, (2,))
+    return where(hit, pick(values, 0, 1), pick(values, 0, 0))
+
+
+@operator("ReverseSequence")
+def _reverse_sequence(n: Call, x: Tensor, lengths: Tensor) -> Tensor:
+    time, batch = (normal_axis(n[name], x.rank) for name in ("time_axis", "batch_axis"))
+    step, length = iota(n.graph, x.shape[time], time, x.rank), along(lengths, batch, x.rank)
+    index = where(step < length, length - 1 - step, step)
+    return take(x, [index if axis == time else axis for axis in range(x.rank)], x.shape, checked=True)

@@ -1,0 +1,124 @@
+"""Sorting and selecting: the operators whose results' sizes or order depend on the data."""
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Size
+from kernelgen.graph.control import loop
+from kernelgen.graph.operators.call import Call, operator
+from kernelgen.graph.operators.indexing import along_axis
+from kernelgen.graph.operators.reductions import precise
+from kernelgen.graph.operators.shapes import shape_from
+from kernelgen.graph.primitives import concat, full, iota, pad, read, reduce, scan, scatter, take, take_along, where
+from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.views import move_axis, narrow, normal_axis, pick, reshape, squeeze, unsqueeze
+
+_HIGHEST = 2**63 - 1
+
+
+def _keys(x: Tensor) -> Tensor:
+    """An s64 in the order of each value. Both zeros are equal, and NaN is above all."""
+    if not x.is_float:
+        return x.to("s64").apply("xor", -(2**63)) if x.dtype == "u64" else x.to("s64")
+    bits = where(x.eq(0), 0, x.to("f64")).apply("bitcast", dtype="s64")
+    return where(x.eq(x), where(bits < 0, bits.apply("xor", _HIGHEST), bits), _HIGHEST)
+
+
+def lowest(keys: Tensor, count: Size) -> Tensor:
+    """The places of so many along the last axis, in a stable order."""
+    keys.graph.require_natural(keys.shape[-1] - count, "it takes ", count, " elements of ", keys.shape[-1])
+    sizes = algebra.product(keys.shape[:-1]), keys.shape[-1], count
+    return keys.graph.make("kernel", [keys], ("sort", sizes), (*keys.shape[:-1], count), "s64")
+
+
+def _count(x: Tensor, most: Size) -> Size:
+    """The one element of x, which is known not to pass `most`."""
+    return read(reshape(x, (1,)), 0, (0, algebra.bounds(most)[1]), max(algebra.typical(most) // 4, 1))
+
+
+def true_places(mask: Tensor) -> Tensor:
+    """In row-major order. Each true element goes to its rank, and the others to one place more."""
+    flat = reshape(mask, (mask.count,))
+    count = _count(reduce("add", flat.to("s64"), [0]), mask.count)
+    ranks = where(flat, scan("add", flat.to("s64"), 0) - 1, count)
+    places = scatter(full(mask.graph, [count + 1], 0, "s64"), [ranks], iota(mask.graph, mask.count), checked=False)
+    return narrow(places, 0, 0, count)
+
+
+def _coordinates(places: Tensor, shape: algebra.Shape) -> list[Tensor]:
+    return [
+        places / algebra.larger(algebra.product(shape[axis + 1 :]), 1) % algebra.larger(size, 1)
+        for axis, size in enumerate(shape)
+    ]
+
+
+@operator("NonZero")
+def _non_zero(n: Call, x: Tensor) -> Tensor:
+    places = true_places(x.to("bool"))
+    rows = [unsqueeze(each, 0) for each in _coordinates(places, x.shape)]
+    return concat(rows, 0) if rows else full(n.graph, (0, places.count), 0, "s64")
+
+
+@operator("Compress")
+def _compress(n: Call, x: Tensor, condition: Tensor) -> Tensor:
+    x, axis = (reshape(x, (x.count,)), 0) if n["axis"] is None else (x, normal_axis(n["axis"], x.rank))
+    return take_along(x, axis, true_places(condition), checked=True)
+
+
+@operator("TopK")
+def _top_k(n: Call, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    axis, (count,) = normal_axis(n["axis"], x.rank), shape_from(k or n.graph.sizes([n["k"]]), "K")
+    keys = _keys(move_axis(x, axis, -1))
+    index = move_axis(lowest(~keys if n.get("largest", 1) else keys, count), -1, axis)
+    return take(x, along_axis(x, axis, index), index.shape), index
+
+
+def _sorted_rows(rows: Tensor) -> Tensor:
+    """The order of a matrix's rows: a stable sort by each column, from the last."""
+    count, width = rows.shape
+
+    def by_column(turn: Size, state: list[Tensor]) -> tuple[Size, list[Tensor], list[Tensor]]:
+        keys = take_along(pick(rows, 1, width - 1 - turn), 0, state[0])
+        return 1, [take_along(state[0], 0, lowest(keys, count))], []
+
+    return (
+        lowest(pick(rows, 1, 0), count)
+        if width == 1
+        else loop(rows.graph, width, 1, [iota(rows.graph, count)], by_column)[0]
+    )
+
+
+@operator("Unique")
+def _unique(n: Call, x: Tensor) -> tuple[Tensor, ...]:
+    x, axis = (reshape(x, (x.count,)), 0) if n["axis"] is None else (x, normal_axis(n["axis"], x.rank))
+    count, step = x.shape[axis], iota(n.graph, x.shape[axis])
+    rows = _keys(reshape(move_axis(x, axis, 0), (count, algebra.product(x.shape[:axis] + x.shape[axis + 1 :]))))
+    order = _sorted_rows(rows)
+    differs = ~take_along(rows, 0, order).eq(take_along(rows, 0, take_along(order, 0, step - 1)))
+    begins = squeeze(reduce("max", differs, [1]), 1) | step.eq(0)
+    starts = true_places(begins)
+    first, counts = take_along(order, 0, starts), narrow(pad(starts, [0], [1], count), 0, 1, starts.count) - starts
+    inverse = scatter(step, [order], scan("add", begins.to("s64"), 0) - 1, checked=False)
+    if not n["sorted"]:
+        again, groups = lowest(first, first.count), iota(n.graph, first.count)
+        first, counts = take_along(first, 0, again), take_along(counts, 0, again)
+        inverse = take_along(scatter(groups, [again], groups, checked=False), 0, inverse)
+    return take_along(x, axis, first), first, inverse, counts
+
+
+@operator("NonMaxSuppression")
+def _suppress(n: Call, boxes: Tensor, scores: Tensor, *options: Tensor | None) -> Tensor:
+    defaults = (n.graph.scalar(0, "s64"), n.graph.scalar(0, "f32"), n.graph.scalar(float("-inf"), "f32"))
+    most, limit, threshold = (
+        reshape(given or default, ()) for given, default in zip((*options, None, None, None), defaults, strict=False)
+    )
+    (batch, classes, count), scores = scores.shape, precise(scores)
+    pairs = reshape(boxes.to("f32"), (batch, count, 2, 2))
+    a, b = pick(pairs, 2, 0), pick(pairs, 2, 1)
+    edges = concat([a - b * 0.5, a + b * 0.5] if n["center_point_box"] else [a.apply("min", b), a.apply("max", b)], 2)
+    counts = reduce("add", (scores > threshold).to("s64"), [2])
+    longest = _count(reduce("max", counts, [0, 1]).apply("max", 0), count)
+    order = lowest(where(scores > threshold, ~_keys(scores), _HIGHEST), longest)
+    ranked = take(edges, [0, unsqueeze(order, 3), 3], (batch, classes, longest, 4))
+    operands = [ranked, counts, limit.to("f32"), most.to("s64")]
+    kept = true_places(n.graph.make("kernel", operands, ("suppress", (batch * classes, longest)), order.shape, "bool"))
+    box = take_along(reshape(order, (order.count,)), 0, kept)
+    return concat([unsqueeze(each, 1) for each in (*_coordinates(kept, order.shape)[:2], box)], 1)

@@ -1,0 +1,54 @@
+"""Random numbers: a hash of the seed, the node, the number of the call, the loops' counters and the element's place."""
+
+import math
+import struct
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Shape
+from kernelgen.graph.operators.call import Call, operator
+from kernelgen.graph.operators.reductions import precise, softmax
+from kernelgen.graph.primitives import iota, reduce, scan
+from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.views import reshape, squeeze, unsqueeze
+
+_GOLDEN = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # SplitMix64's
+
+
+def _mixed(x: Tensor) -> Tensor:
+    for shift, factor in _ROUNDS:
+        x = x.apply("xor", x.apply("shift_right", shift)) * factor
+    return x
+
+
+def uniform(n: Call, shape: Shape, stream: int = 0) -> Tensor:
+    """In f32, strictly between 0 and 1."""
+    (seed,) = struct.unpack("<Q", struct.pack("<d", n.get("seed", 0.0)))
+    key = n.graph.scalar((seed + 2 * (n.graph.serial() if n["seed"] is None else 0) + stream) % 2**64, "u64")
+    for counter in n.graph.counters:
+        key = _mixed(key + n.graph.scalar(counter + 1, "s64").to("u64") * _GOLDEN)
+    bits = _mixed(iota(n.graph, algebra.product(shape)).to("u64") * _GOLDEN + key).apply("shift_right", 41)
+    return reshape((bits.to("s32").to("f32") + 0.5) * 2.0**-23, shape)
+
+
+@operator("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
+def _random(n: Call, like: Tensor | None = None) -> Tensor:
+    shape, dtype = like.shape if like else n["shape"], n.dtype("dtype", like.dtype if like else "f32")
+    if "Uniform" in n.node.op:
+        return (uniform(n, shape) * float(n["high"] - n["low"]) + float(n["low"])).to(dtype)
+    radius = (uniform(n, shape).apply("log") * -2).apply("sqrt")  # by Box and Muller
+    return (radius * (uniform(n, shape, 1) * (2 * math.pi)).apply("cos") * float(n["scale"]) + float(n["mean"])).to(
+        dtype
+    )
+
+
+@operator("Bernoulli")
+def _bernoulli(n: Call, x: Tensor) -> Tensor:
+    return (uniform(n, x.shape) < x.to("f32")).to(n.dtype("dtype", x.dtype))
+
+
+@operator("Multinomial")
+def _multinomial(n: Call, x: Tensor) -> Tensor:
+    (batch, classes), limits = x.shape, scan("add", softmax(precise(x), [1]), 1).to("f32")
+    passed = unsqueeze(limits, 1) < uniform(n, (batch, n["sample_size"], 1))
+    return squeeze(reduce("add", passed.to("s64"), [2]), 2).apply("min", classes - 1).to(n.dtype("dtype"))

@@ -1,0 +1,150 @@
+"""RNN, GRU and LSTM. One product serves all steps' inputs, and a loop has each step's own product and cell."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from kernelgen.graph.algebra import Size
+from kernelgen.graph.control import Turn, loop
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators.call import Call, operator
+from kernelgen.graph.operators.elementwise import elu, leaky, softplus
+from kernelgen.graph.operators.linear import transposed
+from kernelgen.graph.operators.shapes import split
+from kernelgen.graph.primitives import clip, concat, full, iota, take, where
+from kernelgen.graph.products import matmul
+from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.views import along, flip, move_axis, permute, pick, reshape, unsqueeze
+
+Activation = Callable[[Tensor], Tensor]
+# name: the function of x and its parameters, and their defaults
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (lambda x: x.apply("max", 0), ()),
+    "tanh": (lambda x: x.apply("tanh"), ()),
+    "sigmoid": (lambda x: x.apply("logistic"), ()),
+    "affine": (lambda x, a, b: x * a + b, (1, 0)),
+    "leakyrelu": (leaky, (0.01,)),
+    "thresholdedrelu": (lambda x, a: where(x > a, x, 0), (1,)),
+    "scaledtanh": (lambda x, a, b: (x * b).apply("tanh") * a, (1, 1)),
+    "hardsigmoid": (lambda x, a, b: clip(x * a + b, 0, 1), (0.2, 0.5)),
+    "elu": (elu, (1,)),
+    "softsign": (lambda x: x / (abs(x) + 1), ()),
+    "softplus": (softplus, ()),
+}
+_CELLS = {"RNN": (1, ("tanh",)), "GRU": (3, ("sigmoid", "tanh")), "LSTM": (4, ("sigmoid", "tanh", "tanh"))}  # gates
+
+
+def _activations(n: Call, names: Sequence[str]) -> Iterator[Activation]:
+    """Each takes from the node's lists as many parameters as it has."""
+    lists = [iter(n[name] or ()) for name in ("activation_alpha", "activation_beta")]
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise Refused(f"there is no activation {name!a}")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        yield _bound(function, [next(values, default) for values, default in zip(lists, defaults, strict=False)])
+
+
+def _bound(function: Callable[..., Tensor], parameters: Sequence[float]) -> Activation:
+    return lambda x: function(x, *parameters)
+
+
+class _Cell:
+    def __init__(
+        self, n: Call, weights: Tensor, bias: Tensor, peepholes: Tensor | None, functions: Sequence[Activation]
+    ) -> None:
+        self.n, self.weights, self.bias, self.functions = n, transposed(weights), bias, functions
+        self.peepholes: Sequence[Any] = self._gates(peepholes, 3) if peepholes else [None] * 3
+
+    def _gates(self, x: Tensor, count: int) -> tuple[Tensor, ...]:
+        return split(x, x.rank - 1, [self.weights.shape[0]] * count)
+
+    def _activate(self, number: int, x: Tensor, peephole: Tensor | None = None, state: Tensor | None = None) -> Tensor:
+        x = x + peephole * state if peephole else x
+        return self.functions[number](x if self.n["clip"] is None else clip(x, -self.n["clip"], self.n["clip"]))
+
+    def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
+        return [self._activate(0, matmul(h, self.weights) + self.bias + x)]
+
+    def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
+        (xz, xr, xn), hidden = self._gates(x, 3), self.weights.shape[0]
+        if self.n["linear_before_reset"]:
+            hz, hr, hn = self._gates(matmul(h, self.weights) + self.bias, 3)
+            hn = self._activate(0, xr + hr) * hn
+        else:
+            (first, last), (early, late) = (
+                split(y, y.rank - 1, [2 * hidden, hidden]) for y in (self.weights, self.bias)
+            )
+            hz, hr = self._gates(matmul(h, first) + early, 2)
+            hn = matmul(self._activate(0, xr + hr) * h, last) + late
+        keep = self._activate(0, xz + hz)
+        return [(1 - keep) * self._activate(1, xn + hn) + keep * h]
+
+    def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        (i, o, f, g), (pi, po, pf) = self._gates(matmul(h, self.weights) + self.bias + x, 4), self.peepholes
+        i = self._activate(0, i, pi, c)
+        c = (1 - i if self.n["input_forget"] else self._activate(0, f, pf, c)) * c + i * self._activate(1, g)
+        return [self._activate(0, o, po, c) * self.functions[2](c), c]
+
+
+def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
+    if not lengths:
+        return flip(x, 0)
+    step, length = iota(x.graph, x.shape[0], 0, 3), along(lengths, 1, 3)
+    return take(x, [where(step < length, length - 1 - step, step), 1, 2], x.shape)
+
+
+def _sequence(
+    cell: Callable[..., list[Tensor]], x: Tensor, state: list[Tensor], lengths: Tensor | None
+) -> list[Tensor]:
+    """The last state, and then all outputs."""
+
+    def turn(step: Size, old: list[Tensor]) -> Turn:
+        new = cell(pick(x, 0, step), *old)
+        if not lengths:
+            return 1, new, new[:1]
+        going = along(lengths, 0, 2) > step
+        return 1, [where(going, a, b) for a, b in zip(new, old, strict=True)], [where(going, new[0], 0)]
+
+    if x.shape[0] != 1:
+        return loop(x.graph, x.shape[0], 1, state, turn)
+    _, last, (output,) = turn(0, state)
+    return [*last, unsqueeze(output, 0)]
+
+
+@operator("RNN", "GRU", "LSTM")
+def _recurrent(n: Call, x: Tensor, w: Tensor, r: Tensor, *more: Tensor | None) -> tuple[Tensor, ...]:
+    bias, lengths, *initial, peepholes = (*more, *[None] * 5)[:5]
+    backwards = n.choice("direction", {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
+    (gates, usual), hidden, count = _CELLS[n.node.op], r.shape[-1], len(backwards)
+    x, lengths = move_axis(x, 0, 1) if n["layout"] else x, lengths and lengths.to("s64")
+    _, batch, inputs = x.shape
+    w, r = (
+        reshape(w, (count, gates * hidden, inputs if not isinstance(w.shape[-1], int) else w.shape[-1])),
+        reshape(r, (count, gates * hidden, hidden)),
+    )
+    bias = reshape(bias, (count, 2, gates * hidden)) if bias else full(n.graph, (count, 2, gates * hidden), 0, x.dtype)
+    states = [
+        reshape(move_axis(given, 0, 1) if n["layout"] else given, (count, batch, hidden))
+        if given
+        else full(n.graph, (count, batch, hidden), 0, x.dtype)
+        for given in initial[: 1 + (gates == 4)]
+    ]
+    functions, sides = list(_activations(n, n["activations"] or usual * count)), []
+    for side, back in enumerate(backwards):
+        first, second = (pick(pick(bias, 0, side), 0, half) for half in (0, 1))
+        cell = _Cell(
+            n,
+            pick(r, 0, side),
+            second,
+            peepholes and pick(reshape(peepholes, (count, 3 * hidden)), 0, side),
+            functions[side * len(usual) :],
+        )
+        projected = matmul(x, transposed(pick(w, 0, side))) + first
+        *last, y = _sequence(
+            getattr(cell, n.node.op.lower()),
+            _reversed(projected, lengths) if back else projected,
+            [pick(each, 0, side) for each in states],
+            lengths,
+        )
+        sides.append([unsqueeze(_reversed(y, lengths) if back else y, 1), *(unsqueeze(each, 0) for each in last)])
+    y, *last = (concat(parts, int(not number)) for number, parts in enumerate(zip(*sides, strict=True)))
+    return (permute(y, (2, 0, 1, 3)), *(move_axis(each, 0, 1) for each in last)) if n["layout"] else (y, *last)

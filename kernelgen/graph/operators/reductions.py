@@ -1,0 +1,178 @@
+"""Reductions, running sums, softmax and the norms."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from kernelgen.config.steps import identity
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators.call import OPERATORS, Call, operator
+from kernelgen.graph.operators.elementwise import power, sqrt
+from kernelgen.graph.primitives import iota, known_integers, mean, pad, reduce, scan, where
+from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.views import along, expand_to, flip, narrow, normal_axes, normal_axis, reshape, squeeze
+
+Axes = Sequence[int]
+
+
+def precise(x: Tensor) -> Tensor:
+    """In a type in which long sums and squares are safe."""
+    return x.to("f32") if x.dtype in ("f16", "bf16") else x
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_float else x.to("f64")
+
+
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    x = _real(x)
+    top = reduce("larger", x, axes)
+    shift = where(abs(top) < float("inf"), top, 0)
+    return reduce("add", (x - shift).apply("exp"), axes).apply("log") + shift
+
+
+_REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+    "Sum": functools.partial(reduce, "add"),
+    "Prod": functools.partial(reduce, "mul"),
+    "Min": functools.partial(reduce, "min"),
+    "Max": functools.partial(reduce, "max"),
+    "Mean": mean,
+    "L1": lambda x, axes: reduce("add", abs(x), axes),
+    "L2": lambda x, axes: sqrt(reduce("add", _real(x) * _real(x), axes)),
+    "SumSquare": lambda x, axes: reduce("add", x * x, axes),
+    "LogSum": lambda x, axes: reduce("add", _real(x), axes).apply("log"),
+    "LogSumExp": _log_sum_exp,
+}
+
+
+@operator(*(f"Reduce{name}" for name in _REDUCTIONS))
+def _reduce(n: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
+    axes = normal_axes(n.integers("axes", given) or (() if n["noop_with_empty_axes"] else range(x.rank)), x.rank)
+    result = _REDUCTIONS[n.node.op.removeprefix("Reduce")](precise(x), axes).to(x.dtype)
+    return result if n["keepdims"] else squeeze(result, *axes)
+
+
+def place_of(function: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
+    """Of the lowest or the highest element. NaN counts as both."""
+    size = x.shape[axis]
+    x.graph.require_natural(size - 1, "an empty axis has no extreme")
+    hit = x.eq(reduce(function, x, [axis]))
+    hit, index = hit | ~x.eq(x) if x.is_float else hit, iota(x.graph, size, axis, x.rank)
+    return reduce("max" if last else "min", where(hit, index, 0 if last else size - 1), [axis])
+
+
+@operator("ArgMax", "ArgMin")
+def _arg(n: Call, x: Tensor) -> Tensor:
+    axis = normal_axis(n["axis"], x.rank)
+    result = place_of(n.node.op[3:].lower(), x, axis, bool(n["select_last_index"]))
+    return result if n["keepdims"] else squeeze(result, axis)
+
+
+@operator("CumSum", "CumProd")
+def _cumulative(n: Call, x: Tensor, given: Tensor) -> Tensor:
+    (axis,), function = (
+        normal_axes(known_integers(given, "the axis"), x.rank),
+        "add" if n.node.op == "CumSum" else "mul",
+    )
+    x = flip(x, axis) if n["reverse"] else x
+    if n["exclusive"]:
+        shifted = pad(x, [int(each == axis) for each in range(x.rank)], [0] * x.rank, identity(function, x.dtype))
+        x = narrow(shifted, axis, 0, x.shape[axis])
+    return flip(scan(function, x, axis), axis) if n["reverse"] else scan(function, x, axis)
+
+
+def softmax(x: Tensor, axes: Axes) -> Tensor:
+    terms = (x - reduce("larger", x, axes)).apply("exp_of_negative")
+    return terms * (1 / reduce("add", terms, axes))
+
+
+@operator("Softmax", "LogSoftmax", "Hardmax")
+def _softmax(n: Call, x: Tensor) -> Tensor:
+    axis, y = normal_axis(n["axis"], x.rank), precise(x)
+    axes = [axis] if n.opset >= 13 else range(axis, x.rank)
+    if n.node.op == "Hardmax":
+        rows = (
+            x if n.opset >= 13 else reshape(x, (*x.shape[:axis], functools.reduce(lambda a, b: a * b, x.shape[axis:])))
+        )
+        hit = place_of("max", rows, axis).eq(iota(n.graph, rows.shape[axis], axis, rows.rank))
+        return reshape(hit.to(x.dtype), x.shape)
+    if n.node.op == "Softmax":
+        return softmax(y, axes).to(x.dtype)
+    shifted = y - reduce("larger", y, axes)
+    return (shifted - reduce("add", shifted.apply("exp_of_negative"), axes).apply("log")).to(x.dtype)
+
+
+def inverse_root(x: Tensor, axes: Iterable[int], epsilon: float) -> Tensor:
+    """Of the mean square."""
+    return 1 / sqrt(mean(x * x, axes) + epsilon)
+
+
+def standardised(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
+    centred = precise(x) - mean(precise(x), axes)
+    return centred * inverse_root(centred, axes, epsilon)
+
+
+def affine(x: Tensor, scale: Tensor, bias: Tensor | None, dtype: str) -> Tensor:
+    scaled = x * expand_to(scale.to(x.dtype), x.shape)
+    return (scaled + expand_to(bias.to(x.dtype), x.shape) if bias else scaled).to(dtype)
+
+
+@operator("LayerNormalization")
+def layer_norm(n: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
+    axes, epsilon = range(normal_axis(n.get("axis", -1), x.rank), x.rank), n.get("epsilon", 1e-5)
+    middle = mean(precise(x), axes)
+    statistics = middle, inverse_root(precise(x) - middle, axes, epsilon)
+    return affine(standardised(x, axes, epsilon), scale, bias, x.dtype), *(each.to("f32") for each in statistics)
+
+
+@operator("RMSNormalization")
+def rms_norm(n: Call, x: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+    factor = inverse_root(precise(x), range(normal_axis(n.get("axis", -1), x.rank), x.rank), n.get("epsilon", 1e-5))
+    return affine(precise(x) * factor, scale, None, scale.dtype), factor.to("f32")
+
+
+@operator("InstanceNormalization")
+def _instance_norm(n: Call, x: Tensor, *parameters: Tensor) -> Tensor:
+    scale, bias = (along(each, 1, x.rank) for each in parameters)
+    return affine(standardised(x, range(2, x.rank), n["epsilon"]), scale, bias, x.dtype)
+
+
+@operator("GroupNormalization")
+def _group_norm(n: Call, x: Tensor, *parameters: Tensor) -> Tensor:
+    groups = reshape(x, (x.shape[0], n["num_groups"], x.shape[1] // n["num_groups"], *x.shape[2:]))
+    y = standardised(groups, range(2, groups.rank), n["epsilon"])
+    y = reshape(y, x.shape) if n.opset >= 21 else y  # before that, each group has one scale
+    scale, bias = (along(each, 1, y.rank) for each in parameters)
+    return reshape(affine(y, scale, bias, x.dtype), x.shape)
+
+
+@operator("BatchNormalization")
+def _batch_norm(n: Call, x: Tensor, *parameters: Tensor) -> Tensor:
+    if n["training_mode"]:
+        raise Refused("training is not supported")
+    y, axis = precise(x), min(x.rank - 1, 1)
+    scale, bias, middle, variance = (
+        (along(each, axis, x.rank) if each.rank == 1 else each).to(y.dtype) for each in parameters
+    )
+    factor = scale / sqrt(variance + n["epsilon"])
+    return affine(y, factor, bias - middle * factor, x.dtype)
+
+
+def norm(n: Call, x: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """By the node's `p`."""
+    y = precise(x)
+    p: Any = n["p"]
+    return power(n, total(power(n, abs(y), n.graph.like(p, y))), n.graph.like(1 / p, y))
+
+
+@operator("LpNormalization")
+def _lp_norm(n: Call, x: Tensor) -> Tensor:
+    length = norm(n, x, lambda y: reduce("add", y, [n["axis"]]))
+    return where(length.eq(0), 0, precise(x) / length).to(x.dtype)
+
+
+OPERATORS.update(
+    GlobalAveragePool=lambda n, x: mean(precise(x), range(2, x.rank)).to(x.dtype),
+    GlobalMaxPool=lambda n, x: reduce("max", x, range(2, x.rank)),
+    GlobalLpPool=lambda n, x: norm(n, x, lambda y: reduce("add", y, range(2, x.rank))).to(x.dtype),
+)

@@ -1,0 +1,245 @@
+"""Reading an image between its pixels: resizing, grids and regions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Shape, Size
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators.call import Call, operator
+from kernelgen.graph.operators.reductions import precise
+from kernelgen.graph.operators.shapes import natural, shape_from, tiled
+from kernelgen.graph.primitives import clip, elements, iota, reduce, take, where
+from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.views import along, normal_axes, pick, replaced, reshape, squeeze, unsqueeze
+
+MOST_TAPS = 16  # that one pass reads for each element of its result
+
+
+class Tap(NamedTuple):
+    place: Tensor
+    weight: Tensor | None  # None for 1
+
+
+def floor(x: Tensor) -> Tensor:
+    return x.apply("floor")
+
+
+def _linear(distance: Tensor) -> Tensor:
+    return (1 - abs(distance)).apply("max", 0)
+
+
+def _cubic(a: float, distance: Tensor) -> Tensor:
+    t = abs(distance)
+    return where(t <= 1, (t * (a + 2) - (a + 3)) * t * t + 1, where(t < 2, (((t - 5) * t + 8) * t - 4) * a, 0))
+
+
+def neighbours(place: Tensor, kernel: Callable[[Tensor], Tensor], radius: int) -> list[Tap]:
+    left = floor(place)
+    return [Tap((left + i).to("s64"), kernel(left + i - place)) for i in range(1 - radius, radius + 1)]
+
+
+def zero_outside(taps: Sequence[Tap], size: Size, dtype: str) -> list[Tap]:
+    return [Tap(i, where((i >= 0) & (i < size), weight or i.graph.scalar(1, dtype), 0)) for i, weight in taps]
+
+
+def interpolate(x: Tensor, axes: Sequence[Sequence[Tap] | Tensor | int], shape: Shape) -> Tensor:
+    """For each axis of x: its taps, or an index as `take` has it."""
+    for axis, taps in enumerate(axes):
+        if isinstance(taps, Sequence):
+            parts = [(interpolate(x, [*axes[:axis], i, *axes[axis + 1 :]], shape), weight) for i, weight in taps]
+            return functools.reduce(Tensor.__add__, (y * weight.to(y.dtype) if weight else y for y, weight in parts))
+    taken = take(x, [index for index in axes if not isinstance(index, Sequence)], shape)
+    return precise(taken) if x.is_float else taken
+
+
+class _Axis(NamedTuple):
+    size: Size
+    length: Size  # of the result
+    scale: Tensor
+    crop: Sequence[Tensor]
+
+
+def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None) -> dict[int, _Axis]:
+    graph, chosen = n.graph, normal_axes(n["axes"] or range(x.rank), x.rank)
+    old = [x.shape[axis] for axis in chosen]
+    if sizes and sizes.count != 0:
+        new = shape_from(sizes, "sizes")
+        factors = [
+            graph.scalar(1 if a == b else a, "f64") / (1 if a == b else b) for a, b in zip(new, old, strict=True)
+        ]
+        if function := n.choice(
+            "keep_aspect_ratio_policy", {"stretch": "", "not_larger": "min", "not_smaller": "max"}, "stretch"
+        ):
+            factors = [functools.reduce(lambda a, b: a.apply(function, b), factors)] * len(old)
+            new = [shape_from(floor(factors[0] * size + 0.5).to("s64"))[0] for size in old]
+    else:
+        factors = [each.to("f64") for each in elements(scales or graph.literal(n["scales"], "f32"), "scales")]
+        new = [_scaled(size, factor) for size, factor in zip(old, factors, strict=True)]
+    crops = n["coordinate_transformation_mode"] == "tf_crop_and_resize"
+    ends = [each.to("f64") for each in elements(roi, "roi")] if roi and crops else []
+    return {axis: _Axis(old[i], new[i], factors[i], ends[i :: len(chosen)]) for i, axis in enumerate(chosen)}
+
+
+def _scaled(size: Size, factor: Tensor) -> Size:
+    if factor.number is None:
+        return shape_from(floor(factor * size).to("s64"), "the result")[0]
+    exact = Fraction(factor.number)
+    return natural(factor.graph, size * exact.numerator // exact.denominator, "a size of the result")
+
+
+def _source(mode: str, axis: _Axis, i: Tensor) -> Tensor:
+    """Where the result's elements lie in the input."""
+    centred, steps = (i + 0.5) / axis.scale - 0.5, algebra.larger(axis.length - 1, 1)
+    several = i.graph.scalar(algebra.less(1, axis.length), "s64").to("bool")
+    match mode:
+        case "asymmetric":
+            return i / axis.scale
+        case "half_pixel":
+            return centred
+        case "tf_half_pixel_for_nn":
+            return centred + 0.5
+        case "pytorch_half_pixel":
+            return where(several, centred, 0)
+        case "half_pixel_symmetric":
+            return centred + (axis.size - axis.length / axis.scale) * 0.5
+        case "align_corners":
+            return i * (axis.size - 1) / steps
+        case "tf_crop_and_resize":
+            start, end = axis.crop
+            return where(
+                several, i * (end - start) * (axis.size - 1) / steps, (end - start) * (axis.size - 1) * 0.5
+            ) + start * (axis.size - 1)
+    raise Refused(f"there is no coordinate_transformation_mode {mode!a}")
+
+
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda x: (x - 0.5).apply("ceil"),
+    "round_prefer_ceil": lambda x: floor(x + 0.5),
+    "floor": floor,
+    "ceil": lambda x: x.apply("ceil"),
+}
+_REPEATING = {  # the kinds of nearest neighbour for which a whole scale repeats each element
+    ("asymmetric", "floor"), ("tf_half_pixel_for_nn", "floor"),
+    *((mode, f"round_prefer_{side}") for mode in ("half_pixel", "pytorch_half_pixel") for side in ("floor", "ceil")),
+}  # fmt: skip
+
+
+def _filtered(x: Tensor, number: int, axis: _Axis, place: Tensor, kernel: Any, radius: int, inside: bool) -> Tensor:
+    """Against aliasing, the kernel is stretched over all that an element of the result covers."""
+    scale = axis.scale.apply("min", 1)
+    (half,) = shape_from((radius / scale).apply("ceil").to("s64"))
+    index = unsqueeze(floor(place), -1) + (iota(x.graph, 2 * half, -1, x.rank + 1) + 1 - half).to("f64")
+    weights = kernel((index - unsqueeze(place, -1)) * scale)
+    weights = where((index >= 0) & (index < axis.size), weights, 0) if inside else weights
+    taps = Tap(index.to("s64"), weights / reduce("add", weights, [-1]))
+    shape = (*replaced(x.shape, number, axis.length), 2 * half)
+    parts = interpolate(x, [[taps] if each == number else each for each in range(x.rank)], shape)
+    return squeeze(reduce("add", parts, [-1]), -1)
+
+
+@operator("Resize", "Upsample")
+def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    roi, scales, sizes = (*([None] if n.opset < 11 else []), *inputs, None, None, None)[:3]
+    mode, rounding = n.get("coordinate_transformation_mode", "asymmetric"), n.get("nearest_mode", "floor")
+    cubic = functools.partial(_cubic, n.get("cubic_coeff_a", -0.75))
+    kernel, radius = n.choice(
+        "mode", {"nearest": (None, 0), "linear": (_linear, 1), "bilinear": (_linear, 1), "cubic": (cubic, 2)}
+    )
+    y, pending, outside = x.to("f32") if kernel and not x.is_float else x, dict[int, tuple[list[Tap], Size]](), []
+
+    def flush(y: Tensor) -> Tensor:
+        shape = tuple(pending[i][1] if i in pending else size for i, size in enumerate(y.shape))
+        axes = [pending.pop(i)[0] if i in pending else i for i in range(y.rank)]
+        return y if all(isinstance(each, int) for each in axes) else interpolate(y, axes, shape)
+
+    for number, axis in _axes(n, x, roi, scales, sizes).items():
+        if axis.scale.number == 1 and not axis.crop and mode != "tf_half_pixel_for_nn":
+            continue
+        times = algebra.divide_exactly(axis.length, axis.size)
+        if (
+            not kernel
+            and (mode, rounding) in _REPEATING
+            and isinstance(times, int)
+            and axis.scale.number in (times, None)
+            and (axis.scale.number or (sizes and n["keep_aspect_ratio_policy"] in (None, "stretch")))
+        ):
+            y = tiled(y, replaced((1,) * x.rank, number, times), each=True)
+            continue
+        place = _source(mode, axis, iota(n.graph, axis.length, number, x.rank).to("f64"))
+        outside += [(place < 0) | (place > axis.size - 1)] if axis.crop else []
+        if kernel and n["antialias"]:
+            y = _filtered(y, number, axis, place, kernel, radius, n["exclude_outside"])
+            continue
+        taps = (
+            neighbours(place, kernel, radius)
+            if kernel
+            else [Tap(n.choice("nearest_mode", _ROUNDINGS, "floor")(place).to("s64"), None)]
+        )
+        if kernel and n["exclude_outside"]:
+            taps = zero_outside(taps, axis.size, "f64")
+            total = functools.reduce(Tensor.__add__, (weight for _, weight in taps if weight))
+            taps = [Tap(i, weight and weight / total) for i, weight in taps]
+        y = flush(y) if len(taps) ** (len(pending) + 1) > MOST_TAPS else y
+        pending[number] = taps, axis.length
+    y = flush(y)
+    y = where(functools.reduce(Tensor.__or__, outside), n["extrapolation_value"], y) if outside else y
+    return (y if x.is_float or not kernel else y.apply("round")).to(x.dtype)
+
+
+def _reflected(x: Tensor, low: Any, span: Any) -> Tensor:
+    folded: Tensor = abs(x - low) % (span * 2)
+    return where(x.graph.like(span, x) > 0, folded.apply("min", span * 2 - folded), 0).apply("add", low)
+
+
+@operator("GridSample")
+def _grid_sample(n: Call, x: Tensor, grid: Tensor) -> Tensor:
+    kinds = {"nearest": (None, 0), "linear": (_linear, 1), "cubic": (functools.partial(_cubic, -0.75), 2)}
+    kernel, radius = n.choice("mode", kinds | {f"bi{name}": kind for name, kind in kinds.items()})
+    padding, corners = n.choice("padding_mode", ("zeros", "border", "reflection")), int(bool(n["align_corners"]))
+    n.graph.require_equal(
+        grid.shape[-1], x.rank - 2, "the grid's last axis must have one coordinate for each of the image's"
+    )
+    axes = []
+    for axis, size in enumerate(x.shape[2:]):
+        given = unsqueeze(precise(pick(grid, -1, x.rank - 3 - axis)), 1)
+        place = ((given + 1) * (size - corners) - (1 - corners)) * 0.5
+        mirror = functools.partial(_reflected, low=0.5 * (corners - 1), span=size - corners)
+        if padding != "zeros" and radius < 2:
+            place = clip(mirror(place) if padding == "reflection" else place, 0, size - 1)
+        taps = neighbours(place, kernel, radius) if kernel else [Tap(place.apply("round").to("s64"), None)]
+        if padding == "reflection":
+            taps = [Tap(mirror(i.to(place.dtype)).to("s64"), weight) for i, weight in taps]
+        axes.append(zero_outside(taps, size, place.dtype) if padding == "zeros" else taps)
+    return interpolate(x, [0, 1, *axes], (grid.shape[0], x.shape[1], *grid.shape[1:-1])).to(x.dtype)
+
+
+@operator("RoiAlign")
+def _roi_align(n: Call, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
+    """Every region gets as many samples as the largest needs, and those beyond its own count for nothing."""
+    half = n.choice("coordinate_transformation_mode", {"half_pixel": 0.5, "output_half_pixel": 0}, "output_half_pixel")
+    corners = precise(reshape(rois, (images.count, 4))) * n["spatial_scale"] - half
+    bins, axes = (n["output_height"], n["output_width"]), []
+    grids, counts, unused = list[Size](), list[Tensor](), list[Tensor]()
+    for axis, size in enumerate(x.shape[2:]):
+        start, end = (along(pick(corners, 1, side + 1 - axis), 0, 6) for side in (0, 2))
+        step = (end - start if half else (end - start).apply("max", 1)) / bins[axis]
+        count = n.graph.like(n["sampling_ratio"], step) if n["sampling_ratio"] > 0 else step.apply("ceil")
+        (most,) = shape_from(reduce("max", count, range(count.rank)).apply("max", 1).to("s64"))
+        sample = iota(n.graph, most, 4 + axis, 6).to(step.dtype)
+        place = start + (iota(n.graph, bins[axis], 2 + axis, 6).to(step.dtype) + (sample + 0.5) / count) * step
+        valid = (place >= -1) & (place <= size) & (sample < count)
+        axes.append([Tap(i, where(valid, weight, 0)) for i, weight in neighbours(clip(place, 0, size - 1), _linear, 1)])
+        grids, counts, unused = [*grids, most], [*counts, count], [*unused, sample >= count]
+    shape, image = (images.count, x.shape[1], *bins, *grids), along(images, 0, 6)
+    if n.choice("mode", ("avg", "max")) == "avg":
+        total = reduce("add", interpolate(x, [image, 1, *axes], shape), [4, 5]) / (counts[0] * counts[1]).apply(
+            "max", 1
+        )
+    else:
+        parts = (interpolate(x, [image, 1, [down], [across]], shape) for down in axes[0] for across in axes[1])
+        largest = functools.reduce(lambda a, b: a.apply("max", b), parts)
+        total = reduce("max", where(unused[0] | unused[1], float("-inf"), largest), [4, 5])
+    return squeeze(total, 4, 5).to(x.dtype)

@@ -1,0 +1,135 @@
+"""What the onnx package knows of an operator: its inputs, its attributes, and the body that may define it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import defs, helper, numpy_helper
+
+from kernelgen.config.base import quoted
+from kernelgen.config.graph import Body, Node, Values
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators.call import TYPES, Item
+from kernelgen.graph.tensors import Tensor
+
+OLDEST_OPSET, NEWEST_OPSET = 7, defs.onnx_opset_version()
+_NUMBERS = {dtype: number for number, dtype in TYPES.items()}
+_SCALARS: Mapping[str, Any] = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": Values, "GRAPH": Body}
+
+
+@cache
+def find(op: str, opset: int) -> defs.OpSchema | None:
+    return defs.get_schema(op, opset) if op.isascii() and defs.has(op, opset) else None
+
+
+def has_body(schema: defs.OpSchema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def _plain(attribute: onnx.AttributeProto, outer: Mapping[str, Any]) -> Any:
+    """As a config has it. `outer` has the attributes that a function's body may refer to."""
+    if attribute.ref_attr_name:
+        return outer.get(attribute.ref_attr_name)
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.GraphProto):
+        constants = [{"name": tensor.name, **_values(tensor)} for tensor in value.initializer]
+        names = {"inputs": [x.name for x in value.input], "outputs": [x.name for x in value.output]}
+        return Body.model_validate({"constants": constants, "nodes": _nodes(value.node, outer), **names})
+    if isinstance(value, onnx.TensorProto):
+        return Values.model_validate(_values(value))
+    if isinstance(value, list):
+        return tuple(x.decode() if isinstance(x, bytes) else x for x in value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _values(tensor: onnx.TensorProto) -> dict[str, Any]:
+    array, dtype = numpy_helper.to_array(tensor), TYPES[tensor.data_type]
+    return {"dtype": dtype, "shape": array.shape, "values": [(float if "f" in dtype else int)(x) for x in array.flat]}
+
+
+def _nodes(nodes: Sequence[onnx.NodeProto], outer: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+        return {x.name: value for x in node.attribute if (value := _plain(x, outer)) is not None}
+
+    return [{"op": x.op_type, "inputs": [*x.input], "outputs": [*x.output], "attributes": attributes(x)} for x in nodes]
+
+
+@cache
+def _declared(op: str, opset: int) -> tuple[dict[str, str], dict[str, Any], set[str]]:
+    """The type of each attribute, the defaults, and the names of those that are required."""
+    declared = defs.get_schema(op, opset).attributes
+    defaults = {name: _plain(x.default_value, {}) for name, x in declared.items() if x.default_value.type}
+    return {name: x.type.name for name, x in declared.items()}, defaults, {n for n, x in declared.items() if x.required}
+
+
+def typed(name: str, value: Any, kind: str) -> Any:
+    """`kind` is ONNX's name for the attribute's type."""
+    if kind.endswith("S") and isinstance(value, tuple):
+        return tuple(typed(name, item, kind[:-1]) for item in value)
+    if kind == "FLOAT" and (isinstance(value, int) or value in ("inf", "-inf", "nan")):
+        return float(value)
+    if kind == "INT" and isinstance(value, float) and math.isfinite(value) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, _SCALARS.get(kind, ())) or (kind == "INT" and value >= 2**63):
+        raise Refused(f"its attribute {name} must be of type {kind.lower()}, and is {quoted(value)}")
+    return value
+
+
+def attributes_of(node: Node, opset: int) -> dict[str, Any]:
+    kinds, defaults, required = _declared(node.op, opset)
+    for name in node.attributes.keys() - kinds.keys():
+        raise Refused(
+            f"it has no attribute {quoted(name)} in opset {opset}; it has: {', '.join(sorted(kinds)) or 'none'}"
+        )
+    for name in required - node.attributes.keys():
+        raise Refused(f"it lacks the attribute {name}")
+    return defaults | {name: typed(name, value, kinds[name]) for name, value in node.attributes.items()}
+
+
+def check_inputs(schema: defs.OpSchema, names: Sequence[str], inputs: Sequence[Item]) -> None:
+    formals = schema.inputs
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise Refused(f"it has {len(inputs)} inputs, and takes: {', '.join(x.name for x in formals) or 'none'}")
+    allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
+    for place, (name, given) in enumerate(zip(names, inputs, strict=True)):
+        formal = formals[min(place, len(formals) - 1)]
+        kinds = {kind.partition("(")[0] for kind in allowed.get(formal.type_str, [formal.type_str])}
+        if not name and formal.option.name != "Optional":
+            raise Refused(f"it lacks the input {formal.name}")
+        if name and "optional" not in kinds and ("tensor" if isinstance(given, Tensor) else "seq") not in kinds:
+            raise Refused(f"its input {formal.name} must be a {' or '.join(sorted(kinds))}")
+
+
+def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], opset: int) -> tuple[Body, int]:
+    """The function that defines the node, for the inputs and outputs that it has, and the opset of that."""
+    schema: Any = find(node.op, opset)
+    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    version = max((each for each in versions if each <= opset), default=min(versions))
+    if schema.has_function:
+        data = schema.get_function_with_opset_version(version)
+    else:
+        names = ([f"x{i}" * bool(name) for i, name in enumerate(side)] for side in (node.inputs, node.outputs))
+        proto = helper.make_node(
+            node.op, *names, **{k: v for k, v in attributes.items() if k in node.attributes and v != ()}
+        )
+        types = [_type(x).SerializeToString() for x in inputs]
+        data = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
+    function = onnx.FunctionProto.FromString(data)
+    if not function.node:
+        raise Refused("ONNX does not define it for these inputs and attributes")
+    fields = {
+        "inputs": [*function.input],
+        "outputs": [x for x, y in zip(function.output, node.outputs, strict=False) if y],
+    }
+    own = next((each.version for each in function.opset_import if not each.domain), version)
+    return Body.model_validate({"nodes": _nodes(function.node, attributes), **fields}), own
+
+
+def _type(x: Item) -> onnx.TypeProto:
+    if not isinstance(x, Tensor):
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(
+        _NUMBERS[x.dtype], [size if isinstance(size, int) else None for size in x.shape]
+    )

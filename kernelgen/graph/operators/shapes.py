@@ -1,0 +1,237 @@
+"""Constants, shapes, and the operators that only move elements by their place."""
+
+import itertools
+from collections.abc import Sequence
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Size, choose, less
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators.call import OPERATORS, Call, literal, operator
+from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, pad, take_along, where
+from kernelgen.graph.tensors import Graph, Tensor
+from kernelgen.graph.views import (
+    broadcast_shape,
+    expand,
+    narrow,
+    normal_axes,
+    normal_axis,
+    permute,
+    reshape,
+    squeeze,
+    unsqueeze,
+)
+from kernelgen.instructions import LARGEST_READ
+
+OPERATORS.update(
+    Shape=lambda n, x: n.graph.sizes(x.shape[n["start"] : n["end"]]),
+    Size=lambda n, x: n.graph.scalar(x.count, "s64"),
+    Concat=lambda n, *parts: concat(parts, n["axis"]),
+    Transpose=lambda n, x: permute(x, n.get("perm", range(x.rank)[::-1])),
+    Unsqueeze=lambda n, x, axes=None: unsqueeze(x, *n.integers("axes", axes)),
+    EyeLike=lambda n, x: _diagonals(x, 2).eq(n["k"]).to(n.dtype("dtype", x.dtype)),
+)
+
+
+def natural(graph: Graph, size: Size, what: str) -> Size:
+    """A size that a tensor gave, checked and with no doubt left about its sign."""
+    if graph.is_natural(size):
+        return size
+    graph.require_natural(size, f"{what} is ", size, ", and cannot be negative")
+    return algebra.larger(size, 0)
+
+
+def shape_from(x: Tensor, what: str = "the shape") -> list[Size]:
+    return [natural(x.graph, size, f"a size in {what}") for size in as_sizes(x, what)]
+
+
+def from_end(graph: Graph, index: Size, size: Size) -> Size:
+    """A negative index counts from the end."""
+    return index if graph.is_natural(index) else index + less(index, 0) * size
+
+
+@operator("Constant")
+def _constant(n: Call) -> Tensor:
+    ((name, value),) = n.attributes.items()
+    if name.removesuffix("s") not in ("value", "value_int", "value_float"):
+        raise Refused(f"its {name} is not supported")
+    return literal(n.graph, value) if name == "value" else n.graph.literal(value, "s64" if "int" in name else "f32")
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(n: Call, shape: Tensor) -> Tensor:
+    return expand(
+        reshape(literal(n.graph, n["value"]) if n["value"] else n.graph.scalar(0, "f32"), ()), shape_from(shape)
+    )
+
+
+@operator("Range")
+def _range(n: Call, *inputs: Tensor) -> Tensor:
+    start, limit, delta = (reshape(x, ()) for x in inputs)
+    if not start.is_float and delta.number:
+        (first,), (last,), step = as_sizes(start, "start"), as_sizes(limit, "limit"), int(delta.number)
+        count = algebra.ceil_div(last - first if step > 0 else first - last, abs(step))
+    else:
+        steps = ((limit.to("f64") - start.to("f64")) / delta.to("f64")).apply("ceil")
+        (count,) = as_sizes(steps.to("s64"), "the length")
+    work = "f32" if start.dtype in ("f16", "bf16") else start.dtype
+    length = count if n.graph.is_natural(count) else algebra.larger(count, 0)
+    return (iota(n.graph, length).to(work) * delta.to(work) + start.to(work)).to(start.dtype)
+
+
+@operator("Reshape")
+def _reshape(n: Call, x: Tensor, shape: Tensor) -> Tensor:
+    graph, sizes = n.graph, as_sizes(shape, "the shape")
+    for axis, size in enumerate(sizes):
+        # A size of another tensor is taken as it is, also where it turns out to be 0.
+        if not n["allowzero"] and (
+            size == 0 or ("read" in algebra.kinds(size) and size not in graph.natural and axis < x.rank)
+        ):
+            sizes[axis] = size + (1 - algebra.differs(size, 0)) * x.shape[axis]
+    if sizes.count(-1) > 1:
+        raise Refused("more than one size is -1")
+    signs = [0 if graph.is_natural(size) else less(size, 0) for size in sizes]
+    given = [size if sign == 0 else algebra.larger(size, sign) for size, sign in zip(sizes, signs, strict=True)]
+    if any(sign != 0 for sign in signs):
+        left = x.count // algebra.product(given)
+        for axis in (axis for axis, sign in enumerate(signs) if sign != 0):
+            graph.require_natural(sizes[axis] + 1, "a size in the shape is ", sizes[axis])
+            given[axis] = left if signs[axis] == 1 else algebra.larger(choose(signs[axis], left, given[axis]), 0)
+    return reshape(x, given)
+
+
+@operator("Flatten")
+def _flatten(n: Call, x: Tensor) -> Tensor:
+    axis = x.rank if n["axis"] == x.rank else normal_axis(n["axis"], x.rank)
+    return reshape(x, map(algebra.product, (x.shape[:axis], x.shape[axis:])))
+
+
+@operator("Squeeze")
+def _squeeze(n: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    if (chosen := n.integers("axes", axes)) is None:
+        # A rank cannot follow the call, so a free size stays or goes as its typical value would.
+        chosen = [axis for axis, size in enumerate(x.shape) if algebra.typical(size) == 1]
+        for size in (size for axis, size in enumerate(x.shape) if axis not in chosen):
+            n.graph.require_natural(
+                algebra.differs(size, 1) - 1, "with no axes given, a size of 1 would change its rank"
+            )
+    return squeeze(x, *chosen)
+
+
+@operator("Expand")
+def _expand(n: Call, x: Tensor, shape: Tensor) -> Tensor:
+    return expand(x, broadcast_shape([x.shape, tuple(shape_from(shape))], x))
+
+
+def tiled(x: Tensor, counts: Sequence[Size], *, each: bool = False) -> Tensor:
+    """Each axis as a whole so many times, or `each` of its elements."""
+    for axis, count in enumerate(counts):
+        spread = unsqueeze(x, axis + each)
+        spread = expand(spread, [count if i == axis + each else size for i, size in enumerate(spread.shape)])
+        x = reshape(spread, [size * count if i == axis else size for i, size in enumerate(x.shape)])
+    return x
+
+
+@operator("Tile")
+def _tile(n: Call, x: Tensor, repeats: Tensor) -> Tensor:
+    return tiled(x, [count for count, _ in zip(shape_from(repeats, "repeats"), x.shape, strict=True)])
+
+
+def _end(graph: Graph, index: Size, size: Size, low: int, high: Size) -> Size:
+    if isinstance(index, int) and abs(index) >= LARGEST_READ:
+        return high if index > 0 else algebra.smaller(low, high)
+    index = from_end(graph, index, size)
+    return algebra.smaller(index if graph.is_natural(index) else algebra.larger(index, low), high)
+
+
+@operator("Slice")
+def _slice(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    first, last, axes, steps = (*inputs, None, None, None, None)[:4]
+    starts, ends = (as_sizes(first, "starts"), as_sizes(last, "ends")) if first and last else (n["starts"], n["ends"])
+    chosen = normal_axes(n.integers("axes", axes) or range(len(starts)), x.rank)
+    for axis, start, end, step in zip(
+        chosen, starts, ends, known_integers(steps, "steps") if steps else [1] * len(starts), strict=True
+    ):
+        size, backwards = x.shape[axis], int(step < 0)
+        if step == 0:
+            raise Refused("a step is 0")
+        start, end = (
+            _end(n.graph, start, size, 0, size - backwards),
+            _end(n.graph, end, size, -backwards, size - backwards),
+        )
+        step = max(min(step, 2**31), -(2**31))
+        length = algebra.ceil_div(start - end if backwards else end - start, abs(step))
+        x = narrow(x, axis, start, length if n.graph.is_natural(length) else algebra.larger(length, 0), step)
+    return x
+
+
+def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> tuple[Tensor, ...]:
+    x.graph.require_equal(sum(lengths), x.shape[axis], "the parts do not add up to the axis")
+    starts = itertools.accumulate(lengths, initial=0)
+    return tuple(narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False))
+
+
+@operator("Split")
+def _split(n: Call, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, ...]:
+    axis, count = normal_axis(n["axis"], x.rank), len(n.node.outputs)
+    each = algebra.ceil_div(x.shape[axis], count)
+    even = [each] * (count - 1) + [x.shape[axis] - each * (count - 1) if n.opset >= 18 else each]
+    lengths = as_sizes(given, "split") if given and given.count != 0 else n["split"] or even
+    return split(x, axis, [natural(n.graph, length, "a part's length") for length in lengths])
+
+
+def _mirrored(index: Tensor, size: Size) -> Tensor:
+    period = algebra.larger(2 * size - 2, 1)
+    folded = abs(index) % period
+    return folded.apply("min", period - folded)
+
+
+@operator("Pad")
+def _pad(
+    n: Call, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor:
+    margins, chosen = as_sizes(pads, "pads") if pads else n["pads"], n.integers("axes", axes) or range(x.rank)
+    ends = dict(
+        zip(normal_axes(chosen, x.rank), zip(margins[: len(chosen)], margins[len(chosen) :], strict=True), strict=True)
+    )
+    mode = n.choice("mode", ("constant", "edge", "reflect", "wrap"))
+    before, after = ([algebra.larger(ends.get(axis, (0, 0))[side], 0) for axis in range(x.rank)] for side in (0, 1))
+    for axis, (head, tail) in ends.items():
+        size = natural(n.graph, x.shape[axis] + algebra.smaller(head, 0) + algebra.smaller(tail, 0), "a cropped axis")
+        x = narrow(x, axis, algebra.larger(-head, 0), size)
+        if mode != "constant" and (before[axis], after[axis]) != (0, 0):
+            places = iota(n.graph, before[axis]) - before[axis], iota(n.graph, after[axis]) + size
+            inside = (_mirrored(i, size) if mode == "reflect" else i % size if mode == "wrap" else i for i in places)
+            first, last = (take_along(x, axis, index) for index in inside)
+            x = concat([first, x, last], axis)
+    filler = reshape(value, ()) if value and value.count != 0 else n.get("value", 0)
+    return pad(x, before, after, filler) if mode == "constant" else x
+
+
+@operator("DepthToSpace")
+def _depth_to_space(n: Call, x: Tensor) -> Tensor:
+    (batch, channels, height, width), block = x.shape, n["blocksize"]
+    inner, order = ([block, block, channels // block**2], (0, 3, 4, 1, 5, 2))
+    if n.choice("mode", ("DCR", "CRD"), "DCR") == "CRD":
+        inner, order = inner[::-1], (0, 1, 4, 2, 5, 3)
+    blocks = permute(reshape(x, (batch, *inner, height, width)), order)
+    return reshape(blocks, (batch, channels // block**2, height * block, width * block))
+
+
+@operator("SpaceToDepth")
+def _space_to_depth(n: Call, x: Tensor) -> Tensor:
+    (batch, channels, height, width), block = x.shape, n["blocksize"]
+    blocks = reshape(x, (batch, channels, height // block, block, width // block, block))
+    order = n.choice("mode", {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, "DCR")
+    return reshape(permute(blocks, order), (batch, channels * block**2, height // block, width // block))
+
+
+def _diagonals(x: Tensor, rank: int) -> Tensor:
+    """Of the last two axes: the column less the row."""
+    rows, columns = x.shape[-2:]
+    return iota(x.graph, columns, -1, rank) - iota(x.graph, rows, -2, rank)
+
+
+@operator("Trilu")
+def _triangle(n: Call, x: Tensor, k: Tensor | None = None) -> Tensor:
+    diagonals, limit = _diagonals(x, 2), reshape(k, ()) if k else 0
+    return where(diagonals >= limit if n["upper"] else diagonals <= limit, x, 0)

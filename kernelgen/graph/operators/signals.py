@@ -1,0 +1,146 @@
+"""Fourier transforms: Cooley and Tukey's, whose small transforms are products, and Bluestein's for a large prime."""
+
+import math
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Size
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators.call import Call, operator
+from kernelgen.graph.operators.linear import transposed
+from kernelgen.graph.operators.reductions import precise
+from kernelgen.graph.operators.shapes import natural, shape_from
+from kernelgen.graph.primitives import concat, full, iota, is_zero, known_integers, pad, take_along, where
+from kernelgen.graph.products import matmul
+from kernelgen.graph.tensors import Graph, Tensor
+from kernelgen.graph.views import expand_to, move_axis, narrow, normal_axis, pick, reshape, unsqueeze
+
+LARGEST_RADIX = 64
+Complex = tuple[Tensor, Tensor]
+
+
+def _roots(turns: Tensor, period: Size, dtype: str) -> Complex:
+    """exp(−2πi × turns / period)."""
+    angle = (turns % period).to("f64") / period * (-2 * math.pi)
+    return angle.apply("cos").to(dtype), angle.apply("sin").to(dtype)
+
+
+def _table(graph: Graph, rows: Size, columns: Size, period: Size, dtype: str) -> Complex:
+    return _roots(iota(graph, rows, 0, 2) * iota(graph, columns, 1, 2), period, dtype)
+
+
+def _times(x: Complex, y: Complex) -> Complex:
+    return x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0]
+
+
+def _resized(x: Tensor, length: Size) -> Tensor:
+    """The last axis cut, or filled up with zeros."""
+    zeros: list[Size] = [0] * x.rank
+    return narrow(pad(x, zeros, [*zeros[1:], algebra.larger(length - x.shape[-1], 0)]), -1, 0, length)
+
+
+def _direct(x: Complex) -> Complex:
+    size = x[0].shape[-1]
+    (real, imaginary), (cos, sin) = x, _table(x[0].graph, size, size, size, x[0].dtype)
+    if is_zero(imaginary):
+        return matmul(real, cos), matmul(real, sin)
+    return matmul(real, cos) - matmul(imaginary, sin), matmul(real, sin) + matmul(imaginary, cos)
+
+
+def _in_two(x: Complex, factors: list[Size]) -> Complex:
+    """Transforms of the first factor's length, and then of the rest's."""
+    graph, shape, first, second = x[0].graph, x[0].shape, factors[0], algebra.product(factors[1:])
+    real, imaginary = (transposed(reshape(part, (algebra.product(shape[:-1]), first, second))) for part in x)
+    real, imaginary = _times(_direct((real, imaginary)), _table(graph, second, first, first * second, real.dtype))
+    real, imaginary = transform((transposed(real), transposed(imaginary)), factors[1:])
+    return reshape(transposed(real), shape), reshape(transposed(imaginary), shape)
+
+
+def _by_convolution(x: Complex) -> Complex:
+    """Any length. Where the call decides it, the padded one has four factors, each near its fourth root."""
+    graph, size, dtype = x[0].graph, x[0].shape[-1], x[0].dtype
+    if isinstance(size, int):
+        factors: list[Size] = [1 << (2 * size - 2).bit_length()]
+    else:
+        root = graph.scalar(2 * size, "f64").apply("sqrt").apply("sqrt").apply("ceil").apply("max", 1)
+        factors = shape_from(root.to("s64")) * 4
+    length = algebra.product(factors)
+    step = iota(graph, length)
+    distance = step.apply("min", length - step)
+    cos, sin = _roots(distance * distance, 2 * size, dtype)
+    chirp = _roots(iota(graph, size) * iota(graph, size), 2 * size, dtype)
+    real, imaginary = (_resized(part, length) for part in _times(x, chirp))
+    kernel = transform((where(distance < size, cos, 0), where(distance < size, -sin, 0)), factors)
+    real, imaginary = _times(transform((real, imaginary), factors), kernel)
+    imaginary, real = transform((imaginary, real), factors)  # with its parts swapped, the transform is the inverse
+    return _times((_resized(real, size) / length, _resized(imaginary, size) / length), chirp)
+
+
+def transform(x: Complex, factors: list[Size] | None = None) -> Complex:
+    """Along the last axis. `factors` are those of a length that the call decides."""
+    size = x[0].shape[-1]
+    if not isinstance(size, int):
+        return _by_convolution(x) if factors is None else _direct(x) if len(factors) == 1 else _in_two(x, factors)
+    if size <= LARGEST_RADIX:
+        return _direct(x)
+    radices = [radix for radix in range(2, LARGEST_RADIX + 1) if size % radix == 0]
+    if not radices:
+        return _by_convolution(x)
+    radix = min(radices, key=lambda radix: abs(radix - math.sqrt(size)))
+    return _in_two(x, [radix, size // radix])
+
+
+def _parts(x: Tensor) -> Complex:
+    """Of a tensor whose last axis has them."""
+    if x.shape[-1] not in (1, 2):
+        raise Refused(f"the last axis of {x!r} must have the size 1 for real numbers, or 2 for complex ones")
+    real = precise(pick(x, -1, 0))
+    return real, precise(pick(x, -1, 1)) if x.shape[-1] == 2 else full(x.graph, real.shape, 0, real.dtype)
+
+
+def _joined(parts: tuple[Tensor, ...], onesided: bool, dtype: str) -> Tensor:
+    size = parts[0].shape[-1]
+    return concat(
+        [unsqueeze(narrow(x, -1, 0, algebra.smaller(size // 2 + 1, size) if onesided else size), -1) for x in parts], -1
+    ).to(dtype)
+
+
+@operator("DFT")
+def _dft(n: Call, x: Tensor, length: Tensor | None = None, given: Tensor | None = None) -> Tensor:
+    axis = normal_axis(known_integers(given, "the axis")[0] if given else n.get("axis", -2), x.rank)
+    real, imaginary = _parts(move_axis(x, axis, -2))
+    to_real = n["inverse"] and n["onesided"]
+    size = (
+        shape_from(length)[0]
+        if length
+        else natural(n.graph, 2 * x.shape[axis] - 2, "the length")
+        if to_real
+        else x.shape[axis]
+    )
+    if to_real:  # the upper half is the mirrored conjugate of the lower
+        step = iota(n.graph, size)
+        real, imaginary = (
+            take_along(_resized(part, size // 2 + 1), part.rank - 1, step.apply("min", size - step))
+            for part in (real, imaginary)
+        )
+        imaginary = where(step * 2 > size, -imaginary, imaginary)
+    parts = (
+        _resized(real, size),
+        full(n.graph, (*real.shape[:-1], size), 0, real.dtype) if is_zero(imaginary) else _resized(imaginary, size),
+    )
+    result = tuple(part / size for part in transform(parts[::-1])[::-1]) if n["inverse"] else transform(parts)
+    return move_axis(_joined(result[: 1 if to_real else 2], n["onesided"] and not to_real, x.dtype), -2, axis)
+
+
+@operator("STFT")
+def _stft(n: Call, x: Tensor, hop: Tensor, window: Tensor | None = None, length: Tensor | None = None) -> Tensor:
+    (step,), size = shape_from(hop), window.count if window else shape_from(length)[0] if length else x.shape[1]
+    n.graph.require_natural(algebra.smaller(x.shape[1] - size, step - 1), "frames of ", size, " do not fit the signal")
+    count = algebra.larger((x.shape[1] - size) // step + 1, 0)
+    frames = take_along(
+        x if x.rank == 3 else unsqueeze(x, 2), 1, iota(n.graph, count, 0, 2) * step + iota(n.graph, size, 1, 2)
+    )
+    real, imaginary = (
+        part * expand_to(window.to(part.dtype), part.shape) if window and not is_zero(part) else part
+        for part in _parts(frames)
+    )
+    return _joined(transform((real, imaginary)), n["onesided"], x.dtype)

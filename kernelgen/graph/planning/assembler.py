@@ -1,0 +1,229 @@
+"""From steps to the walker's instructions, in four sections.
+
+`start` fills a new frame, `load` prepares the weights, `sizes` follows the inputs' shapes, and `run` is one call.
+"""
+
+import functools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Atom, Size
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.planning import steps
+from kernelgen.graph.planning.memory import Slot
+from kernelgen.graph.planning.steps import FAULT, Address, Block, Buffer, Step
+from kernelgen.graph.tensors import CALLS, Check
+from kernelgen.instructions import HOST, WORDS, Op
+
+SECTIONS = ("start", "load", "sizes", "run")
+RECORD = ("plan", "tasks", "run", "call", None, "work")  # the runtime's `Kernel`, with no team
+ALIGNMENT = 64
+_OPERATIONS = {"//": Op.DIV, "min": Op.MIN, "max": Op.MAX}
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self.code: dict[str, list[int]] = {name: [] for name in SECTIONS}
+        self.registers = len(HOST)
+        self.relocations: list[tuple[int, int | None, Any]] = []  # a word of `start`; a kernel and its entry, or data
+        self.data = bytearray()
+        self.checks: list[dict[str, Any]] = []
+        self.runs: list[steps.Run] = []
+        self.variables: dict[Atom, int] = {CALLS: HOST.index("calls")}
+        self.places: dict[Buffer, tuple[int, int | None]] = {}  # the registers of a base address and of an offset
+        self.growing: list[int] = []
+        self._section = "run"
+        self._known: dict[Any, int] = {}  # the registers that keep their value through a call
+        self._in_call: ChainMap[Any, int] = ChainMap()  # those that `run` has set, in each enclosing body
+
+    def new(self, count: int = 1) -> int:
+        self.registers += count
+        return self.registers - count
+
+    def _emit(self, section: str, op: Op, a: int = 0, b: int = 0, c: int = 0) -> int:
+        self.code[section] += [op, a, b, c]
+        return a
+
+    def _section_for(self, size: Size) -> str:
+        """Inside a branch that is not taken, a size may be anything, so it is computed only there."""
+        kinds = algebra.kinds(size)
+        return "start" if kinds <= {"packed"} else "run" if "read" in kinds or len(self._in_call.maps) > 1 else "sizes"
+
+    def _operate(self, section: str, op: Op, b: int, c: int) -> int:
+        known = self._in_call if section == "run" else self._known
+        if (section, op, b, c) not in known:
+            known[section, op, b, c] = self._emit(section, op, self.new(), b, c)
+        return known[section, op, b, c]
+
+    def number(self, number: int) -> int:
+        if not -(2**63) <= number < 2**63:
+            raise Refused("a size does not fit into 64 bits")
+        if number not in self._known:
+            self._known[number] = self._emit(
+                "start", Op.SET, self.new(), (number + 2**31) % 2**32 - 2**31, number >> 32
+            )
+        return self._known[number]
+
+    def size(self, size: Size) -> int:
+        """The register that holds it."""
+        if isinstance(size, int):
+            return self.number(size)
+        section = self._section_for(size)
+        known = self._in_call if section == "run" else self._known
+        if (found := self._known.get(size) or known.get(size)) is None:
+            parts = []
+            for atoms, factor in algebra.terms(size):
+                factors = [*map(self._atom, atoms), *([] if factor == 1 and atoms else [self.number(factor)])]
+                parts.append(self._fold(section, Op.MUL, factors))
+            found = known[size] = self._fold(section, Op.ADD, parts)
+        return found
+
+    def _fold(self, section: str, op: Op, registers: Iterable[int]) -> int:
+        return functools.reduce(functools.partial(self._operate, section, op), registers)
+
+    def _atom(self, atom: Atom) -> int:
+        if atom.op == "packed" and atom not in self.variables:
+            self.variables[atom] = self._emit("start", Op.CALL, self.new(), self._entry(atom.of, "packed_size"), 0)
+            self.code["start"].append(0)
+        if not atom.operands:
+            return self.variables[atom]
+        section, operands = self._section_for(algebra.monomial([atom])), list(map(self.size, atom.operands))
+        if atom.op != "broadcast":
+            return self._fold(section, _OPERATIONS[atom.op], operands)
+        least = self._fold(section, Op.MIN, [self.number(1), *operands])
+        return self._operate(section, Op.MUL, least, self._fold(section, Op.MAX, operands))
+
+    def _in_image(self, kernel: int | None, what: Any, register: int) -> int:
+        self.relocations.append((len(self.code["start"]) + 2, kernel, what))
+        self._emit("start", Op.SET, register)
+        return self._emit("start", Op.ADD, register, register, HOST.index("image"))
+
+    def _entry(self, kernel: int, name: str) -> int:
+        if (kernel, name) not in self._known:
+            self._known[kernel, name] = self._in_image(kernel, name, self.new())
+        return self._known[kernel, name]
+
+    def _record(self, kernel: int) -> int:
+        if (kernel, None) not in self._known:
+            first = self._known[kernel, None] = self.new(len(RECORD))
+            for register, name in enumerate(RECORD, first):
+                self._in_image(kernel, name, register) if name else None
+        return self._known[kernel, None]
+
+    def lay_out(self, slots: dict[Buffer, Slot], base: str, section: str) -> int:
+        """Places the slots one after another, and gives the register of their total size."""
+        offsets, end, unit = dict[Slot, int](), self.number(0), self.number(ALIGNMENT)
+        for buffer, slot in slots.items():
+            if slot not in offsets:
+                size = self._fold(section, Op.MAX, [self.number(0), *map(self.size, slot.sizes)])
+                lines = self._operate(
+                    section, Op.DIV, self._operate(section, Op.ADD, size, self.number(ALIGNMENT - 1)), unit
+                )
+                offsets[slot], end = (
+                    end,
+                    self._operate(section, Op.ADD, end, self._operate(section, Op.MUL, lines, unit)),
+                )
+            self.places[buffer] = HOST.index(base), offsets[slot]
+        return end
+
+    def _place(self, buffer: Buffer) -> tuple[int, int | None]:
+        if buffer is FAULT.buffer:
+            return HOST.index("frame"), self.number(8 * HOST.index("fault"))
+        if buffer.kind == "sizes":
+            values, first = list(map(self.size, buffer.content)), self.new(len(buffer.content))
+            for register, value in enumerate(values, first):
+                self._emit(self._section, Op.ADD, register, value, self.number(0))
+            return HOST.index("frame"), self.number(8 * first)
+        if buffer not in self.places and buffer.kind == "literal":
+            self.data += bytes(-len(self.data) % 16)
+            self.places[buffer] = self._in_image(None, len(self.data), self.new()), None
+            self.data += buffer.content
+        elif buffer not in self.places and buffer.kind == "growing":
+            self.growing.append(self.new(2))
+            self.places[buffer] = self.growing[-1] + 1, None
+        return self.places[buffer]
+
+    def share(self, slots: dict[Buffer, Slot]) -> None:
+        """Growing buffers of one slot are one allocation."""
+        firsts: dict[Slot, Buffer] = {}
+        self.places |= {buffer: self._place(firsts.setdefault(slot, buffer)) for buffer, slot in slots.items()}
+
+    def address(self, address: Address) -> int:
+        register, offset = self._place(address.buffer)
+        for part in (offset, None if address.offset == 0 else self.size(address.offset)):
+            register = register if part is None else self._emit(self._section, Op.ADD, self.new(), register, part)
+        return register
+
+    def _call(self, block: Block, op: Op, a: int, b: int, c: int = 0) -> None:
+        registers = [self.address(part) if isinstance(part, Address) else self.size(part) for part in block]
+        self._emit(self._section, op, a, b, c)
+        self.code[self._section] += [len(registers), *registers]
+
+    def _require(self, section: str, register: int, is_zero: bool, message: Sequence[str | Size], node: int) -> None:
+        parts = [part if isinstance(part, str) else self.size(part) for part in message]
+        self.checks.append({"message": parts, "node": node})
+        self._emit(section, Op.REQUIRE, register, is_zero, len(self.checks))
+
+    def checked_early(self, step: Step) -> bool:
+        """Puts a check on the inputs' sizes alone before everything that is computed from those."""
+        sizes = [x for x in (step.size, *step.message) if not isinstance(x, str)] if isinstance(step, Check) else []
+        if not isinstance(step, Check) or any(self._section_for(size) == "run" for size in sizes):
+            return False
+        self._require("sizes", self.size(step.size), step.is_zero, step.message, step.node)
+        return True
+
+    def assemble(self, section: str, all_steps: Iterable[Step], weights: dict[str, int]) -> None:
+        self._section = section
+        for step in all_steps:
+            self._step(step, weights)
+
+    def _step(self, step: Step, weights: dict[str, int]) -> None:
+        section, zero = self._section, self.number(0)
+        match step:
+            case Check():
+                self._require(section, self.size(step.size), step.is_zero, step.message, step.node)
+            case steps.Run():
+                self._call(step.block, Op.RUN, self._record(step.kernel), len(self.runs) if section == "run" else -1)
+                self.runs += [step] if section == "run" else []
+                if step.checks_indices:
+                    message = ["an index is out of range"]
+                    self._require(section, HOST.index("fault"), True, message, step.nodes[-1])
+            case steps.Pack(kernel, block, dst):
+                self._call(block, Op.CALL, self.new(), self._entry(kernel, "pack"), self.address(Address(dst)))
+            case steps.Fetch(name, dst):
+                self._emit(section, Op.FETCH, weights[name], self.address(Address(dst)))
+            case steps.Read(atom, address):
+                self.variables[atom] = self._emit(section, Op.READ, self.new(), self.address(address))
+            case steps.Grow(buffer, size, kept):
+                self._emit(section, Op.GROW, self._place(buffer)[0] - 1, self.size(size), self.size(kept))
+            case steps.Assign(atoms, values):
+                copies = [self._emit(section, Op.ADD, self.new(), self.size(value), zero) for value in values]
+                for atom, copy in zip(atoms, copies, strict=True):
+                    self._emit(section, Op.ADD, self.variables.setdefault(atom, self.new()), copy, zero)
+            case steps.Swap(first, second):
+                for shift in (0, 1):
+                    a, b = self._place(first)[0] - shift, self._place(second)[0] - shift
+                    for into, source in (((spare := self.new()), a), (a, b), (b, spare)):
+                        self._emit(section, Op.ADD, into, source, zero)
+            case steps.Branch():
+                with self._skipped_if_zero(self.size(step.condition), WORDS):
+                    self.assemble(section, step.yes, weights)
+                with self._skipped_if_zero(zero):
+                    self.assemble(section, step.no, weights)
+            case steps.Repeat():
+                top = len(self.code[section])
+                with self._skipped_if_zero(self.size(step.condition)):
+                    self.assemble(section, step.body, weights)
+                    self._emit(section, Op.JUMP, zero, top - len(self.code[section]) - WORDS)
+
+    @contextmanager
+    def _skipped_if_zero(self, register: int, more: int = 0) -> Iterator[None]:
+        """`more` words after the body are skipped with it."""
+        self._emit(self._section, Op.JUMP, register)
+        code, self._in_call = self.code[self._section], self._in_call.new_child()
+        start = len(code)
+        yield
+        code[start - 2], self._in_call = len(code) - start + more, self._in_call.parents

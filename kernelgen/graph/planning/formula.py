@@ -1,0 +1,232 @@
+"""From a group of tensors to the terms of one kernel's formula."""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple, TypeVar
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Atom, Size
+from kernelgen.graph.folding import sizes_of
+from kernelgen.graph.planning.groups import Groups
+from kernelgen.graph.planning.indexing import Index, Loops, Split, Splits, flatten, linear, varies
+from kernelgen.graph.planning.steps import Buffer
+from kernelgen.graph.planning.storage import Element, Storage
+from kernelgen.graph.tensors import VIEWS, Tensor
+
+T = TypeVar("T")
+MOST_TERMS = 400
+
+
+class Cut(Exception):
+    """This tensor does not fit into the formula, and must be stored first."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Draft(NamedTuple):
+    """A `Term` whose sizes are still expressions, and whose axes are the loops as they were made."""
+
+    op: str
+    dtype: str
+    operands: tuple[int, ...] = ()
+    text: str = ""
+    axes: tuple[int, ...] = ()
+    alpha: float = 0
+    beta: float = 0
+    size: Size = 0  # a size's value, or the affine part of an element's index
+    buffer: Buffer | None = None
+
+
+class Formula:
+    def __init__(self, storage: Storage, groups: Groups, splits: Splits, own: Collection[Tensor]) -> None:
+        """It computes the tensors in `own` that are not yet stored, and loads all others."""
+        self.storage, self.loops = storage, Loops(splits)
+        self.terms: list[Draft] = []
+        self.needs: list[frozenset[int]] = []  # the loops on which each term depends
+        self.row: frozenset[int] = frozenset()  # the result's loops that reductions run over too
+        self.product: Tensor | None = None  # the one whose sums are at hand
+        self.product_indices: set[Index] = set()
+        self.nodes: set[int] = set()
+        self._groups, self._own = groups, own
+        self._numbers: dict[Draft, int] = {}
+        self._values: dict[tuple[Tensor, Index], int] = {}
+        self._scopes: list[frozenset[int]] = []  # the result's loops, then those of each reduction on the way here
+        self._broadcasts: list[
+            tuple[Size, Size]
+        ] = []  # the flat indices that broadcasts have dropped, with their counts
+
+    def over(self, x: Tensor) -> Index:
+        """The result's loops."""
+        index = self.loops.over(x.shape)
+        self.begin(self.product)
+        return index
+
+    def begin(self, product: Tensor | None) -> None:
+        """The loops so far are the result's."""
+        self.product, self._scopes = product, [frozenset(range(len(self.loops.extents)))]
+
+    @property
+    def outer(self) -> frozenset[int]:
+        return self._scopes[0]
+
+    def add(self, term: Draft) -> int:
+        if term not in self._numbers:
+            needs = self.loops_of([term.size]).union(*(self.needs[operand] for operand in term.operands))
+            self.needs.append(needs - set(term.axes) if term.op == "reduce" else needs | set(term.axes))
+            self._numbers[term] = len(self.terms)
+            self.terms.append(term)
+        return self._numbers[term]
+
+    def loops_of(self, index: Iterable[Size]) -> frozenset[int]:
+        atoms = [atom for size in index for atom in algebra.unknowns(size) if varies(atom)]
+        return frozenset().union(*([atom.of] if atom.op == "loop" else self.needs[atom.of] for atom in atoms))
+
+    def _number(self, number: float, dtype: str) -> int:
+        return self.add(Draft("number", dtype, text=repr(float(number) if "f" in dtype else int(number))))
+
+    def _size(self, size: Size) -> int:
+        return self._number(size, "s64") if isinstance(size, int) else self.add(Draft("size", "s64", size=size))
+
+    def _cast(self, term: int, dtype: str) -> int:
+        return term if self.terms[term].dtype == dtype else self.add(Draft("cast", dtype, (term,)))
+
+    def integer(self, size: Size) -> int:
+        """An index or a size, as an s64 term."""
+        self.loops.split_for(size)
+        total = None
+        for atoms, coefficient in linear(size).items() or [((), 0)]:
+            factors = [self._atom(atom) for atom in atoms]
+            if coefficient != 1 or not atoms:
+                factors.append(self._size(coefficient))
+            part = factors[0]
+            for factor in factors[1:]:
+                part = self.add(Draft("mul", "s64", (part, factor)))
+            total = part if total is None else self.add(Draft("add", "s64", (total, part)))
+        assert total is not None
+        return total
+
+    def _atom(self, atom: Atom) -> int:
+        if atom.op == "//":
+            return self.add(Draft("floor_div", "s64", tuple(map(self.integer, atom.operands))))
+        return self.add(Draft("index", "s64", axes=(atom.of,))) if atom.op == "loop" else int(atom.of)
+
+    def access(self, op: str, element: Element, *operands: int) -> int:
+        """A load, or the store of an operand."""
+        rest = self.loops.strides(element.place)[2]
+        operands += () if rest == 0 else (self.integer(rest),)
+        return self.add(Draft(op, element.dtype, operands, size=element.place - rest, buffer=element.buffer))
+
+    def value(self, x: Tensor, index: Index) -> int:
+        while x.op in VIEWS and x.number is None:
+            if x.op == "expand":
+                axes = [axis for axis, size in enumerate(x.core.shape) if size != x.shape[axis]]
+                sizes = [x.shape[axis] for axis in axes]
+                self._broadcasts.append((flatten((index[axis] for axis in axes), sizes), algebra.product(sizes)))
+            x, index = x.operands[0], self.loops.through(x, index)
+        if (x, index) not in self._values:
+            self._values[x, index] = self._compute(x, index)
+        return self._values[x, index]
+
+    def _computes(self, x: Tensor) -> bool:
+        return x in self._own and x not in self.storage.views and x.op in ("map", "reduce", "take", "scan")
+
+    def _compute(self, x: Tensor, index: Index) -> int:
+        if x.number is not None:
+            return self._number(x.number, x.dtype)
+        if x.op == "iota":
+            return self.integer(index[0])
+        if x.op == "literal" and x.value is not None and x.count == 1:
+            return self._cast(self.integer(sizes_of(x.value)[0]), x.dtype)
+        if x is self.product:
+            self.product_indices.add(index)
+            return self.add(Draft("result", "f32", axes=tuple(sorted(self.loops_of(index)))))
+        if not self._computes(x):
+            return self._cast(self.access("load", self.storage.element(x, index, self.loops)), x.dtype)
+        if len(self.terms) > MOST_TERMS:
+            raise Cut(x)
+        self.nodes.add(x.node)
+        if x.op == "take":
+            (source, *indices), (follows, checked) = x.operands, x.data
+            return self._cast(self.access("load", self.taken(source, indices, follows, checked, index)), x.dtype)
+        if x.op == "scan":
+            self.row = self.loops_of([index[x.data[1][0]]])
+            return self.add(Draft("scan", x.dtype, (self.value(x.operands[0], index),), x.data[0], (*self.row,)))
+        return self._map(x, index) if x.op == "map" else self._reduce(x, index)
+
+    def _map(self, x: Tensor, index: Index) -> int:
+        (function, alpha, beta), operands = x.data, x.operands
+        if function == "add" and x.is_float:
+            for product, term in (operands, operands[::-1]):
+                if self._computes(product) and product.data == ("mul", 0, 0) and self._groups.users[product] == 1:
+                    self.nodes.add(product.node)
+                    function, operands = "fma", (*product.operands, term)
+                    break
+        if function in ("min", "max") and any(map(_is_number, operands)):
+            function = "smaller" if function == "min" else "larger"  # one instruction, as only the first can be NaN
+            operands = tuple(sorted(operands, key=_is_number))
+        terms = tuple(self.value(operand, index) for operand in operands)
+        return self.add(Draft("div" if function == "mean" else function, x.dtype, terms, alpha=alpha, beta=beta))
+
+    def taken(
+        self, source: Tensor, tensors: Iterable[Tensor], follows: Iterable[int | None], checked: bool, index: Index
+    ) -> Element:
+        """The element of `source` that a take or a scatter names at this index."""
+        indices, places = iter(tensors), list[Size]()
+        for axis, size in zip(follows, source.shape, strict=True):
+            if axis is None:
+                operands = self.value(next(indices), index), self.integer(size)
+                term = self.add(Draft("inside", "s64", operands, "checked" * checked))
+                atom = Atom("term", (), (0, max(algebra.bounds(size)[1] - 1, 1)), 0, str(term), term)
+                self.loops.limits[atom] = size
+            places.append(atom.size if axis is None else index[axis])
+        return self.storage.element(source, tuple(places), self.loops)
+
+    def _reduce(self, x: Tensor, index: Index) -> int:
+        """Over loops of its own or, where its result is broadcast back over a row, over that row's."""
+        (function, axes), source = x.data, x.operands[0]
+        sizes = tuple(source.shape[axis] for axis in axes)
+        for place in index:
+            self.loops.split_for(place)
+        row = frozenset().union(*self._scopes) - self.loops_of(index)
+        if row:
+            inner = self.loops.unflatten(self._row_index(x, row, algebra.product(sizes)), sizes)
+        else:
+            before = len(self.loops.extents)
+            inner, row = self.loops.over(sizes, x), frozenset()
+            self._scopes.append(frozenset(range(before, len(self.loops.extents))))
+        places = dict(zip(axes, inner, strict=True))
+        term = self.value(source, tuple(places.get(axis, place) for axis, place in enumerate(index)))
+        return self.add(Draft("reduce", x.dtype, (term,), function, tuple(sorted(row or self._scopes.pop()))))
+
+    def _row_index(self, x: Tensor, row: frozenset[int], count: Size) -> Size:
+        if row <= self.outer and self.row in (row, frozenset()):
+            self.row = row
+        elif row not in self._scopes[1:]:
+            raise Cut(x)
+        for flat, size in reversed(self._broadcasts):
+            offset, strides, rest = self.loops.strides(flat)
+            whole = size == count == algebra.product(self.loops.extents[loop] for loop in row)
+            if whole and offset == rest == 0 and self.loops_of([flat]) == row and self.loops.dense_order(strides, row):
+                return flat
+        raise Cut(x)
+
+
+def _is_number(x: Tensor) -> bool:
+    return x.number is not None and not math.isnan(x.number)
+
+
+def drafted(storage: Storage, groups: Groups, root: Tensor, write: Callable[[Formula], T]) -> T:
+    """`write` with a fresh formula for the root's group, as often as it takes."""
+    splits: Splits = {}
+    own = {root, *groups.members.get(root, ())}
+    while True:
+        try:
+            return write(Formula(storage, groups, splits, own))
+        except Split:
+            pass
+        except Cut as cut:
+            groups.members[cut.tensor] = [
+                member for member in groups.members[root] if member.serial < cut.tensor.serial
+            ]
+            storage.stored(cut.tensor)

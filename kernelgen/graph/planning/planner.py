@@ -1,0 +1,170 @@
+"""From primitives to steps, in the order in which the tensors were made."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Size
+from kernelgen.graph.control import Body
+from kernelgen.graph.planning import bodies, nests
+from kernelgen.graph.planning.attention import attend
+from kernelgen.graph.planning.epilogues import Products, epilogue
+from kernelgen.graph.planning.formula import Draft, Formula, drafted
+from kernelgen.graph.planning.groups import PRODUCTS, Groups
+from kernelgen.graph.planning.steps import Address, Buffer, Read, Run, Step
+from kernelgen.graph.planning.storage import Storage, item_bytes
+from kernelgen.graph.tensors import Check, Graph, Tensor
+from kernelgen.graph.views import inverse, narrow, permute, reshape_unchecked
+
+
+class Planner:
+    def __init__(self, graph: Graph, winograd: bool) -> None:
+        self.storage, self._groups = Storage(graph, self._compute), Groups((), ())
+        self._products = Products(
+            self.storage, self.dense, lambda x: winograd and x not in self._groups.needs_exact_zeros
+        )
+        self._copies: dict[Tensor, Address] = {}
+        self._parts: dict[Tensor, Sequence[Buffer]] = {}
+
+    def plan(self, body: Body) -> None:
+        """A check, or the reading of a size, comes before every tensor that was made after it."""
+        scope = body.scope
+        order = sorted((x for x in body.tensors() if x.serial > scope.first), key=lambda x: x.serial)
+        self._groups = Groups(order, [*body.results, *scope.reads])
+        roots = [x for x in order if x in self._groups.roots]
+        events: set[Tensor | Check] = {*roots, *scope.reads, *scope.checks.values()}
+        for event in sorted(events, key=lambda event: event.serial):
+            if isinstance(event, Check):
+                self.storage.steps.append(event)
+            elif reads := scope.reads.get(event):
+                buffer, offset = self.dense(event)
+                self.storage.steps += [Read(atom, Address(buffer, offset + 8 * index)) for atom, index in reads.items()]
+            else:
+                self.storage.stored(event)
+
+    @contextmanager
+    def _inside(self, body: Body, steps: list[Step]) -> Iterator[bodies.Write]:
+        """What a body stores is forgotten after it, since it may not have run."""
+        storage, known = self.storage, len(self.storage.views)
+        outer = storage.steps, self._groups, self._copies
+        storage.steps, self._copies = steps, dict(self._copies)
+        storage.depth += 1
+        self.plan(body)
+        yield self._copy
+        storage.depth -= 1
+        storage.steps, self._groups, self._copies = outer
+        for x in [x for x in list(storage.views)[known:] if not x.constant and x.op != "input"]:
+            del storage.views[x]
+
+    def dense(self, x: Tensor) -> Address:
+        """The address of a tensor's elements in row-major order. It is copied if they do not lie so."""
+        if not (address := self.storage.if_dense(x) or self._copies.get(x)):
+            self._copy(copy := self.storage.allocate(x), x)
+            address = self._copies[x] = Address(copy.base.data)
+        return address
+
+    def _copy(self, dst: Tensor, x: Tensor) -> None:
+        self._assign(dst, x, x)
+
+    def _assign(self, dst: Tensor, x: Tensor, root: Tensor) -> None:
+        """Adds the step that writes `x`, by the root's group, to a view of a buffer."""
+        if x.count != 0:
+            nests.emit(drafted(self.storage, self._groups, root, partial(_store, dst=dst, x=x)))
+
+    def _compute(self, x: Tensor) -> None:
+        storage = self.storage
+        if x.op in PRODUCTS:
+            done = self._attend(x) or self._fuse(x, x)
+            assert done
+        elif x.op in ("branch", "loop"):
+            for operand in x.operands:
+                storage.stored(operand.base) if operand.base.operands else None
+            is_loop = x.op == "loop"
+            plan = partial(bodies.plan_loop, write_outside=self._copy) if is_loop else bodies.plan_branch
+            self._parts[x], storage.views[x] = plan(storage, x.data, self._inside), x
+        elif x.op == "part":
+            storage.stored(x.operands[0])
+            storage.views[x] = storage.view_of(self._parts[x.operands[0]][x.data], x.shape, x.dtype)
+        elif x.op == "kernel":
+            self._call(x)
+        elif x.op == "scatter":
+            self._assign(dst := storage.allocate(x), x.operands[0], x)
+            nests.emit(drafted(storage, self._groups, x, partial(_scatter, dst=dst, x=x)), serial=True)
+            storage.views[x] = dst
+        else:
+            self._map(x)
+
+    def _map(self, x: Tensor) -> None:
+        members = [member for member in self._groups.members[x] if member not in self.storage.views]
+        products = [member for member in members if member.op in PRODUCTS and member not in self._groups.attention]
+        if products and all(member.op in ("map", *PRODUCTS) for member in members) and self._fuse(x, products[0]):
+            return
+        parts = x.operands if x.op == "concat" else [x]
+        dst = self._place(x, parts)
+        start: Size = 0
+        for part in parts:
+            length: Size = part.shape[x.data] if x.op == "concat" else 0
+            self._assign(narrow(dst, x.data, start, length) if x.op == "concat" else dst, part, x)
+            start += length
+        self.storage.views[x] = dst
+
+    def _call(self, x: Tensor) -> None:
+        (op, sizes), arrays = x.data, list(map(self.dense, x.operands))
+        self.storage.views[x] = view = self.storage.allocate(x)
+        traffic = sum(each.count * item_bytes(each.dtype) for each in (x, *x.operands))
+        dst, kernel = view.base.data, self.storage.kernel({"op": op})
+        self.storage.add(Run(kernel, [*arrays, Address(dst), *sizes, 0], dst, op, [x.node], 0, traffic), dst)
+
+    def _attend(self, x: Tensor) -> bool:
+        weights = self._groups.attention.get(x)
+        if weights is None or weights in self.storage.views:
+            return False
+        scores = next(member for member in self._groups.members[weights] if member.op == "matmul")
+        return drafted(self.storage, self._groups, weights, partial(attend, result=x, scores=scores))
+
+    def _fuse(self, root: Tensor, product: Tensor) -> bool:
+        if found := drafted(self.storage, self._groups, root, partial(epilogue, root=root, product=product)):
+            self._products.emit(root, product, found)
+        return found is not None
+
+    def _place(self, x: Tensor, parts: Sequence[Tensor]) -> Tensor:
+        """As a user needs it. Otherwise the axis that is contiguous in what it reads stays so."""
+        if (view := self._groups.layouts.get(x)) is not None:
+            dst = self.storage.allocate(view)
+            while view is not x:
+                inner = view.operands[0]
+                dst = permute(dst, inverse(view.data)) if view.op == "permute" else reshape_unchecked(dst, inner.shape)
+                view = inner
+            return dst
+        last = drafted(self.storage, self._groups, x, partial(_contiguous_axis, parts=parts))
+        return self.storage.allocate(x, x.shape, sorted(range(x.rank), key=lambda axis: axis == last))
+
+
+def _store(formula: Formula, dst: Tensor, x: Tensor) -> Formula:
+    index = formula.over(x)
+    formula.access("store", formula.storage.element(dst, index, formula.loops), formula.value(x, index))
+    formula.nodes = formula.nodes or {x.node}
+    return formula
+
+
+def _scatter(formula: Formula, dst: Tensor, x: Tensor) -> Formula:
+    (_, updates, *indices), (follows, checked, function) = x.operands, x.data
+    index = formula.over(updates)
+    element, value = formula.taken(dst, indices, follows, checked, index), formula.value(updates, index)
+    value = formula.add(Draft(function, x.dtype, (formula.access("load", element), value))) if function else value
+    formula.access("store", element, value)
+    formula.nodes.add(x.node)
+    return formula
+
+
+def _contiguous_axis(formula: Formula, parts: Sequence[Tensor]) -> int | None:
+    """Of the largest part, in the largest array that it reads."""
+    x = max(parts, key=lambda part: (part.number is None, algebra.typical(part.count)))
+    index, loops = formula.over(x), formula.loops
+    formula.value(x, index)
+    loads = [i for i, term in enumerate(formula.terms) if term.buffer]
+    turns = {i: algebra.typical(algebra.product(loops.extents[loop] for loop in formula.needs[i])) for i in loads}
+    strides = loops.strides(formula.terms[max(loads, key=turns.__getitem__)].size)[1] if loads else []
+    contiguous = {loop for loop, stride in enumerate(strides) if stride == 1}
+    return next((axis for axis, place in enumerate(index) if formula.loops_of([place]) & contiguous), None)

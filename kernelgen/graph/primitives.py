@@ -1,0 +1,333 @@
+"""The primitives that compute, apart from the products: maps, reductions, gathers and joins."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen.config.steps import identity
+from kernelgen.graph import algebra, folding
+from kernelgen.graph.algebra import Shape, Size
+from kernelgen.graph.errors import NeedsValues, Refused
+from kernelgen.graph.tensors import Graph, Tensor, in_order
+from kernelgen.graph.views import (
+    along,
+    broadcast_shape,
+    expand,
+    expand_to,
+    fixed,
+    is_small,
+    narrow,
+    normal_axes,
+    normal_axis,
+    pick,
+    replaced,
+    reshape_unchecked,
+    strided,
+)
+from kernelgen.instructions import LARGEST_READ
+
+PREDICATES = ("equal", "less", "at_most")
+TRAVELLING_ELEMENTS = 64  # the most that a weight or an input may have, for its value to be asked for
+_ANY_TYPE = ("where", "cast", "equal")
+_KINDS = {  # other functions take floats
+    **dict.fromkeys(("add", "sub", "mul", "div", "mod", "remainder", "neg", "abs", "min", "max"), ("float", "integer")),
+    **dict.fromkeys(("less", "at_most", "bitcast"), ("float", "integer")),
+    **dict.fromkeys(("not", "and", "or", "xor"), ("bool", "integer")),
+    **dict.fromkeys(("shift_left", "shift_right"), ("integer",)),
+}
+_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+
+
+def apply(function: str, *operands: Any, dtype: str | None = None, alpha: float = 0, beta: float = 0) -> Tensor:
+    """An elementwise function, with NumPy's broadcasting. Numbers and sizes take the type of the last tensor."""
+    model = next(x for x in reversed(operands) if isinstance(x, Tensor))
+    graph = model.graph
+    tensors = [graph.like(x, model) for x in operands]
+    types = [x.dtype for x in tensors[function == "where" :]]
+    if len(set(types)) > 1 or (function == "where" and tensors[0].dtype != "bool"):
+        raise Refused(f"its operands have the types {' and '.join(x.dtype for x in tensors)}")
+    kind = "bool" if model.dtype == "bool" else "float" if model.is_float else "integer"
+    if function not in _ANY_TYPE and kind not in _KINDS.get(function, ("float",)):
+        raise Refused(f"it is not defined for {model.dtype}")
+    dtype = dtype or ("bool" if function in PREDICATES else model.dtype)
+    shape = broadcast_shape([x.shape for x in tensors], model)
+    tensors = [expand(x, shape) for x in tensors]
+    inner = tuple(size if any(x.core.shape[i] != 1 for x in tensors) else 1 for i, size in enumerate(shape))
+    if inner != shape:
+        cores = [expand(x.core, inner) for x in tensors]
+        return expand(apply(function, *cores, dtype=dtype, alpha=alpha, beta=beta), shape)
+    values = [x.value for x in tensors if x.value is not None]
+    if len(values) == len(tensors) and (value := folding.fold(function, values, dtype)) is not None:
+        return graph.literal(value, dtype)
+    return _simplified(function, tensors) or graph.make("map", tensors, (function, alpha, beta), shape, dtype)
+
+
+def _function(x: Tensor) -> str | None:
+    return x.data[0] if x.op in ("map", "reduce") else None
+
+
+def _simplified(function: str, operands: list[Tensor]) -> Tensor | None:
+    x, y = operands[0], operands[-1]
+    if function in _IDENTITIES and y.number == _IDENTITIES[function]:
+        return x
+    if function in ("add", "mul") and x.number == _IDENTITIES[function]:
+        return y
+    if function == "where" and x.number is not None:
+        return operands[1] if x.number else y
+    if function == "div" and x.is_float and y.op == "expand" and _inverts_safely(y.core):
+        return x * (1 / y.core)
+    if function in ("add", "mul") and (folded := _folded_affine(function, *operands)):
+        return folded
+    if function == "sub" and (axes := _axes_of_mean(y.core, x)):
+        # The first element comes off before the sum. So a constant row gives exact zeros, and an offset costs no bits.
+        first = strided(x, [0] * x.rank, [1] * x.rank, y.core.shape)
+        rest = x - first
+        return x.graph.make("map", [rest, expand(mean(rest, axes), x.shape)], ("sub", 0, 0), x.shape, x.dtype)
+    return None
+
+
+def _by_constant(x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Of a sum or a product with a broadcast constant: the other operand, and that."""
+    if _function(x) in ("add", "mul") and x.op == "map" and x.is_float and not x.constant:
+        for other, factor in (x.operands, x.operands[::-1]):
+            if factor.op == "expand" and factor.core.constant:
+                return other, factor.core
+    return None
+
+
+def _folded_affine(function: str, *operands: Tensor) -> Tensor | None:
+    """Constant scales and shifts of a convolution's result, such as a bias and a batch norm, become one of each."""
+    for x, y in (operands, operands[::-1]):
+        source = x
+        while parts := _by_constant(source):
+            source = parts[0]
+        if source.op == "conv" and y.op == "expand" and y.core.constant and (parts := _by_constant(x)):
+            if _function(x) == function:
+                return apply(function, parts[0], apply(function, parts[1], y.core))
+            return parts[0] * y.core + parts[1] * y.core if function == "mul" else None
+    return None
+
+
+def _inverts_safely(x: Tensor) -> bool:
+    """Whether multiplying by the reciprocal differs from dividing by rounding alone."""
+    return _function(x) == "sqrt" or (x.number is not None and x.dtype == "f32" and 2**-60 < abs(x.number) < 2**60)
+
+
+def _axes_of_mean(candidate: Tensor, x: Tensor) -> tuple[int, ...] | None:
+    if _function(candidate) == "mean" and (total := candidate.operands[0]).op == "reduce" and total.operands[0] is x:
+        return tuple(total.data[1])
+    return None
+
+
+def where(condition: Tensor, yes: Any, no: Any) -> Tensor:
+    return apply("where", condition, yes, no)
+
+
+def clip(x: Tensor, low: Any, high: Any) -> Tensor:
+    return x.apply("max", low).apply("min", high)
+
+
+def full(graph: Graph, shape: Iterable[Size], number: Size | float, dtype: str) -> Tensor:
+    return expand(graph.scalar(number, dtype), shape)
+
+
+def iota(graph: Graph, length: Size, axis: int = 0, rank: int = 1) -> Tensor:
+    """0, 1, 2, … along one axis."""
+    value = np.arange(length) if isinstance(length, int) and is_small((length,)) else None
+    return along(graph.make("iota", (), None, (length,), "s64", value), axis, rank)
+
+
+def _for_type(function: str, x: Tensor) -> str:
+    return (
+        {"add": "or", "max": "or", "larger": "or", "mul": "and", "min": "and"}[function]
+        if x.dtype == "bool"
+        else function
+    )
+
+
+def reduce(function: str, x: Tensor, axes: Iterable[int]) -> Tensor:
+    """The axes stay, with size 1. `larger` is a `max` that may pass over NaN."""
+    axes = tuple(sorted(axis for axis in normal_axes(axes, x.rank) if x.shape[axis] != 1))
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    function = _for_type(function, x)
+    if not axes:
+        return x
+    if any(x.shape[axis] == 0 for axis in axes):
+        return full(x.graph, shape, identity(function, x.dtype), x.dtype)
+    if x.value is not None and len(axes) == 1 and x.value.size <= TRAVELLING_ELEMENTS and function != "larger":
+        parts = (narrow(x, axes[0], i, 1) for i in range(x.value.shape[axes[0]]))
+        return functools.reduce(lambda a, b: apply(function, a, b), parts)
+    return x.graph.make("reduce", [x], (function, axes), shape, x.dtype)
+
+
+def mean(x: Tensor, axes: Iterable[int]) -> Tensor:
+    axes = normal_axes(axes, x.rank)
+    count = algebra.product(x.shape[axis] for axis in axes)
+    total = reduce("add", x, axes)
+    return x if count == 1 else total.apply("mean", count) if x.is_float and x.value is None else total / count
+
+
+def scan(function: str, x: Tensor, axis: int) -> Tensor:
+    """The running reduction along an axis, each element included."""
+    axis = normal_axis(axis, x.rank)
+    return x if x.shape[axis] == 1 else x.graph.make("scan", [x], (_for_type(function, x), (axis,)), x.shape, x.dtype)
+
+
+def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: bool = False) -> Tensor:
+    """`x[indices]`. Each is a tensor that broadcasts to `shape`, or the axis of `shape` whose own index it is.
+
+    An index out of range is clamped and, if `checked`, ends the call with an error.
+    """
+    graph = x.graph
+    if 0 in shape:
+        return full(graph, shape, 0, x.dtype)
+    tensors, follows = _indices(x, indices, shape)
+    values = [index.value for index in tensors if index.value is not None and not folding.is_symbolic(index.value)]
+    if x.value is not None and len(values) == len(tensors) and is_small(shape):
+        given, own = iter(values), np.indices(fixed(shape) or ())
+        places = [next(given) if isinstance(index, Tensor) else own[index] for index in indices]
+        inside = [np.clip(place, 0, size - 1) for place, size in zip(places, x.value.shape, strict=True)]
+        if checked and not all(map(np.array_equal, places, inside)):
+            raise Refused("an index is out of range")
+        return graph.literal(np.broadcast_to(np.asarray(x.value[tuple(inside)]), own.shape[1:]), x.dtype)
+    return graph.make("take", [x, *tensors], (follows, checked), shape, x.dtype)
+
+
+def scatter(
+    x: Tensor, indices: Sequence[Tensor | int], updates: Tensor, function: str | None = None, *, checked: bool = True
+) -> Tensor:
+    """`x` after `x[indices] = updates`, in order, with indices as for `take`. A function combines old and new."""
+    if updates.dtype != x.dtype:
+        raise Refused(f"the updates are {updates.dtype}, and the tensor {x.dtype}")
+    if updates.count == 0:
+        return x
+    tensors, follows = _indices(x, indices, updates.shape)
+    data = follows, checked, function and _for_type(function, x)
+    return x.graph.make("scatter", [x, updates, *tensors], data, x.shape, x.dtype)
+
+
+def _indices(x: Tensor, indices: Sequence[Tensor | int], shape: Shape) -> tuple[list[Tensor], tuple[int | None, ...]]:
+    for size, index in zip(x.shape, indices, strict=True):
+        if isinstance(index, Tensor):
+            x.graph.require_natural(size - algebra.smaller(algebra.product(shape), 1), "an empty axis is indexed")
+        else:
+            x.graph.require_natural(size - shape[index], "an axis of ", size, " is indexed up to ", shape[index])
+    tensors = [expand_to(index.to("s64"), shape) for index in indices if isinstance(index, Tensor)]
+    return tensors, tuple(None if isinstance(index, Tensor) else index for index in indices)
+
+
+def take_along(x: Tensor, axis: int, index: Tensor, *, checked: bool = False) -> Tensor:
+    """The axis gives way to those of the index."""
+    after = x.rank - axis - 1
+    shape = replaced(x.shape, axis, *index.shape)
+    index = reshape_unchecked(index, index.shape + (1,) * after)
+    return take(x, [*range(axis), index, *range(len(shape) - after, len(shape))], shape, checked=checked)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first, graph = parts[0], parts[0].graph
+    axis = normal_axis(axis, first.rank)
+    parts = [part for part in parts if part.shape != (0,)] or [first]  # exporters leave these among tensors of any rank
+    first = parts[0]
+    if len({(part.rank, part.dtype) for part in parts}) > 1:
+        raise Refused(f"the tensors to join differ in rank or type: {', '.join(map(repr, parts[:4]))}")
+    shape = list(first.shape)
+    for part in parts[1:]:
+        for other, size in enumerate(part.shape):
+            if other != axis:
+                graph.require_equal(size, shape[other], f"the tensors to join differ along axis {other}")
+                shape[other] = size if isinstance(size, int) else shape[other]
+    parts = [resized(part, replaced(tuple(shape), axis, part.shape[axis])) for part in parts]
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    if len(parts) == 1:
+        return parts[0]
+    values = [part.value for part in parts if part.value is not None]
+    if len(values) == len(parts) and is_small(tuple(shape)):
+        mixed = any(map(folding.is_symbolic, values))
+        return graph.literal(np.concatenate([x.astype(object) if mixed else x for x in values], axis), first.dtype)
+    return graph.make("concat", parts, axis, shape, first.dtype)
+
+
+def resized(x: Tensor, shape: Shape) -> Tensor:
+    """The same tensor, with sizes that a check has shown to be equal to its own."""
+    return strided(x, [0] * x.rank, [1] * x.rank, shape)
+
+
+def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], value: Any = 0) -> Tensor:
+    """With a constant. No margin is negative."""
+    filler = x.graph.like(value, x)
+    for axis in reversed(range(x.rank)):
+        head, tail = (expand(filler, replaced(x.shape, axis, margin[axis])) for margin in (before, after))
+        x = x if before[axis] == after[axis] == 0 else concat([head, x, tail], axis)
+    return x
+
+
+# From tensors to numbers
+
+
+def _ask_for_values(x: Tensor, kinds: tuple[str, ...]) -> None:
+    """If small leaves of these kinds are all that `x` lacks to be known while compiling."""
+    leaves = [leaf for leaf in in_order([x]) if not leaf.operands and leaf.value is None]
+    small = [leaf for leaf in leaves if leaf.op in kinds and algebra.at_least(TRAVELLING_ELEMENTS, leaf.count)]
+    if leaves and small == leaves:
+        raise NeedsValues(leaf.data for leaf in leaves)
+
+
+def known(x: Tensor, what: str) -> folding.Array:
+    """The value of a tensor that decides a rank, an axis or the kind of code."""
+    if x.value is not None and not folding.is_symbolic(x.value):
+        return x.value
+    _ask_for_values(x, ("weight", "input"))
+    raise Refused(f"{what} must be known when the model is built, and here it is computed during the call")
+
+
+def known_if_constant(x: Tensor) -> folding.Array | None:
+    """The value of a small tensor that is the same in every call."""
+    if x.constant and x.value is None:
+        _ask_for_values(x, ("weight",))
+    return x.value if x.constant else None
+
+
+def known_integers(x: Tensor, what: str) -> list[int]:
+    return [int(number) for number in known(x, what).flat]
+
+
+def as_sizes(x: Tensor, what: str) -> list[Size]:
+    """A short tensor's elements as sizes. Those that depend on data are read during the call."""
+    known_if_constant(x)
+    if x.value is not None:
+        return folding.sizes_of(x.value)
+    if not (isinstance(x.count, int) and x.count <= TRAVELLING_ELEMENTS):
+        raise Refused(f"the length of {what} must be known when the model is built, and at most {TRAVELLING_ELEMENTS}")
+    if x.op == "concat" and x.rank == 1:
+        return [size for part in x.operands for size in as_sizes(part, what)]
+    if x.op == "reshape" or (_function(x) == "cast" and {x.dtype, x.operands[0].dtype} == {"s32", "s64"}):
+        return as_sizes(x.operands[0], what)
+    return [read(x.to("s64"), index) for index in range(x.count)]
+
+
+def read(x: Tensor, index: int, bounds: tuple[int, int] = (-LARGEST_READ, LARGEST_READ), usual: int = 64) -> Size:
+    """An element of an s64 tensor, as a size. The caller knows that it lies within the bounds."""
+    if x.serial < x.graph.scope.first:  # a tensor from outside a body is read anew inside it
+        x = x.graph.make("reshape", [x], None, x.shape, x.dtype)
+    size = algebra.unknown("read", f"{x.serial}[{index}]", bounds, usual)
+    if atom := algebra.as_atom(size):
+        x.graph.scope.reads.setdefault(x, {})[atom] = index
+    return size
+
+
+def elements(x: Tensor, what: str) -> list[Tensor]:
+    """A short vector's elements. Those that were joined come apart again, so that known ones stay known."""
+    if x.op == "concat" and x.rank == 1:
+        return [element for part in x.operands for element in elements(part, what)]
+    if not (isinstance(x.count, int) and x.count <= TRAVELLING_ELEMENTS):
+        raise Refused(f"the length of {what} must be known when the model is built, and at most {TRAVELLING_ELEMENTS}")
+    known_if_constant(x)
+    return [pick(reshape_unchecked(x, (x.count,)), 0, index) for index in range(x.count)]
+
+
+def is_zero(x: Tensor) -> bool:
+    return bool(x.number == 0)

@@ -1,0 +1,47 @@
+"""The table of steps that a model's artifact holds, as `graph/assembler.py` writes it and `runtime/walker.py` runs it.
+
+An instruction is four 32-bit words: its operation, and a, b and c. Those are mostly registers: the 64-bit words of a
+*frame*, which the caller owns. `CALL` and `RUN` are followed by a count, and that many registers: an argument block.
+"""
+
+from enum import IntEnum, auto
+
+WORDS = 4
+MAX_BLOCK = 1024
+LARGEST_READ = 2**60  # so that a few sums of such numbers do not overflow
+
+# The first registers. The caller sets all but `detail`, `address` and `fault`.
+# `calls` counts them, for the random operators.
+HOST = (
+    "next", "frame", "image", "execute", "state", "arena", "workspace", "stepping", "calls",
+    "detail", "address", "fault",
+)  # fmt: skip
+
+
+class Op(IntEnum):
+    STOP = 0
+    SET = auto()  # a = the number whose halves are b and c
+    ADD = auto()  # a = b + c. A result beyond 63 bits ends the call
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()  # rounds down, and gives 0 for a divisor of 0
+    MIN = auto()
+    MAX = auto()
+    REQUIRE = auto()  # ends the call with the status c, unless a is 0 or, if b is 0, unless a is not negative
+    READ = auto()  # a = the s64 at the address b, within ±LARGEST_READ
+    CALL = auto()  # a = the function at the address b, of the block and c
+    RUN = auto()  # the kernel whose record begins at the register a; b is the step's number
+    FETCH = auto()  # asks the caller for the weight number a, at the address b
+    GROW = auto()  # a is a buffer, and a + 1 its contents: it gets room for b bytes, and keeps the first c
+    JUMP = auto()  # by b words from the next instruction, if a is 0
+
+
+class Status(IntEnum):
+    """A positive one is the number of a failed check, counted from 1."""
+
+    DONE = 0
+    NO_MEMORY = -1
+    OVERFLOW = -2
+    PAUSED = -3  # so that the caller can see a signal, or time the step `detail`. Call again to go on
+    WANTS_WEIGHT = -4  # put the weight `detail` at `address`, and call again
+    REFUSED = -5  # by the kernel of the step `detail`

@@ -1,0 +1,186 @@
+"""Attention: dst = formula(queries @ keys) @ values, where the formula is any row program.
+
+A task is a block of queries of one entry of the batch. Their scores stay in the thread's scratch, whole rows at a
+time, so every mask and bias has its exact meaning. A thread packs the keys and the values once for all its tasks of an
+entry, and passes its queries by a block of them that fits L1.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kernelgen.config.steps import Attention, Strided
+from kernelgen.dtypes import F32
+from kernelgen.lang import Int, Value, View, ceil_div, known, maximum, minimum, round_up
+from kernelgen.ops.nest.evaluation import Evaluation, Point, width
+from kernelgen.ops.nest.program import count, cycles, row_bytes, row_views, runs, size
+from kernelgen.ops.nest.rows import axes_needed, kept_terms, passes
+from kernelgen.ops.product import Matrix, Original, Panels, Product, Region, Scratch, pack_matrix
+from kernelgen.ops.product.formats import spread_over_sets
+from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.schedules import tile
+from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.schedules.product import Blocking, Factors
+from kernelgen.targets import Target
+
+MOST_QUERIES = 96  # in a block
+
+
+class Scratches(NamedTuple):
+    """The parts of a thread's scratch, as offsets."""
+
+    keys: Int
+    values: Int
+    scores: Int
+    sums: Int
+    factors: Int
+    rows: Int
+    end: Int
+
+
+def _product(target: Target, n: int | None, k: int | None) -> Product:
+    """A block of weights takes half of L1."""
+    arithmetic = Arithmetic.floats(target)
+    rows, vectors = tile.shapes(arithmetic, target, None, n or 1024, tile.VARIED_ROWS)[0]
+    columns, elements = vectors * target.lanes, target.l1 // 8
+    if k is None:
+        block_n = round_up(n or columns, columns)
+        block_k = max(elements // block_n, 32)
+    else:
+        block_k, block_n = k, round_up(max(elements // k, 1), columns)
+    blocking = Blocking(rows, vectors, block_k, block_n, tile.unroll(target))
+    return Product(Factors(arithmetic, n, k), blocking, MOST_QUERIES, (1, 2**31))
+
+
+class Attend(Program[Attention, Any]):
+    def __init__(self, config: Attention, target: Target, schedule: Any) -> None:
+        super().__init__(config, target, schedule)
+        keys = config.extents[config.row[0]]
+        self.scoring = _product(target, keys if isinstance(keys, int) else None, config.depth)
+        self.mixing = _product(target, config.width, None)
+        self.unit = math.lcm(self.scoring.blocking.rows, self.mixing.blocking.rows)  # whole tiles for both products
+        # A last factor that holds for the whole row, as a softmax's does, is applied to the shorter row of the result.
+        self.weight, self.factor = len(config.terms) - 1, None
+        needs, last = axes_needed(config.terms), config.terms[-1]
+        for weight, factor in (last.operands, last.operands[::-1]) if last.op == "mul" else ():
+            if config.vector in needs[weight] - needs[factor]:
+                self.weight, self.factor = weight, factor
+        self.kept = kept_terms(config, self.weight)
+        # Weights that the last reduction computes go straight to the place of their scores.
+        self.in_place = self.factor is not None and self.kept.get(self.weight) == len(passes(config, self.weight)) - 2
+        self.sums_pitch = round_up(config.width, self.mixing.blocking.vectors * target.lanes)
+
+    def _lengths(self, args: Arguments) -> tuple[Int, Int]:
+        config = self.config
+        return size(args, config.extents[config.parallel[-1]]), size(args, config.extents[config.row[0]])
+
+    def _pitch(self, keys: Int) -> Int:
+        """Of the scores, in elements."""
+        lanes = self.target.lanes
+        widest = max(width(self.config, self.target), self.scoring.blocking.vectors * lanes)
+        return spread_over_sets(4 * (round_up(keys, lanes) + widest)) // 4
+
+    def _block(self, args: Arguments) -> Int:
+        """The queries whose scores take about an eighth of L2."""
+        queries, keys = self._lengths(args)
+        fitting = minimum(self.target.l2 // 8 // (4 * self._pitch(keys)), MOST_QUERIES)
+        return minimum(maximum(fitting // self.unit, 1), ceil_div(maximum(queries, 1), self.unit)) * self.unit
+
+    def _scratches(self, args: Arguments) -> Scratches:
+        config, keys, block = self.config, self._lengths(args)[1], self._block(args)
+        sizes = [
+            self.scoring.format.size(config.depth, round_up(keys, self.scoring.blocking.vectors * self.target.lanes)),
+            self.mixing.format.size(keys, self.sums_pitch),
+            4 * block * self._pitch(keys),
+            4 * block * self.sums_pitch,
+            4 * block,
+            len(self.kept) * row_bytes(args, config, self.target),
+        ]
+        offsets: list[Int] = [0]
+        for each in sizes:
+            offsets.append(offsets[-1] + round_up(each, 64))
+        return Scratches(*offsets)
+
+    def plan(self, args: Arguments) -> Plan:
+        config, (queries, keys) = self.config, self._lengths(args)
+        products = self.scoring.cycles(queries, keys, config.depth) + self.mixing.cycles(queries, config.width, keys)
+        work = count(args, config, config.parallel[:-1]) * products + cycles(args, config, self.target.lanes)
+        return Plan(work, thread_bytes=self._scratches(args).end)
+
+    def _counts(self, args: Arguments) -> list[Int]:
+        batch = (size(args, self.config.extents[axis]) for axis in self.config.parallel[:-1])
+        return [*batch, ceil_div(self._lengths(args)[0], self._block(args))]
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        total: Int = 1
+        for each in self._counts(args):
+            total *= each
+        return total
+
+    def _matrix(self, args: Arguments, name: str, entry: Sequence[Int]) -> View:
+        layout: Strided = getattr(self.config, name)
+        strides = tuple(size(args, stride) for stride in (*layout.batch, layout.rows, layout.columns))
+        return View(args.pointer(name), F32, strides)[entry]
+
+    def _panels(self, args: Arguments, local: Value) -> tuple[Panels, Panels]:
+        parts = self._scratches(args)
+        keys = Panels(self.scoring.format, local + parts.keys, self.config.depth)
+        return keys, Panels(self.mixing.format, local + parts.values, self._lengths(args)[1])
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        f, config, queries, block = args.f, self.config, self._lengths(args)[0], self._block(args)
+        for (*entry, first), blocks in runs(begin, end, self._counts(args)):
+            args.call(self._pack, local, *entry)
+            for top in f.loop(first * block, minimum((first + blocks) * block, queries), block):
+                rows = minimum(queries - top, block)
+                args.call(self._score, self._matrix(args, "queries", entry).at(top).pointer, rows, local)
+                args.call(self._weigh, top, rows, local, *entry)
+                args.call(self._mix, rows, local)
+                parts, dst = self._scratches(args), self._matrix(args, "dst", entry).at(top)
+                sums = View(local + parts.sums, F32, (self.sums_pitch, 1))
+                for i in f.loop(rows):
+                    factor = View(local + parts.factors, F32).get(i)
+                    for j, length in f.pieces(0, config.width, self.target.lanes):
+                        dst.at(i, j).store(sums.at(i, j).load(self.target.lanes) * factor, length)
+
+    def _pack(self, args: Arguments, local: Value, *entry: Value) -> None:
+        config, length, (keys, values) = self.config, self._lengths(args)[1], self._panels(args, local)
+        for name, panels, k, n in (("keys", keys, config.depth, length), ("values", values, length, config.width)):
+            matrix = self._matrix(args, name, entry)
+            pack_matrix(panels, n, 0, k, Original(matrix, along_k=known(matrix.strides[0], 1)))
+
+    def _scores(self, args: Arguments, local: Value) -> View:
+        return View(local + self._scratches(args).scores, F32, (self._pitch(self._lengths(args)[1]), 1))
+
+    def _score(self, args: Arguments, pointer: Value, rows: Value, local: Value) -> None:
+        config, product, keys = self.config, self.scoring, self._lengths(args)[1]
+        view = View(pointer, F32, (size(args, config.queries.rows), size(args, config.queries.columns)))
+        queries, panels = Matrix(view, product.cut(None)), self._panels(args, local)[0]
+        for left in args.f.loop(0, keys, product.blocking.block_n):
+            region = Region(0, rows, left, minimum(left + product.blocking.block_n, keys))
+            product.multiply(queries, panels, region, Scratch(self._scores(args, local)), config.depth)
+
+    def _weigh(self, args: Arguments, top: Value, rows: Value, local: Value, *entry: Value) -> None:
+        """Scores become weights, in place."""
+        f, config, parts = args.f, self.config, self._scratches(args)
+        factors = View(local + parts.factors, F32)
+        for i in f.loop(rows):
+            factors.set(i, 1.0)
+            row, kept = self._scores(args, local)[i], row_views(args, config, self.kept, local + parts.rows)
+            evaluation = Evaluation(args, config, kept | {self.weight: row} if self.in_place else kept, row)
+            point = Point(dict(zip(config.parallel, (*entry, top + i), strict=True)))
+            for _ in f.when(self._lengths(args)[1] > 0):
+                for index, term in enumerate(config.terms):  # in this order, as the last may overwrite the scores
+                    if term.op == "reduce" and term.axes == config.row:
+                        evaluation.value(index, point)
+                if self.factor is not None:
+                    factors.set(i, evaluation.value(self.factor, point))
+                for inner in () if self.in_place else evaluation.loops(point, config.row, self.weight):
+                    weights = evaluation.value(self.weight, inner).splat(inner.lanes)
+                    row.at(inner.counters[config.row[0]]).store(weights)
+
+    def _mix(self, args: Arguments, rows: Value, local: Value) -> None:
+        product, panels = self.mixing, self._panels(args, local)[1]
+        sums = Scratch(View(local + self._scratches(args).sums, F32, (self.sums_pitch, 1)))
+        weights = Matrix(self._scores(args, local), product.cut(None))
+        product.multiply(weights, panels, Region(0, rows, 0, self.config.width), sums, self._lengths(args)[1])

@@ -1,0 +1,108 @@
+"""A nest as a program. A task is one turn of the outer parallel axes; the small inner ones stay whole."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from kernelgen import functions
+from kernelgen.config.steps import Extent, Nest
+from kernelgen.lang import Int, Value, View, ceil_div, maximum, minimum, round_up
+from kernelgen.ops.nest.evaluation import Evaluation, Point, width
+from kernelgen.ops.nest.rows import axes_needed, kept_terms
+from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.targets import Target
+
+N = TypeVar("N", bound=Nest)
+WHOLE_ELEMENTS = 2048  # inner axes of fixed size with no more than this are not divided
+MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come from L2 or beyond
+
+
+def size(args: Arguments, extent: Extent) -> Int:
+    return args.size(extent) if isinstance(extent, str) else extent
+
+
+def count(args: Arguments, nest: Nest, axes: Iterable[int]) -> Int:
+    total: Int = 1
+    for axis in axes:
+        total *= size(args, nest.extents[axis])
+    return total
+
+
+def cycles(args: Arguments, nest: Nest, lanes: int) -> Int:
+    costs: dict[frozenset[int], int] = {}
+    for term, axes in zip(nest.terms, axes_needed(nest.terms), strict=True):
+        axes |= set(term.axes)
+        costs[axes] = costs.get(axes, 0) + (MEMORY_COST if term.strides else functions.cost(term.op))
+    total: Int = 0
+    for axes, cost in costs.items():
+        total += count(args, nest, sorted(axes)) * cost // (2 * lanes if nest.vector in axes else 2)
+    return total
+
+
+def row_bytes(args: Arguments, nest: Nest, target: Target) -> Int:
+    """Of a row of the widest type, in whole vectors."""
+    return round_up(count(args, nest, nest.row), max(width(nest, target), 8)) * 8
+
+
+def row_views(args: Arguments, nest: Nest, terms: Iterable[int], scratch: Value) -> dict[int, View]:
+    pitch = row_bytes(args, nest, args.f.target)
+    dtypes = {index: functions.working_type(nest.terms[index].dtype) for index in terms}
+    return {index: View(scratch + place * pitch, dtype) for place, (index, dtype) in enumerate(dtypes.items())}
+
+
+def runs(begin: Value, end: Value, counts: Sequence[Int]) -> Iterator[tuple[list[Int], Int]]:
+    """Tasks that are numbered in row-major order, in runs along the last axis: each one's first index and length."""
+    f = begin.f
+    task = f.var(begin)
+    for _ in f.repeat(lambda: task.value < end):
+        rest: Int = task.value
+        index: list[Int] = []
+        for each in reversed(counts[1:]):
+            index.insert(0, rest % maximum(each, 1))
+            rest //= maximum(each, 1)
+        index.insert(0, rest)
+        length = minimum(end - task.value, counts[-1] - index[-1])
+        task.value += length
+        yield index, length
+
+
+class Loops(Program[Nest, Any]):
+    def __init__(self, config: Nest, target: Target, schedule: Any) -> None:
+        super().__init__(config, target, schedule)
+        self.kept = kept_terms(config, len(config.terms) - 1)
+        reduced = {axis for term in config.terms if term.op == "reduce" for axis in term.axes} | set(config.row)
+        self.divided = list(config.parallel)
+        while len(self.divided) > 1:
+            inner = [config.extents[axis] for axis in (*config.parallel[len(self.divided) - 1 :], *reduced)]
+            if not all(isinstance(extent, int) for extent in inner) or math.prod(map(int, inner)) > WHOLE_ELEMENTS:
+                break
+            self.divided.pop()
+        self.units = [width(config, target) if axis == config.vector else 1 for axis in self.divided]
+
+    def _counts(self, args: Arguments) -> list[Int]:
+        extents = (size(args, self.config.extents[axis]) for axis in self.divided)
+        return [ceil_div(extent, unit) for extent, unit in zip(extents, self.units, strict=True)]
+
+    def plan(self, args: Arguments) -> Plan:
+        scratch = len(self.kept) * row_bytes(args, self.config, self.target)
+        return Plan(cycles(args, self.config, self.target.lanes), thread_bytes=scratch)
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        total = minimum(count(args, self.config, self.config.row), 1)
+        for each in self._counts(args):
+            total *= each
+        return total
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        nest, last = self.config, len(self.config.terms) - 1
+        for index, length in runs(begin, end, self._counts(args) or [1]):
+            evaluation, point, ranges = Evaluation(args, nest, row_views(args, nest, self.kept, local)), Point(), {}
+            for axis, first, unit in zip(self.divided, index, self.units, strict=False):
+                if axis == self.divided[-1] or axis == nest.vector:
+                    stop = (first + (length if axis == self.divided[-1] else 1)) * unit
+                    ranges[axis] = first * unit, minimum(stop, evaluation.extent(axis))
+                else:
+                    point = point.at(axis, first)
+            looped = [axis for axis in nest.parallel if axis not in point.counters]
+            for inner in evaluation.loops(point, looped, last, ranges):
+                evaluation.store_row(inner)

@@ -1,0 +1,98 @@
+"""Sorting, and the suppression of overlapping boxes. A task is one row."""
+
+from typing import Any, NamedTuple
+
+from kernelgen.config.steps import Sort, Suppress
+from kernelgen.dtypes import F32, S32, S64
+from kernelgen.lang import Int, Value, View, first_lanes, maximum, minimum, reduce, round_up, select
+from kernelgen.ops.program import Arguments, Plan, Program
+
+
+class _Item(NamedTuple):
+    key: Value
+    place: Value
+
+    @classmethod
+    def at(cls, heap: View, index: Int) -> "_Item":
+        return cls(heap.get(index, 0), heap.get(index, 1))
+
+    def put(self, heap: View, index: Int) -> None:
+        heap.set((index, 0), self.key)
+        heap.set((index, 1), self.place)
+
+    def follows(self, other: "_Item") -> Value:
+        return (self.key > other.key) | (self.key.eq(other.key) & (self.place > other.place))
+
+
+def _sink(args: Arguments, pointer: Value, size: Value, start: Value, key: Value, place: Value) -> None:
+    """Puts an item into the hole at `start` or below it, in a heap whose top is the last in order."""
+    f, heap, item, hole = args.f, View(pointer, S64, (2, 1)), _Item(key, place), args.f.var(start)
+    for leave_if in f.repeat(lambda: 2 * hole.value + 1 < size):
+        left = 2 * hole.value + 1
+        right = minimum(left + 1, size - 1)
+        child = select(_Item.at(heap, right).follows(_Item.at(heap, left)), right, left)
+        leave_if(item.follows(_Item.at(heap, child)))
+        _Item.at(heap, child).put(heap, hole.value)
+        hole.value = child
+    item.put(heap, hole.value)
+
+
+class HeapSort(Program[Sort, Any]):
+    """The k lowest so far wait in a heap, so a row takes n log k steps at most."""
+
+    def plan(self, args: Arguments) -> Plan:
+        return Plan(args.size("rows") * (2 * args.size("n") + 100 * args.size("k")), thread_bytes=16 * args.size("k"))
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        return args.size("rows") * minimum(args.size("k"), 1)
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        f, n, k, heap = args.f, args.size("n"), args.size("k"), View(local, S64, (2, 1))
+        for row in f.loop(begin, end):
+            keys, dst = args.view("keys")[row], args.view("dst")[row]
+            for done in f.loop(k):
+                args.call(_sink, local, k, k - 1 - done, keys.get(k - 1 - done), k - 1 - done)
+            for i in f.loop(k, n):
+                for _ in f.when(keys.get(i) < heap.get(0, 0)):
+                    args.call(_sink, local, k, 0, keys.get(i), i)
+            for done in f.loop(k):
+                dst.set(k - 1 - done, heap.get(0, 1))
+                args.call(_sink, local, k - 1 - done, 0, *_Item.at(heap, k - 1 - done))
+
+
+class Suppression(Program[Suppress, Any]):
+    """The marked boxes wait in scratch, edge by edge, so that a box meets a vector of them at a time."""
+
+    def _pitch(self, args: Arguments) -> Int:
+        return round_up(args.size("n"), self.target.lanes)
+
+    def plan(self, args: Arguments) -> Plan:
+        return Plan(args.size("rows") * args.size("n") * 50, thread_bytes=20 * self._pitch(args))
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        return args.size("rows")
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        f, lanes, marked = args.f, self.target.lanes, View(local, F32, (self._pitch(args), 1))
+        limit, most = args.view("limit").get(), args.view("most").get()
+        for row in f.loop(begin, end):
+            count, dst = f.var(0), args.view("dst")[row]
+            for i in f.loop(args.size("n")):
+                stays, j = f.var((i < args.view("counts").get(row)) & (count.value < most)), f.var(0)
+                edges = [args.view("boxes").get(row, i, edge) for edge in range(4)]
+                area = (edges[2] - edges[0]) * (edges[3] - edges[1])
+                for _ in f.repeat(lambda: stays.value & (j.value < count.value)):  # noqa: B023 (it is called at once)
+                    other = [marked.at(part, j.value).load(lanes) for part in range(5)]
+                    a, b = (
+                        maximum(minimum(other[x + 2], edges[x + 2]) - maximum(other[x], edges[x]), 0) for x in (0, 1)
+                    )
+                    overlaps = (a * b / (other[4] + area - a * b) > limit) & first_lanes(
+                        f, lanes, count.value - j.value
+                    )
+                    stays.value = reduce(overlaps.to(S32), Value.__or__).eq(0)
+                    j.value += lanes
+                dst.set(i, stays.value.to(dst.dtype))
+                for _ in f.when(stays.value):
+                    for part, x in enumerate([*edges, area]):
+                        marked.set((part, count.value), x)
+                    count.value += 1
