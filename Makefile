@@ -1,8 +1,12 @@
 PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo install test lint lock
+# The tests start hundreds of interpreters, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo install test test-all lint lock
 
 demo: install  ## Build a kernel, check it, and time it beside NumPy
 	$(BIN)/kernelgen bench examples/linear.json
@@ -11,11 +15,14 @@ install: .venv/installed-$(EXTRAS)
 
 .venv/installed-$(EXTRAS): pyproject.toml requirements.lock
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[$(EXTRAS)]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint requirements.lock --editable '.[$(EXTRAS)]'
 	touch $@
 
-test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+test: install  ## Every case and every target, in some of their combinations
+	$(PYTEST)
+
+test-all: install  ## Every combination
+	$(PYTEST) --all
 
 lint: install
 	$(BIN)/ruff check .

@@ -36,6 +36,7 @@ def test_several_slabs_and_batches_of_partial_sums(small_limits, fields):
     check({"op": "matmul", "m": 77, "n": 70, "k": 4501} | fields, f"{BEST}:driver")
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("src", [{}, {"quantize": 16}, {"dtype": "u8", "zero_point": "tensor"}], ids=str)
 @pytest.mark.parametrize("group", [16 * 67, 8192, 1 << 20])
 def test_groups_longer_than_a_block(src, group):
@@ -47,6 +48,7 @@ def test_no_k_has_no_group_to_read(const):
     check({"op": "matmul", "m": 8, "n": 4, "k": 0, "weights": U4 | {"group": 16, "const": const}}, f"{BEST}:driver")
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", DISTINCT)
 @pytest.mark.parametrize("weights", [{"const": True}, U4 | {"group": 32}], ids=["f32", "u4"])
 def test_few_rows_across_several_panels(on, weights):

@@ -17,6 +17,7 @@ def test_no_blocks_leave_the_epilogue_alone(addressing):
     assert np.array_equal(check(config, arguments=arguments)["dst"], np.maximum(-2 * arguments["acc"], 0))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", DISTINCT)
 @pytest.mark.parametrize("types", [{}, {"src": "bf16", "weights": "bf16"}, INT8], ids=["f32", "bf16", "int8"])
 def test_padded_rows_outside_the_array_are_never_read(types, on):

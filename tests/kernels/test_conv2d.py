@@ -42,16 +42,13 @@ def random_config(draw, method, layout):
     return by(method, shape, draw.choice([2, 16, 27, 70]), **fields)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("method", METHODS)
-def test_every_method_in_every_layout(method, layout):
-    """On the best target and on one of the others, in turns."""
-    turn = METHODS.index(method) + LAYOUTS.index(layout)
-    others = [name for name in ("avx2", "sse41", "neon", "avx") if name in EVERY]
-    for on in (BEST, others[turn % len(others)]):
-        draw = random.Random(f"{method} {layout} {on}")
-        config = random_config(draw, method, layout)
-        check(config, on, schedule=draw.choice(schedules(config, on)))
+@pytest.mark.covering
+@pytest.mark.parametrize("on", dict.fromkeys([*DISTINCT, *(name for name in ("avx",) if name in EVERY)]))
+@pytest.mark.parametrize(("method", "layout"), list(itertools.product(METHODS, LAYOUTS)))
+def test_every_method_in_every_layout(method, layout, on):
+    draw = random.Random(f"{method} {layout} {on}")
+    config = random_config(draw, method, layout)
+    check(config, on, schedule=draw.choice(schedules(config, on)))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -208,6 +205,7 @@ def test_code_does_not_grow_with_the_shape(method):
     assert large["schedule"]["reason"]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("target", ["sse41", "avx", "avx2", "avx512", "neon"])
 @pytest.mark.parametrize("algorithm", ["direct", "winograd_2x3"])
 def test_the_register_tile_does_not_spill(algorithm, target):

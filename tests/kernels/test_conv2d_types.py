@@ -28,12 +28,18 @@ def conv(shape, out_channels, **fields):
     } | fields
 
 
+@pytest.mark.covering(always=lambda config, on: on.startswith(("amx", "neon_i8mm")))
 @pytest.mark.parametrize("on", EVERY)
-def test_int8_on_every_target(on):
-    check(conv([1, 8, 3, 4], 19, **QUANTISED), on)
-    check(conv([1, 67, 5, 7], 19, kernel=1, padding=0, **CENTRED), on)
+@pytest.mark.parametrize(
+    "config",
+    [conv([1, 8, 3, 4], 19, **QUANTISED), conv([1, 67, 5, 7], 19, kernel=1, padding=0, **CENTRED)],
+    ids=["quantised", "centred"],
+)
+def test_int8_on_every_target(config, on):
+    check(config, on)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", WIDTHS)
 @pytest.mark.parametrize(("outputs", "layout"), [(21, "nhwc"), (63, "nchw")])
 def test_int8_depthwise_with_and_without_a_multiplier(outputs, layout, on):
@@ -83,6 +89,7 @@ def test_depthwise_sums_beyond_what_f32_holds_are_exact():
     assert check(config, arguments=arguments)["dst"].ravel().tolist() == [17 * 17 * 255 * 255] * 4
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", [FENCED, *(name for name in EVERY if name.startswith("avx2_vnni"))])
 @pytest.mark.parametrize(("channels", "types", "layout"), [(2500, EXACT, "nhwc"), (9001, CENTRED, "nChw4c")])
 def test_blocks_of_k_that_hold_some_taps_or_a_part_of_one(channels, types, layout, on):

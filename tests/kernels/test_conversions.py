@@ -38,6 +38,7 @@ def with_neighbours(x):
     )
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", CONVERTING)
 @pytest.mark.parametrize("dtype", NARROW_FLOATS)
 def test_every_pattern_is_read_as_src_as_weights_and_by_a_post_op(dtype, on):

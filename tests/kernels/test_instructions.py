@@ -43,6 +43,7 @@ def test_the_instruction_is_in_the_assembly(target, config, instruction):
     assert re.search(instruction, assembly(CONFIGS[config], target))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 @pytest.mark.parametrize(
     "config",

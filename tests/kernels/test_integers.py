@@ -21,6 +21,7 @@ def test_a_pair_of_products_does_not_saturate_at_16_bits(on):
     assert run(config, on, {"src": [[255, 255]], "weights": [[127], [127]]})["dst"].item() == 64770
 
 
+@pytest.mark.covering(always=lambda src, weights, on: on == BEST)
 @pytest.mark.parametrize("on", EVERY)
 @pytest.mark.parametrize(("src", "weights"), [("u8", "s8"), ("s8", "s8"), ("u8", "u8"), ("s8", "u8")])
 def test_sums_beyond_the_precision_of_f32(src, weights, on):

@@ -90,6 +90,7 @@ def test_plan_refuses_sizes_outside_their_bounds_or_at_odds_with_the_others():
         load(bounded)(**example(parse(LAYER), m=6))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("hint", [{"max": 3}, {"typical": 1}, {"min": 30, "typical": 500}], ids=str)
 @pytest.mark.parametrize("weights", [{}, U4], ids=["f32", "u4"])
 def test_hints_change_the_schedule_and_no_result(weights, hint):

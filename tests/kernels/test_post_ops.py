@@ -52,6 +52,7 @@ def assert_accurate(activation, on):
         assert exact.mismatch(got) is None
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", DISTINCT)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda step: step["op"])
 def test_accuracy_over_all_of_f32(activation, on):
@@ -63,6 +64,7 @@ def test_accuracy_with_other_parameters(activation):
     assert_accurate(activation, BEST)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", DISTINCT)
 @pytest.mark.parametrize("name", BINARY_NAMES)
 def test_binary_ops_on_each_pair_of_special_values(name, on):

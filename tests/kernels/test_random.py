@@ -1,4 +1,4 @@
-"""Seeded random configs on every machine. KERNELGEN_TEST_CASES sets how many of each family."""
+"""Seeded random configs on every machine. KERNELGEN_TEST_CASES sets how many for each; with --all, of each family."""
 
 import os
 from random import Random
@@ -14,6 +14,7 @@ CASES = int(os.environ.get("KERNELGEN_TEST_CASES", 2))
 COUNTS = dict.fromkeys([*EMULATED, *OLDER, f"{BEST}:driver"], (CASES + 1) // 2) | dict.fromkeys(EVERY, CASES)
 
 
+@pytest.mark.covering(always=lambda family, on, seed: on == BEST)
 @pytest.mark.parametrize(("on", "seed"), [(on, seed) for on, count in COUNTS.items() for seed in range(count)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_random_config(family, on, seed):

@@ -17,6 +17,7 @@ def rnn(cell, steps, batch, width, hidden, **fields):
     return {"op": "rnn", "cell": cell, "steps": steps, "batch": batch, "input": width, "hidden": hidden, **fields}
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", [*DISTINCT, *(name for name in ("avx",) if name in EVERY)])
 @pytest.mark.parametrize("cell", CELLS)
 def test_random_layers_under_any_schedule(cell, on):
@@ -26,6 +27,7 @@ def test_random_layers_under_any_schedule(cell, on):
     check(config, on, schedule=draw.choice(schedules(config, on)))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("cell", CELLS)
 def test_one_kernel_serves_every_length_and_batch(cell, reverse):

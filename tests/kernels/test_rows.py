@@ -6,7 +6,7 @@ import pytest
 from kernelgen.config import parse
 from kernelgen.reference import example
 from support.kernels import bits, check, run
-from support.machines import DISTINCT, EVERY
+from support.machines import DISTINCT, EVERY, is_made_for
 
 U4 = {"dtype": "u4", "scale": "group", "zero_point": "group", "group": 32}
 TYPES = {
@@ -22,9 +22,9 @@ def layer(types, n, k, **fields):
     return {"op": "matmul", "m": None, "n": n, "k": k, "src": src, "weights": weights | {"const": True}} | fields
 
 
-@pytest.mark.parametrize(
-    ("types", "on"), [(types, on) for types in TYPES for on in (EVERY if types in ("bf16", "quantize") else DISTINCT)]
-)
+@pytest.mark.covering(always=lambda types, on: is_made_for("int8" if types == "quantize" else types, on))
+@pytest.mark.parametrize("on", EVERY)
+@pytest.mark.parametrize("types", TYPES)
 def test_nan_and_infinity_stay_in_their_rows(types, on):
     config = layer(types, 21, 71)  # an odd k, so that a padded pair or quad would reach into the next row
     for m in (4, 35):
@@ -36,6 +36,7 @@ def test_nan_and_infinity_stay_in_their_rows(types, on):
         assert np.array_equal(np.delete(spoilt, [1, -2], 0), np.delete(clean, [1, -2], 0))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", DISTINCT)
 @pytest.mark.parametrize("types", TYPES)
 def test_batch_invariant_rows_have_the_same_bits_for_every_m(types, on):

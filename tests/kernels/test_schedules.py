@@ -3,7 +3,7 @@
 import pytest
 
 from support.kernels import check, schedules
-from support.machines import BEST, DISTINCT, EVERY, machine
+from support.machines import BEST, DISTINCT, EVERY, is_made_for, machine
 
 MATMUL = {"op": "matmul", "m": None, "n": None, "k": None, "bias": "f32", "post_ops": ["sum", "relu"]}
 INT8 = {"src": {"dtype": "u8", "zero_point": "tensor"}, "weights": {"dtype": "s8", "zero_point": "channel"}}
@@ -30,7 +30,9 @@ def edges(config, on):
     }
 
 
-@pytest.mark.parametrize(("types", "on"), [(types, on) for types in TYPES for on in EVERY])
+@pytest.mark.covering(always=is_made_for)
+@pytest.mark.parametrize("on", EVERY)
+@pytest.mark.parametrize("types", TYPES)
 def test_runtime_sizes_at_the_edges_of_blocks(types, on):
     """Each axis goes through its edges while the others go through theirs, at another pace."""
     config = MATMUL | TYPES[types]
@@ -40,6 +42,7 @@ def test_runtime_sizes_at_the_edges_of_blocks(types, on):
         check(config, on, m=m, n=n, k=k)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("step", [-1, 0, 1])
 @pytest.mark.parametrize("types", CONST)
 def test_fixed_sizes_at_the_edges_of_blocks(types, step):

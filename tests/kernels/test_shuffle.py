@@ -18,6 +18,7 @@ def shuffle(shape, groups, layout, dtype="f32", inverse=False):
     return {"op": "shuffle", "shape": shape, "groups": groups, "layout": layout, "dtype": dtype, "inverse": inverse}
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", WIDTHS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_random_shuffles_under_any_schedule(layout, on):
@@ -48,6 +49,7 @@ def test_each_method_stays_within_its_arrays_and_scratch(config, method, on):
     check(config, on)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("on", WIDTHS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_random_runtime_sizes_under_any_schedule(layout, on):

@@ -38,6 +38,15 @@ DISTINCT = list(dict.fromkeys([BEST, *(name for name in ("avx2", "sse41", "neon"
 WIDTHS = [name for name in EVERY if name.partition(":")[0] in ("sse41", "avx", "avx2", "avx512", "neon")]
 # Those that convert narrow floats in different ways.
 CONVERTING = list(dict.fromkeys([*DISTINCT, *(name for name in ("avx", "avx512", "neon_i8mm") if name in EVERY)]))
+# The targets that have instructions made for a type, and so loops and packed formats of their own for it.
+MADE_FOR = {
+    "bf16": ("avx512_bf16", "amx", "neon_i8mm"),
+    "int8": ("avx2_vnni", "avx512_vnni", "amx", "neon_dot", "neon_i8mm"),
+}
+
+
+def is_made_for(types, on):
+    return on.partition(":")[0] in MADE_FOR.get(types, ())
 
 
 @dataclass(frozen=True)
