@@ -73,7 +73,8 @@ def test_embedding_with_the_real_model(cache_dir):
         needs.module("huggingface_hub").hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     except OSError as error:
         needs.missing(f"the model cannot be downloaded: {error}")
-    command = [sys.executable, EXAMPLES / "embed.py", "A dog barks.", "A puppy is noisy.", "Tax is due in April."]
+    sentences = ["A dog barks.", "A puppy is noisy.", "Tax is due in April."]
+    command = [sys.executable, EXAMPLES / "embed.py", "--threads=1", *sentences]  # threads spin on a busy machine
     done = subprocess.run(
         command, env=os.environ | {"KERNELGEN_CACHE_DIR": str(cache_dir)}, capture_output=True, text=True
     )

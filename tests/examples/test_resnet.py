@@ -47,7 +47,7 @@ def test_the_real_model_gives_pytorchs_logits(tmp_path):
     except OSError as error:
         needs.missing(f"the model cannot be downloaded: {error}")
     needs.module("PIL.Image").radial_gradient("L").resize((320, 240)).save(tmp_path / "rings.png")
-    command = [sys.executable, EXAMPLES / "classify.py", tmp_path / "rings.png"]
+    command = [sys.executable, EXAMPLES / "classify.py", tmp_path / "rings.png", "--threads=1"]
     environment = os.environ | {"KERNELGEN_CACHE_DIR": str(tmp_path / "cache")}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
