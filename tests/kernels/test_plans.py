@@ -19,6 +19,8 @@ RNN = {"op": "rnn", "cell": "gru", "steps": 3, "batch": 1, "input": 20, "hidden"
 WIDE = [BEST, *(on for on in EVERY if on.startswith("amx"))]
 
 
+@pytest.mark.covering
+@pytest.mark.parametrize("rank", [1, 3, 4])
 @pytest.mark.parametrize(
     ("config", "others", "on"),
     [
@@ -32,9 +34,9 @@ WIDE = [BEST, *(on for on in EVERY if on.startswith("amx"))]
     ],
     ids=lambda value: value["op"] if isinstance(value, dict) else "",
 )
-def test_all_schedules_of_a_layer_share_one_packed_copy(config, others, on):
+def test_all_schedules_of_a_layer_share_one_packed_copy(config, others, on, rank):
     arguments, offered = example(parse(config)), schedules(config, on)
-    kernels = [Entries(config, on, schedule, arguments) for schedule in offered[:2] + offered[3:5]]
+    kernels = [Entries(config, on, offered[i], arguments) for i in (0, min(rank, len(offered) - 1))]
     kernels += [Entries(config | other, on, arguments=arguments) for other in others]
     assert len({kernel.manifest["packed_format"] for kernel in kernels}) == 1
     first, *rest = (kernel.pack() for kernel in kernels)
