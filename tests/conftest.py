@@ -1,5 +1,6 @@
 """Settings of the whole run. Without --all, a test marked `covering` runs in part; see support/covering.py."""
 
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from support import covering
 
 # OpenBLAS's idle threads spin in every process that imports NumPy, on cores that other tests need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # writing IR and importing PyTorch make many objects, and little garbage
 
 
 def pytest_addoption(parser):
