@@ -83,7 +83,8 @@ class Values(Model):
     model_config = ConfigDict(title="Tensor")
 
     dtype: TensorType = "f32"
-    shape: FixedShape = ()
+    shape: FixedShape
+    """If left out: that of the values, a list or one number."""
     values: Annotated[tuple[Element, ...], Field(max_length=MAX_VALUES)]
     """In row-major order."""
 
@@ -92,7 +93,7 @@ class Values(Model):
         values = data.get("values")
         if isinstance(values, list | tuple):
             return {"shape": [len(values)], **data}
-        return data | {"values": [values]} if "values" in data else data
+        return {"shape": [], **data, "values": [values]} if "values" in data else data
 
     @model_validator(mode="after")
     def _check(self) -> Self:

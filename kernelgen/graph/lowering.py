@@ -16,7 +16,8 @@ from kernelgen.graph.primitives import TRAVELLING_ELEMENTS
 from kernelgen.graph.tensors import Graph, SameName, Tensor
 
 MOST_REASONS = 100  # in one message
-MOST_NAMES = 5  # for one reason
+MOST_NAMES = 20  # for one reason
+LONGEST_NAME = 120
 MOST_EXPANSIONS = 32  # of functions inside functions
 
 
@@ -27,7 +28,7 @@ class Lowered(NamedTuple):
 
 
 def label(nodes: Sequence[Node], index: int) -> str:
-    return quoted(nodes[index].name) if nodes[index].name else f"#{index}"
+    return ascii(nodes[index].name[-LONGEST_NAME:]) if nodes[index].name else f"#{index}"
 
 
 def names_used(node: Node) -> Iterator[str]:

@@ -36,7 +36,7 @@ def refusal(node: Node, opsets: Mapping[str, int]) -> str | None:
             if f"{node.domain}.{node.op}" in OPERATORS
             else f"{op} of the domain {quoted(node.domain)} is not supported"
         )
-    if not schemas.OLDEST_OPSET <= opset <= schemas.NEWEST_OPSET:
+    if not (schemas.OLDEST_OPSET <= opset <= schemas.NEWEST_OPSET or schemas.is_as_in_oldest(node.op, opset)):
         return f"opset {opset} is not supported, only {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}"
     if not (schema := schemas.find(node.op, opset)):
         return None if node.op in microsoft.IN_ONNX_DOMAIN else f"ONNX has no operator {op} in opset {opset}"

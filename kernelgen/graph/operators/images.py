@@ -133,9 +133,8 @@ class Windows:
             self.places.append(output * slide.stride + tap * slide.dilation - slide.before)
         self.overhangs = ceil or any((slide.before, slide.after) != (0, 0) for slide in self.slides)
 
-    def inside(self, padded: bool = False) -> list[Tensor]:
-        parts = zip(self.places, self.slides, self.x.shape[2:], strict=True)
-        return [i < size + slide.after if padded else (i >= 0) & (i < size) for i, slide, size in parts]
+    def inside(self) -> list[Tensor]:
+        return [(i >= 0) & (i < size) for i, size in zip(self.places, self.x.shape[2:], strict=True)]
 
     def elements(self, outside: float | None) -> Tensor:
         """None leaves the nearest element in the place of one that is outside."""
@@ -173,9 +172,9 @@ def _max_pool(n: Call, x: Tensor) -> tuple[Tensor, ...]:
 def _average_pool(n: Call, x: Tensor) -> Tensor:
     windows = Windows(n, x)
     total, taps = windows.reduce("add", precise(windows.elements(0))), [slide.taps for slide in windows.slides]
-    if not windows.overhangs or (n["count_include_pad"] and not n["ceil_mode"]):
+    if not windows.overhangs or n["count_include_pad"]:  # what `ceil_mode` adds is padding too
         return (total / algebra.product(taps)).to(x.dtype)
-    counts = (windows.reduce("add", each.to(total.dtype)) for each in windows.inside(bool(n["count_include_pad"])))
+    counts = (windows.reduce("add", each.to(total.dtype)) for each in windows.inside())
     return (total / functools.reduce(Tensor.__mul__, counts)).to(x.dtype)
 
 

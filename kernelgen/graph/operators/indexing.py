@@ -69,11 +69,12 @@ def _fitted(updates: Tensor, shape: algebra.Shape) -> Tensor:
 
 
 def _scatter(n: Call, x: Tensor, indices: list[Tensor | int], updates: Tensor) -> Tensor:
-    result = scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"))
     if n["reduction"] != "mean":
-        return result
+        return scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"))
+    wide = "f64" if x.is_float else "s64"
+    result = scatter(x.to(wide), indices, updates.to(wide), "add")
     counts = scatter(full(n.graph, x.shape, 1, "s64"), indices, full(n.graph, updates.shape, 1, "s64"), "add")
-    return result / counts.to(x.dtype) if x.is_float else (result.to("s64") / counts).to(x.dtype)
+    return (result / counts.to(wide) if x.is_float else (result - result % counts) / counts).to(x.dtype)
 
 
 @operator("Scatter", "ScatterElements")

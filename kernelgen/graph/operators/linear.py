@@ -25,9 +25,9 @@ def _times(x: Tensor, factor: float) -> Tensor:
 
 @operator("Gemm")
 def gemm(n: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
-        raise Refused(f"{a!r} and {b!r} are not both matrices")
-    y = _times(matmul(transposed(a, n["transA"]), transposed(b, n["transB"])), n.get("alpha", 1))
+    if b.rank != 2:
+        raise Refused(f"{b!r} is not a matrix")
+    y = _times(matmul(transposed(a, n["transA"] and a.rank > 1), transposed(b, n["transB"])), n.get("alpha", 1))
     return y + expand_to(_times(c, n.get("beta", 1)), y.shape) if c and n.get("beta", 1) else y
 
 

@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Relu": lambda x, *_: x.apply("max", 0),
     "Tanh": lambda x, *_: x.apply("tanh"),
     "Sigmoid": lambda x, *_: x.apply("logistic"),
-    "LeakyRelu": lambda x, alpha, *_: leaky(x, alpha),
+    "LeakyRelu": lambda x, *more: leaky(x, more[0]),
     "Clip": clip,
     "HardSigmoid": lambda x, alpha, beta: clip(x * alpha + beta, 0, 1),
 }
@@ -54,7 +54,7 @@ def _skip_norm(n: Call, x: Tensor, skip: Tensor, scale: Tensor, *more: Tensor | 
 
 
 def _embed_norm(n: Call, ids: Tensor, segments: Tensor | None, *more: Any) -> tuple[Tensor, ...]:
-    words, places, kinds, scale, shift, mask, positions = (*more, None, None)[:7]
+    (words, places, kinds, scale, shift), (mask, positions) = more[:5], (*more[5:], None, None)[:2]
     total = gather(words, 0, ids) + gather(places, 0, positions or iota(n.graph, ids.shape[1]))
     total = total + gather(kinds, 0, segments) if segments else total
     lengths = (

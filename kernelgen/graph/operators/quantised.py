@@ -63,7 +63,7 @@ def dequantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) ->
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(n: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = (reshape(reduce(function, x, range(x.rank)), ()).apply(function, 0) for function in ("min", "max"))
-    scale = quotient(where(high.eq(low), 1, high - low), n.graph.scalar(255, x.dtype))
+    scale = where(high.eq(low), 1, quotient(high - low, n.graph.scalar(255, x.dtype)))
     zero = rounded(-quotient(low, scale), None, "u8")
     return rounded(quotient(x, scale), zero, "u8"), scale, zero
 

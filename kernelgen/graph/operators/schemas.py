@@ -24,6 +24,12 @@ def find(op: str, opset: int) -> defs.OpSchema | None:
     return defs.get_schema(op, opset) if op.isascii() and defs.has(op, opset) else None
 
 
+def is_as_in_oldest(op: str, opset: int) -> bool:
+    """Whether an operator of an earlier opset has not changed up to the oldest supported one."""
+    own, oldest = (find(op, version) for version in (min(opset, OLDEST_OPSET), OLDEST_OPSET))
+    return opset < OLDEST_OPSET and own is not None and oldest is not None and own.since_version == oldest.since_version
+
+
 def has_body(schema: defs.OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 

@@ -7,7 +7,7 @@ from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size, choose, less
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, literal, operator
-from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, pad, take_along, where
+from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, take_along, where
 from kernelgen.graph.tensors import Graph, Tensor
 from kernelgen.graph.views import (
     broadcast_shape,
@@ -16,6 +16,7 @@ from kernelgen.graph.views import (
     normal_axes,
     normal_axis,
     permute,
+    replaced,
     reshape,
     squeeze,
     unsqueeze,
@@ -194,17 +195,24 @@ def _pad(
         zip(normal_axes(chosen, x.rank), zip(margins[: len(chosen)], margins[len(chosen) :], strict=True), strict=True)
     )
     mode = n.choice("mode", ("constant", "edge", "reflect", "wrap"))
-    before, after = ([algebra.larger(ends.get(axis, (0, 0))[side], 0) for axis in range(x.rank)] for side in (0, 1))
-    for axis, (head, tail) in ends.items():
-        size = natural(n.graph, x.shape[axis] + algebra.smaller(head, 0) + algebra.smaller(tail, 0), "a cropped axis")
-        x = narrow(x, axis, algebra.larger(-head, 0), size)
-        if mode != "constant" and (before[axis], after[axis]) != (0, 0):
-            places = iota(n.graph, before[axis]) - before[axis], iota(n.graph, after[axis]) + size
+    filler = n.graph.like(reshape(value, ()) if value and value.count != 0 else n.get("value", 0), x)
+    for axis, (head, tail) in reversed(ends.items()):
+        whole = x.shape[axis]
+        length = natural(n.graph, whole + head + tail, "a size of the result")
+        start, before = algebra.clamp(-head, 0, whole), algebra.clamp(head, 0, length)
+        size = algebra.larger(whole + algebra.smaller(head, 0) + algebra.smaller(tail, 0), 0)
+        size = whole if algebra.at_least(algebra.smaller(head, tail), 0) else size
+        x, after = narrow(x, axis, start, size), length - before - size
+        if (before, after) == (0, 0):
+            continue
+        if mode == "constant":
+            first, last = (expand(filler, replaced(x.shape, axis, margin)) for margin in (before, after))
+        else:
+            places = iota(n.graph, before) - before, iota(n.graph, after) + size
             inside = (_mirrored(i, size) if mode == "reflect" else i % size if mode == "wrap" else i for i in places)
             first, last = (take_along(x, axis, index) for index in inside)
-            x = concat([first, x, last], axis)
-    filler = reshape(value, ()) if value and value.count != 0 else n.get("value", 0)
-    return pad(x, before, after, filler) if mode == "constant" else x
+        x = concat([first, x, last], axis)
+    return x
 
 
 @operator("DepthToSpace")

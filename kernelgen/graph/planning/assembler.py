@@ -137,6 +137,8 @@ class Assembler:
             for register, value in enumerate(values, first):
                 self._emit(self._section, Op.ADD, register, value, self.number(0))
             return HOST.index("frame"), self.number(8 * first)
+        if buffer.size == 0 and buffer.kind in ("work", "constant"):  # no step writes it
+            return HOST.index("frame"), None
         if buffer not in self.places and buffer.kind == "literal":
             self.data += bytes(-len(self.data) % 16)
             self.places[buffer] = self._in_image(None, len(self.data), self.new()), None
