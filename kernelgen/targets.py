@@ -25,6 +25,10 @@ class Target:
     def has(self, feature: str) -> bool:
         return feature in self.features
 
+    def exceeds_l2(self, size: int) -> bool:
+        """Whether an array of so many bytes has left that cache when a kernel gets to it."""
+        return size > self.l2 // 2
+
     @property
     def instructions(self) -> tuple[str, ...]:
         """The features that the code really uses."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kernelgen.config.steps import Attention, Strided
 from kernelgen.dtypes import F32
-from kernelgen.lang import Int, Value, View, ceil_div, known, maximum, minimum, round_up
+from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, known, maximum, minimum, prefetch, round_up
 from kernelgen.ops.nest.evaluation import Evaluation, Point, width
 from kernelgen.ops.nest.program import count, cycles, row_bytes, row_views, runs, size
 from kernelgen.ops.nest.rows import axes_needed, kept_terms, passes
@@ -24,6 +24,7 @@ from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.targets import Target
 
 MOST_QUERIES = 96  # in a block
+FEW_KEYS = 320  # with no more, waiting for the next entry would take much of the time, so it is prefetched
 
 
 class Scratches(NamedTuple):
@@ -138,8 +139,9 @@ class Attend(Program[Attention, Any]):
                 args.call(self._mix, rows, local)
                 parts, dst = self._scratches(args), self._matrix(args, "dst", entry).at(top)
                 sums = View(local + parts.sums, F32, (self.sums_pitch, 1))
+                factors = View(local + parts.factors, F32)
                 for i in f.loop(rows):
-                    factor = View(local + parts.factors, F32).get(i)
+                    factor = factors.get(i)
                     for j, length in f.pieces(0, config.width, self.target.lanes):
                         dst.at(i, j).store(sums.at(i, j).load(self.target.lanes) * factor, length)
 
@@ -163,13 +165,16 @@ class Attend(Program[Attention, Any]):
     def _weigh(self, args: Arguments, top: Value, rows: Value, local: Value, *entry: Value) -> None:
         """Scores become weights, in place."""
         f, config, parts = args.f, self.config, self._scratches(args)
-        factors = View(local + parts.factors, F32)
+        factors, scores, keys = View(local + parts.factors, F32), self._scores(args, local), self._lengths(args)[1]
+        kept, following = row_views(args, config, self.kept, local + parts.rows), self._following(args, entry)
         for i in f.loop(rows):
             factors.set(i, 1.0)
-            row, kept = self._scores(args, local)[i], row_views(args, config, self.kept, local + parts.rows)
-            evaluation = Evaluation(args, config, kept | {self.weight: row} if self.in_place else kept, row)
+            for _ in f.when(keys <= FEW_KEYS):
+                for matrix, column in following:
+                    prefetch(matrix.at(top + i, column).pointer, 2)
+            evaluation = Evaluation(args, config, kept | {self.weight: scores[i]} if self.in_place else kept, scores[i])
             point = Point(dict(zip(config.parallel, (*entry, top + i), strict=True)))
-            for _ in f.when(self._lengths(args)[1] > 0):
+            for _ in f.when(keys > 0):
                 for index, term in enumerate(config.terms):  # in this order, as the last may overwrite the scores
                     if term.op == "reduce" and term.axes == config.row:
                         evaluation.value(index, point)
@@ -177,7 +182,16 @@ class Attend(Program[Attention, Any]):
                     factors.set(i, evaluation.value(self.factor, point))
                 for inner in () if self.in_place else evaluation.loops(point, config.row, self.weight):
                     weights = evaluation.value(self.weight, inner).splat(inner.lanes)
-                    row.at(inner.counters[config.row[0]]).store(weights)
+                    scores.at(i, inner.counters[config.row[0]]).store(weights)
+
+    def _following(self, args: Arguments, entry: Sequence[Value]) -> list[tuple[View, int]]:
+        """The next entry's matrices, each with the columns at which its lines begin."""
+        lines = []
+        for name in ("queries", "keys", "values", "dst") if entry else ():
+            matrix = self._matrix(args, name, [*entry[:-1], entry[-1] + 1])
+            columns = range(0, self.config.depth if name in ("queries", "keys") else self.config.width, CACHE_LINE // 4)
+            lines += [(matrix.T if name == "keys" else matrix, column) for column in columns]
+        return lines
 
     def _mix(self, args: Arguments, rows: Value, local: Value) -> None:
         product, panels = self.mixing, self._panels(args, local)[1]

@@ -52,7 +52,10 @@ class Gemm(Program[C, GemmSchedule], ABC):
         lanes = factors.arithmetic.lanes
         self.output = Output(self.operands.epilogue, self.operands.fetcher, lanes, p.n, p.n, transposed)
         several_passes = blocking.block_k < (2**31 if p.k is None else p.k)
-        self.destination = Destination(self.output, factors, blocking, several_passes, fixed_heights=p.m is not None)
+        # A runtime m that is typically small is not always, and beside a long sum the prefetches cost nothing.
+        dst_bytes = p.typical["m"] * p.typical["n"] * self.output.epilogue.dtype.bytes
+        large = target.exceeds_l2(dst_bytes) or (p.m is None and p.typical["k"] >= 256 and p.row_range[1] > 256)
+        self.destination = Destination(self.output, factors, blocking, several_passes, p.m is not None, large)
 
         most_tiles = SUMS_BYTES // (4 * blocking.block_n * blocking.rows)
         self.most_tiles = max(1, min(most_tiles, ceil_div(p.row_range[1], blocking.rows)))  # in such a region

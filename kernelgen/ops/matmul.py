@@ -2,7 +2,7 @@
 
 The rows of the whole batch are cut into *slabs* that fit a last-level cache. Each has a phase that stages src, if that
 is needed, and one that multiplies. A task of that is one tile of rows by one block of columns, and neighbouring tasks
-share their weights.
+share their weights. With const weights, a *stripe* of rows that fits L2 passes all the blocks before the next one does.
 """
 
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ from kernelgen.targets import Target
 
 SLAB_BYTES = 8 << 20
 SLAB_ROWS = 1024  # the fewest in a slab that is not staged, since weights that are not const are packed for each slab
+STRIPE_ROWS = 96  # the fewest that repay reading all the weights again
 ONE_TASK_CYCLES = 12_000  # below this, a call is not worth sharing
 
 
@@ -37,6 +38,16 @@ class Multiplication(Gemm[Matmul]):
         self.slab_phases = 2 if self.stages_src else 1
         # Const weights of a few columns are the rows of the transposed product, so they are kept as staged rows.
         self.keeps_rows = self.problem.src.const
+        row_bytes = self.staging.row_bytes(self.problem.k or 1)
+        assert isinstance(row_bytes, int)
+        rows = max(target.l2 * 2 // 5 // max(row_bytes, 1), STRIPE_ROWS)
+        repays = (
+            self.problem.weights.const and not self.product.format.decodes and rows * row_bytes <= target.l2 * 3 // 5
+        )
+        self.stripe = ceil_div(rows, schedule.rows) if repays and self.problem.row_range[1] > rows else 0  # in tiles
+        # A src that only one block of columns reads arrives from beyond L2 at the full rate.
+        p, in_place = self.problem, not (self.stages_src or self.problem.src.strided or self.problem.src.transposed)
+        self.streams = in_place and p.typical["n"] <= schedule.block_n and target.exceeds_l2(p.typical["m"] * row_bytes)
         self.packed_format = "f32 rows" if self.keeps_rows else self.packed_format
 
     def packed_size(self, args: Arguments) -> Int:
@@ -116,21 +127,26 @@ class Multiplication(Gemm[Matmul]):
                 continue
             most = self.most_tiles if self.destination.holds_region else S64.high
             with configured(args.f, self.product.on_amx):
-                for tasks in self._joined(args, phase, begin, end, most):
+                for tasks in self._joined(args, phase, begin, end, most, True):
                     self._multiply(args, tasks, shared, local)
 
-    def _joined(self, args: Arguments, phase: Value, begin: Value, end: Value, most: int) -> Iterator[Tasks]:
+    def _joined(
+        self, args: Arguments, phase: Value, begin: Value, end: Value, most: int, multiplies: bool
+    ) -> Iterator[Tasks]:
         """The tasks as regions of at most `most` tiles."""
         (m, n, _), rows, columns = self.operands.sizes(args), self.schedule.rows, self.schedule.block_n
         each, (first, count) = maximum(self._tiles(args)[0], 1), self._slab(args, phase)
-        count, task = maximum(count, 1), args.f.var(begin)
+        count, task, blocks = maximum(count, 1), args.f.var(begin), maximum(ceil_div(n, columns), 1)
+        stripe = ceil_div(count, ceil_div(count, self.stripe)) if self.stripe and multiplies else count
         for _ in args.f.repeat(lambda: task.value < end):
-            left, within = task.value // count * columns, task.value % count
+            top = 0 if stripe is count else task.value // (stripe * blocks) * stripe
+            tiles, rest = minimum(stripe, count - top), task.value - top * blocks
+            left, within = rest // tiles * columns, top + rest % tiles
             entry: Int = 0
             tile = first + within
             if self.config.batched:
                 entry, tile = tile // each, tile % each
-            taken = minimum(minimum(end - task.value, count - within), minimum(each - tile, most))
+            taken = minimum(minimum(end - task.value, top + tiles - within), minimum(each - tile, most))
             task.value += taken
             across = (0, n) if isinstance(n, int) and n <= columns else (left, minimum(left + columns, n))
             down = (0, m) if isinstance(m, int) and m <= rows else (tile * rows, minimum((tile + taken) * rows, m))
@@ -138,7 +154,7 @@ class Multiplication(Gemm[Matmul]):
 
     def _stage(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value) -> None:
         k, zero_point = self.operands.sizes(args)[2], self.constants.zero_point(args, "src")
-        for entry, region, offset in self._joined(args, phase, begin, end, S64.high):
+        for entry, region, offset in self._joined(args, phase, begin, end, S64.high, False):
             src, staged = self.operands.src(args, entry), self.staging.rows(shared, k).at(offset)
             self.staging.stage(src.at(region.top), staged.at(region.top), region.bottom - region.top, k, zero_point)
 
@@ -148,7 +164,7 @@ class Multiplication(Gemm[Matmul]):
             src = self.staging.rows(shared, k).at(offset)
         else:
             src = self._kept_rows(args.packed) if self.keeps_rows else self.operands.src(args, entry)
-        rows = Matrix(src, self.product.cut(self.problem.m), self.staging.notes(k).offset)
+        rows = Matrix(src, self.product.cut(self.problem.m), self.staging.notes(k).offset, self.streams)
         with self.destination.sink(args, entry, region, local + self.weights_bytes) as sink:
             weights, zero_point = self.weights(args, local, entry), self.constants.zero_point(args, "src")
             self.product.multiply(

@@ -18,6 +18,8 @@ from kernelgen.graph.products import PRODUCT_TYPES
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import permute, reshape_unchecked
 
+FEW_COLUMNS, LIGHT_TERMS = 4, 8  # on vectors that are mostly empty, a longer formula is better left to a nest
+
 
 class Epilogue(NamedTuple):
     fields: dict[str, Any]  # of the product's config
@@ -58,7 +60,8 @@ def epilogue(formula: Formula, root: Tensor, product: Tensor) -> Epilogue | None
             arguments[name] = Address(term.buffer, start * item_bytes(term.dtype))
             post_ops.append(declare(name, kind, term.dtype))
         terms.append({name: value for name, value in fields.items() if value})
-    if len(post_ops) > MAX_POST_OPS:
+    is_heavy = len(terms) > LIGHT_TERMS or any(term.op in ("logistic", "tanh", "exp", "erf") for term in formula.terms)
+    if len(post_ops) > MAX_POST_OPS or (is_heavy and algebra.at_least(FEW_COLUMNS, shape[-1])):
         return None
     differing = {x.buffer for x in formula.terms if x.buffer and (x.size, x.dtype) != (flat, root.dtype)}
     overwritable = [x.buffer for x in formula.terms if x.buffer and x.buffer not in differing]

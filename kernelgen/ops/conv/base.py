@@ -34,6 +34,13 @@ class Convolution(Program[Conv2d, S], ABC):
             epilogue = of_formula(config, config.post_ops, config.dst)
         block = CHANNEL_BLOCKS.get(config.layout, 0)
         self.output = Output(epilogue, self._fetcher, lanes, config.out_channels, group, config.layout == "nchw", block)
+        self.large_src, self.large_dst = (
+            target.exceeds_l2(conv_geometry.typical(config, h * w) * channels * DTYPES[operand.dtype].bytes)
+            for (h, w), channels, operand in (
+                (config.hw, self.channels, config.src),
+                (config.out_hw, config.out_channels, config.dst),
+            )
+        )
 
     def batch(self, args: Arguments) -> Int:
         return args.evaluate(conv_geometry.batch(self.config))

@@ -11,7 +11,21 @@ from typing import NamedTuple
 
 from kernelgen.config import Conv2d
 from kernelgen.dtypes import DTYPES, F32, S32, DType
-from kernelgen.lang import Function, Int, Value, View, ceil_div, equal, fma, known, minimum, permute, round_up, select
+from kernelgen.lang import (
+    Function,
+    Int,
+    Value,
+    View,
+    ceil_div,
+    equal,
+    fma,
+    known,
+    minimum,
+    permute,
+    prefetch,
+    round_up,
+    select,
+)
 from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.images import both, sweep
 from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch, taps_inside
@@ -23,6 +37,7 @@ from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
 from kernelgen.schedules.product import Factors
 from kernelgen.targets import Target
 
+TILES_AHEAD = 2  # of the prefetches
 UNROLLED_TAPS = 32  # the most vectors of weights for one row of the window that are written out
 INLINE_COST = 12  # an epilogue of so few instructions is repeated for each register of a tile
 
@@ -139,6 +154,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
                     # The last tile moves left to end with the patch, and so repeats some pixels.
                     channel, fresh = first + start, patch.left + tile * size
                     x = fresh if is_exact else minimum(fresh, patch.right - size)
+                    self._prefetch(args, task, channel, y, x + size * TILES_AHEAD, size)
                     totals = self._tile(f, task, channel, length, y, x, size)
                     if self.from_registers:
                         pixels = [
@@ -154,6 +170,20 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         for y in f.loop(select(whole_rows, 1, rows)):
             pixel, run = (patch.top + y) * width + patch.left, select(whole_rows, rows * across, across)
             self.output.flush(args, image, pixel, run, first, count, sums.at(y * across))
+
+    def _prefetch(self, args: Arguments, task: Task, channel: Int, y: Int, x: Int, size: int) -> None:
+        """A later tile's part of dst, and of the rows of src that no earlier row of outputs has read."""
+        patches, grid, config = task.patches, task.grid, self.config
+        if self.stages_src or config.layout != "nhwc":
+            return
+        if self.large_dst and self.from_registers:
+            pixels = [y * patches.x.outputs + x + i for i in range(size)]
+            self.output.prefetch(args, task.image, pixels, channel, 1)
+        if self.large_src:
+            src = grid.image.view(channel).at(grid.pixel(y, x))
+            for row in range(max(patches.y.kernel - patches.y.stride, 0), patches.y.kernel):
+                for i in range(size * patches.x.stride):
+                    prefetch(src.at(grid.shift(row, 0) + i).pointer, 2)
 
     def _tile_sizes(self, f: Function, patches: Patches, across: Int) -> Iterator[int]:
         """Code for each size that a patch's tiles can have: the one that fits its width and repeats the least."""

@@ -37,7 +37,7 @@ class Direct(Convolution[DirectSchedule]):
         self.product = Product(factors, blocking, pixels, (pixels, pixels) if is_tiny else (2**31, 2**31))
         self.packed_format, self.group_bytes = self.product.format.name, self.product.format.size(self.k, self.columns)
         self.packed_bytes = self.constants.bytes + config.groups * self.group_bytes
-        self.destination = Destination(self.output, factors, blocking, blocking.block_k < self.k, fixed_heights=False)
+        self.destination = Destination(self.output, factors, blocking, blocking.block_k < self.k, False, self.large_dst)
         src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
         self.staging = Staging(replace(factors, k=self.depth, src=src))
         begins_block = config.groups == 1 or self.depth % CHANNEL_BLOCKS.get(config.layout, 1) == 0
@@ -132,4 +132,6 @@ class Direct(Convolution[DirectSchedule]):
         pixels, width, cut = patches.x.outputs, patches.width, self.product.cut(None)
         if isinstance(pixels, int) and isinstance(width, int) and not self.product.on_amx:
             cut = whole_tiles({width, pixels % width})
-        return Matrix(grid.image.view(grid.channel).at(grid.origin), cut, notes)
+        is_dense = not self.stages_src and (self.config.layout, self.config.groups) == ("nhwc", 1)
+        streams = is_dense and self.large_src and self.blocks <= 2
+        return Matrix(grid.image.view(grid.channel).at(grid.origin), cut, notes, streams)

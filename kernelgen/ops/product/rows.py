@@ -17,9 +17,10 @@ class Run:
     k: Int  # the row of the weights that goes with `start`
     length: Int
     entry: Int = 0  # which matrix of weights, where there is a list of them
+    following: View | None = None  # the next tile's rows, if they lie together and are worth prefetching
 
     def part(self, offset: Int, length: Int) -> "Run":
-        return Run(self.rows, self.start + offset, self.k + offset, length, self.entry)
+        return Run(self.rows, self.start + offset, self.k + offset, length, self.entry, self.following)
 
 
 @dataclass(frozen=True)
@@ -107,10 +108,11 @@ class Matrix(_Consecutive):
     view: View  # by row and k
     cut: Cut
     notes: Int = 0
+    streams: bool = False  # it is dense, and comes from beyond L2
 
     def _runs(self, f: Function, top: Int, rows: Sequence[Int], first: Int, length: Int) -> Iterator[Run]:
         tile = self.view.at(top)
-        yield Run([tile[i] for i in rows], first, first, length)
+        yield Run([tile[i] for i in rows], first, first, length, following=tile[len(rows)] if self.streams else None)
 
 
 @dataclass(frozen=True)

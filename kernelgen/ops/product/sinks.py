@@ -11,7 +11,9 @@ from kernelgen.ops.product.rows import RowTile
 from kernelgen.ops.product.weights import Columns, Region
 from kernelgen.ops.program import Arguments
 from kernelgen.schedules.product import Blocking, Factors
+from kernelgen.schedules.tile import PER_CYCLE
 
+MEMORY_CYCLES = 1000  # how long before its use a line is asked for
 INLINE_INSTRUCTIONS = 280  # an epilogue within this, for a whole tile, runs on the registers
 
 
@@ -33,6 +35,9 @@ class Sink:
             cell = self.cell(rows, i, columns.first)
             for v, x in enumerate(row):
                 cell.at(v * x.lanes).store(x)
+
+    def expect(self, rows: RowTile, columns: Columns) -> None:
+        """A tile begins the last of its sums."""
 
     def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
         """Takes a tile's finished sums."""
@@ -71,6 +76,7 @@ class Destination:
     blocking: Blocking
     several_passes: bool  # whether sums wait for a later block of k
     fixed_heights: bool  # whether tiles have few heights, so that each is worth its own copy of the epilogue
+    prefetches: bool = False  # whether dst, and the arguments of its shape, are too large to be in L2
 
     @property
     def _waits(self) -> bool:
@@ -105,6 +111,16 @@ class _Stored(Sink):
 
     def cell(self, rows: RowTile, i: Int, column: Int) -> View:
         return self.cells[rows.row(i) if self.to.holds_region else i].at(column)
+
+    def expect(self, rows: RowTile, columns: Columns) -> None:
+        """A tile that is over before a line could arrive asks for those of a later one."""
+        to, height = self.to, rows.height
+        if to.prefetches and isinstance(columns.count, int) and known(height, to.blocking.rows):
+            words = min(to.blocking.block_k, to.factors.k or 2**31) // to.factors.arithmetic.depth
+            row_cycles = max(words * to.blocking.block_n // to.factors.arithmetic.lanes // PER_CYCLE, 8)
+            ahead = MEMORY_CYCLES // (row_cycles * to.blocking.rows) * to.blocking.rows
+            places = [rows.row(i) + ahead for i in range(to.blocking.rows)]
+            to.output.prefetch(self.args, self.entry, places, self.shift + columns.first, columns.count)
 
     def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
         """A light epilogue is repeated for the common tiles. All others share one copy, which reads the cells."""

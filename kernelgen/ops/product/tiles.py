@@ -15,6 +15,7 @@ from kernelgen.lang import (
     fma,
     forget_memory,
     minimum,
+    prefetch,
     reduce,
     round_up,
     widen,
@@ -99,6 +100,8 @@ class TileJob:
         for i in self.f.loop(steps, unroll=4 if few and not self.factors.span else self.unroll):
             if self.prefetcher:
                 self.prefetcher(done + i)
+            if run.following:  # the hardware loses track of rows that are read in turns
+                prefetch(run.following.at((run.start + i * step) * len(rows)).pointer)
             acc.multiply([row.at(i * step) for row in rows], lambda word, k=i * step: read(k, word), self.words)  # type: ignore[misc]
 
     def _in_registers(self) -> None:
@@ -108,6 +111,8 @@ class TileJob:
             acc.write([[cell.load(lanes) for cell in row] for row in self._cells()])
         if (factors.row_sums or factors.column_sums) and not factors.span:
             acc.add(self._corrections(self._runs(), self._height))
+        for _ in self.f.when(self.is_last):
+            self.sink.expect(self.rows, self.columns)
         by_span = factors.row_sums or self.elements is self.weights
         for run in self._runs():
             for span in self._stretches(run, factors.span if by_span else None):
