@@ -12,7 +12,7 @@ from kernelgen import functions
 from kernelgen.config import Binary, Operand, PostOp, Sum
 from kernelgen.config.steps import Fused
 from kernelgen.dtypes import DTYPES, F32, S32, DType
-from kernelgen.lang import Int, Value, View, known, narrow, widen
+from kernelgen.lang import Function, Int, Value, View, known, narrow, widen
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Apply:
     operands: tuple["Node", ...]
     alpha: float = 0
     beta: float = 0
+    dtype: str | None = None  # of a formula's term. Without one, the operands are widened to f32 first
 
 
 Node = Result | Read | Apply | float
@@ -48,7 +49,13 @@ def apply(function: str, *operands: Node) -> Apply:
     return Apply(function, operands)
 
 
-def _compute(node: Apply, operands: list[Value]) -> Value:
+def _compute(f: Function, node: Apply, operands: list[Value]) -> Value:
+    if node.dtype:
+        if node.function in ("number", "widen"):
+            return widen(operands[0]) if operands else f.const(node.alpha, functions.working_type(node.dtype))
+        if node.function in functions.CONVERSIONS:
+            return functions.convert(node.function, operands[0], "", node.dtype)
+        return functions.compute(node.function, operands, node.alpha, node.beta)
     if node.function == "add_exactly" and all(x.dtype == S32 for x in operands):
         return operands[0] + operands[1]
     return functions.compute(node.function.removesuffix("_exactly"), list(map(widen, operands)), node.alpha, node.beta)
@@ -141,7 +148,7 @@ class Fetcher:
     def _evaluate(self, nodes: Iterable[Node], load: Load, values: dict[Node, Value]) -> Known:
         for node in (node for node in nodes if node not in values):
             if isinstance(node, Apply):
-                values[node] = _compute(node, [values[operand] for operand in node.operands])
+                values[node] = _compute(self.dst.pointer.f, node, [values[operand] for operand in node.operands])
             elif isinstance(node, Read):
                 view = self.views[node]
                 values[node] = view.get() if all(known(stride, 0) for stride in view.strides) else load(view)
@@ -207,10 +214,19 @@ def of_formula(config: Fused, post_ops: Iterable[PostOp], dst: Operand) -> Epilo
     broadcasts = {op.arg: op.broadcast for op in post_ops if isinstance(op, Binary)}
     nodes: list[Node] = []
     for term in config.formula:
+        operands = tuple(nodes[i] for i in term.operands)
+        if term.op == "cast" and isinstance(inner := operands[0], Apply) and inner.operands == (RESULT,):
+            operands = inner.operands if inner.function == "cast" else operands
         if term.op == "load":
-            nodes.append(Read(term.text, broadcasts[term.text]))
-        elif term.op in ("result", "number"):
-            nodes.append(RESULT if term.op == "result" else float(term.text))
+            read = Read(term.text, broadcasts[term.text])
+            nodes.append(Apply("widen", (read,), dtype="f32") if term.dtype in ("f16", "bf16") else read)
+        elif term.op == "result":  # a kernel may hold integer sums in f32
+            nodes.append(Apply("cast", (RESULT,), dtype="s32") if term.dtype == "s32" else RESULT)
+        elif term.op == "number":
+            nodes.append(Apply("number", (), float(term.text), dtype=term.dtype))
         else:
-            nodes.append(Apply(term.op, tuple(nodes[i] for i in term.operands), term.alpha, term.beta))
-    return Epilogue(nodes[-1], DTYPES[dst.dtype])
+            nodes.append(Apply(term.op, operands, term.alpha, term.beta, term.dtype))
+    last = nodes[-1]  # a store saturates by itself
+    return Epilogue(
+        last.operands[0] if isinstance(last, Apply) and last.function == "saturate" else last, DTYPES[dst.dtype]
+    )

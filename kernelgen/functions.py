@@ -7,6 +7,8 @@ from kernelgen import doubles, maths
 from kernelgen.dtypes import BOOL, DTYPES, F32, F64, S32, S64, U64, DType, unsigned
 from kernelgen.lang import Value, clamp, fma, maximum, minimum, narrow, rint, select, widen
 
+CONVERSIONS = ("cast", "bitcast", "saturate")
+
 
 def working_type(name: str) -> DType:
     """In which values of a type are held between operations."""
@@ -23,6 +25,16 @@ def cast(x: Value, name: str) -> Value:
         highest = wide.high + 1 - max((wide.high + 1) >> (24 if x.dtype == F32 else 53), 1)  # that the float holds
         return clamp(select(x.is_nan(), 0, x), float(wide.low), float(highest)).to(wide).to(dtype)
     return x.to(dtype)
+
+
+def saturate(x: Value, name: str) -> Value:
+    """To the nearest integer of that type, ties to even. NaN gives 0."""
+    return narrow(x.to(F32), DTYPES[name])
+
+
+def convert(op: str, x: Value, source: str, name: str) -> Value:
+    """One of CONVERSIONS, from a value of the type `source`."""
+    return bitcast(x, source, name) if op == "bitcast" else cast(x, name) if op == "cast" else saturate(x, name)
 
 
 def bitcast(x: Value, source: str, name: str) -> Value:
@@ -128,4 +140,10 @@ def compute(name: str, operands: Sequence[Value], alpha: float = 0, beta: float 
 
 
 def cost(name: str) -> int:
-    return (_FUNCTIONS.get(name) or maths.ELTWISE.get(name) or (None, 1))[1]
+    return (
+        0
+        if name == "number"
+        else 4
+        if name == "saturate"
+        else (_FUNCTIONS.get(name) or maths.ELTWISE.get(name) or (None, 1))[1]
+    )

@@ -21,7 +21,7 @@ class Term(Model):
     - result: the sum that a product has made;
     - reduce, scan: the function `text` over `axes`, in all or so far;
     - inside: its first operand, clamped to below its second. With any `text`, one outside is a fault;
-    - cast, bitcast: its operand's value, or its bits, in this term's type.
+    - cast, bitcast, saturate: its operand's value, its bits, or the nearest value, in this term's type.
     """
 
     op: str

@@ -9,6 +9,7 @@ import numpy as np
 from kernelgen.config.steps import identity
 from kernelgen.graph import algebra, folding
 from kernelgen.graph.algebra import Shape, Size
+from kernelgen.graph.codes import coded
 from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.tensors import Graph, Tensor, in_order
 from kernelgen.graph.views import (
@@ -97,13 +98,19 @@ def _by_constant(x: Tensor) -> tuple[Tensor, Tensor] | None:
     return None
 
 
+def is_affine_in_sums(x: Tensor) -> bool:
+    """Whether it is a convolution or a product of integers, scaled and shifted by constants."""
+    while parts := _by_constant(x):
+        x = parts[0]
+    return x.op == "conv" or (
+        _function(x) == "cast" and x.operands[0].op in ("conv", "matmul") and x.operands[0].dtype == "s32"
+    )
+
+
 def _folded_affine(function: str, *operands: Tensor) -> Tensor | None:
-    """Constant scales and shifts of a convolution's result, such as a bias and a batch norm, become one of each."""
+    """Constant scales and shifts of those, such as a bias and a batch norm, become one of each."""
     for x, y in (operands, operands[::-1]):
-        source = x
-        while parts := _by_constant(source):
-            source = parts[0]
-        if source.op == "conv" and y.op == "expand" and y.core.constant and (parts := _by_constant(x)):
+        if is_affine_in_sums(x) and y.op == "expand" and y.core.constant and (parts := _by_constant(x)):
             if _function(x) == function:
                 return apply(function, parts[0], apply(function, parts[1], y.core))
             return parts[0] * y.core + parts[1] * y.core if function == "mul" else None
@@ -141,7 +148,7 @@ def iota(graph: Graph, length: Size, axis: int = 0, rank: int = 1) -> Tensor:
 
 def _for_type(function: str, x: Tensor) -> str:
     return (
-        {"add": "or", "max": "or", "larger": "or", "mul": "and", "min": "and"}[function]
+        {"add": "or", "max": "or", "larger": "or", "mul": "and", "min": "and", "smaller": "and"}[function]
         if x.dtype == "bool"
         else function
     )
@@ -156,7 +163,12 @@ def reduce(function: str, x: Tensor, axes: Iterable[int]) -> Tensor:
         return x
     if any(x.shape[axis] == 0 for axis in axes):
         return full(x.graph, shape, identity(function, x.dtype), x.dtype)
-    if x.value is not None and len(axes) == 1 and x.value.size <= TRAVELLING_ELEMENTS and function != "larger":
+    if (
+        x.value is not None
+        and len(axes) == 1
+        and x.value.size <= TRAVELLING_ELEMENTS
+        and function not in ("larger", "smaller")
+    ):
         parts = (narrow(x, axes[0], i, 1) for i in range(x.value.shape[axes[0]]))
         return functools.reduce(lambda a, b: apply(function, a, b), parts)
     return x.graph.make("reduce", [x], (function, axes), shape, x.dtype)
@@ -183,6 +195,8 @@ def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: b
     graph = x.graph
     if 0 in shape:
         return full(graph, shape, 0, x.dtype)
+    if (bytes_ := coded(x)) and bytes_.is_uniform:  # a quarter of the memory
+        return bytes_.with_codes(take(bytes_.codes, indices, shape, checked=checked))
     tensors, follows = _indices(x, indices, shape)
     values = [index.value for index in tensors if index.value is not None and not folding.is_symbolic(index.value)]
     if x.value is not None and len(values) == len(tensors) and is_small(shape):
@@ -259,6 +273,9 @@ def resized(x: Tensor, shape: Shape) -> Tensor:
 def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], value: Any = 0) -> Tensor:
     """With a constant. No margin is negative."""
     filler = x.graph.like(value, x)
+    if is_zero(filler) and (bytes_ := coded(x)) and bytes_.is_uniform:
+        zero = reshape_unchecked(bytes_.zero.core, ()).to(bytes_.codes.dtype)
+        return bytes_.with_codes(pad(bytes_.codes, before, after, zero))
     for axis in reversed(range(x.rank)):
         head, tail = (expand(filler, replaced(x.shape, axis, margin[axis])) for margin in (before, after))
         x = x if before[axis] == after[axis] == 0 else concat([head, x, tail], axis)

@@ -1,21 +1,23 @@
 """The primitives that run on the product: matrix multiplication and convolution.
 
-| `op` | operands | `data` |
-|---|---|---|
-| matmul | `[…, m, k]`, and `[k, n]` or `[…, k, n]` with the same leading axes | none |
-| conv | `[n, c, h, w]` and `[out, c / groups, kh, kw]` | a `Window` |
+- matmul: of `[…, m, k]`, and `[k, n]` or `[…, k, n]` with the same leading axes. Its `data` is a `Coding`.
+- conv: of `[n, c, h, w]` and `[out, c / groups, kh, kw]`. Its `data` is a `Window`, which has a `Coding`.
+
+Further operands are the zero points and scales that the coding names. A product of two integer factors is s32.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelgen.config.conv2d import MAX_WINDOW
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
+from kernelgen.graph.codes import coded
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.primitives import full, is_zero, pad, reduce, resized
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import (
+    along,
     broadcast_shape,
     expand,
     fixed,
@@ -32,12 +34,51 @@ from kernelgen.graph.views import (
 PRODUCT_TYPES = ("f32", "f16", "bf16")
 
 
+Fields = tuple[tuple[str, Any], ...]
+
+
+class Coding(NamedTuple):
+    arguments: tuple[str, ...] = ()  # of the kernel, one for each further operand
+    src: Fields = ()  # of the kernel's config
+    weights: Fields = ()
+
+
 class Window(NamedTuple):
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     before: tuple[int, ...]
     after: tuple[int, ...]
     groups: int
+    coding: Coding
+
+
+class _Factors(NamedTuple):
+    """A product's operands as its kernel reads them. Its sums are then of this type, and lack this factor."""
+
+    operands: list[Tensor]
+    coding: Coding
+    dtype: str
+    scale: Tensor | None = None  # a number, or a vector along the result's columns
+
+
+def _factors(a: Tensor, b: Tensor, columns: int) -> _Factors:
+    """Bytes stay bytes, if only the weights' zero point and scale vary, and only along their axis `columns`."""
+    src, weights = coded(a), coded(b)
+    if not (weights and weights.varies_only_along(columns) and (b.constant or a.dtype == "s32")):
+        return _Factors([a, b], Coding(), a.dtype)
+    src = src if src and src.is_uniform else None
+    if not src and a.dtype == "s32":
+        return _Factors([a, b], Coding(), a.dtype)
+    zeros, fields = dict[str, Tensor](), dict[str, Fields]()
+    for name, side in (("src", src), ("weights", weights)):
+        if side and not is_zero(side.zero):
+            zero = side.zero.core.to("s32")
+            zeros[f"{name}_zero_point"] = reshape_unchecked(zero, () if zero.count == 1 else (zero.count,))
+            fields[name] = (("zero_point", "tensor" if zero.count == 1 else "channel"),)
+    scale = reshape_unchecked(weights.scale.core, (weights.scale.core.count,))
+    scale = scale * reshape_unchecked(src.scale.core, ()) if src else scale
+    operands = [src.codes if src else a, weights.codes, *zeros.values()]
+    return _Factors(operands, Coding(tuple(zeros), **fields), "s32" if src else a.dtype, scale)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -56,16 +97,27 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return full(graph, shape, 0, a.dtype)
     a, b = resized(a, (*a.shape[:-1], k)), resized(b, (*b.shape[:-2], k, b.shape[-1]))
     a = expand(a, (*batch, *a.shape[-2:]))
-    if a.dtype not in PRODUCT_TYPES:
-        return squeeze(reduce("add", unsqueeze(a, -1) * unsqueeze(b, -3), [-2]), -2)
     shared = set(b.shape[:-2]) <= {1} and (b.constant or b.rank == 2)
     b = reshape_unchecked(b, b.shape[-2:]) if shared else expand(b, (*batch, *b.shape[-2:]))
-    return graph.make("matmul", [a, b], None, shape, a.dtype)
+    factors = _factors(a, b, -1)
+    if not factors.scale and a.dtype not in PRODUCT_TYPES:
+        return squeeze(reduce("add", unsqueeze(a, -1) * unsqueeze(b, -3), [-2]), -2)
+    sums = graph.make("matmul", factors.operands, factors.coding, shape, factors.dtype)
+    return sums.to(a.dtype) * factors.scale if factors.scale else sums
 
 
-def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    """Of bytes less their zero points, in s32."""
-    return matmul(*(x.to("s32") - zero.to("s32") if zero else x.to("s32") for x, zero in ((a, a_zero), (b, b_zero))))
+def grouped_matmul(
+    a: Tensor, codes: Tensor, scales: Tensor, zero: Tensor, bits: int, group: int, quantise: bool
+) -> Tensor:
+    """By unsigned weights with a row of `codes` for each column, and a scale for each `group` of k: `[groups, n]`.
+
+    `zero` is like the scales, or one number. With `quantise`, each group of a row of `a` is rounded to 8 bits.
+    """
+    fields = {"dtype": f"u{bits}", "transposed": True, "group": group, "scale": "group", "scale_dtype": scales.dtype}
+    weights = (*fields.items(), ("zero_point", "group" if zero.rank else "tensor"))
+    coding = Coding(("weights_scale", "weights_zero_point"), (("quantize", group),) if quantise else (), weights)
+    operands = [a, move_axis(codes, 0, 1), scales, zero.to("s32")]
+    return a.graph.make("matmul", operands, coding, (*a.shape[:-1], codes.shape[0]), a.dtype)
 
 
 def output_size(x: Tensor, size: Size, reach: Size, stride: int, *, ceil: bool = False) -> Size:
@@ -102,7 +154,7 @@ def convolve(
         raise Refused(f"the weights' shape must be known when the model is built, and not empty; it is {weights!r}")
     if rank < 1 or weights.rank != x.rank or groups < 1 or kernel[0] % groups:
         raise Refused(f"the weights {weights!r} in {groups} groups do not fit the input {x!r}")
-    if x.dtype != weights.dtype or x.dtype not in PRODUCT_TYPES:
+    if x.dtype != weights.dtype or x.dtype not in (*PRODUCT_TYPES, "s32"):
         raise Refused(f"a convolution of {x.dtype} with {weights.dtype} is not supported")
     graph.require_equal(x.shape[1], kernel[1] * groups, "the input's channels do not fit the weights")
     before, after = list(pads[:rank]), list(pads[rank:])
@@ -126,8 +178,12 @@ def convolve(
     margins = fixed(before + after) or ()
     if min(margins) < 0 or max(*margins, *strides, *dilations, *kernel[2:]) > MAX_WINDOW:
         raise Refused(f"padding must not be negative, and no part of a window may exceed {MAX_WINDOW}")
-    window = Window(tuple(strides), tuple(dilations), margins[:2], margins[2:], groups)
-    return graph.make("conv", [x, weights], window, (x.shape[0], kernel[0], *outputs), x.dtype)
+    factors = _factors(x, weights, 0)
+    if not factors.scale and x.dtype == "s32":
+        raise Refused("a convolution of integers needs bytes, with one zero point for the input")
+    window = Window(tuple(strides), tuple(dilations), margins[:2], margins[2:], groups, factors.coding)
+    sums = graph.make("conv", factors.operands, window, (x.shape[0], kernel[0], *outputs), factors.dtype)
+    return sums.to(x.dtype) * along(factors.scale, 1, 4) if factors.scale else sums
 
 
 def _by_planes(

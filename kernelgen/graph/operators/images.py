@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kernelgen.config.steps import identity
 from kernelgen.graph import algebra
@@ -50,13 +50,7 @@ def _shared(slide: Slide, total: Size, upper: bool) -> Slide:
     return slide._replace(before=before, after=total - before)
 
 
-def convolution(n: Call, x: Tensor, weights: Tensor, zeros: Any = None) -> Tensor:
-    if zeros:
-        x, weights = (
-            y.to("f32") - along(z, 0, y.rank).to("f32") if z else y.to("f32")
-            for y, z in zip((x, weights), zeros, strict=True)
-        )
-        return convolution(n, x, weights).apply("round").to("s32")
+def convolution(n: Call, x: Tensor, weights: Tensor) -> Tensor:
     _, strides, dilations, before, after = zip(*slides(n, x.shape[2:], weights.shape[2:]), strict=True)
     return convolve(x, weights, strides, dilations, before + after, n.get("group", 1))
 

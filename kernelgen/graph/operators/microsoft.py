@@ -157,6 +157,8 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], int, str]] = {
         _on_real_values("AveragePool", auto_pad="NOTSET"), 5, f"{_WINDOW} ceil_mode count_include_pad channels_last",
     ),
     "QLinearConcat": (_qlinear_concat, 2**31, "axis"),
+    "MatMulNBits": (quantised.matmul_n_bits, 6, "K N bits block_size accuracy_level"),
+    "GatherBlockQuantized": (quantised.gather_block_quantized, 4, "bits block_size gather_axis quantize_axis"),
     "QGemm": (_qgemm, 9, "alpha transA transB"),
     "MatMulIntegerToFloat": (_integer_to_float, 7, ""),
     "DynamicQuantizeMatMul": (_dynamic_matmul, 5, ""),

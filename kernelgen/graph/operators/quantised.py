@@ -1,16 +1,15 @@
 """Quantisation, and products of quantised tensors."""
 
-from kernelgen.dtypes import DTYPES
 from kernelgen.graph import algebra
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.images import biased, convolution
-from kernelgen.graph.operators.reductions import precise
+from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.shapes import tiled
-from kernelgen.graph.primitives import clip, reduce, where
-from kernelgen.graph.products import integer_matmul
+from kernelgen.graph.primitives import is_affine_in_sums, is_zero, reduce, resized, take_along, where
+from kernelgen.graph.products import grouped_matmul, matmul
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, expand_to, narrow, normal_axis, replaced, reshape
+from kernelgen.graph.views import along, expand_to, narrow, normal_axis, replaced, reshape, unsqueeze
 
 
 def spread(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
@@ -24,15 +23,16 @@ def spread(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
     return expand_to(along(values, axis, x.rank) if values.rank == 1 else values, x.shape)
 
 
-def centred(x: Tensor, zero: Tensor | None, axis: int, block: int = 0) -> Tensor:
-    return x.to("s32") - spread(zero, x, axis, block).to("s32") if zero else x.to("s32")
+def centred(x: Tensor, zero: Tensor | None, axis: int, block: int = 0, dtype: str = "s32") -> Tensor:
+    """In the form that `codes.py` knows."""
+    exact = dtype if x.dtype in ("u8", "s8", "u16", "s16") else "s32"
+    return (x.to(exact) - spread(zero, x, axis, block).to(exact) if zero else x.to(exact)).to(dtype)
 
 
 def rounded(x: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
-    if not DTYPES[dtype].is_integer:
+    if dtype not in ("u8", "s8", "u16", "s16", "s32"):
         raise Refused(f"quantising to {dtype} is not supported")
-    whole = x.apply("round")
-    return clip(whole + zero.to(x.dtype) if zero else whole, DTYPES[dtype].low, DTYPES[dtype].high).to(dtype)
+    return (x.apply("round") + zero.to(x.dtype) if zero and not is_zero(zero) else x).apply("saturate", dtype=dtype)
 
 
 def quotient(x: Tensor, scale: Tensor) -> Tensor:
@@ -41,28 +41,29 @@ def quotient(x: Tensor, scale: Tensor) -> Tensor:
 
 
 def requantised(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, like: Tensor) -> Tensor:
-    return rounded(x * (1 / reshape(scale, ())), zero and reshape(zero, ()), (zero or like).dtype)
+    return rounded(x * (1 / reshape(scale, ()).to(x.dtype)), zero and reshape(zero, ()), (zero or like).dtype)
 
 
 @operator("QuantizeLinear")
 def quantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    place = n.get("axis", 1), n.get("block_size", 0)
-    exact = quotient(x.to("f32"), spread(scale, x, *place))
-    exact = precise(exact.to(n.dtype("precision", scale.dtype)))
-    return rounded(exact, zero and spread(zero, x, *place), zero.dtype if zero else n.dtype("output_dtype", "u8"))
+    place, precision = (n.get("axis", 1), n.get("block_size", 0)), n.dtype("precision", scale.dtype)
+    x, step = x.to("f32"), spread(scale, x, *place).to("f32")
+    # A product's sums are rounded differently from the model's anyway, so their scale and this one become one.
+    steps = x * (1 / step) if is_affine_in_sums(x) and precision == "f32" else quotient(x, step).to(precision).to("f32")
+    return rounded(steps, zero and spread(zero, x, *place), zero.dtype if zero else n.dtype("output_dtype", "u8"))
 
 
 @operator("DequantizeLinear")
 def dequantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     place = n.get("axis", 1), n.get("block_size", 0)
-    return (centred(x, zero, *place).to("f32") * spread(scale, x, *place).to("f32")).to(
-        n.dtype("output_dtype", scale.dtype)
-    )
+    real = centred(x, zero, *place, "f32") * spread(scale, x, *place).to("f32")
+    return real.to(n.dtype("output_dtype", scale.dtype))
 
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(n: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = (reshape(reduce(function, x, range(x.rank)), ()).apply(function, 0) for function in ("min", "max"))
+    low = reshape(reduce("smaller", x, range(x.rank)), ()).apply("min", 0)
+    high = reshape(reduce("larger", x, range(x.rank)), ()).apply("max", 0)
     scale = where(high.eq(low), 1, quotient(high - low, n.graph.scalar(255, x.dtype)))
     zero = rounded(-quotient(low, scale), None, "u8")
     return rounded(quotient(x, scale), zero, "u8"), scale, zero
@@ -70,28 +71,73 @@ def dynamic_quantize(n: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @operator("MatMulInteger")
 def matmul_integer(n: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    return integer_matmul(a, b, a_zero and spread(a_zero, a, -2), b_zero and spread(b_zero, b, -1))
+    return matmul(centred(a, a_zero, -2), centred(b, b_zero, -1))
 
 
 @operator("QLinearMatMul")
 def _qlinear_matmul(n: Call, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     y = matmul_integer(n, a, b, a_zero, b_zero).to("f32")
-    factor = (
-        spread(a_scale, y, -2).core.to("f32") * spread(b_scale, y, -1).core.to("f32") / reshape(scale, ()).to("f32")
-    )
-    return rounded(y * factor, reshape(zero, ()), zero.dtype)
+    factor = spread(a_scale, y, -2).core.to("f32") * spread(b_scale, y, -1).core.to("f32")
+    return rounded(y * quotient(factor, reshape(scale, ())), reshape(zero, ()), zero.dtype)
 
 
 @operator("ConvInteger")
 def conv_integer(n: Call, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None) -> Tensor:
-    return convolution(n, x, w, (x_zero and reshape(x_zero, ()), w_zero))
+    return convolution(n, centred(x, x_zero and reshape(x_zero, ()), 0), centred(w, w_zero, 0))
 
 
 @operator("QLinearConv")
 def _qlinear_conv(n: Call, *inputs: Tensor) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    y = biased(conv_integer(n, x, w, x_zero, w_zero), bias[0] if bias else None).to("f32")
-    return rounded(
-        y * (reshape(x_scale, ()) * spread(w_scale, y, 1).core / reshape(scale, ())), reshape(zero, ()), zero.dtype
+    y = biased(conv_integer(n, x, w, x_zero, w_zero).to("f32"), bias[0].to("f32") if any(bias) else None)
+    factor = quotient(reshape(x_scale, ()) * spread(w_scale, y, 1).core, reshape(scale, ()))
+    return rounded(y * factor, reshape(zero, ()), zero.dtype)
+
+
+def unpacked(x: Tensor, bits: int, count: algebra.Size) -> Tensor:
+    """So many codes from the bytes of the last axis, the low bits first."""
+    shifts = x.graph.literal(range(0, 8, bits), "u8")
+    codes = unsqueeze(x, -1).apply("shift_right", shifts) & (1 << bits) - 1 if bits < 8 else x
+    codes = reshape(codes, (*x.shape[:-1], x.shape[-1] * (8 // bits)))
+    x.graph.require_natural(codes.shape[-1] - count, "there are too few packed codes")
+    return narrow(codes, -1, 0, count)
+
+
+def matmul_n_bits(n: Call, a: Tensor, b: Tensor, scales: Tensor, *more: Tensor | None) -> Tensor:
+    (zero, order, bias), k, columns, group = (*more, None, None, None)[:3], n["K"], n["N"], n["block_size"]
+    bits, groups = n.choice("bits", (2, 4, 8), 4), -(-k // group)
+    if order or b.dtype != "u8" or min(k, columns) < 1 or group < 16 or group & group - 1:
+        raise Refused("g_idx is not supported, the weights must be u8, and the block's size a power of two from 16 on")
+    n.graph.require_equal(a.shape[-1], k, "the input's last axis must be K")
+    a, codes = resized(a, (*a.shape[:-1], k)), reshape(b, (columns, groups * group * bits // 8))
+    scales = reshape(scales, (columns, groups))
+    if zero:
+        zero = reshape(zero, (columns, zero.count // columns))
+        zero = unpacked(zero, bits, groups) if zero.dtype == "u8" else reshape(zero, scales.shape)
+    zero = zero or n.graph.scalar(1 << bits - 1, "u8")
+    if bits > 2 and zero.dtype == "u8" and a.dtype != "f64" and all(x.constant for x in (codes, scales, zero)):
+        tables = transposed(scales), transposed(zero, zero.rank)
+        y = grouped_matmul(a, narrow(codes, 1, 0, -(-k * bits // 8)), *tables, bits, group, n["accuracy_level"] == 4)
+    else:
+        y = matmul(a, transposed(_decoded(unpacked(codes, bits, k), scales, zero, 1, group).to(a.dtype)))
+    return y + bias if bias else y
+
+
+def _decoded(codes: Tensor, scales: Tensor, zero: Tensor, axis: int, block: int) -> Tensor:
+    return (codes.to("f32") - spread(zero, codes, axis, block).to("f32")) * spread(scales, codes, axis, block).to("f32")
+
+
+def gather_block_quantized(n: Call, data: Tensor, index: Tensor, scales: Tensor, zero: Tensor | None = None) -> Tensor:
+    """Rows of a table of bytes. An index out of range gives zeros."""
+    bits, block = n.choice("bits", (2, 4, 8), 4), n.get("block_size", 128)
+    axes = (
+        normal_axis(n.get(name, default), data.rank) for name, default in (("gather_axis", 0), ("quantize_axis", 1))
     )
+    if data.dtype != "u8" or tuple(axes) != (0, data.rank - 1) or data.rank < 2:
+        raise Refused("only u8 data is supported, gathered along its first axis and quantised along its last")
+    index = where(index < 0, index + data.shape[0], index)
+    codes, rows = unpacked(take_along(data, 0, index), bits, data.shape[-1] * (8 // bits)), take_along(scales, 0, index)
+    zero = unpacked(take_along(zero, 0, index), bits, scales.shape[-1]) if zero else n.graph.scalar(1 << bits - 1, "u8")
+    inside = reshape((index >= 0) & (index < data.shape[0]), index.shape + (1,) * (data.rank - 1))
+    return where(inside, _decoded(codes, rows, zero, -1, block), 0).to(scales.dtype)

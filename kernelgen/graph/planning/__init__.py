@@ -1,8 +1,8 @@
 """From a graph of primitives to a plan: the configs of its kernels, and the table that calls them.
 
 `groups` decides what is fused, and `planner` walks the result. A group becomes a `formula` over `indexing`'s loops, and
-that one of the `nests`, one of the products' `epilogues`, or `attention`. `storage` knows where each tensor lies,
-`memory` shares buffers by lifetime, and `assembler` writes the table.
+that one of the `nests`, one of the `epilogues` of the `layers`, or `attention`. `storage` knows where each tensor
+lies, `memory` shares buffers by lifetime, and `assembler` writes the table.
 """
 
 import itertools

@@ -19,10 +19,12 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
         formula.storage,
         formula.loops,
         result.operands,
-        scores.operands,
+        scores.operands[:2],
     )
     depth, width = queries.shape[-1], values.shape[-1]
-    if scores.dtype != "f32" or not all(isinstance(size, int) and size <= WIDEST for size in (depth, width)):
+    if {queries.dtype, keys.dtype} != {"f32"} or not all(
+        isinstance(size, int) and size <= WIDEST for size in (depth, width)
+    ):
         return False
     batch = loops.over(weights.shape[:-2])
     i, j = (loops.whole(size) for size in weights.shape[-2:])

@@ -105,7 +105,7 @@ class Groups:
             self.needs_exact_zeros.update(x.operands[place] for place in places)
 
     def _find_attention(self, x: Tensor) -> None:
-        if x.op != "matmul" or x.operands[1].constant or x.dtype != "f32":
+        if x.op != "matmul" or x.operands[1].constant or x.dtype != "f32" or len(x.operands) > 2:
             return
         weights = x.operands[0]
         while weights.op == "reshape" and self.users[weights] == 1:

@@ -9,9 +9,10 @@ from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import Body
 from kernelgen.graph.planning import bodies, nests
 from kernelgen.graph.planning.attention import attend
-from kernelgen.graph.planning.epilogues import Products, epilogue
+from kernelgen.graph.planning.epilogues import epilogue
 from kernelgen.graph.planning.formula import Draft, Formula, drafted
 from kernelgen.graph.planning.groups import PRODUCTS, Groups
+from kernelgen.graph.planning.layers import Products
 from kernelgen.graph.planning.steps import Address, Buffer, Read, Run, Step
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.tensors import Check, Graph, Tensor

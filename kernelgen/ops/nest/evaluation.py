@@ -155,10 +155,8 @@ class Evaluation:
                 return x.to(BOOL) if dtype == BOOL else x if x.dtype == dtype else widen(x)
             case "inside":
                 return self._inside(term, point, *operands)
-            case "bitcast":
-                return functions.bitcast(operands[0], self.terms[term.operands[0]].dtype, term.dtype)
-            case "cast":
-                return functions.cast(operands[0], term.dtype)
+            case op if op in functions.CONVERSIONS:
+                return functions.convert(op, operands[0], self.terms[term.operands[0]].dtype, term.dtype)
         return functions.compute(term.op, operands, term.alpha, term.beta)
 
     def _existing(self, point: Point, x: Value, otherwise: float | Value) -> Value:
