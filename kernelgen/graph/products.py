@@ -1,7 +1,9 @@
-"""The primitives that run on the product: matrix multiplication and convolution.
+"""The primitives that run on the product: matrix multiplication, convolution and recurrence.
 
 - matmul: of `[…, m, k]`, and `[k, n]` or `[…, k, n]` with the same leading axes. Its `data` is a `Coding`.
 - conv: of `[n, c, h, w]` and `[out, c / groups, kh, kw]`. Its `data` is a `Window`, which has a `Coding`.
+- rnn: of the `rnn` kernel's inputs, in order. `data` is the cell and whether it runs backwards. The result has the
+  output of each step, and then the last states.
 
 Further operands are the zero points and scales that the coding names. A product of two integer factors is s32.
 """
@@ -14,7 +16,7 @@ from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
 from kernelgen.graph.codes import coded
 from kernelgen.graph.errors import Refused
-from kernelgen.graph.primitives import full, is_zero, pad, reduce, resized
+from kernelgen.graph.primitives import concat, full, is_zero, pad, reduce, resized
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import (
     along,
@@ -34,6 +36,7 @@ from kernelgen.graph.views import (
 PRODUCT_TYPES = ("f32", "f16", "bf16")
 
 
+_GATES = {"vanilla": (0,), "lstm": (0, 2, 3, 1), "gru": (1, 0, 2)}  # ONNX's number for each of the kernel's
 Fields = tuple[tuple[str, Any], ...]
 
 
@@ -64,6 +67,9 @@ class _Factors(NamedTuple):
 def _factors(a: Tensor, b: Tensor, columns: int) -> _Factors:
     """Bytes stay bytes, if only the weights' zero point and scale vary, and only along their axis `columns`."""
     src, weights = coded(a), coded(b)
+    if b.constant and b.op == "map" and b.data[0] == "cast" and {b.dtype, b.operands[0].dtype} <= {*PRODUCT_TYPES}:
+        narrower = b.operands[0] if b.dtype == "f32" else b  # weights that a model widens stay as it keeps them
+        return _Factors([a, narrower], Coding(), a.dtype)
     if not (weights and weights.varies_only_along(columns) and (b.constant or a.dtype == "s32")):
         return _Factors([a, b], Coding(), a.dtype)
     src = src if src and src.is_uniform else None
@@ -118,6 +124,16 @@ def grouped_matmul(
     coding = Coding(("weights_scale", "weights_zero_point"), (("quantize", group),) if quantise else (), weights)
     operands = [a, move_axis(codes, 0, 1), scales, zero.to("s32")]
     return a.graph.make("matmul", operands, coding, (*a.shape[:-1], codes.shape[0]), a.dtype)
+
+
+def recur(cell: str, x: Tensor, parameters: Sequence[Tensor], states: Sequence[Tensor], reverse: bool) -> list[Tensor]:
+    """The last states, and then all outputs. `parameters` are ONNX's W, R and their two biases, for one direction."""
+    (steps, batch, _), hidden, order = x.shape, states[0].shape[1], _GATES[cell]
+    x.graph.require_equal(x.shape[2], parameters[0].shape[1], "the input's size does not fit the weights")
+    x = resized(x, (steps, batch, parameters[0].shape[1]))
+    parameters = [concat([narrow(each, 0, gate * hidden, hidden) for gate in order], 0) for each in parameters]
+    y = x.graph.make("rnn", [x, *parameters, *states], (cell, reverse), (steps + len(states), batch, hidden), x.dtype)
+    return [*(pick(y, 0, steps + i) for i in range(len(states))), narrow(y, 0, 0, steps)]
 
 
 def output_size(x: Tensor, size: Size, reach: Size, stride: int, *, ceil: bool = False) -> Size:

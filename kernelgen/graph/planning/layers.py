@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as steps: their configs, their arguments and their packed weights."""
+"""Products, convolutions and recurrent layers as steps: their configs, their arguments and their packed weights."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from kernelgen.graph.planning.storage import Layout, Storage, dense_strides, ite
 from kernelgen.graph.products import Coding, Fields
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import permute, reshape_unchecked
+
+_RNN_INPUTS = ("src", "weights_ih", "weights_hh", "bias_ih", "bias_hh", "h0", "c0")
 
 
 class Call(NamedTuple):
@@ -73,6 +75,29 @@ class Products:
         factors = [layout.address.buffer for layout in call.arrays.values()]
         overwritable = [buffer for buffer in epilogue.overwritable if buffer not in factors]
         storage.add(Run(kernel, block, dst, product.op, epilogue.nodes, call.flops, traffic, overwritable), dst)
+
+    def recur(self, x: Tensor) -> None:
+        storage, (cell, reverse), (steps, batch, inputs) = self._storage, x.data, x.operands[0].shape
+        sizes, hidden = {"steps": steps, "batch": batch}, x.shape[2]
+        config = {
+            "op": "rnn",
+            "cell": cell,
+            "reverse": reverse,
+            "input": inputs,
+            "hidden": hidden,
+            "sizes": hints(sizes),
+        }
+        kernel = storage.kernel(config := config | {name: fixed(size) for name, size in sizes.items()})
+        arrays = {name: Layout(self._dense(each), ()) for name, each in zip(_RNN_INPUTS, x.operands, strict=False)}
+        weights = {name: arrays.pop(name) for name in _RNN_INPUTS[1:5]}
+        packed = self.pack(x.operands[1:5], kernel, block_of(config, weights, dict.fromkeys(sizes, 0)))
+        storage.views[x] = view = storage.allocate(x)
+        dst = view.base.data
+        for name, row in list({"dst": 0, "h_n": steps, "c_n": steps + 1}.items())[: len(x.operands) - 4]:
+            arrays[name] = Layout(Address(dst, 4 * row * batch * hidden), ())
+        flops = 2 * steps * batch * (x.operands[1].count + x.operands[2].count)
+        block, traffic = block_of(config, arrays, sizes), 4 * sum(each.count for each in (x, *x.operands))
+        storage.add(Run(kernel, [*block[:-1], Address(packed)], dst, "rnn", [x.node], flops, traffic), dst)
 
     def pack(self, weights: tuple[Tensor, ...], kernel: int, block: Block) -> Buffer:
         storage, constant = self._storage, all(x.constant for x in weights)

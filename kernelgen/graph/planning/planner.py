@@ -87,6 +87,8 @@ class Planner:
         elif x.op == "part":
             storage.stored(x.operands[0])
             storage.views[x] = storage.view_of(self._parts[x.operands[0]][x.data], x.shape, x.dtype)
+        elif x.op == "rnn":
+            self._products.recur(x)
         elif x.op == "kernel":
             self._call(x)
         elif x.op == "scatter":
