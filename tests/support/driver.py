@@ -19,12 +19,13 @@ SPACING = 1 << 20  # unmapped bytes between regions
 
 
 @functools.cache
-def _program(arch):
+def program(name, arch):
+    """One of this folder's C files, built in a folder of its own."""
     folder = tempfile.mkdtemp(prefix="kernelgen-driver-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    source, program = Path(__file__).with_suffix(".c"), f"{folder}/driver"
-    subprocess.run([needs.program(f"{arch}-linux-gnu-gcc"), "-O1", "-static", source, "-o", program], check=True)
-    return program
+    source, path = Path(__file__).with_name(f"{name}.c"), Path(folder, name)
+    subprocess.run([needs.program(f"{arch}-linux-gnu-gcc"), "-O1", "-static", source, "-o", path], check=True)
+    return path
 
 
 class _Memory:
@@ -36,7 +37,7 @@ class _Memory:
     def place(self, data, access=mmap.PROT_READ):
         data = bytes(data).ljust(-(-max(len(data), 1) // PAGE) * PAGE, b"\0")
         address, self.next = self.next, self.next + len(data) + SPACING
-        self.regions.append(_words([address, len(data), access]) + data)
+        self.regions.append(words([address, len(data), access]) + data)
         return address
 
     def place_writable(self, room):
@@ -52,7 +53,7 @@ class _Memory:
             room[:], data = np.frombuffer(data, np.uint8, room.size), data[room.size :]
 
 
-def _words(values):
+def words(values):
     return np.array(values, np.int64).tobytes()
 
 
@@ -63,7 +64,7 @@ def call(launcher, built, arguments, sizes, *, task_by_task):
     for argument in manifest["arguments"]:
         value, slot = arguments[argument["name"]], argument["slot"]
         if argument["list"]:
-            block[slot] = memory.place(_words([memory.place_array(item) for item in value]))
+            block[slot] = memory.place(words([memory.place_array(item) for item in value]))
             continue
         block[slot] = memory.place_array(value)
         if argument["strided"]:
@@ -75,8 +76,8 @@ def call(launcher, built, arguments, sizes, *, task_by_task):
     code = memory.place(built.image, mmap.PROT_READ | mmap.PROT_EXEC)
     entries = [code + manifest["entries"][name] for name in ENTRIES]
     request = [*entries, memory.place_writable(block.view(np.uint8)), manifest["packed_slot"], task_by_task]
-    data = b"".join([_words([*request, len(memory.regions)]), *memory.regions])
-    program = _program(manifest["arch"])  # a crash leaves its core file in the program's temporary folder
-    done = subprocess.run([*launcher, program], input=data, capture_output=True, timeout=120, cwd=Path(program).parent)
+    data = b"".join([words([*request, len(memory.regions)]), *memory.regions])
+    path = program("driver", manifest["arch"])  # a crash leaves its core file in the program's temporary folder
+    done = subprocess.run([*launcher, path], input=data, capture_output=True, timeout=120, cwd=path.parent)
     assert done.returncode == 0, f"the driver ended with status {done.returncode}: {done.stderr.decode()}"
     memory.read_back(memoryview(done.stdout))
