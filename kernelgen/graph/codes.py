@@ -33,7 +33,7 @@ def _map(x: Tensor, function: str) -> tuple[Tensor, ...]:
     return x.operands if x.op == "map" and x.data[0] == function else ()
 
 
-def _viewed(view: Tensor, x: Tensor) -> Tensor:
+def viewed(view: Tensor, x: Tensor) -> Tensor:
     """The same view of another tensor."""
     if view.op == "slice":
         return strided(x, view.data[0], view.data[1], view.shape)
@@ -56,7 +56,7 @@ def _is_code(x: Tensor, dtype: str) -> bool:
 def coded(x: Tensor) -> Coded | None:
     if x.op in VIEWS:
         inner = coded(x.operands[0])
-        return inner and Coded(*(_viewed(x, part) for part in inner))
+        return inner and Coded(*(viewed(x, part) for part in inner))
     if x.dtype not in ("f32", "s32"):
         return None
     zero, scale = (expand(x.graph.scalar(number, x.dtype), x.shape) for number in (0, 1))

@@ -79,6 +79,9 @@ def _simplified(function: str, operands: list[Tensor]) -> Tensor | None:
         return operands[1] if x.number else y
     if function == "div" and x.is_float and y.op == "expand" and _inverts_safely(y.core):
         return x * (1 / y.core)
+    twice = function == "mul" == _function(x) and x.op == "map" and x.operands[0].op == "matmul"
+    if twice and _is_moderate(y) and _is_moderate(x.operands[1]):
+        return x.operands[0] * (x.operands[1] * y)
     if function in ("add", "mul") and (folded := _folded_affine(function, *operands)):
         return folded
     if function == "sub" and (axes := _axes_of_mean(y.core, x)):
@@ -119,7 +122,11 @@ def _folded_affine(function: str, *operands: Tensor) -> Tensor | None:
 
 def _inverts_safely(x: Tensor) -> bool:
     """Whether multiplying by the reciprocal differs from dividing by rounding alone."""
-    return _function(x) == "sqrt" or (x.number is not None and x.dtype == "f32" and 2**-60 < abs(x.number) < 2**60)
+    return _function(x) == "sqrt" or _is_moderate(x)
+
+
+def _is_moderate(x: Tensor) -> bool:
+    return x.number is not None and x.dtype == "f32" and 2**-60 < abs(x.number) < 2**60
 
 
 def _axes_of_mean(candidate: Tensor, x: Tensor) -> tuple[int, ...] | None:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from kernelgen.config.conv2d import MAX_WINDOW
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
-from kernelgen.graph.codes import coded
+from kernelgen.graph.codes import coded, viewed
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.primitives import concat, full, is_zero, pad, reduce, resized
-from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.tensors import VIEWS, Tensor
 from kernelgen.graph.views import (
     along,
     broadcast_shape,
@@ -87,6 +87,22 @@ def _factors(a: Tensor, b: Tensor, columns: int) -> _Factors:
     return _Factors(operands, Coding(tuple(zeros), **fields), "s32" if src else a.dtype, scale)
 
 
+def _scaled_slice(x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Of a slice times one number, as queries and keys are after a joint projection: the slice, and that number.
+
+    No product's epilogue can apply such a factor, so it would take a pass of its own.
+    """
+    if x.op in VIEWS:
+        scaled = _scaled_slice(x.operands[0])
+        return scaled and (viewed(x, scaled[0]), scaled[1])
+    if x.op != "map" or x.data[0] != "mul" or x.dtype != "f32" or x.operands[1].core.count != 1:
+        return None
+    view = x.operands[0]
+    while view.op in VIEWS and view.op != "slice":
+        view = view.operands[0]
+    return (x.operands[0], reshape_unchecked(x.operands[1].core, ())) if view.op == "slice" else None
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's."""
     if not a.rank or not b.rank or a.dtype != b.dtype:
@@ -95,6 +111,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return squeeze(matmul(unsqueeze(a, 0), b), -2 if b.rank > 1 else -1)
     if b.rank == 1:
         return squeeze(matmul(a, unsqueeze(b, 1)), -1)
+    if not b.constant and (scaled := _scaled_slice(a)):
+        return matmul(scaled[0], b) * scaled[1]
+    if not b.constant and (scaled := _scaled_slice(b)):
+        return matmul(a, scaled[0]) * scaled[1]
     graph, k = a.graph, b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
     graph.require_equal(a.shape[-1], b.shape[-2], "the inner sizes of a matrix product differ")
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]], a)

@@ -62,7 +62,8 @@ class Groups:
     def _classify(self, x: Tensor) -> None:
         if x.op == "reduce" or (x.op in ("map", "reshape") and self._statistics.intersection(x.operands)):
             self._statistics.add(x)
-        if x.op == "map" and not any(each.is_float for each in (x, *x.operands)):
+        of_size = x.op == "map" and x.data[0] == "cast" and x.count == 1 and x.operands[0].op == "literal"
+        if of_size or (x.op == "map" and not any(each.is_float for each in (x, *x.operands))):
             self._depths[x] = 1 + sum(self._depths.get(operand.base, 0) for operand in x.operands)
         if x.op in PRODUCTS:
             self._want(x.operands[0] if x.op == "matmul" else permute(x.operands[0], CHANNELS_LAST))
