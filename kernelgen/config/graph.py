@@ -14,7 +14,7 @@ from kernelgen.signature import Signature
 MAX_NODES = 50_000
 MAX_NESTING = 8  # of graphs inside nodes
 MAX_RANK = 16
-MAX_NAME = 1024
+MAX_NAME = 65_536  # a converter may join the names of all the nodes that it has fused
 MAX_VALUES = 4096  # in a constant or an attribute
 
 _TensorType = Literal["f32", "f16", "bf16", "f64", "bool", "s8", "u8", "s16", "u16", "s32", "u32", "s64", "u64"]
@@ -86,7 +86,7 @@ class Values(Model):
     shape: FixedShape
     """If left out: that of the values, a list or one number."""
     values: Annotated[tuple[Element, ...], Field(max_length=MAX_VALUES)]
-    """In row-major order."""
+    """In row-major order, or one for all elements."""
 
     @classmethod
     def _complete(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Values(Model):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(self.values) != math.prod(self.shape):
+        if len(self.values) not in (1, math.prod(self.shape)):
             refuse(("values",), f"{len(self.values)} values do not fill the shape {list(self.shape)}", "wrong_length")
         if "f" not in self.dtype:
             bits = 1 if self.dtype == "bool" else int(self.dtype[1:])
@@ -116,6 +116,14 @@ class Constant(Values):
     name: Name
 
 
+def _text_or_number(value: object) -> int | float | str:
+    if not isinstance(value, str):
+        return _number(value)
+    if len(value) > MAX_NAME or value.encode(errors="replace").decode() != value:
+        refuse((), f"expected Unicode text of at most {MAX_NAME:,} characters, got {quoted(value)}", "string_type")
+    return value
+
+
 def _attribute(value: object) -> object:
     if isinstance(value, Model):
         return value
@@ -124,8 +132,8 @@ def _attribute(value: object) -> object:
     if isinstance(value, list | tuple):
         if len(value) > MAX_VALUES:
             refuse((), f"an attribute has at most {MAX_VALUES} values", "too_long")
-        return tuple(item if isinstance(item, str) else _number(item) for item in value)
-    return value if isinstance(value, str) else _number(value)
+        return tuple(map(_text_or_number, value))
+    return _text_or_number(value)
 
 
 class Node(Model):
@@ -154,12 +162,26 @@ def _opsets(value: object) -> object:
     return {"" if domain == "ai.onnx" else domain: version for domain, version in versions.items()}
 
 
-def all_nodes(nodes: tuple[Node, ...], depth: int = 0) -> Iterator[tuple[Node, int]]:
-    """With those of the graphs inside them, and how deep each lies."""
+def all_nodes(nodes: tuple[Node, ...]) -> Iterator[Node]:
+    """With those of the graphs inside them."""
     for node in nodes:
-        yield node, depth
+        yield node
         for value in node.attributes.values():
-            yield from all_nodes(value.nodes, depth + 1) if isinstance(value, Body) else ()
+            yield from all_nodes(value.nodes) if isinstance(value, Body) else ()
+
+
+def _check_limits(graph: Mapping[str, Any]) -> None:
+    """On the JSON, a level at a time, so that too large a graph is refused before any of it is validated."""
+    graphs, count = [graph], 0
+    for _ in range(MAX_NESTING + 1):
+        nodes = [node for each in graphs if isinstance(each.get("nodes"), list | tuple) for node in each["nodes"]]
+        if (count := count + len(nodes)) > MAX_NODES:
+            break
+        tables = (node.get("attributes") for node in nodes if isinstance(node, Mapping))
+        values = (value for table in tables if isinstance(table, Mapping) for value in table.values())
+        if not (graphs := [value for value in values if isinstance(value, Mapping) and "nodes" in value]):
+            return
+    refuse(("nodes",), f"the limits are {MAX_NODES:,} nodes, and graphs nested {MAX_NESTING} deep", "too_long")
 
 
 Version = Annotated[int, Field(ge=1, le=2**31), WHOLE]
@@ -198,10 +220,12 @@ class Graph(OpConfig):
     def canonical(self) -> dict[str, Any]:
         return dict(self._canonical)
 
+    @classmethod
+    def _complete(cls, data: dict[str, Any]) -> dict[str, Any]:
+        _check_limits(data)
+        return data
+
     def _check(self) -> None:
-        depths = [depth for _, depth in all_nodes(self.nodes)]
-        if len(depths) > MAX_NODES or max(depths, default=0) > MAX_NESTING:
-            refuse(("nodes",), f"the limits are {MAX_NODES:,} nodes, and graphs nested {MAX_NESTING} deep", "too_long")
         declared = {size for given in self.inputs for size in given.shape if isinstance(size, str)}
         for name in self.sizes.keys() - declared:
             known = ", ".join(map(quoted, sorted(declared))) or "none"

@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 from kernelgen.graph.errors import Refused
 
-MAX_TERMS = 512
+MAX_TERMS, MAX_DEGREE = 512, 256
+MAX_BOUND = 2**65536  # squaring a size again and again would make its bounds too long to compute
 
 # An input's size; the bytes of packed weights; a number read from a tensor during the call; a kernel's loop counter; or
 # a value computed in a kernel
@@ -25,6 +26,8 @@ class Atom:
         self, op: str, operands: "tuple[Size, ...]", bounds: tuple[int, int], usual: int, name: str = "", of: Any = None
     ) -> None:
         self.op, self.operands, (self.low, self.high), self.name, self.of = op, operands, bounds, name, of
+        if max(-self.low, self.high) > MAX_BOUND:
+            raise Refused("a size's formula is too long")
         self.usual = min(max(usual, self.low), self.high)
         self.kinds: frozenset[str] = frozenset().union(*map(kinds, operands)) if operands else frozenset([op])
         spelling = repr((op, name, [x if isinstance(x, int) else x.key for x in operands]))
@@ -51,7 +54,7 @@ class Polynomial:
     __array_priority__ = 1  # so that NumPy's integers defer to it
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        if len(terms) > MAX_TERMS:
+        if len(terms) > MAX_TERMS or max(map(len, terms)) > MAX_DEGREE:
             raise Refused("a size's formula is too long")
         self.terms = dict(sorted(terms.items(), key=lambda term: (len(term[0]), term[0]), reverse=True))
         self.key: tuple[Any, ...] = tuple(
@@ -76,6 +79,8 @@ class Polynomial:
     def __mul__(self, other: "Size") -> "Size":
         if not isinstance(other, int | Polynomial):
             return NotImplemented
+        if len(self.terms) * len(terms(other)) > 16 * MAX_TERMS:
+            raise Refused("a size's formula is too long")
         return _collect((tuple(sorted(a + b)), x * y) for a, x in self.terms.items() for b, y in terms(other))
 
     __radd__, __rmul__ = __add__, __mul__

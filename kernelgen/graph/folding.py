@@ -74,7 +74,7 @@ def from_sizes(sizes: Sequence[Size], shape: tuple[int, ...], dtype: str) -> Arr
         wrapped = [size % 2**64 for size in sizes]
         return np.array(wrapped, np.uint64).astype(NUMPY_TYPES[dtype]).reshape(shape)
     value = np.empty(len(sizes), object)
-    value[:] = sizes
+    value[:] = [(size + 2**63) % 2**64 - 2**63 if isinstance(size, int) else size for size in sizes]
     return value.reshape(shape)
 
 

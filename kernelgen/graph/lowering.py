@@ -138,7 +138,7 @@ def _lower(config: GraphConfig, joined: Collection[str]) -> Lowered:
     for graph.node in order:
         node = nodes[graph.node]
         try:
-            if unknown := {why for inner, _ in all_nodes((node,)) if (why := operators.refusal(inner, config.opset))}:
+            if unknown := {why for inner in all_nodes((node,)) if (why := operators.refusal(inner, config.opset))}:
                 raise Refused("; ".join(sorted(unknown)))
             if failed.isdisjoint(names_used(node)):
                 translator.translate(node)
@@ -162,7 +162,7 @@ def _lower(config: GraphConfig, joined: Collection[str]) -> Lowered:
 def _likewise(config: GraphConfig, needs: Mapping[str, set[str]]) -> Iterator[str]:
     """The small weights that later nodes have in the same place, so that the caller is asked once for all."""
     small = {x.name for x in config.weights if algebra.at_least(TRAVELLING_ELEMENTS, algebra.product(x.shape))}
-    uses = [(node.op, place, name) for node, _ in all_nodes(config.nodes) for place, name in enumerate(node.inputs)]
+    uses = [(node.op, place, name) for node in all_nodes(config.nodes) for place, name in enumerate(node.inputs)]
     wanted = set().union(*needs.values())
     places = {(op, place) for op, place, name in uses if name in wanted and op in needs}
     return (name for op, place, name in uses if (op, place) in places and name in small)

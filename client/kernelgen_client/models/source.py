@@ -13,6 +13,7 @@ from kernelgen_client.errors import ArgumentError
 from kernelgen_client.models.tensors import as_feed, dtype_of, type_text
 
 TRAVELLING_ELEMENTS = 64
+MOST_ZERO_POINTS = 65_536
 
 
 @dataclass
@@ -54,6 +55,14 @@ class Weight:
 def travels(weight: Weight) -> bool:
     """Whether its values go into the config unasked: it is a scalar, or looks like a shape, axes or a flag."""
     return not weight.shape or (weight.dtype in ("s64", "bool") and math.prod(weight.shape) <= TRAVELLING_ELEMENTS)
+
+
+def _as_one_value(weight: Weight) -> dict[str, Any] | None:
+    """Bytes that are all equal, as the zero points of symmetric weights are, travel as that one number."""
+    if weight.dtype not in ("s8", "u8") or not 0 < math.prod(weight.shape) <= MOST_ZERO_POINTS:
+        return None
+    array = weight.array().ravel()
+    return as_values(array[:1], weight.dtype) | {"shape": list(weight.shape)} if (array == array[0]).all() else None
 
 
 def as_values(array: Array, dtype: str) -> dict[str, Any]:
@@ -102,6 +111,8 @@ class Source:
         for name, weight in {**self.weights, **given}.items():
             if name in given or (name not in fed and (name in known or travels(weight))):
                 constants.append({"name": name, **as_values(weight.array(), weight.dtype)})
+            elif name not in fed and (uniform := _as_one_value(weight)):
+                constants.append({"name": name, **uniform})
             elif name not in fed:
                 weights.append({"name": name, "dtype": weight.dtype, "shape": list(weight.shape)})
         return self.config | {

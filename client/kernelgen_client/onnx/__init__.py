@@ -8,12 +8,14 @@ from kernelgen_client.onnx.options import (
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+    disable_telemetry_events,
     get_available_providers,
     get_device,
     set_default_logger_severity,
 )
 from kernelgen_client.onnx.session import InferenceSession
 
+__version__ = "1.32.0"  # of the ONNX Runtime whose interface this follows, since programs compare it
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
@@ -24,6 +26,7 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "Stream",
+    "disable_telemetry_events",
     "get_available_providers",
     "get_device",
     "set_default_logger_severity",

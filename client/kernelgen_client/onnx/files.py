@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +15,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from kernelgen_client.calling.arguments import Array, address_of
+from kernelgen_client.calling.arguments import address_of
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.tensors import TYPES, dtype_of
 
@@ -58,6 +59,10 @@ def _skimmed(data: Any, place: int, end: int, path: tuple[int, ...]) -> Iterator
             copied = stop
         place = stop
     yield bytes(data[copied:end])
+
+
+def _misfit(tensor: onnx.TensorProto) -> ConfigError:
+    return ConfigError(f"the data of {tensor.name!r} does not fit its shape {list(tensor.dims)}")
 
 
 class ModelFile:
@@ -120,18 +125,20 @@ class ModelFile:
                 raise ConfigError(f"{what} is at {location!r}, outside the model's folder")
             if not self.path:
                 raise ConfigError(f"{what} is in {location!r}, so the model must be given by its path")
-            if not (self.path.parent / location).is_file():
+            if not os.path.isfile(self.path.parent / location):
                 raise ConfigError(f"{what} is in {location!r}, and there is no such file beside the model")
             self._open(location, self.path.parent / location)
         file = self._files.get(location)
         available = os.fstat(file.fileno()).st_size if file else len(self._bytes)
-        if not (offset.isdecimal() and length == str(size) and int(offset) + size <= available):
+        if not (re.fullmatch("[0-9]{1,20}", str(offset)) and length == str(size) and int(offset) + size <= available):
             raise ConfigError(f"{what} is cut short, or does not have the {size:,} bytes of its shape")
         return file, int(offset)
 
     def check(self, tensor: onnx.TensorProto) -> None:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             self._place(tensor, math.prod(tensor.dims) * dtype_of(TYPES[tensor.data_type][0]).itemsize)
+        elif math.prod(tensor.dims) > tensor.ByteSize():  # before any memory is set aside for it
+            raise _misfit(tensor)
 
     def write(self, tensor: onnx.TensorProto, address: int) -> None:
         dtype = dtype_of(TYPES[tensor.data_type][0])
@@ -140,7 +147,7 @@ class ModelFile:
             try:
                 array = np.require(numpy_helper.to_array(tensor), dtype, "C")
             except (ValueError, TypeError):
-                raise ConfigError(f"the data of {tensor.name!r} does not fit its shape {list(tensor.dims)}") from None
+                raise _misfit(tensor) from None
             ctypes.memmove(address, address_of(array), size)
             return
         (file, offset), room = (
@@ -153,8 +160,3 @@ class ModelFile:
             if not (count := os.preadv(file.fileno(), [room], offset)):
                 raise ConfigError(f"the data of {tensor.name!r} is cut short")
             room, offset = room[count:], offset + count
-
-    def array(self, tensor: onnx.TensorProto) -> Array:
-        array = np.empty(tensor.dims, dtype_of(TYPES[tensor.data_type][0]))
-        self.write(tensor, address_of(array))
-        return array

@@ -54,8 +54,14 @@ class SessionOptions:
 class RunOptions:
     log_severity_level, log_verbosity_level, logid = -1, 0, ""
 
+    def __init__(self) -> None:
+        self._entries: dict[str, str] = {}
+
     def add_run_config_entry(self, key: str, value: str) -> None:
-        return
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entries[key]
 
 
 def get_available_providers() -> list[str]:
@@ -68,3 +74,7 @@ def get_device() -> str:
 
 def set_default_logger_severity(_: Any) -> None:
     """A session logs nothing."""
+
+
+def disable_telemetry_events() -> None:
+    """A session reports nothing."""

@@ -46,14 +46,20 @@ class InferenceSession:
             raise ConfigError("weights: compressing a session's weights is not supported")
         self._options, client = sess_options or SessionOptions(), client or Client(timeout=BUILD_TIMEOUT)
         self._source = source = _source(path_or_bytes if model is None else model, client, target, initializers or {})
-        config, sizes = source.config, {**getattr(self._options, "sizes", {}), **(sizes or {})}
+        config = source.config
+        named = {size for given in config["inputs"] for size in given["shape"] or ()}
+        sizes = {
+            **{name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named},
+            **(sizes or {}),
+        }
         config["outputs"] = list(
             dict.fromkeys([*config["outputs"], *([outputs] if isinstance(outputs, str) else outputs or ())])
         )
         hints = {name: {"min": x, "max": x} if isinstance(x, numbers.Number) else x for name, x in sizes.items()}
-        config |= ({"sizes": config.get("sizes", {}) | hints} if hints else {}) | (
-            {} if winograd else {"winograd": False}
-        )
+        if hints:
+            config["sizes"] = config.get("sizes", {}) | hints
+        if not winograd:
+            config["winograd"] = False
         self._places = {name: place for place, name in enumerate(config["outputs"])}
         self.variants = Variants(source, client, target, max(self._options.intra_op_num_threads, 0) or None)
 
@@ -65,7 +71,9 @@ class InferenceSession:
             raise ArgumentError(f"input_feed: expected a dict of names and arrays, got a {type(input_feed).__name__}")
         if not output_names:
             return self.variants.run(input_feed)
-        if isinstance(output_names, str) or not all(name in self._places for name in output_names):
+        if isinstance(output_names, str) or not all(
+            isinstance(name, str) and name in self._places for name in output_names
+        ):
             raise ArgumentError(f"output_names: expected a list of some of {list(self._places)}, got {output_names!r}")
         results = self.variants.run(input_feed)
         return [results[self._places[name]] for name in output_names]

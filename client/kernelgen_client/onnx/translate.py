@@ -12,6 +12,7 @@ from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source, Weight, as_values, travels
 from kernelgen_client.models.tensors import TYPES, type_text
 from kernelgen_client.onnx.files import ModelFile
+from kernelgen_client.onnx.functions import expanded
 
 MAX_NESTING = 8
 
@@ -29,6 +30,11 @@ def _described(value: onnx.ValueInfoProto) -> NodeArg:
     ]
     dtype = type_text(TYPES[tensor.elem_type][0]) if tensor.elem_type in TYPES else ""
     return NodeArg(_text(value.name), dtype, sizes)
+
+
+def _holds_a_tensor(node: onnx.NodeProto) -> bool:
+    is_constant = node.op_type == "Constant" and not node.domain
+    return is_constant and len(node.output) == 1 == len(node.attribute) and bool(node.attribute[0].HasField("t"))
 
 
 class _Translation:
@@ -56,14 +62,7 @@ class _Translation:
         if depth > MAX_NESTING:
             raise ConfigError(f"graphs are nested more than {MAX_NESTING} deep")
         self.problems += [f"the tensor {x.values.name!r} is sparse" for x in graph.sparse_initializer]
-        held = [
-            x
-            for x in graph.node
-            if x.op_type == "Constant"
-            and not x.domain
-            and len(x.output) == 1 == len(x.attribute)
-            and x.attribute[0].HasField("t")
-        ]
+        held = list(filter(_holds_a_tensor, graph.node))
         tensors = [*((x.name, x) for x in graph.initializer), *((x.output[0], x.attribute[0].t) for x in held)]
         own = {
             _text(name) for name in (*(x.name for x in graph.input), *(name for x in graph.node for name in x.output))
@@ -81,15 +80,16 @@ class _Translation:
         def names(given: Iterable[str]) -> list[str]:
             return [renamed.get(_text(name), _text(name)) for name in given]
 
-        nodes, skipped = [], {x.output[0] for x in held}
-        for node in (x for x in graph.node if not (x.op_type == "Constant" and skipped.intersection(x.output))):
+        nodes = []
+        for node in (x for x in graph.node if not _holds_a_tensor(x)):
             fields = {"name": _text(node.name), "domain": _text(node.domain), "inputs": names(node.input)}
             attributes = {
                 _text(x.name): value for x in node.attribute if (value := self.attribute(x, renamed, depth)) is not None
             }
             optional = {name: value for name, value in (*fields.items(), ("attributes", attributes)) if value}
             nodes.append({"op": _text(node.op_type), **optional, "outputs": names(node.output)})
-        inputs = [_text(x.name) for x in graph.input if _text(x.name) not in {_text(name) for name, _ in tensors}]
+        defined = {name for name, _ in tensors}
+        inputs = [_text(x.name) for x in graph.input if x.name not in defined]
         return {
             "inputs": inputs,
             "constants": constants,
@@ -99,6 +99,8 @@ class _Translation:
 
     def attribute(self, attribute: AttributeProto, renamed: dict[str, str], depth: int) -> Any:
         kind = attribute.type
+        if attribute.ref_attr_name:
+            raise ConfigError(f"the attribute {attribute.name!r} refers to a function's, outside any function")
         if kind == AttributeProto.GRAPH:
             return self.graph(attribute.g, renamed, depth + 1)
         if kind == AttributeProto.TENSOR:
@@ -117,14 +119,7 @@ def _scalar(value: Any) -> Any:
 
 def read_model(given: Any) -> Source:
     file = ModelFile(given)
-    model, translation = file.model, _Translation(file)
-    if model.functions:
-        from onnx import inliner
-
-        try:
-            model = inliner.inline_local_functions(model)
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            raise ConfigError(f"{file.name}: its functions cannot be expanded: {error}") from None
+    model, translation = expanded(file.model) if file.model.functions else file.model, _Translation(file)
     graph, inputs = translation.graph(model.graph, {}, 0), []
     for value in model.graph.input:
         name, kind = _text(value.name), value.type.WhichOneof("value")

@@ -11,6 +11,7 @@ from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.primitives import known_integers
 from kernelgen.graph.tensors import Graph, Tensor
+from kernelgen.graph.views import expand
 
 F = TypeVar("F", bound=Callable[..., Any])
 Item = Any  # a tensor; a sequence, as in `flow.py`; or None for an optional that is absent
@@ -38,6 +39,8 @@ def operator(*names: str) -> Callable[[F], F]:
 def literal(graph: Graph, given: Values) -> Tensor:
     numbers = [float(x) if isinstance(x, str) else x for x in given.values]
     array = np.array(numbers, np.float64 if "f" in given.dtype else NUMPY_TYPES[given.dtype])
+    if array.size == 1:
+        return expand(graph.literal(array.reshape((1,) * len(given.shape)), given.dtype), given.shape)
     return graph.literal(array.reshape(given.shape), given.dtype)
 
 

@@ -127,6 +127,12 @@ _REPEATING = {  # the kinds of nearest neighbour for which a whole scale repeats
 }  # fmt: skip
 
 
+def _nearest(n: Call, axis: _Axis, place: Tensor) -> Tensor:
+    if n.opset < 11:  # there is no attribute yet, and shrinking rounds up
+        return where(axis.scale < 1, place.apply("ceil"), floor(place))
+    return _ROUNDINGS[n.choice("nearest_mode", list(_ROUNDINGS))](place)
+
+
 def _filtered(x: Tensor, number: int, axis: _Axis, place: Tensor, kernel: Any, radius: int, inside: bool) -> Tensor:
     """Against aliasing, the kernel is stretched over all that an element of the result covers."""
     scale = axis.scale.apply("min", 1)
@@ -173,11 +179,7 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
         if kernel and n["antialias"]:
             y = _filtered(y, number, axis, place, kernel, radius, n["exclude_outside"])
             continue
-        taps = (
-            neighbours(place, kernel, radius)
-            if kernel
-            else [Tap(n.choice("nearest_mode", _ROUNDINGS, "floor")(place).to("s64"), None)]
-        )
+        taps = neighbours(place, kernel, radius) if kernel else [Tap(_nearest(n, axis, place).to("s64"), None)]
         if kernel and n["exclude_outside"]:
             taps = zero_outside(taps, axis.size, "f64")
             total = functools.reduce(Tensor.__add__, (weight for _, weight in taps if weight))

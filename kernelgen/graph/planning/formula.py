@@ -200,9 +200,10 @@ class Formula:
         return self.add(Draft("reduce", x.dtype, (term,), function, tuple(sorted(row or self._scopes.pop()))))
 
     def _row_index(self, x: Tensor, row: frozenset[int], count: Size) -> Size:
-        if row <= self.outer and self.row in (row, frozenset()):
+        """The row must lie in the innermost loops. Inside further ones, each of its elements would reduce it anew."""
+        if len(self._scopes) == 1 and self.row in (row, frozenset()):
             self.row = row
-        elif row not in self._scopes[1:]:
+        elif len(self._scopes) == 1 or row != self._scopes[-1]:
             raise Cut(x)
         for flat, size in reversed(self._broadcasts):
             offset, strides, rest = self.loops.strides(flat)

@@ -224,7 +224,7 @@ class Evaluation:
                 x = self._existing(inner, x.splat(inner.lanes), start) if across else x.splat(own)
                 totals[x.lanes].value = combine(totals[x.lanes].value, x)
                 written = inner.values.keys() & self._rows.keys()
-            self._written |= written
+            self._written |= written if term.axes == self.nest.row else set()
         if not across:
             return totals[own].value
         total, *others = (totals[lanes].value for lanes in sorted(totals, reverse=True))

@@ -1,0 +1,1 @@
+"""The part of ONNX Runtime's inner package that programs import."""

@@ -1,0 +1,121 @@
+"""Any JSON gives a plan or a refusal, soon, and its canonical form is a fixed point."""
+
+import copy
+import functools
+import json
+import random
+
+import pytest
+from onnx import defs
+from pydantic import ValidationError
+
+from kernelgen.config import parse
+from kernelgen.errors import Unsupported
+from kernelgen.graph import linking, planning
+from kernelgen.graph.operators.call import OPERATORS
+from kernelgen.graph.operators.schemas import NEWEST_OPSET
+from support.graphs import config_of
+from support.random_graphs import random_graph
+
+INTEGERS = [0, 0, 1, 1, 1, 2, 2, 3, 4, -1, -1, -2, 7, 1000, 2**31 - 1, 2**40, 2**63 - 1, -(2**63)]
+FLOATS = [0.0, 0.5, 1.0, 2.0, -1.5, 1e-30, 1e38, 1e300, "inf", "-inf", "nan"]
+JUNK = [None, True, "", "x0", "é\0", 2**64, 0.5, [], [[]], {}, {"nodes": []}, {"values": [1]}, [None], *INTEGERS]
+TYPES = ["f32"] * 8 + ["s64", "s32", "u8", "s8", "bool", "f16", "bf16", "f64", "u64"]
+WORDS = ["linear", "cubic", "nearest", "reflect", "wrap", "SAME_UPPER", "add", "ij,jk", "...i->i", "reverse", "LEFT"]
+
+
+def outcome(data):
+    try:
+        config = parse(data)
+    except ValidationError:
+        return "invalid"
+    canonical = json.dumps(config.canonical(), allow_nan=False)
+    assert json.dumps(parse(json.loads(canonical)).canonical()) == canonical
+    try:
+        planned = planning.plan(config)
+    except Unsupported:
+        return "refused"
+    linking.configs(json.loads(json.dumps(planned, allow_nan=False)))
+    return "planned"
+
+
+@functools.cache
+def valid(seed):
+    return config_of(random_graph(seed)[0])
+
+
+def places(data):
+    for key, value in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+        yield data, key
+        yield from places(value)
+
+
+def mutated(seed):
+    rng, data = random.Random(seed), copy.deepcopy(valid(seed // 25))
+    for _ in range(rng.randint(1, 2)):
+        everywhere = list(places(data))
+        holder, key = rng.choice(everywhere)
+        alike = [other[name] for other, name in everywhere if type(other[name]) is type(holder[key])]
+        if rng.random() < 0.15:
+            del holder[key]
+        else:
+            pool = [*OPERATORS] if key == "op" else INTEGERS if isinstance(holder[key], int) else alike
+            holder[key] = copy.deepcopy(rng.choice(JUNK if rng.random() < 0.25 else pool))
+    return data
+
+
+def lone_node(seed):
+    """An operator with inputs and attributes of the kinds that its schema names, and of any shape and value."""
+    rng = random.Random(seed)
+    op = rng.choice(sorted(name for name in OPERATORS if "." not in name))
+    opset = rng.choice(
+        [version for version in (9, 11, 13, 18, NEWEST_OPSET, NEWEST_OPSET) if defs.has(op, version)] or [7]
+    )
+    data = {"op": "graph", "opset": opset, "inputs": [], "weights": [], "constants": []}
+    schema, usual, rank = defs.get_schema(op, opset), rng.choice(TYPES), rng.choice([0, 1, 2, 2, 3, 3, 4, 4, 5])
+    sizes = [rng.choice([0, 1, 2, 2, 3, 4, 4, "n", "m", 2**20]) for _ in range(2)]
+
+    def integers(length):
+        return [rng.choice(INTEGERS[: rng.choice([9, 9, 12, 99])]) for _ in range(length)]
+
+    def tensor(name, formal):
+        allowed = next(
+            (x.allowed_type_strs for x in schema.type_constraints if x.type_param_str == formal.type_str),
+            [formal.type_str],
+        )
+        dtype = usual if "tensor(float)" in allowed else "s64" if "tensor(int64)" in allowed else rng.choice(TYPES[7:])
+        if name != "x0" and rng.random() < (0.7 if dtype == "s64" else 0.3):
+            length = rng.choice([1, 1, 2, rank, rank, 2 * rank])
+            values = [rng.choice(FLOATS) for _ in range(length)] if "f" in dtype else integers(length)
+            data["constants"].append(
+                {"name": name, "dtype": dtype, "values": values[0] if length == 1 and rng.random() < 0.5 else values}
+            )
+        else:
+            shape = [rng.choice(sizes) for _ in range(rank if rng.random() < 0.7 else rng.randint(0, 3))]
+            is_weight = all(isinstance(size, int) for size in shape) and rng.random() < 0.3
+            data["weights" if is_weight else "inputs"].append({"name": name, "dtype": dtype, "shape": shape})
+        return name
+
+    def attribute(kind):
+        length = rng.choice([1, rank, max(rank - 2, 0), max(rank - 2, 0), max(2 * rank - 4, 0)])
+        return {
+            "INT": integers(1)[0], "INTS": integers(length), "FLOAT": rng.choice(FLOATS), "STRING": rng.choice(WORDS),
+            "FLOATS": rng.choices(FLOATS, k=length), "TENSOR": {"values": [2.5]},
+        }.get(kind, [])  # fmt: skip
+
+    formals = schema.inputs[: rng.randint(schema.min_input, max(len(schema.inputs), schema.min_input))]
+    inputs = [tensor(f"x{i}", formal) for i, formal in enumerate(formals * (1 + (schema.max_input > 99)))]
+    attributes = {
+        k: attribute(x.type.name) for k, x in sorted(schema.attributes.items()) if x.required or rng.random() < 0.25
+    }
+    outputs = [f"y{i}" for i in range(rng.randint(1, len(schema.outputs)))]
+    return data | {
+        "nodes": [{"op": op, "inputs": inputs, "outputs": outputs, "attributes": attributes}],
+        "outputs": outputs,
+    }
+
+
+@pytest.mark.parametrize("make", [mutated, lone_node])
+def test_any_config_gives_a_plan_or_a_refusal(make, request):
+    seeds = range(20_000 if request.config.getoption("all") else 600)
+    assert {outcome(make(seed)) for seed in seeds} == {"invalid", "refused", "planned"}

@@ -1,0 +1,193 @@
+"""What ONNX's node tests leave out: free sizes, rare attributes, awkward lengths and narrow types."""
+
+import numpy as np
+import pytest
+
+from support.graphs import Net, assert_close, by_onnxruntime, check, floats, plan, run_guarded, session, single
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def recurrent(op, lengths=False, peepholes=False, **attributes):
+    net, sides, hidden = Net(), 1 + (attributes.get("direction") == "bidirectional"), 5
+    rows, swap = GATES[op] * hidden, -1 if attributes.get("layout") else 1
+    x = net.input("x", [*["steps", "batch"][::swap], 3])
+    weights = floats(sides, rows, 3) / 2, floats(sides, rows, hidden) / 2, floats(sides, 2 * rows) / 2
+    names = ["h", "c"][: 1 + (op == "LSTM")]
+    states = [net.input(name, [*[sides, "batch"][::swap], hidden]) for name in names]
+    more = net.input("lengths", ["batch"], np.int32) if lengths else None, *states, *[floats(sides, 15)] * peepholes
+    model = net.model(*net.node(op, x, *weights, *more, hidden_size=hidden, outputs=1 + len(names), **attributes))
+
+    def feeds(steps, batch):
+        given = {name: floats(*[sides, batch][::swap], hidden, seed=ord(name)) for name in names}
+        given |= {"lengths": np.int32([steps, 1, steps - 1][:batch])} if lengths else {}
+        return given | {"x": floats(*[steps, batch][::swap], 3)}
+
+    return model, feeds(4, 3), feeds(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("LSTM", {"direction": "bidirectional", "lengths": True, "peepholes": True}),
+        ("LSTM", {"direction": "reverse", "input_forget": 1, "clip": 0.7}),
+        ("LSTM", {"activations": ["HardSigmoid", "Softsign", "Relu"], "activation_alpha": [0.3], "activation_beta": [0.4]}),
+        ("GRU", {"direction": "reverse", "lengths": True, "linear_before_reset": 1}),
+        ("GRU", {"clip": 0.9, "activations": ["Sigmoid", "LeakyRelu"], "activation_alpha": [0.2]}),
+        ("RNN", {"direction": "bidirectional", "lengths": True, "activations": ["Relu", "Tanh"]}),
+    ],
+)  # fmt: skip
+def test_recurrent_layers(op, attributes):
+    check(*recurrent(op, **attributes), oracle=by_onnxruntime)
+
+
+def test_a_recurrent_layer_with_the_batch_first():
+    (model, feeds, _), (usual, *_) = recurrent("LSTM", layout=1), recurrent("LSTM")
+    y, *states = by_onnxruntime(usual, {name: x.swapaxes(0, 1) for name, x in feeds.items()})
+    assert_close(run_guarded(model, [feeds])[0], [y.transpose(2, 0, 1, 3), *(x.swapaxes(0, 1) for x in states)])
+
+
+def pairs(z):
+    return np.stack([z.real, z.imag], -1).astype(np.float32)
+
+
+@pytest.mark.parametrize("length", [1, 2, 61, 67, 130, "n"])
+def test_fourier_transforms_of_awkward_lengths(length):
+    net = Net()
+    model = net.model(net.DFT(net.input("x", [2, length, 2]), None, np.int64(1), inverse=int(length == 130)))
+    signals = [floats(2, n) + 1j * floats(2, n, seed=1) for n in ([1, 2, 97, 1000] if length == "n" else [length])]
+    for z, results in zip(signals, run_guarded(model, [{"x": pairs(z)} for z in signals]), strict=True):
+        assert_close(results, [pairs((np.fft.ifft if length == 130 else np.fft.fft)(z))])
+
+
+@pytest.mark.parametrize("length", [7, 12])
+def test_a_real_transform_that_is_cut_or_padded_and_its_inverse(length):
+    net, x = Net(), floats(3, 9, 1)
+    half = net.DFT(net.input("x", x.shape), np.int64(length), np.int64(1), onesided=1)
+    model = net.model(half, net.DFT(half, np.int64(length), np.int64(1), onesided=1, inverse=1))
+    spectrum = np.fft.rfft(x[..., 0], length)
+    assert_close(run_guarded(model, [{"x": x}])[0], [pairs(spectrum), np.fft.irfft(spectrum, length)[..., None]])
+
+
+def test_short_time_transforms_of_a_free_length():
+    net, window = Net(), np.hanning(75).astype(np.float32)
+    model = net.model(net.STFT(net.input("x", [2, "n", 1]), np.int64(31), window))
+    signals = [floats(2, n, 1) for n in (75, 105, 106, 400)]
+    for x, results in zip(signals, run_guarded(model, [{"x": x} for x in signals]), strict=True):
+        frames = np.lib.stride_tricks.sliding_window_view(x[..., 0], 75, 1)[:, ::31]
+        assert_close(results, [pairs(np.fft.rfft(frames * window))])
+
+
+def test_random_numbers_follow_the_seed_and_their_distribution():
+    net = Net()
+    x = net.input("x", ["n"])
+    model = net.model(
+        net.RandomNormalLike(x, mean=3.0, scale=2.0, seed=1.0),
+        net.RandomUniformLike(x, low=-1.0, high=3.0, seed=2.0),
+        net.RandomUniformLike(x),
+        net.RandomUniformLike(x),
+        net.Bernoulli(x, seed=3.0),
+    )
+    own, feeds = session(model), {"x": np.full(100_000, 0.2, np.float32)}
+    first, second, anew = own.run(None, feeds), own.run(None, feeds), session(model).run(None, feeds)
+    assert_close(anew, first, 0)
+    np.testing.assert_allclose(np.mean(first, 1), [3, 1, 0.5, 0.5, 0.2], atol=0.03)
+    np.testing.assert_allclose(np.var(first, 1), [4, 16 / 12, 1 / 12, 1 / 12, 0.16], rtol=0.03)
+    shifted = [np.roll(each, 1) for each in first]
+    np.testing.assert_allclose(np.corrcoef([*first, *second, *shifted]), np.eye(15), atol=0.02)
+
+
+def test_a_model_in_f16_keeps_its_weights_so_and_sums_in_f32():
+    def model(dtype):
+        net = Net()
+
+        def weight(*shape):
+            return (floats(*shape) / 4).astype(np.float16).astype(dtype)
+
+        y = net.Relu(net.Conv(net.input("x", ["n", 3, 6, 6], dtype), weight(8, 3, 3, 3), weight(8), pads=[1] * 4))
+        y = net.LayerNormalization(net.Mul(net.Flatten(y), dtype(300)), weight(288))  # the squares pass f16's range
+        return net.model(net.Softmax(net.Gemm(y, weight(10, 288), weight(10), transB=1)))
+
+    products = [kernel["weights"] for kernel in plan(model(np.float16))["kernels"] if "weights" in kernel]
+    assert [each if isinstance(each, str) else each["dtype"] for each in products] == ["f16", "f16"]
+    x = floats(3, 3, 6, 6, dtype=np.float16)
+    (right,) = by_onnxruntime(model(np.float32), {"x": x.astype(np.float32)})
+    assert_close(run_guarded(model(np.float16), [{"x": x}])[0], [right.astype(np.float16)], 2e-3)
+
+
+def test_sizes_that_depend_on_data():
+    net = Net()
+    x, k = net.input("x", ["n"]), net.input("k", [1], np.int64)
+    positive = net.Greater(x, 0.0)
+    kept = net.Compress(x, positive)
+    outputs = [net.NonZero(positive), net.Softmax(kept), *net.Unique(net.Round(x), sorted=0, outputs=4)]
+    outputs += [*net.TopK(net.Round(x), k, outputs=2), net.Tile(kept, k), net.Pad(x, net.Concat(k, k, axis=0))]
+    feeds = [(floats(50), 7), (-abs(floats(3)), 3), (abs(floats(1)), 1), (floats(300), 0)]
+    check(net.model(*outputs), *({"x": x, "k": np.array([k])} for x, k in feeds), oracle=by_onnxruntime)
+
+
+def test_suppression_of_many_boxes():
+    net = Net()
+    model = net.model(
+        net.NonMaxSuppression(net.input("boxes", [2, "n", 4]), net.input("scores", [2, 3, "n"]), [40], 0.3, 0.1)
+    )
+    check(model, *({"boxes": floats(2, n, 4), "scores": floats(2, 3, n)} for n in (200, 1, 17)), oracle=by_onnxruntime)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"strides": [2, 3], "pads": [1, 0, 2, 1], "output_padding": [1, 2], "group": 2},
+        {"strides": [2, 1], "dilations": [2, 3], "pads": [0, 3, 1, 0]},
+        {"strides": [2, 2], "auto_pad": "SAME_LOWER"},
+    ],
+)
+def test_transposed_convolutions_of_a_free_size(attributes):
+    net = Net()
+    y = net.ConvTranspose(net.input("x", [1, 4, "h", "w"]), floats(4, 3, 3, 4), **attributes)
+    check(net.model(y), *({"x": floats(1, 4, h, w)} for h, w in ((1, 1), (5, 4))), oracle=by_onnxruntime)
+
+
+@pytest.mark.parametrize(
+    ("mode", "coordinates"), [("nearest", "asymmetric"), ("linear", "align_corners"), ("cubic", "half_pixel")]
+)
+def test_resizing_to_a_size_that_is_fed(mode, coordinates):
+    net = Net()
+    sizes = net.Concat([1, 2], net.input("size", [2], np.int64), axis=0)
+    y = net.Resize(
+        net.input("x", [1, 2, "h", "w"]), None, None, sizes, mode=mode, coordinate_transformation_mode=coordinates
+    )
+    cases = (((3, 5), (7, 9)), ((1, 1), (2, 3)), ((9, 8), (1, 3)), ((4, 4), (4, 4)))
+    check(net.model(y), *({"x": floats(1, 2, *a), "size": np.array(b)} for a, b in cases))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_integer_division_never_traps(dtype):
+    net, lowest = Net(), np.iinfo(dtype).min
+    feeds = {"a": np.array([7, -7, 7, -7, lowest, 5], dtype), "b": np.array([2, 2, -2, -2, -1, 0], dtype)}
+    a, b = net.inputs_like(feeds)
+    (results,) = run_guarded(net.model(net.Div(a, b), net.Mod(a, b), net.Mod(a, b, fmod=1)), [feeds])
+    assert [x[:5].tolist() for x in results] == [[3, -3, -3, 3, lowest], [1, 1, -1, -1, 0], [1, -1, 1, -1, 0]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_functions_at_their_edges(dtype):
+    edges = [0, -0.0, 1e-30, 1e-8, 0.3, 1, 1.5, 20, 88, 700, 1e5, np.inf]
+    x, net = np.array([*edges, *np.negative(edges), np.nan], dtype), Net()
+    functions = {
+        "Exp": np.exp, "Log": np.log, "Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos,
+        "Atan": np.arctan, "Sinh": np.sinh, "Cosh": np.cosh, "Tanh": np.tanh, "Asinh": np.arcsinh, "Acosh": np.arccosh,
+        "Atanh": np.arctanh, "Round": np.rint, "Sign": np.sign, "Relu": lambda x: np.maximum(x, 0),
+    }  # fmt: skip
+    net.input("x", x.shape, dtype)
+    (results,) = run_guarded(net.model(*(net.node(op, "x") for op in functions)), [{"x": x}])
+    with np.errstate(all="ignore"):
+        for (op, function), result in zip(functions.items(), results, strict=True):
+            right = function(x.astype(float)).astype(dtype)
+            np.testing.assert_allclose(result, right, 8 * np.finfo(dtype).eps, np.finfo(dtype).tiny, err_msg=op)
+
+
+def test_the_extremes_of_rows_with_nan_and_ties():
+    x = np.float32([[1, 5, 5, 0], [2, np.nan, 9, 1], [-np.inf] * 4])
+    for op, more in (("ArgMax", []), ("ReduceMax", [[1]]), ("ReduceMin", [[1]])):
+        check(single(op, {"x": x}, *more, **({} if more else {"axis": 1})), {"x": x})
