@@ -173,7 +173,7 @@ def reduce(function: str, x: Tensor, axes: Iterable[int]) -> Tensor:
     if (
         x.value is not None
         and len(axes) == 1
-        and x.value.size <= TRAVELLING_ELEMENTS
+        and 0 < x.value.size <= TRAVELLING_ELEMENTS
         and function not in ("larger", "smaller")
     ):
         parts = (narrow(x, axes[0], i, 1) for i in range(x.value.shape[axes[0]]))

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from kernelgen.graph.algebra import typical
 from kernelgen.graph.tensors import VIEWS, Tensor
 from kernelgen.graph.views import permute
 
@@ -28,6 +29,12 @@ _SENSITIVE = {
 class Use(NamedTuple):
     root: Tensor | None  # None if the user reads memory
     repeated: bool  # whether elements are used several times, or some not at all
+
+
+def _enlarges(take: Tensor) -> bool:
+    """Along other axes than the last."""
+    source = take.operands[0]
+    return source.rank == take.rank > 0 and take.data[0][-1] is not None and typical(source.count) <= typical(take.count)
 
 
 class Groups:
@@ -81,6 +88,9 @@ class Groups:
             uses = {Use(x, False)}
         for root in {use.root for use in uses if use.root}:
             self.members[root].append(x)
+            # What is enlarged into a row-major result had better be turned round while it is still small.
+            if x.op == "take" and self.layouts.get(root) is root and _enlarges(x):
+                self._want(x.operands[0])
         for index, operand in enumerate(x.operands):
             in_memory = x.op not in (*FUSIBLE, "scan", "scatter") or (x.op == "take" and index == 0)
             inherited = {Use(root, again and x.op != "reduce") for root, again in uses}
