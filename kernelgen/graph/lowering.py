@@ -13,11 +13,13 @@ from kernelgen.graph import algebra, operators
 from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.operators.call import Call, Item, literal
 from kernelgen.graph.primitives import TRAVELLING_ELEMENTS
-from kernelgen.graph.tensors import Graph, SameName, Tensor
+from kernelgen.graph.tensors import VIEWS, Graph, SameName, Tensor
 
 MOST_REASONS = 100  # in one message
 MOST_NAMES = 20  # for one reason
 LONGEST_NAME = 120
+MOST_RESHAPES = 4  # in a chain of views. Each may double the length of an index
+MOST_VIEWS = 64
 MOST_EXPANSIONS = 32  # of functions inside functions
 
 
@@ -62,6 +64,17 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str], given: Collectio
         raise Refused(f"these nodes form a cycle: {', '.join(label(nodes, i) for i in error.args[1][:20])}") from None
 
 
+def _shortened(x: Item) -> Item:
+    """A long chain of views ends in a copy, which is a join of one part."""
+    chain, view = [], x
+    while isinstance(view, Tensor) and view.op in VIEWS:
+        chain.append(view.op)
+        view = view.operands[0]
+    if (chain.count("reshape") > MOST_RESHAPES or len(chain) > MOST_VIEWS) and x.rank and x.op != "expand":
+        return x.graph.make("concat", [x], 0, x.shape, x.dtype)
+    return x
+
+
 class Translator:
     def __init__(self, graph: Graph, opset: Mapping[str, int], values: ChainMap[str, Item], depth: int = 0) -> None:
         self.graph, self.opset, self.values, self._depth = graph, opset, values, depth
@@ -76,7 +89,7 @@ class Translator:
         results = operators.translate(Call(self.graph, node, self.opset, self.run), inputs)
         if any(node.outputs[len(results) :]):
             raise Refused(f"it has {len(node.outputs)} outputs, of which {len(results)} can be computed")
-        self.values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+        self.values.update((name, _shortened(x)) for name, x in zip(node.outputs, results, strict=False) if name)
 
     def run(self, body: Body, inputs: Sequence[Item], opset: Mapping[str, int] | None = None) -> list[Item]:
         """A graph inside a node or, with an `opset` of its own, a function, which sees none of the values around it."""

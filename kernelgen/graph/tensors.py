@@ -239,7 +239,8 @@ class Graph:
         if isinstance(number, int) and dtype not in FLOATS:
             return self.literal(from_sizes([number], (), dtype), dtype)
         # Halves are computed in f32, so a formula's own numbers keep that precision.
-        return self.make("literal", (), repr(number), (), dtype, np.array(number, _precise(dtype)))
+        with np.errstate(over="ignore"):
+            return self.make("literal", (), repr(number), (), dtype, np.array(number, _precise(dtype)))
 
     def like(self, operand: Any, model: Tensor) -> Tensor:
         return operand if isinstance(operand, Tensor) else self.scalar(operand, model.dtype)

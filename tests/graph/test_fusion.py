@@ -36,7 +36,7 @@ def attention(net, x, weigh):
 
 SEQUENCES = {
     "maps": (lambda net, x: net.Tanh(net.Mul(net.Add(x, floats(64)), x)), ["map"]),
-    "a norm": (lambda net, x: net.LayerNormalization(net.Add(x, x), floats(64)), ["rows"]),
+    "a norm": (lambda net, x: net.Relu(net.LayerNormalization(x, floats(64))), ["rows"]),
     "a norm spelled out": (norm, ["rows"]),
     "a softmax spelled out": (softmax, ["rows"]),
     "a layer with a residual": (lambda net, x: net.Add(gelu(net, linear(net, x)), x), ["matmul"]),

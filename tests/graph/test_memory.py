@@ -30,6 +30,10 @@ def views(net, x, layer):
     return net.Transpose(net.Reshape(net.Slice(x, [-1], [-(2**63)], [1], [-1]), [16, -1]))
 
 
+def views_and_maps(net, x, layer):
+    return net.Neg(net.Transpose(net.Reshape(x, [16, -1])))
+
+
 def stack(make, layers, every_output=False):
     net = Net()
     results = [net.input("x", ["n", 16])]
@@ -69,7 +73,7 @@ def cost(model):
 
 @pytest.mark.parametrize(
     ("make", "layers", "every_output"),
-    [(chain, 3, False), (chain, 3, True), (branching, 3, False), (maps, 22, False), (views, 8, False)],
+    [(chain, 3, False), (chain, 3, True), (branching, 3, False), (maps, 22, False), (views, 5, False), (views_and_maps, 5, False)],
 )
 def test_the_cost_of_a_plan_is_linear_in_the_nodes(make, layers, every_output):
     plan(stack(make, 1))

@@ -191,3 +191,20 @@ def test_the_extremes_of_rows_with_nan_and_ties():
     x = np.float32([[1, 5, 5, 0], [2, np.nan, 9, 1], [-np.inf] * 4])
     for op, more in (("ArgMax", []), ("ReduceMax", [[1]]), ("ReduceMin", [[1]])):
         check(single(op, {"x": x}, *more, **({} if more else {"axis": 1})), {"x": x})
+
+
+def test_reductions_inside_reductions():
+    net = Net()
+    x, y = net.input("x", ["n", "m"]), net.input("y", ["n", "m", "k"])
+    terms = net.Exp(x)
+    weighted = net.ReduceSum(net.Mul(terms, net.ReduceSum(y, [2], keepdims=0)), [1])
+    model = net.model(net.Mul(terms, weighted), net.ReduceMean(net.Softmax(y, axis=0), [1]))
+    check(model, *({"x": floats(3, m), "y": floats(3, m, 2)} for m in (5, 70)))
+
+
+def test_long_chains_of_views_that_need_divisions():
+    net = Net()
+    x = y = net.input("x", ["n", 6])
+    for _ in range(7):
+        x, y = net.Transpose(net.Reshape(x, [6, -1])), net.Neg(net.Transpose(net.Reshape(y, [6, -1])))
+    check(net.model(x, y), {"x": floats(5, 6)})

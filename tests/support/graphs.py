@@ -115,6 +115,20 @@ def build(recipe):
     return _built[recipe.key]
 
 
+@functools.cache
+def _eager_runtime():
+    """It shares out even the least work, so that small models run on several threads."""
+    from kernelgen import compiler
+    from kernelgen.runtime import job, pool, workers
+
+    with (
+        mock.patch.object(job, "WORK_A_THREAD", 1),
+        mock.patch.object(pool, "WORK_A_THREAD", 1),
+        mock.patch.object(workers, "worth_waking", lambda state, pool, threads, work: work >= 0),
+    ):
+        return compiler.build(Recipe.of(parse(runtime.CONFIG), host.base_target()))
+
+
 class Local:
     """Stands in for a Client. `requests` counts the graphs that it was asked for."""
 
@@ -129,8 +143,7 @@ class Local:
         except (Unsupported, ValidationError) as error:
             raise ConfigError(str(error)) from error
         kernels = [build(Recipe.of(each, recipe.target)) for each in linking.configs(planned)]
-        pool = build(Recipe.of(parse(runtime.CONFIG), host.base_target()))
-        return Artifact(*linking.link(recipe, planned, kernels)), runtime.load(*pool)
+        return Artifact(*linking.link(recipe, planned, kernels)), runtime.load(*_eager_runtime())
 
     def plan(self, config):
         return planning.plan(config)

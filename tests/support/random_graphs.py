@@ -405,9 +405,10 @@ def random_graph(seed):
     while not g.tensors:
         with contextlib.suppress(Invalid):
             g.tensors.append(g.fresh([g.size() for _ in range(g.pick([1, 2, 2, 3, 3, 3, 4, 4]))], constant=False))
-    length = g.between(3, 9)
+    # Half of the graphs have only a few kinds of move, which then meet in many ways.
+    length, moves = g.between(3, 9), MOVES if g.chance() else [*g.random.sample(MOVES, 3), binary, g.pick([centre, row, reduce])]
     while len(g.tensors) < length:
-        g.grow(g.pick(MOVES))
+        g.grow(g.pick(moves))
     outputs = list(dict.fromkeys([g.tensors[-1], *(x for x in g.tensors[1:] if g.chance(0.15))]))
     feeds = [{x.name: values[x.name] for x in g.inputs} for values in g.values.values()]
     return g.model(*outputs), feeds, [[values[name] for name in outputs] for values in g.values.values()]

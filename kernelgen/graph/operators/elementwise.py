@@ -48,7 +48,8 @@ def leaky(x: Tensor, slope: Any) -> Tensor:
 
 
 def elu(x: Tensor, alpha: float) -> Tensor:
-    return where(x > 0, x, x.apply("expm1") * alpha) if x.dtype == "f64" else x.apply("elu", alpha=alpha)
+    tuned = _tuned("elu", x, alpha)
+    return where(x > 0, x, x.apply("expm1") * alpha) if tuned is NotImplemented else tuned
 
 
 def softplus(x: Tensor) -> Tensor:
@@ -99,7 +100,7 @@ OPERATORS.update(
     Acosh=_precisely(lambda x: (x - 1 + sqrt(x - 1) * sqrt(x + 1)).apply("log1p")),
     Atanh=_precisely(lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5),
     Relu=lambda n, x: x.apply("max", 0),
-    LeakyRelu=lambda n, x: leaky(x, n["alpha"]) if x.dtype == "f64" else x.apply("relu", alpha=n["alpha"]),
+    LeakyRelu=lambda n, x: _tuned("relu", x, n["alpha"]),
     PRelu=lambda n, x, slope: leaky(x, expand_to(slope, x.shape)),
     Elu=lambda n, x: elu(x, n["alpha"]),
     Selu=lambda n, x: elu(x, n["alpha"]) * n["gamma"],

@@ -186,6 +186,17 @@ def _mirrored(index: Tensor, size: Size) -> Tensor:
     return folded.apply("min", period - folded)
 
 
+def _cropped(x: Tensor, axis: int, head: Size, tail: Size) -> tuple[Tensor, Size, Size]:
+    """Without what negative margins take away, and the margins that are then left to add."""
+    if x.graph.is_natural(head) and x.graph.is_natural(tail):
+        return x, head, tail
+    whole = x.shape[axis]
+    length = natural(x.graph, whole + head + tail, "a size of the result")
+    start, before = algebra.clamp(-head, 0, whole), algebra.clamp(head, 0, length)
+    size = algebra.larger(whole + algebra.smaller(head, 0) + algebra.smaller(tail, 0), 0)
+    return narrow(x, axis, start, size), before, length - before - size
+
+
 @operator("Pad")
 def _pad(
     n: Call, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
@@ -197,12 +208,8 @@ def _pad(
     mode = n.choice("mode", ("constant", "edge", "reflect", "wrap"))
     filler = n.graph.like(reshape(value, ()) if value and value.count != 0 else n.get("value", 0), x)
     for axis, (head, tail) in reversed(ends.items()):
-        whole = x.shape[axis]
-        length = natural(n.graph, whole + head + tail, "a size of the result")
-        start, before = algebra.clamp(-head, 0, whole), algebra.clamp(head, 0, length)
-        size = algebra.larger(whole + algebra.smaller(head, 0) + algebra.smaller(tail, 0), 0)
-        size = whole if algebra.at_least(algebra.smaller(head, tail), 0) else size
-        x, after = narrow(x, axis, start, size), length - before - size
+        x, before, after = _cropped(x, axis, head, tail)
+        size = x.shape[axis]
         if (before, after) == (0, 0):
             continue
         if mode == "constant":

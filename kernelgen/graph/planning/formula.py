@@ -8,13 +8,14 @@ from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Atom, Size
 from kernelgen.graph.folding import sizes_of
 from kernelgen.graph.planning.groups import Groups
-from kernelgen.graph.planning.indexing import Index, Loops, Split, Splits, flatten, linear, varies
+from kernelgen.graph.planning.indexing import Index, Loops, Split, Splits, flatten, linear, nesting, varies
 from kernelgen.graph.planning.steps import Buffer
 from kernelgen.graph.planning.storage import Element, Storage
 from kernelgen.graph.tensors import VIEWS, Tensor
 
 T = TypeVar("T")
 MOST_TERMS = 400
+MOST_NESTING = 3  # of the divisions in an index, whose length doubles with each
 
 
 class Cut(Exception):
@@ -52,9 +53,7 @@ class Formula:
         self._numbers: dict[Draft, int] = {}
         self._values: dict[tuple[Tensor, Index], int] = {}
         self._scopes: list[frozenset[int]] = []  # the result's loops, then those of each reduction on the way here
-        self._broadcasts: list[
-            tuple[Size, Size]
-        ] = []  # the flat indices that broadcasts have dropped, with their counts
+        self._broadcasts = list[tuple[Size, Size]]()  # the flat indices that broadcasts have dropped, and their counts
 
     def over(self, x: Tensor) -> Index:
         """The result's loops."""
@@ -143,7 +142,7 @@ class Formula:
             return self.add(Draft("result", "f32", axes=tuple(sorted(self.loops_of(index)))))
         if not self._computes(x):
             return self._cast(self.access("load", self.storage.element(x, index, self.loops)), x.dtype)
-        if len(self.terms) > MOST_TERMS:
+        if len(self.terms) > MOST_TERMS or self._is_tangled(index):
             raise Cut(x)
         self.nodes.add(x.node)
         if x.op == "take":
@@ -153,6 +152,12 @@ class Formula:
             self.row = self.loops_of([index[x.data[1][0]]])
             return self.add(Draft("scan", x.dtype, (self.value(x.operands[0], index),), x.data[0], (*self.row,)))
         return self._map(x, index) if x.op == "map" else self._reduce(x, index)
+
+    def _is_tangled(self, index: Index) -> bool:
+        tangled = [place for place in index if nesting(place) > MOST_NESTING]
+        for place in tangled:
+            self.loops.split_for(place)
+        return bool(tangled)
 
     def _map(self, x: Tensor, index: Index) -> int:
         (function, alpha, beta), operands = x.data, x.operands

@@ -1,5 +1,6 @@
 """Loops, and indices as polynomials in their counters. Views become arithmetic on those."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -19,6 +20,13 @@ class Split(Exception):
 
 def varies(atom: Atom) -> bool:
     return not atom.kinds.isdisjoint(("loop", "term"))
+
+
+@functools.lru_cache(maxsize=4096)
+def nesting(index: Size) -> int:
+    """How many divisions of counters lie inside each other."""
+    quotients = (atom for atoms, _ in algebra.terms(index) for atom in atoms if atom.op == "//" and varies(atom))
+    return max((1 + nesting(atom.operands[0]) for atom in quotients), default=0)
 
 
 def linear(index: Size) -> dict[tuple[Atom, ...], Size]:
