@@ -73,7 +73,14 @@ def cost(model):
 
 @pytest.mark.parametrize(
     ("make", "layers", "every_output"),
-    [(chain, 3, False), (chain, 3, True), (branching, 3, False), (maps, 22, False), (views, 5, False), (views_and_maps, 5, False)],
+    [
+        (chain, 3, False),
+        (chain, 3, True),
+        (branching, 3, False),
+        (maps, 22, False),
+        (views, 5, False),
+        (views_and_maps, 5, False),
+    ],
 )
 def test_the_cost_of_a_plan_is_linear_in_the_nodes(make, layers, every_output):
     plan(stack(make, 1))

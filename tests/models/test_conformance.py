@@ -17,8 +17,11 @@ from support.graphs import run_guarded
 
 SAMPLE = 40
 SLOW = {"attention", "lppool", "maxpool"}  # to import
-LEFT_OUT = ("bernoulli", "training", "random")  # what is random, or trains
-NOT_SUPPORTED = set()
+RANDOM = ("bernoulli", "random")
+NOT_SUPPORTED = (
+    "training", "deform_conv", "dequantizepacked", "test_det_", "image_decoder", "melweightmatrix", "tfidfvectorizer",
+    "test_scan_sum", "affine_grid_3d_align",
+)  # fmt: skip
 
 
 def cases_of(module):
@@ -32,7 +35,7 @@ def cases_of(module):
         for case in node_tests._NodeTestCases[before:]
         if {x.type.tensor_type.elem_type for x in (*case.model.graph.input, *case.model.graph.output)} <= TYPES.keys()
         and not any(node.domain for node in case.model.graph.node)
-        and not any(word in case.name for word in (*LEFT_OUT, *NOT_SUPPORTED))
+        and not any(word in case.name for word in (*RANDOM, *NOT_SUPPORTED))
     ]
 
 

@@ -406,7 +406,10 @@ def random_graph(seed):
         with contextlib.suppress(Invalid):
             g.tensors.append(g.fresh([g.size() for _ in range(g.pick([1, 2, 2, 3, 3, 3, 4, 4]))], constant=False))
     # Half of the graphs have only a few kinds of move, which then meet in many ways.
-    length, moves = g.between(3, 9), MOVES if g.chance() else [*g.random.sample(MOVES, 3), binary, g.pick([centre, row, reduce])]
+    length, moves = (
+        g.between(3, 9),
+        MOVES if g.chance() else [*g.random.sample(MOVES, 3), binary, g.pick([centre, row, reduce])],
+    )
     while len(g.tensors) < length:
         g.grow(g.pick(moves))
     outputs = list(dict.fromkeys([g.tensors[-1], *(x for x in g.tensors[1:] if g.chance(0.15))]))
