@@ -11,6 +11,7 @@ from kernelgen.graph.algebra import Atom, Shape, Size
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.primitives import as_sizes
 from kernelgen.graph.tensors import Graph, Scope, Tensor, in_order
+from kernelgen.graph.views import reshape
 from kernelgen.instructions import LARGEST_READ
 
 Turn = tuple[Size, Sequence[Tensor], Sequence[Tensor]]  # whether to go on, the next state, and the values to stack
@@ -78,6 +79,11 @@ def truth(x: Tensor) -> Size:
     return algebra.clamp(as_sizes(x.to("bool"), "a condition")[0], 0, 1)
 
 
+def _ranked_like(x: Tensor, other: Tensor) -> Tensor:
+    """Exporters mix up a scalar and a vector of one element. Where two such meet, the higher rank holds."""
+    return reshape(x, other.shape) if x.count == other.count == 1 and x.rank < other.rank else x
+
+
 def _parts(
     graph: Graph,
     op: str,
@@ -107,6 +113,8 @@ def branch(graph: Graph, condition: Size, translate: Callable[[bool], Sequence[T
         graph.require_natural(-condition if side else condition - 1, f"the branch that it takes cannot run: {problem}")
         return translate(not side)
     yes, no = bodies.values()
+    for body, other in ((yes, no), (no, yes)) if len(yes.results) == len(no.results) else ():
+        body.results = list(map(_ranked_like, body.results, other.results))
     if [(x.rank, x.dtype) for x in yes.results] != [(x.rank, x.dtype) for x in no.results]:
         raise Refused(f"its branches' results differ in rank or type: {yes.results[:4]} and {no.results[:4]}")
     variables: list[Atom] = []
@@ -127,8 +135,8 @@ def loop(
 ) -> list[Tensor]:
     """At most `count` turns. The results are the last state, and then the stacked values."""
     begins, counter = graph.serial(), _variable(graph, 16)
-    shapes, variables = [list(x.shape) for x in initial], list[Atom]()
-    while True:  # until each size of the state is either the same after a turn, or a variable
+    initial, shapes, variables = list(initial), [list(x.shape) for x in initial], list[Atom]()
+    while True:  # until the state has the same ranks after a turn, and each size is the same or a variable
         with _scope(graph) as scope:
             parameters = [
                 graph.make("parameter", (), (scope.first, i), shapes[i], x.dtype) for i, x in enumerate(initial)
@@ -138,36 +146,38 @@ def loop(
                 again, state, stacked = turn(counter.size, parameters)
             finally:
                 graph.counters.pop()
-            if [(x.rank, x.dtype) for x in state] != [(x.rank, x.dtype) for x in initial]:
-                raise Refused("a value that is carried from turn to turn changes its rank or type")
-            changing = [
-                (shape, axis)
-                for shape, x in zip(shapes, state, strict=True)
-                for axis, size in enumerate(x.shape)
-                if size != shape[axis] and algebra.as_atom(shape[axis]) not in variables
-            ]
-            for shape, axis in changing:
-                variables.append(_variable(graph, max(algebra.typical(shape[axis]), 16)))
-                shape[axis] = variables[-1].size
-            if not changing:
-                parts = [
-                    tuple(_same_each_turn(graph, x, begins, counter, variables) for x in each.shape) for each in stacked
-                ]
+            state = [_ranked_like(x, old) for x, old in zip(state, parameters, strict=True)]
+            raised = [i for i, x in enumerate(parameters) if _ranked_like(x, state[i]) is not x]
+            if not raised and not _generalise(graph, parameters, state, shapes, variables):
+                parts = [tuple(_same_each_turn(graph, x, begins, counter, variables) for x in y.shape) for y in stacked]
                 break
+        for i in raised:
+            initial[i], shapes[i] = reshape(initial[i], state[i].shape), list(state[i].shape)
+    turns = counter.size
     if count is not None:
-        first, again = (
-            algebra.smaller(x, algebra.less(done, count)) for x, done in ((first, 0), (again, counter.size + 1))
-        )
-    turns = (
-        algebra.larger(count, 0)
-        if count is not None and again == algebra.less(counter.size + 1, count) and first == algebra.less(0, count)
-        else counter.size
-    )
+        turns = algebra.larger(count, 0) if first == again == 1 else turns
+        first = algebra.smaller(first, algebra.less(0, count))
+        again = algebra.smaller(again, algebra.less(counter.size + 1, count))
     body = Body(scope, [*state, *stacked])
     data = Looping(first, again, counter, _variable(graph, 1, 1), initial, parameters, parts, body, variables)
     results = [(x.shape, x.dtype) for x in parameters]
     results += [((turns, *shape), x.dtype) for shape, x in zip(parts, stacked, strict=True)]
     return _parts(graph, "loop", data, [body], initial, results)
+
+
+def _generalise(
+    graph: Graph, before: Sequence[Tensor], after: Sequence[Tensor], shapes: list[list[Size]], variables: list[Atom]
+) -> bool:
+    """Makes a variable of each size in `shapes` that a turn changes, and tells whether there was any."""
+    if [(x.rank, x.dtype) for x in after] != [(x.rank, x.dtype) for x in before]:
+        raise Refused("a value that is carried from turn to turn changes its rank or type")
+    known = len(variables)
+    for shape, x in zip(shapes, after, strict=True):
+        for axis, size in enumerate(x.shape):
+            if size != shape[axis] and algebra.as_atom(shape[axis]) not in variables:
+                variables.append(_variable(graph, max(algebra.typical(shape[axis]), 16)))
+                shape[axis] = variables[-1].size
+    return len(variables) > known
 
 
 def _same_each_turn(graph: Graph, size: Size, begins: int, counter: Atom, variables: list[Atom]) -> Size:

@@ -20,7 +20,7 @@ SLOW = {"attention", "lppool", "maxpool"}  # to import
 RANDOM = ("bernoulli", "random")
 NOT_SUPPORTED = (
     "training", "deform_conv", "dequantizepacked", "test_det_", "image_decoder", "melweightmatrix", "tfidfvectorizer",
-    "test_scan_sum", "affine_grid_3d_align",
+    "test_scan_sum",
 )  # fmt: skip
 
 

@@ -75,6 +75,18 @@ def test_a_loop_whose_state_grows_and_swaps_until_a_condition_fails():
     check(model, *feeds, oracle=by_onnxruntime)
 
 
+def test_a_scalar_and_a_vector_of_one_element_meet_as_vectors():
+    net = Net()
+    body, turn, going, a, b = loop_body("l", a=[], b=[1])
+    is_first = body.Equal(turn, np.int64(0))
+    following = branches(body, is_first, lambda x: x.ReduceSum(b, keepdims=0), lambda x: x.Add(a, b))
+    graph = body.graph(body.Identity(going), following, body.ReduceSum(body.Add(b, 1.0), keepdims=0))
+    own = session(
+        net.model(*net.Loop(net.input("count", [], np.int64), None, 7.0, np.float32([1]), body=graph, outputs=2))
+    )
+    assert [[x.tolist() for x in own.run(None, {"count": count})] for count in (0, 3)] == [[[7], [1]], [[6], [4]]]
+
+
 def test_a_scan_along_other_axes_and_backwards():
     net, cell = Net(), Net(prefix="s")
     total = cell.Add(cell.Mul(cell.input("total", [2]), cell.input("a", [2])), cell.input("b", [2]))

@@ -91,14 +91,19 @@ CASES = [
     case("QGemm", A, *IN, B.T, abs(floats(7)) / 99, np.zeros(7, np.int8), np.arange(7, dtype=np.int32), transB=1),
     case("QGemm", A, *IN, B, 0.01, np.int8(0), None, *OUT, alpha=0.5),
     case("MatMulIntegerToFloat", A, B, 0.02, abs(floats(7)), np.uint8(9), codes(7, dtype=np.int8) // 9, floats(7)),
+    case("MatMulNBits", X, codes(19, 2, 8), abs(floats(19, 2)) / 9, K=WIDTH, N=19, bits=4, block_size=16),
+    case("MatMulNBits", floats(1, 40), codes(7, 3, 8), abs(floats(21)), codes(14), None, floats(7), K=40, N=7, bits=4, block_size=16),
+    case("MatMulNBits", X, codes(5, 1, 32), abs(floats(5, 1)) / 99, codes(5, 1), K=WIDTH, N=5, bits=8, block_size=32),
+    case("GatherBlockQuantized", codes(9, 16), IDS - 4, abs(floats(9, 2)), bits=4, block_size=16),
+    case("GatherBlockQuantized", codes(9, 32), IDS, abs(floats(9, 2)), codes(9, 2), bits=8, block_size=16),
     case("DynamicQuantizeMatMul", floats(2, 5, 12), B, abs(floats(7)), None, floats(7)),
 ]  # fmt: skip
 
 
 def one_node(op, inputs, outputs, attributes):
-    """The first input is fed, and so are those of three axes and more. The others are weights."""
+    """The first input is fed, and so are those of three axes and more that are not codes. The others are weights."""
     net, first = Net(), next(i for i, x in enumerate(inputs) if np.ndim(x))
-    feeds = {f"x{i}": x for i, x in enumerate(inputs) if i == first or np.ndim(x) > 2}
+    feeds = {f"x{i}": x for i, x in enumerate(inputs) if i == first or (np.ndim(x) > 2 and x.dtype != np.uint8)}
     net.inputs_like(feeds)
     given = (f"x{i}" if f"x{i}" in feeds else x for i, x in enumerate(inputs))
     domain = "" if op in microsoft.IN_ONNX_DOMAIN else MICROSOFT

@@ -2,8 +2,20 @@
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
-from support.graphs import Net, assert_close, by_onnxruntime, check, floats, plan, run_guarded, session, single
+from support.graphs import (
+    Net,
+    assert_close,
+    by_onnxruntime,
+    check,
+    floats,
+    plan,
+    run_guarded,
+    session,
+    single,
+    step_kinds,
+)
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -39,6 +51,28 @@ def recurrent(op, lengths=False, peepholes=False, **attributes):
 )  # fmt: skip
 def test_recurrent_layers(op, attributes):
     check(*recurrent(op, **attributes), oracle=by_onnxruntime)
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("LSTM", {}),
+        ("GRU", {"direction": "bidirectional", "linear_before_reset": 1}),
+        ("RNN", {"direction": "reverse"}),
+    ],
+)
+def test_the_usual_recurrent_layers_run_on_their_kernel(op, attributes):
+    model, feeds, short = recurrent(op, **attributes)
+    assert "rnn" in step_kinds(model)
+    if op == "RNN":  # its weights are fed
+        for weight in model.graph.initializer:
+            model.graph.input.append(helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
+            feeds[weight.name] = short[weight.name] = numpy_helper.to_array(weight)
+        model.graph.ClearField("initializer")
+    check(model, feeds, short, oracle=by_onnxruntime)
+    ((y, *states),) = run_guarded(model, [feeds | {"x": feeds["x"][:0]}])
+    assert y.shape[0] == 0
+    assert_close(states, [feeds[name] for name in "hc" if name in feeds], 0)
 
 
 def test_a_recurrent_layer_with_the_batch_first():

@@ -1,4 +1,7 @@
-"""RNN, GRU and LSTM. One product serves all steps' inputs, and a loop has each step's own product and cell."""
+"""RNN, GRU and LSTM. The usual cells run on the RNN kernel.
+
+For the others, one product serves all steps' inputs, and a loop has each step's own product and cell.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,9 +14,9 @@ from kernelgen.graph.operators.elementwise import elu, leaky, softplus
 from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.shapes import split
 from kernelgen.graph.primitives import clip, concat, full, iota, take, where
-from kernelgen.graph.products import matmul
+from kernelgen.graph.products import matmul, recur
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, flip, move_axis, permute, pick, reshape, unsqueeze
+from kernelgen.graph.views import along, fixed, flip, move_axis, permute, pick, reshape, unsqueeze
 
 Activation = Callable[[Tensor], Tensor]
 # name: the function of x and its parameters, and their defaults
@@ -110,41 +113,43 @@ def _sequence(
     return [*last, unsqueeze(output, 0)]
 
 
+def _tuned_cell(n: Call, x: Tensor, w: Tensor, r: Tensor, names: Sequence[str]) -> str | None:
+    """The RNN kernel's name for the node's cell, if it has that cell."""
+    op = n.node.op
+    plain = n["clip"] is None and not n["input_forget"] and (op != "GRU" or n["linear_before_reset"])
+    usual = tuple(name.lower() for name in names) == _CELLS[op][1]
+    fits = x.dtype == w.dtype == r.dtype == "f32" and min(fixed(w.shape + r.shape) or [0]) > 0
+    return {"RNN": "vanilla", "GRU": "gru", "LSTM": "lstm"}[op] if plain and usual and fits else None
+
+
 @operator("RNN", "GRU", "LSTM")
 def _recurrent(n: Call, x: Tensor, w: Tensor, r: Tensor, *more: Tensor | None) -> tuple[Tensor, ...]:
     bias, lengths, *initial, peepholes = (*more, *[None] * 5)[:5]
     backwards = n.choice("direction", {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
     (gates, usual), hidden, count = _CELLS[n.node.op], r.shape[-1], len(backwards)
     x, lengths = move_axis(x, 0, 1) if n["layout"] else x, lengths and lengths.to("s64")
-    _, batch, inputs = x.shape
-    w, r = (
-        reshape(w, (count, gates * hidden, inputs if not isinstance(w.shape[-1], int) else w.shape[-1])),
-        reshape(r, (count, gates * hidden, hidden)),
-    )
-    bias = reshape(bias, (count, 2, gates * hidden)) if bias else full(n.graph, (count, 2, gates * hidden), 0, x.dtype)
+    (_, batch, _), rows = x.shape, gates * hidden
+    w, r = reshape(w, (count, rows, w.shape[-1])), reshape(r, (count, rows, hidden))
+    bias = reshape(bias, (count, 2, rows)) if bias else full(n.graph, (count, 2, rows), 0, x.dtype)
     states = [
         reshape(move_axis(given, 0, 1) if n["layout"] else given, (count, batch, hidden))
         if given
         else full(n.graph, (count, batch, hidden), 0, x.dtype)
         for given in initial[: 1 + (gates == 4)]
     ]
-    functions, sides = list(_activations(n, n["activations"] or usual * count)), []
+    names, sides = n["activations"] or usual * count, []
+    functions = list(_activations(n, names))
     for side, back in enumerate(backwards):
-        first, second = (pick(pick(bias, 0, side), 0, half) for half in (0, 1))
-        cell = _Cell(
-            n,
-            pick(r, 0, side),
-            second,
-            peepholes and pick(reshape(peepholes, (count, 3 * hidden)), 0, side),
-            functions[side * len(usual) :],
-        )
-        projected = matmul(x, transposed(pick(w, 0, side))) + first
-        *last, y = _sequence(
-            getattr(cell, n.node.op.lower()),
-            _reversed(projected, lengths) if back else projected,
-            [pick(each, 0, side) for each in states],
-            lengths,
-        )
-        sides.append([unsqueeze(_reversed(y, lengths) if back else y, 1), *(unsqueeze(each, 0) for each in last)])
+        own_w, own_r, biases, *state = (pick(each, 0, side) for each in (w, r, bias, *states))
+        w_bias, r_bias, own = pick(biases, 0, 0), pick(biases, 0, 1), slice(side * len(usual), (side + 1) * len(usual))
+        if not lengths and not peepholes and (tuned := _tuned_cell(n, x, w, r, names[own])):
+            *last, y = recur(tuned, x, [own_w, own_r, w_bias, r_bias], state, back)
+        else:
+            holes = peepholes and pick(reshape(peepholes, (count, 3 * hidden)), 0, side)
+            cell = getattr(_Cell(n, own_r, r_bias, holes, functions[own]), n.node.op.lower())
+            projected = matmul(x, transposed(own_w)) + w_bias
+            *last, y = _sequence(cell, _reversed(projected, lengths) if back else projected, state, lengths)
+            y = _reversed(y, lengths) if back else y
+        sides.append([unsqueeze(y, 1), *(unsqueeze(each, 0) for each in last)])
     y, *last = (concat(parts, int(not number)) for number, parts in enumerate(zip(*sides, strict=True)))
     return (permute(y, (2, 0, 1, 3)), *(move_axis(each, 0, 1) for each in last)) if n["layout"] else (y, *last)
