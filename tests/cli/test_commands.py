@@ -14,33 +14,13 @@ import pytest
 from kernelgen import reference
 from kernelgen.config import parse
 from kernelgen.targets import TARGETS
-from kernelgen_client import Client, ServiceError, get_num_threads, host, host_targets, set_num_threads
+from kernelgen_client import Client, ServiceError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_service.cli import COMMANDS, bench, main
+from kernelgen_service.cli import COMMANDS, bench
 from kernelgen_service.settings import Settings
 from support.services import COMMAND, assert_multiplies, environment, isolated, matmul, python, shared  # noqa: F401
 
 CONFIG = json.dumps(matmul(3))
-
-
-@pytest.fixture
-def kernelgen(capsys, monkeypatch, tmp_path):
-    """Returns the output or, when `fails`, the message."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("KERNELGEN_URL", shared().url)
-    threads = get_num_threads()
-
-    def run(*arguments, fails=False):
-        try:
-            status = main(arguments)
-        except SystemExit as exit:
-            status = exit.code
-        output, message = capsys.readouterr()
-        assert bool(status) == fails, message
-        return message if fails else output
-
-    yield run
-    set_num_threads(threads)
 
 
 def test_help(kernelgen):

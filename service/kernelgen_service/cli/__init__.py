@@ -10,15 +10,17 @@ from kernelgen.errors import Unsupported
 from kernelgen_client import KernelgenError
 
 from .inputs import UsageError
+from .text import printable
 
 COMMANDS = {
     "serve": "run the HTTP service",
     "targets": "list the targets, and which of them this host runs",
-    "build": "write a kernel as an object, header, assembly, IR or artifact",
-    "run": "run a kernel on .npy files",
-    "bench": "check a kernel's result, then time it beside NumPy",
+    "build": "write a kernel as an object, header, assembly, IR or artifact, or a model as an artifact",
+    "run": "run a kernel or a model on .npy files",
+    "bench": "check a kernel or a model, then time it beside NumPy or other runtimes",
+    "explain": "time each step of a model, beside this machine's limits",
     "tune": "time a kernel's candidate schedules here, and report the winner to the service",
-    "bundle": "build configs for several targets into one signed file",
+    "bundle": "build configs and models for several targets into one signed file",
     "cache": "show or clear the caches",
     "key": "print the public half of the signing key",
 }
@@ -43,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except (UsageError, KernelgenError, Unsupported, OSError, MemoryError) as error:
         named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
-        print(f"kernelgen {name}: {named or error}", file=sys.stderr)
+        lines = f"kernelgen {name}: {named or error}".split("\n")
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

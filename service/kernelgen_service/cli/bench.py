@@ -1,9 +1,7 @@
-"""Check a kernel's result on random data, then time it in turns with the same computation in NumPy, in float32."""
+"""Check a result, then time it in turns with others: a kernel with the same computation in NumPy, in float32, and a
+model with ONNX Runtime and OpenVINO, where they are installed."""
 
 import json
-import math
-import statistics
-import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
@@ -15,23 +13,46 @@ from threadpoolctl import threadpool_limits
 from kernelgen import reference
 from kernelgen.config import Config, Eltwise, Matmul
 from kernelgen_client import get_num_threads
-from kernelgen_client.tuning.contest import time_calls
 
-from .inputs import CONFIG_HELP, UsageError, add_running_options, client_of, describe, parse_config, read_json, seconds
-
-_ROUNDS = 5
-_SETTLE_SECONDS = 0.15  # OpenBLAS's threads spin for about a tenth of a second after a call
+from .inputs import (
+    MODEL_HELP,
+    UsageError,
+    add_running_options,
+    client_of,
+    describe,
+    is_model,
+    pair,
+    parse_config,
+    read_source,
+    seconds,
+    tolerance,
+)
+from .timing import in_turns
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("config", help=CONFIG_HELP)
+    parser.add_argument("config", help=MODEL_HELP)
+    parser.add_argument(
+        "inputs", type=pair, nargs="*", metavar="NAME=FILE", help="a model's input; the others are made up"
+    )
+    parser.add_argument("--tolerance", type=tolerance, default=1e-3, help="of a model's results (default: 0.001)")
     parser.add_argument("--seconds", type=seconds, default=1.0, help="to time for (default: 1)")
     parser.add_argument("--json", action="store_true", help="for scripts")
     add_running_options(parser, sizes=True)
 
 
 def main(options: Namespace) -> None:
-    value = read_json(options.config)
+    if is_model(source := read_source(options.config)):
+        from .bench_model import bench  # loads the onnx package
+
+        bench(source, options)
+    elif options.inputs:
+        raise UsageError("a kernel is timed on random data; NAME=FILE is for a model")
+    else:
+        _bench_kernel(source, options)
+
+
+def _bench_kernel(value: Any, options: Namespace) -> None:
     config, sizes = parse_config(value), dict(options.size)
     for name in config.free_sizes:
         if name not in sizes:
@@ -55,7 +76,7 @@ def main(options: Namespace) -> None:
             kernel.bind(**arguments | outputs),
             blas or partial(reference.evaluate, config, arguments, np.float32),
         ]
-        ours, numpy = _in_turns(calls, options.seconds, settle=threads > 1)
+        ours, numpy = in_turns(calls, options.seconds, settle=threads > 1)
     if options.json:
         figures = {"key": kernel.key, "target": kernel.target, "threads": threads}
         print(json.dumps(figures | {"seconds": ours, "numpy_seconds": numpy, "blas": blas is not None}))
@@ -87,13 +108,3 @@ def _blas(config: Config, arguments: dict[str, Any], dst: Any) -> Callable[[], o
         return np.maximum(out, 0, out=out) if relu else out
 
     return call
-
-
-def _in_turns(calls: list[Callable[[], object]], budget: float, *, settle: bool) -> list[float]:
-    """Each call's median time."""
-    counts = [math.ceil(budget / len(calls) / _ROUNDS / max(time_calls(call, 2), 1e-7)) for call in calls]
-    rounds = []
-    for _ in range(_ROUNDS):
-        time.sleep(_SETTLE_SECONDS * settle)
-        rounds.append(list(map(time_calls, calls, counts)))
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]

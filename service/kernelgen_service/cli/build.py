@@ -1,20 +1,22 @@
-"""Compile a kernel for any target, here and with no service."""
+"""Compile a kernel or a model for any target, here and with no service."""
 
 import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
-from kernelgen_client import host, host_targets
+from kernelgen.errors import Unsupported
+from kernelgen_client import ConfigError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 
-from .inputs import CONFIG_HELP, UsageError, parse_config, read_json
+from .dialogue import exchanges
+from .inputs import MODEL_HELP, UsageError, add_session_options, is_model, parse_config, read_json, read_source
+from .model import Model
 
-if TYPE_CHECKING:
-    from kernelgen.recipe import Recipe
-
+_WHOLE = ("artifact", "manifest")
 _BY_SUFFIX = {
     ".o": "object",
     ".h": "header",
@@ -28,7 +30,7 @@ _BY_SUFFIX = {
 
 def configure(parser: ArgumentParser) -> None:
     suffixes = ", ".join(f"{suffix} {form}" for suffix, form in _BY_SUFFIX.items())
-    parser.add_argument("config", help=CONFIG_HELP)
+    parser.add_argument("config", help=MODEL_HELP)
     parser.add_argument("--target", help="default: the best that this host runs")
     parser.add_argument(
         "-o", "--output", type=Path, action="append", default=[], metavar="FILE", help=f"repeatable: {suffixes}"
@@ -38,22 +40,47 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--prefix", default="kernel", help="of every C name (default: kernel)")
     parser.add_argument("--schedule", metavar="JSON", help="one of the candidates, such as `kernelgen tune` prints")
+    add_session_options(parser)
 
 
 def main(options: Namespace) -> None:
-    from kernelgen.recipe import Recipe
+    from kernelgen import compiler
+    from kernelgen.recipe import Recipe, find_target
 
     forms = {path: options.form or _form_of(path) for path in options.output}
     if os.path.exists(options.config) and any(path.exists() and path.samefile(options.config) for path in forms):
         raise UsageError(f"the output would overwrite the config {options.config}")
     schedule = read_json(options.schedule) if options.schedule else None
-    target = options.target or next(iter(host_targets()), None) or host.base_target()
-    recipe = Recipe.of(parse_config(read_json(options.config)), target, schedule)
+    target = find_target(options.target or next(iter(host_targets()), None) or host.base_target())
+    source, wanted = read_source(options.config), list(forms.values()) or [options.form or "asm"]
+    if not forms and options.form in ("object", "artifact") and sys.stdout.isatty():
+        raise UsageError(f"an {options.form} is binary: name a file with -o")
+    if is_model(source) and (lacking := [form for form in wanted if form not in _WHOLE]):
+        raise UsageError(f"a model has no {lacking[0]}: write its artifact (-o FILE.kgen) or manifest (-o FILE.json)")
+    if not is_model(source) and (options.size or options.input):
+        raise UsageError("--size and --input are for a model; a kernel's sizes are in its config")
+
+    def build(config: Any) -> Artifact:
+        try:
+            return Artifact(*compiler.build(Recipe.of(parse_config(config), target, schedule)))
+        except Unsupported as error:
+            raise ConfigError(str(error)) from None
+
+    @cache
+    def artifact() -> Artifact:
+        if is_model(source):
+            return exchanges(Model(source, options.input), dict(options.size), build)[-1][1]
+        return build(source)
+
+    def content_of(form: str) -> bytes:
+        if form not in _WHOLE:
+            recipe = Recipe.of(parse_config(source), target, schedule)
+            return compiler.render(recipe, cast(compiler.Form, form), options.prefix)
+        return artifact().encode() if form == "artifact" else json.dumps(artifact().manifest, indent=2).encode() + b"\n"
+
     if not forms:
-        if options.form in ("object", "artifact") and sys.stdout.isatty():
-            raise UsageError(f"an {options.form} is binary: name a file with -o")
-        sys.stdout.buffer.write(_content(recipe, options.form or "asm", options.prefix))
-    contents = {path: _content(recipe, form, options.prefix) for path, form in forms.items()}
+        sys.stdout.buffer.write(content_of(wanted[0]))
+    contents = {path: content_of(form) for path, form in forms.items()}
     for path, content in contents.items():
         path.write_bytes(content)
 
@@ -62,14 +89,3 @@ def _form_of(path: Path) -> str:
     if path.suffix.lower() not in _BY_SUFFIX:
         raise UsageError(f"{path}: end the name with one of {', '.join(_BY_SUFFIX)}, or pass --form")
     return _BY_SUFFIX[path.suffix.lower()]
-
-
-def _content(recipe: "Recipe", form: str, prefix: str) -> bytes:
-    from kernelgen import compiler
-
-    if form not in ("artifact", "manifest"):
-        return compiler.render(recipe, cast(compiler.Form, form), prefix)
-    built = compiler.build(recipe)
-    if form == "manifest":
-        return json.dumps(built.manifest, indent=2).encode() + b"\n"
-    return Artifact(built.manifest, built.image).encode()

@@ -1,28 +1,42 @@
-"""Build configs for several targets into one signed file, from which a client runs with no service.
+"""Build configs and models for several targets into one signed file, from which a client runs with no service.
 A service named by --url signs it; otherwise the local signing key does."""
 
 import os
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from kernelgen.recipe import find_target
 from kernelgen_client import Client, ConfigError, host
+from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.bundle import write_bundle
+from kernelgen_client.fetching.progress import progress_bar
 from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.loading import runtime
 
-from .inputs import CONFIG_HELP, UsageError, add_service_options, client_of, describe, read_configs
+from .dialogue import exchanges
+from .inputs import (
+    MODEL_HELP,
+    UsageError,
+    add_service_options,
+    add_session_options,
+    client_of,
+    describe,
+    is_model,
+    read_configs,
+)
 from .key import signer_of
+from .model import Model
 
 _BASE_TARGETS = {"x86_64": "sse41", "aarch64": "neon"}
 _AT_ONCE = 4
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("configs", nargs="+", help=f"{CONFIG_HELP}; each a config or a list of them")
+    parser.add_argument("configs", nargs="+", help=f"{MODEL_HELP}; JSON may hold a list of configs")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
     parser.add_argument(
         "--target", action="append", required=True, help="repeatable, or separated by commas", metavar="NAME"
@@ -35,12 +49,16 @@ def configure(parser: ArgumentParser) -> None:
         help="repeatable: add the kernels tuned for this model, as `kernelgen targets` names it, or `host`",
     )
     parser.add_argument("--key-file", metavar="FILE", help="without --url; default: the key of `kernelgen serve`")
+    add_session_options(parser)
     add_service_options(parser)
 
 
 def main(options: Namespace) -> None:
     targets = [find_target(name) for names in options.target for name in names.replace(",", " ").split()]
-    configs = read_configs(options.configs)
+    sources = read_configs(options.configs)
+    configs, models = [x for x in sources if not is_model(x)], list(filter(is_model, sources))
+    if (options.size or options.input) and not models:
+        raise UsageError("--size and --input are for a model; a kernel's sizes are in its config")
     if not targets:
         raise UsageError("--target names no target")
     if not options.output.parent.is_dir() or options.output.is_dir():
@@ -53,10 +71,12 @@ def main(options: Namespace) -> None:
     bases = {_BASE_TARGETS.get(target.arch, base) for target in targets for base in _BASE_TARGETS.values()}
     requests += [Request(runtime.CONFIG, base) for base in sorted(bases)]
 
-    client = client_of(options)
+    client = client_of(options, models=bool(models))
     if client.url and options.key_file:
         raise UsageError(f"the service at {client.url} signs the bundle, so --key-file does not apply")
     signer = None if client.url else signer_of(options)
+    for source in models:
+        requests += [request for target in targets for request in _requests_of(source, target.name, client, options)]
     answers = _fetch_all(client, requests)
     if signer:
         answers = [
@@ -68,6 +88,20 @@ def main(options: Namespace) -> None:
     write_bundle(options.output, zip(requests, answers, strict=True))
     print(f"{options.output}: {len(requests)} kernels, {options.output.stat().st_size / 1e3:.0f} kB")
     print(f"public key: {signer.public_key if signer else client.service.public_key()}")
+
+
+def _requests_of(source: Any, target: str, client: Client, options: Namespace) -> list[Request]:
+    """All that a session of this model makes."""
+    model = Model(source, options.input)
+
+    def answer(config: Any) -> Artifact:
+        with progress_bar(client.service, request := Request(config, target)):
+            return Artifact.decode(client.service.fetch(request).artifact)
+
+    try:
+        return [Request(config, target) for config, _ in exchanges(model, dict(options.size), answer)]
+    except ConfigError as error:
+        raise ConfigError(f"{model.name} for {target}: {error}") from None
 
 
 def _fetch_all(client: Client, requests: list[Request]) -> list[Answer]:

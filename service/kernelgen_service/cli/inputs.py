@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from kernelgen_client import Client, ConfigError, set_num_threads
 from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
+from kernelgen_client.onnx.session import BUILD_TIMEOUT
 
 if TYPE_CHECKING:
     from kernelgen.config import Config
 
 CONFIG_HELP = "a JSON file, JSON text, or - for standard input"
+MODEL_HELP = f"an ONNX file, or a config: {CONFIG_HELP}"
 
 
 class UsageError(Exception):
@@ -33,11 +35,28 @@ def read_json(source: str) -> Any:
         raise ConfigError(f"{name}: not valid JSON: {error}") from None
 
 
+def read_source(source: str) -> Any:
+    """The path of an ONNX file, or else JSON. Such a file starts with its version, which is field 1, a number."""
+    if source.lower().endswith(".onnx"):
+        return Path(source)
+    if os.path.isfile(source):
+        with open(source, "rb") as file:
+            if file.read(1) == b"\x08":
+                return Path(source)
+    return read_json(source)
+
+
+def is_model(source: Any) -> bool:
+    return isinstance(source, Path) or (isinstance(source, dict) and str(source.get("op")).lower() == "graph")
+
+
 def read_configs(sources: list[str]) -> list[Any]:
-    """Each source holds a config or a list of them. All are checked before any work starts."""
+    """Each source is an ONNX file, a config or a list of configs. All configs are checked before any work starts."""
     configs = []
     for source in sources:
-        value = read_json(source)
+        if isinstance(value := read_source(source), Path):
+            configs.append(value)
+            continue
         for index, config in enumerate(value if isinstance(value, list) else [value]):
             try:
                 parse_config(config)
@@ -64,7 +83,9 @@ def parse_config(value: Any) -> "Config":
 
 def describe(config: dict[str, Any]) -> str:
     """A config's op and sizes, for a line of a table."""
-    shown = ("batch", "m", "n", "k", "shape", "out_channels", "groups", "cell", "steps", "input", "hidden")
+    if config.get("op") == "graph":
+        return f"graph nodes={len(config['nodes'])}"
+    shown = ("extents", "batch", "m", "n", "k", "shape", "out_channels", "groups", "cell", "steps", "input", "hidden")
     sizes = [f"{name}={'*' if config[name] is None else config[name]}" for name in shown if name in config]
     return " ".join([str(config.get("op")), *sizes])
 
@@ -95,6 +116,12 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def tolerance(text: str) -> float:
+    if not float(text) >= 0:
+        raise ArgumentTypeError(f"{text!r} is not a number of at least 0")
+    return float(text)
+
+
 def add_service_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the service", "Each defaults to its KERNELGEN_* environment variable.")
     group.add_argument("--url", help="default: an embedded service")
@@ -108,12 +135,25 @@ def add_running_options(parser: ArgumentParser, *, sizes: bool) -> None:
     parser.add_argument("--threads", type=positive, metavar="N", help="default: every CPU that the process may use")
     if sizes:
         parser.add_argument(
-            "--size", type=size, action="append", default=[], metavar="NAME=N", help="a size that is null in the config"
+            "--size", type=size, action="append", default=[], metavar="NAME=N", help="a size that is left free"
         )
     add_service_options(parser)
 
 
-def client_of(options: Namespace) -> Client:
+def add_session_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("for a model")
+    group.add_argument(
+        "--size", type=size, action="append", default=[], metavar="NAME=N", help="fix it, as a session's `sizes` does"
+    )
+    group.add_argument(
+        "--input", type=pair, action="append", default=[], metavar="NAME=FILE", help="where the code depends on one"
+    )
+
+
+def client_of(options: Namespace, *, models: bool = False) -> Client:
     if threads := getattr(options, "threads", None):
         set_num_threads(threads)
-    return Client(options.url, cache_dir=options.cache_dir, public_key=options.public_key, token=options.token)
+    patience: dict[str, Any] = {"timeout": BUILD_TIMEOUT} if models else {}
+    return Client(
+        options.url, cache_dir=options.cache_dir, public_key=options.public_key, token=options.token, **patience
+    )

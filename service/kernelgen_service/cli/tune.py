@@ -10,6 +10,7 @@ from .inputs import (
     add_running_options,
     client_of,
     describe,
+    is_model,
     parse_config,
     read_configs,
     seconds,
@@ -25,6 +26,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> None:
     configs = read_configs(options.configs)
+    if any(map(is_model, configs)):
+        raise UsageError("a model or a graph cannot be tuned: its kernels always have their default schedules")
     free = [parse_config(config).free_sizes for config in configs]
     sizes: dict[str, list[int]] = {}
     for name, value in options.size:

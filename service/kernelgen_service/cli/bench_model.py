@@ -1,0 +1,89 @@
+"""`kernelgen bench` of a model: checked against ONNX Runtime, and timed in turns with the runtimes that are there."""
+
+import json
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernelgen_client import get_num_threads
+from kernelgen_client.calling.arguments import Array
+
+from . import peers
+from .as_onnx import as_onnx
+from .inputs import UsageError, client_of
+from .model import Model
+from .text import printable, shapes, table
+from .timing import in_turns
+
+_JUDGE = "ONNX Runtime"
+_LONGEST_CAUSE = 200
+
+
+def bench(source: Any, options: Namespace) -> None:
+    model = Model(source, options.inputs)
+    model.make_up_rest(dict(options.size))
+    client, start = client_of(options, models=True), time.perf_counter()
+    session = model.open(client, options.target)
+    manifest, ready = session.variants.program(model.feeds).manifest, time.perf_counter() - start
+    results, threads = session.run(None, model.feeds), get_num_threads()
+
+    file = source if isinstance(source, Path) else as_onnx(model.config, model.weights)
+    difference, unchecked = None, ""
+    try:
+        expected = peers.onnx_runtime(file, threads, optimise=False)(model.feeds)
+    except Exception as error:  # its exceptions have no common base
+        unchecked = _cause(error)
+    else:
+        if not (difference := peers.difference(results, expected)) <= options.tolerance:
+            raise UsageError(
+                f"the result is wrong: it differs from {_JUDGE}'s by {difference:.2g}, and --tolerance is "
+                f"{options.tolerance:g}. A model that draws random numbers, or quantises, needs a larger one"
+            )
+    runs, left_out = _contenders(file, model, results, options.tolerance)
+    calls = [partial(run, model.feeds) for run in (partial(session.run, None), *runs.values())]
+    ours, *times = in_turns(calls, options.seconds, settle=threads > 1)
+    theirs = dict(zip(runs, times, strict=True))
+
+    if options.json:
+        figures = {"key": manifest["key"], "target": manifest["target"], "threads": threads, "seconds": ours}
+        figures |= {"inputs": {name: x.shape for name, x in model.feeds.items()}, "ready_seconds": ready}
+        print(json.dumps(figures | {"difference": difference, "peers": theirs, "left_out": left_out}))
+        return
+    nodes, steps = len(manifest["config"]["nodes"]), len(manifest["model"]["steps"])
+    print(f"{model.name}: {nodes} nodes in {steps} steps for {manifest['target']}, ready in {ready:.2f} s")
+    print(f"{shapes(model.feeds)}; {threads} thread(s)")
+    verdict = f"not checked: {_JUDGE} {unchecked}" if unchecked else f"correct: within {difference:.1e} of {_JUDGE}'s"
+    print(f"the result is {verdict}")
+    rows = [[name, f"{took * 1e3:.3f} ms", f"{took / ours:.2f} x kernelgen's time"] for name, took in theirs.items()]
+    print(table([["kernelgen", f"{ours * 1e3:.3f} ms", ""], *rows], "<>>"))
+    for name, cause in left_out.items():
+        if not (unchecked and name == _JUDGE):
+            print(f"{name} {cause}")
+
+
+def _contenders(
+    file: Path | bytes, model: Model, results: Sequence[Array], tolerance: float
+) -> tuple[dict[str, peers.Run], dict[str, str]]:
+    """The peers that give these results, and why each other one is left out."""
+    runs, left_out = {}, {}
+    for name, prepare in peers.PEERS.items():
+        try:
+            run = prepare(file, get_num_threads())
+            difference = peers.difference(run(model.feeds), results)
+        except Exception as error:
+            left_out[name] = _cause(error)
+            continue
+        if difference <= tolerance:
+            runs[name] = run
+        else:
+            left_out[name] = f"is not timed: its result differs by {difference:.2g}"
+    return runs, left_out
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return "is not installed"
+    return f"cannot run it: {printable(' '.join(str(error).split())[:_LONGEST_CAUSE])}"

@@ -1,0 +1,187 @@
+"""The commands on an ONNX file and on a graph config."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from kernelgen_client import Client, host_targets
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.onnx import InferenceSession
+from kernelgen_service.cli import limits, made_up, peers
+from support import needs
+from support.services import isolated, shared  # noqa: F401
+
+RUDE = "pick\x1b[2J\x9b\n"
+TABLE, WEIGHTS = np.arange(80, dtype="f4").reshape(10, 8) / 64, np.arange(32, dtype="f4").reshape(8, 4) - 9
+IDS = np.array([[3, 9, 0]])
+QUICKLY = "--seconds", "0.01", "--threads", "1"
+GRAPH = {
+    "op": "graph", "opset": 17,
+    "inputs": [{"name": "x", "shape": ["rows", 4]}],
+    "weights": [{"name": "w", "shape": [4]}],
+    "constants": [{"name": "low", "values": "-inf"}],
+    "nodes": [
+        {"op": "Max", "inputs": ["x", "w", "low"], "outputs": ["m"]},
+        {"op": "Elu", "inputs": ["m"], "outputs": ["y"], "attributes": {"alpha": 2}},
+    ],
+    "outputs": ["y"],
+}  # fmt: skip
+
+
+def save(path, nodes, inputs, **weights):
+    tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()]
+    inputs = [helper.make_tensor_value_info(*each) for each in inputs]
+    output = helper.make_tensor_value_info("out/y", TensorProto.FLOAT, None)
+    graph = helper.make_graph(nodes, "test", inputs, [output], tensors)
+    onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)]), path, "protobuf")
+
+
+@pytest.fixture(autouse=True)
+def files(kernelgen):
+    """The model's `starts` and `ends` are no s64, so they travel only when the service asks for them."""
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["rows"], RUDE),
+        helper.make_node("MatMul", ["rows", "weights"], ["product"], "layer"),
+        helper.make_node("Relu", ["product"], ["positive"]),
+        helper.make_node("Slice", ["positive", "starts", "ends", "axes"], ["out/y"]),
+    ]
+    cut = {name: np.array([value], "i4") for name, value in (("starts", 0), ("ends", 4), ("axes", 2))}
+    save("m.onnx", nodes, [("ids", TensorProto.INT64, ["batch", "length"])], table=TABLE, weights=WEIGHTS, **cut)
+    np.save("ids.npy", IDS)
+    Path("g.json").write_text(json.dumps(GRAPH))
+
+
+def assert_right(result):
+    np.testing.assert_allclose(result, np.maximum(TABLE[IDS] @ WEIGHTS, 0), rtol=1e-6)
+
+
+def test_run(kernelgen):
+    Path("blob").write_bytes(Path("m.onnx").read_bytes())
+    kernelgen("run", "m.onnx", "ids=ids.npy", "-o", "a.npy")
+    kernelgen("run", "blob", "ids=[[3, 9, 0]]", "-o", "out/y=b.npy")
+    assert_right(np.load("a.npy"))
+    assert_right(np.load("b.npy"))
+    kernelgen("run", "g.json", "x=[[1, 5, 1, 5]]", "w=[2, 2, 3, 3]", "-o", "c.npy")
+    assert np.load("c.npy").tolist() == [[2, 5, 3, 5]]
+
+
+def test_explain(kernelgen, monkeypatch):
+    monkeypatch.setattr(limits, "_IN_MEMORY", 512)
+    report = json.loads(kernelgen("explain", "m.onnx", "--size", "length=5", "--json", *QUICKLY))
+    gather, product = report["steps"]
+    assert report["inputs"] == {"ids": [1, 5]} and gather["nodes"] == [{"index": 0, "op": "Gather", "name": RUDE}]
+    assert (product["kind"], product["flops"]) == ("matmul", 2 * 5 * 8 * 4)
+    assert [node["op"] for node in product["nodes"]][:2] == ["MatMul", "Relu"]
+    least = max(product[work] / report["limits"][work] for work in ("flops", "bytes"))
+    assert product["of_limit"] == pytest.approx(least / product["seconds"])
+    assert sum(kind["share"] for kind in report["kinds"]) == pytest.approx(1)
+
+    text = kernelgen("explain", "m.onnx", "ids=ids.npy", *QUICKLY)
+    assert r"Gather (pick\x1b[2J\x9b\n)" in text and "ids [1, 3]" in text
+    assert all(line.isprintable() for line in text.split("\n"))
+    assert len(json.loads(kernelgen("explain", "m.onnx", "--top", "1", "--json", *QUICKLY))["steps"]) == 1
+
+
+@pytest.mark.parametrize("model", ["m.onnx", "g.json"])
+def test_bench_checks_and_then_times(kernelgen, monkeypatch, model):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    needs.module("onnxruntime")
+    monkeypatch.setitem(peers.PEERS, "OpenVINO", lambda *_: lambda feeds: [np.zeros(1)])
+    figures = json.loads(kernelgen("bench", model, "--json", *QUICKLY))
+    assert figures["difference"] < 1e-6 and list(figures["peers"]) == ["ONNX Runtime"]
+    assert "differs" in figures["left_out"]["OpenVINO"]
+    run = InferenceSession.run
+    monkeypatch.setattr(InferenceSession, "run", lambda *arguments: [run(*arguments)[0] * 1.01])
+    assert "the result is wrong" in kernelgen("bench", model, *QUICKLY, fails=True)
+
+
+def test_bench_with_no_other_runtime(kernelgen, monkeypatch):
+    for name in ("onnxruntime", "openvino"):
+        monkeypatch.setitem(sys.modules, name, None)
+    text = kernelgen("bench", "m.onnx", *QUICKLY)
+    assert "not checked: ONNX Runtime is not installed" in text and "OpenVINO is not installed" in text
+
+
+@pytest.mark.parametrize(
+    ("result", "expected", "close"),
+    [([1, np.nan, -np.inf], [1, np.nan, -np.inf], True), ([0], [0], True), ([], [], True), ([np.nan], [1], False),
+     ([1], [np.inf], False), ([1, 1], [1], False), ([0.1], [0], False)],
+)  # fmt: skip
+def test_the_difference_of_results(result, expected, close):
+    assert (peers.difference([[1], result], [[1], expected]) < 1e-3) == close
+
+
+def test_made_up_inputs_are_in_range():
+    shapes = {"ids": ["b", "n"], "attention_mask": ["b", "n"], "position_ids": ["b", "n"], "lengths": ["b"]}
+    inputs = {name: {"name": name, "dtype": "s64", "shape": shape} for name, shape in shapes.items()}
+    inputs["x"] = {"name": "x", "dtype": "f16", "shape": ["b", 3, None, "w"]}
+    config = {"nodes": [{"op": "Gather", "inputs": ["table", "ids"]}], "sizes": {"w": {"max": 20}}}
+    given = {"attention_mask": np.ones((2, 50), "i8")}
+    feeds = made_up.feeds(inputs, given, {"x[2]": 7}, config, {"table": (3, 8)})
+    assert (feeds["x"].shape, feeds["x"].dtype, set(feeds["ids"].flat)) == ((2, 3, 7, 20), "f2", {0, 1, 2})
+    assert (feeds["position_ids"].tolist(), feeds["lengths"].tolist()) == ([list(range(50))] * 2, [50, 50])
+
+
+def test_a_session_opens_offline_from_a_bundle(kernelgen):
+    save("rankless.onnx", [helper.make_node("Neg", ["x"], ["out/y"])], [("x", TensorProto.FLOAT, None)])
+    target = "--target", host_targets()[0]
+    kernelgen("bundle", "m.onnx", "g.json", *target, "-o", "a")
+    assert "--input NAME=FILE for x" in kernelgen("bundle", "rankless.onnx", *target, "-o", "b", fails=True)
+    kernelgen("bundle", "rankless.onnx", "--input", "x=[1]", *target, "-o", "b")
+
+    def run(bundle, model, feeds, **more):
+        client = Client(bundle=bundle, public_key=shared().public_key, offline=True)
+        return InferenceSession(model, client=client, **more).run(None, feeds)[0]
+
+    assert_right(run("a", "m.onnx", {"ids": IDS}))
+    assert run("a", GRAPH, {"x": [[1, 5, 1, 5]]}, initializers={"w": [2, 2, 3, 3]}).tolist() == [[2, 5, 3, 5]]
+    assert run("b", "rankless.onnx", {"x": [1, 2]}).tolist() == [-1, -2]
+    assert not Path("cache").exists()
+
+
+def test_build_for_a_foreign_target(kernelgen):
+    kernelgen("build", "m.onnx", "--target", "neon", "--size", "batch=1", "-o", "m.kgen", "-o", "m.json")
+    manifest, image = Artifact.decode(Path("m.kgen").read_bytes())
+    assert manifest == json.loads(Path("m.json").read_text())
+    assert {"name": "axes", "dtype": "s32", "shape": [1], "values": [2]} in manifest["config"]["constants"]
+    assert (manifest["arch"], manifest["model"]["inputs"][0]["shape"][0]) == ("aarch64", 1)
+    assert len(image) == manifest["code_size"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explain", "missing.onnx"], "missing.onnx: No such file"),
+        (["explain", "cut.onnx"], "cut.onnx is damaged"),
+        (["explain", '{"op": "matmul"}'], "only an ONNX model or a graph"),
+        (["explain", "m.onnx", "--size", "n=4"], "free sizes are batch, length"),
+        (["explain", "m.onnx", "--size", f"batch={10**18}"], "no memory can hold 'ids'"),
+        (["explain", "m.onnx", "ids=ids.npy", "--size", "length=4"], "it is 3 in the given 'ids'"),
+        (["explain", "m.onnx", "ids=[[10]]"], "out of range"),
+        (["explain", "odd.onnx"], r"Odd\x1b"),
+        (["bench", "m.onnx", "id=ids.npy"], "id: no such input; the model has ids"),
+        (["bench", "m.onnx", "ids=missing.npy"], "neither a file"),
+        (["bench", "g.json", "x=ids.npy"], "expected float32, got int64"),
+        (["run", "g.json", "-o", "y.npy"], "give NAME=FILE for x, w"),
+        (["run", "m.onnx", "ids=ids.npy", "-o", "z=y.npy"], "the outputs are out/y"),
+        (["build", "m.onnx", "-o", "m.o"], "a model has no object"),
+        (["build", "odd.onnx", "-o", "m.kgen"], "cannot be built"),
+        (["build", json.dumps(GRAPH | {"weights": [{"name": "w", "shape": []}]}), "-o", "g.kgen"], "=FILE for w"),
+        (["bundle", "odd.onnx", "--target", "neon", "-o", "b"], "odd.onnx for neon: "),
+        (["tune", "m.onnx"], "cannot be tuned"),
+        (["tune", "g.json"], "cannot be tuned"),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else value,
+)
+def test_mistakes_are_named_and_write_nothing(kernelgen, arguments, message):
+    Path("cut.onnx").write_bytes(Path("m.onnx").read_bytes()[:100])
+    save("odd.onnx", [helper.make_node("Odd\x1b", ["x"], ["out/y"], RUDE)], [("x", TensorProto.FLOAT, [1])])
+    before = {path for path in Path().iterdir() if path.is_file()}
+    said = kernelgen(*arguments, fails=True)
+    assert message in said and "\x1b" not in said
+    assert {path for path in Path().iterdir() if path.is_file()} == before
