@@ -8,8 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo install test test-all lint lock
 
-demo: install  ## Build a kernel, check it, and time it beside NumPy
-	$(BIN)/kernelgen bench examples/linear.json
+demo:  ## Fetch a small model, compile it, check it, and time it beside ONNX Runtime
+	$(MAKE) --no-print-directory install EXTRAS=demo
+	$(BIN)/python examples/demo.py
 
 install: .venv/installed-$(EXTRAS)
 

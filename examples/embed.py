@@ -1,78 +1,45 @@
-"""Embed sentences with all-MiniLM-L6-v2 on kernelgen's kernels, and compare results and times with PyTorch's."""
+"""Embed sentences with all-MiniLM-L6-v2, and show which one is nearest to each."""
 
-import statistics
-import sys
-import time
-import timeit
+import argparse
 
-import hub
 import numpy as np
-import torch
-from bert import Encoder
-from transformers import AutoModel, AutoTokenizer
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
-from kernelgen_client import Client, set_num_threads
+from kernelgen_client.onnx import InferenceSession
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-TOLERANCE = 1e-4
+MODEL = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [
     "The cat sits on the mat.",
     "A kitten is resting on a rug.",
-    "Matrix products take most of a transformer's time.",
-    "Nearly all the work in a neural network is multiplying one large table of numbers by another.",
-    "The ferry to the island leaves at seven, unless the fog is too thick for the pilot to see the harbour lights.",
+    "The ferry leaves at seven, unless the fog is too thick.",
     "Bad weather may delay the morning boat.",
-    "Bread",
-    "Mix the flour, water, salt and yeast, leave the dough in a warm place until it has doubled, shape it into a loaf, "
-    "let it rise once more, and bake it in a very hot oven until the crust is dark and it sounds hollow.",
 ]
 
 
-@torch.inference_mode()
-def with_pytorch(model, inputs) -> np.ndarray:
-    """The mean over each sentence's tokens, at unit length, as sentence-transformers pools this model."""
-    sums = (model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
-    return torch.nn.functional.normalize(sums).numpy()
+def embed(session: InferenceSession, tokenizer: Tokenizer, sentences: list[str]) -> np.ndarray:
+    """The mean over each sentence's tokens, at unit length."""
+    tokenizer.enable_padding()  # to the longest: any batch and any length run on the same code
+    encoded = tokenizer.encode_batch(sentences)
+    ids, mask = np.array([x.ids for x in encoded]), np.array([x.attention_mask for x in encoded])
+    states = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})[0]
+    sums = (states * mask[..., None]).sum(1)
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
-def milliseconds(work) -> float:
-    return 1e3 * statistics.median(timeit.repeat(work, number=1, repeat=15))
-
-
-def main() -> int:
-    parser = hub.options(__doc__, MODEL)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
-    options = parser.parse_args()
-    set_num_threads(options.threads)
-    torch.set_num_threads(options.threads)
-    folder, sentences = hub.folder(options.model), options.sentences
-
-    start = time.perf_counter()
-    with Client(options.url) as client:
-        encoder = Encoder(client, *hub.read(folder))
-    print(f"{encoder.kernel_count} kernels for {encoder.score.target}, ready in {time.perf_counter() - start:.2f} s")
-
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder)
-    tokens = tokenizer(sentences, truncation=True)["input_ids"]
-    batch = tokenizer(sentences, truncation=True, padding=True, return_tensors="pt")
-    singles = [tokenizer(sentence, truncation=True, return_tensors="pt") for sentence in sentences]
-
-    vectors = encoder(tokens)
-    similarity = vectors @ vectors.T - 3 * np.eye(len(vectors))
-    for sentence, row in zip(sentences, similarity, strict=True) if len(sentences) > 1 else ():
-        print(f"  {row.max():.2f}  {sentence[:50]!r} is nearest to {sentences[row.argmax()][:50]!r}")
-    difference = abs(vectors - with_pytorch(model, batch)).max()
-    print(f"Largest difference from PyTorch: {difference:.1e}")
-
-    print(f"{len(tokens)} sentences of {', '.join(str(len(ids)) for ids in tokens)} tokens, {options.threads} threads:")
-    races = {
-        "one by one": (lambda: [encoder([ids]) for ids in tokens], lambda: [with_pytorch(model, x) for x in singles]),
-        "together (PyTorch pads)": (lambda: encoder(tokens), lambda: with_pytorch(model, batch)),
-    }
-    for name, (ours, theirs) in races.items():
-        print(f"  {name:24} kernelgen {milliseconds(ours):6.1f} ms   PyTorch {milliseconds(theirs):6.1f} ms")
-    return int(not difference <= TOLERANCE)
+    sentences = parser.parse_args().sentences
+    if len(sentences) < 2:
+        parser.error("give at least two sentences")
+    session = InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
+    vectors = embed(session, Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")), sentences)
+    similarity = vectors @ vectors.T
+    np.fill_diagonal(similarity, -np.inf)
+    for sentence, row in zip(sentences, similarity, strict=True):
+        print(f"{row.max():.2f}  {sentence!r} is nearest to {sentences[row.argmax()]!r}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

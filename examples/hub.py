@@ -1,4 +1,4 @@
-"""What the model examples share: finding a model's files and reading its weights."""
+"""For generate.py: its options, finding a model's files, and reading its weights."""
 
 import argparse
 import json
