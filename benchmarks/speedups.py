@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from benchmarks.parts import PARTS, select
 from benchmarks.record import OURS, WRONG, Record, Row
-from benchmarks.suites import SUITES
 
 
 class Outcome(NamedTuple):
@@ -26,8 +26,8 @@ def outcome(row: Row) -> Outcome | None:
 
 
 def measured(record: Record, suite: str) -> dict[int, list[Row]]:
-    """The suite's rows by thread count."""
-    return {n: record[f"{suite}-{n}"]["rows"] for n in SUITES[suite].threads if f"{suite}-{n}" in record}
+    """The rows of a suite, or of the models, by thread count."""
+    return {n: record[part]["rows"] for part in select(suite) if part in record and (n := PARTS[part].threads)}
 
 
 def speedups(rows: list[Row]) -> list[float]:

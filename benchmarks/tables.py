@@ -11,7 +11,7 @@ from benchmarks.speedups import measured, outcome, speedups, threads_text
 from benchmarks.suites import SUITES
 
 NOT_MEASURED = "Not measured."
-_SPELLING = {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
+_SPELLING = {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 _MARKED = re.compile(r"(<!-- record: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -25,6 +25,10 @@ def table(record: Record, name: str) -> str:
         return markdown(_summary(record))
     if name == "setup":
         return _setup(record)
+    if name == "headline":
+        return markdown(_headline(record))
+    if name == "models":
+        return markdown(_models(record))
     if name in SUITES:
         return markdown(_comparison(record, name))
     if name not in PARTS:
@@ -75,6 +79,37 @@ def _comparison(record: Record, suite: str) -> list[Row]:
                 f"speedup on {threads}": verdict + (f" (wrong: {', '.join(wrong)})" if wrong else ""),
             }
     return [{"case": case} | row for case, row in merged.items()]
+
+
+def _models(record: Record) -> list[Row]:
+    return [
+        {"model": row["case"], "threads": threads}
+        | {f"{name}, ms": _milliseconds(time) for name, time in row.items() if name != "case"}
+        | {"speedup": _verdict(row)}
+        for threads, rows in measured(record, "models").items()
+        for row in rows
+    ]
+
+
+def _headline(record: Record) -> list[Row]:
+    """A line for each model: the times on one thread, and the speedup on each number of threads."""
+    merged: dict[str, Row] = {}
+    for row in _models(record):
+        model, threads, speedup = row.pop("model"), row.pop("threads"), row.pop("speedup")
+        merged.setdefault(model, {"model": model} | (row if threads == 1 else {}))
+        merged[model]["speedup" if threads == 1 else f"on {threads_text(threads)}"] = speedup
+    return list(merged.values())
+
+
+def _milliseconds(microseconds: float | str) -> float | str:
+    """Two decimals are too few for the shortest."""
+    if isinstance(microseconds, str):
+        return microseconds
+    return f"{microseconds / 1e3:.3f}" if microseconds < 1e3 else microseconds / 1e3
+
+
+def _verdict(row: Row) -> str:
+    return _times(found.speedup) if (found := outcome(row)) else "no peer"
 
 
 def _setup(record: Record) -> str:

@@ -9,6 +9,7 @@ import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from tqdm import tqdm
@@ -32,6 +33,8 @@ def _measure_here(name: str) -> Measurement:
         function = getattr(importlib.import_module(f"benchmarks.{part.module}"), part.function)
     except ModuleNotFoundError as error:
         raise Unavailable(f"{error.name} is not installed") from error
+    for package in (package for package in part.packages if not find_spec(package)):
+        raise Unavailable(f"{package} is not installed")
     # An empty cache holds no tuned schedule.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Client(cache_dir=folder) as client:
         rows = list(tqdm(function(client, *part.arguments), name, unit=" rows", leave=False, disable=None))

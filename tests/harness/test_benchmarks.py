@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import chart, compare, peers, read, record, suites, tables, timing
+from benchmarks import chart, compare, models, peers, read, record, suites, tables, timing, zoo
 from benchmarks.parts import PARTS
 from benchmarks.problem import Contender, Problem, WrongResult
 from kernelgen.config import parse
@@ -62,6 +62,35 @@ def test_a_wrong_peer_is_disqualified():
 def test_a_wrong_kernel_is_not_timed(client):
     with pytest.raises(WrongResult, match="small 5×7×26"):
         Problem(CASE).bind(client.kernel(CASE.config | {"post_ops": suites.RELU}))
+
+
+def test_a_model_is_timed_only_where_it_is_right(monkeypatch):
+    monkeypatch.setattr(models, "in_turns", lambda calls, **_: dict.fromkeys(calls, 0.5))
+    right, wrong = (lambda feeds, factor=factor: [feeds["x"], feeds["x"] * factor] for factor in (1, 1.01))
+    row = models.race("case", {"kernelgen": right, "A": wrong, "B": right}, right, {"x": np.ones(3)})
+    assert row == {"case": "case", "kernelgen": 5e5, "A": "wrong", "B": 5e5}
+    with pytest.raises(WrongResult, match=r"case: kernelgen is off by 0\.01"):
+        models.race("case", {"kernelgen": wrong}, right, {"x": np.ones(3)})
+
+
+def test_a_model_is_fetched_once_and_never_kept_in_part(monkeypatch, tmp_path):
+    def interrupted(path):
+        path.write_text("wh")
+        raise ConnectionError("no network")
+
+    monkeypatch.setenv("BENCHMARK_MODELS", str(tmp_path))
+    with pytest.raises(record.Unavailable, match="no network"):
+        zoo.Model("M", "m", interrupted, {}).path()
+    assert zoo.Model("M", "m", lambda path: path.write_text("whole"), {}).path() == tmp_path / "m/model.onnx"
+    assert zoo.Model("M", "m", interrupted, {}).path().read_text() == "whole"
+
+
+def test_the_headline_marks_a_loss():
+    one, two = ({"rows": [{"case": "M", "kernelgen": ours, "A": 3000.0, "B": "wrong"}]} for ours in (125.0, 4000.0))
+    assert tables.table({"models-1": one, "models-2": two}, "headline").splitlines()[::2] == [
+        "| model | kernelgen, ms | A, ms | B, ms | speedup | on 2 threads |",
+        "| M | 0.125 | 3.00 | wrong | 24.00× | **0.75×** |",
+    ]
 
 
 def test_a_missing_peer_is_named_and_left_out(monkeypatch, capsys):
