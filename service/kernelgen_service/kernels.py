@@ -40,9 +40,8 @@ class Kernels:
         self.pool = Pool(settings, traces=secret is None)
         self._records = Records(settings.cache_dir / "tuning", self._shared)
         self._building: dict[str, asyncio.Task[tuple[Entry, bool]]] = {}
-        self.progress: dict[
-            str, list[int]
-        ] = {}  # of each model that is being built: its kernels that are done, and all
+        # Of each model that is being built: its kernels that are done, and all.
+        self.progress: dict[str, list[int]] = {}
 
     async def close(self) -> None:
         for task in self._building.values():
@@ -82,7 +81,7 @@ class Kernels:
     async def render(self, key: str, form: str, prefix: str) -> Entry:
         manifest: dict[str, Any] = (await self.find(key)).manifest
         with contextlib.suppress(ValueError, Unsupported):
-            recipe = Recipe.of(config.parse(manifest["config"]), manifest["target"], manifest["schedule"])
+            recipe = Recipe.of(config.parse_step(manifest["config"]), manifest["target"], manifest["schedule"])
             if recipe.key == key:  # else an earlier compiler built it
                 return (await self.obtain(recipe, form, prefix))[0]
         raise _unknown_key()

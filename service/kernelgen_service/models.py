@@ -131,7 +131,8 @@ class Candidates(BaseModel):
 
 class Summary(BaseModel):
     key: Key
-    config: dict[str, Any] = Field(examples=[_SMALL])
+    kind: Literal["kernel", "model", "part"] = Field(description="A part is a kernel that only a model can ask for.")
+    config: dict[str, Any] = Field(description="Abridged, for a model or a part.", examples=[_SMALL])
     target: str = Field(examples=["avx2"])
     code_size: int
 

@@ -174,7 +174,7 @@ class Routes:
         self._access.read(request)
         listing = await self._kernels.store.listing(search, offset, limit)
         return models.Overview(
-            kernels=[models.Summary.model_validate(manifest) for manifest in listing.manifests],
+            kernels=listing.summaries,
             matches=listing.matches,
             count=listing.usable,
             unusable=listing.unusable,

@@ -19,6 +19,8 @@ from . import metrics
 from .catalogue import Catalogue, Listing
 from .disk import DiskTier
 from .logs import event
+from .models import Summary
+from .summaries import summarise
 
 if TYPE_CHECKING:
     from .shared import SharedTier
@@ -58,7 +60,7 @@ class Store:
         self._shared = shared
         self._memory = LRUCache[str, Entry](min(_MEMORY_BYTES, limit // 4), lambda entry: len(entry.data))
         self._disk_thread = ThreadPoolExecutor(1, "disk")
-        self._catalogue = Catalogue(self._manifests)
+        self._catalogue = Catalogue(self._summaries)
         self._chores: set[asyncio.Task[None]] = set()
 
     async def get(self, name: str) -> Entry | None:
@@ -104,10 +106,10 @@ class Store:
         if self._shared:
             await self._shared.keep(name, sealed)
 
-    async def _manifests(self, keys: Sequence[str]) -> list[dict[str, Any] | None]:
-        def read() -> list[dict[str, Any] | None]:
+    async def _summaries(self, keys: Sequence[str]) -> list[Summary | None]:
+        def read() -> list[Summary | None]:
             entries = (self._unseal(key, self._disk.peek(key), None) for key in keys)
-            return [entry.manifest if entry else None for entry in entries]
+            return [summarise(entry.manifest) if entry else None for entry in entries]
 
         return await self._on_disk(read)
 

@@ -256,6 +256,46 @@ def test_the_list_is_paged_and_searched_and_fits_a_phone(page, service):
     shows(page, "#rate", "0 kernels")
 
 
+def test_a_model_shows_its_steps_its_memory_and_its_kernels(page, service):
+    page.get_by_label("Example").select_option("A graph: feed-forward block")
+    typed = page.input_value("#config")
+    config = json.loads(typed)
+    config["nodes"][1]["name"] = "<img src=x>"
+    config["nodes"] += [{"op": "Neg", "inputs": ["x"], "outputs": [f"unused{number}"]} for number in range(500)]
+    manifest = service.post(config, "avx2").json()
+    page.set_viewport_size({"width": 320, "height": 700})
+    page.get_by_label("Search").fill("graph nodes=505")
+    click(page, manifest["key"][:12])
+    shows(page, "#view", "505 nodes in 3 steps")
+    assert (page.input_value("#config"), page.url) == (typed, f"{service.url}/#key={manifest['key']}")
+    assert page.locator("#steps summary").all_inner_texts() == ["LayerNormalization", "MatMul Relu", "MatMul Add"]
+    page.locator("#steps summary").nth(1).click()
+    shows(page, "#steps details div", "MatMul <img src=x>")
+    assert (page.locator("img").count(), page.evaluate("document.documentElement.scrollWidth")) == (0, 320)
+
+    narrow, wide = page.locator("#plan [data-kind]").all()
+    assert wide.text_content() == "131 kB, from step 1 (matmul) to step 2"
+    assert [float(box.get_attribute("height")) for box in (narrow, wide)] == pytest.approx([200, 800])
+    wide.click()
+    shows(page, "#steps .chosen", "MatMul Relu")
+
+    page.locator("#steps a").first.click()
+    shows(page, "#status", "a model's own nest kernel")
+    shows(page, "#view", "vmov")
+    assert not page.locator("#model").is_visible()
+    page.go_back()
+    page.reload()
+    shows(page, "#view", "505 nodes in 3 steps")
+
+
+def test_a_graph_with_no_code_says_what_it_needs(page):
+    inputs = [{"name": "x", "shape": [2, 4]}, {"name": "axes", "dtype": "s64", "shape": [1]}]
+    node = {"op": "ReduceSum", "inputs": ["x", "axes"], "outputs": ["y"]}
+    build(page, {"op": "graph", "opset": 17, "inputs": inputs, "nodes": [node], "outputs": ["y"]})
+    shows(page, "#view", re.compile(r"no code yet.*axes", re.DOTALL))
+    assert not page.locator("#model").is_visible()
+
+
 def test_the_api_browser_needs_no_cdn(page):
     page.get_by_role("link", name="HTTP API").click()
     shows(page, ".opblock", "/v1/tuning/candidates")

@@ -3,6 +3,7 @@
 import { showCache } from "./cache.js";
 import * as editor from "./editor.js";
 import { EXAMPLES } from "./examples.js";
+import { kindOf } from "./kinds.js";
 import { showError, showProblems } from "./problems.js";
 import { markOutdated, showKernel, showNothing } from "./result.js";
 import { ask, turns } from "./service.js";
@@ -11,9 +12,10 @@ import { mistake } from "./syntax.js";
 import { $, pretty } from "./text.js";
 
 const DEFAULT_TARGET = "avx2";
+const LONGEST_CONFIG = 16_000; // characters that an address may hold, and that an opened model may put in the editor
 
 const nextTurn = turns();
-let shown = null; // the request whose kernel is on show
+let shown = null; // the request whose kernel is on show, if it came from one
 let hasTargets = false;
 
 /** Drops the last result and its problems, and any answer that is still on its way. */
@@ -26,7 +28,7 @@ function begin(message) {
 function finish(request, manifest, how) {
   shown = request;
   showKernel(manifest, how);
-  markOutdated(!editor.isCurrent(request));
+  markOutdated(Boolean(request) && !editor.isCurrent(request));
 }
 
 function fail(error, text) {
@@ -39,6 +41,13 @@ function setAddress(request) {
   if (JSON.stringify(addressed()) !== JSON.stringify(request)) history.pushState(null, "", hash);
   remember("address", location.hash);
 }
+
+/** For what has no request that an address can hold. Such an address lasts only as long as the cache's entry. */
+function setKeyAddress(key) {
+  if (addressedKey() !== key) history.pushState(null, "", `#key=${key}`);
+}
+
+const addressedKey = () => location.hash.match(/^#key=([0-9a-f]{64})$/)?.[1];
 
 function addressed() {
   const fields = new URLSearchParams(location.hash.slice(1));
@@ -55,7 +64,8 @@ async function build() {
   if (request.schedule && mistake(request.schedule)) {
     return fail(new Error("The schedule in this address is damaged. Get the whole address, or use the default."));
   }
-  setAddress(request);
+  const isShort = request.config.length <= LONGEST_CONFIG;
+  if (isShort) setAddress(request);
   // The text goes as typed: parsing it here would drop a repeated key and round large numbers.
   const { config, target, schedule } = request;
   const body = `{"target": ${JSON.stringify(target)}, "schedule": ${schedule || null}, "config": ${config.trim()}}`;
@@ -63,6 +73,7 @@ async function build() {
   try {
     const { cached, ...manifest } = await ask("v1/kernels", { body, signal });
     if (signal.aborted) return;
+    if (!isShort) setKeyAddress(manifest.key);
     finish(request, manifest, cached ? "from the cache" : `built in ${Math.round(performance.now() - start)} ms`);
   } catch (error) {
     if (signal.aborted) return;
@@ -77,10 +88,17 @@ async function open(key) {
   $("request").scrollIntoView();
   try {
     const manifest = await ask(`v1/kernels/${key}`, { signal });
+    if (signal.aborted) return;
+    const [kind, config] = [kindOf(manifest), pretty(manifest.config)];
+    if (kind === "part" || config.length > LONGEST_CONFIG) {
+      setKeyAddress(key);
+      const what = kind === "part" ? `a model's own ${manifest.config.op} kernel` : "a model too large for the editor";
+      return finish(null, manifest, `${what}, for ${manifest.target}`);
+    }
     const rank = (await candidateKeys(manifest, signal)).indexOf(key);
     if (signal.aborted) return;
     const schedule = rank > 0 ? JSON.stringify(manifest.schedule) : "";
-    editor.replace({ config: pretty(manifest.config), target: manifest.target, schedule });
+    editor.replace({ config, target: manifest.target, schedule });
     setAddress(editor.current());
     const how = rank < 0 ? "from an earlier version; Build uses today's default schedule" : "from the cache";
     finish(editor.current(), manifest, how);
@@ -103,6 +121,7 @@ async function candidateKeys({ config, target }, signal) {
 }
 
 function followAddress() {
+  if (addressedKey()) return open(addressedKey());
   const request = addressed();
   if (!request) return;
   editor.replace(request);
@@ -140,6 +159,6 @@ const resumed = editor.resume();
 if (!resumed) editor.replace({ config: pretty(Object.values(EXAMPLES)[0]), target: DEFAULT_TARGET, schedule: "" });
 showNothing();
 // After a reload, edits since the last build stay in the editor.
-if (addressed() && !(resumed && recall("address") === location.hash && !editor.isCurrent(addressed()))) followAddress();
+if (!(addressed() && resumed && recall("address") === location.hash && !editor.isCurrent(addressed()))) followAddress();
 showCache();
 loadTargets();

@@ -1,14 +1,13 @@
 // The list of cached kernels. Choosing one sends an "open" event, whose detail is its key.
 
 import { ask, turns } from "./service.js";
-import { $, element, number, pretty } from "./text.js";
+import { $, counted, element, number, pretty } from "./text.js";
 
 const PAGE = 20;
+const PURPOSES = { runtime: "the runtime: the clients' thread pool", walker: "calls a model's steps in order" };
 
 const nextTurn = turns();
 let offset = 0;
-
-const counted = (count, one, many) => `${number(count)} ${count === 1 ? one : many}`;
 
 export async function showCache(from = offset) {
   const signal = nextTurn();
@@ -23,7 +22,7 @@ export async function showCache(from = offset) {
   const asked = cache.hits + cache.misses;
   const rate = asked ? `hit rate ${Math.round((100 * cache.hits) / asked)}% of ${number(asked)}` : "no requests";
   const size = `${(cache.bytes / 1e6).toFixed(2)} MB on disk`;
-  $("rate").textContent = `${counted(cache.count, "kernel", "kernels")}; ${size}; ${rate} since the service started`;
+  $("rate").textContent = `${counted(cache.count, "kernel")}; ${size}; ${rate} since the service started`;
   $("cache-note").textContent = cache.unusable
     ? `Not listed: ${counted(cache.unusable, "entry", "entries")} from another signing key, or damaged. ` +
       "Each is rebuilt when it is asked for, or else evicted in time."
@@ -41,15 +40,15 @@ function showFailure(message) {
   $("newer").disabled = $("older").disabled = true;
 }
 
-function row({ key, config: { op, ...rest }, target, code_size }) {
+function row({ key, kind, config: { op, ...rest }, target, code_size }) {
   const onclick = () => $("cache").dispatchEvent(new CustomEvent("open", { detail: key }));
   const isOp = op !== "runtime";
   return element("tr", {},
     element("td", {}, element("button", { onclick }, key.slice(0, 12))),
-    element("td", {}, isOp ? op : "–"),
+    element("td", {}, isOp ? op : "–", ...(kind === "part" ? [element("small", {}, " in a model")] : [])),
     element("td", {}, target),
     element("td", { className: "number" }, number(code_size)),
-    element("td", { title: pretty(rest) }, isOp ? summary(rest) : "the runtime: the clients' thread pool"));
+    element("td", { title: pretty(rest) }, PURPOSES[op] ?? summary(rest)));
 }
 
 /** Sizes first, as the row is cut off at the window's edge. */

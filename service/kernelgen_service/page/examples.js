@@ -16,4 +16,17 @@ export const EXAMPLES = {
     post_ops: [{ op: "relu" }],
   },
   "LSTM": { op: "rnn", cell: "lstm", steps: null, batch: null, input: 256, hidden: 256 },
+  "A graph: feed-forward block": {
+    op: "graph", opset: 20,
+    inputs: [{ name: "x", shape: [64, 128] }],
+    weights: [{ name: "gain", shape: [128] }, { name: "up", shape: [128, 512] }, { name: "down", shape: [512, 128] }],
+    nodes: [
+      { op: "LayerNormalization", inputs: ["x", "gain"], outputs: ["normal"] },
+      { op: "MatMul", inputs: ["normal", "up"], outputs: ["wide"] },
+      { op: "Relu", inputs: ["wide"], outputs: ["active"] },
+      { op: "MatMul", inputs: ["active", "down"], outputs: ["change"] },
+      { op: "Add", inputs: ["x", "change"], outputs: ["y"] },
+    ],
+    outputs: ["y"],
+  },
 };

@@ -1,10 +1,18 @@
 // The kernel on show: its views and its downloads.
 
+import { kindOf } from "./kinds.js";
+import { describeModel, showModel } from "./model.js";
 import { ask, turns } from "./service.js";
 import { $, element, number, pretty } from "./text.js";
 
 const SUFFIXES = { object: "o", header: "h", asm: "s", ir: "ll", artifact: "kgen" };
-const CPU_ONLY = ["object", "header"];
+const LACKING = { // the views and downloads that each has not
+  kernel: ["model"],
+  gpu: ["model", "object", "header"],
+  part: ["model", "object", "header"],
+  model: ["asm", "schedule", "header", "ir", "object"],
+};
+const LONGEST_VIEW = 200_000; // characters; a model's manifest can be megabytes
 const GONE = "The service has evicted this kernel, or an earlier version built it. Press Build to make it anew.";
 
 const nextTurn = turns();
@@ -33,8 +41,10 @@ function reset(manifest, status, text) {
   $("view").textContent = text;
   $("download-problem").textContent = "";
   $("downloads").hidden = !kernel;
-  for (const button of $("result").querySelectorAll("button")) button.hidden = isGpu() && CPU_ONLY.includes(button.value);
-  if (isGpu() && CPU_ONLY.includes(view)) view = "asm";
+  const lacking = LACKING[isGpu() ? "gpu" : kernel ? kindOf(kernel) : "kernel"];
+  for (const button of $("result").querySelectorAll("button")) button.hidden = lacking.includes(button.value);
+  if (lacking.includes(view)) view = lacking.includes("asm") ? "model" : "asm";
+  showModel(kernel);
   markOutdated(false);
   showView();
 }
@@ -42,7 +52,9 @@ function reset(manifest, status, text) {
 async function showView() {
   const signal = nextTurn();
   for (const tab of $("tabs").children) tab.setAttribute("aria-pressed", tab.value === view);
-  let text = kernel && pretty(view === "schedule" ? kernel.schedule : kernel);
+  $("view").classList.toggle("prose", view === "model");
+  let text = kernel && (view === "model" ? describeModel(kernel) : pretty(view === "schedule" ? kernel.schedule : kernel));
+  if (text?.length > LONGEST_VIEW) text = `${text.slice(0, LONGEST_VIEW)}\n… The rest is in the artifact.`;
   if (kernel && view in SUFFIXES) {
     $("view").textContent = "…";
     text = await ask(`v1/kernels/${kernel.key}/${view}`, { as: "text", signal }).catch(cause);

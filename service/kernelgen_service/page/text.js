@@ -4,6 +4,13 @@ export const $ = (id) => document.getElementById(id);
 
 export const number = (value) => value.toLocaleString("en");
 
+export const counted = (count, one, many = `${one}s`) => `${number(count)} ${count === 1 ? one : many}`;
+
+export function bytes(count) {
+  const [unit, size] = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]].find(([, size]) => count >= size) ?? ["B", 1];
+  return `${Number((count / size).toPrecision(3))} ${unit}`;
+}
+
 export function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);

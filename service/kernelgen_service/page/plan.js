@@ -1,0 +1,50 @@
+// A memory plan as a picture: steps go to the right, addresses go up, and each buffer is a box.
+
+import { $, bytes, element, number } from "./text.js";
+
+const HEIGHT = 1000;
+
+function shape(tag, attributes, ...children) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
+const cursor = shape("rect", { class: "cursor", y: 0, width: 0, height: HEIGHT });
+
+/** A buffer is [slot, first step, last step, bytes]. `choose` gets the step that writes one that is clicked. */
+export function drawPlan(buffers, steps, choose) {
+  const sizes = [];
+  for (const [slot, , , size] of buffers) sizes[slot] = Math.max(sizes[slot] ?? 0, size);
+  let total = 0;
+  const offsets = sizes.map((size) => (total += size) - size);
+  const scale = HEIGHT / (total || 1);
+  const kinds = new Set();
+  $("plan").setAttribute("viewBox", `0 0 ${steps.length} ${HEIGHT}`);
+  $("plan").replaceChildren();
+  for (const [slot, ...span] of steps.length ? buffers : []) {
+    const [first, last] = span.slice(0, 2).map((step) => Math.min(step, steps.length - 1)); // an output outlasts them all
+    const [size, { kind }] = [span[2], steps[first]];
+    const place = { x: first, width: last - first + 1, y: HEIGHT - (offsets[slot] + size) * scale, height: size * scale };
+    const title = shape("title", {}, `${bytes(size)}, from step ${first} (${kind}) to step ${last}`);
+    $("plan").append(Object.assign(shape("rect", { ...place, "data-kind": kind }, title), { onclick: () => choose(first) }));
+    kinds.add(kind);
+  }
+  $("plan").append(cursor);
+  $("plan").classList.toggle("dense", steps.length > 300);
+  markStep(null);
+  $("plan-top").textContent = bytes(total);
+  $("plan-end").textContent = `step ${number(steps.length - 1)}`;
+  $("plan-kinds").replaceChildren(...[...kinds].map((kind) => {
+    const entry = element("span", { className: "kind" }, kind);
+    entry.dataset.kind = kind;
+    return entry;
+  }));
+  return { total, slots: sizes.length };
+}
+
+export function markStep(index) {
+  cursor.setAttribute("x", index ?? 0);
+  cursor.setAttribute("width", index === null ? 0 : 1);
+}

@@ -1,0 +1,41 @@
+"""What the list of kernels says about each. A model's config can be megabytes, so it is abridged."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelgen.config import OPS
+
+from .models import Summary
+
+_MOST_NAMES, _LONGEST_NAME, _LONGEST_FIELD = 4, 40, 100
+_FORMULAS = "terms", "formula"
+_NOT_FUNCTIONS = "load", "store", "number", "size", "index", "result"
+
+
+def summarise(manifest: Mapping[str, Any]) -> Summary:
+    config, kind = manifest["config"], "kernel"
+    if config["op"] == "graph":
+        config, kind = _of_model(manifest), "model"
+    elif config["op"] not in OPS or "formula" in config:
+        config, kind = _of_part(config), "part"
+    return Summary.model_validate({**manifest, "config": config, "kind": kind})
+
+
+def _of_model(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    config = manifest["config"]
+    code = {"steps": len(manifest["model"]["steps"])} if "model" in manifest else {"needs": _few(manifest["needs"])}
+    names = {"inputs": _few([x["name"] for x in config.get("inputs", ())]), "outputs": _few(config["outputs"])}
+    return {"op": "graph", "nodes": len(config["nodes"]), **code, **names}
+
+
+def _of_part(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Its short fields, and the functions in its formula."""
+    terms = [term for name in _FORMULAS for term in config.get(name, ()) if term["op"] not in _NOT_FUNCTIONS]
+    left_out = *_FORMULAS, "arrays", "runtime_sizes", "post_ops"
+    fields = {name: x for name, x in config.items() if name not in left_out and len(json.dumps(x)) <= _LONGEST_FIELD}
+    return fields | ({"functions": list(dict.fromkeys(term["op"] for term in terms))} if terms else {})
+
+
+def _few(names: Sequence[str]) -> list[str]:
+    return [name[:_LONGEST_NAME] for name in names[:_MOST_NAMES]] + ["…"] * (len(names) > _MOST_NAMES)
