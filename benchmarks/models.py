@@ -13,7 +13,7 @@ from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_service.cli.peers import PEERS, Run, difference, onnx_runtime
 
 TOLERANCE = 1e-3
-ROUNDS = 7
+ROUNDS = 5
 
 
 def measure(_: Client) -> Iterator[Row]:

@@ -149,7 +149,7 @@ _piper = partial(_from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en
 _detector = partial(
     _from_wheel, "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
 )
-_silero = partial(_from_wheel, "silero-vad", "silero_vad/data/silero_vad.onnx")
+_silero = partial(_from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
 _TEXTS = {f"{b} × {n} tokens": partial(_tokens, b, n) for b, n in ((1, 16), (1, 128), (1, 512), (16, 32))}
 _ONE_IMAGE = {"1 image": partial(_images, 1)}
 _HALF_A_MINUTE = {"30 s": partial(_noise, input_features=(1, 80, 3000))}

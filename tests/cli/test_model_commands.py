@@ -120,10 +120,12 @@ def test_made_up_inputs_are_in_range():
     shapes = {"ids": ["b", "n"], "attention_mask": ["b", "n"], "position_ids": ["b", "n"], "lengths": ["b"]}
     inputs = {name: {"name": name, "dtype": "s64", "shape": shape} for name, shape in shapes.items()}
     inputs["x"] = {"name": "x", "dtype": "f16", "shape": ["b", 3, None, "w"]}
+    inputs["state"] = {"name": "state", "dtype": "f32", "shape": [2, None, 8]}
     config = {"nodes": [{"op": "Gather", "inputs": ["table", "ids"]}], "sizes": {"w": {"max": 20}}}
     given = {"attention_mask": np.ones((2, 50), "i8")}
     feeds = made_up.feeds(inputs, given, {"x[2]": 7}, config, {"table": (3, 8)})
     assert (feeds["x"].shape, feeds["x"].dtype, set(feeds["ids"].flat)) == ((2, 3, 7, 20), "f2", {0, 1, 2})
+    assert feeds["state"].shape == (2, 1, 8)
     assert (feeds["position_ids"].tolist(), feeds["lengths"].tolist()) == ([list(range(50))] * 2, [50, 50])
 
 

@@ -66,7 +66,9 @@ def _shapes(
         if not (aliases := free.get((name, axis))):
             return int(shape[axis])
         hint = hints.get(aliases[0], {})
-        usual = hint.get("typical") or (BATCH if axis == 0 else LENGTH if len(shape) < 4 else SIDE)
+        is_state = len(shape) == 3 and axis == 1 and isinstance(shape[0], int) and shape[0] > 1  # an RNN's, by layer
+        is_batch = axis == 0 or is_state or "batch" in aliases[0].lower()
+        usual = hint.get("typical") or (BATCH if is_batch else LENGTH if len(shape) < 4 else SIDE)
         chosen.setdefault(aliases[0], max(hint.get("min", 0), min(usual, hint.get("max", usual))))
         return chosen.get(aliases[-1], chosen[aliases[0]])
 

@@ -18,8 +18,8 @@ export function showModel(shown) {
   const unshared = memory.buffers.reduce((sum, buffer) => sum + buffer[3], 0);
   $("plan-figure").hidden = !total;
   $("plan-total").textContent = total
-    ? `${counted(memory.buffers.length, "buffer")} of ${bytes(unshared)} in all, in ${counted(slots, "slot")} of ${bytes(total)}`
-    : "No buffer needs a place between the steps.";
+    ? `${bytes(total)} in ${counted(slots, "slot")}, for ${counted(memory.buffers.length, "buffer")} that add up to ${bytes(unshared)}`
+    : "No buffer has a planned place.";
   listUpTo(AT_ONCE);
 }
 
