@@ -9,9 +9,10 @@ from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import Body
 from kernelgen.graph.planning import bodies, nests
 from kernelgen.graph.planning.attention import attend
-from kernelgen.graph.planning.epilogues import Products, epilogue
+from kernelgen.graph.planning.epilogues import epilogue
 from kernelgen.graph.planning.formula import Draft, Formula, drafted
 from kernelgen.graph.planning.groups import PRODUCTS, Groups
+from kernelgen.graph.planning.layers import Products
 from kernelgen.graph.planning.steps import Address, Buffer, Read, Run, Step
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.tensors import Check, Graph, Tensor
@@ -86,6 +87,8 @@ class Planner:
         elif x.op == "part":
             storage.stored(x.operands[0])
             storage.views[x] = storage.view_of(self._parts[x.operands[0]][x.data], x.shape, x.dtype)
+        elif x.op == "rnn":
+            self._products.recur(x)
         elif x.op == "kernel":
             self._call(x)
         elif x.op == "scatter":
