@@ -1,8 +1,9 @@
 """The maps that follow a product, as its epilogue."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from kernelgen.config.post_ops import MAX_POST_OPS
 from kernelgen.config.steps import declare
@@ -28,6 +29,13 @@ class Epilogue(NamedTuple):
     overwritable: list[Buffer]
 
 
+def as_argument(term: Draft) -> Draft:
+    """A number as a load. Each quantised layer has scales of its own, and so they need not have code of their own."""
+    if (term.op, term.dtype) != ("number", "f32"):
+        return term
+    return Draft("load", "f32", buffer=Buffer("literal", 4, np.float32(term.text).tobytes()))
+
+
 def epilogue(formula: Formula, root: Tensor, product: Tensor) -> Epilogue | None:
     """If the root is an elementwise function of the product, and of arrays that a product's kernel can fetch."""
     formula.product, loops = product, formula.loops
@@ -50,9 +58,7 @@ def epilogue(formula: Formula, root: Tensor, product: Tensor) -> Epilogue | None
         in_memory = term.buffer or term is formula.terms[-1]
         if term.dtype not in (*STORED, *([] if in_memory else ["bool"])) or term.op in ("bitcast", "reduce", "scan"):
             return None
-        if term.op == "number" and product.dtype == "s32" and term.dtype == "f32":
-            # Each layer has scales of its own, and as arguments they let layers of one shape share their code.
-            term = Draft("load", "f32", buffer=Buffer("literal", 4, struct.pack("<f", float(term.text))))
+        term = as_argument(term) if product.dtype == "s32" else term
         fields = {name: getattr(term, name) for name in ("op", "dtype", "operands", "text", "alpha", "beta")}
         fields["dtype"] = product.dtype if term.op == "result" else term.dtype
         if term.buffer:

@@ -9,7 +9,7 @@ from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import Body
 from kernelgen.graph.planning import bodies, nests
 from kernelgen.graph.planning.attention import attend
-from kernelgen.graph.planning.epilogues import epilogue
+from kernelgen.graph.planning.epilogues import as_argument, epilogue
 from kernelgen.graph.planning.formula import Draft, Formula, drafted
 from kernelgen.graph.planning.groups import PRODUCTS, Groups
 from kernelgen.graph.planning.layers import Products
@@ -148,6 +148,7 @@ def _store(formula: Formula, dst: Tensor, x: Tensor) -> Formula:
     index = formula.over(x)
     formula.access("store", formula.storage.element(dst, index, formula.loops), formula.value(x, index))
     formula.nodes = formula.nodes or {x.node}
+    formula.terms = list(map(as_argument, formula.terms)) if x.constant else formula.terms
     return formula
 
 
