@@ -18,6 +18,7 @@ from diskcache.core import MODE_BINARY, MODE_PICKLE
 
 from kernelgen_service.catalogue import Catalogue
 from kernelgen_service.disk import DiskTier
+from kernelgen_service.models import Summary
 from support.services import ARTIFACT, Service, alive, eventually, matmul, unprivileged
 
 
@@ -84,7 +85,7 @@ def test_simultaneous_searches_read_each_entry_once():
     async def read(batch):
         reads.extend(batch)
         await asyncio.sleep(0)
-        return [{"target": "neon", "config": {"k": int(key)}} for key in batch]
+        return [Summary(key=key, kind="kernel", config={"k": int(key)}, target="neon", code_size=1) for key in batch]
 
     async def search(catalogue):
         return await asyncio.gather(*(catalogue.search(keys, text, 0, 0) for text in ("k=", "k=9", "k=99")))
