@@ -13,11 +13,13 @@ from kernelgen.graph import algebra, operators
 from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.operators.call import Call, Item, literal
 from kernelgen.graph.primitives import TRAVELLING_ELEMENTS
-from kernelgen.graph.tensors import Graph, SameName, Tensor
+from kernelgen.graph.tensors import VIEWS, Graph, SameName, Tensor
 
 MOST_REASONS = 100  # in one message
 MOST_NAMES = 20  # for one reason
 LONGEST_NAME = 120
+MOST_RESHAPES = 4  # in a chain of views. Each may double the length of an index
+MOST_VIEWS = 64
 MOST_EXPANSIONS = 32  # of functions inside functions
 
 
@@ -62,6 +64,17 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str], given: Collectio
         raise Refused(f"these nodes form a cycle: {', '.join(label(nodes, i) for i in error.args[1][:20])}") from None
 
 
+def _shortened(x: Item) -> Item:
+    """A long chain of views ends in a copy, which is a join of one part."""
+    chain, view = [], x
+    while isinstance(view, Tensor) and view.op in VIEWS:
+        chain.append(view.op)
+        view = view.operands[0]
+    if (chain.count("reshape") > MOST_RESHAPES or len(chain) > MOST_VIEWS) and x.rank and x.op != "expand":
+        return x.graph.make("concat", [x], 0, x.shape, x.dtype)
+    return x
+
+
 class Translator:
     def __init__(self, graph: Graph, opset: Mapping[str, int], values: ChainMap[str, Item], depth: int = 0) -> None:
         self.graph, self.opset, self.values, self._depth = graph, opset, values, depth
@@ -76,7 +89,7 @@ class Translator:
         results = operators.translate(Call(self.graph, node, self.opset, self.run), inputs)
         if any(node.outputs[len(results) :]):
             raise Refused(f"it has {len(node.outputs)} outputs, of which {len(results)} can be computed")
-        self.values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+        self.values.update((name, _shortened(x)) for name, x in zip(node.outputs, results, strict=False) if name)
 
     def run(self, body: Body, inputs: Sequence[Item], opset: Mapping[str, int] | None = None) -> list[Item]:
         """A graph inside a node or, with an `opset` of its own, a function, which sees none of the values around it."""
@@ -138,7 +151,7 @@ def _lower(config: GraphConfig, joined: Collection[str]) -> Lowered:
     for graph.node in order:
         node = nodes[graph.node]
         try:
-            if unknown := {why for inner, _ in all_nodes((node,)) if (why := operators.refusal(inner, config.opset))}:
+            if unknown := {why for inner in all_nodes((node,)) if (why := operators.refusal(inner, config.opset))}:
                 raise Refused("; ".join(sorted(unknown)))
             if failed.isdisjoint(names_used(node)):
                 translator.translate(node)
@@ -162,7 +175,7 @@ def _lower(config: GraphConfig, joined: Collection[str]) -> Lowered:
 def _likewise(config: GraphConfig, needs: Mapping[str, set[str]]) -> Iterator[str]:
     """The small weights that later nodes have in the same place, so that the caller is asked once for all."""
     small = {x.name for x in config.weights if algebra.at_least(TRAVELLING_ELEMENTS, algebra.product(x.shape))}
-    uses = [(node.op, place, name) for node, _ in all_nodes(config.nodes) for place, name in enumerate(node.inputs)]
+    uses = [(node.op, place, name) for node in all_nodes(config.nodes) for place, name in enumerate(node.inputs)]
     wanted = set().union(*needs.values())
     places = {(op, place) for op, place, name in uses if name in wanted and op in needs}
     return (name for op, place, name in uses if (op, place) in places and name in small)

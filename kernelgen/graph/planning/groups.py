@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from kernelgen.graph.algebra import typical
 from kernelgen.graph.tensors import VIEWS, Tensor
 from kernelgen.graph.views import permute
 
@@ -28,6 +29,12 @@ _SENSITIVE = {
 class Use(NamedTuple):
     root: Tensor | None  # None if the user reads memory
     repeated: bool  # whether elements are used several times, or some not at all
+
+
+def _enlarges(take: Tensor) -> bool:
+    """Along other axes than the last."""
+    source = take.operands[0]
+    return source.rank == take.rank > 0 and take.data[0][-1] is not None and typical(source.count) <= typical(take.count)
 
 
 class Groups:
@@ -62,7 +69,8 @@ class Groups:
     def _classify(self, x: Tensor) -> None:
         if x.op == "reduce" or (x.op in ("map", "reshape") and self._statistics.intersection(x.operands)):
             self._statistics.add(x)
-        if x.op == "map" and not any(each.is_float for each in (x, *x.operands)):
+        of_size = x.op == "map" and x.data[0] == "cast" and x.count == 1 and x.operands[0].op == "literal"
+        if of_size or (x.op == "map" and not any(each.is_float for each in (x, *x.operands))):
             self._depths[x] = 1 + sum(self._depths.get(operand.base, 0) for operand in x.operands)
         if x.op in PRODUCTS:
             self._want(x.operands[0] if x.op == "matmul" else permute(x.operands[0], CHANNELS_LAST))
@@ -80,6 +88,9 @@ class Groups:
             uses = {Use(x, False)}
         for root in {use.root for use in uses if use.root}:
             self.members[root].append(x)
+            # What is enlarged into a row-major result had better be turned round while it is still small.
+            if x.op == "take" and self.layouts.get(root) is root and _enlarges(x):
+                self._want(x.operands[0])
         for index, operand in enumerate(x.operands):
             in_memory = x.op not in (*FUSIBLE, "scan", "scatter") or (x.op == "take" and index == 0)
             inherited = {Use(root, again and x.op != "reduce") for root, again in uses}
