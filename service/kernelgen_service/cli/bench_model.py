@@ -43,7 +43,8 @@ def bench(source: Any, options: Namespace) -> None:
                 f"{options.tolerance:g}. A model that draws random numbers, or quantises, needs a larger one"
             )
     runs, left_out = _contenders(file, model, results, options.tolerance)
-    calls = [partial(session.run, None, model.feeds), *(partial(run, model.feeds) for run in runs.values())]
+    own: peers.Run = partial(session.run, None)
+    calls = [partial(run, model.feeds) for run in (own, *runs.values())]
     ours, *times = in_turns(calls, options.seconds, settle=threads > 1)
     theirs = dict(zip(runs, times, strict=True))
 
