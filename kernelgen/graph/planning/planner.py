@@ -75,6 +75,7 @@ class Planner:
 
     def _compute(self, x: Tensor) -> None:
         storage = self.storage
+        storage.graph.node = x.node  # which the views that are made for it will name
         if x.op in PRODUCTS:
             done = self._attend(x) or self._fuse(x, x)
             assert done
