@@ -147,12 +147,13 @@ def loop(
             finally:
                 graph.counters.pop()
             state = [_ranked_like(x, old) for x, old in zip(state, parameters, strict=True)]
-            raised = [i for i, x in enumerate(parameters) if _ranked_like(x, state[i]) is not x]
+            raised = [i for i, x in enumerate(parameters) if x.count == 1 and x.rank < state[i].rank]
             if not raised and not _generalise(graph, parameters, state, shapes, variables):
                 parts = [tuple(_same_each_turn(graph, x, begins, counter, variables) for x in y.shape) for y in stacked]
                 break
-        for i in raised:
-            initial[i], shapes[i] = reshape(initial[i], state[i].shape), list(state[i].shape)
+        for i in raised:  # an exporter passes a scalar for a value that the first turn makes
+            shapes[i] = [1] * state[i].rank
+            initial[i] = reshape(initial[i], shapes[i])
     turns = counter.size
     if count is not None:
         turns = algebra.larger(count, 0) if first == again == 1 else turns
@@ -169,8 +170,9 @@ def _generalise(
     graph: Graph, before: Sequence[Tensor], after: Sequence[Tensor], shapes: list[list[Size]], variables: list[Atom]
 ) -> bool:
     """Makes a variable of each size in `shapes` that a turn changes, and tells whether there was any."""
-    if [(x.rank, x.dtype) for x in after] != [(x.rank, x.dtype) for x in before]:
-        raise Refused("a value that is carried from turn to turn changes its rank or type")
+    for old, new in zip(before, after, strict=True):
+        if (old.rank, old.dtype) != (new.rank, new.dtype):
+            raise Refused(f"a value that is carried from turn to turn changes its rank or type: {old!r} to {new!r}")
     known = len(variables)
     for shape, x in zip(shapes, after, strict=True):
         for axis, size in enumerate(x.shape):
