@@ -13,16 +13,21 @@ gc.set_threshold(50_000)  # writing IR and importing PyTorch make many objects, 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run every combination of the tests marked `covering`")
+    parser.addoption(
+        "--all",
+        action="store_true",
+        help="run every combination of the tests marked `covering`, and those marked `thorough`",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "covering: run each value of each parameter, and all combinations with --all")
+    config.addinivalue_line("markers", "thorough: run only with --all")
 
 
 @pytest.hookimpl(trylast=True)  # after -k, so that `-k neon` runs every case on neon
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("all"):
-        spare = covering.spare(items)
+        spare = covering.spare(items) | {item.nodeid for item in items if item.get_closest_marker("thorough")}
         config.hook.pytest_deselected(items=[item for item in items if item.nodeid in spare])
         items[:] = [item for item in items if item.nodeid not in spare]

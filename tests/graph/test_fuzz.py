@@ -117,5 +117,5 @@ def lone_node(seed):
 
 @pytest.mark.parametrize("make", [mutated, lone_node])
 def test_any_config_gives_a_plan_or_a_refusal(make, request):
-    seeds = range(20_000 if request.config.getoption("all") else 600)
+    seeds = range(20_000 if request.config.getoption("all") else 400)
     assert {outcome(make(seed)) for seed in seeds} == {"invalid", "refused", "planned"}

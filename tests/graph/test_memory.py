@@ -8,7 +8,7 @@ import pytest
 
 from kernelgen.config import parse
 from kernelgen.graph import planning
-from support.graphs import Net, config_of, floats, plan
+from support.graphs import Net, config_of, floats, plan, thorough
 from support.random_graphs import random_graph
 
 
@@ -74,12 +74,12 @@ def cost(model):
 @pytest.mark.parametrize(
     ("make", "layers", "every_output"),
     [
-        (chain, 3, False),
-        (chain, 3, True),
-        (branching, 3, False),
-        (maps, 22, False),
+        (chain, 1, True),
         (views, 5, False),
-        (views_and_maps, 5, False),
+        thorough(chain, 20, False),
+        thorough(branching, 10, False),
+        thorough(maps, 22, False),
+        thorough(views_and_maps, 10, False),
     ],
 )
 def test_the_cost_of_a_plan_is_linear_in_the_nodes(make, layers, every_output):

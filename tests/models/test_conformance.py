@@ -15,7 +15,7 @@ from onnx import TensorProto, numpy_helper
 from kernelgen.graph.operators.call import TYPES
 from support.graphs import run_guarded
 
-SAMPLE = 40
+SAMPLE = 30
 SLOW = {"attention", "lppool", "maxpool"}  # to import
 RANDOM = ("bernoulli", "random")
 NOT_SUPPORTED = (

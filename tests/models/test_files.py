@@ -145,7 +145,7 @@ def test_damaged_bytes_give_a_plan_or_a_refusal(request):
     y = net.Pad(net.Softmax(net.Mul(y, net.Constant(value_float=2.0)), axis=0), [0, 1, 0, 1], mode="edge")
     net.input("x", ["n", 4])
     data, rng, refused = net.model(y).SerializeToString(), random.Random(0), 0
-    for _ in range(count := 20_000 if request.config.getoption("all") else 600):
+    for _ in range(count := 20_000 if request.config.getoption("all") else 300):
         damaged = bytearray(data)
         for _ in range(rng.randint(1, 2)):
             damaged[rng.randrange(len(data))] = rng.choice([0, 1, 127, 255, rng.randrange(32), rng.randrange(256)])

@@ -27,10 +27,14 @@ def codes(*shape, dtype=np.uint8, seed=0):
 
 A, B, CODES = codes(5, 12), codes(12, 7, dtype=np.int8) // 2, codes(1, 4, 6, 6)
 IN, OTHER, OUT = (0.02, np.uint8(120)), (0.03, np.uint8(100)), (0.05, np.uint8(128))
+_seen = set()
 
 
 def case(op, *inputs, outputs=1, **attributes):
-    return pytest.param(op, inputs, outputs, attributes, id=op)
+    """An operator's first case always runs."""
+    marks = [pytest.mark.thorough] * (op in _seen)
+    _seen.add(op)
+    return pytest.param(op, inputs, outputs, attributes, id=op, marks=marks)
 
 
 CASES = [
@@ -51,7 +55,8 @@ CASES = [
     ),
     case(
         "GroupQueryAttention", np.concatenate([X, *ONE_HEAD], 2)[:1], None, None, PAST_K[:1, :1], PAST_V[:1, :1],
-        np.int32([7]), np.int32(8), COS, SIN, do_rotary=1, rotary_interleaved=1, local_window_size=3, outputs=3, **GROUPS,
+        np.int32([7]), np.int32(8), COS, SIN, do_rotary=1, rotary_interleaved=1, local_window_size=3, outputs=3,
+        **GROUPS,
     ),
     case("RotaryEmbedding", X, IDS.astype(np.int64), COS, SIN),
     case("RotaryEmbedding", PAST_K, np.int64([4]), COS, SIN, interleaved=1),
@@ -92,7 +97,10 @@ CASES = [
     case("QGemm", A, *IN, B, 0.01, np.int8(0), None, *OUT, alpha=0.5),
     case("MatMulIntegerToFloat", A, B, 0.02, abs(floats(7)), np.uint8(9), codes(7, dtype=np.int8) // 9, floats(7)),
     case("MatMulNBits", X, codes(19, 2, 8), abs(floats(19, 2)) / 9, K=WIDTH, N=19, bits=4, block_size=16),
-    case("MatMulNBits", floats(1, 40), codes(7, 3, 8), abs(floats(21)), codes(14), None, floats(7), K=40, N=7, bits=4, block_size=16),
+    case(
+        "MatMulNBits", floats(1, 40), codes(7, 3, 8), abs(floats(21)), codes(14), None, floats(7),
+        K=40, N=7, bits=4, block_size=16,
+    ),
     case("MatMulNBits", X, codes(5, 1, 32), abs(floats(5, 1)) / 99, codes(5, 1), K=WIDTH, N=5, bits=8, block_size=32),
     case("GatherBlockQuantized", codes(9, 16), IDS - 4, abs(floats(9, 2)), bits=4, block_size=16),
     case("GatherBlockQuantized", codes(9, 32), IDS, abs(floats(9, 2)), codes(9, 2), bits=8, block_size=16),

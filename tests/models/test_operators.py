@@ -15,6 +15,7 @@ from support.graphs import (
     session,
     single,
     step_kinds,
+    thorough,
 )
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -42,13 +43,16 @@ def recurrent(op, lengths=False, peepholes=False, **attributes):
     ("op", "attributes"),
     [
         ("LSTM", {"direction": "bidirectional", "lengths": True, "peepholes": True}),
-        ("LSTM", {"direction": "reverse", "input_forget": 1, "clip": 0.7}),
-        ("LSTM", {"activations": ["HardSigmoid", "Softsign", "Relu"], "activation_alpha": [0.3], "activation_beta": [0.4]}),
+        thorough("LSTM", {"direction": "reverse", "input_forget": 1, "clip": 0.7}),
+        (
+            "LSTM",
+            {"activations": ["HardSigmoid", "Elu", "Relu"], "activation_alpha": [0.3, 2.0], "activation_beta": [0.4]},
+        ),
         ("GRU", {"direction": "reverse", "lengths": True, "linear_before_reset": 1}),
         ("GRU", {"clip": 0.9, "activations": ["Sigmoid", "LeakyRelu"], "activation_alpha": [0.2]}),
-        ("RNN", {"direction": "bidirectional", "lengths": True, "activations": ["Relu", "Tanh"]}),
+        thorough("RNN", {"direction": "bidirectional", "lengths": True, "activations": ["Relu", "Tanh"]}),
     ],
-)  # fmt: skip
+)
 def test_recurrent_layers(op, attributes):
     check(*recurrent(op, **attributes), oracle=by_onnxruntime)
 
@@ -58,7 +62,7 @@ def test_recurrent_layers(op, attributes):
     [
         ("LSTM", {}),
         ("GRU", {"direction": "bidirectional", "linear_before_reset": 1}),
-        ("RNN", {"direction": "reverse"}),
+        thorough("RNN", {"direction": "reverse"}),
     ],
 )
 def test_the_usual_recurrent_layers_run_on_their_kernel(op, attributes):
@@ -85,7 +89,7 @@ def pairs(z):
     return np.stack([z.real, z.imag], -1).astype(np.float32)
 
 
-@pytest.mark.parametrize("length", [1, 2, 61, 67, 130, "n"])
+@pytest.mark.parametrize("length", [1, 61, 130, *map(thorough, (2, 67, "n"))])
 def test_fourier_transforms_of_awkward_lengths(length):
     net = Net()
     model = net.model(net.DFT(net.input("x", [2, length, 2]), None, np.int64(1), inverse=int(length == 130)))
@@ -94,7 +98,7 @@ def test_fourier_transforms_of_awkward_lengths(length):
         assert_close(results, [pairs((np.fft.ifft if length == 130 else np.fft.fft)(z))])
 
 
-@pytest.mark.parametrize("length", [7, 12])
+@pytest.mark.parametrize("length", [7, thorough(12)])
 def test_a_real_transform_that_is_cut_or_padded_and_its_inverse(length):
     net, x = Net(), floats(3, 9, 1)
     half = net.DFT(net.input("x", x.shape), np.int64(length), np.int64(1), onesided=1)
@@ -173,7 +177,7 @@ def test_suppression_of_many_boxes():
     [
         {"strides": [2, 3], "pads": [1, 0, 2, 1], "output_padding": [1, 2], "group": 2},
         {"strides": [2, 1], "dilations": [2, 3], "pads": [0, 3, 1, 0]},
-        {"strides": [2, 2], "auto_pad": "SAME_LOWER"},
+        thorough({"strides": [2, 2], "auto_pad": "SAME_LOWER"}),
     ],
 )
 def test_transposed_convolutions_of_a_free_size(attributes):
@@ -183,7 +187,7 @@ def test_transposed_convolutions_of_a_free_size(attributes):
 
 
 @pytest.mark.parametrize(
-    ("mode", "coordinates"), [("nearest", "asymmetric"), ("linear", "align_corners"), ("cubic", "half_pixel")]
+    ("mode", "coordinates"), [("nearest", "asymmetric"), ("linear", "align_corners"), thorough("cubic", "half_pixel")]
 )
 def test_resizing_to_a_size_that_is_fed(mode, coordinates):
     net = Net()
@@ -195,7 +199,7 @@ def test_resizing_to_a_size_that_is_fed(mode, coordinates):
     check(net.model(y), *({"x": floats(1, 2, *a), "size": np.array(b)} for a, b in cases))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+@pytest.mark.parametrize("dtype", [np.int64, thorough(np.int8), thorough(np.int32)])
 def test_integer_division_never_traps(dtype):
     net, lowest = Net(), np.iinfo(dtype).min
     feeds = {"a": np.array([7, -7, 7, -7, lowest, 5], dtype), "b": np.array([2, 2, -2, -2, -1, 0], dtype)}
@@ -204,7 +208,7 @@ def test_integer_division_never_traps(dtype):
     assert [x[:5].tolist() for x in results] == [[3, -3, -3, 3, lowest], [1, 1, -1, -1, 0], [1, -1, 1, -1, 0]]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, thorough(np.float64)])
 def test_functions_at_their_edges(dtype):
     edges = [0, -0.0, 1e-30, 1e-8, 0.3, 1, 1.5, 20, 88, 700, 1e5, np.inf]
     x, net = np.array([*edges, *np.negative(edges), np.nan], dtype), Net()
@@ -225,6 +229,13 @@ def test_the_extremes_of_rows_with_nan_and_ties():
     x = np.float32([[1, 5, 5, 0], [2, np.nan, 9, 1], [-np.inf] * 4])
     for op, more in (("ArgMax", []), ("ReduceMax", [[1]]), ("ReduceMin", [[1]])):
         check(single(op, {"x": x}, *more, **({} if more else {"axis": 1})), {"x": x})
+
+
+def test_a_norm_down_the_pixels_of_many_channels():
+    net = Net()
+    image = net.Transpose(net.input("x", [1, "pixels", 130]), perm=[0, 2, 1])
+    y = net.InstanceNormalization(image, floats(130), floats(130, seed=1))
+    check(net.model(net.Transpose(y, perm=[0, 2, 1])), {"x": floats(1, 50, 130)})
 
 
 def test_reductions_inside_reductions():

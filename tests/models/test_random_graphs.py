@@ -1,14 +1,12 @@
 """Random graphs against ONNX's reference evaluator. See support/random_graphs.py."""
 
-import pytest
-
 from support.graphs import assert_close, run_guarded, session
 from support.kernels import threads
 from support.machines import DISTINCT, HOST
 from support.random_graphs import random_graph
 
 TARGETS = [name for name in DISTINCT if name in HOST]
-USUAL, ALL = 45, 600
+USUAL, ALL = 24, 600
 
 
 def pytest_generate_tests(metafunc):

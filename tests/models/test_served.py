@@ -1,11 +1,16 @@
 """Sessions on real services."""
 
+import base64
+
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from kernelgen_client import Client, ServiceError, TrustError
 from kernelgen_client.onnx import InferenceSession
 from support.graphs import Net, assert_close, floats
-from support.services import Service, isolated, shared  # noqa: F401
+from support.services import isolated, shared  # noqa: F401
+
+STRANGER = base64.b64encode(Ed25519PrivateKey.generate().public_key().public_bytes_raw()).decode()
 
 
 def scaled(seed):
@@ -26,8 +31,8 @@ def test_the_embedded_service_builds_once_for_all_weights():
     assert_scales(1, client=Client(offline=True))
 
 
-def test_a_model_runs_only_with_the_right_signature(tmp_path):
+def test_a_model_runs_only_with_the_right_signature():
     service = shared()
     assert_scales(0, client=Client(service.url, public_key=service.public_key))
-    with Service(tmp_path) as other, pytest.raises(TrustError):
-        assert_scales(0, client=Client(service.url, public_key=other.public_key))
+    with pytest.raises(TrustError):
+        assert_scales(0, client=Client(service.url, public_key=STRANGER))

@@ -13,6 +13,7 @@ import warnings
 from unittest import mock
 
 import numpy as np
+import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from pydantic import ValidationError
@@ -37,6 +38,11 @@ MICROSOFT = "com.microsoft"
 
 def floats(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def thorough(*values):
+    """Parameters for which a test runs only with --all."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def tensor_type(dtype):

@@ -15,8 +15,6 @@ from kernelgen.graph.primitives import clip, elements, iota, reduce, take, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, normal_axes, pick, replaced, reshape, squeeze, unsqueeze
 
-MOST_TAPS = 16  # that one pass reads for each element of its result
-
 
 class Tap(NamedTuple):
     place: Tensor
@@ -146,32 +144,29 @@ def _filtered(x: Tensor, number: int, axis: _Axis, place: Tensor, kernel: Any, r
     return squeeze(reduce("add", parts, [-1]), -1)
 
 
+def _repeats(n: Call, axis: _Axis, mode: str, has_sizes: bool) -> int | None:
+    """How often, if a nearest neighbour only repeats each element."""
+    times = algebra.divide_exactly(axis.length, axis.size)
+    stretches = has_sizes and n["keep_aspect_ratio_policy"] in (None, "stretch")
+    is_exact = stretches if axis.scale.number is None else axis.scale.number == times
+    repeats = is_exact and (mode, n.get("nearest_mode", "floor")) in _REPEATING
+    return times if repeats and isinstance(times, int) else None
+
+
 @operator("Resize", "Upsample")
 def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    """A pass for each axis, the last first. So the largest pass of an enlargement reads whole rows."""
     roi, scales, sizes = (*([None] if n.opset < 11 else []), *inputs, None, None, None)[:3]
-    mode, rounding = n.get("coordinate_transformation_mode", "asymmetric"), n.get("nearest_mode", "floor")
+    mode = n.get("coordinate_transformation_mode", "asymmetric")
     cubic = functools.partial(_cubic, n.get("cubic_coeff_a", -0.75))
     kernel, radius = n.choice(
         "mode", {"nearest": (None, 0), "linear": (_linear, 1), "bilinear": (_linear, 1), "cubic": (cubic, 2)}
     )
-    y, pending, outside = x.to("f32") if kernel and not x.is_float else x, dict[int, tuple[list[Tap], Size]](), []
-
-    def flush(y: Tensor) -> Tensor:
-        shape = tuple(pending[i][1] if i in pending else size for i, size in enumerate(y.shape))
-        axes = [pending.pop(i)[0] if i in pending else i for i in range(y.rank)]
-        return y if all(isinstance(each, int) for each in axes) else interpolate(y, axes, shape)
-
-    for number, axis in _axes(n, x, roi, scales, sizes).items():
+    y, outside = x.to("f32") if kernel and not x.is_float else x, []
+    for number, axis in sorted(_axes(n, x, roi, scales, sizes).items(), reverse=True):
         if axis.scale.number == 1 and not axis.crop and mode != "tf_half_pixel_for_nn":
             continue
-        times = algebra.divide_exactly(axis.length, axis.size)
-        if (
-            not kernel
-            and (mode, rounding) in _REPEATING
-            and isinstance(times, int)
-            and axis.scale.number in (times, None)
-            and (axis.scale.number or (sizes and n["keep_aspect_ratio_policy"] in (None, "stretch")))
-        ):
+        if not kernel and (times := _repeats(n, axis, mode, bool(sizes))):
             y = tiled(y, replaced((1,) * x.rank, number, times), each=True)
             continue
         place = _source(mode, axis, iota(n.graph, axis.length, number, x.rank).to("f64"))
@@ -184,9 +179,8 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
             taps = zero_outside(taps, axis.size, "f64")
             total = functools.reduce(Tensor.__add__, (weight for _, weight in taps if weight))
             taps = [Tap(i, weight and weight / total) for i, weight in taps]
-        y = flush(y) if len(taps) ** (len(pending) + 1) > MOST_TAPS else y
-        pending[number] = taps, axis.length
-    y = flush(y)
+        indices = [taps if each == number else each for each in range(x.rank)]
+        y = interpolate(y, indices, replaced(y.shape, number, axis.length))
     y = where(functools.reduce(Tensor.__or__, outside), n["extrapolation_value"], y) if outside else y
     return (y if x.is_float or not kernel else y.apply("round")).to(x.dtype)
 

@@ -8,6 +8,7 @@ from kernelgen import functions
 from kernelgen.config.steps import Extent, Nest, Term, identity
 from kernelgen.dtypes import BOOL, DTYPES, S64, U8, U64
 from kernelgen.lang import (
+    CACHE_LINE,
     Bool,
     Int,
     Value,
@@ -19,6 +20,7 @@ from kernelgen.lang import (
     known,
     minimum,
     narrow,
+    prefetch,
     reduce,
     select,
     widen,
@@ -28,6 +30,7 @@ from kernelgen.ops.program import Arguments
 from kernelgen.targets import Target
 
 UNROLLED = 9  # a loop or a window of so few turns is written out
+FAR, AHEAD = 512, 8  # a loop whose steps have so many bytes escapes the hardware's prefetcher; the turns to look ahead
 Ranges = Mapping[int, tuple[Int, Int]]
 _WHOLE: Ranges = {}
 
@@ -178,7 +181,18 @@ class Evaluation:
         view = View(self._arrays[term.text], dtype, tuple(map(self.size, term.strides)))
         view = view.at(*(point.counters[axis] if stride else 0 for axis, stride in enumerate(term.strides)))
         start = View(view.pointer, dtype).at(sum(x for x in offsets if x.lanes == 1)).pointer
+        if vector in self.nest.parallel and term.strides[vector] == 1 and not offsets:
+            self._prefetch(term, start, dtype.bytes, point.lanes)
         return View(start, dtype, (0 if vector is None else view.strides[vector],))
+
+    def _prefetch(self, term: Term, start: Value, item_bytes: int, lanes: int) -> None:
+        """For a vector that a long inner loop moves in large steps, as down the pixels of a channels-last image."""
+        axis = max(axis for axis, stride in enumerate(term.strides) if stride != 0)
+        stride, extent = term.strides[axis], self.nest.extents[axis]
+        is_long = axis not in self.nest.parallel and (isinstance(extent, str) or extent > 4 * AHEAD)
+        if is_long and isinstance(stride, int) and abs(stride) * item_bytes >= FAR:
+            for line in range(0, lanes * item_bytes, CACHE_LINE):
+                prefetch(start + (AHEAD * stride * item_bytes + line), 2)
 
     def _lane_by_lane(self, view: View, point: Point, offset: Value) -> list[View]:
         """Lanes that do not exist get the first one's address."""
