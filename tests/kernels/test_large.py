@@ -58,3 +58,9 @@ def test_block_offsets_beyond_32_bits():
 def test_code_does_not_grow_with_the_shape(fields):
     sizes = [build(recipe(fields | dict.fromkeys("mnk", side))).manifest["code_size"] for side in (2_111, 1_000_127)]
     assert sizes[1] < 1.5 * sizes[0] and sizes[1] < 100_000
+
+
+def test_rows_in_several_stripes():
+    config = {"op": "matmul", "batch": 2, "m": None, "n": 130, "k": 400, "weights": {"const": True}}
+    arguments = example(parse(config), m=701)
+    assert mismatch(parse(config), arguments, {"dst": load(config)(**arguments)}) is None
