@@ -78,6 +78,7 @@ class Attention(Nest):
     keys: Strided
     values: Strided
     dst: Strided
+    last_key: int | None = None  # a term: no later key has any weight in that row
 
 
 class Fused(Model):

@@ -2,7 +2,7 @@
 
 A task is a block of queries of one entry of the batch. Their scores stay in the thread's scratch, whole rows at a
 time, so every mask and bias has its exact meaning. A thread packs the keys and the values once for all its tasks of an
-entry, and passes its queries by a block of them that fits L1.
+entry, and passes its queries by a block of them that fits L1. Values that are dense, as in a cache, are read in place.
 """
 
 import math
@@ -15,8 +15,20 @@ from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, known, maximu
 from kernelgen.ops.nest.evaluation import Evaluation, Point, width
 from kernelgen.ops.nest.program import count, cycles, row_bytes, row_views, runs, size
 from kernelgen.ops.nest.rows import axes_needed, kept_terms, passes
-from kernelgen.ops.product import Matrix, Original, Panels, Product, Region, Scratch, pack_matrix
+from kernelgen.ops.product import (
+    Columns,
+    InPlace,
+    Matrix,
+    Original,
+    Panels,
+    Product,
+    Region,
+    Scratch,
+    pack,
+    pack_matrix,
+)
 from kernelgen.ops.product.formats import spread_over_sets
+from kernelgen.ops.product.weights import Block, Prefetcher, column_tiles
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
@@ -24,6 +36,7 @@ from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.targets import Target
 
 MOST_QUERIES = 96  # in a block
+KEYS_AHEAD = 32  # of the prefetches in a cache
 FEW_KEYS = 320  # with no more, waiting for the next entry would take much of the time, so it is prefetched
 
 
@@ -39,7 +52,7 @@ class Scratches(NamedTuple):
     end: Int
 
 
-def _product(target: Target, n: int | None, k: int | None) -> Product:
+def _product(target: Target, n: int | None, k: int | None, prefetches: bool = False) -> Product:
     """A block of weights takes half of L1."""
     arithmetic = Arithmetic.floats(target)
     rows, vectors = tile.shapes(arithmetic, target, None, n or 1024, tile.VARIED_ROWS)[0]
@@ -49,8 +62,30 @@ def _product(target: Target, n: int | None, k: int | None) -> Product:
         block_k = max(elements // block_n, 32)
     else:
         block_k, block_n = k, round_up(max(elements // k, 1), columns)
-    blocking = Blocking(rows, vectors, block_k, block_n, tile.unroll(target))
+    blocking = Blocking(rows, vectors, block_k, block_n, tile.unroll(target), prefetches)
     return Product(Factors(arithmetic, n, k), blocking, MOST_QUERIES, (1, 2**31))
+
+
+class _Streamed(InPlace):
+    """Dense weights that come from beyond the caches, for a tile of few rows that is their only reader."""
+
+    def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher:
+        start = self.matrix(0).at(block.first + KEYS_AHEAD, columns.first)
+
+        def fetch(row: Int) -> None:
+            for column in range(0, columns.vectors * self.lanes, CACHE_LINE // 4):
+                prefetch(start.at(row, column).pointer, 2)
+
+        return fetch
+
+
+class _UpTo(Evaluation):
+    """Of a row of which only the first `keys` count."""
+
+    keys: Int
+
+    def extent(self, axis: int) -> Int:
+        return self.keys if axis == self.nest.vector else super().extent(axis)
 
 
 class Attend(Program[Attention, Any]):
@@ -58,7 +93,8 @@ class Attend(Program[Attention, Any]):
         super().__init__(config, target, schedule)
         keys = config.extents[config.row[0]]
         self.scoring = _product(target, keys if isinstance(keys, int) else None, config.depth)
-        self.mixing = _product(target, config.width, None)
+        self.packs_values = (config.values.rows, config.values.columns) != (config.width, 1)
+        self.mixing = _product(target, config.width, None, prefetches=not self.packs_values)
         self.unit = math.lcm(self.scoring.blocking.rows, self.mixing.blocking.rows)  # whole tiles for both products
         # A last factor that holds for the whole row, as a softmax's does, is applied to the shorter row of the result.
         self.weight, self.factor = len(config.terms) - 1, None
@@ -69,6 +105,8 @@ class Attend(Program[Attention, Any]):
         self.kept = kept_terms(config, self.weight)
         # Weights that the last reduction computes go straight to the place of their scores.
         self.in_place = self.factor is not None and self.kept.get(self.weight) == len(passes(config, self.weight)) - 2
+        self.has_dense_keys = (config.keys.rows, config.keys.columns) == (1, config.depth)
+        self.last_key = config.last_key if isinstance(keys, str) else None  # a fixed row's code has its length built in
         self.sums_pitch = round_up(config.width, self.mixing.blocking.vectors * target.lanes)
 
     def _lengths(self, args: Arguments) -> tuple[Int, Int]:
@@ -91,7 +129,7 @@ class Attend(Program[Attention, Any]):
         config, keys, block = self.config, self._lengths(args)[1], self._block(args)
         sizes = [
             self.scoring.format.size(config.depth, round_up(keys, self.scoring.blocking.vectors * self.target.lanes)),
-            self.mixing.format.size(keys, self.sums_pitch),
+            self.mixing.format.size(keys, self.sums_pitch) if self.packs_values else 0,
             4 * block * self._pitch(keys),
             4 * block * self.sums_pitch,
             4 * block,
@@ -134,9 +172,10 @@ class Attend(Program[Attention, Any]):
             args.call(self._pack, local, *entry)
             for top in f.loop(first * block, minimum((first + blocks) * block, queries), block):
                 rows = minimum(queries - top, block)
-                args.call(self._score, self._matrix(args, "queries", entry).at(top).pointer, rows, local)
-                args.call(self._weigh, top, rows, local, *entry)
-                args.call(self._mix, rows, local)
+                keys = self._keys_seen(args, entry, top, rows)
+                args.call(self._score, self._matrix(args, "queries", entry).at(top).pointer, rows, keys, local)
+                args.call(self._weigh, top, rows, keys, local, *entry)
+                args.call(self._mix, self._matrix(args, "values", entry).pointer, rows, keys, local)
                 parts, dst = self._scratches(args), self._matrix(args, "dst", entry).at(top)
                 sums = View(local + parts.sums, F32, (self.sums_pitch, 1))
                 factors = View(local + parts.factors, F32)
@@ -145,35 +184,56 @@ class Attend(Program[Attention, Any]):
                     for j, length in f.pieces(0, config.width, self.target.lanes):
                         dst.at(i, j).store(sums.at(i, j).load(self.target.lanes) * factor, length)
 
+    def _keys_seen(self, args: Arguments, entry: Sequence[Int], top: Int, rows: Int) -> Int:
+        """How many a block of queries needs. That is at least one, so that a row with none still gets its NaN."""
+        if self.last_key is None:
+            return self._lengths(args)[1]
+        last, evaluation = args.f.var(0), Evaluation(args, self.config, {})
+        for row in args.f.loop(top, top + rows):
+            point = Point(dict(zip(self.config.parallel, (*entry, row), strict=True)))
+            last.value = maximum(last.value, evaluation.value(self.last_key, point))
+        return minimum(last.value, self._lengths(args)[1] - 1) + 1
+
+    def _seen(self, args: Arguments, keys: Value) -> Int:
+        return self._lengths(args)[1] if self.last_key is None else keys
+
     def _pack(self, args: Arguments, local: Value, *entry: Value) -> None:
         config, length, (keys, values) = self.config, self._lengths(args)[1], self._panels(args, local)
-        for name, panels, k, n in (("keys", keys, config.depth, length), ("values", values, length, config.width)):
-            matrix = self._matrix(args, name, entry)
-            pack_matrix(panels, n, 0, k, Original(matrix, along_k=known(matrix.strides[0], 1)))
+        matrix, lanes = self._matrix(args, "keys", entry), self.target.lanes
+        original = Original(matrix, along_k=known(matrix.strides[0], 1))
+        for columns in column_tiles(args.f, 0, length, self.scoring.factors.n, keys.format.width // lanes, lanes):
+            for line in (
+                args.f.loop(0, keys.format.width * config.depth, CACHE_LINE // 4) if self.has_dense_keys else ()
+            ):
+                prefetch(matrix.at(line, columns.first + KEYS_AHEAD).pointer, 2)
+            pack(keys, columns, 0, config.depth, original, 0, columns.first)
+        if self.packs_values:
+            matrix = self._matrix(args, "values", entry)
+            pack_matrix(values, config.width, 0, length, Original(matrix, along_k=known(matrix.strides[0], 1)))
 
     def _scores(self, args: Arguments, local: Value) -> View:
         return View(local + self._scratches(args).scores, F32, (self._pitch(self._lengths(args)[1]), 1))
 
-    def _score(self, args: Arguments, pointer: Value, rows: Value, local: Value) -> None:
-        config, product, keys = self.config, self.scoring, self._lengths(args)[1]
+    def _score(self, args: Arguments, pointer: Value, rows: Value, seen: Value, local: Value) -> None:
+        config, product, keys = self.config, self.scoring, self._seen(args, seen)
         view = View(pointer, F32, (size(args, config.queries.rows), size(args, config.queries.columns)))
         queries, panels = Matrix(view, product.cut(None)), self._panels(args, local)[0]
         for left in args.f.loop(0, keys, product.blocking.block_n):
             region = Region(0, rows, left, minimum(left + product.blocking.block_n, keys))
             product.multiply(queries, panels, region, Scratch(self._scores(args, local)), config.depth)
 
-    def _weigh(self, args: Arguments, top: Value, rows: Value, local: Value, *entry: Value) -> None:
+    def _weigh(self, args: Arguments, top: Value, rows: Value, seen: Value, local: Value, *entry: Value) -> None:
         """Scores become weights, in place."""
         f, config, parts = args.f, self.config, self._scratches(args)
-        factors, scores, keys = View(local + parts.factors, F32), self._scores(args, local), self._lengths(args)[1]
+        factors, scores, keys = View(local + parts.factors, F32), self._scores(args, local), self._seen(args, seen)
         kept, following = row_views(args, config, self.kept, local + parts.rows), self._following(args, entry)
         for i in f.loop(rows):
             factors.set(i, 1.0)
             for _ in f.when(keys <= FEW_KEYS):
                 for matrix, column in following:
                     prefetch(matrix.at(top + i, column).pointer, 2)
-            evaluation = Evaluation(args, config, kept | {self.weight: scores[i]} if self.in_place else kept, scores[i])
-            point = Point(dict(zip(config.parallel, (*entry, top + i), strict=True)))
+            evaluation = _UpTo(args, config, kept | {self.weight: scores[i]} if self.in_place else kept, scores[i])
+            evaluation.keys, point = keys, Point(dict(zip(config.parallel, (*entry, top + i), strict=True)))
             for _ in f.when(keys > 0):
                 for index, term in enumerate(config.terms):  # in this order, as the last may overwrite the scores
                     if term.op == "reduce" and term.axes == config.row:
@@ -193,8 +253,9 @@ class Attend(Program[Attention, Any]):
             lines += [(matrix.T if name == "keys" else matrix, column) for column in columns]
         return lines
 
-    def _mix(self, args: Arguments, rows: Value, local: Value) -> None:
-        product, panels = self.mixing, self._panels(args, local)[1]
+    def _mix(self, args: Arguments, pointer: Value, rows: Value, seen: Value, local: Value) -> None:
+        product, dense = self.mixing, View(pointer, F32, (self.config.width, 1))
+        values = self._panels(args, local)[1] if self.packs_values else _Streamed(lambda _: dense, self.target.lanes)
         sums = Scratch(View(local + self._scratches(args).sums, F32, (self.sums_pitch, 1)))
         weights = Matrix(self._scores(args, local), product.cut(None))
-        product.multiply(weights, panels, Region(0, rows, 0, self.config.width), sums, self._lengths(args)[1])
+        product.multiply(weights, values, Region(0, rows, 0, self.config.width), sums, self._seen(args, seen))

@@ -206,7 +206,7 @@ def guarded(at_end):
                 self.place(self.buffers)
             super().walk(section, on_pause)
 
-    with mock.patch.object(program, "Frame", Guarded), mock.patch.object(program, "_empty", room):
+    with mock.patch.object(program, "Frame", Guarded), mock.patch.object(program, "empty", room):
         yield _Apart()
 
 

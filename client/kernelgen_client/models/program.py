@@ -18,6 +18,7 @@ from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.frames import WANTS_WEIGHT, Frame
 from kernelgen_client.models.tensors import as_feed, dtype_of
 
+Tensors = Sequence[Mapping[str, Any]]  # as the manifest describes them
 Supply = Callable[[str, int], object]  # writes the weight of that name to that address
 
 
@@ -45,13 +46,11 @@ class Program:
             )
         self._code, self._calls = Code(artifact.image), itertools.count()
         self._registers = {"execute": runtime.entries["execute"], "state": runtime.state_for(threads)}
-        self._inputs = [(x["name"], dtype_of(x["dtype"]), x["address"]) for x in self.model["inputs"]]
-        self._outputs = [(x, dtype_of(x["dtype"])) for x in self.model["outputs"]]
         self._arena = self._load(supply)
         self._idle: list[Frame] = []
 
     def _load(self, supply: Supply) -> Array:
-        frame, memory = self._frame(), self.model["memory"]
+        frame, memory = self.new_frame(), self.model["memory"]
         arena = aligned_buffer(frame.words[memory["arena"]])
         self._registers["arena"] = frame.words[frame.host["arena"]] = address_of(arena)
         frame.reserve(frame.words[memory["load"]])
@@ -63,7 +62,7 @@ class Program:
         frame.walk("load", on_pause)
         return arena
 
-    def _frame(self) -> Frame:
+    def new_frame(self) -> Frame:
         return Frame(self.manifest, self._code, self._registers)
 
     def release(self) -> None:
@@ -74,39 +73,49 @@ class Program:
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = self._frame()
+            frame = self.new_frame()
         try:
-            return self._run(frame, feeds, timings)
+            arrays = self.set_addresses(frame, self.model["inputs"], feeds)
+            if (shapes := [array.shape for array in arrays]) != frame.shapes:
+                frame.shapes = None
+                self.set_sizes(frame, self.model["inputs"], shapes, {})
+                self.resize(frame)
+                frame.shapes = shapes
+            return self.finish(frame, self.model["outputs"], timings)
         finally:
             self._idle.append(frame)
 
-    def _run(self, frame: Frame, feeds: Mapping[str, Any], timings: list[Timing] | None) -> list[Array]:
-        words, arrays = frame.words, []
-        for name, dtype, register in self._inputs:
-            array = feeds[name]
-            if not (
-                type(array) is np.ndarray and array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
-            ):
-                array = as_feed(name, array, dtype)
+    def set_addresses(self, frame: Frame, inputs: Tensors, feeds: Mapping[str, Any]) -> list[Array]:
+        """The arrays must live until the call is over."""
+        arrays = []
+        for given in inputs:
+            array, dtype = feeds[given["name"]], dtype_of(given["dtype"])
+            is_array = type(array) is np.ndarray and array.dtype == dtype
+            if not (is_array and array.flags.c_contiguous and array.flags.aligned):
+                array = as_feed(given["name"], array, dtype)
             arrays.append(array)
-            words[register] = address_of(array)
-        if (shapes := [array.shape for array in arrays]) != frame.shapes:
-            self._resize(frame, shapes)
-        results: list[Any] = [_empty(frame.shape(x), dtype) if x["given"] else None for x, dtype in self._outputs]
-        for (output, _), result in zip(self._outputs, results, strict=True):
+            frame.words[given["address"]] = address_of(array)
+        return arrays
+
+    def finish(self, frame: Frame, outputs: Tensors, timings: list[Timing] | None) -> list[Array]:
+        words = frame.words
+        results: list[Any] = [empty(frame.shape(x), dtype_of(x["dtype"])) if x["given"] else None for x in outputs]
+        for output, result in zip(outputs, results, strict=True):
             if result is not None:
                 words[output["address"]] = address_of(result)
         words[frame.host["calls"]] = next(self._calls)
         frame.walk("run") if timings is None else timings.extend(self._timed(frame))
-        for index, (output, dtype) in enumerate(self._outputs):
+        for index, output in enumerate(outputs):
             if results[index] is None:
-                result = results[index] = _empty(frame.shape(output), dtype)
+                result = results[index] = empty(frame.shape(output), dtype_of(output["dtype"]))
                 ctypes.memmove(address_of(result), words[output["address"]], result.nbytes)
         return results
 
-    def _resize(self, frame: Frame, shapes: Sequence[tuple[int, ...]]) -> None:
-        frame.shapes, seen = None, dict[int, tuple[str, int]]()
-        for given, shape in zip(self.model["inputs"], shapes, strict=True):
+    def set_sizes(
+        self, frame: Frame, inputs: Tensors, shapes: Sequence[tuple[int, ...]], seen: dict[int, tuple[str, int]]
+    ) -> None:
+        """`seen` has, and gets, each register's size and the input that gave it."""
+        for given, shape in zip(inputs, shapes, strict=True):
             name, declared = given["name"], given["shape"]
             if len(shape) != len(declared) or any(
                 isinstance(a, int) and a != b for a, b in zip(declared, shape, strict=True)
@@ -122,9 +131,10 @@ class Program:
                     error.name = free["name"]
                     raise error
                 frame.words[free["register"]] = size
+
+    def resize(self, frame: Frame) -> None:
         frame.walk("sizes")
         frame.reserve(frame.words[self.model["memory"]["workspace"]])
-        frame.shapes = shapes
 
     def _timed(self, frame: Frame) -> list[Timing]:
         steps, words = self.model["steps"], frame.words
@@ -147,7 +157,7 @@ class Program:
         return [Timing(took, count, *each) for took, count, each in zip(seconds, turns, work, strict=True)]
 
 
-def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     try:
         return np.empty(shape, dtype)
     except ValueError:

@@ -9,11 +9,11 @@ from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call
 from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.reductions import precise, softmax
-from kernelgen.graph.operators.shapes import shape_from, split, tiled
-from kernelgen.graph.primitives import concat, iota, pad, scatter, take_along, where
+from kernelgen.graph.operators.shapes import shape_from, split
+from kernelgen.graph.primitives import concat, iota, pad, resized, scatter, take_along, where
 from kernelgen.graph.products import matmul
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, expand_to, flip, move_axis, narrow, pick, reshape, unsqueeze
+from kernelgen.graph.views import along, expand_to, flip, move_axis, narrow, pick, replaced, reshape, unsqueeze
 
 
 def _as_heads(x: Tensor, heads: Size) -> Tensor:
@@ -25,13 +25,20 @@ def _side_by_side(x: Tensor) -> Tensor:
 
 
 def _attend(n: Call, q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor | None], seen: Tensor | None) -> Tensor:
-    """Fewer heads of keys each serve several of queries. A key that is not `seen` gets no weight at all."""
-    k, v = (tiled(precise(x), [1, q.shape[1] // x.shape[1], 1, 1], each=True) for x in (k, v))
-    scores = matmul(precise(q), transposed(k)) * (n["scale"] or 1 / math.sqrt(algebra.typical(q.shape[3])))
+    """A key that is not `seen` gets no weight at all. The heads of queries that share one of keys become its rows."""
+    batch, heads, length, depth = q.shape
+
+    def by_keys(x: Tensor, last: Size) -> Tensor:
+        rows = heads // k.shape[1] * length
+        return reshape(expand_to(x, (batch, heads, length, last)), (batch, k.shape[1], rows, last))
+
+    scores = matmul(by_keys(precise(q), depth), transposed(precise(k)))
+    scores = scores * (n["scale"] or 1 / math.sqrt(algebra.typical(depth)))
     scores = (scores / n["softcap"]).apply("tanh") * n["softcap"] if n["softcap"] else scores
     for bias in filter(None, biases):
-        scores = scores + expand_to(bias.to(scores.dtype), scores.shape)
-    return _side_by_side(matmul(softmax(where(seen, scores, -math.inf) if seen else scores, [3]), v)).to(q.dtype)
+        scores = scores + by_keys(bias.to(scores.dtype), k.shape[2])
+    y = matmul(softmax(where(by_keys(seen, k.shape[2]), scores, -math.inf) if seen else scores, [3]), precise(v))
+    return _side_by_side(reshape(y, (batch, heads, length, y.shape[3]))).to(q.dtype)
 
 
 def _masked_attention(n: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -106,6 +113,12 @@ def rotary_embedding(n: Call, x: Tensor, positions: Tensor, cos: Tensor, sin: Te
     return y if x.rank == 4 else _side_by_side(y)
 
 
+def _like(past: Tensor, new: Tensor) -> Tensor:
+    for axis in (0, 1, 3):
+        past.graph.require_equal(past.shape[axis], new.shape[axis], "the cache does not fit the keys and values")
+    return resized(past, replaced(new.shape, 2, past.shape[2]))
+
+
 def group_query_attention(n: Call, query: Tensor, *more: Tensor | None) -> tuple[Tensor, ...]:
     key, value, past_key, past_value, last, total, cos, sin, given, bias = (*more, *[None] * 10)[:10]
     if not last or not total:
@@ -121,12 +134,17 @@ def group_query_attention(n: Call, query: Tensor, *more: Tensor | None) -> tuple
     is_first = n.graph.scalar(keys, "s64").eq(length)
     positions = where(is_first, 0, along(last.to("s64"), 0, 2) + 1 - length) + iota(n.graph, length, 1, 2)
     if n["do_rotary"] and cos and sin:
+        if not given:
+            n.graph.require_natural(
+                cos.shape[0] - keys, "a context of ", keys, " tokens passes the limit of ", cos.shape[0]
+            )
         q, k = (_turned(x, given or positions, (cos, sin), n["rotary_interleaved"]) for x in (q, k))
     places = unsqueeze(positions, 1, 3)
     if past_key and past_value:
         room = [0, 0, algebra.larger(keys - past_key.shape[2], 0), 0]
         k, v = (
-            scatter(pad(past, [0] * 4, room), [0, 1, places, 3], new) for past, new in ((past_key, k), (past_value, v))
+            scatter(pad(_like(past, new), [0] * 4, room), [0, 1, places, 3], new)
+            for past, new in ((past_key, k), (past_value, v))
         )
     place = iota(n.graph, k.shape[2], 3, 4)
     seen = (

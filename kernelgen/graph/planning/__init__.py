@@ -18,6 +18,7 @@ from kernelgen.graph.control import Body
 from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.lowering import Lowered, lower
 from kernelgen.graph.planning.assembler import Assembler
+from kernelgen.graph.planning.caches import CAPACITY, find_caches
 from kernelgen.graph.planning.memory import Slot, assign_slots, lifetimes
 from kernelgen.graph.planning.planner import Planner
 from kernelgen.graph.planning.steps import Address, Branch, Buffer, Fetch, Grow, Repeat, Run, Step, nested
@@ -42,12 +43,14 @@ def plan(config: GraphConfig) -> dict[str, Any]:
 
 
 def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
-    planner = Planner(lowered.graph, config.winograd)
+    caches = {cache.present: cache for cache in find_caches(lowered.outputs)}
+    planner = Planner(lowered.graph, config.winograd, list(caches.values()))
     planner.plan(Body(lowered.graph.scope, lowered.outputs))
-    results = [planner.dense(x) for x in lowered.outputs]
     storage, code = planner.storage, Assembler()
+    results = [Address(storage.stored(x).base.data) if x in caches else planner.dense(x) for x in lowered.outputs]
+    code.variables[CAPACITY] = code.new()
     inputs = [_input(code, storage, x) for x in lowered.inputs]
-    given = [_give(code, x, address) for x, address in zip(lowered.outputs, results, strict=True)]
+    given = [_give(code, x, address, x in caches) for x, address in zip(lowered.outputs, results, strict=True)]
     steps = [step for step in storage.steps if not code.checked_early(step)]
     memory = _lay_out(code, storage, steps, results)
     weights = [step.name for step in storage.load_steps if isinstance(step, Fetch)]
@@ -65,6 +68,13 @@ def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
         "checks": code.checks,
     }
     model |= {"steps": [_step(code, run) for run in code.runs], "growing": code.growing, "host": list(HOST)}
+    model["capacity"], model["caches"] = (
+        code.variables[CAPACITY],
+        [
+            {"input": lowered.inputs.index(x.past), "output": lowered.outputs.index(x.present), "axis": x.axis}
+            for x in caches.values()
+        ],
+    )
     words: list[int] = []
     model |= {"sections": {}, "registers": code.registers}
     for name, instructions in code.code.items():
@@ -79,7 +89,7 @@ def _input(code: Assembler, storage: Storage, x: Tensor) -> dict[str, Any]:
     for atom in filter(None, map(algebra.as_atom, x.shape)):
         code.variables.setdefault(atom, code.new())
     address = code.new()
-    code.places[storage.stored(x).data] = address, None
+    code.places[storage.stored(x).base.data] = address, None
     return {"name": x.data, "dtype": x.dtype, "shape": _shape(code, x), "address": address}
 
 
@@ -91,11 +101,12 @@ def _shape(code: Assembler, x: Tensor) -> list[Any]:
     return [size if isinstance(size, int) else free(size) for size in x.shape]
 
 
-def _give(code: Assembler, x: Tensor, address: Address) -> bool:
+def _give(code: Assembler, x: Tensor, address: Address, is_cache: bool) -> bool:
     """Whether the caller gives the memory for an output. Otherwise it copies the output after the call."""
     buffer, offset = address
     early = not any("read" in algebra.kinds(size) for size in x.shape)
-    if own := early and buffer.kind == "work" and offset == 0 and buffer.size == x.count * item_bytes(x.dtype):
+    is_whole = early and buffer.kind == "work" and offset == 0 and buffer.size == x.count * item_bytes(x.dtype)
+    if own := is_whole or is_cache:
         buffer.kind, code.places[buffer] = "output", (code.new(), None)
     return own
 

@@ -66,7 +66,7 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
 
     arrangement = Arrangement(formula)
     arrangement.vector = columns
-    config: dict[str, Any] = {"depth": depth, "width": width}
+    config: dict[str, Any] = {"depth": depth, "width": width, "last_key": _last_key(formula, columns)}
     for name, (address, all_strides) in operands.items():
         arrangement.array(address, name)
         *others, down, right = map(arrangement.extent, all_strides)
@@ -78,3 +78,30 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
         Run(kernel, arrangement.block, dst, "attention", nodes, flops, traffic, (), arrangement.checks_indices), dst
     )
     return True
+
+
+def _last_key(formula: Formula, keys: int) -> int | None:
+    """Of a softmax whose scores are minus infinity beyond some key, as under a causal mask: the term for that key."""
+    terms = formula.terms
+
+    def operands(index: int, op: str, text: str = "") -> tuple[int, ...]:
+        return terms[index].operands if (terms[index].op, terms[index].text) == (op, text) else ()
+
+    def limit(condition: int) -> int | None:
+        if parts := operands(condition, "and"):
+            return next((found for part in parts if (found := limit(part)) is not None), None)
+        key, last = operands(condition, "at_most") or (condition, condition)
+        return (
+            last if (terms[key].op, terms[key].axes) == ("index", (keys,)) and keys not in formula.needs[last] else None
+        )
+
+    try:
+        weight, factor = operands(len(terms) - 1, "mul")
+        (shifted,), (_, total) = operands(weight, "exp_of_negative"), operands(factor, "div")
+        score, top = operands(shifted, "sub")
+        condition, _, masked = operands(score, "where")
+    except ValueError:
+        return None
+    is_softmax = operands(total, "reduce", "add") == (weight,) and operands(top, "reduce", "larger") == (score,)
+    reductions = sum(term.op == "reduce" for term in terms)
+    return limit(condition) if is_softmax and reductions == 2 and terms[masked].text == "-inf" else None

@@ -73,7 +73,9 @@ class Groups:
             self._statistics.add(x)
         of_size = x.op == "map" and x.data[0] == "cast" and x.count == 1 and x.operands[0].op == "literal"
         if of_size or (x.op == "map" and not any(each.is_float for each in (x, *x.operands))):
-            self._depths[x] = 1 + sum(self._depths.get(operand.base, 0) for operand in x.operands)
+            # A mask that is larger than all it is made of is better computed than read.
+            operands = [] if all(operand.op == "expand" for operand in x.operands) else x.operands
+            self._depths[x] = 1 + sum(self._depths.get(operand.base, 0) for operand in operands)
         if x.op in PRODUCTS:
             self._want(x.operands[0] if x.op == "matmul" else permute(x.operands[0], CHANNELS_LAST))
 

@@ -9,23 +9,26 @@ from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import Body
 from kernelgen.graph.planning import bodies, nests
 from kernelgen.graph.planning.attention import attend
+from kernelgen.graph.planning.caches import IS_COPIED, Cache, with_room
 from kernelgen.graph.planning.epilogues import as_argument, epilogue
 from kernelgen.graph.planning.formula import Draft, Formula, drafted
 from kernelgen.graph.planning.groups import PRODUCTS, Groups
 from kernelgen.graph.planning.layers import Products
-from kernelgen.graph.planning.steps import Address, Buffer, Read, Run, Step
+from kernelgen.graph.planning.steps import Address, Branch, Buffer, Read, Run, Step
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.tensors import Check, Graph, Tensor
 from kernelgen.graph.views import inverse, narrow, permute, reshape_unchecked
 
 
 class Planner:
-    def __init__(self, graph: Graph, winograd: bool) -> None:
+    def __init__(self, graph: Graph, winograd: bool, caches: Sequence[Cache]) -> None:
         self.storage, self._groups = Storage(graph, self._compute), Groups((), ())
         self._products = Products(
             self.storage, self.dense, lambda x: winograd and x not in self._groups.needs_exact_zeros
         )
         self._copies: dict[Tensor, Address] = {}
+        self._caches = {cache.joined for cache in caches}
+        self.storage.views |= {cache.past: with_room(self.storage, cache.past, cache.axis) for cache in caches}
         self._parts: dict[Tensor, Sequence[Buffer]] = {}
 
     def plan(self, body: Body) -> None:
@@ -93,7 +96,10 @@ class Planner:
         elif x.op == "kernel":
             self._call(x)
         elif x.op == "scatter":
-            self._assign(dst := storage.allocate(x), x.operands[0], x)
+            if x.operands[0] in self._caches:
+                dst = storage.stored(x.operands[0])
+            else:
+                self._assign(dst := storage.allocate(x), x.operands[0], x)
             nests.emit(drafted(storage, self._groups, x, partial(_scatter, dst=dst, x=x)), serial=True)
             storage.views[x] = dst
         else:
@@ -105,12 +111,18 @@ class Planner:
         if products and all(member.op in ("map", *PRODUCTS) for member in members) and self._fuse(x, products[0]):
             return
         parts = x.operands if x.op == "concat" else [x]
-        dst = self._place(x, parts)
+        dst, steps = (
+            with_room(self.storage, x, x.data) if x in self._caches else self._place(x, parts),
+            self.storage.steps,
+        )
         start: Size = 0
         for part in parts:
             length: Size = part.shape[x.data] if x.op == "concat" else 0
+            if x in self._caches and part is parts[0]:
+                steps.append(branch := Branch(IS_COPIED))
+                self.storage.steps = branch.yes
             self._assign(narrow(dst, x.data, start, length) if x.op == "concat" else dst, part, x)
-            start += length
+            self.storage.steps, start = steps, start + length
         self.storage.views[x] = dst
 
     def _call(self, x: Tensor) -> None:

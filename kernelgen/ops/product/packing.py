@@ -62,10 +62,10 @@ def pack(
                 panels.field("sum", one, k + start, 0).store(_column_sums(panels, one, k + start, length))
 
 
-def pack_matrix(panels: Panels, n: Int, k: Int, rows: Int, original: Original, column: Int = 0) -> None:
+def pack_matrix(panels: Panels, n: int, k: Int, rows: Int, original: Original, column: Int = 0) -> None:
     """`pack` for all `n` columns, a panel at a time."""
     fmt, lanes = panels.format, panels.format.arithmetic.lanes
-    for columns in column_tiles(panels.pointer.f, 0, n, n if isinstance(n, int) else None, fmt.width // lanes, lanes):
+    for columns in column_tiles(panels.pointer.f, 0, n, n, fmt.width // lanes, lanes):
         pack(panels, columns, k, rows, original, 0, column + columns.first)
 
 
