@@ -59,6 +59,11 @@ def test_buffers_of_one_slot_never_live_together():
     assert shared > 10
 
 
+@pytest.mark.parametrize("make", [views, views_and_maps])
+def test_indices_stay_short_through_long_chains_of_views(make):
+    assert max(len(kernel["terms"]) for kernel in plan(stack(make, 24))["kernels"]) < 100
+
+
 def cost(model):
     """The calls of functions, which stand in for time, and the peak of memory."""
     config = parse(config_of(model))
@@ -75,7 +80,7 @@ def cost(model):
     ("make", "layers", "every_output"),
     [
         (chain, 1, True),
-        (views, 5, False),
+        thorough(views, 10, False),
         thorough(chain, 20, False),
         thorough(branching, 10, False),
         thorough(maps, 22, False),

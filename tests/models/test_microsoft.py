@@ -91,7 +91,7 @@ CASES = [
     case("QLinearLeakyRelu", A, *IN, *OUT, alpha=0.3),
     case("QLinearSoftmax", A, *IN, 1 / 256, np.uint8(0), axis=-1, opset=13),
     case("QLinearGlobalAveragePool", CODES, *IN, *OTHER, channels_last=1),
-    case("QLinearAveragePool", CODES, *IN, *OTHER, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+    case("QLinearAveragePool", CODES, *IN, *OTHER, kernel_shape=[2, 1], strides=[2, 1], pads=[1, 0, 0, 0]),
     case("QLinearConcat", *OUT, A, *IN, codes(5, 3), *OTHER, axis=1),
     case("QGemm", A, *IN, B.T, abs(floats(7)) / 99, np.zeros(7, np.int8), np.arange(7, dtype=np.int32), transB=1),
     case("QGemm", A, *IN, B, 0.01, np.int8(0), None, *OUT, alpha=0.5),

@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from support.graphs import Net, assert_close, by_onnxruntime, check, floats, plan, run_guarded, session, single
+from support.graphs import (
+    Net,
+    assert_close,
+    by_onnxruntime,
+    check,
+    floats,
+    plan,
+    run_guarded,
+    session,
+    single,
+    thorough,
+)
 
 LOWEST = np.finfo(np.float32).min
 
@@ -121,10 +132,10 @@ def test_norms_of_rows_with_a_large_offset_or_no_spread(spelled):
     [
         ("MaxPool", {"pads": [1, 0, 1, 2], "ceil_mode": 1}),
         ("MaxPool", {"pads": [2, 1, 0, 1], "dilations": [2, 1], "ceil_mode": 1}),
-        ("MaxPool", {"auto_pad": "SAME_LOWER"}),
+        thorough("MaxPool", {"auto_pad": "SAME_LOWER"}),
         ("AveragePool", {"pads": [1, 0, 2, 1], "ceil_mode": 1}),
         ("AveragePool", {"pads": [1, 2, 0, 1], "dilations": [1, 2], "count_include_pad": 1}),
-        ("AveragePool", {"auto_pad": "SAME_UPPER"}),
+        thorough("AveragePool", {"auto_pad": "SAME_UPPER"}),
     ],
 )
 def test_pooling(op, attributes):

@@ -176,7 +176,7 @@ def test_suppression_of_many_boxes():
     "attributes",
     [
         {"strides": [2, 3], "pads": [1, 0, 2, 1], "output_padding": [1, 2], "group": 2},
-        {"strides": [2, 1], "dilations": [2, 3], "pads": [0, 3, 1, 0]},
+        thorough({"strides": [2, 1], "dilations": [2, 3], "pads": [0, 3, 1, 0]}),
         thorough({"strides": [2, 2], "auto_pad": "SAME_LOWER"}),
     ],
 )
