@@ -123,13 +123,13 @@ class Grower(Net):
         return self.Gather(self.Shape(x), np.array(axes, np.int64))
 
     def grow(self, move):
-        before = len(self.nodes), len(self.inputs), len(self.initializers), dict(self.values)
+        before = len(self.nodes), len(self.inputs), len(self.initializers), dict(self.values), [*self.tensors]
         x = self.tensors[-1] if self.chance(0.75) else self.pick(self.tensors)
         try:
             self.tensors.append(move(self, x))
         except Invalid:
             del self.nodes[before[0] :], self.inputs[before[1] :], self.initializers[before[2] :]
-            self.values = before[3]
+            self.values, self.tensors = before[3:]
 
 
 def _attributes(node):
@@ -399,6 +399,16 @@ MOVES = [
 ]  # fmt: skip
 
 
+def _with_a_loop(g, outputs):
+    """The later nodes run twice in a loop, and the results are those of the second turn."""
+    net, body, cut = Net(prefix="outer"), Net(prefix="body"), g.between(0, len(g.nodes))
+    net.inputs, net.initializers, net.nodes, body.nodes = g.inputs, g.initializers, g.nodes[:cut], g.nodes[cut:]
+    body.input("turn", [], np.int64)
+    graph = body.graph(*map(body.Identity, [body.input("going", [], bool), *outputs]))
+    stacks = net.Loop(np.int64(2), None, body=graph, outputs=len(outputs))
+    return net.model(*(net.Gather(stack, np.int64(1)) for stack in stacks))
+
+
 def random_graph(seed):
     """A model, its feeds, and the outputs for each."""
     g = Grower(seed)
@@ -414,4 +424,5 @@ def random_graph(seed):
         g.grow(g.pick(moves))
     outputs = list(dict.fromkeys([g.tensors[-1], *(x for x in g.tensors[1:] if g.chance(0.15))]))
     feeds = [{x.name: values[x.name] for x in g.inputs} for values in g.values.values()]
-    return g.model(*outputs), feeds, [[values[name] for name in outputs] for values in g.values.values()]
+    expected = [[values[name] for name in outputs] for values in g.values.values()]
+    return _with_a_loop(g, outputs) if g.chance(0.15) else g.model(*outputs), feeds, expected

@@ -41,7 +41,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Sigmoid": lambda x, *_: x.apply("logistic"),
     "LeakyRelu": lambda x, *more: leaky(x, more[0]),
     "Clip": clip,
-    "HardSigmoid": lambda x, alpha, beta: clip(x * alpha + beta, 0, 1),
+    "HardSigmoid": lambda x, *more: clip(x * more[0] + more[1], 0, 1),
 }
 
 
