@@ -9,7 +9,7 @@ from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import Body
 from kernelgen.graph.planning import bodies, nests
 from kernelgen.graph.planning.attention import attend
-from kernelgen.graph.planning.epilogues import epilogue
+from kernelgen.graph.planning.epilogues import as_argument, epilogue
 from kernelgen.graph.planning.formula import Draft, Formula, drafted
 from kernelgen.graph.planning.groups import PRODUCTS, Groups
 from kernelgen.graph.planning.layers import Products
@@ -75,6 +75,7 @@ class Planner:
 
     def _compute(self, x: Tensor) -> None:
         storage = self.storage
+        storage.graph.node = x.node  # which the views that are made for it will name
         if x.op in PRODUCTS:
             done = self._attend(x) or self._fuse(x, x)
             assert done
@@ -148,6 +149,7 @@ def _store(formula: Formula, dst: Tensor, x: Tensor) -> Formula:
     index = formula.over(x)
     formula.access("store", formula.storage.element(dst, index, formula.loops), formula.value(x, index))
     formula.nodes = formula.nodes or {x.node}
+    formula.terms = list(map(as_argument, formula.terms)) if x.constant else formula.terms
     return formula
 
 
