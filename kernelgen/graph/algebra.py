@@ -300,13 +300,17 @@ def _floor_divide(a: Size, b: Size) -> Size:
 def spell(size: Size, depth: int = 3) -> str:
     """For people. Deep parts are left out."""
 
-    def of(atom: Atom) -> str:
+    def of(atom: Atom, is_alone: bool) -> str:
         if not atom.operands:
             return str(atom.of) if atom.op == "input" else "?"
         inner = [spell(x, depth - 1) if depth else "…" for x in atom.operands]
-        return f"({inner[0]})//{inner[1]}" if atom.op == "//" else f"{atom.op}({', '.join(inner)})"
+        if atom.op != "//":
+            return f"{atom.op}({', '.join(inner)})"
+        quotient = "//".join(part if part.isalnum() else f"({part})" for part in inner)
+        return quotient if is_alone else f"({quotient})"
 
-    parts = [
-        "*".join([*([str(factor)] * (factor != 1 or not atoms)), *map(of, atoms)]) for atoms, factor in terms(size)
-    ]
+    parts = []
+    for atoms, factor in terms(size):
+        number = [str(factor)] * (factor != 1 or not atoms)
+        parts.append("*".join([*number, *(of(atom, len(number) + len(atoms) == 1) for atom in atoms)]))
     return "+".join(parts).replace("+-", "-") or "0"

@@ -83,3 +83,9 @@ def test_a_formula_cannot_grow_without_end():
         with pytest.raises(Refused, match="too long"):
             for _ in range(40):
                 size = larger(size * size, least) if least != 0 else size * size
+
+
+@pytest.mark.parametrize("size", [32 * ceil_div(a, 32), a // (b + 1) * b, 3 - a // 2, larger(a, c) // (2 * b)], ids=str)
+def test_a_size_is_spelled_as_python_reads_it(size):
+    values = {"a": 37, "b": 4, "c": -3}
+    assert eval(algebra.spell(size), dict(values)) == value_of(size, values)

@@ -11,6 +11,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from kernelgen_client import ConfigError, TrustError
+from kernelgen_client.models.tensors import TYPES, dtype_of
+from kernelgen_client.onnx.translate import read_model
 from support.graphs import Local, Net, assert_close, config_of, floats, session
 
 WEIGHTS, X = floats(20, 30), floats(2, 20)
@@ -42,6 +44,17 @@ def test_a_path_bytes_or_a_proto(tmp_path):
     onnx.save(linear(), path := tmp_path / "model.onnx")
     for given in (path, str(path), path.read_bytes(), linear()):
         assert_runs(given)
+
+
+@pytest.mark.parametrize("number", TYPES)
+def test_weights_in_their_typed_fields(number):
+    values = np.array([0, 1, -2, 100, -(2**40) - 1 if "64" in TYPES[number][0] else 7]).astype(
+        dtype_of(TYPES[number][0])
+    )
+    net = Net()
+    net.initializers.append(helper.make_tensor("w", number, [5], values))
+    assert not net.initializers[0].raw_data
+    assert read_model(net.model("w")).weights["w"].array().tobytes() == values.tobytes()
 
 
 def test_weights_never_leave_the_caller():

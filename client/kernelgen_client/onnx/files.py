@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
-from kernelgen_client.calling.arguments import address_of
+from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.tensors import TYPES, dtype_of
+from kernelgen_client.onnx.messages import onnx
 
 _RAW_DATA = (7, 5, 9)  # the numbers of the fields: a model's graph, its initializers, and their raw data
 _LEFT_FROM = 1024  # bytes
 _HERE = "\0"  # as the location of external data: the model's own file
 _LFS_POINTER = b"version https://git-lfs"
+# The field that has a type's values if there is no raw data. All other types are in int32_data, halves as their bits.
+_FIELDS = {"f32": "float_data", "f64": "double_data", "s64": "int64_data", "u32": "uint64_data", "u64": "uint64_data"}
 
 
 def _varint(data: Any, place: int) -> tuple[int, int]:
@@ -63,6 +64,18 @@ def _skimmed(data: Any, place: int, end: int, path: tuple[int, ...]) -> Iterator
 
 def _misfit(tensor: onnx.TensorProto) -> ConfigError:
     return ConfigError(f"the data of {tensor.name!r} does not fit its shape {list(tensor.dims)}")
+
+
+def _inline_data(tensor: onnx.TensorProto) -> Array:
+    if tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, np.uint8)
+    dtype = dtype_of(name := TYPES[tensor.data_type][0])
+    if name in ("f32", "f64"):
+        return np.array(getattr(tensor, _FIELDS[name]), dtype)
+    values = np.array(
+        getattr(tensor, _FIELDS.get(name, "int32_data")), np.uint64 if name in ("u32", "u64") else np.int64
+    )
+    return values.astype(f"u{dtype.itemsize}")
 
 
 class ModelFile:
@@ -144,16 +157,12 @@ class ModelFile:
         dtype = dtype_of(TYPES[tensor.data_type][0])
         size = math.prod(tensor.dims) * dtype.itemsize
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            try:
-                array = np.require(numpy_helper.to_array(tensor), dtype, "C")
-            except (ValueError, TypeError):
-                raise _misfit(tensor) from None
+            if (array := _inline_data(tensor)).nbytes != size:
+                raise _misfit(tensor)
             ctypes.memmove(address, address_of(array), size)
             return
-        (file, offset), room = (
-            self._place(tensor, size),
-            memoryview((ctypes.c_char * size).from_address(address)).cast("B"),
-        )
+        file, offset = self._place(tensor, size)
+        room = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
         if not file:
             room[:] = memoryview(self._bytes)[offset : offset + size]
         while file and room:

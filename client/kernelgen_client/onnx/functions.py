@@ -3,10 +3,8 @@
 import graphlib
 from collections.abc import Iterable, Iterator
 
-import onnx
-from onnx import inliner
-
 from kernelgen_client.errors import ConfigError
+from kernelgen_client.onnx.messages import onnx
 
 MAX_NODES = 50_000
 Name = tuple[str, str, str]
@@ -25,6 +23,8 @@ def _callee(node: onnx.NodeProto) -> Name:
 
 def expanded(model: onnx.ModelProto) -> onnx.ModelProto:
     """The onnx package's inliner has no limit, and overlooks the defaults of attributes. So both come first."""
+    from onnx import checker, inliner
+
     functions: dict[Name | None, onnx.FunctionProto] = {(x.domain, x.name, x.overload): x for x in model.functions}
     bodies = {name: list(_all_nodes(x.node)) for name, x in (functions | {None: model.graph}).items()}
     calls = {name: [_callee(node) for node in nodes] for name, nodes in bodies.items()}
@@ -41,5 +41,5 @@ def expanded(model: onnx.ModelProto) -> onnx.ModelProto:
         node.attribute.extend(x for x in functions[_callee(node)].attribute_proto if x.name not in given)
     try:
         return inliner.inline_local_functions(model)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+    except (RuntimeError, ValueError, checker.ValidationError) as error:
         raise ConfigError(f"the model's functions cannot be written out: {error}") from None

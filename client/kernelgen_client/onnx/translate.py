@@ -5,16 +5,17 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import onnx
-from onnx import AttributeProto, helper
-
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source, Weight, as_values, travels
 from kernelgen_client.models.tensors import TYPES, type_text
 from kernelgen_client.onnx.files import ModelFile
 from kernelgen_client.onnx.functions import expanded
+from kernelgen_client.onnx.messages import onnx
 
 MAX_NESTING = 8
+_Kind = onnx.AttributeProto
+_SCALARS = {_Kind.INT: "i", _Kind.FLOAT: "f", _Kind.STRING: "s"}  # the field for each kind of attribute
+_LISTS = {_Kind.INTS: "ints", _Kind.FLOATS: "floats", _Kind.STRINGS: "strings"}
 
 
 def _text(value: str | bytes) -> str:
@@ -97,19 +98,19 @@ class _Translation:
             "outputs": names(x.name for x in graph.output),
         }
 
-    def attribute(self, attribute: AttributeProto, renamed: dict[str, str], depth: int) -> Any:
+    def attribute(self, attribute: onnx.AttributeProto, renamed: dict[str, str], depth: int) -> Any:
         kind = attribute.type
         if attribute.ref_attr_name:
             raise ConfigError(f"the attribute {attribute.name!r} refers to a function's, outside any function")
-        if kind == AttributeProto.GRAPH:
+        if kind == _Kind.GRAPH:
             return self.graph(attribute.g, renamed, depth + 1)
-        if kind == AttributeProto.TENSOR:
+        if kind == _Kind.TENSOR:
             weight = self.weight(attribute.t, attribute.name)
             return as_values(weight.array(), weight.dtype) if attribute.t.data_type in TYPES else None
-        if kind in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING):
-            return _scalar(helper.get_attribute_value(attribute))
-        if kind in (AttributeProto.INTS, AttributeProto.FLOATS, AttributeProto.STRINGS):
-            return list(map(_scalar, helper.get_attribute_value(attribute)))
+        if kind in _SCALARS:
+            return _scalar(getattr(attribute, _SCALARS[kind]))
+        if kind in _LISTS:
+            return list(map(_scalar, getattr(attribute, _LISTS[kind])))
         return None  # a type or a sparse tensor: an operator that needs it says so
 
 

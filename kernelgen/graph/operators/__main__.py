@@ -22,7 +22,8 @@ def page() -> str:
     lines = [
         "# Operators",
         "",
-        f"Opsets {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}. `python -m kernelgen.graph.operators` writes this page.",
+        f"Opsets {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}.",
+        "`python -m kernelgen.graph.operators` writes this page.",
         "Every other domain is refused, `ai.onnx.ml` and training among them.",
         "[Models](models.md#what-is-refused) lists the forms of supported operators that are refused too.",
         "",
