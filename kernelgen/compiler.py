@@ -21,8 +21,7 @@ def build(recipe: Recipe) -> Built:
     target = recipe.target
     if isinstance(recipe.config, Graph):
         planned = plan(recipe)
-        kernels = [build(Recipe.of(config, target)) for config in linking.configs(planned)]
-        return linking.link(recipe, planned, kernels)
+        return linking.link(recipe, planned, list(map(build, linking.recipes(recipe, planned))))
     image, symbols = (render(recipe, "asm"), {}) if target.is_gpu else link(render(recipe, "object"))
     manifest = recipe.manifest(image, {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()})
     if packed_format := ops.packed_format(recipe.config, target, recipe.schedule):
@@ -50,14 +49,16 @@ def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
         raise Unsupported(("config",), f"a graph has no {form} of its own; its manifest has the key of each kernel")
     if recipe.target.is_gpu and form in ("object", "header"):
         raise Unsupported(("target",), f"a GPU kernel has no {form}; its assembly is the PTX that the driver loads")
+    if recipe.target.packs_on and (form == "header" or recipe.config.op == "runtime"):
+        raise Unsupported(("target",), f"{recipe.target.name} only packs weights")
     if form == "header":
         return header(recipe, prefix).encode()
     source = ops.generate(recipe.config, recipe.target, recipe.schedule, prefix)
     match form:
         case "object":
-            return emit.to_object(source, recipe.target)
+            return emit.to_object(source, recipe.target.machine)
         case "asm":
-            return emit.to_assembly(source, recipe.target).encode()
+            return emit.to_assembly(source, recipe.target.machine).encode()
         case "ir":
-            return emit.to_ir(source, recipe.target).encode()
+            return emit.to_ir(source, recipe.target.machine).encode()
     assert_never(form)

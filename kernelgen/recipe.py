@@ -39,6 +39,9 @@ def compiler_digest(*, graphs: bool = True) -> str:
 def find_target(name: str) -> Target:
     if target := TARGETS.get(name.lower()):
         return target
+    packed, host = (TARGETS.get(part) for part in name.lower().partition("@")[::2])
+    if packed and host and not (packed.is_gpu or host.is_gpu):
+        return packed.packing_on(host)
     nearest = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name.lower(), TARGETS, 1))
     raise Unsupported(("target",), f"unknown target {name[:40]!r} (the targets are {', '.join(TARGETS)}){nearest}")
 
@@ -87,9 +90,9 @@ class Recipe:
             "abi": ABI,
             "config": self.config.canonical(),
             "target": self.target.name,
-            "arch": self.target.arch,
-            "features": list(self.target.features),
-            "calling_convention": self.target.calling_convention,
+            "arch": self.target.machine.arch,
+            "features": list(self.target.machine.features),
+            "calling_convention": self.target.machine.calling_convention,
             "schedule": asdict(self.schedule),
             "code_size": len(image),
             "entries": dict(entries),

@@ -21,6 +21,16 @@ class Target:
     # For tests: the same schedules and loops, in AVX2 or plain NEON. Dot-product and tile instructions become their
     # portable definitions, and LLVM splits each 512-bit vector in two.
     emulated: bool = False
+    # Of a target such as `neon@avx2`, whose code only prepares weights: it runs on avx2, and packs in neon's formats.
+    packs_on: "Target | None" = None
+
+    @property
+    def machine(self) -> "Target":
+        """What the code runs on. It picks the instructions, while the target itself picks schedules and formats."""
+        return replace(self.packs_on, lanes=self.lanes, emulated=True) if self.packs_on else self
+
+    def packing_on(self, host: "Target") -> "Target":
+        return replace(self, name=f"{self.name}@{host.name}", packs_on=host)
 
     def has(self, feature: str) -> bool:
         return feature in self.features

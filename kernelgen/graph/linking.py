@@ -1,5 +1,11 @@
-"""A plan and its kernels' code as one image: the table, its data, the walker and the kernels."""
+"""A plan and its kernels' code as one image: the table, its data, the walker and the kernels.
 
+For a target such as `neon@avx2` the result is the model's *loader*, with which an avx2 host packs weights for neon. It
+has the sections `start` and `load` alone: the host's own kernels fold the weights, and of the others only the packers
+are built.
+"""
+
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +13,7 @@ import numpy as np
 
 from kernelgen.config import Config, parse_step
 from kernelgen.recipe import Built, Recipe
+from kernelgen.targets import Target
 
 
 def configs(plan: Mapping[str, Any]) -> list[Config]:
@@ -14,20 +21,43 @@ def configs(plan: Mapping[str, Any]) -> list[Config]:
     return [] if "needs" in plan else [*map(parse_step, plan["kernels"]), parse_step({"op": "walker"})]
 
 
+def recipes(recipe: Recipe, plan: Mapping[str, Any]) -> list[Recipe]:
+    """Of the code that `link` takes for a graph's recipe."""
+    wanted = configs(plan)
+    return [Recipe.of(wanted[number], target) for number, target in _targets(recipe.target, plan).items()]
+
+
+def _targets(target: Target, plan: Mapping[str, Any]) -> dict[int, Target]:
+    """By the number of each kernel that the image has. The last is the walker."""
+    if "needs" in plan:
+        return {}
+    walker = len(plan["kernels"])
+    if not target.packs_on:
+        return dict.fromkeys(range(walker + 1), target)
+    packers = {kernel: target for _, kernel, entry in plan["relocations"] if entry == "packed_size"}
+    return packers | dict.fromkeys([*plan["at_load"], walker], target.packs_on)
+
+
 def link(recipe: Recipe, plan: Mapping[str, Any], kernels: Sequence[Built]) -> Built:
     if "needs" in plan:
         return Built(recipe.manifest(b"", {}) | {"needs": plan["needs"]}, b"")
     words = np.array(plan["words"], "<i4")
-    alignment = 4096 if recipe.target.arch == "aarch64" else 64  # Arm's code finds its data by page
+    alignment = 4096 if recipe.target.machine.arch == "aarch64" else 64  # Arm's code finds its data by page
     data = words.nbytes + -words.nbytes % 64
-    image, starts = bytearray(data) + bytes.fromhex(plan["data"]), []
-    for _, code in kernels:
+    image, entries, about = bytearray(data) + bytes.fromhex(plan["data"]), dict[tuple[int, str], int](), {}
+    for number, (manifest, code) in zip(_targets(recipe.target, plan), kernels, strict=True):
         image += bytes(-len(image) % alignment)
-        starts.append(len(image))
+        entries |= {(number, name): len(image) + offset for name, offset in manifest["entries"].items()}
+        about[number] = {name: manifest[name] for name in ("key", "schedule")}
         image += code
+    if recipe.target.packs_on:
+        entries = defaultdict(int, entries)  # `start` also notes the addresses of kernels that only `run` calls
     for word, kernel, what in plan["relocations"]:
-        words[word] = data + what if kernel is None else starts[kernel] + kernels[kernel].manifest["entries"][what]
+        words[word] = data + what if kernel is None else entries[kernel, what]
     image[: words.nbytes] = words.tobytes()
-    about = [{name: manifest[name] for name in ("key", "schedule")} for manifest, _ in kernels[:-1]]
-    manifest = recipe.manifest(bytes(image), {"walk": starts[-1] + kernels[-1].manifest["entries"]["walk"]})
-    return Built(manifest | {"model": {**plan["model"], "kernels": about}}, bytes(image))
+    count = len(plan["kernels"])
+    model = {**plan["model"], "kernels": list(map(about.get, range(count)))}
+    if recipe.target.packs_on:
+        model["sections"] = {name: model["sections"][name] for name in ("start", "load")}
+        model["packers"] = [number for number in about if number < count and number not in plan["at_load"]]
+    return Built(recipe.manifest(bytes(image), {"walk": entries[count, "walk"]}) | {"model": model}, bytes(image))

@@ -112,7 +112,7 @@ class Program(ABC, Generic[C, S]):
         """`begin` is below `end`."""
 
     def generate(self, prefix: str) -> str:
-        module, signature = Module(self.target), self.config.signature()
+        module, signature = Module(self.target.machine), self.config.signature()
         supported.define(module, prefix)
         seen_from = partial(Arguments, signature=signature, subroutines={})
 
@@ -121,6 +121,8 @@ class Program(ABC, Generic[C, S]):
 
         f = module.function(f"{prefix}_pack", [POINTER, POINTER], export=True)
         self.pack(seen_from(f.args[0]), f.args[1])
+        if self.target.packs_on:
+            return module.text()
 
         f = plan = module.function(f"{prefix}_plan", [POINTER, POINTER], S32, export=True)
         self._write_plan(seen_from(f.args[0]), View(f.args[1], S64))

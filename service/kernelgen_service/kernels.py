@@ -113,16 +113,18 @@ class Kernels:
     async def _build_model(self, recipe: Recipe) -> bytes:
         """Its kernels go through the store like any other, a few at a time so that they never fill the queue."""
         plan = json.loads(await self.pool.run(recipe, "plan", PREFIX))
-        configs, turns = await asyncio.to_thread(linking.configs, plan), asyncio.Semaphore(self._settings.workers)
-        self.progress[recipe.key] = progress = [0, len(configs)]
+        with _scheduling():
+            recipes = await asyncio.to_thread(linking.recipes, recipe, plan)
+        turns = asyncio.Semaphore(self._settings.workers)
+        self.progress[recipe.key] = progress = [0, len(recipes)]
 
-        async def build(wanted: config.Config) -> Built:
+        async def build(wanted: Recipe) -> Built:
             async with turns:
-                entry, _ = await self.obtain(recipe_of(wanted, recipe.target.name))
+                entry, _ = await self.obtain(wanted)
             progress[0] += 1
             return Built(*Artifact.decode(entry.data))
 
-        tasks = [asyncio.create_task(build(wanted)) for wanted in configs]
+        tasks = [asyncio.create_task(build(wanted)) for wanted in recipes]
         try:
             kernels = await asyncio.gather(*tasks)
         finally:

@@ -148,7 +148,7 @@ class Local:
             planned = json.loads(json.dumps(self.plan(recipe.config)))
         except (Unsupported, ValidationError) as error:
             raise ConfigError(str(error)) from error
-        kernels = [build(Recipe.of(each, recipe.target)) for each in linking.configs(planned)]
+        kernels = list(map(build, linking.recipes(recipe, planned)))
         return Artifact(*linking.link(recipe, planned, kernels)), runtime.load(*_eager_runtime())
 
     def plan(self, config):

@@ -30,6 +30,7 @@ from kernelgen.instructions import HOST, Op
 def plan(config: GraphConfig) -> dict[str, Any]:
     """JSON with the `kernels`' configs, the table's `words`, `relocations` and `data`, and the manifest's `model`.
 
+    `at_load` has the numbers of the kernels that run in that section.
     Or only `needs`: the weights and inputs whose values the config must hold as constants.
     """
     try:
@@ -68,6 +69,7 @@ def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
         "checks": code.checks,
     }
     model |= {"steps": [_step(code, run) for run in code.runs], "growing": code.growing, "host": list(HOST)}
+    model["arena"] = code.arena
     model["capacity"], model["caches"] = (
         code.variables[CAPACITY],
         [
@@ -81,7 +83,8 @@ def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
         model["sections"][name] = 4 * len(words)
         words += [*map(int, instructions), int(Op.STOP), 0, 0, 0]
     table = {"words": words, "relocations": code.relocations, "data": code.data.hex()}
-    return {"kernels": list(map(json.loads, storage.kernels)), **table, "model": model}
+    at_load = sorted({step.kernel for step in storage.load_steps if isinstance(step, Run)})
+    return {"kernels": [json.loads(text) for text, _ in storage.kernels], "at_load": at_load, **table, "model": model}
 
 
 def _input(code: Assembler, storage: Storage, x: Tensor) -> dict[str, Any]:

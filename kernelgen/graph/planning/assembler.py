@@ -35,6 +35,7 @@ class Assembler:
         self.variables: dict[Atom, int] = {CALLS: HOST.index("calls")}
         self.places: dict[Buffer, tuple[int, int | None]] = {}  # the registers of a base address and of an offset
         self.growing: list[int] = []
+        self.arena: list[tuple[int, int]] = []  # the registers of each of its buffers' offset and size
         self._section = "run"
         self._known: dict[Any, int] = {}  # the registers that keep their value through a call
         self._in_call: ChainMap[Any, int] = ChainMap()  # those that `run` has set, in each enclosing body
@@ -122,10 +123,11 @@ class Assembler:
                 lines = self._operate(
                     section, Op.DIV, self._operate(section, Op.ADD, size, self.number(ALIGNMENT - 1)), unit
                 )
-                offsets[slot], end = (
-                    end,
-                    self._operate(section, Op.ADD, end, self._operate(section, Op.MUL, lines, unit)),
-                )
+                size = self._operate(section, Op.MUL, lines, unit)
+                offsets[slot], end = end, self._operate(section, Op.ADD, end, size)
+                if base == "arena":  # in a register of its own, which a caller that has the buffer elsewhere sets
+                    offsets[slot] = self._emit(section, Op.ADD, self.new(), offsets[slot], self.number(0))
+                    self.arena.append((offsets[slot], size))
             self.places[buffer] = HOST.index(base), offsets[slot]
         return end
 

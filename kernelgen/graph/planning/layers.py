@@ -62,7 +62,8 @@ class Products:
     def emit(self, root: Tensor, product: Tensor, epilogue: Epilogue) -> None:
         storage, call = self._storage, self._convolution(product) if product.op == "conv" else self._matmul(product)
         config = call.config | {"dst": root.dtype} | epilogue.fields
-        kernel, arrays = storage.kernel(config), call.arrays | {k: Layout(x, ()) for k, x in epilogue.arguments.items()}
+        kernel = storage.kernel(config, root.constant)
+        arrays = call.arrays | {k: Layout(x, ()) for k, x in epilogue.arguments.items()}
         packed: Address | int = 0
         if call.weights:
             weights = {name: arrays.pop(name) for name in list(arrays) if name.startswith("weights")}
@@ -87,7 +88,7 @@ class Products:
             "hidden": hidden,
             "sizes": hints(sizes),
         }
-        kernel = storage.kernel(config := config | {name: fixed(size) for name, size in sizes.items()})
+        kernel = storage.kernel(config := config | {name: fixed(size) for name, size in sizes.items()}, x.constant)
         arrays = {name: Layout(self._dense(each), ()) for name, each in zip(_RNN_INPUTS, x.operands, strict=False)}
         weights = {name: arrays.pop(name) for name in _RNN_INPUTS[1:5]}
         packed = self.pack(x.operands[1:5], kernel, block_of(config, weights, dict.fromkeys(sizes, 0)))

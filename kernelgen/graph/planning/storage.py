@@ -41,10 +41,11 @@ class Storage:
         self.load_steps: list[Step] = []
         self.steps: list[Step] = []  # of the call, or of the body that is being planned
         self.depth = 0  # of that body
-        self.kernels: dict[str, int] = {}  # the number of each distinct config, by its JSON
+        self.kernels: dict[tuple[str, bool], int] = {}  # the number of each distinct config, by its JSON
 
-    def kernel(self, config: Mapping[str, Any]) -> int:
-        return self.kernels.setdefault(json.dumps(config), len(self.kernels))
+    def kernel(self, config: Mapping[str, Any], at_load: bool = False) -> int:
+        """A product that runs at load is a kernel of its own, since a loader packs for it in another format."""
+        return self.kernels.setdefault((json.dumps(config), at_load), len(self.kernels))
 
     def add(self, step: Step, dst: Buffer) -> None:
         (self.load_steps if dst.kind == "constant" else self.steps).append(step)
