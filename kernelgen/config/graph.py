@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, model_validator
 
 from kernelgen.config.base import TYPE_ALIASES, WHOLE, Dimension, Flag, Model, OpConfig, quoted, refuse, spelled
+from kernelgen.config.operand import BlockSize
 from kernelgen.config.sized import SizeHint
+from kernelgen.dtypes import DTYPES
 from kernelgen.signature import Signature
 
 MAX_NODES = 50_000
@@ -184,6 +186,41 @@ def _check_limits(graph: Mapping[str, Any]) -> None:
     refuse(("nodes",), f"the limits are {MAX_NODES:,} nodes, and graphs nested {MAX_NESTING} deep", "too_long")
 
 
+_CompressedType = Literal["s8", "u8", "u4", "s4", "nf4", "f4_e2m1", "bf16", "f16"]
+_TYPED = TYPE_ALIASES | {"int4": "u4", "fp16": "f16", "half": "f16"}  # u4 is the better way to 4-bit integers
+
+
+def _switch(value: object) -> object:
+    return "auto" if value is True else None if value is False else value
+
+
+class Compression(Model):
+    """How the float weights of linear layers are stored. A type's name alone stands for `{dtype}`."""
+
+    dtype: Annotated[_CompressedType, spelled(_CompressedType, _TYPED)]
+    group: BlockSize | Literal["auto"] | None = "auto"
+    """The inputs that share a scale, or null for all. By default 32 for the 4-bit types, and all for the others."""
+    quantize: Annotated[BlockSize | Literal["auto"] | None, BeforeValidator(_switch)] = "auto"
+    """With integer weights, activations are rounded to 8 bits in blocks of this many. Null or false keeps them."""
+    mixed: Flag = True
+    """Whether a 4-bit type leaves the most sensitive layers at 8 bits."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"dtype": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if isinstance(self.quantize, int) and self.group_size and self.group_size % self.quantize:
+            refuse(("quantize",), f"{self.quantize} does not divide the weights' group of {self.group_size}")
+        return self
+
+    @property
+    def group_size(self) -> int | None:
+        return self.group if self.group != "auto" else 32 if DTYPES[self.dtype].bits == 4 else None
+
+
 Version = Annotated[int, Field(ge=1, le=2**31), WHOLE]
 
 
@@ -207,6 +244,8 @@ class Graph(OpConfig):
     """Bounds and typical values of the inputs' named sizes."""
     winograd: Flag = True
     """Whether convolutions may use Winograd's algorithm."""
+    compress: Compression | None = None
+    """Stores the float weights of linear layers in a narrower type."""
 
     def signature(self) -> Signature:
         """A model has no argument block: its manifest describes a frame instead."""

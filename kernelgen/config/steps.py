@@ -95,6 +95,17 @@ class FusedConv2d(Conv2d, Fused):
     pass
 
 
+class Columns(Matmul):
+    """dst[i] is the column src[i] of the weights, as f32. The other fields are those of their product."""
+
+    op: Literal["columns"]  # type: ignore[assignment]
+
+    def signature(self) -> Signature:
+        weights = (x for x in super().signature().arguments if x.role == "const")
+        dst = Argument("dst", "output", "f32", ("m", self.k or 0))
+        return Signature((Argument("src", "input", "s64", ("m",)), *weights, dst))
+
+
 class Sort(OpConfig):
     """For each row, the places of its k lowest keys, in rising order. Of equal keys, the earlier comes first."""
 
@@ -137,7 +148,7 @@ def declare(name: str, broadcast: str, dtype: str) -> dict[str, Any]:
 
 _FUSED: dict[str, type[OpConfig]] = {"matmul": FusedMatmul, "conv2d": FusedConv2d}
 _OWN: dict[str, type[OpConfig]] = {
-    "nest": Nest, "attention": Attention, "sort": Sort, "suppress": Suppress, "walker": Walker,
+    "nest": Nest, "attention": Attention, "columns": Columns, "sort": Sort, "suppress": Suppress, "walker": Walker,
 }  # fmt: skip
 
 

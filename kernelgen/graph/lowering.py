@@ -13,6 +13,7 @@ from kernelgen.graph import algebra, operators
 from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.operators.call import Call, Item, literal
 from kernelgen.graph.primitives import TRAVELLING_ELEMENTS
+from kernelgen.graph.tables import tied_layers
 from kernelgen.graph.tensors import VIEWS, Graph, SameName, Tensor
 
 MOST_REASONS = 100  # in one message
@@ -112,7 +113,9 @@ def lower(config: GraphConfig) -> Lowered:
     joined: set[str] = set()
     while True:
         try:
-            return _lower(config, joined)
+            lowered = _lower(Graph(config.compress), config, joined)
+            tied = tied_layers(lowered.graph)
+            return _lower(Graph(config.compress, tied), config, joined) if tied else lowered
         except SameName as name:
             joined.add(name.args[0])
 
@@ -139,9 +142,8 @@ def _inputs(graph: Graph, config: GraphConfig, joined: Collection[str]) -> list[
     ]
 
 
-def _lower(config: GraphConfig, joined: Collection[str]) -> Lowered:
-    graph, nodes = Graph(), config.nodes
-    inputs = _inputs(graph, config, joined)
+def _lower(graph: Graph, config: GraphConfig, joined: Collection[str]) -> Lowered:
+    inputs, nodes = _inputs(graph, config, joined), config.nodes
     values: dict[str, Item] = {x.data: x for x in inputs} | {x.name: literal(graph, x) for x in config.constants}
     values |= {x.name: graph.make("weight", (), x.name, x.shape, x.dtype) for x in config.weights}
     translator, order = Translator(graph, config.opset, ChainMap(values)), needed_nodes(nodes, config.outputs, values)

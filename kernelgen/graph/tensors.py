@@ -10,6 +10,7 @@
 - concat: `data` is the axis.
 - scatter: the target, the updates, then indices of their shape. `data` is a take's, and a function or None.
 - kernel: `data` names a kernel of dense arrays, and has its sizes.
+- columns: indices, then a matmul's further operands. `data` is its `Coding` and its type. See `tables.py`.
 - matmul, conv: see `products.py`. branch, loop, part, parameter: see `control.py`.
 
 Tensors are immutable, and equal ones are made once. The functions in `views.py` and `primitives.py` make them.
@@ -23,6 +24,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen.config.graph import Compression
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Shape, Size
 from kernelgen.graph.errors import Refused
@@ -180,7 +182,11 @@ class Scope:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, compress: Compression | None = None, tied: Mapping[Hashable, Tensor] | None = None) -> None:
+        self.compress, self.remarks = compress, dict[int, str]()  # on the nodes that are not compressed as asked
+        self.layers: dict[Hashable, Tensor] = {}  # the products with constant weights, by the key of those as a table
+        self.tables: set[Hashable] = set()  # the keys of the tables whose rows are looked up
+        self.tied = tied or {}  # the layers that are both, of an earlier graph
         self.node = -1  # the one that is being translated
         self.scope = Scope()
         self.names: Mapping[algebra.Atom, str] = {}  # of the inputs' sizes that share a declared name with another
@@ -324,3 +330,10 @@ def in_order(roots: Iterable[Tensor], operands: Any = lambda tensor: tensor.oper
             seen.add(tensor)
             pending += [(tensor, True), *((operand, False) for operand in reversed(operands(tensor)))]
     return order
+
+
+def fingerprint(*constants: Tensor) -> Hashable:
+    """Equal for constants that are made alike, even in two branches or two graphs."""
+    places = {x: place for place, x in enumerate(in_order(constants))}
+    parts = ((x.op, x.data, x.shape, x.dtype, *map(places.get, x.operands)) for x in places)
+    return *parts, *map(places.get, constants)

@@ -6,7 +6,7 @@ from typing import Any
 from kernelgen import runtime
 from kernelgen.config import Config
 from kernelgen.config.steps import Walker
-from kernelgen.ops import attention, brgemm, conv, gpu, matmul, nest, ranking, rnn, rnn_postgemm, shuffle
+from kernelgen.ops import attention, brgemm, columns, conv, gpu, matmul, nest, ranking, rnn, rnn_postgemm, shuffle
 from kernelgen.ops.program import Program
 from kernelgen.runtime import walker
 from kernelgen.schedules import Schedule
@@ -21,6 +21,7 @@ _PROGRAMS: dict[str, Callable[[Any, Target, Any], Program[Any, Any]]] = {
     "rnn": rnn.Layer,
     "nest": nest.Loops,
     "attention": attention.Attend,
+    "columns": columns.LookUp,
     "sort": ranking.HeapSort,
     "suppress": ranking.Suppression,
 }

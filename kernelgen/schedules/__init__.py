@@ -23,6 +23,7 @@ class Fixed:
 _RULES: dict[str, Callable[[Any, Target], Sequence[Schedule]]] = {
     "matmul": gemm.candidates,
     "brgemm": gemm.candidates,
+    "columns": lambda config, target: gemm.candidates(config, target)[:1],
     "conv2d": conv.candidates,
     "shuffle": shuffle.candidates,
     "rnn": rnn.candidates,

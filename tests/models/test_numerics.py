@@ -290,3 +290,12 @@ def test_winograd_is_not_used_where_an_exact_zero_matters(user):
     if user == "Sqrt":
         x = abs(floats(1, 32, 28, 28)) * (np.arange(28) < 9)
         assert not session(model).run(None, {"x": x})[0][..., 10:].any()
+
+
+@pytest.mark.parametrize("shape", [[1, 3], [4, 1], [1, 1]], ids=str)
+def test_an_index_into_a_broadcast_is_checked_too(shape):
+    net = Net()
+    model = net.model(net.Gather(net.Expand(net.input("x", shape), [4, 3]), net.input("ids", [2], np.int64)))
+    check(model, {"x": floats(*shape), "ids": np.array([3, -4])})
+    with pytest.raises(ArgumentError, match="out of range"):
+        session(model).run(None, {"x": floats(*shape), "ids": [0, 4]})

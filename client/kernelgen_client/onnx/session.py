@@ -19,8 +19,9 @@ BUILD_TIMEOUT = 900.0  # of the client that a session makes for itself
 class InferenceSession:
     """`model` is an ONNX file's path, its bytes, a ModelProto, or a graph config with its weights in `initializers`.
 
-    `sizes` fixes or bounds named sizes: `{"batch": 1, "length": {"max": 512, "typical": 64}}`. `outputs` adds
-    intermediate tensors to the outputs. `winograd=False` keeps convolutions to the direct algorithm.
+    `sizes` fixes or bounds named sizes: `{"batch": 1, "length": {"max": 512, "typical": 64}}`. `weights` compresses
+    the linear layers: a type such as `"s8"` or `"u4"`, or a dict with more options. `outputs` adds intermediate
+    tensors to the outputs. `winograd=False` keeps convolutions to the direct algorithm.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class InferenceSession:
         client: Client | None = None,
         target: str | None = None,
         sizes: Mapping[str, int | Mapping[str, int]] | None = None,
-        weights: str | None = None,
+        weights: str | Mapping[str, Any] | None = None,
         outputs: Sequence[str] | None = None,
         winograd: bool = True,
         initializers: Mapping[str, Any] | None = None,
@@ -42,8 +43,6 @@ class InferenceSession:
     ) -> None:
         for name in ignored.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
             raise TypeError(f"InferenceSession has no argument {name!r}")
-        if weights is not None:
-            raise ConfigError("weights: compressing a session's weights is not supported")
         self._options, client = sess_options or SessionOptions(), client or Client(timeout=BUILD_TIMEOUT)
         self._source = source = _source(path_or_bytes if model is None else model, client, target, initializers or {})
         config = source.config
@@ -58,6 +57,8 @@ class InferenceSession:
         hints = {name: {"min": x, "max": x} if isinstance(x, numbers.Number) else x for name, x in sizes.items()}
         if hints:
             config["sizes"] = config.get("sizes", {}) | hints
+        if weights is not None:
+            config["compress"] = dict(weights) if isinstance(weights, Mapping) else weights
         if not winograd:
             config["winograd"] = False
         self._places = {name: place for place, name in enumerate(config["outputs"])}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
+from kernelgen.graph.compression import linear
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call
 from kernelgen.graph.operators.linear import transposed
@@ -64,7 +65,7 @@ def attention(n: Call, x: Tensor, weights: Tensor, *more: Tensor | None) -> tupl
     bias, mask, past, added = (*more, None, None, None, None)[:4]
     sizes = n["qkv_hidden_sizes"] or [weights.shape[1] // 3] * 3
     parts = zip(split(weights, 1, sizes), split(bias, 0, sizes) if bias else [0] * 3, strict=True)
-    q, k, v = (_as_heads(matmul(x, part) + shift, n["num_heads"]) for part, shift in parts)
+    q, k, v = (_as_heads(linear(x, part) + shift, n["num_heads"]) for part, shift in parts)
     if past:
         k, v = concat([pick(past, 0, 0), k], 2), concat([pick(past, 0, 1), v], 2)
     present = [concat([unsqueeze(k, 0), unsqueeze(v, 0)], 0)] if n.wants(1) else []

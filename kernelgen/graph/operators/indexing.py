@@ -6,7 +6,8 @@ from kernelgen.graph.folding import sizes_of
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.shapes import from_end, shape_from
 from kernelgen.graph.primitives import full, iota, resized, scatter, take, take_along, where
-from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.tables import tied_rows
+from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import along, narrow, normal_axis, pick, replaced, reshape, unsqueeze
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max", "mean": "add"}
@@ -22,7 +23,10 @@ def wrapped(index: Tensor, size: algebra.Size) -> Tensor:
 def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
     size = x.shape[axis]
     if index.value is None or index.count != 1 or index.is_float:
-        return take_along(x, axis, wrapped(index, size), checked=True)
+        index = wrapped(index, size)
+        if x.constant and (x.rank, axis) == (2, 0) and (rows := tied_rows(fingerprint(x), index, checked=True)):
+            return rows.to(x.dtype)
+        return take_along(x, axis, index, checked=True)
     (given,) = sizes_of(index.value)
     place = from_end(x.graph, given, size)
     for room in (place, size - 1 - place):

@@ -5,14 +5,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from kernelgen.graph import algebra
+from kernelgen.graph.compression import linear
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.primitives import iota, reduce, take
-from kernelgen.graph.products import matmul
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand, expand_to, move_axis, permute, reshape, squeeze
 
-OPERATORS["MatMul"] = lambda n, a, b: matmul(a, b)
+OPERATORS["MatMul"] = lambda n, a, b: linear(a, b)
 
 
 def transposed(x: Tensor, really: object = True) -> Tensor:
@@ -27,7 +27,7 @@ def _times(x: Tensor, factor: float) -> Tensor:
 def gemm(n: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     if b.rank != 2:
         raise Refused(f"{b!r} is not a matrix")
-    y = _times(matmul(transposed(a, n["transA"] and a.rank > 1), transposed(b, n["transB"])), n.get("alpha", 1))
+    y = _times(linear(transposed(a, n["transA"] and a.rank > 1), transposed(b, n["transB"])), n.get("alpha", 1))
     return y + expand_to(_times(c, n.get("beta", 1)), y.shape) if c and n.get("beta", 1) else y
 
 
@@ -64,7 +64,7 @@ def _contract(a: _Labelled, b: _Labelled, later: str) -> _Labelled:
     m, n, k = left.shape[outer:down], right.shape[across:], algebra.product(shared)
     left = reshape(expand(left, left.shape[:down] + shared), (*left.shape[:outer], algebra.product(m), k))
     right = reshape(expand(right, right.shape[:outer] + shared + n), (*right.shape[:outer], k, algebra.product(n)))
-    y = matmul(left, right) if inner else left * right
+    y = linear(left, right) if inner else left * right
     return _Labelled(reshape(y, y.shape[:outer] + m + n), batch + rows + columns)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelgen.config.base import quoted
+from kernelgen.graph.compression import linear
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators import heads, quantised
 from kernelgen.graph.operators.call import OPERATORS, Call, Item
@@ -15,7 +16,6 @@ from kernelgen.graph.operators.linear import gemm, transposed
 from kernelgen.graph.operators.reductions import layer_norm, rms_norm
 from kernelgen.graph.operators.schemas import typed
 from kernelgen.graph.primitives import clip, concat, full, iota, reduce
-from kernelgen.graph.products import matmul
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import move_axis, squeeze
 
@@ -72,7 +72,7 @@ def _fused_matmul(n: Call, *factors: Tensor) -> Tensor:
         transposed(move_axis(x, 0, -2) if n[f"transBatch{side}"] else x, n[f"trans{side}"] and x.rank > 1)
         for x, side in zip(factors, "AB", strict=True)
     )
-    return matmul(a, b) * float(n.get("alpha", 1))
+    return linear(a, b) * float(n.get("alpha", 1))
 
 
 def _fused_conv(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None, added: Tensor | None = None) -> Any:

@@ -1,5 +1,7 @@
 """Quantisation, and products of quantised tensors."""
 
+from collections.abc import Hashable
+
 from kernelgen.graph import algebra
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
@@ -8,7 +10,8 @@ from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.shapes import tiled
 from kernelgen.graph.primitives import is_affine_in_sums, is_zero, reduce, resized, take_along, where
 from kernelgen.graph.products import grouped_matmul, matmul
-from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.tables import tied_rows
+from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import along, expand_to, narrow, normal_axis, replaced, reshape, unsqueeze
 
 
@@ -119,9 +122,14 @@ def matmul_n_bits(n: Call, a: Tensor, b: Tensor, scales: Tensor, *more: Tensor |
     if bits > 2 and zero.dtype == "u8" and a.dtype != "f64" and all(x.constant for x in (codes, scales, zero)):
         tables = transposed(scales), transposed(zero, zero.rank)
         y = grouped_matmul(a, narrow(codes, 1, 0, -(-k * bits // 8)), *tables, bits, group, n["accuracy_level"] == 4)
+        n.graph.layers.setdefault(_table_key(b, scales, more[0] if more else None, bits, group, k), y)
     else:
         y = matmul(a, transposed(_decoded(unpacked(codes, bits, k), scales, zero, 1, group).to(a.dtype)))
     return y + bias if bias else y
+
+
+def _table_key(codes: Tensor, scales: Tensor, zero: Tensor | None, *sizes: algebra.Size) -> Hashable:
+    return fingerprint(*(reshape(x, (x.count,)) for x in (codes, scales, zero) if x)), *sizes
 
 
 def _decoded(codes: Tensor, scales: Tensor, zero: Tensor, axis: int, block: int) -> Tensor:
@@ -136,8 +144,11 @@ def gather_block_quantized(n: Call, data: Tensor, index: Tensor, scales: Tensor,
     )
     if data.dtype != "u8" or tuple(axes) != (0, data.rank - 1) or data.rank < 2:
         raise Refused("only u8 data is supported, gathered along its first axis and quantised along its last")
-    index = where(index < 0, index + data.shape[0], index)
-    codes, rows = unpacked(take_along(data, 0, index), bits, data.shape[-1] * (8 // bits)), take_along(scales, 0, index)
-    zero = unpacked(take_along(zero, 0, index), bits, scales.shape[-1]) if zero else n.graph.scalar(1 << bits - 1, "u8")
+    index, width = where(index < 0, index + data.shape[0], index), data.shape[-1] * (8 // bits)
+    rows = data.rank == 2 and tied_rows(_table_key(data, scales, zero, bits, block, width), index.to("s64"))
+    if not rows:
+        zero = zero and unpacked(take_along(zero, 0, index), bits, scales.shape[-1])
+        codes, own = unpacked(take_along(data, 0, index), bits, width), take_along(scales, 0, index)
+        rows = _decoded(codes, own, zero or n.graph.scalar(1 << bits - 1, "u8"), -1, block)
     inside = reshape((index >= 0) & (index < data.shape[0]), index.shape + (1,) * (data.rank - 1))
-    return where(inside, _decoded(codes, rows, zero, -1, block), 0).to(scales.dtype)
+    return where(inside, rows, 0).to(scales.dtype)

@@ -66,6 +66,7 @@ def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
         "weights": weights,
         "memory": memory,
         "checks": code.checks,
+        "remarks": [{"node": node, "text": text} for node, text in sorted(lowered.graph.remarks.items())],
     }
     model |= {"steps": [_step(code, run) for run in code.runs], "growing": code.growing, "host": list(HOST)}
     model["capacity"], model["caches"] = (

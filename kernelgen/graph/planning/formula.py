@@ -177,15 +177,20 @@ class Formula:
         self, source: Tensor, tensors: Iterable[Tensor], follows: Iterable[int | None], checked: bool, index: Index
     ) -> Element:
         """The element of `source` that a take or a scatter names at this index."""
-        indices, places = iter(tensors), list[Size]()
+        indices, places, atoms = iter(tensors), list[Size](), list[Atom]()
         for axis, size in zip(follows, source.shape, strict=True):
             if axis is None:
                 operands = self.value(next(indices), index), self.integer(size)
                 term = self.add(Draft("inside", "s64", operands, "checked" * checked))
-                atom = Atom("term", (), (0, max(algebra.bounds(size)[1] - 1, 1)), 0, str(term), term)
-                self.loops.limits[atom] = size
-            places.append(atom.size if axis is None else index[axis])
-        return self.storage.element(source, tuple(places), self.loops)
+                atoms.append(Atom("term", (), (0, max(algebra.bounds(size)[1] - 1, 1)), 0, str(term), term))
+                self.loops.limits[atoms[-1]] = size
+            places.append(atoms[-1].size if axis is None else index[axis])
+        element = self.storage.element(source, tuple(places), self.loops)
+        for atom in atoms:
+            if checked and atom not in algebra.unknowns(element.place):  # into a broadcast: only its check is left
+                zero = self.add(Draft("min", "s64", (atom.of, self._number(0, "s64"))))
+                element = element._replace(place=element.place + Atom("term", (), (0, 1), 0, str(zero), zero).size)
+        return element
 
     def _reduce(self, x: Tensor, index: Index) -> int:
         """Over loops of its own or, where its result is broadcast back over a row, over that row's."""

@@ -1,6 +1,6 @@
 """Products, convolutions and recurrent layers as steps: their configs, their arguments and their packed weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kernelgen.config import parse_step
@@ -9,11 +9,12 @@ from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
 from kernelgen.graph.planning.epilogues import Epilogue
 from kernelgen.graph.planning.groups import CHANNELS_LAST
-from kernelgen.graph.planning.steps import Address, Block, Buffer, Pack, Run
+from kernelgen.graph.planning.steps import Address, Buffer, Pack, Run
 from kernelgen.graph.planning.storage import Layout, Storage, dense_strides, item_bytes
 from kernelgen.graph.products import Coding, Fields
-from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import permute, reshape_unchecked
+from kernelgen.schedules.gemm import FEW
 
 _RNN_INPUTS = ("src", "weights_ih", "weights_hh", "bias_ih", "bias_hh", "h0", "c0")
 
@@ -57,16 +58,13 @@ class Products:
     ) -> None:
         """`dense` gives the address of a tensor, which it copies if need be."""
         self._storage, self._dense, self._winograd = storage, dense, winograd
-        self._packed: dict[tuple[tuple[Tensor, ...], int], Buffer] = {}
+        self._packed: dict[Hashable, Buffer] = {}
 
     def emit(self, root: Tensor, product: Tensor, epilogue: Epilogue) -> None:
         storage, call = self._storage, self._convolution(product) if product.op == "conv" else self._matmul(product)
         config = call.config | {"dst": root.dtype} | epilogue.fields
         kernel, arrays = storage.kernel(config), call.arrays | {k: Layout(x, ()) for k, x in epilogue.arguments.items()}
-        packed: Address | int = 0
-        if call.weights:
-            weights = {name: arrays.pop(name) for name in list(arrays) if name.startswith("weights")}
-            packed = Address(self.pack(call.weights, kernel, block_of(config, weights, dict.fromkeys(call.sizes, 0))))
+        packed = self._pack(call.weights, config, arrays, call.sizes) if call.weights else 0
         storage.views[root] = view = storage.allocate(root, epilogue.sizes, epilogue.order)
         dst = view.base.data
         block = [*block_of(config, arrays | {"dst": Layout(Address(dst), ())}, call.sizes)[:-1], packed]
@@ -89,29 +87,46 @@ class Products:
         }
         kernel = storage.kernel(config := config | {name: fixed(size) for name, size in sizes.items()})
         arrays = {name: Layout(self._dense(each), ()) for name, each in zip(_RNN_INPUTS, x.operands, strict=False)}
-        weights = {name: arrays.pop(name) for name in _RNN_INPUTS[1:5]}
-        packed = self.pack(x.operands[1:5], kernel, block_of(config, weights, dict.fromkeys(sizes, 0)))
+        packed = self._pack(x.operands[1:5], config, arrays, sizes)
         storage.views[x] = view = storage.allocate(x)
         dst = view.base.data
         for name, row in list({"dst": 0, "h_n": steps, "c_n": steps + 1}.items())[: len(x.operands) - 4]:
             arrays[name] = Layout(Address(dst, 4 * row * batch * hidden), ())
         flops = 2 * steps * batch * (x.operands[1].count + x.operands[2].count)
         block, traffic = block_of(config, arrays, sizes), 4 * sum(each.count for each in (x, *x.operands))
-        storage.add(Run(kernel, [*block[:-1], Address(packed)], dst, "rnn", [x.node], flops, traffic), dst)
+        storage.add(Run(kernel, [*block[:-1], packed], dst, "rnn", [x.node], flops, traffic), dst)
 
-    def pack(self, weights: tuple[Tensor, ...], kernel: int, block: Block) -> Buffer:
-        storage, constant = self._storage, all(x.constant for x in weights)
-        if not constant or (weights, kernel) not in self._packed:
-            size = algebra.unknown(
-                "packed",
-                str(kernel),
-                (0, 2**60),
-                algebra.typical(weights[0].count) * item_bytes(weights[0].dtype),
-                kernel,
-            )
-            buffer = self._packed[weights, kernel] = storage.buffer(size, constant)
-            storage.add(Pack(kernel, block, buffer), buffer)
-        return self._packed[weights, kernel]
+    def look_up(self, x: Tensor) -> None:
+        storage, (coding, dtype), (m, k) = self._storage, x.data, x.shape
+        arrays, weights = self._coding(x, coding)
+        fields, arrays["weights"] = self._matrix(x.operands[1], coding.weights)
+        config: dict[str, Any] = {"op": "columns", "m": None, "n": x.operands[1].shape[1], "k": k}
+        config |= {"src": {"dtype": dtype, **dict(coding.src)}, "weights": fields | {"const": True}}
+        packed = self._pack(weights, config, arrays, {"m": m})
+        arrays["src"] = Layout(self._dense(x.operands[0]), ())
+        storage.views[x] = view = storage.allocate(x)
+        dst = view.base.data
+        block = [*block_of(config, arrays | {"dst": Layout(Address(dst), ())}, {"m": m})[:-1], packed]
+        storage.add(Run(storage.kernel(config), block, dst, "columns", [x.node], 0, 2 * dst.size), dst)
+
+    def _pack(
+        self, weights: tuple[Tensor, ...], config: dict[str, Any], arrays: dict[str, Layout], sizes: Iterable[str]
+    ) -> Address:
+        """Takes the weights out of `arrays`. Matrices' formats follow from their types, so all users share a copy."""
+        storage, kernel, constant = self._storage, self._storage.kernel(config), all(x.constant for x in weights)
+        own = {name: arrays.pop(name) for name in list(arrays) if name.startswith(("weights", "bias_"))}
+        form: Hashable = kernel
+        if config["op"] in ("matmul", "columns") and config["n"] > FEW:
+            stored = {*config["weights"].items(), *((f"src {name}", x) for name, x in config["src"].items())}
+            form = frozenset(x for x in stored if not x[0].endswith(("transposed", "strided"))), config["k"]
+        if not constant or (key := (fingerprint(*weights), form)) not in self._packed:
+            usual = algebra.typical(weights[0].count) * item_bytes(weights[0].dtype)
+            buffer = storage.buffer(algebra.unknown("packed", str(kernel), (0, 2**60), usual, kernel), constant)
+            storage.add(Pack(kernel, block_of(config, own, dict.fromkeys(sizes, 0)), buffer), buffer)
+            if not constant:
+                return Address(buffer)
+            self._packed[key] = buffer
+        return Address(self._packed[key])
 
     def _matrix(self, x: Tensor, fields: Fields) -> tuple[dict[str, Any], Layout]:
         """An operand's fields, and its strides as it is stored."""

@@ -93,6 +93,8 @@ class Planner:
             storage.views[x] = storage.view_of(self._parts[x.operands[0]][x.data], x.shape, x.dtype)
         elif x.op == "rnn":
             self._products.recur(x)
+        elif x.op == "columns":
+            self._products.look_up(x)
         elif x.op == "kernel":
             self._call(x)
         elif x.op == "scatter":
