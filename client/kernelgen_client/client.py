@@ -99,6 +99,10 @@ class Client:
             host.require(_target_name(target))
         return self._find(_requests(config, target)).artifact, runtime.load(*self._runtime())
 
+    def answer(self, request: Request) -> Verified:
+        """For `kernelgen_client.kgm`: the verified artifact for any target, with its signature."""
+        return self._find([request])
+
     def tune(
         self,
         config: ConfigLike,

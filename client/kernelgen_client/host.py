@@ -34,6 +34,7 @@ FEATURES = {
         "neon": ("neon",),
     },
 }
+BASES = {name: list(targets)[-1] for targets in FEATURES.values() for name in targets}  # of each one's architecture
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _YMM, _ZMM, _TILES = 0x6, 0xE6, 0x60000  # the bits of XCR0 that say that the system saves these registers

@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
+from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
+_DESCRIPTORS = "/proc/self/fd"
 
 
 def default_cache_dir() -> str:
@@ -23,13 +26,41 @@ def make_private(folder: StrPath) -> None:
 
 
 def write_whole(path: StrPath, data: bytes, mode: int = 0o600) -> None:
-    """Readers see the old file or the new one, never a part."""
+    with replacing(path, mode) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath, mode: int, *, lasting: bool = False) -> Iterator[BinaryIO]:
+    """An empty file that takes the path's place at the end. Readers see the old file or the new one, never a part.
+
+    A `lasting` one keeps the old file's permissions, and reaches the disk before it takes the name. Where the file
+    system allows, it has no name at all until then, so that a process that is killed leaves nothing behind.
+    """
     partial = f"{os.fspath(path)}.{os.urandom(6).hex()}.part"
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(data)
+        unnamed = _open_unnamed(os.path.dirname(partial) or ".", mode) if lasting else None
+        with open(unnamed or os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            if lasting:
+                with contextlib.suppress(OSError):
+                    os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)
+            yield file
+            if lasting:
+                file.flush()
+                os.fsync(file.fileno())
+            if unnamed:  # only with a descriptor, which an absolute path overrides, does Python follow the link
+                os.link(f"{_DESCRIPTORS}/{unnamed}", partial, src_dir_fd=unnamed)
         os.replace(partial, path)
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             os.unlink(partial)
+        if lasting and isinstance(error, OSError) and error.errno and error.filename in (None, partial):
+            error.filename = os.fspath(path)
         raise
+
+
+def _open_unnamed(folder: str, mode: int) -> int | None:
+    with contextlib.suppress(OSError, AttributeError):
+        if os.path.isdir(_DESCRIPTORS):
+            return os.open(folder, os.O_WRONLY | os.O_TMPFILE, mode)
+    return None

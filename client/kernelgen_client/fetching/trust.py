@@ -35,20 +35,25 @@ class Trust:
 
     def open(self, request: Request, answer: Answer, origin: str) -> Verified:
         """The answer's artifact, if it may run. `origin` says where the answer came from, for errors."""
+        digest = request._replace(cpu=answer.cpu).digest() if self.keys else ""
+        return Verified(
+            self.check(answer.artifact, digest, answer.signature, request.target, f"the kernel from {origin}"), answer
+        )
+
+    def check(self, content: bytes, request_digest: str, signature: str | None, target: str, what: str) -> Artifact:
+        """The same for a request of which only the digest and the target are at hand."""
         if self.keys:
-            if not answer.signature:
-                raise TrustError(f"the kernel from {origin} is not signed, and this client has a public_key")
-            message = statement(request._replace(cpu=answer.cpu).digest(), sha256(answer.artifact))
-            if not any(_verifies(key, answer.signature, message) for key in self.keys):
-                raise TrustError(f"the kernel from {origin} is not signed for this request by a key in public_key")
+            if not signature:
+                raise TrustError(f"{what} is not signed, and this client has a public_key")
+            if not any(_verifies(key, signature, request_digest, sha256(content)) for key in self.keys):
+                raise TrustError(f"{what} is not signed for this request by a key in public_key")
         try:
-            artifact = Artifact.decode(answer.artifact)
+            artifact = Artifact.decode(content)
         except ValueError as error:
-            raise TrustError(f"the kernel from {origin} is unusable: {error}") from None
-        target = artifact.manifest.get("target")
-        if target != request.target:
-            raise TrustError(f"the kernel from {origin} is for {target!r}, not {request.target!r}")
-        return Verified(artifact, answer)
+            raise TrustError(f"{what} is unusable: {error}") from None
+        if (found := artifact.manifest.get("target")) != target:
+            raise TrustError(f"{what} is for {found!r}, not {target!r}")
+        return artifact
 
 
 def _decode_key(text: str) -> bytes:
@@ -61,12 +66,12 @@ def _decode_key(text: str) -> bytes:
     return key
 
 
-def _verifies(key: bytes, signature: str, message: bytes) -> bool:
+def _verifies(key: bytes, signature: str, *digests: str) -> bool:
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
     try:
-        Ed25519PublicKey.from_public_bytes(key).verify(binascii.a2b_base64(signature), message)
+        Ed25519PublicKey.from_public_bytes(key).verify(binascii.a2b_base64(signature), statement(*digests))
     except (InvalidSignature, ValueError):
         return False
     return True

@@ -11,10 +11,10 @@ _CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 
 
 def aligned_buffer(size: int) -> NDArray[Any]:
-    """Bytes that begin at a cache line. From half a huge page up, huge pages spare the TLB."""
+    """Zeros that begin at a cache line. From half a huge page up, huge pages spare the TLB."""
     huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE
     if not huge:
-        room = np.empty(size + _CACHE_LINE, np.uint8)
+        room = np.zeros(size + _CACHE_LINE, np.uint8)
         return room[-room.ctypes.data % _CACHE_LINE :]
     try:
         pages = mmap.mmap(-1, max(size, huge) + _HUGE_PAGE, mmap.MAP_PRIVATE)

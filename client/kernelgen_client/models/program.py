@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen_client.calling.arguments import Array, address_of
-from kernelgen_client.errors import ArgumentError, LoadError
+from kernelgen_client.errors import ArgumentError, ConfigError, LoadError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.kernel import ABI
 from kernelgen_client.loading.buffers import aligned_buffer
@@ -37,8 +37,16 @@ class Timing(NamedTuple):
     bytes: int | None
 
 
+class Mapped(NamedTuple):
+    """Weights that are packed already."""
+
+    origin: str
+    memory: Array
+    places: Sequence[tuple[int, int]]  # each buffer's offset in that memory, which is aligned, and its size
+
+
 class Program:
-    def __init__(self, artifact: Artifact, runtime: Runtime, supply: Supply, threads: int | None) -> None:
+    def __init__(self, artifact: Artifact, runtime: Runtime, weights: Supply | Mapped, threads: int | None) -> None:
         self.manifest, self.model = artifact.manifest, artifact.manifest["model"]
         if self.manifest["abi"] != ABI:
             raise LoadError(
@@ -46,8 +54,26 @@ class Program:
             )
         self._code, self._calls = Code(artifact.image), itertools.count()
         self._registers = {"execute": runtime.entries["execute"], "state": runtime.state_for(threads)}
-        self._arena = self._load(supply)
+        self._offsets: dict[int, int] = {}  # by their registers, where they are not those that `start` sets
+        self._arena = self._adopt(weights) if isinstance(weights, Mapped) else self._load(weights)
         self._idle: list[Frame] = []
+
+    def _adopt(self, weights: Mapped) -> Array:
+        """The signed code says how large each buffer is."""
+        words = self.new_frame().words
+        for (register, size), (offset, found) in zip(self.model["arena"], weights.places, strict=True):
+            if found != words[size]:
+                raise ConfigError(
+                    f"{weights.origin} is damaged: it has {found:,} bytes of weights where its code reads {words[size]:,}"
+                )
+            self._offsets[register] = offset
+        self._registers["arena"] = address_of(weights.memory)
+        return weights.memory
+
+    def buffers(self) -> list[Array]:
+        """The bytes of each buffer of packed weights."""
+        words = self.new_frame().words
+        return [self._arena[words[offset] : words[offset] + words[size]] for offset, size in self.model["arena"]]
 
     def _load(self, supply: Supply) -> Array:
         frame, memory = self.new_frame(), self.model["memory"]
@@ -63,7 +89,10 @@ class Program:
         return arena
 
     def new_frame(self) -> Frame:
-        return Frame(self.manifest, self._code, self._registers)
+        frame = Frame(self.manifest, self._code, self._registers)
+        for register, offset in self._offsets.items():
+            frame.words[register] = offset
+        return frame
 
     def release(self) -> None:
         self._idle.clear()
@@ -115,22 +144,9 @@ class Program:
         self, frame: Frame, inputs: Tensors, shapes: Sequence[tuple[int, ...]], seen: dict[int, tuple[str, int]]
     ) -> None:
         """`seen` has, and gets, each register's size and the input that gave it."""
-        for given, shape in zip(inputs, shapes, strict=True):
-            name, declared = given["name"], given["shape"]
-            if len(shape) != len(declared) or any(
-                isinstance(a, int) and a != b for a, b in zip(declared, shape, strict=True)
-            ):
-                expected = ", ".join(str(size) if isinstance(size, int) else size["name"] for size in declared)
-                raise ArgumentError(f"input {name!r}: expected the shape [{expected}], got {list(shape)}")
-            for free, size in ((a, b) for a, b in zip(declared, shape, strict=True) if not isinstance(a, int)):
-                (low, high), (other, before) = free["bounds"], seen.setdefault(free["register"], (name, size))
-                if not low <= size <= high:
-                    raise ArgumentError(f"input {name!r}: {free['name']} is {size}, and must be from {low} to {high}")
-                if size != before:
-                    error = SizesDiffer(f"input {name!r}: {free['name']} is {size} here, and {before} in {other!r}")
-                    error.name = free["name"]
-                    raise error
-                frame.words[free["register"]] = size
+        match_sizes(inputs, shapes, seen)
+        for register, (_, size) in seen.items():
+            frame.words[register] = size
 
     def resize(self, frame: Frame) -> None:
         frame.walk("sizes")
@@ -155,6 +171,25 @@ class Program:
             words[frame.host["stepping"]] = 0
         work = ([words[step[name]] if name in step else None for name in ("flops", "bytes")] for step in steps)
         return [Timing(took, count, *each) for took, count, each in zip(seconds, turns, work, strict=True)]
+
+
+def match_sizes(inputs: Tensors, shapes: Sequence[tuple[int, ...]], seen: dict[int, tuple[str, int]]) -> None:
+    """Checks the shapes, and adds each free size to `seen` under its register."""
+    for given, shape in zip(inputs, shapes, strict=True):
+        name, declared = given["name"], given["shape"]
+        if len(shape) != len(declared) or any(
+            isinstance(a, int) and a != b for a, b in zip(declared, shape, strict=True)
+        ):
+            expected = ", ".join(str(size) if isinstance(size, int) else size["name"] for size in declared)
+            raise ArgumentError(f"input {name!r}: expected the shape [{expected}], got {list(shape)}")
+        for free, size in ((a, b) for a, b in zip(declared, shape, strict=True) if not isinstance(a, int)):
+            (low, high), (other, before) = free["bounds"], seen.setdefault(free["register"], (name, size))
+            if not low <= size <= high:
+                raise ArgumentError(f"input {name!r}: {free['name']} is {size}, and must be from {low} to {high}")
+            if size != before:
+                error = SizesDiffer(f"input {name!r}: {free['name']} is {size} here, and {before} in {other!r}")
+                error.name = free["name"]
+                raise error
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -103,6 +103,9 @@ class Source:
             {x["name"]: NodeArg(x["name"], type_text(x["dtype"]), x["shape"]) for x in config["inputs"]},
         )
 
+    def supply(self, name: str, address: int) -> None:
+        self.weights[name].write(address)
+
     def completed(
         self, inputs: Sequence[Mapping[str, Any]], known: Collection[str], given: Mapping[str, Weight]
     ) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from kernelgen_client.models.source import ModelMetadata, NodeArg
 from kernelgen_client.models.stream import Stream
+from kernelgen_client.onnx.compiled import compile_model, verify_model
 from kernelgen_client.onnx.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -26,8 +27,10 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "Stream",
+    "compile_model",
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",
     "set_default_logger_severity",
+    "verify_model",
 ]

@@ -1,23 +1,29 @@
 """A model that runs in one native call, behind ONNX Runtime's interface."""
 
-import numbers
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ConfigError
+from kernelgen_client.fetching.protocol import serialise
+from kernelgen_client.kgm.index import Index
+from kernelgen_client.kgm.layout import has_magic, has_suffix
+from kernelgen_client.kgm.opening import CompiledFile, StoredVariants
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
 from kernelgen_client.models.stream import Stream
 from kernelgen_client.models.tensors import type_text
-from kernelgen_client.models.variants import Variants
+from kernelgen_client.models.variants import BuiltVariants, Variants
 from kernelgen_client.onnx.options import PROVIDER, SessionOptions
+from kernelgen_client.onnx.sources import Settings, Sizes, source_of
 
 BUILD_TIMEOUT = 900.0  # of the client that a session makes for itself
 
 
 class InferenceSession:
-    """`model` is an ONNX file's path, its bytes, a ModelProto, or a graph config with its weights in `initializers`.
+    """`model` is an ONNX file's path, its bytes, a ModelProto, a graph config with its weights in `initializers`, or
+    the path of a compiled .kgm file, whose weights' checksums `verify` checks.
 
     `sizes` fixes or bounds named sizes: `{"batch": 1, "length": {"max": 512, "typical": 64}}`. `weights` compresses
     the linear layers: a type such as `"s8"` or `"u4"`, or a dict with more options. `outputs` adds intermediate
@@ -33,36 +39,37 @@ class InferenceSession:
         *,
         client: Client | None = None,
         target: str | None = None,
-        sizes: Mapping[str, int | Mapping[str, int]] | None = None,
+        sizes: Sizes | None = None,
         weights: str | Mapping[str, Any] | None = None,
         outputs: Sequence[str] | None = None,
         winograd: bool = True,
         initializers: Mapping[str, Any] | None = None,
+        verify: bool = False,
         path_or_bytes: Any = None,
         **ignored: Any,
     ) -> None:
         for name in ignored.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
             raise TypeError(f"InferenceSession has no argument {name!r}")
         self._options, client = sess_options or SessionOptions(), client or Client(timeout=BUILD_TIMEOUT)
-        self._source = source = _source(path_or_bytes if model is None else model, client, target, initializers or {})
-        config = source.config
-        named = {size for given in config["inputs"] for size in given["shape"] or ()}
-        sizes = {
-            **{name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named},
-            **(sizes or {}),
-        }
-        config["outputs"] = list(
-            dict.fromkeys([*config["outputs"], *([outputs] if isinstance(outputs, str) else outputs or ())])
-        )
-        hints = {name: {"min": x, "max": x} if isinstance(x, numbers.Number) else x for name, x in sizes.items()}
-        if hints:
-            config["sizes"] = config.get("sizes", {}) | hints
-        if weights is not None:
-            config["compress"] = dict(weights) if isinstance(weights, Mapping) else weights
-        if not winograd:
-            config["winograd"] = False
-        self._places = {name: place for place, name in enumerate(config["outputs"])}
-        self.variants = Variants(source, client, target, max(self._options.intra_op_num_threads, 0) or None)
+        model, threads = path_or_bytes if model is None else model, max(self._options.intra_op_num_threads, 0) or None
+        settings = Settings(sizes, weights, outputs, winograd)
+        self.variants: Variants
+        self.source: Source | None = None  # a compiled model has none
+        if has_suffix(model) or has_magic(model):
+            self.variants = stored = StoredVariants(model, client.trust, target, threads, verify)
+            _check_compiled_with(settings, stored.file, initializers)
+            described: Source | Index = stored.file.index
+            names = stored.file.index.outputs
+        else:
+            if verify:
+                raise ArgumentError("verify: only a compiled model has checksums")
+            source = source_of(model, lambda config: client.graph(config, target)[0], initializers)
+            named = {size for given in source.config["inputs"] for size in given["shape"] or ()}
+            overridden = {name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named}
+            described = self.source = source = replace(settings, sizes=overridden | dict(sizes or {})).of(source)
+            self.variants, names = BuiltVariants(source, client, target, threads), source.config["outputs"]
+        self._declared, self._metadata = described.declared, described.metadata
+        self._places = {name: place for place, name in enumerate(names)}
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -89,17 +96,17 @@ class InferenceSession:
             program.release()
 
     def get_inputs(self) -> list[NodeArg]:
-        return [self._source.declared[name] for name in self.variants.inputs if name in self.variants.required]
+        return [self._declared[name] for name in self.variants.inputs if name in self.variants.required]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [self._source.declared[name] for name in self.variants.inputs if name not in self.variants.required]
+        return [self._declared[name] for name in self.variants.inputs if name not in self.variants.required]
 
     def get_outputs(self) -> list[NodeArg]:
         """As the model declares them or, where it does not, as they were worked out."""
         built = {x["name"]: x for program in self.variants.programs.values() for x in program.model["outputs"]}
 
         def described(name: str) -> NodeArg:
-            if (declared := self._source.declared.get(name, NodeArg(name))).shape or name not in built:
+            if (declared := self._declared.get(name, NodeArg(name))).shape or name not in built:
                 return declared
             shape = [size if isinstance(size, int) else size["name"] for size in built[name]["shape"]]
             return NodeArg(name, type_text(built[name]["dtype"]), shape)
@@ -107,7 +114,7 @@ class InferenceSession:
         return list(map(described, self._places))
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._source.metadata
+        return self._metadata
 
     def get_session_options(self) -> Any:
         return self._options
@@ -125,13 +132,14 @@ class InferenceSession:
         raise TypeError("a session cannot be pickled or copied; pass the model's path, and make another from the cache")
 
 
-def _source(model: Any, client: Client, target: str | None, initializers: Mapping[str, Any]) -> Source:
-    if isinstance(model, Mapping):
-        return Source.of_config(client.graph(model, target)[0].manifest["config"], initializers)
+def _check_compiled_with(settings: Settings, file: CompiledFile, initializers: object) -> None:
+    """A file's code is fixed, so a setting may only repeat what it was compiled with."""
     if initializers:
-        raise ArgumentError("initializers: they are for a graph config, and an ONNX model has its own")
-    try:
-        from kernelgen_client.onnx.translate import read_model
-    except ImportError as error:
-        raise ConfigError(f"reading an ONNX file needs the client's `onnx` extra: {error}") from None
-    return read_model(model)
+        raise ArgumentError("initializers: they are for a graph config, and a compiled model has its own")
+    own = file.index.settings | {"outputs": file.index.outputs}
+    for field, value in settings.applied_to(own).items():
+        if serialise(value) != serialise(own.get(field)):
+            name = "weights" if field == "compress" else field
+            raise ConfigError(
+                f"{name}: {file.name} was compiled with {own.get(field, 'the default')}; compile it again to change that"
+            )

@@ -21,6 +21,8 @@ COMMANDS = {
     "explain": "time each step of a model, beside this machine's limits",
     "tune": "time a kernel's candidate schedules here, and report the winner to the service",
     "bundle": "build configs and models for several targets into one signed file",
+    "compile": "write a model's code and packed weights as one signed .kgm file",
+    "verify": "check a .kgm file's checksums and signatures",
     "cache": "show or clear the caches",
     "key": "print the public half of the signing key",
 }

@@ -11,8 +11,8 @@ from typing import Any, cast
 from kernelgen.errors import Unsupported
 from kernelgen_client import ConfigError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.onnx.sources import Settings
 
-from .dialogue import exchanges
 from .inputs import MODEL_HELP, UsageError, add_session_options, is_model, parse_config, read_json, read_source
 from .model import Model
 
@@ -69,7 +69,8 @@ def main(options: Namespace) -> None:
     @cache
     def artifact() -> Artifact:
         if is_model(source):
-            return exchanges(Model(source, options.input), dict(options.size), build)[-1][1]
+            model = Model(source, options.input)
+            return model.artifact(model.prepared(build, Settings(dict(options.size))), build)
         return build(source)
 
     def content_of(form: str) -> bytes:

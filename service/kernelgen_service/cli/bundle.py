@@ -16,8 +16,8 @@ from kernelgen_client.fetching.bundle import write_bundle
 from kernelgen_client.fetching.progress import progress_bar
 from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.loading import runtime
+from kernelgen_client.onnx.sources import Settings
 
-from .dialogue import exchanges
 from .inputs import (
     MODEL_HELP,
     UsageError,
@@ -28,7 +28,7 @@ from .inputs import (
     is_model,
     read_configs,
 )
-from .key import signer_of
+from .key import signer_unless_served
 from .model import Model
 
 _BASE_TARGETS = {"x86_64": "sse41", "aarch64": "neon"}
@@ -72,9 +72,7 @@ def main(options: Namespace) -> None:
     requests += [Request(runtime.CONFIG, base) for base in sorted(bases)]
 
     client = client_of(options, models=bool(models))
-    if client.url and options.key_file:
-        raise UsageError(f"the service at {client.url} signs the bundle, so --key-file does not apply")
-    signer = None if client.url else signer_of(options)
+    signer = signer_unless_served(client, options)
     for source in models:
         requests += [request for target in targets for request in _requests_of(source, target.name, client, options)]
     answers = _fetch_all(client, requests)
@@ -92,16 +90,19 @@ def main(options: Namespace) -> None:
 
 def _requests_of(source: Any, target: str, client: Client, options: Namespace) -> list[Request]:
     """All that a session of this model makes."""
-    model = Model(source, options.input)
+    model, requests = Model(source, options.input), list[Request]()
 
     def answer(config: Any) -> Artifact:
-        with progress_bar(client.service, request := Request(config, target)):
+        if (request := Request(config, target)) not in requests:
+            requests.append(request)
+        with progress_bar(client.service, request):
             return Artifact.decode(client.service.fetch(request).artifact)
 
     try:
-        return [Request(config, target) for config, _ in exchanges(model, dict(options.size), answer)]
+        model.artifact(model.prepared(answer, Settings(dict(options.size))), answer)
     except ConfigError as error:
         raise ConfigError(f"{model.name} for {target}: {error}") from None
+    return requests
 
 
 def _fetch_all(client: Client, requests: list[Request]) -> list[Answer]:

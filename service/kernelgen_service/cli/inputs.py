@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kernelgen_client import Client, ConfigError, set_num_threads
 from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
+from kernelgen_client.kgm.layout import has_magic, has_suffix
 from kernelgen_client.onnx.session import BUILD_TIMEOUT
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ def read_json(source: str) -> Any:
 
 def read_source(source: str) -> Any:
     """The path of an ONNX file, or else JSON. Such a file starts with its version, which is field 1, a number."""
+    if has_suffix(source) or has_magic(source):
+        raise UsageError(f"{source} is compiled already, and this command needs the ONNX file")
     if source.lower().endswith(".onnx"):
         return Path(source)
     if os.path.isfile(source):
@@ -102,6 +105,15 @@ def size(text: str) -> tuple[str, int]:
     if not value.strip().isdecimal():
         raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}")
     return name, int(value)
+
+
+def bounded_size(text: str) -> tuple[str, Any]:
+    """A number, or JSON with its bounds and its typical value."""
+    name, value = pair(text)
+    try:
+        return (name, parse_json(value)) if value.lstrip().startswith("{") else size(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{name}: not valid JSON: {error}") from None
 
 
 def positive(text: str) -> int:

@@ -2,6 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+from kernelgen_client import Client
+
 from ..settings import read_settings
 from ..signing import Signer
 from .inputs import UsageError
@@ -17,6 +19,12 @@ def signer_of(options: Namespace) -> Signer:
         return Signer.load(read_settings(named, variables=("key_file", "signing_key")))
     except ValueError as error:
         raise UsageError(error) from None
+
+
+def signer_unless_served(client: Client, options: Namespace) -> Signer | None:
+    if client.url and options.key_file:
+        raise UsageError(f"the service at {client.url} signs the code, so --key-file does not apply")
+    return None if client.url else signer_of(options)
 
 
 def main(options: Namespace) -> None:

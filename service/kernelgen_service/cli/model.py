@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,12 @@ import numpy as np
 
 from kernelgen_client import Client
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.models.dialogue import Ask, Dialogue, NeedsSample
+from kernelgen_client.models.source import Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.onnx import InferenceSession
+from kernelgen_client.onnx.sources import Settings, source_of
 
 from . import made_up, npy
 from .inputs import UsageError, parse_config
@@ -38,6 +43,7 @@ class Model:
         self._inputs = {name: x for name, x in inputs.items() if name not in self._tables}
         self.feeds: dict[str, Array] = {}
         self.weights: dict[str, Array] = {}
+        self._made_up: set[str] = set()
         for name, text in given:
             if not (declared := inputs.get(name) or self._wanted_weights.get(name)):
                 known = printable(", ".join([*self._inputs, *self._wanted_weights])) or "none"
@@ -51,14 +57,44 @@ class Model:
         if missing := [name for name in (*self._inputs, *self._wanted_weights) if name not in given]:
             raise UsageError(f"give NAME=FILE for {printable(', '.join(missing))}")
 
+    def require_weights(self) -> None:
+        if missing := [name for name in self._wanted_weights if name not in self.weights]:
+            raise UsageError(f"give --input NAME=FILE for the weights {printable(', '.join(missing))}")
+
     def make_up_weights(self) -> None:
-        self.weights |= {
-            name: made_up.weight(x) for name, x in self._wanted_weights.items() if name not in self.weights
-        }
+        missing = {name: x for name, x in self._wanted_weights.items() if name not in self.weights}
+        self._made_up |= missing.keys()
+        self.weights |= {name: made_up.weight(x) for name, x in missing.items()}
 
     def make_up_rest(self, sizes: Mapping[str, int]) -> None:
         self.feeds = made_up.feeds(self._inputs, self.feeds, sizes, self.config, self._tables)
         self.make_up_weights()
+
+    def prepared(self, ask: Ask, settings: Settings) -> Source:
+        """For code alone. A graph's weights that were not given are made up, and must not decide the code."""
+        self.make_up_weights()
+        return settings.of(source_of(self.source, ask, self.weights))
+
+    def artifact(self, source: Source, ask: Ask) -> Artifact:
+        """The code for the given inputs. `ask` gets every config that a session of the model would send."""
+        with self.explained():
+            artifact = list(Dialogue(source, ask).artifacts([self.feeds] if self.feeds else []).values())[-1]
+        if sent := [x["name"] for x in artifact.manifest["config"].get("constants", ()) if x["name"] in self._made_up]:
+            raise UsageError(
+                f"the code depends on these weights: give --input NAME=FILE for {printable(', '.join(sent))}"
+            )
+        return artifact
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """In the command line's terms."""
+        try:
+            yield
+        except NeedsSample as error:
+            raise UsageError(
+                f"the code of {self.name} depends on the rank or the value of an input: "
+                f"give --input NAME=FILE for {printable(', '.join(error.names))}"
+            ) from None
 
     def open(self, client: Client, target: str | None, sizes: Mapping[str, int] | None = None) -> InferenceSession:
         return InferenceSession(self.source, client=client, target=target, sizes=sizes, initializers=self.weights)

@@ -1,0 +1,5 @@
+"""A compiled model as one file, with its code and its packed weights. docs/kgm.md describes the format.
+
+`layout` is the container, and `index` what it says of the model. `compiling` writes a file, with the weights that
+`packing` prepares, and `opening` runs one.
+"""

@@ -1,0 +1,77 @@
+"""From a model to its file."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from kernelgen_client import host
+from kernelgen_client.client import Client
+from kernelgen_client.errors import ArgumentError, ConfigError
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.files import StrPath, replacing
+from kernelgen_client.fetching.protocol import Request, sha256
+from kernelgen_client.fetching.trust import Verified
+from kernelgen_client.kgm.index import Entry, Index, Signed
+from kernelgen_client.kgm.layout import SUFFIX, Writer, has_suffix
+from kernelgen_client.kgm.packing import packed_weights
+from kernelgen_client.loading import runtime
+from kernelgen_client.models.dialogue import Dialogue, Feeds
+from kernelgen_client.models.source import Source
+
+Sign = Callable[[str, str], str]  # from the digests of a request and an artifact, a signature in base64
+
+
+def check_path(path: StrPath) -> None:
+    """So that a mistake shows before the build, and the output is never the model itself."""
+    if not has_suffix(path):
+        raise ArgumentError(f"{path}: the name of a compiled model ends with {SUFFIX}")
+    if not os.path.isdir(os.path.dirname(path) or ".") or (os.path.exists(path) and not os.path.isfile(path)):
+        raise ArgumentError(f"{path} is not a file in an existing folder")
+
+
+def cpu_targets(given: str | Iterable[str] | None) -> list[str]:
+    """One text may hold several names, separated by commas or spaces."""
+    if given is None:
+        return host.host_targets()[:1] or [host.base_target()]
+    text = given if isinstance(given, str) else " ".join(map(str, given))
+    names, known = list(dict.fromkeys(text.lower().replace(",", " ").split())), host.BASES
+    if not names or not set(names) <= known.keys():
+        raise ConfigError(f"targets: expected some of the CPU targets {', '.join(known)}, got {text[:80]!r}")
+    return names
+
+
+class Compilation:
+    def __init__(self, client: Client, cpu: str | None, sign: Sign | None) -> None:
+        """`cpu` is the model whose tuned schedules to take. `sign` replaces the service's signatures."""
+        self._client, self._cpu, self._sign = client, cpu or host.cpu_model(), sign
+        self._answers: dict[str, tuple[Request, Verified]] = {}  # by the artifact's key
+
+    def ask(self, config: Mapping[str, Any], target: str) -> Artifact:
+        verified = self._client.answer(request := Request(config, target, self._cpu))
+        self._answers[verified.artifact.manifest["key"]] = request, verified
+        return verified.artifact
+
+    def write(self, path: StrPath, source: Source, targets: Sequence[str], samples: Sequence[Feeds]) -> None:
+        """Weights are packed for one program at a time, so that memory does not grow with the targets."""
+        dialogues = {x: Dialogue(source, lambda config, x=x: self.ask(config, x)) for x in targets}  # type: ignore[misc]
+        built = {target: dialogue.artifacts(samples) for target, dialogue in dialogues.items()}
+        bases = {base: self.ask(runtime.CONFIG, base) for base in sorted({host.BASES[x] for x in targets})}
+        with replacing(path, 0o644, lasting=True) as file:
+            writer = Writer(file)
+            runtimes = {base: self._add_code(writer, artifact) for base, artifact in bases.items()}
+            programs = [
+                Entry(target, variant, self._add_code(writer, artifact), self._add_weights(writer, artifact, source))
+                for target, artifacts in built.items()
+                for variant, artifact in artifacts.items()
+            ]
+            writer.finish(Index.of(source, dialogues[targets[0]].inputs, runtimes, programs).encode())
+
+    def _add_code(self, writer: Writer, artifact: Artifact) -> Signed:
+        request, (_, answer) = self._answers[artifact.manifest["key"]]
+        digest = request._replace(cpu=answer.cpu).digest()
+        signature = self._sign(digest, sha256(answer.artifact)) if self._sign else answer.signature
+        return Signed(writer.add(answer.artifact), digest, signature)
+
+    def _add_weights(self, writer: Writer, artifact: Artifact, source: Source) -> list[int]:
+        buffers = packed_weights(artifact, source, lambda request: self._client.answer(request).artifact)
+        return list(map(writer.add, buffers))

@@ -1,0 +1,116 @@
+"""What a file's index says of its model. None of it is signed: it only names things, and chooses among signed code."""
+
+from dataclasses import asdict, fields
+from typing import Any, NamedTuple
+
+from kernelgen_client.kgm.layout import Reader
+from kernelgen_client.kgm.shapes import Either, Whole, check_shape, optional
+from kernelgen_client.models.dialogue import Inputs, Variant
+from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
+from kernelgen_client.models.tensors import TYPES
+
+_GRAPH = ("op", "opset", "inputs", "constants", "nodes")  # the other fields of a config are its outputs and settings
+_SHAPE = [Either(Whole, (str, type(None)))]
+_CODE = {"blob": Whole, "request": str, "signature": optional(str)}
+_VARIANT = {"apart": [str], "fed": [str], "ranks": [(str, Whole)], "values": [(str, [Whole], str)]}
+_METADATA = {x.name: str for x in fields(ModelMetadata)} | {"custom_metadata_map": {str: str}, "version": int}
+_INDEX = {
+    "inputs": [{"name": str, "dtype": {names[0] for names in TYPES.values()}, "shape": optional(_SHAPE)}],
+    "required": [str],
+    "by_rank": [str],
+    "by_value": [str],
+    "outputs": [str],
+    "settings": dict,
+    "declared": [{"name": str, "type": str, "shape": optional(_SHAPE)}],
+    "metadata": _METADATA,
+    "runtimes": {str: _CODE},
+    "programs": [{"target": str, "variant": _VARIANT, "code": _CODE, "buffers": [Whole]}],
+}
+
+
+class Signed(NamedTuple):
+    """An artifact, with the digest of the request that it answered."""
+
+    blob: int
+    request: str
+    signature: str | None
+
+
+class Entry(NamedTuple):
+    """One program."""
+
+    target: str
+    variant: Variant
+    code: Signed
+    buffers: list[int]  # the blob of each buffer that the manifest's `arena` lists
+
+
+class Index(NamedTuple):
+    inputs: Inputs
+    outputs: list[str]
+    settings: dict[str, Any]
+    declared: dict[str, NodeArg]
+    metadata: ModelMetadata
+    runtimes: dict[str, Signed]  # by each architecture's base target
+    programs: list[Entry]
+
+    @classmethod
+    def of(cls, source: Source, inputs: Inputs, runtimes: dict[str, Signed], programs: list[Entry]) -> "Index":
+        outputs = list(source.config["outputs"])
+        settings = {name: x for name, x in source.config.items() if name not in (*_GRAPH, "outputs")}
+        declared = {name: source.declared[name] for name in (*inputs.declared, *outputs) if name in source.declared}
+        return cls(inputs, outputs, settings, declared, source.metadata, runtimes, programs)
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(entry.target for entry in self.programs))
+
+    def encode(self) -> dict[str, Any]:
+        return {
+            "inputs": list(self.inputs.declared.values()),
+            **{name: sorted(getattr(self.inputs, name)) for name in ("required", "by_rank", "by_value")},
+            "outputs": self.outputs,
+            "settings": self.settings,
+            "declared": list(map(asdict, self.declared.values())),
+            "metadata": asdict(self.metadata),
+            "runtimes": {target: code._asdict() for target, code in self.runtimes.items()},
+            "programs": [
+                x._asdict() | {"variant": x.variant._asdict(), "code": x.code._asdict()} for x in self.programs
+            ],
+        }
+
+    @classmethod
+    def decode(cls, reader: Reader) -> "Index":
+        """Keys that this version does not know are passed over."""
+        try:
+            check_shape(index := reader.index, _INDEX, "index")
+        except ValueError as error:
+            raise reader.damaged(str(error)) from None
+        named = [frozenset(index[name]) for name in ("required", "by_rank", "by_value")]
+        inputs = Inputs({x["name"]: x for x in index["inputs"]}, *named)
+        declared = {x["name"]: NodeArg(x["name"], x["type"], x["shape"]) for x in index["declared"]}
+        metadata = ModelMetadata(**{name: index["metadata"][name] for name in _METADATA})
+        runtimes = {target: _signed(code) for target, code in index["runtimes"].items()}
+        programs = [
+            Entry(
+                x["target"],
+                Variant(*(_frozen(x["variant"][name]) for name in _VARIANT)),
+                _signed(x["code"]),
+                x["buffers"],
+            )
+            for x in index["programs"]
+        ]
+        if not frozenset().union(*named) <= inputs.declared.keys() <= declared.keys():
+            raise reader.damaged("its index names an input that it does not describe")
+        used = {code.blob for code in runtimes.values()}.union(*([x.code.blob, *x.buffers] for x in programs))
+        if not programs or max(used) >= len(reader.blobs):
+            raise reader.damaged("its index has no program, or names a blob that is not there")
+        return cls(inputs, index["outputs"], index["settings"], declared, metadata, runtimes, programs)
+
+
+def _signed(code: dict[str, Any]) -> Signed:
+    return Signed(*(code[name] for name in Signed._fields))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,145 @@
+"""The container: a header, aligned blobs with their checksums, and an index in JSON. It knows nothing of models."""
+
+import hashlib
+import mmap
+import os
+import stat
+import struct
+from contextlib import suppress
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from kernelgen_client.calling.arguments import Array
+from kernelgen_client.errors import ConfigError
+from kernelgen_client.fetching.files import StrPath
+from kernelgen_client.fetching.protocol import parse_json, serialise
+from kernelgen_client.kgm.shapes import Whole, check_shape
+from kernelgen_client.loading.buffers import aligned_buffer
+
+SUFFIX = ".kgm"
+MAGIC = b"\x89KGM\r\n\x1a\n"  # a transfer as text alters it
+VERSION = 1
+ALIGNMENT = 64
+_HEADER = struct.Struct("<8sQQQ32s")  # magic, version, and the index's offset, length and SHA-256
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Blob(NamedTuple):
+    offset: int
+    size: int
+    sha256: str
+
+
+class Writer:
+    def __init__(self, file: BinaryIO) -> None:
+        """`file` is empty."""
+        self._file, self._numbers = file, dict[str, int]()
+        self.blobs: list[Blob] = []
+        file.write(bytes(_HEADER.size))
+
+    def add(self, data: bytes | Array) -> int:
+        """The blob's number. Equal bytes are written once."""
+        view = memoryview(data)  # type: ignore[arg-type]
+        if (digest := hashlib.sha256(view).hexdigest()) not in self._numbers:
+            self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+            self._numbers[digest] = len(self.blobs)
+            self.blobs.append(Blob(self._file.tell(), view.nbytes, digest))
+            self._file.write(view)
+        return self._numbers[digest]
+
+    def finish(self, index: dict[str, Any]) -> None:
+        text, offset = serialise(index | {"blobs": self.blobs}), self._file.tell()
+        self._file.write(text)
+        self._file.seek(0)
+        self._file.write(_HEADER.pack(MAGIC, VERSION, offset, len(text), hashlib.sha256(text).digest()))
+
+
+def has_magic(model: object) -> bool:
+    """Whether these bytes, or the file at this path, begin as a compiled model does."""
+    if isinstance(model, str | os.PathLike) and os.path.isfile(model):
+        with suppress(OSError), open(model, "rb") as file:
+            model = file.read(len(MAGIC))
+    return isinstance(model, bytes | bytearray | memoryview) and model[: len(MAGIC)] == MAGIC
+
+
+def has_suffix(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and os.fsdecode(model).lower().endswith(SUFFIX)
+
+
+class Reader:
+    """Only the header and the index are read here. Every blob is known to lie inside `data`, and to be aligned."""
+
+    def __init__(self, given: StrPath | bytes | bytearray | memoryview) -> None:
+        if isinstance(given, str | os.PathLike):
+            self.name, self.data = os.fsdecode(given), _mapped(given)
+        else:
+            own = np.frombuffer(given, np.uint8)
+            self.name, self.data = "the compiled model", aligned_buffer(own.size)[: own.size]
+            self.data[:] = own
+        self._end, text = self._index_text()
+        try:
+            self.index: dict[str, Any] = parse_json(text)
+            check_shape(self.index, {"blobs": [(Whole, Whole, str)]}, "index")
+        except ValueError as error:
+            raise self.damaged(str(error)) from None
+        self.blobs, end = [Blob(*each) for each in self.index["blobs"]], _HEADER.size
+        for number, (offset, size, _) in enumerate(self.blobs):
+            if offset != end + -end % ALIGNMENT:
+                raise self.damaged(f"blob {number} is not in its place")
+            end = offset + size
+        if end != self._end:
+            raise self.damaged("its blobs do not end where its index begins")
+
+    def damaged(self, cause: str) -> ConfigError:
+        return ConfigError(f"{self.name} is damaged: {cause}")
+
+    def _index_text(self) -> tuple[int, bytes]:
+        header, size = self.data[: _HEADER.size].tobytes(), self.data.size
+        if header.startswith(_LFS_POINTER):
+            raise ConfigError(f"{self.name} is a Git LFS pointer, and not the model itself; run `git lfs pull`")
+        if not MAGIC.startswith(header[: len(MAGIC)]):
+            raise ConfigError(f"{self.name} is not a compiled model, as `kernelgen compile` writes them")
+        if size < _HEADER.size:
+            raise ConfigError(f"{self.name} is cut short: it has {size} bytes")
+        _, version, offset, length, digest = _HEADER.unpack(header)
+        if version != VERSION:
+            raise ConfigError(
+                f"{self.name} has format {version}, and this client reads format {VERSION}; upgrade kernelgen-client"
+            )
+        if size != offset + length:
+            fault = "is cut short" if size < offset + length else "is damaged"
+            raise ConfigError(f"{self.name} {fault}: it has {size:,} bytes, and its header says {offset + length:,}")
+        if hashlib.sha256(text := self.data[offset:].tobytes()).digest() != digest:
+            raise self.damaged("its index does not match its checksum")
+        return offset, text
+
+    def read(self, number: int, what: str) -> bytes:
+        """A copy, so that what was checked is what is used."""
+        offset, size, digest = self.blobs[number]
+        if hashlib.sha256(content := self.data[offset : offset + size].tobytes()).hexdigest() != digest:
+            raise self.damaged(f"{what} does not match its checksum")
+        return content
+
+    def check(self, number: int, what: str) -> None:
+        """The blob, and the padding after it."""
+        offset, size, digest = self.blobs[number]
+        padding = self.data[offset + size : min(offset + size + -size % ALIGNMENT, self._end)]
+        if hashlib.sha256(self.data[offset : offset + size].data).hexdigest() != digest or padding.any():
+            raise self.damaged(f"the {size:,} bytes of {what} at offset {offset:,} do not match their checksum")
+
+
+def _mapped(path: StrPath) -> Array:
+    """Read-only, so all processes share the page cache's copy. The mapping outlives the file's name."""
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+                raise ConfigError(f"{os.fsdecode(path)} is not a regular file, so it cannot be mapped")
+            if not status.st_size:
+                return np.empty(0, np.uint8)
+            pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    except OSError as error:
+        raise ConfigError(f"{os.fsdecode(path)}: {error.strerror}") from None
+    with suppress(OSError):  # a system without transparent huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)

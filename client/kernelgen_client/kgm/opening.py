@@ -1,0 +1,108 @@
+"""Running a compiled file: its code is checked and copied, and its weights are used where they lie."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from kernelgen_client import host
+from kernelgen_client.errors import LoadError, TrustError
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.trust import Trust
+from kernelgen_client.kgm.index import Entry, Index, Signed
+from kernelgen_client.kgm.layout import SUFFIX, Reader, has_suffix
+from kernelgen_client.loading import runtime
+from kernelgen_client.models.dialogue import Apart, Feeds, Variant
+from kernelgen_client.models.program import Mapped, Program
+from kernelgen_client.models.variants import NoProgram, Variants
+
+
+class CompiledFile:
+    """Nothing here runs code, so it serves a file for any target."""
+
+    def __init__(self, given: Any, trust: Trust) -> None:
+        self.reader, self._trust = Reader(given), trust
+        self.name, self.index = self.reader.name, Index.decode(self.reader)
+
+    def artifact(self, code: Signed, op: str, target: str) -> Artifact:
+        """Whatever the index says, this is signed code of that op and target."""
+        content = self.reader.read(code.blob, f"its code for {target}")
+        artifact = self._trust.check(content, code.request, code.signature, target, f"the code in {self.name}")
+        if artifact.manifest["config"]["op"] != op or "needs" in artifact.manifest:
+            raise self.reader.damaged(f"its code for {target} is not a {op}'s")
+        return artifact
+
+    def runtime(self, target: str) -> Artifact:
+        if (base := host.BASES.get(target)) is None or base not in self.index.runtimes:
+            raise self.reader.damaged(f"it has no runtime for {target!r:.40}")
+        return self.artifact(self.index.runtimes[base], "runtime", base)
+
+    def graph(self, entry: Entry) -> Artifact:
+        artifact, index = self.artifact(entry.code, "graph", entry.target), self.index
+        inputs, outputs = ([x["name"] for x in artifact.manifest["model"][side]] for side in ("inputs", "outputs"))
+        if outputs != index.outputs or not set(inputs) <= {*index.inputs.required, *entry.variant.fed}:
+            raise self.reader.damaged(f"its code for {entry.target} has other inputs or outputs than its index")
+        if "arena" not in artifact.manifest["model"] or len(artifact.manifest["model"]["arena"]) != len(entry.buffers):
+            raise self.reader.damaged(f"its code for {entry.target} needs other weights than it has")
+        return artifact
+
+    def check_weights(self, entries: Iterable[Entry]) -> None:
+        for number in sorted({number for entry in entries for number in entry.buffers}):
+            self.reader.check(number, "weights")
+
+    def check_all(self) -> None:
+        """Every byte, and every signature."""
+        weights = {number for entry in self.index.programs for number in entry.buffers}
+        for number in range(len(self.reader.blobs)):
+            self.reader.check(number, "weights" if number in weights else "code")
+        for entry in self.index.programs:
+            self.graph(entry)
+        for target in self.index.targets:
+            self.runtime(target)
+
+    def choose(self, target: str | None) -> str:
+        """The named target, or else the best that this host runs."""
+        targets, here = self.index.targets, host.host_targets()
+        wanted = here if target is None else [str(target).strip().lower()]
+        if not (chosen := next((name for name in wanted if name in targets), None)):
+            fault = f"this host runs only {', '.join(here) or 'none'}" if target is None else f"not for {target!r}"
+            raise LoadError(f"{self.name} was compiled for {', '.join(map(repr, targets))}, and {fault}")
+        host.require(chosen)
+        return chosen
+
+
+class StoredVariants(Variants):
+    """The first is loaded at once, and any other when a call first needs it."""
+
+    def __init__(self, given: Any, trust: Trust, target: str | None, threads: int | None, verify: bool) -> None:
+        if not (trust.keys or has_suffix(given)):  # so that nobody passes native code off as an ONNX model
+            raise TrustError(
+                f"the model is a compiled one, which holds native code. Without a public_key it runs only from a path "
+                f"that ends with {SUFFIX}"
+            )
+        self.file, self._threads = CompiledFile(given, trust), threads
+        super().__init__(self.file.index.inputs)
+        self.target = self.file.choose(target)
+        self._entries = {entry.variant: entry for entry in self.file.index.programs if entry.target == self.target}
+        if verify:
+            self.file.check_weights(self._entries.values())
+        self._runtime = runtime.load(*self.file.runtime(self.target))
+        first = next(iter(self._entries))
+        self._keep(first, self._loaded(first))
+
+    def _make(self, feeds: Feeds, apart: Apart) -> Program:
+        if (variant := self._inputs.variant(feeds, apart)) not in self._entries:
+            causes = [
+                *(f"several sizes named {name!r}" for name in variant.apart),
+                *(f"a feed for the initializer {name!r}" for name in variant.fed),
+                *(f"{name!r} of rank {rank}" for name, rank in variant.ranks),
+                *(f"{name!r} = {self._inputs.array(name, feeds).tolist()!s:.80}" for name, _, _ in variant.values),
+            ]
+            raise NoProgram(
+                f"{self.file.name} has no code for a call with {' and '.join(causes) or 'these inputs'}; "
+                "compile it with such a call among the sample feeds"
+            )
+        return self._loaded(variant)
+
+    def _loaded(self, variant: Variant) -> Program:
+        entry, reader = self._entries[variant], self.file.reader
+        weights = Mapped(reader.name, reader.data, [reader.blobs[number][:2] for number in entry.buffers])
+        return Program(self.file.graph(entry), self._runtime, weights, self._threads)

@@ -1,0 +1,171 @@
+"""What a model asks the service for. Nothing here runs code, so it serves any target.
+
+Most models have one program. Another is needed for an input whose rank is not declared or whose value decides a rank or
+an axis, for a weight that is fed, and for sizes that differ although they have one name.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelgen_client.calling.arguments import Array
+from kernelgen_client.errors import ArgumentError, ConfigError, TrustError
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.models.program import SizesDiffer, match_sizes
+from kernelgen_client.models.source import TRAVELLING_ELEMENTS, Source, Weight
+from kernelgen_client.models.tensors import as_feed, dtype_of
+
+Ask = Callable[[Mapping[str, Any]], Artifact]  # the answer to a config
+Feeds = Mapping[str, Any]
+Apart = tuple[str, ...]  # the names that stand for several sizes in a call
+
+
+class Variant(NamedTuple):
+    """All that a program depends on in a call."""
+
+    apart: Apart = ()
+    fed: tuple[str, ...] = ()  # the initializers that the call overrides
+    ranks: tuple[tuple[str, int], ...] = ()
+    values: tuple[tuple[str, tuple[int, ...], str], ...] = ()  # an input's name, shape, and bytes in hexadecimal
+
+
+PLAIN = Variant()
+
+
+@dataclass
+class Inputs:
+    """A model's inputs, and which of them choose the program."""
+
+    declared: Mapping[str, Mapping[str, Any]]
+    required: frozenset[str]  # the others are initializers
+    by_rank: frozenset[str]
+    by_value: frozenset[str] = frozenset()
+
+    def check_names(self, feeds: Feeds, needed: frozenset[str]) -> None:
+        unknown, absent = feeds.keys() - self.declared.keys(), needed - feeds.keys()
+        for fault, names in (("the model has no input", unknown), ("the feed lacks", absent)):
+            if names:
+                listed, inputs = ", ".join(sorted(map(repr, names))), ", ".join(map(repr, self.declared))
+                raise ArgumentError(f"{fault} {listed}; the inputs are {inputs or 'none'}")
+
+    def array(self, name: str, feeds: Feeds) -> Array:
+        return as_feed(name, feeds[name], dtype_of(self.declared[name]["dtype"]))
+
+    def variant(self, feeds: Feeds, apart: Apart) -> Variant:
+        if not (apart or self.by_rank or self.by_value) and feeds.keys() <= self.required:
+            return PLAIN
+        arrays = {name: self.array(name, feeds) for name in sorted((self.by_rank | self.by_value) & feeds.keys())}
+        return Variant(
+            apart,
+            tuple(sorted(feeds.keys() - self.required)),
+            tuple((name, x.ndim) for name, x in arrays.items() if name not in self.by_value),
+            tuple((name, x.shape, x.tobytes().hex()) for name, x in arrays.items() if name in self.by_value),
+        )
+
+
+class Dialogue:
+    """The service may answer that it needs the values of some small tensors, and is then asked again."""
+
+    def __init__(self, source: Source, ask: Ask) -> None:
+        self._source, self._ask = source, ask
+        declared = {x["name"]: x for x in source.config["inputs"]}
+        required = frozenset(declared.keys() - source.weights.keys())
+        self.inputs = Inputs(declared, required, frozenset(x for x in required if declared[x]["shape"] is None))
+        self._known: set[str] = set()  # the weights and inputs whose values the service has asked for
+        if source.problems:
+            self._refuse()
+
+    def _refuse(self) -> None:
+        """With the nodes that the service would refuse, so that everything is named at once."""
+        source, weights = self._source, self._source.weights.items()
+        typed = [{"name": name, "dtype": x.dtype, "shape": x.shape} for name, x in weights]
+        problems = list(source.problems)
+        try:
+            self._ask(source.config | {"inputs": self._shaped_inputs({}, ()), "weights": typed})
+        except ConfigError as error:
+            problems.append(str(error))
+        raise ConfigError(f"the model is not supported: {'; '.join(problems)}")
+
+    def artifact(self, feeds: Feeds, apart: Apart = ()) -> Artifact | None:
+        """None if the code depends on an input that is not among the feeds."""
+        source, inputs = self._source, self.inputs
+        while (inputs.by_rank | inputs.by_value) & inputs.required <= feeds.keys():
+            given = {name: self._constant(name, feeds) for name in sorted(self._known & feeds.keys())}
+            artifact = self._ask(source.completed(self._shaped_inputs(feeds, apart), self._known, given))
+            if not (needs := set(artifact.manifest.get("needs", ()))):
+                return artifact
+            small = {name for name, x in source.weights.items() if math.prod(x.shape) <= TRAVELLING_ELEMENTS}
+            if needs <= self._known or not needs <= small | inputs.declared.keys():
+                raise TrustError(f"the service asks for values that never leave the caller: {sorted(needs)[:5]}")
+            self._known |= needs
+            inputs.by_value |= needs & inputs.declared.keys()
+        return None
+
+    def artifacts(self, samples: Iterable[Feeds] = ()) -> dict[Variant, Artifact]:
+        """Those that a session gets as it opens, and then as it runs on the samples. The last is the last sample's.
+
+        A sample may leave out the inputs on which the code does not depend.
+        """
+        samples, found = list(samples), list[tuple[Feeds, Apart, Artifact]]()
+        if opening := self.artifact({}):
+            found.append(({}, (), opening))
+        for feeds in samples or [{}] * (not opening):
+            self.inputs.check_names(feeds, frozenset())
+            apart: Apart | None = ()
+            while apart is not None:
+                if not (artifact := self.artifact(feeds, apart)):
+                    raise NeedsSample(sorted((self.inputs.by_rank | self.inputs.by_value) & self.inputs.required))
+                found.append((feeds, apart, artifact))
+                apart = self._more_apart(artifact, feeds, apart)
+        return {self.inputs.variant(feeds, apart): artifact for feeds, apart, artifact in found}
+
+    def _more_apart(self, artifact: Artifact, feeds: Feeds, apart: Apart) -> Apart | None:
+        """None if the feeds' shapes fit the artifact."""
+        fed = [x for x in artifact.manifest["model"]["inputs"] if x["name"] in feeds]
+        try:
+            match_sizes(fed, [self.inputs.array(x["name"], feeds).shape for x in fed], {})
+        except SizesDiffer as error:
+            if not self.may_differ(error.name):
+                raise
+            return (*apart, error.name)
+        return None
+
+    def may_differ(self, size: str) -> bool:
+        return size not in self._source.config.get("sizes", ())
+
+    def _shaped_inputs(self, feeds: Feeds, apart: Apart) -> list[dict[str, Any]]:
+        def shape(given: Mapping[str, Any]) -> list[Any]:
+            sizes = [None] * np.ndim(feeds.get(given["name"], 0)) if given["shape"] is None else given["shape"]
+            return [None if size in apart else size for size in sizes]
+
+        fed = (x for name, x in self.inputs.declared.items() if name in self.inputs.required or name in feeds)
+        return [{**x, "shape": shape(x)} for x in fed]
+
+    def _constant(self, name: str, feeds: Feeds) -> Weight:
+        array, declared = self.inputs.array(name, feeds), self.inputs.declared[name]
+        if array.size > TRAVELLING_ELEMENTS or not _fits(array.shape, declared["shape"]):
+            raise ArgumentError(f"input {name!r}: expected the shape {declared['shape']}, got {list(array.shape)}")
+        return Weight.of(array, declared["dtype"])
+
+
+class NeedsSample(ArgumentError):
+    """The code cannot be built ahead without these inputs."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(names)
+        self.names = names
+
+    def __str__(self) -> str:
+        listed = ", ".join(map(repr, self.names))
+        return f"the model's code depends on the rank or the value of {listed}: pass `feeds` with a sample of each case"
+
+
+def _fits(shape: tuple[int, ...], declared: list[Any] | None) -> bool:
+    if declared is None:
+        return True
+    return len(shape) == len(declared) and all(
+        a == b for a, b in zip(shape, declared, strict=True) if isinstance(b, int)
+    )

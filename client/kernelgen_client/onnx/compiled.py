@@ -1,0 +1,48 @@
+"""Writing a model as a compiled file, and checking one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from kernelgen_client.client import Client
+from kernelgen_client.fetching.files import StrPath
+from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
+from kernelgen_client.kgm.opening import CompiledFile
+from kernelgen_client.onnx.session import BUILD_TIMEOUT
+from kernelgen_client.onnx.sources import Settings, Sizes, source_of
+
+
+def compile_model(
+    model: Any,
+    path: StrPath,
+    *,
+    targets: str | Iterable[str] | None = None,
+    client: Client | None = None,
+    cpu: str | None = None,
+    feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]] = (),
+    sign: Callable[[str, str], str] | None = None,
+    sizes: Sizes | None = None,
+    weights: str | Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+    winograd: bool = True,
+    initializers: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes the code and the packed weights for each of the `targets` to `path`, which ends with .kgm.
+
+    `model` and the last five arguments are those of `InferenceSession`. The default target is the best that this host
+    runs. `cpu` names the CPU model whose tuned schedules to take, by default the host's. `feeds` has a sample of each
+    kind of call that needs a program of its own. The code keeps the service's signatures, unless `sign` makes others
+    from the digests of a request and an artifact.
+    """
+    check_path(path)
+    targets, compilation = cpu_targets(targets), Compilation(client or Client(timeout=BUILD_TIMEOUT), cpu, sign)
+    source = source_of(model, partial(compilation.ask, target=targets[0]), initializers)
+    samples = [feeds] if isinstance(feeds, Mapping) else list(feeds)
+    compilation.write(path, Settings(sizes, weights, outputs, winograd).of(source), targets, samples)
+
+
+def verify_model(path: StrPath, *, client: Client | None = None) -> list[str]:
+    """Checks every byte of a compiled file and, if the client has a public key, every signature. Gives its targets."""
+    file = CompiledFile(path, (client or Client()).trust)
+    file.check_all()
+    return file.index.targets

@@ -1,0 +1,94 @@
+"""Write a model as one signed file, with its code and its packed weights for each target. The thin client runs it with
+no service. A service named by --url signs it; otherwise the local signing key does."""
+
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import Path
+
+from kernelgen_client.fetching.trust import Trust
+from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
+from kernelgen_client.kgm.opening import CompiledFile
+from kernelgen_client.onnx.sources import Settings
+
+from .inputs import (
+    UsageError,
+    add_service_options,
+    bounded_size,
+    client_of,
+    is_model,
+    pair,
+    read_json,
+    read_source,
+)
+from .key import signer_unless_served
+from .model import Model
+from .verify import summary
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help="an ONNX file, or a graph config with its weights in --input")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the ONNX file's name, with .kgm")
+    parser.add_argument(
+        "--target",
+        action="append",
+        metavar="NAME",
+        help="repeatable, or separated by commas; default: the best that this host runs",
+    )
+    parser.add_argument(
+        "--cpu",
+        metavar="MODEL",
+        help="take what was tuned for this model, as `kernelgen targets` names it; default: host",
+    )
+    parser.add_argument(
+        "--size",
+        type=bounded_size,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help='repeatable: fix it, or give JSON such as \'length={"max": 512, "typical": 64}\'',
+    )
+    parser.add_argument("--weights", metavar="TYPE", help="compress the linear layers: s8, u4 and so on, or JSON")
+    parser.add_argument(
+        "--expose", action="append", default=[], metavar="TENSOR", help="repeatable: add it to the outputs"
+    )
+    parser.add_argument("--no-winograd", action="store_true", help="keep convolutions to the direct algorithm")
+    parser.add_argument(
+        "--input",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="repeatable: a sample, where the code depends on an input. Naming one again begins another sample",
+    )
+    parser.add_argument("--key-file", metavar="FILE", help="without --url; default: the key of `kernelgen serve`")
+    add_service_options(parser)
+
+
+def main(options: Namespace) -> None:
+    targets = cpu_targets(options.target)
+    if not is_model(given := read_source(options.model)):
+        raise UsageError("only an ONNX model or a graph config compiles to a file; `kernelgen bundle` takes kernels")
+    if not (path := options.output or (isinstance(given, Path) and Path(given.name).with_suffix(".kgm"))):
+        raise UsageError("name the file with -o")
+    check_path(path)
+    model, *others = (Model(given, sample) for sample in _samples(options.input))
+    model.require_weights()
+    weights = read_json(options.weights) if (options.weights or "").lstrip().startswith("{") else options.weights
+    settings = Settings(dict(options.size), weights, options.expose, not options.no_winograd)
+
+    client = client_of(options, models=True)
+    signer = signer_unless_served(client, options)
+    compilation = Compilation(client, None if options.cpu == "host" else options.cpu, signer.sign if signer else None)
+    source = model.prepared(partial(compilation.ask, target=targets[0]), settings)
+    with model.explained():
+        compilation.write(path, source, targets, [each.feeds for each in (model, *others) if each.feeds])
+    print(summary(CompiledFile(path, Trust(None))))
+    print(f"public key: {signer.public_key if signer else client.service.public_key()}")
+
+
+def _samples(inputs: list[tuple[str, str]]) -> list[list[tuple[str, str]]]:
+    samples: list[dict[str, str]] = [{}]
+    for name, text in inputs:
+        samples += [{}] if name in samples[-1] else []
+        samples[-1][name] = text
+    return [list(sample.items()) for sample in samples]
