@@ -9,9 +9,10 @@ from kernelgen.backend.header import header
 from kernelgen.backend.link import link
 from kernelgen.config import Graph
 from kernelgen.errors import Unsupported
-from kernelgen.graph import linking
+from kernelgen.graph import linking, tuning
 from kernelgen.ops import gpu
 from kernelgen.recipe import Built, Recipe
+from kernelgen.schedules import GraphSchedule
 
 Form = Literal["object", "header", "asm", "ir"]
 PREFIX = "kernel"
@@ -21,7 +22,7 @@ def build(recipe: Recipe) -> Built:
     target = recipe.target
     if isinstance(recipe.config, Graph):
         planned = plan(recipe)
-        kernels = [build(Recipe.of(config, target)) for config in linking.configs(planned)]
+        kernels = list(map(build, linking.recipes(recipe, planned)))
         return linking.link(recipe, planned, kernels)
     image, symbols = (render(recipe, "asm"), {}) if target.is_gpu else link(render(recipe, "object"))
     manifest = recipe.manifest(image, {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()})
@@ -38,8 +39,10 @@ def plan(recipe: Recipe) -> dict[str, Any]:
     """Of a graph. The passes, and the onnx package with them, are loaded only for that."""
     from kernelgen.graph import planning
 
-    assert isinstance(recipe.config, Graph)
-    return planning.plan(recipe.config)
+    assert isinstance(recipe.config, Graph) and isinstance(recipe.schedule, GraphSchedule)
+    default, schedule = planning.plan(recipe.config), recipe.schedule.for_planning
+    unfused = schedule.kernels and tuning.unfused_nodes(schedule, default)
+    return planning.plan(recipe.config, unfused) if unfused else default
 
 
 def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:

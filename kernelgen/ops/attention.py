@@ -7,7 +7,7 @@ entry, and passes its queries by a block of them that fits L1. Values that are d
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kernelgen.config.steps import Attention, Strided
 from kernelgen.dtypes import F32
@@ -32,10 +32,10 @@ from kernelgen.ops.product.weights import Block, Prefetcher, column_tiles
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.schedules.attention import AttentionSchedule
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.targets import Target
 
-MOST_QUERIES = 96  # in a block
 KEYS_AHEAD = 32  # of the prefetches in a cache
 FEW_KEYS = 320  # with no more, waiting for the next entry would take much of the time, so it is prefetched
 
@@ -52,18 +52,20 @@ class Scratches(NamedTuple):
     end: Int
 
 
-def _product(target: Target, n: int | None, k: int | None, prefetches: bool = False) -> Product:
-    """A block of weights takes half of L1."""
-    arithmetic = Arithmetic.floats(target)
-    rows, vectors = tile.shapes(arithmetic, target, None, n or 1024, tile.VARIED_ROWS)[0]
-    columns, elements = vectors * target.lanes, target.l1 // 8
+def _product(
+    target: Target, schedule: AttentionSchedule, n: int | None, k: int | None, prefetches: bool = False
+) -> Product:
+    """The scoring if `k` is given, and else the mixing."""
+    arithmetic, s = Arithmetic.floats(target), schedule
+    rows, vectors = (s.mixing_rows, s.mixing_vectors) if k is None else (s.scoring_rows, s.scoring_vectors)
+    columns, elements = vectors * target.lanes, schedule.block
     if k is None:
         block_n = round_up(n or columns, columns)
         block_k = max(elements // block_n, 32)
     else:
         block_k, block_n = k, round_up(max(elements // k, 1), columns)
     blocking = Blocking(rows, vectors, block_k, block_n, tile.unroll(target), prefetches)
-    return Product(Factors(arithmetic, n, k), blocking, MOST_QUERIES, (1, 2**31))
+    return Product(Factors(arithmetic, n, k), blocking, schedule.queries, (1, 2**31))
 
 
 class _Streamed(InPlace):
@@ -88,13 +90,13 @@ class _UpTo(Evaluation):
         return self.keys if axis == self.nest.vector else super().extent(axis)
 
 
-class Attend(Program[Attention, Any]):
-    def __init__(self, config: Attention, target: Target, schedule: Any) -> None:
+class Attend(Program[Attention, AttentionSchedule]):
+    def __init__(self, config: Attention, target: Target, schedule: AttentionSchedule) -> None:
         super().__init__(config, target, schedule)
-        keys = config.extents[config.row[0]]
-        self.scoring = _product(target, keys if isinstance(keys, int) else None, config.depth)
+        keys, self.width = config.extents[config.row[0]], width(config, target, schedule.registers)
+        self.scoring = _product(target, schedule, keys if isinstance(keys, int) else None, config.depth)
         self.packs_values = (config.values.rows, config.values.columns) != (config.width, 1)
-        self.mixing = _product(target, config.width, None, prefetches=not self.packs_values)
+        self.mixing = _product(target, schedule, config.width, None, prefetches=not self.packs_values)
         self.unit = math.lcm(self.scoring.blocking.rows, self.mixing.blocking.rows)  # whole tiles for both products
         # A last factor that holds for the whole row, as a softmax's does, is applied to the shorter row of the result.
         self.weight, self.factor = len(config.terms) - 1, None
@@ -116,13 +118,13 @@ class Attend(Program[Attention, Any]):
     def _pitch(self, keys: Int) -> Int:
         """Of the scores, in elements."""
         lanes = self.target.lanes
-        widest = max(width(self.config, self.target), self.scoring.blocking.vectors * lanes)
+        widest = max(self.width, self.scoring.blocking.vectors * lanes)
         return spread_over_sets(4 * (round_up(keys, lanes) + widest)) // 4
 
     def _block(self, args: Arguments) -> Int:
-        """The queries whose scores take about an eighth of L2."""
+        """The queries whose scores stay in L2."""
         queries, keys = self._lengths(args)
-        fitting = minimum(self.target.l2 // 8 // (4 * self._pitch(keys)), MOST_QUERIES)
+        fitting = minimum(self.schedule.scores // (4 * self._pitch(keys)), self.schedule.queries)
         return minimum(maximum(fitting // self.unit, 1), ceil_div(maximum(queries, 1), self.unit)) * self.unit
 
     def _scratches(self, args: Arguments) -> Scratches:
@@ -133,7 +135,7 @@ class Attend(Program[Attention, Any]):
             4 * block * self._pitch(keys),
             4 * block * self.sums_pitch,
             4 * block,
-            len(self.kept) * row_bytes(args, config, self.target),
+            len(self.kept) * row_bytes(args, config, self.width),
         ]
         offsets: list[Int] = [0]
         for each in sizes:
@@ -188,7 +190,7 @@ class Attend(Program[Attention, Any]):
         """How many a block of queries needs. That is at least one, so that a row with none still gets its NaN."""
         if self.last_key is None:
             return self._lengths(args)[1]
-        last, evaluation = args.f.var(0), Evaluation(args, self.config, {})
+        last, evaluation = args.f.var(0), Evaluation(args, self.config, self.width, {})
         for row in args.f.loop(top, top + rows):
             point = Point(dict(zip(self.config.parallel, (*entry, row), strict=True)))
             last.value = maximum(last.value, evaluation.value(self.last_key, point))
@@ -226,13 +228,15 @@ class Attend(Program[Attention, Any]):
         """Scores become weights, in place."""
         f, config, parts = args.f, self.config, self._scratches(args)
         factors, scores, keys = View(local + parts.factors, F32), self._scores(args, local), self._seen(args, seen)
-        kept, following = row_views(args, config, self.kept, local + parts.rows), self._following(args, entry)
+        kept = row_views(args, config, self.width, self.kept, local + parts.rows)
+        following = self._following(args, entry)
         for i in f.loop(rows):
             factors.set(i, 1.0)
             for _ in f.when(keys <= FEW_KEYS):
                 for matrix, column in following:
                     prefetch(matrix.at(top + i, column).pointer, 2)
-            evaluation = _UpTo(args, config, kept | {self.weight: scores[i]} if self.in_place else kept, scores[i])
+            places = kept | {self.weight: scores[i]} if self.in_place else kept
+            evaluation = _UpTo(args, config, self.width, places, scores[i])
             evaluation.keys, point = keys, Point(dict(zip(config.parallel, (*entry, top + i), strict=True)))
             for _ in f.when(keys > 0):
                 for index, term in enumerate(config.terms):  # in this order, as the last may overwrite the scores

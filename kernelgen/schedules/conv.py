@@ -27,10 +27,10 @@ def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
     cycles = {name: _image_cycles(config, target, schedules[0]) for name, schedules in options.items()}
     best, *others = ranked = sorted(options, key=cycles.__getitem__)
     reason = "estimated cycles an image: " + ", ".join(f"{name} {cycles[name]:,}" for name in ranked)
-    rivals = [
-        schedule for name in others if cycles[name] <= WORTH_TRYING * cycles[best] for schedule in options[name][:2]
-    ]
-    return _because(reason, [*options[best], *rivals])
+    # Another algorithm changes more than other blocks do, so the best guess for each comes first.
+    worthy = [best, *(name for name in others if cycles[name] <= WORTH_TRYING * cycles[best])]
+    rivals = [schedule for name in worthy[1:] for schedule in options[name][1:3]]
+    return _because(reason, [*(options[name][0] for name in worthy), *options[best][1:], *rivals])
 
 
 def _schedules(config: Conv2d, target: Target, algorithm: str) -> Sequence[ConvSchedule]:

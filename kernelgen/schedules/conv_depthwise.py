@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
-from kernelgen.schedules.conv_geometry import axes, batch, fitting, remark, typical
+from kernelgen.schedules.conv_geometry import axes, batch, fitting, typical
+from kernelgen.schedules.fields import added, remark
 from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.targets import Target
 
@@ -20,6 +21,7 @@ class DepthwiseSchedule:
     pixels: int  # of a tile
     block: int  # output channels in a task
     algorithm: str = "direct"
+    tasks: int = added(FEWEST_TASKS)  # an image is cut into about so many, or more
     height: int = remark(0)  # of a patch, at the typical sizes
     reason: str = remark("")
 
@@ -44,7 +46,7 @@ def patch(config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> tuple[
     def cut(limit: int) -> tuple[Size, Size]:
         width = evenly(x.outputs, min(WIDEST_PATCH, limit), schedule.pixels)
         others = larger(batch(config) * ceil_div(x.outputs, width) * ceil_div(config.out_channels, block), 1)
-        shared = ceil_div(y.outputs, ceil_div(FEWEST_TASKS, others))
+        shared = ceil_div(y.outputs, ceil_div(schedule.tasks, others))
         return evenly(y.outputs, smaller(shared, min(room // (4 * block), limit) // width)), width
 
     return fitting(config, target, 4 * block if stages(config) else 0, cut)
@@ -54,8 +56,11 @@ def candidates(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
     block, outputs = max(CHANNEL_BLOCKS.get(config.layout, 0), target.lanes), axes(config)[1].outputs
     if config.layout == "nhwc":
         block = evenly(config.out_channels, STAGED_CHANNELS if stages(config) else 512, target.lanes)
-    schedules = []
-    for most in (8, target.registers // 2 - 2, 4):
-        schedule = DepthwiseSchedule(evenly(typical(config, outputs), most), round_up(block, target.lanes))
-        schedules.append(replace(schedule, height=typical(config, patch(config, target, schedule)[0])))
-    return schedules
+    first, *others = (
+        DepthwiseSchedule(evenly(typical(config, outputs), most), round_up(block, target.lanes))
+        for most in (8, target.registers // 2 - 2, 4)
+    )
+    if config.layout == "nhwc":
+        others += [replace(first, block=evenly(config.out_channels, most, target.lanes)) for most in (32, 128, 2048)]
+    schedules = [first, *others, replace(first, tasks=2)]
+    return [replace(each, height=typical(config, patch(config, target, each)[0])) for each in schedules]

@@ -7,7 +7,8 @@ from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
-from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, remark, typical, with_weights
+from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights
+from kernelgen.schedules.fields import added, remark
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.targets import Target
@@ -28,6 +29,8 @@ class DirectSchedule:
     unroll: int
     prefetch: bool
     algorithm: str = "direct"
+    pixels: int = added(PATCH_PIXELS)  # the most in a patch
+    tasks: int = added(FEWEST_TASKS)  # an image is cut into about so many, or more
     height: int = remark(0)  # of a patch, at the typical sizes
     width: int = remark(0)
     reason: str = remark("")
@@ -70,7 +73,7 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
     fewest, most, pixel_bytes = (
         4 * rows,
-        PATCH_PIXELS,
+        schedule.pixels,
         depth * product.arithmetic.a.bytes if stages(config, product) else 0,
     )
     if pixel_bytes:
@@ -78,7 +81,7 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
         fewest, most = max(fewest, FEWEST_STAGED_PIXELS), min(most, target.l2 // 4 // each)
     # Patches are small enough to share among threads, but each must pay for fetching chunks of weights anew.
     blocks = larger(batch(config) * (config.groups * ceil_div(columns, schedule.block)), 1)
-    patches = 1 if depth > schedule.chunk else ceil_div(FEWEST_TASKS, blocks)
+    patches = 1 if depth > schedule.chunk else ceil_div(schedule.tasks, blocks)
     wanted, across = larger(smaller(ceil_div(y.outputs * x.outputs, patches), most), fewest), larger(x.outputs, 1)
 
     def cut(limit: int) -> tuple[Size, Size]:
@@ -99,27 +102,31 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
     if arithmetic.instruction == "tiles":
         shapes = [(2 * TILE_ROWS, 2)]
     first, *others = (_direct(config, target, rows, vectors) for rows, vectors in shapes)
-    return [
-        replace(first, unroll=tile.unroll(target)),
+    best = replace(first, unroll=tile.unroll(target))
+    schedules = [
+        best,
         first,
         *others,
+        replace(best, pixels=4 * PATCH_PIXELS, tasks=4),
+        replace(best, pixels=PATCH_PIXELS // 4),
+        replace(best, block=first.vectors * arithmetic.lanes),
         *(_direct(config, target, first.rows, first.vectors, share) for share in (8, 2)),
         replace(first, unroll=2),
         replace(first, prefetch=not first.prefetch),
     ]
+    product = factors(config, target)
+    patches = ([typical(config, size) for size in patch(config, target, product, each)] for each in schedules)
+    return [replace(each, height=y, width=x) for each, (y, x) in zip(schedules, patches, strict=True)]
 
 
 def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int = 4) -> DirectSchedule:
     """A block of weights takes one `share` of L2. The next block, src and dst need the rest."""
-    product = factors(config, target)
-    arithmetic, taps = product.arithmetic, config.kernel[0] * config.kernel[1]
+    arithmetic, taps = factors(config, target).arithmetic, config.kernel[0] * config.kernel[1]
     width, room = vectors * arithmetic.lanes, target.l2 // share // arithmetic.b.bytes
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
     chunk = evenly(depth, room * 5 // 4 // (taps * width), CHUNK_UNIT)
     block = width if depth > chunk else evenly(columns, min(room // max(taps * depth, 1), 4 * 64), width)
-    schedule = DirectSchedule(rows, vectors, block, chunk, 1, prefetch=config.out_channels * taps * depth > room)
-    height, across = (typical(config, size) for size in patch(config, target, product, schedule))
-    return replace(schedule, height=height, width=across)
+    return DirectSchedule(rows, vectors, block, chunk, 1, prefetch=config.out_channels * taps * depth > room)
 
 
 def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> int:

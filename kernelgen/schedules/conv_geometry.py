@@ -1,9 +1,9 @@
 """What all of a convolution's schedules start from: its axes, and the sizes to plan for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from kernelgen.config import Conv2d
 from kernelgen.sizes import Size, evaluate, size_of
@@ -13,11 +13,6 @@ T = TypeVar("T")
 
 BYTES_A_CYCLE = 8  # from beyond L2
 SIDE_BY_CHANNELS = 64 * 56  # networks halve an image's side as they double its channels
-
-
-def remark(default: Any) -> Any:
-    """A field of a schedule that informs people, and is no decision: keys and tuning records leave it out."""
-    return field(default=default, compare=False)
 
 
 @dataclass(frozen=True)

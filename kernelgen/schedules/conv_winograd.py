@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from kernelgen.config import Conv2d
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.conv_geometry import batch, remark, typical, with_weights
+from kernelgen.schedules.conv_geometry import batch, typical, with_weights
+from kernelgen.schedules.fields import remark
 from kernelgen.sizes import Size, ceil_div, evenly
 from kernelgen.targets import Target
 

@@ -126,6 +126,10 @@ def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[G
         yield replace(first, in_place=not first.in_place)
     if p.weights.const:
         yield replace(first, prefetch=not first.prefetch)
+        # A block of columns is also what a thread takes, so these divide the work more and less finely.
+        width, n = first.vectors * arithmetic.lanes, max(p.typical["n"], 1)
+        for columns in (width, 4 * first.block_n):
+            yield replace(first, block_n=min(columns, round_up(n, width)))
 
 
 def _shapes(config: Matmul | Brgemm, p: Problem, target: Target, arithmetic: Arithmetic) -> list[tuple[int, int]]:

@@ -7,12 +7,13 @@ import logging
 import time
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kernelgen import config
-from kernelgen.graph import linking
+from kernelgen.graph import linking, tuning
 from kernelgen.recipe import Built, Recipe, Unsupported
-from kernelgen.schedules import decisions
+from kernelgen.schedules import GraphSchedule, decisions
 from kernelgen_client.fetching.artifact import Artifact
 
 from .disk import DiskTier
@@ -59,6 +60,24 @@ class Kernels:
             with contextlib.suppress(Unsupported):  # an upgrade has dropped that candidate
                 return Recipe.of(wanted, target, record.schedule)
         return default
+
+    async def named(self, wanted: config.Config, target: str, schedule: dict[str, Any] | None) -> Recipe:
+        """The recipe with this schedule, which must be a candidate or, for a graph, made of its kernels' ones."""
+        recipe = recipe_of(wanted, target, schedule)
+        if isinstance(recipe.schedule, GraphSchedule) and recipe.schedule.kernels:
+            plan = await self._kept_plan(recipe, GraphSchedule())
+            with _scheduling():
+                await asyncio.to_thread(tuning.check, recipe.schedule, plan, recipe.target)
+        return recipe
+
+    async def kernel_candidates(self, graph: Recipe) -> dict[str, list[dict[str, Any]]]:
+        plan = await self._kept_plan(graph, GraphSchedule())
+        with _scheduling():
+            return await asyncio.to_thread(tuning.candidates, plan, graph.target)
+
+    async def _kept_plan(self, graph: Recipe, schedule: GraphSchedule) -> Any:
+        """Tuning links one plan many times, so that goes through the store."""
+        return json.loads((await self.obtain(replace(graph, schedule=schedule), "plan"))[0].data)
 
     async def report(self, winner: Recipe, cpu: str, speedup: float | None) -> Record:
         is_default = winner == Recipe.of(winner.config, winner.target)
@@ -112,17 +131,23 @@ class Kernels:
 
     async def _build_model(self, recipe: Recipe) -> bytes:
         """Its kernels go through the store like any other, a few at a time so that they never fill the queue."""
-        plan = json.loads(await self.pool.run(recipe, "plan", PREFIX))
-        configs, turns = await asyncio.to_thread(linking.configs, plan), asyncio.Semaphore(self._settings.workers)
-        self.progress[recipe.key] = progress = [0, len(configs)]
+        assert isinstance(recipe.schedule, GraphSchedule)
+        if recipe.schedule.kernels:
+            plan = await self._kept_plan(recipe, recipe.schedule.for_planning)
+        else:
+            plan = json.loads(await self.pool.run(recipe, "plan", PREFIX))
+        with _scheduling():
+            recipes = await asyncio.to_thread(linking.recipes, recipe, plan)
+        turns = asyncio.Semaphore(self._settings.workers)
+        self.progress[recipe.key] = progress = [0, len(recipes)]
 
-        async def build(wanted: config.Config) -> Built:
+        async def build(wanted: Recipe) -> Built:
             async with turns:
-                entry, _ = await self.obtain(recipe_of(wanted, recipe.target.name))
+                entry, _ = await self.obtain(wanted)
             progress[0] += 1
             return Built(*Artifact.decode(entry.data))
 
-        tasks = [asyncio.create_task(build(wanted)) for wanted in configs]
+        tasks = [asyncio.create_task(build(wanted)) for wanted in recipes]
         try:
             kernels = await asyncio.gather(*tasks)
         finally:

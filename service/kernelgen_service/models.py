@@ -127,6 +127,12 @@ class Candidates(BaseModel):
     candidates: list[Candidate] = Field(description="The default comes first.")
     current: Key = Field(description="What this CPU model gets now.")
     may_report: bool = Field(description="Whether the caller has write access.")
+    kernels: dict[str, list[Schedule]] | None = Field(
+        None,
+        description="Of a graph: each kernel's candidates by its name, the default first. The graph's schedule is "
+        '`{"kernels": {NAME: CANDIDATE}}`, for any of them.',
+    )
+    tuned: dict[str, Schedule] | None = Field(None, description="Of a graph: the `kernels` of the current schedule.")
 
 
 class Summary(BaseModel):

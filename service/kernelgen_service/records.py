@@ -77,7 +77,8 @@ class Records:
             raise Refusal.of(503, "not_stored", f"cannot store the record: {error.strerror or error}") from None
         if self._shared:
             await self._shared.put_record(name, record.model_dump_json().encode())
-        event(logging.INFO, "tuned", **record.model_dump(exclude={"reported"}))
+        is_graph = record.config["op"] == "graph"  # whose config may take megabytes
+        event(logging.INFO, "tuned", **record.model_dump(exclude={"reported", *["config"] * is_graph}), name=name)
 
     def _read(self, name: str) -> bytes | None:
         try:

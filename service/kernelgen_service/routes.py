@@ -10,6 +10,7 @@ from cachetools import LRUCache, TTLCache
 from fastapi import FastAPI, Path, Query, Request, Response
 
 from kernelgen.recipe import Recipe
+from kernelgen.schedules import GraphSchedule
 from kernelgen.targets import TARGETS
 from kernelgen_client.fetching.artifact import MEDIA_TYPE
 from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise, sha256
@@ -122,8 +123,8 @@ class Routes:
             )
             route(self._renderer(form, media_type))
         for path, handler, body, statuses in (
-            ("/v1/tuning/candidates", self.list_candidates, models.CandidatesRequest, ()),
-            ("/v1/tuning", self.report_winner, models.Report, (503,)),
+            ("/v1/tuning/candidates", self.list_candidates, models.CandidatesRequest, (429, 503)),
+            ("/v1/tuning", self.report_winner, models.Report, (429, 503)),
         ):
             responses = refusals(401, 413, 422, *statuses)
             app.post(path, responses=responses, openapi_extra=operation(body), tags=["tuning"])(handler)
@@ -207,13 +208,16 @@ class Routes:
         recipes = candidates(asked.config, asked.target)
         current = await self._kernels.choose(asked.config, asked.target, asked.cpu)
         offered = [models.Candidate(key=recipe.key, schedule=asdict(recipe.schedule)) for recipe in recipes]
-        return models.Candidates(candidates=offered, current=current.key, may_report=self._access.may_write(request))
+        answer = models.Candidates(candidates=offered, current=current.key, may_report=self._access.may_write(request))
+        if isinstance(current.schedule, GraphSchedule):
+            answer.kernels, answer.tuned = await self._kernels.kernel_candidates(current), current.schedule.kernels
+        return answer
 
     async def report_winner(self, request: Request) -> Record:
         """From now on, requests that name this CPU model get this schedule. It needs write access."""
         self._access.write(request)
         report = await self._parsed(request, models.Report)
-        winner = recipe_of(report.config, report.target, report.schedule)
+        winner = await self._kernels.named(report.config, report.target, report.schedule)
         record = await self._kernels.report(winner, report.cpu, report.speedup)
         self._resolved.clear()
         return record

@@ -27,13 +27,14 @@ from kernelgen.graph.tensors import Tensor
 from kernelgen.instructions import HOST, Op
 
 
-def plan(config: GraphConfig) -> dict[str, Any]:
+def plan(config: GraphConfig, unfused: Collection[int] = ()) -> dict[str, Any]:
     """JSON with the `kernels`' configs, the table's `words`, `relocations` and `data`, and the manifest's `model`.
 
     Or only `needs`: the weights and inputs whose values the config must hold as constants.
+    The products of the `unfused` nodes get steps of their own.
     """
     try:
-        return _plan(config, lower(config))
+        return _plan(config, lower(config), unfused)
     except NeedsValues as error:
         return {"needs": error.names}
     except Refused as error:
@@ -42,9 +43,9 @@ def plan(config: GraphConfig) -> dict[str, Any]:
         raise Unsupported(("config", "nodes"), "a chain of views or sizes is too long") from None
 
 
-def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
+def _plan(config: GraphConfig, lowered: Lowered, unfused: Collection[int]) -> dict[str, Any]:
     caches = {cache.present: cache for cache in find_caches(lowered.outputs)}
-    planner = Planner(lowered.graph, config.winograd, list(caches.values()))
+    planner = Planner(lowered.graph, config.winograd, list(caches.values()), unfused)
     planner.plan(Body(lowered.graph.scope, lowered.outputs))
     storage, code = planner.storage, Assembler()
     results = [Address(storage.stored(x).base.data) if x in caches else planner.dense(x) for x in lowered.outputs]

@@ -34,7 +34,9 @@ class Use(NamedTuple):
 def _enlarges(take: Tensor) -> bool:
     """Along other axes than the last."""
     source = take.operands[0]
-    return source.rank == take.rank > 0 and take.data[0][-1] is not None and typical(source.count) <= typical(take.count)
+    return (
+        source.rank == take.rank > 0 and take.data[0][-1] is not None and typical(source.count) <= typical(take.count)
+    )
 
 
 class Groups:

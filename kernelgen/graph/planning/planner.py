@@ -1,6 +1,6 @@
 """From primitives to steps, in the order in which the tensors were made."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -21,7 +21,7 @@ from kernelgen.graph.views import inverse, narrow, permute, reshape_unchecked
 
 
 class Planner:
-    def __init__(self, graph: Graph, winograd: bool, caches: Sequence[Cache]) -> None:
+    def __init__(self, graph: Graph, winograd: bool, caches: Sequence[Cache], unfused: Collection[int] = ()) -> None:
         self.storage, self._groups = Storage(graph, self._compute), Groups((), ())
         self._products = Products(
             self.storage, self.dense, lambda x: winograd and x not in self._groups.needs_exact_zeros
@@ -30,6 +30,7 @@ class Planner:
         self._caches = {cache.joined for cache in caches}
         self.storage.views |= {cache.past: with_room(self.storage, cache.past, cache.axis) for cache in caches}
         self._parts: dict[Tensor, Sequence[Buffer]] = {}
+        self._unfused = unfused
 
     def plan(self, body: Body) -> None:
         """A check, or the reading of a size, comes before every tensor that was made after it."""
@@ -134,12 +135,14 @@ class Planner:
 
     def _attend(self, x: Tensor) -> bool:
         weights = self._groups.attention.get(x)
-        if weights is None or weights in self.storage.views:
+        if weights is None or weights in self.storage.views or x.node in self._unfused:
             return False
         scores = next(member for member in self._groups.members[weights] if member.op == "matmul")
         return drafted(self.storage, self._groups, weights, partial(attend, result=x, scores=scores))
 
     def _fuse(self, root: Tensor, product: Tensor) -> bool:
+        if root is not product and product.node in self._unfused:
+            return False
         if found := drafted(self.storage, self._groups, root, partial(epilogue, root=root, product=product)):
             self._products.emit(root, product, found)
         return found is not None

@@ -48,15 +48,14 @@ class Point:
         return replace(self, counters={**self.counters, axis: counter}, values=dict(self.values))
 
 
-def width(nest: Nest, target: Target) -> int:
-    """The lanes of a value. Several registers give independent chains, which hide the latency of a reduction."""
+def width(nest: Nest, target: Target, registers: int) -> int:
+    """The lanes of a value: so many registers, or one where elements are moved one by one."""
     needs = axes_needed(nest.terms)
     for term in nest.terms:
         gathers = term.op in ("load", "store") and any(nest.vector in needs[x] for x in _offsets(term))
         if gathers or (term.strides and nest.vector is not None and term.strides[nest.vector] not in (0, 1)):
             return target.lanes
-    reduces = any(term.op == "reduce" for term in nest.terms)
-    return target.lanes * (2 if target.registers >= 32 else 1) * (2 if reduces else 1)
+    return target.lanes * registers
 
 
 def _offsets(term: Term) -> tuple[int, ...]:
@@ -64,10 +63,12 @@ def _offsets(term: Term) -> tuple[int, ...]:
 
 
 class Evaluation:
-    def __init__(self, args: Arguments, nest: Nest, rows: Mapping[int, View], result: View | None = None) -> None:
+    def __init__(
+        self, args: Arguments, nest: Nest, lanes: int, rows: Mapping[int, View], result: View | None = None
+    ) -> None:
         """`rows` says where the terms that are kept between passes wait, and `result` is the row of that term."""
         self.args, self.f, self.nest, self.terms = args, args.f, nest, nest.terms
-        self.needs, self.width = axes_needed(nest.terms), width(nest, args.f.target)
+        self.needs, self.width = axes_needed(nest.terms), lanes
         self._rows, self._result = rows, result
         self._written: set[int] = set()  # the kept terms whose pass is over
         self._sizes = {name: args.size(name) for name in nest.runtime_sizes}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kernelgen import functions
 from kernelgen.config.steps import Extent, Nest
@@ -10,10 +10,10 @@ from kernelgen.lang import Int, Value, View, ceil_div, maximum, minimum, round_u
 from kernelgen.ops.nest.evaluation import Evaluation, Point, width
 from kernelgen.ops.nest.rows import axes_needed, kept_terms
 from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.schedules.nest import NestSchedule
 from kernelgen.targets import Target
 
 N = TypeVar("N", bound=Nest)
-WHOLE_ELEMENTS = 2048  # inner axes of fixed size with no more than this are not divided
 MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come from L2 or beyond
 
 
@@ -39,13 +39,13 @@ def cycles(args: Arguments, nest: Nest, lanes: int) -> Int:
     return total
 
 
-def row_bytes(args: Arguments, nest: Nest, target: Target) -> Int:
+def row_bytes(args: Arguments, nest: Nest, lanes: int) -> Int:
     """Of a row of the widest type, in whole vectors."""
-    return round_up(count(args, nest, nest.row), max(width(nest, target), 8)) * 8
+    return round_up(count(args, nest, nest.row), max(lanes, 8)) * 8
 
 
-def row_views(args: Arguments, nest: Nest, terms: Iterable[int], scratch: Value) -> dict[int, View]:
-    pitch = row_bytes(args, nest, args.f.target)
+def row_views(args: Arguments, nest: Nest, lanes: int, terms: Iterable[int], scratch: Value) -> dict[int, View]:
+    pitch = row_bytes(args, nest, lanes)
     dtypes = {index: functions.working_type(nest.terms[index].dtype) for index in terms}
     return {index: View(scratch + place * pitch, dtype) for place, (index, dtype) in enumerate(dtypes.items())}
 
@@ -66,25 +66,27 @@ def runs(begin: Value, end: Value, counts: Sequence[Int]) -> Iterator[tuple[list
         yield index, length
 
 
-class Loops(Program[Nest, Any]):
-    def __init__(self, config: Nest, target: Target, schedule: Any) -> None:
+class Loops(Program[Nest, NestSchedule]):
+    def __init__(self, config: Nest, target: Target, schedule: NestSchedule) -> None:
+        config = config.model_copy(update={"vector": schedule.vector})
         super().__init__(config, target, schedule)
+        self.width = width(config, target, schedule.registers)
         self.kept = kept_terms(config, len(config.terms) - 1)
         reduced = {axis for term in config.terms if term.op == "reduce" for axis in term.axes} | set(config.row)
         self.divided = list(config.parallel)
         while len(self.divided) > 1:
             inner = [config.extents[axis] for axis in (*config.parallel[len(self.divided) - 1 :], *reduced)]
-            if not all(isinstance(extent, int) for extent in inner) or math.prod(map(int, inner)) > WHOLE_ELEMENTS:
+            if not all(isinstance(extent, int) for extent in inner) or math.prod(map(int, inner)) > schedule.whole:
                 break
             self.divided.pop()
-        self.units = [width(config, target) if axis == config.vector else 1 for axis in self.divided]
+        self.units = [self.width if axis == config.vector else 1 for axis in self.divided]
 
     def _counts(self, args: Arguments) -> list[Int]:
         extents = (size(args, self.config.extents[axis]) for axis in self.divided)
         return [ceil_div(extent, unit) for extent, unit in zip(extents, self.units, strict=True)]
 
     def plan(self, args: Arguments) -> Plan:
-        scratch = len(self.kept) * row_bytes(args, self.config, self.target)
+        scratch = len(self.kept) * row_bytes(args, self.config, self.width)
         return Plan(cycles(args, self.config, self.target.lanes), thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
@@ -96,7 +98,8 @@ class Loops(Program[Nest, Any]):
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         nest, last = self.config, len(self.config.terms) - 1
         for index, length in runs(begin, end, self._counts(args) or [1]):
-            evaluation, point, ranges = Evaluation(args, nest, row_views(args, nest, self.kept, local)), Point(), {}
+            evaluation = Evaluation(args, nest, self.width, row_views(args, nest, self.width, self.kept, local))
+            point, ranges = Point(), {}
             for axis, first, unit in zip(self.divided, index, self.units, strict=False):
                 if axis == self.divided[-1] or axis == nest.vector:
                     stop = (first + (length if axis == self.divided[-1] else 1)) * unit

@@ -1,0 +1,42 @@
+"""Schedules for a nest: the axis of its vectors, their width, and how finely threads divide it."""
+
+from dataclasses import dataclass, replace
+
+from kernelgen.config.steps import Nest
+from kernelgen.targets import Target
+
+WHOLE_ELEMENTS = 2048
+
+
+@dataclass(frozen=True)
+class NestSchedule:
+    vector: int | None  # the axis along which vectors lie
+    registers: int  # for each value. Several give independent chains, which hide the latency of a reduction
+    whole: int  # inner axes of fixed size with no more elements than this are not divided into tasks
+
+
+def registers(config: Nest, target: Target) -> list[int]:
+    """Best guess first."""
+    reduces = any(term.op == "reduce" for term in config.terms)
+    best = (2 if target.registers >= 32 else 1) * (2 if reduces else 1)
+    return [best, *(count for count in (best // 2, best * 2) if 1 <= count <= target.registers // 4)]
+
+
+def candidates(config: Nest, target: Target) -> list[NestSchedule]:
+    first, *widths = (NestSchedule(config.vector, count, WHOLE_ELEMENTS) for count in registers(config, target))
+    is_dense = config.vector is not None and all(x.strides[config.vector] in (0, 1) for x in config.terms if x.strides)
+    inner_is_fixed = len(config.parallel) > 1 and isinstance(config.extents[config.parallel[-1]], int)
+    return [
+        first,
+        *(replace(first, vector=axis) for axis in _other_axes(config)),
+        *(widths if is_dense else ()),
+        *(replace(first, whole=elements) for elements in (16 * WHOLE_ELEMENTS, 0) if inner_is_fixed),
+    ]
+
+
+def _other_axes(config: Nest) -> list[int]:
+    """Those along which some array is contiguous. Scans and scatters have an order, which only the planner knows."""
+    if not config.parallel or any(term.op == "scan" for term in config.terms):
+        return []
+    contiguous = {axis for term in config.terms for axis, stride in enumerate(term.strides) if stride == 1}
+    return [axis for axis in sorted(contiguous - {config.vector}) if config.extents[axis] not in (0, 1)]
