@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from kernelgen_client import ArgumentError
 from support.graphs import (
     Net,
     assert_close,
