@@ -24,6 +24,7 @@ _RULES: dict[str, Callable[[Any, Target], Sequence[Schedule]]] = {
     "attention": attention.candidates,
     "matmul": gemm.candidates,
     "brgemm": gemm.candidates,
+    "columns": lambda config, target: gemm.candidates(config, target)[:1],
     "conv2d": conv.candidates,
     "shuffle": shuffle.candidates,
     "rnn": rnn.candidates,
