@@ -31,7 +31,7 @@ def test_the_key_covers_everything_that_decides_the_bytes(monkeypatch):
     keys = {each.key for each in recipes}
     assert len(keys) == len(recipes)
     assert Recipe.of(parse(CONFIG | {"n": 40.0, "src": "float32"}), "AVX2").key == recipes[0].key
-    monkeypatch.setattr(recipe, "compiler_digest", lambda: "edited")
+    monkeypatch.setattr(recipe, "compiler_digest", lambda graphs: "edited")
     assert Recipe.of(config, "avx2").key not in keys
 
 
