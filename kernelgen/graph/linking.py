@@ -7,12 +7,15 @@ are built.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from kernelgen.config import Config, parse_step
+from kernelgen.errors import Unsupported
 from kernelgen.recipe import Built, Recipe
+from kernelgen.schedules.graph import GraphSchedule, kernel_name
 from kernelgen.targets import Target
 
 
@@ -22,9 +25,16 @@ def configs(plan: Mapping[str, Any]) -> list[Config]:
 
 
 def recipes(recipe: Recipe, plan: Mapping[str, Any]) -> list[Recipe]:
-    """Of the code that `link` takes for a graph's recipe."""
+    """Of the code that `link` takes. Each has the schedule that the graph's gives it, if that is a candidate."""
+
+    def scheduled(config: Config, target: Target) -> Recipe:
+        assert isinstance(recipe.schedule, GraphSchedule)
+        with suppress(Unsupported):
+            return Recipe.of(config, target, recipe.schedule.kernels.get(kernel_name(config)))
+        return Recipe.of(config, target)
+
     wanted = configs(plan)
-    return [Recipe.of(wanted[number], target) for number, target in _targets(recipe.target, plan).items()]
+    return [scheduled(wanted[number], target) for number, target in _targets(recipe.target, plan).items()]
 
 
 def _targets(target: Target, plan: Mapping[str, Any]) -> dict[int, Target]:
@@ -41,14 +51,14 @@ def _targets(target: Target, plan: Mapping[str, Any]) -> dict[int, Target]:
 def link(recipe: Recipe, plan: Mapping[str, Any], kernels: Sequence[Built]) -> Built:
     if "needs" in plan:
         return Built(recipe.manifest(b"", {}) | {"needs": plan["needs"]}, b"")
-    words = np.array(plan["words"], "<i4")
+    words, wanted = np.array(plan["words"], "<i4"), configs(plan)
     alignment = 4096 if recipe.target.machine.arch == "aarch64" else 64  # Arm's code finds its data by page
     data = words.nbytes + -words.nbytes % 64
     image, entries, about = bytearray(data) + bytes.fromhex(plan["data"]), dict[tuple[int, str], int](), {}
     for number, (manifest, code) in zip(_targets(recipe.target, plan), kernels, strict=True):
         image += bytes(-len(image) % alignment)
         entries |= {(number, name): len(image) + offset for name, offset in manifest["entries"].items()}
-        about[number] = {name: manifest[name] for name in ("key", "schedule")}
+        about[number] = {name: manifest[name] for name in ("key", "schedule")} | {"name": kernel_name(wanted[number])}
         image += code
     if recipe.target.packs_on:
         entries = defaultdict(int, entries)  # `start` also notes the addresses of kernels that only `run` calls

@@ -146,6 +146,21 @@ def test_a_session_opens_offline_from_a_bundle(kernelgen):
     assert not Path("cache").exists()
 
 
+def test_compile_and_verify(kernelgen):
+    said = kernelgen("compile", "m.onnx", "--target", f"{host_targets()[0]},neon", "--expose", "rows")
+    assert f"public key: {shared().public_key}" in said
+    client = Client(public_key=shared().public_key, offline=True)
+    result, rows = InferenceSession("m.kgm", client=client).run(None, {"ids": IDS})
+    assert_right(result)
+    np.testing.assert_array_equal(rows, TABLE[IDS])
+    assert "signatures: NOT CHECKED" in kernelgen("verify", "m.kgm")
+    said = kernelgen("verify", "m.kgm", "--public-key", shared().public_key)
+    assert "signatures: right" in said and "neon" in said
+    assert "not signed" in kernelgen("verify", "m.kgm", "--public-key", kernelgen("key").strip(), fails=True)
+    Path("m.kgm").write_bytes(Path("m.kgm").read_bytes().replace(TABLE.tobytes(), (-TABLE).tobytes()))
+    assert "bytes of weights at offset" in kernelgen("verify", "m.kgm", fails=True)
+
+
 def test_build_for_a_foreign_target(kernelgen):
     kernelgen("build", "m.onnx", "--target", "neon", "--size", "batch=1", "-o", "m.kgen", "-o", "m.json")
     manifest, image = Artifact.decode(Path("m.kgen").read_bytes())

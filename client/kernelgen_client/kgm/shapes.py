@@ -32,9 +32,9 @@ def check_shape(value: Any, shape: Any, place: str) -> None:
         if fits := isinstance(value, list) and len(value) == len(shapes):
             parts = list(zip(range(len(value)), value, shapes, strict=True))
     elif isinstance(shape, dict):
-        shapes = dict.fromkeys(value, shape[str]) if str in shape and isinstance(value, dict) else shape
-        if fits := isinstance(value, dict) and value.keys() >= shapes.keys():
-            parts = [(name, value[name], each) for name, each in shapes.items()]
+        named = dict.fromkeys(value, shape[str]) if str in shape and isinstance(value, dict) else shape
+        if fits := isinstance(value, dict) and value.keys() >= named.keys():
+            parts = [(name, value[name], each) for name, each in named.items()]
     elif isinstance(shape, set):
         fits = isinstance(value, str) and value in shape
     else:

@@ -64,7 +64,7 @@ class Program:
         for (register, size), (offset, found) in zip(self.model["arena"], weights.places, strict=True):
             if found != words[size]:
                 raise ConfigError(
-                    f"{weights.origin} is damaged: it has {found:,} bytes of weights where its code reads {words[size]:,}"
+                    f"{weights.origin} is damaged: it has {found:,} bytes of weights in place of {words[size]:,}"
                 )
             self._offsets[register] = offset
         self._registers["arena"] = address_of(weights.memory)

@@ -141,5 +141,5 @@ def _check_compiled_with(settings: Settings, file: CompiledFile, initializers: o
         if serialise(value) != serialise(own.get(field)):
             name = "weights" if field == "compress" else field
             raise ConfigError(
-                f"{name}: {file.name} was compiled with {own.get(field, 'the default')}; compile it again to change that"
+                f"{name}: {file.name} was compiled with {own.get(field, 'the default')}; compile it again for another"
             )
