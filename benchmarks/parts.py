@@ -26,6 +26,8 @@ PARTS = {
     "copy": Part("shuffle"),
     **{f"models-{n}": Part("models", threads=n, packages=("onnxruntime", "openvino")) for n in (1, 2)},
     "loading": Part("loading", threads=None, packages=("onnxruntime",)),
+    "shipping-workers": Part("shipping", "workers", packages=("onnxruntime",)),
+    "shipping-targets": Part("shipping", "targets", threads=None),
     **{f"optimize-{n}": Part("optimize", threads=n, packages=("torch", "onnxruntime")) for n in (1, 2)},
     "footprint": Part("footprint"),
     "gpu": Part("gpu", threads=None, packages=("torch",)),

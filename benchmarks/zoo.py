@@ -110,6 +110,17 @@ def _mobilenet(path: Path) -> None:
     _export(model, _images(2), path)
 
 
+def _distilbert(path: Path) -> None:
+    """With its weights in a file beside it, as PyTorch exports by default."""
+    import torch
+    from transformers import AutoModel
+
+    model, free = AutoModel.from_pretrained("distilbert/distilbert-base-uncased").eval(), {0: "batch", 1: "length"}
+    feeds = {name: torch.from_numpy(x) for name, x in _untyped_tokens(2, 9).items()}
+    with torch.no_grad():
+        torch.onnx.export(model, (), path, kwargs=feeds, dynamic_shapes=dict.fromkeys(feeds, free), verbose=False)
+
+
 def _noise(**shapes: tuple[int, ...]) -> dict[str, Array]:
     return {name: np.random.default_rng(0).standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
@@ -125,6 +136,10 @@ def _tokens(batch: int, length: int) -> Feeds:
     mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
     ids = random.integers(1000, 20000, (batch, length)) * mask
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * mask}
+
+
+def _untyped_tokens(batch: int, length: int) -> Feeds:
+    return {name: x for name, x in _tokens(batch, length).items() if name != "token_type_ids"}
 
 
 def _page() -> Feeds:
@@ -167,3 +182,4 @@ MODELS = {
         Model("Piper", "piper", _piper, {"60 phonemes": _phonemes}),
     )
 }
+LARGE = Model("DistilBERT", "distilbert", _distilbert, {"1 × 128 tokens": partial(_untyped_tokens, 1, 128)})

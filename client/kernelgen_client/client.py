@@ -55,7 +55,7 @@ class Client:
         self.url = (url or _setting("URL") or "").strip().rstrip("/") or None
         self.cache_dir = os.path.abspath(os.path.expanduser(cache_dir or default_cache_dir()))
         self.offline = offline
-        self.trust = Trust(_setting("PUBLIC_KEY") if public_key is None else public_key)
+        self.trust = Trust.of(public_key)
         self.service: Transport
         if self.url:
             _check_route(self.url, signed=bool(self.trust.keys))

@@ -334,12 +334,15 @@ def as_sizes(x: Tensor, what: str) -> list[Size]:
 
 
 def read(x: Tensor, index: int, bounds: tuple[int, int] = (-LARGEST_READ, LARGEST_READ), usual: int = 64) -> Size:
-    """An element of an s64 tensor, as a size. The caller knows that it lies within the bounds."""
+    """An element of an s64 tensor, as a size. A value outside the bounds is clamped to them."""
     if x.serial < x.graph.scope.first:  # a tensor from outside a body is read anew inside it
         x = x.graph.make("reshape", [x], None, x.shape, x.dtype)
     size = algebra.unknown("read", f"{x.serial}[{index}]", bounds, usual)
     if atom := algebra.as_atom(size):
-        x.graph.scope.reads.setdefault(x, {})[atom] = index
+        reads = x.graph.scope.reads.setdefault(x, {})
+        if bounds[0] > -LARGEST_READ:  # an equal atom may be there with wider ones
+            reads.pop(atom, None)
+        reads[atom] = index
     return size
 
 

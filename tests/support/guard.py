@@ -49,6 +49,16 @@ def fence(values, *, at_end, strided=False, writable=False, slack=0):
     return Fenced(array, room)
 
 
+def refill(array, values):
+    """Writes to a fenced array, and leaves it read-only."""
+    if array.size:
+        start = array.ctypes.data // PAGE * PAGE
+        pages = np.ctypeslib.as_array((ctypes.c_uint8 * (array.ctypes.data + array.nbytes - start)).from_address(start))
+        _protect(pages, mmap.PROT_READ | mmap.PROT_WRITE)
+        array[...] = values
+        _protect(pages, mmap.PROT_READ)
+
+
 def _protect(pages, access):
     if ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.size), access):
         raise OSError("mprotect failed")

@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <time.h>
 
@@ -21,7 +22,7 @@ static int64_t word(void) {
     return value;
 }
 
-static int64_t room(int64_t size) { return (int64_t)aligned_alloc(4096, (size / 4096 + 1) * 4096); }
+static int64_t room(int64_t size) { return (int64_t)memset(aligned_alloc(4096, (size / 4096 + 1) * 4096), 0, size); }
 
 /* To that address, or to new memory. */
 static int64_t bytes(int64_t address) {
@@ -67,7 +68,8 @@ int main(void) {
     section();
     frame[ARENA] = room(frame[word()]);
     frame[WORKSPACE] = room(frame[word()]);
-    section();
+    if (word()) bytes(frame[ARENA]); /* packed already */
+    else section();
     for (int64_t count = word(), i; count; count--) i = word(), frame[i] = word();
     for (int64_t count = word(), i; count; count--) i = word(), frame[i] = bytes(0);
     section();

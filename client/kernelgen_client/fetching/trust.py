@@ -1,6 +1,7 @@
 """Which code may run: what is signed for this very request or, without a key, what came by a safe route."""
 
 import binascii
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -32,6 +33,11 @@ class Trust:
         self.keys = [_decode_key(text) for text in texts]
         if public_keys is not None and not self.keys:
             raise TrustError("public_key is empty; pass None to run unsigned code")
+
+    @classmethod
+    def of(cls, public_keys: str | Iterable[str] | None = None) -> "Trust":
+        """KERNELGEN_PUBLIC_KEY gives the default."""
+        return cls(os.environ.get("KERNELGEN_PUBLIC_KEY") or None if public_keys is None else public_keys)
 
     def open(self, request: Request, answer: Answer, origin: str) -> Verified:
         """The answer's artifact, if it may run. `origin` says where the answer came from, for errors."""

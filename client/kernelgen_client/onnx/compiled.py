@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelgen_client.client import Client
 from kernelgen_client.fetching.files import StrPath
+from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
 from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.onnx.session import BUILD_TIMEOUT
@@ -43,6 +44,6 @@ def compile_model(
 
 def verify_model(path: StrPath, *, client: Client | None = None) -> list[str]:
     """Checks every byte of a compiled file and, if the client has a public key, every signature. Gives its targets."""
-    file = CompiledFile(path, (client or Client()).trust)
+    file = CompiledFile(path, client.trust if client else Trust.of())
     file.check_all()
     return file.index.targets

@@ -8,6 +8,7 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ConfigError
 from kernelgen_client.fetching.protocol import serialise
+from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.index import Index
 from kernelgen_client.kgm.layout import has_magic, has_suffix
 from kernelgen_client.kgm.opening import CompiledFile, StoredVariants
@@ -50,19 +51,22 @@ class InferenceSession:
     ) -> None:
         for name in ignored.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
             raise TypeError(f"InferenceSession has no argument {name!r}")
-        self._options, client = sess_options or SessionOptions(), client or Client(timeout=BUILD_TIMEOUT)
+        self._options = sess_options or SessionOptions()
         model, threads = path_or_bytes if model is None else model, max(self._options.intra_op_num_threads, 0) or None
         settings = Settings(sizes, weights, outputs, winograd)
         self.variants: Variants
         self.source: Source | None = None  # a compiled model has none
         if has_suffix(model) or has_magic(model):
-            self.variants = stored = StoredVariants(model, client.trust, target, threads, verify)
+            self.variants = stored = StoredVariants(
+                model, client.trust if client else Trust.of(), target, threads, verify
+            )
             _check_compiled_with(settings, stored.file, initializers)
             described: Source | Index = stored.file.index
             names = stored.file.index.outputs
         else:
             if verify:
                 raise ArgumentError("verify: only a compiled model has checksums")
+            client = client or Client(timeout=BUILD_TIMEOUT)
             source = source_of(model, lambda config: client.graph(config, target)[0], initializers)
             named = {size for given in source.config["inputs"] for size in given["shape"] or ()}
             overridden = {name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named}

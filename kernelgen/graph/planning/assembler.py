@@ -16,7 +16,7 @@ from kernelgen.graph.planning import steps
 from kernelgen.graph.planning.memory import Slot
 from kernelgen.graph.planning.steps import FAULT, Address, Block, Buffer, Step
 from kernelgen.graph.tensors import CALLS, Check
-from kernelgen.instructions import HOST, WORDS, Op
+from kernelgen.instructions import HOST, LARGEST_READ, WORDS, Op
 
 SECTIONS = ("start", "load", "sizes", "run")
 RECORD = ("plan", "tasks", "run", "call", None, "work")  # the runtime's `Kernel`, with no team
@@ -200,7 +200,11 @@ class Assembler:
             case steps.Fetch(name, dst):
                 self._emit(section, Op.FETCH, weights[name], self.address(Address(dst)))
             case steps.Read(atom, address):
-                self.variables[atom] = self._emit(section, Op.READ, self.new(), self.address(address))
+                register = self.variables[atom] = self._emit(section, Op.READ, self.new(), self.address(address))
+                # Checks have been proved away with its bounds, and it may come from a file's weights, which can lie.
+                for op, bound in ((Op.MAX, atom.low), (Op.MIN, atom.high)):
+                    if abs(bound) < LARGEST_READ:
+                        self._emit(section, op, register, register, self.number(bound))
             case steps.Grow(buffer, size, kept):
                 self._emit(section, Op.GROW, self._place(buffer)[0] - 1, self.size(size), self.size(kept))
             case steps.Assign(atoms, values):

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from kernelgen_client import Client
+from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.opening import CompiledFile
 
 from .text import printable, table
@@ -16,7 +16,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    trust = Client(public_key=options.public_key, offline=True).trust
+    trust = Trust.of(options.public_key)
     (file := CompiledFile(options.file, trust)).check_all()
     print(summary(file))
     print("checksums: right")
