@@ -22,6 +22,7 @@ from kernelgen_client.loading import runtime
 
 if TYPE_CHECKING:
     from kernelgen_client.tuning.contest import Tuning
+    from kernelgen_client.tuning.model import ModelTuning
     from kernelgen_client.tuning.workload import Sizes
 
 ConfigLike = Mapping[str, Any] | str | bytes
@@ -93,11 +94,15 @@ class Client:
         """The verified manifest and image for any target, without loading them."""
         return self._find([Request(_parsed(config), _target_name(target), host.cpu_model())]).artifact
 
-    def graph(self, config: Mapping[str, Any], target: str | None = None) -> tuple[Artifact, runtime.Runtime]:
+    def graph(
+        self, config: Mapping[str, Any], target: str | None = None, schedule: Mapping[str, Any] | None = None
+    ) -> tuple[Artifact, runtime.Runtime]:
         """For `kernelgen_client.onnx`: a graph's verified artifact, and the runtime that it runs on."""
         if target is not None:
             host.require(_target_name(target))
-        return self._find(_requests(config, target)).artifact, runtime.load(*self._runtime())
+        requests = _requests(config, target)
+        artifact = self._find(requests).artifact if schedule is None else self._candidate(requests[0], schedule)
+        return artifact, runtime.load(*self._runtime())
 
     def tune(
         self,
@@ -116,31 +121,69 @@ class Client:
         """
         from kernelgen_client.tuning.contest import Contest
 
-        if self.offline:
-            raise ServiceError("the client is offline, and tuning needs a service")
-        if not 0 < budget < float("inf"):
-            raise ArgumentError(f"budget: expected a positive number of seconds, not {budget!r}")
+        self._check_tuning(budget)
         request = _requests(config, target)[0]
+        if isinstance(request.config, Mapping) and str(request.config.get("op")).lower() == "graph":
+            raise ConfigError("config: a graph is tuned by `tune_model`")
         if request.target.startswith("sm_"):  # the timings would be of copies to the GPU, not of the kernel
             raise ConfigError(f"target: only CPU targets can be tuned, and {request.target} is a GPU's")
-        offer = self.service.json("POST", "/v1/tuning/candidates", request.body())
-        if report and not offer["may_report"]:
-            raise ServiceError(f"reporting to {self.service.origin} needs a token with write access")
+        offer = self._offer(request, report)
         default, *others = offer["candidates"]
         others.sort(key=lambda candidate: candidate["key"] != offer["current"])  # the current winner is always timed
 
         def fetch(schedule: Mapping[str, Any]) -> Kernel:
-            asked = request._replace(schedule=schedule)
-            verified = self.trust.open(asked, self.service.fetch(asked), self.service.origin)
-            return load(*verified.artifact, self._runtime)
+            return load(*self._candidate(request, schedule), self._runtime)
 
         schedules = [candidate["schedule"] for candidate in (default, *others)]
         tuning = Contest(fetch, budget, progress).run(schedules, sizes or {}, host.cpu_model())
         if report:
-            self.service.send("POST", "/v1/tuning", request.body(schedule=tuning.schedule, speedup=tuning.speedup))
-            self._fetched(request)
-            self._cache.discard({candidate["key"] for candidate in offer["candidates"]} - {tuning.key})
+            losers = {candidate["key"] for candidate in offer["candidates"]} - {tuning.key}
+            self._report(request, tuning.schedule, tuning.speedup, losers)
         return tuning
+
+    def tune_model(
+        self,
+        model: Any,
+        target: str | None = None,
+        *,
+        sizes: "Sizes | None" = None,
+        feeds: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
+        session: Mapping[str, Any] | None = None,
+        budget: float = 60.0,
+        report: bool = True,
+        progress: bool = True,
+    ) -> "ModelTuning":
+        """`tune` for whatever `InferenceSession` builds from `model`, with the keyword arguments in `session`.
+
+        It is timed on each of `feeds`, and at `sizes`, which names the free sizes of the inputs that they leave out.
+        """
+        from kernelgen_client.tuning.model import tune
+
+        self._check_tuning(budget)
+        given = [feeds] if isinstance(feeds, Mapping) else list(feeds) or [{}]
+        return tune(self, model, target, sizes or {}, given, session or {}, budget, report, progress)
+
+    def _check_tuning(self, budget: float) -> None:
+        if self.offline:
+            raise ServiceError("the client is offline, and tuning needs a service")
+        if not 0 < budget < float("inf"):
+            raise ArgumentError(f"budget: expected a positive number of seconds, not {budget!r}")
+
+    def _offer(self, request: Request, report: bool) -> Any:
+        offer = self.service.json("POST", "/v1/tuning/candidates", request.body())
+        if report and not offer["may_report"]:
+            raise ServiceError(f"reporting to {self.service.origin} needs a token with write access")
+        return offer
+
+    def _candidate(self, request: Request, schedule: Mapping[str, Any]) -> Artifact:
+        """Never cached, as most are used once."""
+        asked = request._replace(schedule=schedule)
+        return self.trust.open(asked, self.service.fetch(asked), self.service.origin).artifact
+
+    def _report(self, request: Request, schedule: Mapping[str, Any], speedup: float, losers: set[str]) -> None:
+        self.service.send("POST", "/v1/tuning", request.body(schedule=schedule, speedup=speedup))
+        self._fetched(request)
+        self._cache.discard(losers)
 
     def close(self) -> None:
         """Drop open connections. Kernels stay valid."""

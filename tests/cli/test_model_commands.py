@@ -175,8 +175,7 @@ def test_build_for_a_foreign_target(kernelgen):
         (["build", "odd.onnx", "-o", "m.kgen"], "cannot be built"),
         (["build", json.dumps(GRAPH | {"weights": [{"name": "w", "shape": []}]}), "-o", "g.kgen"], "=FILE for w"),
         (["bundle", "odd.onnx", "--target", "neon", "-o", "b"], "odd.onnx for neon: "),
-        (["tune", "m.onnx"], "cannot be tuned"),
-        (["tune", "g.json"], "cannot be tuned"),
+        (["tune", "m.onnx", "--size", "n=4"], "they have batch, length"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else value,
 )

@@ -1,4 +1,7 @@
-"""Choosing the fastest of a kernel's candidate schedules on this CPU. Imported only when a kernel is tuned."""
+"""Choosing the fastest schedules on this CPU: `contest` for a kernel, `model` and `search` for a whole model.
+
+Imported only when something is tuned.
+"""
 
 from kernelgen_client.tuning.contest import Tuning
 

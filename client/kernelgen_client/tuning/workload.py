@@ -14,7 +14,7 @@ from kernelgen_client.errors import ArgumentError
 Sizes = Mapping[str, int | Sequence[int]]
 
 # The relative difference allowed, by the bytes of an element: one rounding step or, for f32, Winograd's error.
-_FLOAT_TOLERANCE = {4: 1e-3, 2: 2**-6, 1: 2**-2}
+_FLOAT_TOLERANCE = {8: 1e-6, 4: 1e-3, 2: 2**-6, 1: 2**-2}
 
 
 def size_sets(manifest: Mapping[str, Any], sizes: Sizes) -> list[dict[str, int]]:
@@ -24,7 +24,11 @@ def size_sets(manifest: Mapping[str, Any], sizes: Sizes) -> list[dict[str, int]]
     free = [name for name in manifest["sizes"] if not name.endswith("_size") and name not in rules.derived]
     for name in sizes.keys() - free:
         raise ArgumentError(f"{name}: not a runtime size of this config, which has {', '.join(free) or 'none'}")
-    values = {name: np.atleast_1d(sizes.get(name, _usual_values(config, rules, name))).tolist() for name in free}
+    return in_step({name: sizes.get(name, _usual_values(config, rules, name)) for name in free})
+
+
+def in_step(sizes: Sizes) -> list[dict[str, int]]:
+    values = {name: np.atleast_1d(each).tolist() for name, each in sizes.items()}
     for name, row in values.items():
         if not row or not all(type(value) is int and value > 0 for value in row):
             raise ArgumentError(f"{name}: expected a size of at least 1, or a list of them, not {sizes[name]!r}")
@@ -84,3 +88,13 @@ def agree(expected: Array, got: Array) -> bool:
     finite = expected[np.isfinite(expected)]
     rms = math.sqrt(np.mean(finite**2)) if finite.size else 0
     return bool(np.allclose(got, expected, _FLOAT_TOLERANCE[itemsize], _FLOAT_TOLERANCE[4] * rms, equal_nan=True))
+
+
+def outputs_agree(expected: Sequence[Array], got: Sequence[Array]) -> bool:
+    """Of two builds of a model. Bytes may be rounded codes, but its other integers are indices, counts and flags."""
+
+    def alike(a: Array, b: Array) -> bool:
+        is_exact = a.dtype.kind == "b" or (a.dtype.kind in "iu" and a.itemsize > 1)
+        return a.shape == b.shape and (np.array_equal(a, b) if is_exact else agree(a, b))
+
+    return all(map(alike, expected, got))

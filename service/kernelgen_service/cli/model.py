@@ -10,10 +10,11 @@ import numpy as np
 
 from kernelgen_client import Client
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.models import made_up
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.onnx import InferenceSession
 
-from . import made_up, npy
+from . import npy
 from .inputs import UsageError, parse_config
 from .text import printable
 
@@ -45,6 +46,10 @@ class Model:
             if name in self.feeds or name in self.weights:
                 raise UsageError(f"{name}: given twice")
             (self.feeds if name in inputs else self.weights)[name] = _read(declared, text)
+
+    @property
+    def free_sizes(self) -> list[str]:
+        return [name for names in made_up.free_sizes(self._inputs).values() for name in names]
 
     def require_all(self) -> None:
         given = self.feeds | self.weights

@@ -1,46 +1,116 @@
-"""Time each config's candidate schedules on this CPU, and report the winner, which the service then gives to every
-client on this CPU model."""
+"""Time the candidate schedules of each kernel or model on this CPU, and report the winner, which the service then
+gives to every client on this CPU model."""
 
 import json
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelgen_client import Client
+from kernelgen_client.tuning.workload import in_step
 
 from .inputs import (
-    CONFIG_HELP,
+    MODEL_HELP,
     UsageError,
     add_running_options,
     client_of,
     describe,
     is_model,
+    pair,
     parse_config,
     read_configs,
     seconds,
+    size,
 )
+from .model import Model
+from .text import printable, table
+
+KERNEL_SECONDS, MODEL_SECONDS = 10, 60
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("configs", nargs="+", help=f"{CONFIG_HELP}; each a config or a list of them")
-    parser.add_argument("--budget", type=seconds, default=10, metavar="SECONDS", help="for each config (default: 10)")
+    parser.add_argument("configs", nargs="+", help=f"{MODEL_HELP}; each a config or a list of them")
+    parser.add_argument(
+        "--budget",
+        type=seconds,
+        metavar="SECONDS",
+        help=f"for each config (default: {KERNEL_SECONDS}, and {MODEL_SECONDS} for a model)",
+    )
     parser.add_argument("--dry-run", action="store_true", help="only print the winner")
+    group = parser.add_argument_group("for a model", "Tuning holds for sessions and files with the same options.")
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    group.add_argument("--input", type=pair, metavar="NAME=FILE", help="the others are made up", **repeated)
+    group.add_argument("--fix", type=size, metavar="NAME=N", help="as `compile --size` does", **repeated)
+    group.add_argument("--weights", metavar="TYPE", help="compress the linear layers, as `compile` does")
     add_running_options(parser, sizes=True)
 
 
 def main(options: Namespace) -> None:
     configs = read_configs(options.configs)
-    if any(map(is_model, configs)):
-        raise UsageError("a model or a graph cannot be tuned: its kernels always have their default schedules")
-    free = [parse_config(config).free_sizes for config in configs]
+    jobs = [Model(config, options.input) if is_model(config) else config for config in configs]
+    has_model = any(isinstance(job, Model) for job in jobs)
+    if not has_model and (options.input or options.fix or options.weights):
+        raise UsageError("--input, --fix and --weights are for a model")
+    free = [job.free_sizes if isinstance(job, Model) else parse_config(job).free_sizes for job in jobs]
     sizes: dict[str, list[int]] = {}
     for name, value in options.size:
         if not any(name in names for names in free):
-            raise UsageError(f"--size {name}: no config has that runtime size")
+            known = printable(", ".join(dict.fromkeys(x for names in free for x in names if "[" not in x))) or "none"
+            raise UsageError(f"--size {name}: no config has that runtime size; they have {known}")
         sizes.setdefault(name, []).append(value)
-    client = client_of(options)
-    for config, names in zip(configs, free, strict=True):
-        own = {name: values for name, values in sizes.items() if name in names}
-        tuning = client.tune(config, options.target, sizes=own, budget=options.budget, report=not options.dry_run)
-        verdict = f"{tuning.speedup:.2f}x the default" if tuning.improved else "the default stays"
-        print(f"{describe(config)} for {tuning.target} on {tuning.cpu}: {verdict}")
-        print(f"  tried {tuning.tried} of {tuning.candidates} candidates")
-        print(f"  schedule {json.dumps(tuning.schedule)}")
-        for schedule, cause in tuning.rejected:
-            print(f"  rejected {json.dumps(schedule)}: {cause}")
+    owns = [{name: values for name, values in sizes.items() if name in names} for names in free]
+    for job, own in zip(jobs, owns, strict=True):
+        if isinstance(job, Model):
+            job.make_up_weights()
+            in_step(own)  # so that a mistake shows before anything is built
+    client = client_of(options, models=has_model)
+    for job, own in zip(jobs, owns, strict=True):
+        _tune_model(client, job, own, options) if isinstance(job, Model) else _tune_kernel(client, job, own, options)
+
+
+def _tune_kernel(client: Client, config: Any, sizes: Mapping[str, Sequence[int]], options: Namespace) -> None:
+    budget = options.budget or KERNEL_SECONDS
+    tuning = client.tune(
+        config, options.target, sizes=sizes, budget=budget, report=not options.dry_run, progress=sys.stderr.isatty()
+    )
+    verdict = f"{tuning.speedup:.2f}x the default" if tuning.improved else "the default stays"
+    print(f"{describe(config)} for {tuning.target} on {tuning.cpu}: {verdict}")
+    print(f"  tried {tuning.tried} of {tuning.candidates} candidates")
+    _print_schedules(tuning.schedule, tuning.rejected)
+
+
+def _tune_model(client: Client, model: Model, sizes: Mapping[str, Sequence[int]], options: Namespace) -> None:
+    tuning = client.tune_model(
+        model.source,
+        options.target,
+        sizes=sizes,
+        feeds=model.feeds,
+        session={"sizes": dict(options.fix), "weights": options.weights, "initializers": model.weights},
+        budget=options.budget or MODEL_SECONDS,
+        report=not options.dry_run,
+        progress=sys.stderr.isatty(),
+    )
+    verdict = f"{tuning.speedup:.2f}x the default" if tuning.improved else "the default stays"
+    print(f"{model.name} for {tuning.target} on {tuning.cpu}: {verdict}")
+    for shapes, speedup in zip(tuning.shapes, tuning.speedups, strict=True):
+        print(f"  {speedup:.2f}x at", printable(", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())))
+    print(f"  tried {tuning.tried} of {tuning.candidates} candidates")
+    rows = [
+        [x.name, x.kind, str(x.steps), f"{x.share:.1%}", f"{x.speedup:.2f}x", _changes(x.default, x.schedule)]
+        for x in tuning.kernels
+    ]
+    if rows:
+        lines = table([["kernel", "kind", "steps", "share", "speedup", "change"], *rows], "<<>>><").split("\n")
+        print(*(f"  {line}" for line in lines), sep="\n")
+    _print_schedules(tuning.schedule, tuning.rejected)
+
+
+def _changes(default: Mapping[str, Any], schedule: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={json.dumps(x)}" for name, x in schedule.items() if default.get(name) != x)
+
+
+def _print_schedules(winner: Mapping[str, Any], rejected: Sequence[tuple[Mapping[str, Any], str]]) -> None:
+    print(f"  schedule {json.dumps(winner)}")
+    for schedule, cause in rejected:
+        print(f"  rejected {json.dumps(schedule)}: {cause}")

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.errors import ArgumentError
 from kernelgen_client.models.tensors import dtype_of
-
-from .inputs import UsageError
-from .text import printable
 
 Declared = Mapping[str, Any]  # an input or a weight of a graph config
 
@@ -38,27 +36,32 @@ def feeds(
     return {**given, **made}
 
 
-def _shapes(
-    inputs: Mapping[str, Declared], given: Mapping[str, Array], sizes: Mapping[str, int], hints: Mapping[str, Any]
-) -> dict[str, list[int]]:
-    for name, x in inputs.items():
-        if x["shape"] is None and name not in given:
-            raise UsageError(f"the model does not declare the rank of {name!r}: give it as NAME=FILE")
-    free = {  # a size's own name, if it has one, and that of its place
+def free_sizes(inputs: Mapping[str, Declared]) -> dict[tuple[str, int], list[str]]:
+    """By input and axis: the size's own name, if it has one, and that of its place."""
+    return {
         (name, axis): [*filter(None, [size]), f"{name}[{axis}]"]
         for name, x in inputs.items()
         for axis, size in enumerate(x["shape"] or ())
         if not isinstance(size, int)
     }
+
+
+def _shapes(
+    inputs: Mapping[str, Declared], given: Mapping[str, Array], sizes: Mapping[str, int], hints: Mapping[str, Any]
+) -> dict[str, list[int]]:
+    for name, x in inputs.items():
+        if x["shape"] is None and name not in given:
+            raise ArgumentError(f"the model does not declare the rank of {name!r}: give that input")
+    free = free_sizes(inputs)
     for unknown in sizes.keys() - {alias for aliases in free.values() for alias in aliases}:
-        known = printable(", ".join(dict.fromkeys(aliases[0] for aliases in free.values()))) or "none"
-        raise UsageError(f"--size {unknown}: no such size; the model's free sizes are {known}")
+        known = ", ".join(dict.fromkeys(aliases[0] for aliases in free.values())) or "none"
+        raise ArgumentError(f"{unknown}: no such size; the model's free sizes are {known}")
     chosen = dict(sizes)
     for (name, axis), aliases in free.items():
         if name in given and axis < given[name].ndim:
             actual = given[name].shape[axis]
             for alias in (alias for alias in aliases if sizes.get(alias, actual) != actual):
-                raise UsageError(f"--size {alias}={sizes[alias]}, but it is {actual} in the given {name!r}")
+                raise ArgumentError(f"{alias} is to be {sizes[alias]}, but it is {actual} in the given {name!r}")
             chosen.setdefault(aliases[0], actual)
 
     def size(name: str, axis: int) -> int:
@@ -117,4 +120,4 @@ def _empty(declared: Declared, shape: Sequence[int]) -> Array:
     try:
         return np.empty(shape, dtype_of(declared["dtype"]))
     except (ValueError, MemoryError):
-        raise UsageError(f"no memory can hold {declared['name']!r} with the shape {list(shape)}") from None
+        raise ArgumentError(f"no memory can hold {declared['name']!r} with the shape {list(shape)}") from None
