@@ -104,6 +104,10 @@ class Client:
         artifact = self._find(requests).artifact if schedule is None else self._candidate(requests[0], schedule)
         return artifact, runtime.load(*self._runtime())
 
+    def answer(self, request: Request) -> Verified:
+        """For `kernelgen_client.kgm`: the verified artifact for any target, with its signature."""
+        return self._find([request])
+
     def tune(
         self,
         config: ConfigLike,

@@ -12,7 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from kernelgen_client import Client, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.onnx import InferenceSession
-from kernelgen_service.cli import limits, made_up, peers
+from kernelgen_client.models import made_up
+from kernelgen_service.cli import limits, peers
 from support import needs
 from support.services import isolated, shared  # noqa: F401
 
@@ -144,6 +145,21 @@ def test_a_session_opens_offline_from_a_bundle(kernelgen):
     assert run("a", GRAPH, {"x": [[1, 5, 1, 5]]}, initializers={"w": [2, 2, 3, 3]}).tolist() == [[2, 5, 3, 5]]
     assert run("b", "rankless.onnx", {"x": [1, 2]}).tolist() == [-1, -2]
     assert not Path("cache").exists()
+
+
+def test_compile_and_verify(kernelgen):
+    said = kernelgen("compile", "m.onnx", "--target", f"{host_targets()[0]},neon", "--expose", "rows")
+    assert f"public key: {shared().public_key}" in said
+    client = Client(public_key=shared().public_key, offline=True)
+    result, rows = InferenceSession("m.kgm", client=client).run(None, {"ids": IDS})
+    assert_right(result)
+    np.testing.assert_array_equal(rows, TABLE[IDS])
+    assert "signatures: NOT CHECKED" in kernelgen("verify", "m.kgm")
+    said = kernelgen("verify", "m.kgm", "--public-key", shared().public_key)
+    assert "signatures: right" in said and "neon" in said
+    assert "not signed" in kernelgen("verify", "m.kgm", "--public-key", kernelgen("key").strip(), fails=True)
+    Path("m.kgm").write_bytes(Path("m.kgm").read_bytes().replace(TABLE.tobytes(), (-TABLE).tobytes()))
+    assert "bytes of weights at offset" in kernelgen("verify", "m.kgm", fails=True)
 
 
 def test_build_for_a_foreign_target(kernelgen):

@@ -121,7 +121,9 @@ def tune(
         return InferenceSession(model, client=cast(Client, own), target=target, **options)
 
     session = open_with(listener := _Scheduling(client))
-    feeds = _feeds(session._source, given, sizes)
+    if session.source is None:
+        raise ArgumentError("a compiled model cannot be tuned: tune its ONNX file, and compile that again")
+    feeds = _feeds(session.source, given, sizes)
     session.run(None, feeds[0])
     manifest = [*session.variants.programs.values()][-1].manifest
     del session

@@ -63,8 +63,9 @@ class Products:
     def emit(self, root: Tensor, product: Tensor, epilogue: Epilogue) -> None:
         storage, call = self._storage, self._convolution(product) if product.op == "conv" else self._matmul(product)
         config = call.config | {"dst": root.dtype} | epilogue.fields
-        kernel, arrays = storage.kernel(config), call.arrays | {k: Layout(x, ()) for k, x in epilogue.arguments.items()}
-        packed = self._pack(call.weights, config, arrays, call.sizes) if call.weights else 0
+        kernel = storage.kernel(config, root.constant)
+        arrays = call.arrays | {k: Layout(x, ()) for k, x in epilogue.arguments.items()}
+        packed = self._pack(call.weights, config, arrays, call.sizes, root.constant) if call.weights else 0
         storage.views[root] = view = storage.allocate(root, epilogue.sizes, epilogue.order)
         dst = view.base.data
         block = [*block_of(config, arrays | {"dst": Layout(Address(dst), ())}, call.sizes)[:-1], packed]
@@ -85,9 +86,9 @@ class Products:
             "hidden": hidden,
             "sizes": hints(sizes),
         }
-        kernel = storage.kernel(config := config | {name: fixed(size) for name, size in sizes.items()})
+        kernel = storage.kernel(config := config | {name: fixed(size) for name, size in sizes.items()}, x.constant)
         arrays = {name: Layout(self._dense(each), ()) for name, each in zip(_RNN_INPUTS, x.operands, strict=False)}
-        packed = self._pack(x.operands[1:5], config, arrays, sizes)
+        packed = self._pack(x.operands[1:5], config, arrays, sizes, x.constant)
         storage.views[x] = view = storage.allocate(x)
         dst = view.base.data
         for name, row in list({"dst": 0, "h_n": steps, "c_n": steps + 1}.items())[: len(x.operands) - 4]:
@@ -102,24 +103,30 @@ class Products:
         fields, arrays["weights"] = self._matrix(x.operands[1], coding.weights)
         config: dict[str, Any] = {"op": "columns", "m": None, "n": x.operands[1].shape[1], "k": k}
         config |= {"src": {"dtype": dtype, **dict(coding.src)}, "weights": fields | {"const": True}}
-        packed = self._pack(weights, config, arrays, {"m": m})
+        packed = self._pack(weights, config, arrays, {"m": m}, x.constant)
         arrays["src"] = Layout(self._dense(x.operands[0]), ())
         storage.views[x] = view = storage.allocate(x)
         dst = view.base.data
         block = [*block_of(config, arrays | {"dst": Layout(Address(dst), ())}, {"m": m})[:-1], packed]
-        storage.add(Run(storage.kernel(config), block, dst, "columns", [x.node], 0, 2 * dst.size), dst)
+        storage.add(Run(storage.kernel(config, x.constant), block, dst, "columns", [x.node], 0, 2 * dst.size), dst)
 
     def _pack(
-        self, weights: tuple[Tensor, ...], config: dict[str, Any], arrays: dict[str, Layout], sizes: Iterable[str]
+        self,
+        weights: tuple[Tensor, ...],
+        config: dict[str, Any],
+        arrays: dict[str, Layout],
+        sizes: Iterable[str],
+        at_load: bool,
     ) -> Address:
         """Takes the weights out of `arrays`. Matrices' formats follow from their types, so all users share a copy."""
-        storage, kernel, constant = self._storage, self._storage.kernel(config), all(x.constant for x in weights)
+        storage, kernel = self._storage, self._storage.kernel(config, at_load)
+        constant = all(x.constant for x in weights)
         own = {name: arrays.pop(name) for name in list(arrays) if name.startswith(("weights", "bias_"))}
         form: Hashable = kernel
         if config["op"] in ("matmul", "columns") and config["n"] > FEW:
             stored = {*config["weights"].items(), *((f"src {name}", x) for name, x in config["src"].items())}
             form = frozenset(x for x in stored if not x[0].endswith(("transposed", "strided"))), config["k"]
-        if not constant or (key := (fingerprint(*weights), form)) not in self._packed:
+        if not constant or (key := (fingerprint(*weights), form, at_load)) not in self._packed:
             usual = algebra.typical(weights[0].count) * item_bytes(weights[0].dtype)
             buffer = storage.buffer(algebra.unknown("packed", str(kernel), (0, 2**60), usual, kernel), constant)
             storage.add(Pack(kernel, block_of(config, own, dict.fromkeys(sizes, 0)), buffer), buffer)

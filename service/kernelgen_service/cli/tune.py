@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelgen_client import Client
-from kernelgen_client.tuning.workload import in_step
 
 from .inputs import (
     MODEL_HELP,
     UsageError,
     add_running_options,
+    bounded_size,
     client_of,
     describe,
     is_model,
@@ -21,7 +21,6 @@ from .inputs import (
     parse_config,
     read_configs,
     seconds,
-    size,
 )
 from .model import Model
 from .text import printable, table
@@ -41,7 +40,7 @@ def configure(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("for a model", "Tuning holds for sessions and files with the same options.")
     repeated: dict[str, Any] = {"action": "append", "default": []}
     group.add_argument("--input", type=pair, metavar="NAME=FILE", help="the others are made up", **repeated)
-    group.add_argument("--fix", type=size, metavar="NAME=N", help="as `compile --size` does", **repeated)
+    group.add_argument("--fix", type=bounded_size, metavar="NAME=N", help="as `compile --size` does", **repeated)
     group.add_argument("--weights", metavar="TYPE", help="compress the linear layers, as `compile` does")
     add_running_options(parser, sizes=True)
 
@@ -60,10 +59,6 @@ def main(options: Namespace) -> None:
             raise UsageError(f"--size {name}: no config has that runtime size; they have {known}")
         sizes.setdefault(name, []).append(value)
     owns = [{name: values for name, values in sizes.items() if name in names} for names in free]
-    for job, own in zip(jobs, owns, strict=True):
-        if isinstance(job, Model):
-            job.make_up_weights()
-            in_step(own)  # so that a mistake shows before anything is built
     client = client_of(options, models=has_model)
     for job, own in zip(jobs, owns, strict=True):
         _tune_model(client, job, own, options) if isinstance(job, Model) else _tune_kernel(client, job, own, options)
@@ -81,6 +76,7 @@ def _tune_kernel(client: Client, config: Any, sizes: Mapping[str, Sequence[int]]
 
 
 def _tune_model(client: Client, model: Model, sizes: Mapping[str, Sequence[int]], options: Namespace) -> None:
+    model.make_up_weights()
     tuning = client.tune_model(
         model.source,
         options.target,
