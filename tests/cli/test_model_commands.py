@@ -11,8 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from kernelgen_client import Client, host_targets
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.models import made_up
+from kernelgen_client.onnx import InferenceSession
 from kernelgen_service.cli import limits, peers
 from support import needs
 from support.services import isolated, shared  # noqa: F401
