@@ -56,7 +56,9 @@ def main(argv: list[str] | None = None, root: Path = ROOT) -> int:
             failed.append(name)
             continue
         suite = name.partition("-")[0]
-        shown = tables.table({name: figures[name]}, suite if suite in (*SUITES, "models") else name)
+        shown = tables.table(
+            {name: figures[name]}, suite if suite in (*SUITES, "models", "quantised", "decoder") else name
+        )
         print(f"{name}, in {time.monotonic() - start:.0f} s\n{shown}\n", flush=True)
         if not options.dry_run:
             record.save({part: figures[part] for part in PARTS if part in figures}, root / RECORD)

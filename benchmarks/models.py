@@ -12,26 +12,29 @@ from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_service.cli.peers import PEERS, Run, difference, onnx_runtime
 
-TOLERANCE = 1e-3
 ROUNDS = 5
 
 
-def measure(_: Client) -> Iterator[Row]:
-    """A model has no tuned schedule, so its code may come from a cache that outlasts the run."""
-    paths, threads = [model.path() for model in zoo.MODELS.values()], get_num_threads()
-    with Client(cache_dir=zoo.folder() / "cache", timeout=BUILD_TIMEOUT) as client:
-        for model, path in zip(zoo.MODELS.values(), paths, strict=True):
+def lasting_client() -> Client:
+    """No benchmark tunes a model into this cache, so it may outlast the run."""
+    return Client(cache_dir=zoo.folder() / "cache", timeout=BUILD_TIMEOUT)
+
+
+def measure(_: Client, kind: str = "f32") -> Iterator[Row]:
+    models, threads = zoo.QUANTISED if kind == "int8" else zoo.MODELS.values(), get_num_threads()
+    with lasting_client() as client:
+        for model, path in [(model, model.path()) for model in models]:
             judge = onnx_runtime(path, threads, optimise=False)
             runs: dict[str, Run] = {OURS: partial(InferenceSession(path, client=client).run, None)}
             runs |= {name: prepare(path, threads) for name, prepare in PEERS.items()}
             for size, feeds in model.cases.items():
-                yield race(f"{model.title}, {size}", runs, judge, feeds())
+                yield race(f"{model.title}, {size}", runs, judge, feeds(), model.tolerance)
 
 
-def race(case: str, runs: Mapping[str, Run], judge: Run, feeds: zoo.Feeds) -> Row:
+def race(case: str, runs: Mapping[str, Run], judge: Run, feeds: zoo.Feeds, tolerance: float = 1e-3) -> Row:
     """Each contender's microseconds, if its results are the judge's."""
     expected = judge(feeds)
-    wrong = [name for name, run in runs.items() if difference(run(feeds), expected) > TOLERANCE]
+    wrong = [name for name, run in runs.items() if difference(run(feeds), expected) > tolerance]
     if OURS in wrong:
         raise WrongResult(f"{case}: kernelgen is off by {difference(runs[OURS](feeds), expected):.2g}")
     calls = {name: partial(run, feeds) for name, run in runs.items() if name not in wrong}

@@ -11,7 +11,8 @@ from benchmarks.speedups import measured, outcome, speedups, threads_text
 from benchmarks.suites import SUITES
 
 NOT_MEASURED = "Not measured."
-_SPELLING = {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+_SPELLING = {"onnxruntime_genai": "ONNX Runtime GenAI", "llama_cpp": "llama-cpp-python"}
+_SPELLING |= {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 _MARKED = re.compile(r"(<!-- record: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -27,8 +28,10 @@ def table(record: Record, name: str) -> str:
         return _setup(record)
     if name == "headline":
         return markdown(_headline(record))
-    if name == "models":
-        return markdown(_models(record))
+    if name in ("models", "quantised"):
+        return markdown(_models(record, name))
+    if name == "decoder":
+        return markdown(_decoder(record))
     if name in SUITES:
         return markdown(_comparison(record, name))
     if name not in PARTS:
@@ -81,12 +84,22 @@ def _comparison(record: Record, suite: str) -> list[Row]:
     return [{"case": case} | row for case, row in merged.items()]
 
 
-def _models(record: Record) -> list[Row]:
+def _models(record: Record, name: str) -> list[Row]:
     return [
         {"model": row["case"], "threads": threads}
-        | {f"{name}, ms": _milliseconds(time) for name, time in row.items() if name != "case"}
+        | {f"{who}, ms": _milliseconds(time) for who, time in row.items() if who != "case"}
         | {"speedup": _verdict(row)}
-        for threads, rows in measured(record, "models").items()
+        for threads, rows in measured(record, name).items()
+        for row in rows
+    ]
+
+
+def _decoder(record: Record) -> list[Row]:
+    return [
+        {"tokens a second": row["case"], "threads": threads}
+        | {who: 1e6 / time for who, time in row.items() if who != "case"}
+        | {"speedup": _verdict(row)}
+        for threads, rows in measured(record, "decoder").items()
         for row in rows
     ]
 
@@ -94,7 +107,8 @@ def _models(record: Record) -> list[Row]:
 def _headline(record: Record) -> list[Row]:
     """A line for each model: the times on one thread, and the speedup on each number of threads."""
     merged: dict[str, Row] = {}
-    for row in _models(record):
+    quantised = [row | {"model": row["model"].replace(",", " in int8,", 1)} for row in _models(record, "quantised")]
+    for row in _models(record, "models") + quantised:
         model, threads, speedup = row.pop("model"), row.pop("threads"), row.pop("speedup")
         merged.setdefault(model, {"model": model} | (row if threads == 1 else {}))
         merged[model]["speedup" if threads == 1 else f"on {threads_text(threads)}"] = speedup

@@ -20,7 +20,7 @@ def in_turns(
         row = {}
         for name, timer in timers.items():
             if settle:
-                _wait_for_idle()
+                wait_for_idle()
             row[name] = _burst(timer)
         table.append(row)
     return steady(table)
@@ -42,7 +42,7 @@ def _burst(timer: Timer) -> float:
     return min(timer.repeat(2, calls)) / calls
 
 
-def _wait_for_idle() -> None:
+def wait_for_idle() -> None:
     for _ in range(_IDLE_POLLS):
         before = time.process_time()
         time.sleep(_IDLE_POLL_SECONDS)

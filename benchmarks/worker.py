@@ -39,11 +39,15 @@ def _measure_here(name: str) -> Measurement:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Client(cache_dir=folder) as client:
         rows = list(tqdm(function(client, *part.arguments), name, unit=" rows", leave=False, disable=None))
     packages = "kernelgen", "llvmlite", "numpy", *part.packages
-    versions: dict[str, str | None] = {package: metadata.version(package) for package in packages}
+    versions: dict[str, str | None] = {package: _version(package) for package in packages}
     if part.module == "compare":
         versions |= importlib.import_module("benchmarks.peers").versions()
     today = datetime.date.today().isoformat()
     return Measurement(date=today, cpu=_cpu(), target=host_targets()[0], versions=versions, rows=rows)
+
+
+def _version(package: str) -> str:
+    return metadata.version({"llama_cpp": "llama-cpp-python"}.get(package, package))
 
 
 def _prepare(threads: int | None) -> None:

@@ -1,5 +1,6 @@
 """Real ONNX models from four exporters, with inputs. Each is downloaded or exported once, into `folder()`."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +33,7 @@ class Model(NamedTuple):
     name: str
     write: Callable[[Path], object]
     cases: Mapping[str, Callable[[], Feeds]]
+    tolerance: float = 1e-3  # of an output's error, as a root mean square over the output's own
 
     def path(self) -> Path:
         """Its folder gets its name only when it is complete."""
@@ -110,6 +113,48 @@ def _mobilenet(path: Path) -> None:
     _export(model, _images(2), path)
 
 
+def _in_int8(name: str, path: Path) -> None:
+    """Pairs around every operator, with a scale for each channel of the weights, calibrated on noise."""
+    from onnxruntime import quantization as q
+
+    reader = SimpleNamespace(get_next=partial(next, iter([_images(4)]), None))
+    types = {"activation_type": q.QuantType.QUInt8, "weight_type": q.QuantType.QInt8}
+    q.quantize_static(MODELS[name].path(), path, reader, per_channel=True, **types)
+
+
+def _smollm(precision: str, options: list[str], path: Path) -> None:
+    """By ONNX Runtime GenAI's builder."""
+    from huggingface_hub import snapshot_download
+
+    source = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"]
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = ["-i", source, "-o", str(path.parent), "-c", scratch, "-p", precision, "-e", "cpu"]
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *arguments]
+        subprocess.run([*command, "--extra_options", "hf_token=false", *options], check=True, capture_output=True)
+    shutil.copy(Path(source, "config.json"), path.parent)
+
+
+def prose(decoder: Path, length: int) -> Array:
+    """So many tokens of each of four chapters of Python's language reference, which comes with the interpreter."""
+    from pydoc_data.topics import topics
+
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(decoder.parent / "tokenizer.json"))
+    texts = (" ".join(topics[name].split()) for name in ("execmodel", "objects", "import", "assignment"))
+    return np.array([np.resize(tokenizer.encode(text).ids, length) for text in texts])
+
+
+def first_feeds(decoder: Path, tokens: Array) -> Feeds:
+    """With an empty past."""
+    sizes = json.loads((decoder.parent / "genai_config.json").read_text("utf-8"))["model"]["decoder"]
+    empty = np.zeros((1, sizes["num_key_value_heads"], 0, sizes["head_size"]), np.float32)
+    pasts = (f"past_key_values.{i}.{part}" for i in range(sizes["num_hidden_layers"]) for part in ("key", "value"))
+    return dict.fromkeys(pasts, empty) | {"input_ids": tokens[None], "attention_mask": np.ones_like(tokens)[None]}
+
+
 def _noise(**shapes: tuple[int, ...]) -> dict[str, Array]:
     return {name: np.random.default_rng(0).standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
@@ -167,3 +212,13 @@ MODELS = {
         Model("Piper", "piper", _piper, {"60 phonemes": _phonemes}),
     )
 }
+_minilm_int8 = partial(_from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+# Runtimes round differently, and each code that differs changes the rounding of later layers.
+QUANTISED = [
+    Model("MiniLM", "minilm_int8", _minilm_int8, _TEXTS, 0.15),
+    Model("ResNet-50", "resnet50_int8", partial(_in_int8, "resnet50"), _ONE_IMAGE, 0.05),
+    Model("MobileNetV2", "mobilenet_int8", partial(_in_int8, "mobilenet"), _ONE_IMAGE, 0.3),
+]
+DECODER = Model("SmolLM2", "smollm", partial(_smollm, "int4", ["prune_lm_head=true"]), {})
+DECODER_ALL_LOGITS = Model("SmolLM2", "smollm_all_logits", partial(_smollm, "int4", []), {})
+DECODER_F32 = Model("SmolLM2", "smollm_f32", partial(_smollm, "fp32", []), {})

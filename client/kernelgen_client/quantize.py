@@ -24,7 +24,12 @@ _CODE_VALUES = {
     ),
     "f4_e2m1": (*_E2M1, *(-value for value in _E2M1)),
 }  # fmt: skip
+_COARSEST = 1.125  # a stored scale over the true one
 _CHUNK = 1 << 18  # weights rounded at a time, so that the temporaries stay small
+
+
+class _TooSmall(Exception):
+    """A scale lies among the last few subnormals of f16, or below them."""
 
 
 class Compressed(NamedTuple):
@@ -46,7 +51,7 @@ def compress(
     """Round float weights, `(k, n)` or if `transposed` `(n, k)`, to the nearest values of `dtype`.
 
     Each `group` rows of k share a scale, or with None each channel does. u4 and u8 also get zero points.
-    `quantize` becomes the src field of that name.
+    `quantize` becomes the src field of that name. Weights that are too small for f16 scales get f32 ones.
     """
     if dtype not in (*_RANGES, *_CODE_VALUES):
         raise ConfigError(f"dtype: expected one of {', '.join((*_RANGES, *_CODE_VALUES))}, got {dtype!r}")
@@ -60,7 +65,10 @@ def compress(
     n, k = matrix.shape
 
     rows = max(_CHUNK // max(k, 1), 1)
-    chunks = [_round(matrix[row : row + rows], dtype, group, scale_dtype) for row in range(0, max(n, 1), rows)]
+    try:
+        chunks = [_round(matrix[row : row + rows], dtype, group, scale_dtype) for row in range(0, max(n, 1), rows)]
+    except _TooSmall:
+        return compress(matrix, dtype, transposed=True, group=group, scale_dtype="f32", quantize=quantize)
     codes, scale, zero_point = (np.concatenate(parts) for parts in zip(*chunks, strict=True))
 
     kind = "group" if group else "channel"
@@ -106,6 +114,8 @@ def _rounded_up(scale: Array, scale_dtype: str) -> Array:
     stored.view(f"u{stored.itemsize}")[stored.astype(np.float64) < scale] += 1
     if not np.isfinite(stored).all():
         raise ArgumentError(f"weights: they need a scale of {scale.max():.3g}, which {scale_dtype} cannot hold")
+    if scale_dtype == "f16" and (stored > scale * _COARSEST).any():
+        raise _TooSmall
     return stored
 
 

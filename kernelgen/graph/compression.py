@@ -13,7 +13,7 @@ from kernelgen.graph.views import move_axis, narrow, pick, reshape, unsqueeze
 
 SMALLEST = 32  # of either side. A smaller matrix is rather a table, such as rotary frequencies, than a layer
 SPAN = 64  # of the activations that share a scale, if the weights have no groups
-RANGES = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)  # the shares of a 4-bit group's range that are tried
+RANGES = (1.12, 1.09, 1.06, 1.04, 1.02, 1, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87)  # tried for a 4-bit group, over its own
 
 
 def linear(a: Tensor, b: Tensor) -> Tensor:
@@ -93,11 +93,12 @@ def _rounded(rows: Tensor, dtype: DType, group: int) -> tuple[Tensor, dict[str, 
     groups = reshape(pad(rows, [0, 0], [0, -k % length]), (n, -(-k // length), 1, length))
     least, most = reduce("min", groups, [3]).apply("min", 0), reduce("max", groups, [3]).apply("max", 0)
     share: Any = 1
-    if dtype.bits == 4:  # a smaller range clips a few weights, and gives the others finer steps
+    if dtype.bits == 4:
         shares = unsqueeze(rows.graph.literal(RANGES, "f32"), 1)
         grid = _Grid.over(dtype, least * shares, most * shares)
         errors = grid.nearest(groups)[1] - grid.in_steps(groups)
-        totals = reduce("add", errors * errors, [3]) * (shares * shares)
+        importance = abs(groups) + (most * 0.25 - least * 0.25)  # large weights count for more in a model's results
+        totals = reduce("add", errors * errors * importance, [3]) * (shares * shares)
         share = reduce("max", where(totals <= reduce("min", totals, [2]), shares, 0), [2])
     grid = _Grid.over(dtype, least * share, most * share)
     codes = reshape(grid.nearest(groups)[0], (n, groups.count // n))

@@ -64,11 +64,18 @@ class _Factors(NamedTuple):
     scale: Tensor | None = None  # a number, or a vector along the result's columns
 
 
+def _before_widening(x: Tensor) -> Tensor | None:
+    """Weights that a model widens stay as it keeps them."""
+    if x.op in VIEWS:
+        narrower = _before_widening(x.operands[0])
+        return narrower and viewed(x, narrower)
+    return x.operands[0] if x.op == "map" and x.data[0] == "cast" and x.operands[0].dtype in PRODUCT_TYPES else None
+
+
 def _factors(a: Tensor, b: Tensor, columns: int) -> _Factors:
     """Bytes stay bytes, if only the weights' zero point and scale vary, and only along their axis `columns`."""
     src, weights = coded(a), coded(b)
-    if b.constant and b.op == "map" and b.data[0] == "cast" and {b.dtype, b.operands[0].dtype} <= {*PRODUCT_TYPES}:
-        narrower = b.operands[0] if b.dtype == "f32" else b  # weights that a model widens stay as it keeps them
+    if b.constant and b.dtype == "f32" and (narrower := _before_widening(b)):
         return _Factors([a, narrower], Coding(), a.dtype)
     if not (weights and weights.varies_only_along(columns) and (b.constant or a.dtype == "s32")):
         return _Factors([a, b], Coding(), a.dtype)

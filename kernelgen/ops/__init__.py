@@ -22,7 +22,7 @@ _PROGRAMS: dict[str, Callable[[Any, Target, Any], Program[Any, Any]]] = {
     "nest": nest.Loops,
     "attention": attention.Attend,
     "columns": columns.LookUp,
-    "sort": ranking.HeapSort,
+    "sort": ranking.Sorting,
     "suppress": ranking.Suppression,
 }
 

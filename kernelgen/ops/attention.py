@@ -209,6 +209,10 @@ class Attend(Program[Attention, AttentionSchedule]):
             ):
                 prefetch(matrix.at(line, columns.first + KEYS_AHEAD).pointer, 2)
             pack(keys, columns, 0, config.depth, original, 0, columns.first)
+        # The last tile reads whole panels beyond these. What scratch holds there may be subnormal, which is slow.
+        end = keys.format.size(config.depth, round_up(length, self.scoring.blocking.vectors * lanes))
+        for offset in args.f.loop(keys.format.size(config.depth, length), end, 4 * lanes):
+            View(keys.pointer + offset, F32).store(args.f.const(0, F32, lanes))
         if self.packs_values:
             matrix = self._matrix(args, "values", entry)
             pack_matrix(values, config.width, 0, length, Original(matrix, along_k=known(matrix.strides[0], 1)))

@@ -50,7 +50,8 @@ class Gemm(Program[C, GemmSchedule], ABC):
         # With few rows, it is quicker to scatter them into a transposed dst than to transpose mostly empty squares.
         transposed = config.dst.transposed != schedule.swapped and p.row_range[1] > target.lanes // 2
         lanes = factors.arithmetic.lanes
-        self.output = Output(self.operands.epilogue, self.operands.fetcher, lanes, p.n, p.n, transposed)
+        tile = blocking.vectors * factors.arithmetic.columns
+        self.output = Output(self.operands.epilogue, self.operands.fetcher, lanes, p.n, p.n, transposed, tile=tile)
         several_passes = blocking.block_k < (2**31 if p.k is None else p.k)
         # A runtime m that is typically small is not always, and beside a long sum the prefetches cost nothing.
         dst_bytes = p.typical["m"] * p.typical["n"] * self.output.epilogue.dtype.bytes

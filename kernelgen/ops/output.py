@@ -24,6 +24,7 @@ from kernelgen.lang import (
 from kernelgen.ops.program import Arguments
 
 JOINED_LANES = 16  # narrower vectors are finished together: that stores whole cache lines, and packs bytes cheaply
+LONG_EPILOGUE = 12  # instructions
 COLUMN_AHEAD = 256  # bytes: a square has more columns than the hardware's prefetcher follows
 
 Place = tuple[Int, Bool]  # a row, and whether it exists
@@ -48,6 +49,7 @@ class Output:
     group: int | None  # vectors start anew every so many columns
     transposed: bool = False  # the elements of a column lie together, and not those of a row
     block: int = 0  # if not 0, only so many columns lie together, and the last block is filled up with zeros
+    tile: int = 0  # if not 0, `flush` gets a multiple of so many columns, but at the end of a group
 
     @property
     def _part(self) -> int:
@@ -57,6 +59,12 @@ class Output:
     @property
     def _straddles(self) -> bool:
         return bool(self.block) and self.group != self.columns and (self.group or 0) % self._part != 0
+
+    @property
+    def _interleaved(self) -> int:
+        """A long epilogue is one chain of latencies, so several vectors go through it side by side."""
+        is_long = self.epilogue.cost >= LONG_EPILOGUE and not self.block
+        return min(self.tile, self.group or self.tile, 4 * self.lanes) // self.lanes if is_long else 1
 
     @property
     def takes_tiles(self) -> bool:
@@ -115,7 +123,17 @@ class Output:
         # A tile ends at a whole vector or with its group.
         ends = (0, (self.group or 0) % self.lanes)
         rests = sorted({whole + end for whole in range(0, lanes, self.lanes) for end in ends})
-        for j, width in f.pieces(0, count, lanes, None if self.group is None else rests):
+        wide = max(self._interleaved, 1) * self.lanes
+        whole = count - count % wide if wide > lanes else 0
+        for j in f.loop(0, whole, wide):
+            fetcher, load = self.fetcher(args, entry, column + j), partial(View.load, lanes=wide)
+            shared = fetcher.for_all_rows(load)
+            for i in f.loop(rows):
+                result = fetcher.at(top + i).finish(sums.at(i, j).load(wide), load, shared)
+                fetcher.dst.at(top + i).store(self.epilogue.stored(result))
+        if wide > lanes and self.group is not None and self.group % wide == 0 and self.tile % wide == 0:
+            return
+        for j, width in f.pieces(whole, count, lanes, None if self.group is None else rests):
             starts = range(0, width if isinstance(width, int) else 1, self.lanes)
             for i in f.loop(rows):
                 vectors = [sums.at(i, j + start).load(self.lanes) for start in starts]

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from kernelgen.config.steps import Sort, Suppress
 from kernelgen.dtypes import F32, S32, S64
-from kernelgen.lang import Int, Value, View, first_lanes, maximum, minimum, reduce, round_up, select
+from kernelgen.lang import Bool, Int, Value, View, first_lanes, maximum, minimum, reduce, round_up, select
 from kernelgen.ops.program import Arguments, Plan, Program
 
 
@@ -37,27 +37,65 @@ def _sink(args: Arguments, pointer: Value, size: Value, start: Value, key: Value
     item.put(heap, hole.value)
 
 
-class HeapSort(Program[Sort, Any]):
+def _by_heap(args: Arguments, row: Value, local: Value) -> None:
     """The k lowest so far wait in a heap, so a row takes n log k steps at most."""
+    f, n, k, heap = args.f, args.size("n"), args.size("k"), View(local, S64, (2, 1))
+    keys, dst = args.view("keys")[row], args.view("dst")[row]
+    for done in f.loop(k):
+        args.call(_sink, local, k, k - 1 - done, keys.get(k - 1 - done), k - 1 - done)
+    for i in f.loop(k, n):
+        for _ in f.when(keys.get(i) < heap.get(0, 0)):
+            args.call(_sink, local, k, 0, keys.get(i), i)
+    for done in f.loop(k):
+        dst.set(k - 1 - done, heap.get(0, 1))
+        args.call(_sink, local, k - 1 - done, 0, *_Item.at(heap, k - 1 - done))
+
+
+def _by_bytes(args: Arguments, row: Value, local: Value) -> None:
+    """A stable counting sort for each byte in which the keys differ, the lowest first."""
+    f, n, keys, starts = args.f, args.size("n"), args.view("keys")[row], View(args.f.stack(8 * 256), S64)
+    halves, side, differing = View(local, S64, (2 * n, 2, 1)), f.var(0), f.var(0)
+    for i in f.loop(n):
+        _Item(keys.get(i) ^ S64.low, f.value(i)).put(halves[0], i)  # as unsigned numbers, they have the same order
+        differing.value |= keys.get(i) ^ keys.get(0)
+    for shift in f.loop(0, 64, 8):
+        for _ in f.when((differing.value >> shift & 255).ne(0)):
+            old, new, total = halves[side.value], halves[1 - side.value], f.var(0)
+            for byte in f.loop(256):
+                starts.set(byte, 0)
+            for i in f.loop(n):
+                starts.set(byte := old.get(i, 0) >> shift & 255, starts.get(byte) + 1)
+            for byte in f.loop(256):
+                count = starts.get(byte)
+                starts.set(byte, total.value)
+                total.value += count
+            for i in f.loop(n):
+                place = starts.get(byte := old.get(i, 0) >> shift & 255)
+                _Item.at(old, i).put(new, place)
+                starts.set(byte, place + 1)
+            side.value = 1 - side.value
+    for i in f.loop(args.size("k")):
+        args.view("dst").set((row, i), halves.get(side.value, i, 1))
+
+
+class Sorting(Program[Sort, Any]):
+    def _sorts_all(self, args: Arguments) -> Bool:
+        """A heap's unforeseeable branches cost more than passes over the whole row, unless it is small beside that."""
+        return args.size("k") >= maximum(args.size("n") // 32, 48)
 
     def plan(self, args: Arguments) -> Plan:
-        return Plan(args.size("rows") * (2 * args.size("n") + 100 * args.size("k")), thread_bytes=16 * args.size("k"))
+        n, k, whole = args.size("n"), args.size("k"), self._sorts_all(args)
+        return Plan(
+            args.size("rows") * select(whole, 30 * n, 2 * n + 100 * k), thread_bytes=select(whole, 32 * n, 16 * k)
+        )
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return args.size("rows") * minimum(args.size("k"), 1)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, n, k, heap = args.f, args.size("n"), args.size("k"), View(local, S64, (2, 1))
-        for row in f.loop(begin, end):
-            keys, dst = args.view("keys")[row], args.view("dst")[row]
-            for done in f.loop(k):
-                args.call(_sink, local, k, k - 1 - done, keys.get(k - 1 - done), k - 1 - done)
-            for i in f.loop(k, n):
-                for _ in f.when(keys.get(i) < heap.get(0, 0)):
-                    args.call(_sink, local, k, 0, keys.get(i), i)
-            for done in f.loop(k):
-                dst.set(k - 1 - done, heap.get(0, 1))
-                args.call(_sink, local, k - 1 - done, 0, *_Item.at(heap, k - 1 - done))
+        for row in args.f.loop(begin, end):
+            for whole in args.f.branch(self._sorts_all(args)):
+                args.call(_by_bytes if whole else _by_heap, row, local)
 
 
 class Suppression(Program[Suppress, Any]):

@@ -81,7 +81,8 @@ def test_explain(kernelgen, monkeypatch):
     assert product["of_limit"] == pytest.approx(least / product["seconds"])
     assert sum(kind["share"] for kind in report["kinds"]) == pytest.approx(1)
 
-    text = kernelgen("explain", "m.onnx", "ids=ids.npy", *QUICKLY)
+    text = kernelgen("explain", "m.onnx", "ids=ids.npy", "--weights", "int4", *QUICKLY)
+    assert "1 layer(s) left as it is: 8 by 4 is too small for a layer: MatMul" in text
     assert r"Gather (pick\x1b[2J\x9b\n)" in text and "ids [1, 3]" in text
     assert all(line.isprintable() for line in text.split("\n"))
     assert len(json.loads(kernelgen("explain", "m.onnx", "--top", "1", "--json", *QUICKLY))["steps"]) == 1

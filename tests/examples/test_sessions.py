@@ -44,6 +44,11 @@ def run(request, tmp_path):
     return run
 
 
+def test_the_chat_remembers(run):
+    output = run("generate.py", "--tokens", "30", "What is the capital of France?", "And of Italy?")
+    assert "Paris" in output and "Rome" in output
+
+
 def test_the_demo_makes_a_model_where_it_cannot_download(example, monkeypatch, capsys):
     def unreachable(*_):
         raise ConnectionError

@@ -253,3 +253,13 @@ def test_long_chains_of_views_that_need_divisions():
     for _ in range(7):
         x, y = net.Transpose(net.Reshape(x, [6, -1])), net.Neg(net.Transpose(net.Reshape(y, [6, -1])))
     check(net.model(x, y), {"x": floats(5, 6)})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_few_and_many_of_the_largest_keep_the_order_of_equals(dtype):
+    net = Net()
+    x = (floats(2, 3000) * [[3], [1e12]]).round().astype(dtype)
+    model = net.model(*net.TopK(net.input("x", x.shape, dtype), net.input("k", [1], np.int64), outputs=2))
+    feeds = [{"x": x, "k": np.array([k])} for k in (5, 92, 93, 3000)]
+    for given, (_, places) in zip(feeds, run_guarded(model, feeds), strict=True):
+        np.testing.assert_array_equal(places, np.argsort(-x, kind="stable")[:, : given["k"][0]])

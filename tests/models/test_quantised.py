@@ -64,3 +64,17 @@ def test_a_zero_point_that_is_no_code_is_not_taken_for_one():
     net = Net()
     x = net.Mul(net.Sub(net.Cast(net.input("x", [3, 20], np.uint8), to=1), 127.5), 0.5)
     check(net.model(net.MatMul(x, weights(net, 20, 24, axis=1))), {"x": codes(3, 20, dtype=np.uint8)})
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.int8(-7)])
+def test_a_shortcut_with_a_convolution_of_its_own_is_stored_as_bytes(zero):
+    net = Net()
+    x = net.DequantizeLinear(net.input("x", [1, 8, 5, 5], np.uint8), 0.02, np.uint8(121))
+    parts = (net.Conv(x, weights(net, 80, 8, side, side), pads=[side // 2] * 4) for side in (1, 3))
+    parts = (net.DequantizeLinear(net.QuantizeLinear(y, 0.003, zero), 0.003, zero) for y in parts)  # many saturate
+    model = net.model(net.QuantizeLinear(net.Add(*parts), 0.0071, zero))
+    assert [x["dst"][1:] for x in plan(model)["kernels"] if x["op"] == "conv2d"] == ["8", "8"]
+    feeds = {"x": codes(1, 8, 5, 5, dtype=np.uint8)}
+    ((got,),), (right,) = run_guarded(model, [feeds]), by_reference(model, feeds)
+    assert len(np.unique(right)) > 30
+    assert np.abs(got.astype(int) - right).max() <= 1 and (got != right).mean() < 0.01

@@ -48,9 +48,14 @@ def test_transposed_and_large_weights_give_the_same_codes():
     assert np.array_equal(whole.arguments["weights"][990:], part.arguments["weights"])
 
 
-def test_weights_too_small_for_an_f16_scale_are_not_clipped():
-    weights = uneven(32, 4) * 1e-8
-    assert abs(real_weights(*compress(weights)) - weights).max() <= 2.0**-25
+@pytest.mark.parametrize("dtype", ["u4", "s8", "nf4"])
+def test_weights_too_small_for_f16_scales_keep_their_values(dtype):
+    weights = uneven(64, 4)
+    assert compress(weights, dtype).config["weights"]["scale_dtype"] == "f16"
+    weights[:32, 1] *= 1e-8
+    config, arguments = compress(weights, dtype)
+    assert config["weights"]["scale_dtype"] == "f32"
+    assert abs(real_weights(config, arguments) - weights)[:32, 1].max() < 0.16 * abs(weights[:32, 1]).max()
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])

@@ -9,10 +9,12 @@ import numpy as np
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ArgumentError
 from kernelgen_client.models.cache import Cache
-from kernelgen_client.models.tensors import dtype_of
+from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.models.variants import Variants
 
 _CACHE = re.compile(r"^(?:past|present)(?:_key_values)?")
+_OF_THE_ENCODER = re.compile("encoder|cross")
+_MERGED = "use_cache_branch"  # the input with which a merged decoder asks whether there is a past
 
 
 class Stream:
@@ -38,57 +40,73 @@ class Stream:
     def reset(self) -> None:
         self._state, self._cache = {}, None
 
+    def _axes(self) -> dict[str, int]:
+        """Of the arrays that get longer with each token. What a decoder keeps of its encoder does not."""
+        axes = {name: self._growing_axis(name) for name in self._state if not _OF_THE_ENCODER.search(name)}
+        return {name: axis for name, axis in axes.items() if axis}
+
+    def _growing_axis(self, name: str) -> int:
+        """A past's last free axis, or else 0."""
+        shape = self._variants.inputs[name]["shape"] if self._grows else None
+        return max((axis for axis, size in enumerate(shape or ()) if not isinstance(size, int)), default=0)
+
     @property
     def length(self) -> int:
-        """Of the cache."""
-        return max(self._cache.lengths) if self._cache else 0
+        """The tokens in the cache."""
+        lengths = [self._state[name].shape[axis] for name, axis in self._axes().items()]
+        return max([*lengths, *(self._cache.lengths if self._cache else ())], default=0)
 
     def truncate(self, length: int) -> None:
         """Cuts the cache back to its first tokens."""
-        if self._state:
+        axes = self._axes()
+        if any(name not in axes and not _OF_THE_ENCODER.search(name) for name in self._state):
             raise ArgumentError("this stream has state that is no cache, and can only be reset")
         if not (isinstance(length, int | np.integer) and 0 <= length <= self.length):
             raise ArgumentError(f"length: expected a number from 0 to {self.length}, got {length!r}")
         if self._cache:
             self._cache.lengths = [min(each, int(length)) for each in self._cache.lengths]
+        self._state |= {name: np.split(self._state[name], [length], axis)[0] for name, axis in axes.items()}
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
         """By default, the outputs that are not state. A state that is fed replaces the stream's."""
         names = output_names or [name for name in self._outputs if name not in self._pairs]
         if isinstance(names, str) or not all(name in self._outputs for name in names):
             raise ArgumentError(f"output_names: expected a list of some of {self._outputs}, got {names!r}")
-        cache, state = (self._cache, self._state) if self._cache or self._state else self._begin(input_feed)
-        feeds = {**state, **input_feed}
-        if cache:
-            if feeds.keys() != cache.takes:
-                raise ArgumentError(
-                    f"the stream takes {sorted(cache.takes - state.keys())}, and got {list(input_feed)}"
-                )
-            results = cache.run(feeds)
-        else:
-            results = dict(zip(self._outputs, self._variants.run(feeds), strict=True))
-        self._cache, self._state = cache, {name: results[x] for x, name in self._pairs.items() if x in results}
-        given = {
-            name: results[name].copy() if name in self._pairs else results[name] for name in names if name in results
-        }
+        if not isinstance(input_feed, Mapping):
+            raise ArgumentError(f"input_feed: expected a dict of names and arrays, got a {type(input_feed).__name__}")
+        cache, feeds = self._cache, {**self._state, **input_feed}
+        if _MERGED in self._variants.inputs and _MERGED not in feeds:
+            feeds[_MERGED] = np.full([1] * len(self._variants.inputs[_MERGED]["shape"] or ()), self.length > 0)
+        if cache and not feeds.keys().isdisjoint(cache.pasts):
+            cache, feeds = self._begin({past: cache.copy_of(x) for past, x in cache.pasts.items()} | feeds)
+        elif not (cache or self._state):
+            cache, feeds = self._begin(feeds)
+        results = cache.run(feeds) if cache else dict(zip(self._outputs, self._variants.run(feeds), strict=True))
+        state = {name: results[output] for output, name in self._pairs.items() if output in results}
+        # A merged decoder gives its encoder's keys and values once, and empty tensors from then on.
+        kept = {name: x for name, x in self._state.items() if self._grows and not state[name].size}
+        self._cache, self._state = cache, state | kept
+        given = {x: results[x].copy() if x in self._pairs else results[x] for x in names if x in results}
         return [cache.copy_of(name) if cache and name not in given else given[name] for name in names]
 
-    def _begin(self, feeds: Mapping[str, Any]) -> tuple[Cache | None, dict[str, Array]]:
-        """The model's caches stay inside, if all are state that starts empty."""
-        state = self._zeros(feeds)
-        if not self._variants.required <= {*state, *feeds}:
-            return None, state
-        program, shapes = self._variants.program({**state, **feeds}, ()), {}
+    def _begin(self, given: Mapping[str, Any]) -> tuple[Cache | None, dict[str, Any]]:
+        """The model's caches stay inside, if all are state. Gives the feeds that are left, with the first state."""
+        guessed = self._zeros(given)
+        feeds = {**guessed, **given}
+        if not self._variants.required <= feeds.keys() <= self._variants.inputs.keys():
+            return None, feeds
+        program, pasts = self._variants.program(feeds), {}
         for each in program.model["caches"]:
             past, present = program.model["inputs"][each["input"]], program.model["outputs"][each["output"]]
-            if self._pairs.get(present["name"]) != past["name"] or past["name"] not in state:
-                return None, state
-            sizes = [
-                a if isinstance(a, int) else b
-                for a, b in zip(present["shape"], self._guess(past["name"], feeds), strict=True)
-            ]
-            shapes[past["name"]] = [0 if axis == each["axis"] else size for axis, size in enumerate(sizes)]
-        return Cache(program, shapes) if shapes else None, {k: x for k, x in state.items() if k not in shapes}
+            if self._pairs.get(present["name"]) != (name := past["name"]):
+                return None, feeds
+            pasts[name] = as_feed(name, feeds[name], dtype_of(past["dtype"]))
+            if name in guessed:  # its present may fix a size that it leaves free
+                guess = self._guess(name, given)
+                sizes = [a if isinstance(a, int) else b for a, b in zip(present["shape"], guess, strict=True)]
+                sizes[each["axis"]] = 0
+                pasts[name] = np.zeros(sizes, pasts[name].dtype)
+        return Cache(program, pasts) if pasts else None, {k: x for k, x in feeds.items() if k not in pasts}
 
     def _guess(self, name: str, feeds: Mapping[str, Any]) -> list[int]:
         """A free size is that of the same name in the feed, or else the batch."""
@@ -105,9 +123,8 @@ class Stream:
         """A past starts empty along its last free axis."""
         state = {}
         for name in set(self._pairs.values()) - feeds.keys():
-            sizes, declared = self._guess(name, feeds), self._variants.inputs[name]
-            free = [axis for axis, size in enumerate(declared["shape"]) if not isinstance(size, int)]
-            if self._grows and free and free[-1]:
-                sizes[free[-1]] = 0
-            state[name] = np.zeros(sizes, dtype_of(declared["dtype"]))
+            sizes = self._guess(name, feeds)
+            if axis := self._growing_axis(name):
+                sizes[axis] = 0
+            state[name] = np.zeros(sizes, dtype_of(self._variants.inputs[name]["dtype"]))
         return state

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeVar
 
+from kernelgen.dtypes import DTYPES
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Atom, Size
+from kernelgen.graph.codes import BYTES
 from kernelgen.graph.folding import sizes_of
 from kernelgen.graph.planning.groups import Groups
 from kernelgen.graph.planning.indexing import Index, Loops, Split, Splits, flatten, linear, nesting, varies
 from kernelgen.graph.planning.steps import Buffer
 from kernelgen.graph.planning.storage import Element, Storage
+from kernelgen.graph.primitives import is_affine_in_sums
 from kernelgen.graph.tensors import VIEWS, Tensor
 
 T = TypeVar("T")
@@ -161,6 +164,8 @@ class Formula:
 
     def _map(self, x: Tensor, index: Index) -> int:
         (function, alpha, beta), operands = x.data, x.operands
+        if function in ("sub", "cast") and (requantised := self._requantised(x, index)) is not None:
+            return requantised
         if function == "add" and x.is_float:
             for product, term in (operands, operands[::-1]):
                 if self._computes(product) and product.data == ("mul", 0, 0) and self._groups.users[product] == 1:
@@ -172,6 +177,21 @@ class Formula:
             operands = tuple(sorted(operands, key=_is_number))
         terms = tuple(self.value(operand, index) for operand in operands)
         return self.add(Draft("div" if function == "mean" else function, x.dtype, terms, alpha=alpha, beta=beta))
+
+    def _requantised(self, x: Tensor, index: Index) -> int | None:
+        """Sums that are quantised, and at once lose their zero point again, are only clipped and rounded."""
+        zero, dtype, codes = x.operands[1].number if x.data[0] == "sub" else 0, x.dtype, ""
+        for function in ("sub", "cast", "saturate", "add", "round") if zero else ("cast", "saturate"):
+            if not (self._computes(x) and x.op == "map" and x.data[0] == function):
+                return None
+            if function == "add" and x.operands[1].number != zero:
+                return None
+            codes, x = x.dtype if function == "saturate" else codes, x.operands[0]
+        if dtype != "f32" or zero % 1 or codes not in BYTES or not is_affine_in_sums(x):
+            return None
+        low, high = (self._number(limit - zero, dtype) for limit in (DTYPES[codes].low, DTYPES[codes].high))
+        above = self.add(Draft("larger", dtype, (self.value(x, index), low)))
+        return self.add(Draft("round", dtype, (self.add(Draft("smaller", dtype, (above, high))),)))
 
     def taken(
         self, source: Tensor, tensors: Iterable[Tensor], follows: Iterable[int | None], checked: bool, index: Index

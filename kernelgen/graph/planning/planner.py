@@ -6,6 +6,7 @@ from functools import partial
 
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
+from kernelgen.graph.codes import BYTES
 from kernelgen.graph.control import Body
 from kernelgen.graph.planning import bodies, nests
 from kernelgen.graph.planning.attention import attend
@@ -111,6 +112,8 @@ class Planner:
     def _map(self, x: Tensor) -> None:
         members = [member for member in self._groups.members[x] if member not in self.storage.views]
         products = [member for member in members if member.op in PRODUCTS and member not in self._groups.attention]
+        for other in products[1:]:
+            self._store_as_bytes(other, members)
         if products and all(member.op in ("map", *PRODUCTS) for member in members) and self._fuse(x, products[0]):
             return
         parts = x.operands if x.op == "concat" else [x]
@@ -127,6 +130,17 @@ class Planner:
             self._assign(narrow(dst, x.data, start, length) if x.op == "concat" else dst, part, x)
             self.storage.steps, start = steps, start + length
         self.storage.views[x] = dst
+
+    def _store_as_bytes(self, product: Tensor, members: Sequence[Tensor]) -> None:
+        """A product that a group cannot hold is stored where it has been quantised, if that depends on no other."""
+        chain = [product]
+        while len(users := [x for x in members if chain[-1] in x.operands]) == 1 and chain[-1].dtype not in BYTES:
+            if users[0].op != "map" or not all(x.constant or x is chain[-1] for x in users[0].operands):
+                return
+            chain.append(users[0])
+        if chain[-1].dtype in BYTES and chain[-1] is not members[0]:
+            self._groups.members[chain[-1]] = chain[::-1]
+            self.storage.stored(chain[-1])
 
     def _call(self, x: Tensor) -> None:
         (op, sizes), arrays = x.data, list(map(self.dense, x.operands))

@@ -37,6 +37,7 @@ class Direct(Convolution[DirectSchedule]):
         self.product = Product(factors, blocking, pixels, (pixels, pixels) if is_tiny else (2**31, 2**31))
         self.packed_format, self.group_bytes = self.product.format.name, self.product.format.size(self.k, self.columns)
         self.packed_bytes = self.constants.bytes + config.groups * self.group_bytes
+        self.output = replace(self.output, tile=blocking.vectors * factors.arithmetic.lanes)
         self.destination = Destination(self.output, factors, blocking, blocking.block_k < self.k, False, self.large_dst)
         src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
         self.staging = Staging(replace(factors, k=self.depth, src=src))

@@ -15,9 +15,9 @@ from .inputs import (
     add_service_options,
     bounded_size,
     client_of,
+    compression,
     is_model,
     pair,
-    read_json,
     read_source,
 )
 from .key import signer_unless_served
@@ -73,8 +73,7 @@ def main(options: Namespace) -> None:
     check_path(path)
     model, *others = (Model(given, sample) for sample in _samples(options.input))
     model.require_weights()
-    weights = read_json(options.weights) if (options.weights or "").lstrip().startswith("{") else options.weights
-    settings = Settings(dict(options.size), weights, options.expose, not options.no_winograd)
+    settings = Settings(dict(options.size), compression(options.weights), options.expose, not options.no_winograd)
 
     client = client_of(options, models=True)
     signer = signer_unless_served(client, options)

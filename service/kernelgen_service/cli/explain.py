@@ -12,12 +12,23 @@ from typing import Any
 
 from kernelgen_client import get_num_threads
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.models.frames import describe_node
 from kernelgen_client.models.program import Timing
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.tuning.contest import time_calls
 
 from . import limits
-from .inputs import UsageError, add_running_options, client_of, is_model, pair, positive, read_source, seconds
+from .inputs import (
+    UsageError,
+    add_running_options,
+    client_of,
+    compression,
+    is_model,
+    pair,
+    positive,
+    read_source,
+    seconds,
+)
 from .model import Model
 from .text import printable, shapes, table
 
@@ -33,6 +44,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--seconds", type=seconds, default=1.0, help="to time for (default: 1)")
     parser.add_argument("--top", type=positive, metavar="N", help="list only the N slowest steps")
     parser.add_argument("--json", action="store_true", help="for scripts")
+    parser.add_argument("--weights", metavar="TYPE", help="compress the linear layers, as in compile")
     add_running_options(parser, sizes=True)
 
 
@@ -42,7 +54,7 @@ def main(options: Namespace) -> None:
     model = Model(source, options.inputs)
     model.make_up_rest(dict(options.size))
     client = client_of(options, models=True)
-    session = model.open(client, options.target)
+    session = model.open(client, options.target, weights=compression(options.weights))
     whole, timings = _time(session, model.feeds, options.seconds)
     manifest = session.variants.program(model.feeds).manifest
     machine = limits.measure(client, manifest["target"])
@@ -55,11 +67,13 @@ def main(options: Namespace) -> None:
     report = {"key": manifest["key"], "target": manifest["target"], "threads": get_num_threads(), "seconds": whole}
     report |= {"inputs": {name: x.shape for name, x in model.feeds.items()}, "limits": machine._asdict()}
     listed = sorted(steps, key=lambda step: -step["seconds"])[: options.top] if options.top else steps
-    report |= {"steps": listed, "kinds": kinds}
+    report |= {"steps": listed, "kinds": kinds, "remarks": _remarks(manifest)}
     if options.json:
         print(json.dumps(report))
         return
     _print_tables(report)
+    for text, labels in report["remarks"].items():
+        print(printable(f"{len(labels)} layer(s) {text}: {', '.join(labels)}"))
     nodes, idle = len(manifest["config"]["nodes"]), sum(not step["turns"] for step in steps)
     print(f"\n{model.name}: {nodes} nodes in {len(steps)} steps" + f", of which {idle} did not run" * bool(idle))
     print(f"{shapes(model.feeds)}; {report['target']}, {report['threads']} thread(s)")
@@ -95,6 +109,14 @@ def _step(manifest: Mapping[str, Any], number: int, timing: Timing, machine: lim
         "limit_seconds": least,
         "bound": bound,
     }
+
+
+def _remarks(manifest: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The layers that are not compressed as asked, by the reason."""
+    layers = defaultdict[str, list[str]](list)
+    for remark in manifest["model"]["remarks"]:
+        layers[remark["text"]].append(describe_node(manifest["config"], remark["node"]))
+    return layers
 
 
 def _kinds(steps: Sequence[Figures]) -> list[Figures]:

@@ -107,6 +107,11 @@ def size(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
+def compression(text: str | None) -> Any:
+    """A type's name, or JSON with more options."""
+    return read_json(text) if text and text.lstrip().startswith("{") else text
+
+
 def bounded_size(text: str) -> tuple[str, Any]:
     """A number, or JSON with its bounds and its typical value."""
     name, value = pair(text)

@@ -96,8 +96,8 @@ class Model:
                 f"give --input NAME=FILE for {printable(', '.join(error.names))}"
             ) from None
 
-    def open(self, client: Client, target: str | None, sizes: Mapping[str, int] | None = None) -> InferenceSession:
-        return InferenceSession(self.source, client=client, target=target, sizes=sizes, initializers=self.weights)
+    def open(self, client: Client, target: str | None, **options: Any) -> InferenceSession:
+        return InferenceSession(self.source, client=client, target=target, initializers=self.weights, **options)
 
 
 def _read(declared: Mapping[str, Any], text: str) -> Array:
