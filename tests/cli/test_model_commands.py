@@ -11,8 +11,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from kernelgen_client import Client, host_targets
 from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.models import made_up
 from kernelgen_client.onnx import InferenceSession
-from kernelgen_service.cli import limits, made_up, peers
+from kernelgen_service.cli import limits, peers
 from support import needs
 from support.services import isolated, shared  # noqa: F401
 
@@ -81,7 +82,8 @@ def test_explain(kernelgen, monkeypatch):
     assert product["of_limit"] == pytest.approx(least / product["seconds"])
     assert sum(kind["share"] for kind in report["kinds"]) == pytest.approx(1)
 
-    text = kernelgen("explain", "m.onnx", "ids=ids.npy", *QUICKLY)
+    text = kernelgen("explain", "m.onnx", "ids=ids.npy", "--weights", "int4", *QUICKLY)
+    assert "1 layer(s) left as it is: 8 by 4 is too small for a layer: MatMul" in text
     assert r"Gather (pick\x1b[2J\x9b\n)" in text and "ids [1, 3]" in text
     assert all(line.isprintable() for line in text.split("\n"))
     assert len(json.loads(kernelgen("explain", "m.onnx", "--top", "1", "--json", *QUICKLY))["steps"]) == 1
@@ -190,8 +192,7 @@ def test_build_for_a_foreign_target(kernelgen):
         (["build", "odd.onnx", "-o", "m.kgen"], "cannot be built"),
         (["build", json.dumps(GRAPH | {"weights": [{"name": "w", "shape": []}]}), "-o", "g.kgen"], "=FILE for w"),
         (["bundle", "odd.onnx", "--target", "neon", "-o", "b"], "odd.onnx for neon: "),
-        (["tune", "m.onnx"], "cannot be tuned"),
-        (["tune", "g.json"], "cannot be tuned"),
+        (["tune", "m.onnx", "--size", "n=4"], "they have batch, length"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else value,
 )
