@@ -12,12 +12,10 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 import kernelgen_client
 from benchmarks import zoo
-from benchmarks.models import TOLERANCE
 from benchmarks.problem import WrongResult
 from benchmarks.record import Row
 from benchmarks.startup import new_process
@@ -28,14 +26,15 @@ from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_service.cli.peers import Run, difference, onnx_runtime
 from kernelgen_service.signing import Signer
 
-WORKERS, ROUNDS = 4, 7
+WORKERS, ROUNDS, TOLERANCE = 4, 9, 1e-3
 FIRST_RESULT = """
 import os
 os.environ.update({settings!r})
 import numpy, {module} as runtime
 options = runtime.SessionOptions()
 options.intra_op_num_threads = 1
-session, feeds = runtime.InferenceSession({model!r}, options), dict(numpy.load({feeds!r}))
+session = runtime.InferenceSession({model!r}, options)
+feeds = {{name: numpy.array(x) for name, x in {feeds!r}.items()}}
 session.run(None, feeds)
 """
 # The tokens lie all over the embedding table, so that a worker that maps it has touched nearly all of it.
@@ -57,10 +56,10 @@ def workers(_: Client) -> Iterator[Row]:
     model, feeds, cache = zoo.LARGE.path(), next(iter(zoo.LARGE.cases.values()))(), str(zoo.folder() / "cache")
     signer, client = Signer.parse(b"A" * 43 + b"=", "a key"), Client(cache_dir=cache, timeout=BUILD_TIMEOUT)
     with tempfile.TemporaryDirectory(dir=zoo.folder()) as folder:  # /tmp may be memory, and not a disk
-        file, whole, inputs = (Path(folder, name) for name in ("model.kgm", "whole.onnx", "feeds.npz"))
+        file, whole = Path(folder, "model.kgm"), Path(folder, "whole.onnx")
         compile_model(model, file, client=client, sign=signer.sign)
         onnx.save(onnx.load(model), whole)
-        np.savez(inputs, allow_pickle=False, **feeds)
+        lists = {name: x.tolist() for name, x in feeds.items()}
         os.sync()
         contenders = {
             "a .kgm file, signatures checked": (_OURS, file, {"KERNELGEN_PUBLIC_KEY": signer.public_key}),
@@ -69,7 +68,7 @@ def workers(_: Client) -> Iterator[Row]:
             "ONNX Runtime, external data": (_THEIRS, model, {}),
         }
         programs = {
-            name: FIRST_RESULT.format(module=module, model=str(path), settings=settings, feeds=str(inputs))
+            name: FIRST_RESULT.format(module=module, model=str(path), settings=settings, feeds=lists)
             for name, (module, path, settings) in contenders.items()
         }
         starts = [{name: _first_result(code) for name, code in programs.items()} for _ in range(ROUNDS)]
@@ -78,7 +77,7 @@ def workers(_: Client) -> Iterator[Row]:
             name: partial(InferenceSession(path, client=client).run, None) if module == _OURS else onnx_runtime(path, 1)
             for name, (module, path, _) in contenders.items()
         }
-        (mapped,), (built,), _, expected = (run(feeds) for run in runs.values())
+        (mapped,), (built,), expected, _other = (run(feeds) for run in runs.values())
         if mapped.tobytes() != built.tobytes() or difference([mapped], expected) > TOLERANCE:
             raise WrongResult("the file's result is not the session's, or not ONNX Runtime's")
         calls = in_turns({name: partial(run, feeds) for name, run in runs.items()})

@@ -4,13 +4,16 @@ ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
 WORKDIR /source
+# For strip, without which the image is only larger.
+RUN if command -v apt-get; then apt-get update && apt-get install --yes --no-install-recommends binutils; fi
+COPY docker/trim.sh docker/
 COPY pyproject.toml README.md requirements*.lock ./
 COPY kernelgen kernelgen
 COPY client client
 COPY service service
 RUN python3 -m venv /opt/kernelgen \
  && /opt/kernelgen/bin/pip install --no-cache-dir --constraint requirements.lock ".[redis]" \
- && /opt/kernelgen/bin/pip uninstall --yes pip
+ && sh docker/trim.sh /opt/kernelgen
 
 FROM ${BASE}
 COPY --from=build /opt/kernelgen /opt/kernelgen

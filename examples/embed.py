@@ -3,7 +3,6 @@
 import argparse
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from kernelgen_client.onnx import InferenceSession
@@ -28,6 +27,8 @@ def embed(session: InferenceSession, tokenizer: Tokenizer, sentences: list[str])
 
 
 def main() -> None:
+    from huggingface_hub import hf_hub_download  # which serve_embeddings.py does without
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     sentences = parser.parse_args().sentences

@@ -155,12 +155,25 @@ def test_compile_and_verify(kernelgen):
     result, rows = InferenceSession("m.kgm", client=client).run(None, {"ids": IDS})
     assert_right(result)
     np.testing.assert_array_equal(rows, TABLE[IDS])
+    kernelgen("run", "m.kgm", "ids=ids.npy", "-o", "y.npy")
+    assert_right(np.load("y.npy"))
+    assert "compiled already" in kernelgen("bench", "m.kgm", fails=True)
     assert "signatures: NOT CHECKED" in kernelgen("verify", "m.kgm")
     said = kernelgen("verify", "m.kgm", "--public-key", shared().public_key)
     assert "signatures: right" in said and "neon" in said
     assert "not signed" in kernelgen("verify", "m.kgm", "--public-key", kernelgen("key").strip(), fails=True)
     Path("m.kgm").write_bytes(Path("m.kgm").read_bytes().replace(TABLE.tobytes(), (-TABLE).tobytes()))
     assert "bytes of weights at offset" in kernelgen("verify", "m.kgm", fails=True)
+
+
+def test_compile_with_samples_and_the_local_key(kernelgen, monkeypatch):
+    monkeypatch.delenv("KERNELGEN_URL")
+    save("rankless.onnx", [helper.make_node("Neg", ["x"], ["out/y"])], [("x", TensorProto.FLOAT, None)])
+    assert "--input NAME=FILE for x" in kernelgen("compile", "rankless.onnx", fails=True)
+    key = kernelgen("compile", "rankless.onnx", "--input", "x=[1]", "--input", "x=[[1]]").split()[-1]
+    assert key == kernelgen("key").strip()
+    session = InferenceSession("rankless.kgm", client=Client(public_key=key))
+    assert [session.run(None, {"x": x})[0].tolist() for x in ([1, 2], [[3]])] == [[-1, -2], [[-3]]]
 
 
 def test_build_for_a_foreign_target(kernelgen):
@@ -191,6 +204,14 @@ def test_build_for_a_foreign_target(kernelgen):
         (["build", "m.onnx", "-o", "m.o"], "a model has no object"),
         (["build", "odd.onnx", "-o", "m.kgen"], "cannot be built"),
         (["build", json.dumps(GRAPH | {"weights": [{"name": "w", "shape": []}]}), "-o", "g.kgen"], "=FILE for w"),
+        (["compile", "odd.onnx"], "cannot be built"),
+        (["compile", "m.onnx", "-o", "m.onnx"], "ends with .kgm"),
+        (["compile", "m.onnx", "--target", "avx3"], "expected some of the CPU targets"),
+        (["compile", "m.onnx", "--weights", "s3"], "s3"),
+        (["compile", "m.onnx", "--size", "n=2"], "is no size of an input"),
+        (["compile", "g.json", "-o", "g.kgm"], "=FILE for the weights w"),
+        (["compile", '{"op": "matmul"}'], "only an ONNX model or a graph"),
+        (["verify", "m.onnx"], "not a compiled model"),
         (["bundle", "odd.onnx", "--target", "neon", "-o", "b"], "odd.onnx for neon: "),
         (["tune", "m.onnx", "--size", "n=4"], "they have batch, length"),
     ],

@@ -67,6 +67,10 @@ def has_suffix(model: object) -> bool:
     return isinstance(model, str | os.PathLike) and os.fsdecode(model).lower().endswith(SUFFIX)
 
 
+def is_compiled(model: object) -> bool:
+    return has_suffix(model) or has_magic(model)
+
+
 class Reader:
     """Only the header and the index are read here. Every blob is known to lie inside `data`, and to be aligned."""
 

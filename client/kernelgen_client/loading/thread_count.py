@@ -3,9 +3,9 @@
 import math
 import os
 from contextlib import suppress
-from pathlib import Path
 
 from kernelgen_client.errors import KernelgenError
+from kernelgen_client.fetching.files import StrPath
 
 
 def default_count() -> int:
@@ -20,18 +20,26 @@ def default_count() -> int:
     return max(1, math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota())))
 
 
-def cpu_quota(root: Path = Path("/")) -> float:
+def cpu_quota(root: StrPath = "/") -> float:
     """The tightest limit, in CPUs, of this process's control groups and their ancestors, in either version."""
     limits = [math.inf]
     with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
+        for line in _text(root, "proc/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and "cpu" not in controllers.split(","):
                 continue
-            mount, group = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
+            mount, group = os.path.join(root, "sys/fs/cgroup", controllers), path.split("/")
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            for folder in (group, *group.parents):
+            for depth in range(len(group)):
                 with suppress(OSError, ValueError):  # no such group here, or no limit
-                    quota, period = map(int, " ".join((mount / folder / name).read_text() for name in files).split())
+                    quota, period = map(
+                        int, " ".join(_text(mount, *group[: depth + 1], name) for name in files).split()
+                    )
                     limits += [quota / period] if quota > 0 else []
     return min(limits)
+
+
+def _text(folder: StrPath, *names: str) -> str:
+    """Without pathlib, which takes longer to import than a compiled model to open."""
+    with open(os.path.join(folder, *names)) as file:
+        return file.read()

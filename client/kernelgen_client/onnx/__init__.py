@@ -2,6 +2,7 @@
 
 from kernelgen_client.models.source import ModelMetadata, NodeArg
 from kernelgen_client.models.stream import Stream
+from kernelgen_client.onnx.binding import IOBinding, OrtValue
 from kernelgen_client.onnx.compiled import compile_model, verify_model
 from kernelgen_client.onnx.options import (
     ExecutionMode,
@@ -21,9 +22,11 @@ __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtValue",
     "RunOptions",
     "SessionOptions",
     "Stream",

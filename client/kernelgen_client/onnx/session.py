@@ -10,12 +10,13 @@ from kernelgen_client.errors import ArgumentError, ConfigError
 from kernelgen_client.fetching.protocol import serialise
 from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.index import Index
-from kernelgen_client.kgm.layout import has_magic, has_suffix
+from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.kgm.opening import CompiledFile, StoredVariants
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
 from kernelgen_client.models.stream import Stream
 from kernelgen_client.models.tensors import type_text
 from kernelgen_client.models.variants import BuiltVariants, Variants
+from kernelgen_client.onnx.binding import IOBinding, OrtValue
 from kernelgen_client.onnx.options import PROVIDER, SessionOptions
 from kernelgen_client.onnx.sources import Settings, Sizes, source_of
 
@@ -56,7 +57,7 @@ class InferenceSession:
         settings = Settings(sizes, weights, outputs, winograd)
         self.variants: Variants
         self.source: Source | None = None  # a compiled model has none
-        if has_suffix(model) or has_magic(model):
+        if is_compiled(model):
             self.variants = stored = StoredVariants(
                 model, client.trust if client else Trust.of(), target, threads, verify
             )
@@ -89,6 +90,17 @@ class InferenceSession:
             raise ArgumentError(f"output_names: expected a list of some of {list(self._places)}, got {output_names!r}")
         results = self.variants.run(input_feed)
         return [results[self._places[name]] for name in output_names]
+
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, OrtValue], run_options: Any = None
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        iobinding.run(self.run)
 
     def stream(self, state: Mapping[str, str] | None = None) -> Stream:
         """`state` maps outputs to the inputs that they feed in the next call; by default `present*` to `past*`."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kernelgen_client import Client, ConfigError, set_num_threads
 from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
-from kernelgen_client.kgm.layout import has_magic, has_suffix
+from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.session import BUILD_TIMEOUT
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def read_json(source: str) -> Any:
 
 def read_source(source: str) -> Any:
     """The path of an ONNX file, or else JSON. Such a file starts with its version, which is field 1, a number."""
-    if has_suffix(source) or has_magic(source):
+    if is_compiled(source):
         raise UsageError(f"{source} is compiled already, and this command needs the ONNX file")
     if source.lower().endswith(".onnx"):
         return Path(source)

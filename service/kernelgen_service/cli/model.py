@@ -1,4 +1,4 @@
-"""A model on the command line: an ONNX file or a graph config, with the arrays that were given for it."""
+"""A model on the command line: an ONNX file, a compiled one or a graph config, with the arrays that were given for it."""
 
 import json
 import os
@@ -13,6 +13,8 @@ from kernelgen_client import Client
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.models import made_up
+from kernelgen_client.kgm.index import Index
+from kernelgen_client.kgm.layout import Reader, is_compiled
 from kernelgen_client.models.dialogue import Ask, Dialogue, NeedsSample
 from kernelgen_client.models.source import Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
@@ -30,7 +32,11 @@ class Model:
     def __init__(self, source: Path | dict[str, Any], given: Sequence[tuple[str, str]] = ()) -> None:
         self.source, self.name = source, printable(source) if isinstance(source, Path) else "the graph"
         self._wanted_weights: dict[str, Any] = {}  # a file has its own
-        if isinstance(source, Path):
+        if isinstance(source, Path) and is_compiled(source):
+            index = Index.decode(Reader(source))
+            self.config: dict[str, Any] = {"inputs": list(index.inputs.declared.values()), "outputs": index.outputs}
+            self._tables: dict[str, Any] = dict.fromkeys(index.inputs.declared.keys() - index.inputs.required)
+        elif isinstance(source, Path):
             from kernelgen_client.onnx.translate import read_model
 
             read = read_model(source)

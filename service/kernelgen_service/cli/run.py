@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen_client.calling.arguments import Parameter
+from kernelgen_client.kgm.layout import is_compiled
 
 from . import npy
 from .inputs import MODEL_HELP, UsageError, add_running_options, client_of, is_model, pair, read_source
@@ -12,7 +13,7 @@ from .model import Model
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("config", help=MODEL_HELP)
+    parser.add_argument("config", help=f"a .kgm file, {MODEL_HELP}")
     parser.add_argument(
         "inputs", type=pair, nargs="*", metavar="NAME=FILE", help="an argument; a number will do for shape ()"
     )
@@ -28,7 +29,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    source = read_source(options.config)
+    source = Path(options.config) if is_compiled(options.config) else read_source(options.config)
     (_run_model if is_model(source) else _run_kernel)(source, options)
 
 
