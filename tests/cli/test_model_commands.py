@@ -166,6 +166,7 @@ def test_compile_and_verify(kernelgen):
     assert "bytes of weights at offset" in kernelgen("verify", "m.kgm", fails=True)
 
 
+@pytest.mark.thorough
 def test_compile_with_samples_and_the_local_key(kernelgen, monkeypatch):
     monkeypatch.delenv("KERNELGEN_URL")
     save("rankless.onnx", [helper.make_node("Neg", ["x"], ["out/y"])], [("x", TensorProto.FLOAT, None)])

@@ -33,12 +33,12 @@ def test_it_runs_here():
     assert session.variants.target == host.base_target()
     assert session.get_inputs()[0] == NodeArg("ids", "tensor(int64)", [1, "length"])
     assert session.get_modelmeta().custom_metadata_map == {"note": "frozen"}
-    for axis, seen in ((1, IDS), (2, np.hstack([IDS, IDS]))):
+    for axis, more in ((1, {}), (2, {"axes": [2]})):
         stream = session.stream()
-        for ids in np.split(seen, seen.size // 3, 1):
-            (total,) = stream.run(None, {"ids": ids, "axes": [axis]})
-        np.testing.assert_array_equal(total, expected(seen).sum(axis))
-        assert stream.length == seen.size
+        for ids in (IDS, IDS[:, :1]):
+            (total,) = stream.run(None, {"ids": ids, **more})
+        np.testing.assert_array_equal(total, expected(np.hstack([IDS, IDS[:, :1]])).sum(axis))
+        assert stream.length == 4
 
 
 def test_it_runs_on_the_other_architecture():
@@ -59,9 +59,9 @@ def write():
     net = Net()
     new = net.Relu(net.MatMul(net.Gather(TABLE, net.input("ids", [1, "length"], np.int64)), WEIGHTS))
     (present,) = net.Concat(net.input("past", [1, "before", 20]), new, axis=1, outputs=["present"])
-    model = net.model(net.ReduceSum(present, net.input("axes", [1], np.int64), keepdims=0), present)
+    model = net.model(net.ReduceSum(present, net.constant([1], net.input("axes", [1], np.int64)), keepdims=0), present)
     helper.set_model_props(model, {"note": "frozen"})
-    compiled(model, FILE, targets="sse41,neon", feeds=[{"axes": [1]}, {"axes": [2]}])
+    compiled(model, FILE, targets="sse41,neon", feeds={"axes": [2]})
     KEY.write_text(SIGNER.public_key + "\n")
 
 

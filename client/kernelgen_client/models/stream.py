@@ -96,6 +96,8 @@ class Stream:
         if not self._variants.required <= feeds.keys() <= self._variants.inputs.keys():
             return None, feeds
         program, pasts = self._variants.program(feeds), {}
+        if len(program.model["inputs"]) < len(feeds):  # it is built for an input's value, which may change
+            return None, feeds
         for each in program.model["caches"]:
             past, present = program.model["inputs"][each["input"]], program.model["outputs"][each["output"]]
             if self._pairs.get(present["name"]) != (name := past["name"]):

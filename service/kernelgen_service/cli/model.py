@@ -1,4 +1,4 @@
-"""A model on the command line: an ONNX file, a compiled one or a graph config, with the arrays that were given for it."""
+"""A model on the command line: an ONNX or .kgm file or a graph config, with the arrays that were given for it."""
 
 import json
 import os
@@ -12,9 +12,9 @@ import numpy as np
 from kernelgen_client import Client
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.models import made_up
 from kernelgen_client.kgm.index import Index
 from kernelgen_client.kgm.layout import Reader, is_compiled
+from kernelgen_client.models import made_up
 from kernelgen_client.models.dialogue import Ask, Dialogue, NeedsSample
 from kernelgen_client.models.source import Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
