@@ -1,18 +1,22 @@
 """From a recipe to code: the image that the client maps, and the forms that people and linkers read."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Literal, assert_never
 
 from kernelgen import ops, runtime
 from kernelgen.backend import emit
 from kernelgen.backend.header import header
 from kernelgen.backend.link import link
+from kernelgen.backend.model_header import model_header
 from kernelgen.config import Graph
 from kernelgen.errors import Unsupported
 from kernelgen.graph import linking, tuning
 from kernelgen.ops import gpu
 from kernelgen.recipe import Built, Recipe
 from kernelgen.schedules import GraphSchedule
+from kernelgen.standalone import kernel, model
+from kernelgen.standalone.records import Code, File
 
 Form = Literal["object", "header", "asm", "ir"]
 PREFIX = "kernel"
@@ -47,8 +51,7 @@ def plan(recipe: Recipe) -> dict[str, Any]:
 
 def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
     """The kernel as an ELF object, its C header, assembly or optimised IR, with its symbols named `{prefix}_…`."""
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
-        raise Unsupported(("prefix",), "must be a letter followed by at most 63 letters, digits and underscores")
+    check_prefix(prefix)
     if isinstance(recipe.config, Graph):
         raise Unsupported(("config",), f"a graph has no {form} of its own; its manifest has the key of each kernel")
     if recipe.target.is_gpu and form in ("object", "header"):
@@ -56,7 +59,7 @@ def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
     if recipe.target.packs_on and (form == "header" or recipe.config.op == "runtime"):
         raise Unsupported(("target",), f"{recipe.target.name} only packs weights")
     if form == "header":
-        return header(recipe, prefix).encode()
+        return header([recipe], prefix).encode()
     source = ops.generate(recipe.config, recipe.target, recipe.schedule, prefix)
     match form:
         case "object":
@@ -66,3 +69,27 @@ def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
         case "ir":
             return emit.to_ir(source, recipe.target.machine).encode()
     assert_never(form)
+
+
+def render_several(recipes: Sequence[Recipe], form: str, prefix: str) -> bytes:
+    """The object or the header of one kernel for several targets, of which the best comes first."""
+    check_prefix(prefix)
+    declarations = header(recipes, prefix)  # which refuses a config that is no kernel
+    if form == "header":
+        return declarations.encode()
+    module = kernel.generate({recipe.target: build(recipe) for recipe in recipes}, prefix)
+    return emit.to_object(module.text(), module.target)
+
+
+def render_model(codes: Sequence[Code], file: File, fixed: Sequence[str], form: str, prefix: str) -> bytes:
+    """The same for a model that is built already."""
+    check_prefix(prefix)
+    if form == "header":
+        return model_header(codes, file, fixed, prefix).encode()
+    module = model.generate(codes, file, prefix)
+    return emit.to_object(module.text(), module.target)
+
+
+def check_prefix(prefix: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
+        raise Unsupported(("prefix",), "must be a letter followed by at most 63 letters, digits and underscores")

@@ -1,6 +1,7 @@
 """The C header of a kernel's object."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Sequence
 from string import Template
 
 from kernelgen.errors import Unsupported
@@ -8,9 +9,10 @@ from kernelgen.recipe import ABI, Recipe
 from kernelgen.signature import Argument, Signature
 
 # The floats that C lacks are passed as their bits.
-_C_TYPES = {
+C_TYPES = {
     "f32": "float", "f16": "uint16_t", "bf16": "uint16_t", "f8_e4m3": "uint8_t", "f8_e5m2": "uint8_t",
     "s64": "int64_t", "s32": "int32_t", "s8": "int8_t", "u8": "uint8_t",
+    "f64": "double", "bool": "uint8_t", "s16": "int16_t", "u16": "uint16_t", "u32": "uint32_t", "u64": "uint64_t",
 }  # fmt: skip
 
 _TEMPLATE = Template("""\
@@ -45,7 +47,7 @@ extern "C" {
 
 /* Non-zero if this CPU can run the other functions. */
 int32_t ${prefix}_supported(void);
-
+$choice
 /* Repack the const arguments into a 64-byte-aligned buffer, which is valid for this key only.
    These two read only the const arguments and the sizes in their shapes. */
 int64_t ${prefix}_packed_size(const ${prefix}_args *);
@@ -72,7 +74,15 @@ int64_t ${prefix}_work(const ${prefix}_args *, int64_t /* phase */);
 """)
 
 
-def header(recipe: Recipe, prefix: str) -> str:
+_CHOICE = """
+/* The best of the targets that this CPU runs, or null. Packed weights are valid for that one only. */
+const char *{prefix}_target(void);
+"""
+
+
+def header(recipes: Sequence[Recipe], prefix: str) -> str:
+    """Of one config, for one target or several."""
+    recipe, *others = recipes
     config, signature = recipe.config.canonical(), recipe.config.signature()
     if not signature.arguments:
         raise Unsupported(("config", "op"), "the runtime serves the Python client and has no C header")
@@ -88,9 +98,10 @@ def header(recipe: Recipe, prefix: str) -> str:
     width = max(len(declaration) for declaration, _ in fields)
     return _TEMPLATE.substitute(
         op=config["op"],
-        target=recipe.target.name,
+        target=",".join(each.target.name for each in recipes),
+        choice=_CHOICE.format(prefix=prefix) if others else "",
         prefix=prefix,
-        key=recipe.key,
+        key=hashlib.sha256("".join(each.key for each in recipes).encode()).hexdigest() if others else recipe.key,
         abi=ABI,
         fields="\n".join(f"    {declaration:{width}} /* {comment} */" for declaration, comment in fields),
     )
@@ -109,7 +120,7 @@ def _fields(argument: Argument, number: int, name: str) -> Iterator[tuple[str, s
     const = "const " if argument.role in ("input", "const") else ""
     pointer = "*const *" if argument.list else "*"
     shape = ", ".join(map(str, argument.shape))
-    declaration = f"{const}{_C_TYPES[argument.dtype]} {pointer}{name};"
+    declaration = f"{const}{C_TYPES[argument.dtype]} {pointer}{name};"
     yield declaration, f"{number}: {argument.role}, {argument.dtype} ({shape})"
     if argument.slots > 1:
         yield f"int64_t strides_{name}[{argument.slots - 1}];", "of every axis but the last"

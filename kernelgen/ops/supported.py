@@ -3,6 +3,7 @@
 from kernelgen.dtypes import S32, S64
 from kernelgen.lang import Function, Module, Value
 from kernelgen.lang.system import call_machine_code
+from kernelgen.targets import Target
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 # CPUID's leaf and subleaf, and the register and bit there.
@@ -47,9 +48,14 @@ _MRS_X0_ISAR0, _RET = 0xD5380600, 0xD65F03C0
 
 
 def define(module: Module, prefix: str) -> None:
-    f = module.function(f"{prefix}_supported", [], S32, export=True, baseline=True)
-    {"x86_64": _test_x86, "aarch64": _test_arm}[module.target.arch](f, module.target.instructions)
+    define_test(module, f"{prefix}_supported", module.target, export=True)
+
+
+def define_test(module: Module, name: str, target: Target, *, export: bool = False) -> Function:
+    f = module.function(name, [], S32, export=export, baseline=True)
+    {"x86_64": _test_x86, "aarch64": _test_arm}[target.arch](f, target.instructions)
     f.ret(1)
+    return f
 
 
 def _require(condition: Value) -> None:

@@ -11,5 +11,5 @@ __all__ = ["describe", "generate"]
 
 def generate(target: Target, prefix: str) -> str:
     module = Module(target)
-    define_entry(module, f"{prefix}_enter", define_execute(module, f"{prefix}_execute"))
+    define_entry(module, f"{prefix}_enter", define_execute(module, f"{prefix}_execute")[1])
     return module.text()

@@ -168,7 +168,10 @@ SIZE_OPERATIONS = ("+", "-", "*", "//", "min", "max", "assign", "require_at_most
 class Seat(Record):
     """A thread's place in the pool. Its first cache line is all that a thread needs to run a part of a phase."""
 
-    fields = ("range", "run", "block", "phase", "shared", "tasks", "grain", "float_mode", "scratch", "state", "index")
+    fields = (
+        "range", "run", "block", "phase", "shared", "tasks", "grain", "float_mode", "scratch", "state", "index",
+        "thread",
+    )  # fmt: skip
 
     @classmethod
     def size(cls) -> int:

@@ -10,29 +10,28 @@ from kernelgen.lang import (
     atomic_update,
     ceil_div,
     compare_exchange,
-    load,
     maximum,
     minimum,
     select,
 )
 from kernelgen.runtime import openmp, system, workers
 from kernelgen.runtime.job import WORK_A_THREAD, Job
-from kernelgen.runtime.layout import WORD, Kernel, Plan, Pool, State, Team, is_null
+from kernelgen.runtime.layout import Kernel, Plan, Pool, State, Team, is_null
 
 NO_MEMORY = -1
 _SIG_SETMASK, _SIGSET_BYTES = 2, 128
 
 
-def define_execute(module: Module, name: str) -> Function:
-    """Exports `status name(state, kernel, block)`, and returns `status perform(state, kernel, block, plan)`."""
+def define_execute(module: Module, name: str, *, export: bool = True) -> tuple[Function, Function]:
+    """`status name(state, kernel, block)`, and its second half: `status perform(state, kernel, block, plan)`."""
     perform = _define_perform(module)
-    f = module.function(name, [POINTER] * 3, S32, export=True)
+    f = module.function(name, [POINTER] * 3, S32, export=export)
     plan = Plan(f.stack(Plan.size()))
     status = make_plan(Kernel(f.args[1]), f.args[2], plan)
     for _ in f.when(status.ne(0)):
         f.ret(status)
     f.ret(f.call(perform, *f.args, plan.base))
-    return perform
+    return f, perform
 
 
 def make_plan(kernel: Kernel, block: Value, plan: Plan) -> Value:
@@ -163,21 +162,21 @@ def _engage(state: State, pool: Pool, worker: Function, wanted: Value, scratch_b
             seat["scratch"] = system.allocate(state, scratch_bytes)
             leave_if(is_null(seat.pointer("scratch")))
         for _ in f.when(ready.value > pool["workers"]):
-            seat["state"], seat["index"] = state.base, ready.value
-            leave_if(_start_thread(state, worker, seat.base).ne(0))
-            pool["workers"] = ready.value
+            leave_if(seat_thread(state, pool, worker, ready.value).ne(0))
+            state.call("pthread_detach", seat["thread"])
         ready.value += 1
     return ready.value
 
 
-def _start_thread(state: State, body: Function, argument: Value) -> Value:
-    """The thread takes no signals, which belong to the program's own threads."""
-    f = state.f
-    every, before, thread = f.stack(_SIGSET_BYTES), f.stack(_SIGSET_BYTES), f.stack(WORD)
+def seat_thread(state: State, pool: Pool, worker: Function, index: Value) -> Value:
+    """Starts the next seat's thread, or gives the error. It takes no signals, which belong to the program's own."""
+    f, seat = state.f, pool.seat(index)
+    every, before = f.stack(_SIGSET_BYTES), f.stack(_SIGSET_BYTES)
+    seat["state"], seat["index"] = state.base, index
     state.call("sigfillset", every)
     state.call("pthread_sigmask", _SIG_SETMASK, every, before)
-    error = state.call("pthread_create", thread, system.null(f), f.address(body), argument)
+    error = state.call("pthread_create", seat.address("thread"), system.null(f), f.address(worker), seat.base)
     state.call("pthread_sigmask", _SIG_SETMASK, before, system.null(f))
     for _ in f.when(error.eq(0)):
-        state.call("pthread_detach", load(thread, S64))
+        pool["workers"] = index
     return error

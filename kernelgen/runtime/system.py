@@ -10,7 +10,7 @@ YIELD_AFTER_NS = 50_000
 KEPT_SCRATCH = 32 << 20
 _SPINS_A_LOOK = 64  # between readings of the clock
 _HUGE_PAGE, _HUGE_FROM = 2 << 20, 256 << 10
-_CLOCK_MONOTONIC, _MADV_HUGEPAGE = 1, 14
+_CLOCK_MONOTONIC, MADV_HUGEPAGE = 1, 14
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98}
 FUTEX_WAIT_BITSET, FUTEX_WAKE_BITSET = 128 + 9, 128 + 10  # private to the process
 _MXCSR_FLAGS = 0x3F
@@ -95,7 +95,7 @@ def allocate(state: State, size: Value) -> Value:
     buffer = state.call("aligned_alloc", alignment, total)
     for _ in f.when(~is_null(buffer)):
         for _ in f.when(is_huge):
-            state.call("madvise", buffer, total, _MADV_HUGEPAGE)
+            state.call("madvise", buffer, total, MADV_HUGEPAGE)
         store(buffer, total - CACHE_LINE)
     return buffer
 

@@ -29,6 +29,7 @@ SLEEP_AFTER_NS = 100_000
 WORK_TO_WAKE = 200_000  # cycles; few enough that such a call is over well within SLEEP_AFTER_NS
 RANGE_BITS = 26
 MAX_UNITS = (1 << RANGE_BITS) - 1  # a phase with more tasks is shared out several tasks to a unit
+DISMISSED = 1 << RANGE_BITS  # a range of one unit that no thread may claim, on which its seat's thread ends
 
 
 class Range(NamedTuple):
@@ -98,6 +99,8 @@ def define_worker(module: Module, drain: Function) -> Function:
             if not has_work:
                 _sleep(state, pool, seat)
                 continue
+            for _ in f.when(own.threads.eq(0)):
+                f.ret(system.null(f))
             for victim in seats_from(pool, index, own.threads):
                 units = f.call(drain, victim.base, seat.base)
                 for _ in f.when(units > 0):

@@ -10,11 +10,12 @@ from kernelgen import compiler
 from kernelgen.config import parse
 from kernelgen.recipe import Recipe
 from kernelgen.targets import TARGETS
+from kernelgen_service.cli import main
 from support import needs
+from support.c_model import STRICT
 from support.machines import BEST, CPU_TARGETS, HOST
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "c"
-STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 
 
 def write(folder, config, target, prefix):
@@ -102,3 +103,24 @@ def test_a_kernel_knows_which_cpus_can_run_it(arch, tmp_path):
         assert run(f"qemu-{arch}", "-cpu", cpu, "main", folder=tmp_path).split() == expected
     if TARGETS[BEST].arch == arch:
         assert set(run(tmp_path / "main", folder=tmp_path).split()) - {"amx"} == set(HOST) - {"amx"}
+
+
+@pytest.mark.parametrize(
+    ("arch", "targets"),
+    [("x86_64", "sse41,avx2"), pytest.param("aarch64", "neon_dot,neon", marks=pytest.mark.thorough)],
+)
+def test_a_kernel_for_several_targets_picks_the_best(arch, targets, tmp_path):
+    files = [f"--output={tmp_path}/layer.{suffix}" for suffix in "oh"]
+    assert main(["build", str(EXAMPLE / "layer.json"), "--target", targets, "--prefix", "layer", *files]) == 0
+    name = (
+        '#include <stdio.h>\n#include "layer.h"\nint main(void) { puts(layer_target() ? layer_target() : "none"); }\n'
+    )
+    (tmp_path / "name.c").write_text(name)
+    for source in (EXAMPLE / "main.c", tmp_path / "name.c"):
+        flags = ["-O2", "-fopenmp", "-I.", "-static", *STRICT]
+        run(f"{arch}-linux-gnu-gcc", *flags, source, "layer.o", "-o", source.stem, folder=tmp_path)
+    for cpu, runs in CPUS[arch].items():
+        best = next((name for name in reversed(runs) if name in targets.split(",")), "none")
+        assert run(f"qemu-{arch}", "-cpu", cpu, "name", folder=tmp_path) == f"{best}\n"
+        if runs and cpu != "SandyBridge":  # which picks as an older one does, and is slow to emulate
+            assert run(f"qemu-{arch}", "-cpu", cpu, "main", folder=tmp_path).startswith("0 errors; the threaded")

@@ -1,9 +1,11 @@
-"""Compile a kernel or a model for any target, here and with no service."""
+"""Compile a kernel for any target, here and with no service, or a model for a C program. With no -o, MODEL.onnx gives
+MODEL.o, MODEL.h and the weights MODEL.kgm, and a compiled MODEL.kgm gives the first two."""
 
 import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -11,12 +13,24 @@ from typing import Any, cast
 from kernelgen.errors import Unsupported
 from kernelgen_client import ConfigError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.kgm.layout import has_magic, has_suffix
 from kernelgen_client.onnx.sources import Settings
 
-from .inputs import MODEL_HELP, UsageError, add_session_options, is_model, parse_config, read_json, read_source
+from .inputs import (
+    MODEL_HELP,
+    UsageError,
+    add_service_options,
+    add_session_options,
+    is_model,
+    parse_config,
+    read_json,
+    read_source,
+)
 from .model import Model
 
 _WHOLE = ("artifact", "manifest")
+_LINKED = ("object", "header")
+_STANDARD_OUTPUT = Path("-")
 _BY_SUFFIX = {
     ".o": "object",
     ".h": "header",
@@ -25,40 +39,79 @@ _BY_SUFFIX = {
     ".ll": "ir",
     ".kgen": "artifact",
     ".json": "manifest",
+    ".kgm": "weights",
 }
 
 
 def configure(parser: ArgumentParser) -> None:
     suffixes = ", ".join(f"{suffix} {form}" for suffix, form in _BY_SUFFIX.items())
     parser.add_argument("config", help=MODEL_HELP)
-    parser.add_argument("--target", help="default: the best that this host runs")
+    parser.add_argument(
+        "--target", help="default: the best that this host runs. An object picks among several, as in avx2,avx512"
+    )
     parser.add_argument(
         "-o", "--output", type=Path, action="append", default=[], metavar="FILE", help=f"repeatable: {suffixes}"
     )
-    parser.add_argument(
-        "--form", choices=list(dict.fromkeys(_BY_SUFFIX.values())), help="default: by suffix; asm with no -o"
-    )
+    parser.add_argument("--form", choices=[*_LINKED, "asm", "ir", *_WHOLE], help="default: by suffix; asm with no -o")
     parser.add_argument("--prefix", default="kernel", help="of every C name (default: kernel)")
     parser.add_argument("--schedule", metavar="JSON", help="one of the candidates, such as `kernelgen tune` prints")
     add_session_options(parser)
+    add_service_options(parser)
 
 
 def main(options: Namespace) -> None:
     from kernelgen import compiler
-    from kernelgen.recipe import Recipe, find_target
 
-    forms = {path: options.form or _form_of(path) for path in options.output}
-    if os.path.exists(options.config) and any(path.exists() and path.samefile(options.config) for path in forms):
-        raise UsageError(f"the output would overwrite the config {options.config}")
-    schedule = read_json(options.schedule) if options.schedule else None
-    target = find_target(options.target or next(iter(host_targets()), None) or host.base_target())
-    source, wanted = read_source(options.config), list(forms.values()) or [options.form or "asm"]
-    if not forms and options.form in ("object", "artifact") and sys.stdout.isatty():
-        raise UsageError(f"an {options.form} is binary: name a file with -o")
-    if is_model(source) and (lacking := [form for form in wanted if form not in _WHOLE]):
-        raise UsageError(f"a model has no {lacking[0]}: write its artifact (-o FILE.kgen) or manifest (-o FILE.json)")
+    from . import build_model
+
+    compiler.check_prefix(options.prefix)
+    is_compiled = has_suffix(options.config) or has_magic(options.config)
+    source = Path(options.config) if is_compiled else read_source(options.config)
     if not is_model(source) and (options.size or options.input):
         raise UsageError("--size and --input are for a model; a kernel's sizes are in its config")
+    forms = {path: options.form or _form_of(path) for path in options.output}
+    if isinstance(source, Path) and not (forms or options.form):
+        suffixes = (".o", ".h") if is_compiled else (".o", ".h", ".kgm")
+        forms = {Path(source.name).with_suffix(suffix): _BY_SUFFIX[suffix] for suffix in suffixes}
+    if os.path.exists(options.config) and any(path.exists() and path.samefile(options.config) for path in forms):
+        raise UsageError(f"the output would overwrite the config {options.config}")
+    for path in (path for path in forms if not path.parent.is_dir()):
+        raise UsageError(f"{path}: there is no such folder")
+    if not forms and options.form in ("object", "artifact") and sys.stdout.isatty():
+        raise UsageError(f"an {options.form} is binary: name a file with -o")
+    forms = forms or {_STANDARD_OUTPUT: options.form or "asm"}
+    wanted = set(forms.values())
+    if is_compiled:
+        if not wanted <= set(_LINKED) or options.size or options.input or options.schedule:
+            raise UsageError("a compiled model gives only an object and a header, for the code that it holds")
+        contents = build_model.from_compiled(source, forms, options)
+    elif is_model(source) and not wanted <= set(_WHOLE):
+        if not wanted <= {*_LINKED, "weights"}:
+            raise UsageError("a model gives an object, a header and weights (.o, .h, .kgm), or else .kgen and .json")
+        if options.schedule:
+            raise UsageError("--schedule: a model's object gets what `kernelgen tune` has reported")
+        contents = build_model.from_source(source, forms, options)
+    else:
+        contents = _built_here(source, forms, options)
+    for path, content in contents.items():
+        sys.stdout.buffer.write(content) if path is _STANDARD_OUTPUT else path.write_bytes(content)
+
+
+def _built_here(source: Any, forms: Mapping[Path, str], options: Namespace) -> dict[Path, bytes]:
+    from kernelgen import compiler
+    from kernelgen.recipe import Recipe, find_target
+    from kernelgen.standalone.targets import best_first
+
+    schedule = read_json(options.schedule) if options.schedule else None
+    names = (options.target or "").replace(",", " ").split() or host_targets()[:1] or [host.base_target()]
+    target, *others = dict.fromkeys(map(find_target, names))
+    if "weights" in forms.values():
+        raise UsageError("only a model has a file of weights; a kernel packs its own")
+    if others:
+        if not set(forms.values()) <= set(_LINKED):
+            raise UsageError("several targets give only an object and a header")
+        recipes = [Recipe.of(parse_config(source), each, schedule) for each in best_first([target, *others])]
+        return {path: compiler.render_several(recipes, form, options.prefix) for path, form in forms.items()}
 
     def build(config: Any) -> Artifact:
         try:
@@ -79,11 +132,7 @@ def main(options: Namespace) -> None:
             return compiler.render(recipe, cast(compiler.Form, form), options.prefix)
         return artifact().encode() if form == "artifact" else json.dumps(artifact().manifest, indent=2).encode() + b"\n"
 
-    if not forms:
-        sys.stdout.buffer.write(content_of(wanted[0]))
-    contents = {path: content_of(form) for path, form in forms.items()}
-    for path, content in contents.items():
-        path.write_bytes(content)
+    return {path: content_of(form) for path, form in forms.items()}
 
 
 def _form_of(path: Path) -> str:

@@ -1,0 +1,58 @@
+"""One kernel for several targets. Each entry of the C ABI goes on to the best target that the CPU runs."""
+
+from collections.abc import Mapping
+
+from kernelgen.dtypes import POINTER, S32, S64, DType
+from kernelgen.lang import Function, Module, atomic_load, atomic_store, maximum
+from kernelgen.lang.system import text, variable
+from kernelgen.recipe import Built
+from kernelgen.standalone.targets import image_address, is_supported, plain_module
+from kernelgen.targets import Target
+
+_ENTRIES: dict[str, tuple[list[DType], DType | None]] = {
+    "packed_size": ([POINTER], S64),
+    "pack": ([POINTER, POINTER], None),
+    "plan": ([POINTER, POINTER], S32),
+    "call": ([POINTER, POINTER], None),
+    "tasks": ([POINTER, S64], S64),
+    "run": ([POINTER, S64, S64, S64, POINTER, POINTER], None),
+    "work": ([POINTER, S64], S64),
+}
+
+
+def generate(kernels: Mapping[Target, Built], prefix: str) -> Module:
+    """The best target comes first."""
+    targets = list(kernels)
+    module = plain_module(targets[0])
+    choose = _define_choose(module, targets)
+
+    f = module.function(f"{prefix}_supported", [], S32, export=True)
+    f.ret((f.call(choose) > 0).to(S32))
+
+    f = module.function(f"{prefix}_target", [], POINTER, export=True)
+    for number in f.switch(f.call(choose), [*range(1, len(targets) + 1), -1]):
+        f.ret(text(f, targets[number - 1].name.encode()) if number > 0 else f.const(0, POINTER))
+
+    for name, (parameters, returns) in _ENTRIES.items():
+        f = module.function(f"{prefix}_{name}", parameters, returns, export=True)
+        for number in f.switch(maximum(f.call(choose), 0), [*range(1, len(targets)), 0]):  # the last by default
+            manifest, image = kernels[target := targets[number - 1]]
+            entry = image_address(f, target, image) + manifest["entries"][name]
+            f.ret(f.call_pointer(entry, returns, *f.args))
+    return module
+
+
+def _define_choose(module: Module, targets: list[Target]) -> Function:
+    """`choose()`: the target's number, from 1, or -1. It is kept, as asking takes microseconds in a virtual machine."""
+    f = module.function("choose", [], S64)
+    kept = variable(f, "choice")
+    choice = f.var(atomic_load(kept, S64))
+    for _ in f.when(choice.value.eq(0)):
+        choice.value = -1
+        for number, target in enumerate(targets, 1):
+            for _ in f.when(choice.value < 0):
+                for _ in f.when(is_supported(f, target)):
+                    choice.value = number
+        atomic_store(kept, choice.value)
+    f.ret(choice.value)
+    return f

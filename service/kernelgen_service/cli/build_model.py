@@ -1,0 +1,70 @@
+"""A model for a C program. Its weights are a compiled file, and its object holds that file's code."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernelgen import compiler
+from kernelgen.standalone.records import Code, File
+from kernelgen.standalone.targets import best_first
+from kernelgen.targets import TARGETS
+from kernelgen_client import host
+from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
+from kernelgen_client.kgm.index import Entry
+from kernelgen_client.kgm.opening import CompiledFile
+from kernelgen_client.onnx.sources import Settings
+
+from .inputs import UsageError, client_of
+from .model import Model
+from .text import printable
+
+
+def from_source(source: Any, forms: Mapping[Path, str], options: Namespace) -> dict[Path, bytes]:
+    """Writes the weights, and gives the other files' contents."""
+    targets = [target.name for target in best_first(TARGETS[name] for name in cpu_targets(options.target))]
+    weights = [path for path, form in forms.items() if form == "weights"]
+    if len(weights) != 1:
+        raise UsageError("a model's object and header go with one file of weights: name it with -o FILE.kgm")
+    check_path(weights[0])
+    model = Model(source, options.input)
+    model.require_weights()
+    compilation = Compilation(client_of(options, models=True), None, None)
+    prepared = model.prepared(partial(compilation.ask, target=targets[0]), Settings(dict(options.size)))
+    with model.explained():
+        compilation.write(weights[0], prepared, targets, [model.feeds] if model.feeds else [])
+    return from_compiled(weights[0], {path: form for path, form in forms.items() if form != "weights"}, options)
+
+
+def from_compiled(path: Path, forms: Mapping[Path, str], options: Namespace) -> dict[Path, bytes]:
+    compiled = CompiledFile(path, client_of(options).trust)
+    entries = [
+        _entry(compiled, target.name) for target in best_first(map(TARGETS.__getitem__, _targets(compiled, options)))
+    ]
+    compiled.check_weights(entries)
+    codes = [
+        Code(TARGETS[x.target], *compiled.graph(x), [compiled.reader.blobs[number].offset for number in x.buffers])
+        for x in entries
+    ]
+    data, fixed = compiled.reader.data, [name for name, _, _ in entries[0].variant.values]
+    file = File(data[: compiled.reader.blobs[0].offset].tobytes(), data.size)
+    return {path: compiler.render_model(codes, file, fixed, form, options.prefix) for path, form in forms.items()}
+
+
+def _targets(compiled: CompiledFile, options: Namespace) -> list[str]:
+    """By default all that the file has or, if it has both architectures, this host's."""
+    stored = [name for name in compiled.index.targets if name in host.BASES]
+    here = [name for name in stored if host.BASES[name] == host.base_target()]
+    wanted = cpu_targets(options.target) if options.target else here or stored
+    if not wanted or not set(wanted) <= set(stored):
+        raise UsageError(f"{compiled.name} was compiled only for {printable(', '.join(compiled.index.targets))}")
+    return wanted
+
+
+def _entry(compiled: CompiledFile, target: str) -> Entry:
+    """A later program takes calls that the first does not."""
+    entries = [entry for entry in compiled.index.programs if entry.target == target]
+    if len({(entry.variant.ranks, entry.variant.values) for entry in entries}) > 1:
+        raise UsageError(f"{compiled.name} has code for several ranks or values of an input, and an object takes one")
+    return entries[-1]
