@@ -89,7 +89,8 @@ def _define_on_callers(module: Module) -> Function:
         for _ in f.when(phase.threads.eq(1)):
             job.run(phase, 0, phase.tasks, job.callers_scratch)
         for _ in f.when(phase.threads > 1):
-            for field, value in zip(Share.fields, (job.base, *phase, system.float_mode(f)), strict=True):
+            values: list[Value] = [job.base, *phase, system.float_mode(f)]
+            for field, value in zip(Share.fields, values, strict=True):
                 share[field] = value
             arguments = model.pointer("callers_pool"), phase.threads, f.address(task), share.base
             f.call_pointer(model.pointer("parallel"), None, *arguments)

@@ -34,7 +34,7 @@ def runtime_object(target):
 def _artifact(elf_object, prefix, **manifest):
     image, symbols = link(elf_object)
     entries = {name.removeprefix(f"{prefix}_"): offset for name, offset in symbols.items()}
-    return {"abi": 1, "target": host.base_target(), "entries": entries, **manifest}, image
+    return {"abi": 1, "config": {"op": "probe"}, "target": host.base_target(), "entries": entries, **manifest}, image
 
 
 @functools.cache

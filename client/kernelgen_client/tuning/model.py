@@ -15,6 +15,7 @@ from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ServiceError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import Request
+from kernelgen_client.kgm.layout import has_magic, has_suffix
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models import made_up
 from kernelgen_client.models.program import Timing
@@ -120,9 +121,10 @@ def tune(
     def open_with(own: Client | _Scheduling) -> InferenceSession:
         return InferenceSession(model, client=cast(Client, own), target=target, **options)
 
-    session = open_with(listener := _Scheduling(client))
-    if session.source is None:
+    if has_suffix(model) or has_magic(model):
         raise ArgumentError("a compiled model cannot be tuned: tune its ONNX file, and compile that again")
+    session = open_with(listener := _Scheduling(client))
+    assert session.source
     feeds = _feeds(session.source, given, sizes)
     session.run(None, feeds[0])
     manifest = [*session.variants.programs.values()][-1].manifest
