@@ -129,8 +129,8 @@ def _obstacle(target: str) -> str | None:
         return f"it is not a CPU target of {architecture()}"
     if missing := [feature for feature in needed if feature not in _features()]:
         return f"this CPU or system lacks {', '.join(missing)}"
-    if target == "amx" and os.environ.get(AMX_SWITCH, "").strip().lower() not in ("1", "true", "yes", "on"):
-        return f"it is used only with {AMX_SWITCH}=1"
+    if target == "amx" and os.environ.get(AMX_SWITCH, "").strip().lower() in ("0", "false", "no", "off"):
+        return f"{AMX_SWITCH} turns it off"
     if target == "amx" and not _tiles_permitted():
         return "Linux does not permit this process to use the tile registers"
     return None

@@ -77,6 +77,8 @@ def narrow(x: Value, dtype: DType) -> Value:
         return select(x >= 2.0**31, S32.high, inside)
     if dtype.bits == 8 and dtype.is_integer and _packs(x):
         below = minimum(select(x.is_nan(), 0, x) if dtype.low else x, dtype.high)
+        if "avx512bw" in x.f.target.instructions:
+            return concatenate([_pack_on_avx512(pair, dtype) for pair in split(below, 32)])
         return clamp(_to_s32_on_x86(below), dtype.low, dtype.high).to(dtype)
     if dtype.is_integer:  # adding 1.5 × 2**23 rounds, and leaves the integer in the low bits
         above = maximum(select(x.is_nan(), 0, x), dtype.low) if dtype.low else select(x > 0, x, 0)
@@ -94,13 +96,24 @@ def narrow(x: Value, dtype: DType) -> Value:
 def _packs(x: Value) -> bool:
     """Whether bytes are made with x86's packing instructions, which saturate at no cost."""
     target = x.f.target
-    return target.arch == "x86_64" and not target.has("avx512f") and x.lanes % 4 == 0
+    if "avx512bw" in target.instructions:
+        return x.lanes % 32 == 0
+    return target.arch == "x86_64" and x.lanes % 4 == 0
 
 
 def _to_s32_on_x86(x: Value) -> Value:
     """Rounded. NaN, and any number out of range, becomes the lowest s32."""
     name, lanes = ("avx.cvt.ps2dq.256", 8) if x.f.target.has("avx") and x.lanes % 8 == 0 else ("sse2.cvtps2dq", 4)
     return concatenate([x.f.intrinsic(f"llvm.x86.{name}", S32, lanes, part) for part in split(x, lanes)])
+
+
+def _pack_on_avx512(x: Value, dtype: DType) -> Value:
+    """Two vectors. LLVM would clamp them first, on the one port that AMX leaves to floats."""
+    f, rest = x.f, (x.f.const(0, S32, 16), x.f.const(0xFFFF, U16), x.f.const(4, S32))  # no mask; the usual rounding
+    words = [f.intrinsic("llvm.x86.avx512.mask.cvtps2dq.512", S32, 16, part, *rest) for part in split(x, 16)]
+    halves = f.intrinsic("llvm.x86.avx512.packssdw.512", S16, 32, *words)
+    packed = f.intrinsic(f"llvm.x86.avx512.pack{dtype.name[0]}swb.512", dtype, 64, halves, halves)
+    return packed.bitcast(S32).shuffle([0, 4, 8, 12, 1, 5, 9, 13]).bitcast(dtype)
 
 
 def _round_off(bits: Value, count: int) -> Value:

@@ -1,52 +1,75 @@
-"""AMX: eight tile registers of 16 rows of 64 bytes. An emulated target keeps them on the stack."""
+"""AMX: eight tile registers of up to 16 rows of 64 bytes. An emulated target keeps them on the stack."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kernelgen.dtypes import BF16, F32, S32, U8, U32, DType
+from kernelgen.dtypes import BF16, F32, S32, S64, U8, U32, DType
 from kernelgen.lang.dot import dot
 from kernelgen.lang.function import Function
+from kernelgen.lang.lanes import reduce
 from kernelgen.lang.memory import View
-from kernelgen.lang.value import Value
+from kernelgen.lang.value import Int, Value, maximum
 
 REGISTERS, ROWS, WORDS = 8, 16, 16
-# The 64 bytes that ldtilecfg reads. Byte 0 selects palette 1. From byte 16 come the bytes in a row of each register,
-# as 16-bit numbers, and from byte 48 the rows of each register.
-CONFIGURATION = (1, *[0] * 15, *[4 * WORDS, 0] * REGISTERS, *[0] * 16, *[ROWS] * REGISTERS, *[0] * 8)
+# The 64 bytes that ldtilecfg reads, as words. Byte 0 selects palette 1. From byte 16 come the bytes in a row of each
+# register, as 16-bit numbers, and from byte 48 the rows of each register.
+_PALETTE_AND_WIDTHS = (1, 0, 0, 0, *[4 * WORDS * 0x10001] * (REGISTERS // 2), *[0] * 8)
+_ROWS_WORD = 12
 
 
 @contextmanager
-def configured(f: Function, wanted: bool = True) -> Iterator[None]:
-    """Other code may have set the tiles of this thread up its own way, so each call sets and releases them."""
-    native = wanted and "amx-tile" in f.target.instructions
-    if native:
-        f.intrinsic("llvm.x86.ldtilecfg", None, 1, f.table(CONFIGURATION, U8))
+def released(f: Function, used: bool = True) -> Iterator[None]:
+    """Around all use of tiles. Until they are released, the system saves them at each switch of threads."""
     yield
-    if native:
+    if used and "amx-tile" in f.target.instructions:
         f.intrinsic("llvm.x86.tilerelease", None, 1)
 
 
 class Tiles:
-    def __init__(self, f: Function) -> None:
-        self.f = f
+    def __init__(self, f: Function, heights: Sequence[Int]) -> None:
+        """Each register's rows, from 1 to 16. What the registers held may be lost."""
+        self.f, self._heights = f, heights
         native = "amx-tile" in f.target.instructions
         self._memory = None if native else View(f.stack(REGISTERS * ROWS * WORDS * 4), U32, (ROWS * WORDS, WORDS, 1))
+        if native:
+            self._configure()
+
+    def _configure(self) -> None:
+        """Reading the configuration is far quicker than setting it."""
+        f, room = self.f, View(self.f.stack(4 * WORDS), S32)
+        wanted = f.const(_PALETTE_AND_WIDTHS, S32)
+        for register, rows in enumerate(self._heights):
+            word, byte = divmod(register, 4)
+            wanted += f.const([(i == _ROWS_WORD + word) << 8 * byte for i in range(WORDS)], S32) * f.value(rows).to(S32)
+        f.intrinsic("llvm.x86.sttilecfg", None, 1, room.pointer)
+        for _ in f.when(reduce((room.load(WORDS) ^ wanted).bitcast(U32), maximum) > 0):
+            room.store(wanted)
+            f.intrinsic("llvm.x86.ldtilecfg", None, 1, room.pointer)
 
     def _operands(self, register: int, rows: View) -> tuple[Value, Value, Value]:
-        return self.f.const(register, U8), rows.pointer, self.f.value(rows.strides[0] * rows.dtype.bytes)
+        return self.f.const(register, U8), rows.pointer, self.f.value(rows.strides[0] * rows.dtype.bytes).to(S64)
 
-    def load(self, register: int, rows: View) -> None:
+    def clear(self, register: int) -> None:
         if self._memory is None:
-            self.f.intrinsic("llvm.x86.tileloadd64", None, 1, *self._operands(register, rows))
+            self.f.intrinsic("llvm.x86.tilezero", None, 1, self.f.const(register, U8))
             return
         for i in self.f.loop(ROWS):
+            self._memory[register, i].store(self.f.const(0, U32, WORDS))
+
+    def load(self, register: int, rows: View, *, once: bool = False) -> None:
+        """Rows that are read only `once` push nothing out of L1."""
+        if self._memory is None:
+            name = "tileloaddt164" if once else "tileloadd64"
+            self.f.intrinsic(f"llvm.x86.{name}", None, 1, *self._operands(register, rows))
+            return
+        for i in self.f.loop(self._heights[register]):
             self._memory[register, i].store(View(rows[i].pointer, U32).load(WORDS))
 
     def store(self, register: int, rows: View) -> None:
         if self._memory is None:
             self.f.intrinsic("llvm.x86.tilestored64", None, 1, *self._operands(register, rows))
             return
-        for i in self.f.loop(ROWS):
+        for i in self.f.loop(self._heights[register]):
             View(rows[i].pointer, U32).store(self._memory[register, i].load(WORDS))
 
     def multiply(self, total: int, a: int, b: int, a_type: DType, b_type: DType) -> None:
@@ -56,7 +79,7 @@ class Tiles:
             name = "tdpbf16ps" if a_type == BF16 else f"tdpb{a_type.name[0]}{b_type.name[0]}d"
             f.intrinsic(f"llvm.x86.{name}", None, 1, *(f.const(register, U8) for register in (total, a, b)))
             return
-        for i in f.loop(ROWS):
+        for i in f.loop(self._heights[total]):
             for j in f.loop(WORDS):
                 sums = self._memory[total, i].load(WORDS).bitcast(F32 if a_type == BF16 else S32)
                 word = self._memory.get(a, i, j).splat(WORDS).bitcast(a_type)

@@ -37,7 +37,7 @@ class Gemm(Program[C, GemmSchedule], ABC):
         super().__init__(config, target, schedule)
         p = self.problem = Problem.of(config, schedule.swapped)
         factors, blocking, self.constants = p.factors(target, schedule.method), schedule.blocking, Constants(config)
-        self.operands = Operands(config, schedule.swapped, self.constants)
+        self.operands = Operands(config, schedule.swapped, self.constants, schedule.method == "tiles")
         self.product = Product(factors, blocking, p.typical["m"], row_range or p.row_range)
         self.packed_format = self.product.format.name if config.weights.const else None
 
@@ -51,7 +51,8 @@ class Gemm(Program[C, GemmSchedule], ABC):
         transposed = config.dst.transposed != schedule.swapped and p.row_range[1] > target.lanes // 2
         lanes = factors.arithmetic.lanes
         tile = blocking.vectors * factors.arithmetic.columns
-        self.output = Output(self.operands.epilogue, self.operands.fetcher, lanes, p.n, p.n, transposed, tile=tile)
+        epilogue, fetcher = self.operands.epilogue, self.operands.fetcher
+        self.output = Output(epilogue, fetcher, lanes, p.n, p.n, transposed, tile=tile, in_memory=self.product.on_amx)
         several_passes = blocking.block_k < (2**31 if p.k is None else p.k)
         # A runtime m that is typically small is not always, and beside a long sum the prefetches cost nothing.
         dst_bytes = p.typical["m"] * p.typical["n"] * self.output.epilogue.dtype.bytes

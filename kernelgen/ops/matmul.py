@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kernelgen.config import Matmul
 from kernelgen.dtypes import S64
 from kernelgen.lang import Bool, Int, Value, View, ceil_div, equal, known, maximum, minimum, select
-from kernelgen.lang.tiles import configured
+from kernelgen.lang.tiles import released
 from kernelgen.ops.gemm import Gemm
 from kernelgen.ops.product import Matrix, Region
 from kernelgen.ops.program import Arguments, Plan
@@ -126,7 +126,7 @@ class Multiplication(Gemm[Matmul]):
                 args.call(self._stage, phase, begin, end, shared)
                 continue
             most = self.most_tiles if self.destination.holds_region else S64.high
-            with configured(args.f, self.product.on_amx):
+            with released(args.f, self.product.on_amx):
                 for tasks in self._joined(args, phase, begin, end, most, True):
                     self._multiply(args, tasks, shared, local)
 

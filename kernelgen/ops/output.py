@@ -50,6 +50,7 @@ class Output:
     transposed: bool = False  # the elements of a column lie together, and not those of a row
     block: int = 0  # if not 0, only so many columns lie together, and the last block is filled up with zeros
     tile: int = 0  # if not 0, `flush` gets a multiple of so many columns, but at the end of a group
+    in_memory: bool = False  # whether all sums come that way, as those of AMX do
 
     @property
     def _part(self) -> int:
@@ -123,14 +124,14 @@ class Output:
         # A tile ends at a whole vector or with its group.
         ends = (0, (self.group or 0) % self.lanes)
         rests = sorted({whole + end for whole in range(0, lanes, self.lanes) for end in ends})
-        wide = max(self._interleaved, 1) * self.lanes
+        wide = self.tile if self.in_memory and not self.block else max(self._interleaved, 1) * self.lanes
+        if self.in_memory and not self.block:
+            for j, width in f.pieces(0, count, wide, None if self.group is None else [self.group % wide]):
+                self._down(args, entry, top, rows, column + j, width, sums.at(0, j), wide)
+            return
         whole = count - count % wide if wide > lanes else 0
         for j in f.loop(0, whole, wide):
-            fetcher, load = self.fetcher(args, entry, column + j), partial(View.load, lanes=wide)
-            shared = fetcher.for_all_rows(load)
-            for i in f.loop(rows):
-                result = fetcher.at(top + i).finish(sums.at(i, j).load(wide), load, shared)
-                fetcher.dst.at(top + i).store(self.epilogue.stored(result))
+            self._down(args, entry, top, rows, column + j, wide, sums.at(0, j), wide)
         if wide > lanes and self.group is not None and self.group % wide == 0 and self.tile % wide == 0:
             return
         for j, width in f.pieces(whole, count, lanes, None if self.group is None else rests):
@@ -138,6 +139,15 @@ class Output:
             for i in f.loop(rows):
                 vectors = [sums.at(i, j + start).load(self.lanes) for start in starts]
                 self.store(args, entry, [(top + i, True)], column + j, width, [vectors])
+
+    def _down(self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View, most: int) -> None:
+        """Up to `most` columns of every row, with what the rows share computed once."""
+        lanes = round_up(count, self.lanes) if isinstance(count, int) else most
+        fetcher, load = self.fetcher(args, entry, column), partial(View.load, lanes=lanes, count=count)
+        shared = fetcher.for_all_rows(load)
+        for i in args.f.loop(rows):
+            result = fetcher.at(top + i).finish(sums[i].load(lanes), load, shared)
+            fetcher.dst.at(top + i).store(self.epilogue.stored(result), count)
 
     def _flush_runs(self, args: Arguments, *values: Value, dtype: DType, stride: int) -> None:
         entry, top, rows, column, count, pointer = values

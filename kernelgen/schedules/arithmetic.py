@@ -1,6 +1,6 @@
 """How a target multiplies two operands: with which instruction, and on which types."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from kernelgen.config import Operand
@@ -24,6 +24,12 @@ def _overwrites(target: Target) -> bool:
     return target.arch == "x86_64" and not target.has("avx")
 
 
+def repays_tiles(src: Operand, k: int | None, n: int | None) -> bool:
+    """AMX takes 64 bytes of k and 16 columns, however few there are. Vectors of bytes are quick, and of bf16 not."""
+    k, n = (4096 if size is None else size for size in (k, n))
+    return k >= 8 if DTYPES[src.dtype].is_float else k >= 32 and k * n >= 1024
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     lanes: int
@@ -31,9 +37,6 @@ class Arithmetic:
     b: DType = F32
     instruction: Instruction = "dot"
     temporaries: int = 1  # registers kept free: for the product itself, or for the next broadcast, which LLVM hoists
-    padding: int = (
-        1  # packed weights are padded along k to this, for the sake of another instruction that may read them
-    )
 
     @property
     def depth(self) -> int:
@@ -59,11 +62,11 @@ class Arithmetic:
         """Bytes have no room to subtract a zero point, so its share of the sum is taken off afterwards."""
         return self.a.bits == 8
 
-    def without_tiles(self) -> "Arithmetic":
-        """For too few rows to fill an AMX tile. It reads the same packed weights."""
-        return (
-            replace(self, instruction="dot", padding=self.words * self.depth) if self.instruction == "tiles" else self
-        )
+    def partner(self, dtype: DType) -> DType:
+        """What a vector instruction multiplies an operand of that type with. Tiles take any signs, and vectors not."""
+        if self.instruction == "tiles":
+            return U8 if dtype == S8 else S8
+        return self.b if dtype == self.a else self.a
 
     def for_seven_bits(self, src: Operand, weights: Operand, target: Target) -> "Arithmetic | None":
         """A quicker one, if there is any, that is exact for weights of seven bits."""
@@ -88,6 +91,8 @@ class Arithmetic:
             return cls.floats(target)
         lanes = target.lanes if target.has("avx2") else 4
         other = U8 if a == S8 else S8  # x86 multiplies unsigned by signed bytes, and Arm like by like
+        if best == "tiles":
+            return cls(lanes, a, S8 if b == S8 else U8, best)
         if not (src.zero_point and weights.group):  # that would need a column sum for each group, beside the weights
             if target.has("dotprod"):
                 return cls(lanes, a, a, best)

@@ -6,7 +6,7 @@ from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
 from kernelgen.schedules import tile
-from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
+from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights
 from kernelgen.schedules.fields import added, remark
 from kernelgen.schedules.product import Blocking, Factors
@@ -39,7 +39,7 @@ class DirectSchedule:
 def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None) -> Factors:
     """k runs over the taps of the window, and within each over the channels, which are padded to a whole step."""
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
-    tiles = is_pointwise(config) and depth >= 2 * TILE_ROWS  # AMX needs rows at one stride, and takes 64 bytes of each
+    tiles = repays_tiles(config.src, depth, columns)
     arithmetic = arithmetic or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
     plain = Factors(arithmetic, columns, 0, config.src, config.weights)
     tap = round_up(depth, plain.step)
@@ -50,7 +50,9 @@ def stages(config: Conv2d, product: Factors) -> bool:
     """Whether each patch of src is first copied to scratch, channels last and in the instruction's type."""
     channels = config.shape[1]
     arithmetic, depth, block = product.arithmetic, channels // config.groups, CHANNEL_BLOCKS.get(config.layout)
-    if DTYPES[config.src.dtype] != arithmetic.a or product.row_sums or arithmetic.instruction == "tiles":
+    if DTYPES[config.src.dtype] != arithmetic.a or product.row_sums:
+        return True
+    if arithmetic.instruction == "tiles" and not is_pointwise(config):
         return True
     if product.step > 1 and (config.layout == "nchw" or depth % product.step or (block or 0) % product.step):
         return True
@@ -134,5 +136,6 @@ def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> in
     words, pixels = (product.k or 0) // product.arithmetic.depth, typical(config, y.outputs * x.outputs)
     vectors = config.groups * ceil_div(config.out_channels // config.groups, product.arithmetic.lanes)
     step = tile.step_cycles(schedule.rows, schedule.vectors) / (schedule.rows * schedule.vectors)
+    step = 1 / TILE_ROWS * 2 if product.arithmetic.instruction == "tiles" else step
     products, is_chunked = pixels * vectors * (words * step + 2), config.shape[1] // config.groups > schedule.chunk
     return int(with_weights(products, 4 * words * config.out_channels, target) if is_chunked else products)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kernelgen.config import Brgemm, Matmul, Operand
 from kernelgen.dtypes import DTYPES, F32
 from kernelgen.schedules import tile
-from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
+from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.product import K_UNIT, Blocking, Factors
 from kernelgen.sizes import evenly, round_up, size_of
 from kernelgen.targets import Target
@@ -62,11 +62,9 @@ class Problem:
         return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range)
 
     def factors(self, target: Target, method: str) -> Factors:
-        arithmetic = Arithmetic.of(self.src, self.weights, target, tiles=method == "tiles" or self.weights.const)
+        arithmetic = Arithmetic.of(self.src, self.weights, target, tiles=method == "tiles")
         if method == "dots":
             arithmetic = Arithmetic(target.lanes, instruction="along_k")
-        elif method == "vectors":
-            arithmetic = arithmetic.without_tiles()
         return Factors(arithmetic, self.n, self.k, self.src, self.weights)
 
 
@@ -108,9 +106,7 @@ def _dots(config: Matmul | Brgemm, target: Target) -> Iterator[GemmSchedule]:
 
 def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[GemmSchedule]:
     p = Problem.of(config, swapped)
-    invariant = isinstance(config, Matmul) and config.batch_invariant
-    tiles = not _pads(config) and (p.row_range[1] >= TILE_ROWS // 2 or invariant)
-    arithmetic = p.factors(target, "tiles" if tiles else "vectors").arithmetic
+    arithmetic = p.factors(target, "tiles" if repays_tiles(p.src, p.k, p.n) else "vectors").arithmetic
     if arithmetic.instruction == "tiles":
         method, shapes = "tiles", [(2 * TILE_ROWS, 2)]
     else:
@@ -179,7 +175,8 @@ def _blocked(
     # and the first block of const weights, which nothing prefetches, had better be small.
     narrow = m is None or m < 4 * rows or (p.weights.const and m * k * arithmetic.a.bytes <= target.l2 // 2)
     if narrow and not in_place:
-        panels = min(panels, max(1, 64 // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
+        fewest = 128 if method == "tiles" and (m is None or m > rows) else 64
+        panels = min(panels, max(1, fewest // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
     block_n = min(panels * width, round_up(n, width))
     prefetch = p.weights.const and k * n * DTYPES[p.weights.dtype].bits // 8 > target.l2 // 2
     unroll = tile.unroll(target) if method == "vectors" else 1

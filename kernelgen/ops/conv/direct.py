@@ -10,9 +10,11 @@ from dataclasses import replace
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.lang import Int, Value, ceil_div, equal, maximum, minimum, round_up
-from kernelgen.lang.tiles import configured
+from kernelgen.lang.tiles import released
 from kernelgen.ops.conv.base import Convolution
+from kernelgen.ops.conv.images import Image
 from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch
+from kernelgen.ops.conv.unrolled import UnrolledPatch, UnrolledWindows
 from kernelgen.ops.conv.windows import Windows
 from kernelgen.ops.product import Destination, Matrix, Panels, Product, Region, Rows, Staging, whole_tiles
 from kernelgen.ops.program import Arguments, Plan
@@ -37,7 +39,7 @@ class Direct(Convolution[DirectSchedule]):
         self.product = Product(factors, blocking, pixels, (pixels, pixels) if is_tiny else (2**31, 2**31))
         self.packed_format, self.group_bytes = self.product.format.name, self.product.format.size(self.k, self.columns)
         self.packed_bytes = self.constants.bytes + config.groups * self.group_bytes
-        self.output = replace(self.output, tile=blocking.vectors * factors.arithmetic.lanes)
+        self.output = replace(self.output, tile=blocking.vectors * factors.arithmetic.lanes, in_memory=self.product.on_amx)
         self.destination = Destination(self.output, factors, blocking, blocking.block_k < self.k, False, self.large_dst)
         src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
         self.staging = Staging(replace(factors, k=self.depth, src=src))
@@ -64,6 +66,9 @@ class Direct(Convolution[DirectSchedule]):
         x = Extent.of(patches.x, patches.width, self.typical_patch[1])
         pitch = self.staging.row_bytes(self.depth) // self.staging.dtype.bytes
         assert isinstance(pitch, int)
+        if self.product.on_amx and not self.is_matrix:
+            y = replace(y, by_tap=y.axis.stride > 1 or y.by_tap)
+            return UnrolledPatch(self.staging, y, replace(x, by_tap=True), pitch, self.rests)
         # With no gaps between pixels, a row of the window is one run.
         is_dense = patches.x.kernel > 1 and not self.staging.has_notes
         return StagedPatch(self.staging, y, x, self.tap if is_dense else pitch, self.rests)
@@ -90,7 +95,7 @@ class Direct(Convolution[DirectSchedule]):
         sums = local + self.product.scratch_bytes
         staged, all_blocks = sums + self._sums_bytes(patches), blocks * self.config.groups
         all_patches = maximum(self.batch(args) * patches.count, 1)
-        with configured(f, self.product.on_amx):
+        with released(f, self.product.on_amx):
             for task in f.loop(begin, end):
                 place, index = (
                     (task // all_blocks, task % all_blocks)
@@ -113,21 +118,22 @@ class Direct(Convolution[DirectSchedule]):
         image, number, group, left, scratch, sums, staged = parameters
         patches, zero_point = self._patches(args), self.constants.zero_point(args, "src")
         patch, width = patches[number], patches.x.outputs
-        if self.stages_src:
-            grid = self._staged(patches).grid(staged, patch)
-        else:
-            grid = Grid.in_place(self.image(args, "src", image), group * self.depth, patches.y, patches.x)
         across = (left, minimum(left + self.schedule.block, self.columns)) if self.blocks > 1 else (0, self.columns)
         region = Region(patch.top * width + patch.left, (patch.bottom - 1) * width + patch.right, *across)
         weights = replace(self._panels(args.packed, group), zero_point=self.constants.zero_point(args, "weights"))
         with self.destination.sink(args, image, region, sums, group * self.columns) as sink:
-            rows = self._rows(patches, patch, grid)
+            rows = self._rows(patches, patch, self.image(args, "src", image), group, staged)
             self.product.multiply(rows, weights, region, sink, self.k, src_zero_point=zero_point, scratch=scratch)
 
-    def _rows(self, patches: Patches, patch: Patch, grid: Grid) -> Rows:
-        notes, block_k = self.staging.notes(self.depth).offset, self.product.blocking.block_k
+    def _rows(self, patches: Patches, patch: Patch, src: Image, group: Value, scratch: Value) -> Rows:
+        notes, in_taps = self.staging.notes(self.depth).offset, self.product.blocking.block_k < self.tap
+        staged = self._staged(patches) if self.stages_src else None
+        if isinstance(staged, UnrolledPatch):
+            pixels = staged.pixels(scratch, patch).at(0, 0, -patch.top * patches.x.outputs - patch.left)
+            return UnrolledWindows(staged, pixels, self.tap, in_taps, notes)
+        grid = staged.grid(scratch, patch) if staged else Grid.in_place(src, group * self.depth, patches.y, patches.x)
         if not self.is_matrix:
-            in_taps, words = block_k < self.tap, self.k // self.product.factors.arithmetic.depth
+            words = self.k // self.product.factors.arithmetic.depth
             splits_blocks = in_taps and self.taps > 1 and self.tap % conv_direct.CHUNK_UNIT
             return Windows(patches, patch, grid, self.tap, words, in_taps, None if splits_blocks else self.rests, notes)
         pixels, width, cut = patches.x.outputs, patches.width, self.product.cut(None)

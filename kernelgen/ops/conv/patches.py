@@ -148,9 +148,9 @@ class StagedPatch:
 
     @property
     def bytes(self) -> Int:
-        """With room for what is written and read beyond the last pixel: a vector, or the rest of an AMX tile."""
-        spare = self.staging.width + (32 * self.pitch if self.staging.factors.arithmetic.instruction == "tiles" else 0)
-        return round_up((self.y.size * self.x.size * self.pitch + spare) * self.staging.dtype.bytes, CACHE_LINE)
+        """With room for the vector that may be written beyond the last pixel."""
+        elements = self.y.size * self.x.size * self.pitch + self.staging.width
+        return round_up(elements * self.staging.dtype.bytes, CACHE_LINE)
 
     def grid(self, scratch: Value, patch: Patch) -> Grid:
         (down, row), (across, column), width = self.y.steps, self.x.steps, self.x.size

@@ -68,9 +68,8 @@ class Format:
         fields += [("zero_point", S8 if dtype.kind == "signed" else U8)] * (weights.zero_point in ("channel", "group"))
         centres = bool(weights.zero_point) and not arithmetic.compensates
         scales = weights.scale == "group" and not factors.folds
-        unit = max(factors.step, arithmetic.padding)
         section = factors.section or (factors.skippable if factors.column_sums else None)
-        return cls(arithmetic, dtype, unit, factors.offset, tuple(fields), section, centres, scales)
+        return cls(arithmetic, dtype, factors.step, factors.offset, tuple(fields), section, centres, scales)
 
     @property
     def name(self) -> str:

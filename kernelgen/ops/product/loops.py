@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kernelgen.lang import Bool, Function, Int, Value, ceil_div, known, maximum, minimum, select
+from kernelgen.ops.product import amx
 from kernelgen.ops.product.formats import Format, Panels
 from kernelgen.ops.product.packing import expand
 from kernelgen.ops.product.rows import Cut, Rows, RowTile, Share, any_tiles, whole_tiles
@@ -83,14 +84,16 @@ class Product:
         If it `resumes`, the sink's cells hold sums to add to. `scratch` has `scratch_bytes`.
         """
         f, size = sink.f, self.blocking.block_k
+        backlog = amx.Backlog(f, self.factors, sink.flush) if self.on_amx and sink.flush else None
         for offset in f.loop(0, maximum(length, 1), size):
             whole = isinstance(length, int) and length > 0 and length % size == 0
             block = Block(first + offset, size if whole else minimum(length - offset, size), region.left, region.right)
             ready = weights.prepare(block, lambda: self._column_tiles(f, region.left, region.right))
             for tile, elements in self._row_tiles(f, rows, ready, block, region, scratch):
                 words = self.factors.words if elements is ready else self.factors.arithmetic.words
-                for columns in self._columns_for(f, tile, region, widens=elements is weights):
-                    TileJob(
+                registers = amx.registers(f, tile.height) if self.on_amx else None
+                for columns in self._columns_for(f, tile, region, widens=elements is weights and not self.on_amx):
+                    job = TileJob(
                         f, self.factors, tile, columns, block, ready, elements, sink,
                         resumes=True if resumes is True else resumes | (offset > 0),
                         is_last=offset + size >= length,
@@ -99,7 +102,10 @@ class Product:
                         words=words,
                         unroll=1 if isinstance(tile.height, int) and tile.height <= 2 else self.blocking.unroll,
                         prefetcher=self._prefetcher(weights, elements is ready, tile, columns, block, words),
-                    ).run()  # fmt: skip
+                    )  # fmt: skip
+                    (amx.AmxJob(job, registers, backlog) if registers else job).run()
+        if backlog:
+            backlog.work_off()
 
     def _column_tiles(self, f: Function, left: Int, right: Int) -> Iterator[Columns]:
         return column_tiles(f, left, right, self.factors.n, self.blocking.vectors, self.factors.arithmetic.columns)
@@ -158,9 +164,11 @@ class Product:
         self, weights: Weights, as_packed: bool, tile: RowTile, columns: Columns, block: Block, words: int
     ) -> Prefetcher | None:
         """The tiles of a region share out the next block. One that may be the only one reads ahead for itself."""
-        if not self.blocking.prefetch or self.on_amx:
+        if not self.blocking.prefetch:
             return None
         height, step = self.blocking.rows, words * self.factors.arithmetic.depth
+        if self.on_amx:
+            return weights.next_block(columns, block, step, tile.share, 0)
         is_short = not known(tile.height, height) and self.row_range[0] < height
         if is_short or (as_packed and self.format.decodes) or self.row_range[1] < 2 * height:
             return weights.just_ahead(columns, block, step)

@@ -110,7 +110,7 @@ def _column_sums(panels: Panels, vector: Columns, first: Int, rows: Int) -> Valu
     for k in f.loop(0, padded, fmt.bundle):
         for word in range(fmt.bundle // arithmetic.depth):
             x = panels.elements(panels.row(vector, first + k, 0), word)
-            total.value = dot(total.value, f.const(1, arithmetic.a, x.lanes), x)
+            total.value = dot(total.value, f.const(1, arithmetic.partner(arithmetic.b), x.lanes), x)
     padding = f.value((padded - rows) * fmt.offset).to(S32)
     return total.value - padding - panels.zero_points(vector, first)[0] * f.value(rows).to(S32)
 

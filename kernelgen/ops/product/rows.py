@@ -84,10 +84,11 @@ def even_tiles(counts: Collection[int] | None = None) -> Cut:
 
 def any_tiles(f: Function, count: Int, height: int) -> Iterator[tuple[Int, Int, Share]]:
     """For AMX, whose one copy of the code takes any height."""
-    return ((first, minimum(count - first, height), Share()) for first in f.loop(0, count, height))
+    tiles = ceil_div(count, height)
+    return ((i * height, minimum(count - i * height, height), Share(i, tiles)) for i in f.loop(tiles))
 
 
-class _Consecutive:
+class Consecutive:
     """Rows whose tiles are cut from the top down."""
 
     cut: Cut
@@ -104,7 +105,7 @@ class _Consecutive:
 
 
 @dataclass(frozen=True)
-class Matrix(_Consecutive):
+class Matrix(Consecutive):
     view: View  # by row and k
     cut: Cut
     notes: Int = 0
@@ -116,7 +117,7 @@ class Matrix(_Consecutive):
 
 
 @dataclass(frozen=True)
-class Matrices(_Consecutive):
+class Matrices(Consecutive):
     """A list of matrices, each with a matrix of weights of its own. The products are summed."""
 
     matrix: Callable[[Int], View]  # by row and k

@@ -16,6 +16,8 @@ from kernelgen.schedules.tile import PER_CYCLE
 MEMORY_CYCLES = 1000  # how long before its use a line is asked for
 INLINE_INSTRUCTIONS = 280  # an epilogue within this, for a whole tile, runs on the registers
 
+Flush = Callable[[Int, Int, Int, Int, View], None]  # takes a first row, rows, a first column, columns, and their sums
+
 
 @dataclass(frozen=True)
 class Sink:
@@ -26,6 +28,11 @@ class Sink:
     @property
     def f(self) -> Function:
         return self.cells.pointer.f
+
+    @property
+    def flush(self) -> Flush | None:
+        """For finished sums anywhere in memory. None if they must end in their cells."""
+        return None
 
     def cell(self, rows: RowTile, i: Int, column: Int) -> View:
         return self.cells[rows.row(i)].at(column)
@@ -109,6 +116,13 @@ class _Stored(Sink):
     entry: Int
     shift: Int
 
+    @property
+    def flush(self) -> Flush:
+        def flush(top: Int, rows: Int, left: Int, columns: Int, sums: View) -> None:
+            self.to.output.flush(self.args, self.entry, top, rows, self.shift + left, columns, sums)
+
+        return flush
+
     def cell(self, rows: RowTile, i: Int, column: Int) -> View:
         return self.cells[rows.row(i) if self.to.holds_region else i].at(column)
 
@@ -133,7 +147,7 @@ class _Stored(Sink):
             super().from_registers(rows, columns, sums)
 
     def from_cells(self, rows: RowTile, columns: Columns) -> None:
-        together, column = rows.height if rows.consecutive else 1, self.shift + columns.first
+        together = rows.height if rows.consecutive else 1
         for i in self.f.loop(1 if rows.consecutive else rows.height):
             sums = View(self.cell(rows, i, columns.first).pointer, self.cells.dtype, self.cells.strides)
-            self.to.output.flush(self.args, self.entry, rows.row(i), together, column, columns.count, sums)
+            self.flush(rows.row(i), together, columns.first, columns.count, sums)

@@ -64,7 +64,7 @@ class Staging:
         factors, instruction = self.factors, self.factors.arithmetic.instruction
         ragged = factors.step > 1 and (factors.k is None or factors.k % factors.step > 0)
         converted = DTYPES[factors.src.dtype] != self.dtype
-        return instruction != "along_k" and (self.has_notes or ragged or converted or instruction == "tiles")
+        return instruction != "along_k" and (self.has_notes or ragged or converted)
 
     @property
     def width(self) -> int:
@@ -118,7 +118,7 @@ class Staging:
                 total = f.var(f.const(0, S32, lanes))
                 for i, count in f.pieces(0, length, width, self._rests(width)):
                     x = staged.at(row, start + i).load(width, count).resize(self.width)
-                    total.value = dot(total.value, x, f.const(1, arithmetic.b, self.width))
+                    total.value = dot(total.value, x, f.const(1, arithmetic.partner(arithmetic.a), self.width))
                 self.notes(k).negated_sum(staged[row], start).set(0, -reduce(total.value))
 
     def _spans(self, f: Function, k: Int) -> Iterator[tuple[Int, Int]]:

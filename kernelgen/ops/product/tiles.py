@@ -1,9 +1,9 @@
-"""One tile's sums over one block of k: the innermost loop, in its four kinds."""
+"""One tile's sums over one block of k: the innermost loop, in its three kinds of vectors."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgen.dtypes import F32, S32, S64
+from kernelgen.dtypes import F32, S32
 from kernelgen.lang import (
     Bool,
     Function,
@@ -20,17 +20,13 @@ from kernelgen.lang import (
     round_up,
     widen,
 )
-from kernelgen.lang.tiles import Tiles
 from kernelgen.ops.product.accumulators import Accumulator, Tile
 from kernelgen.ops.product.formats import Panels
 from kernelgen.ops.product.rows import RowTile, Run
 from kernelgen.ops.product.sinks import Sink
 from kernelgen.ops.product.staging import Notes
 from kernelgen.ops.product.weights import Block, Columns, InPlace, Prefetcher, Weights
-from kernelgen.schedules.arithmetic import TILE_ROWS
 from kernelgen.schedules.product import Factors
-
-AMX_SUMS, AMX_SRC, AMX_WEIGHTS = 0, 4, 6  # the first tile register of each
 
 
 @dataclass(frozen=True)
@@ -52,8 +48,8 @@ class TileJob:
     prefetcher: Prefetcher | None
 
     def run(self) -> None:
-        kinds = {"tiles": self._on_amx, "along_k": self._along_k}
-        kinds.get(self.factors.arithmetic.instruction, self._folded if self.factors.folds else self._in_registers)()
+        along_k = self.factors.arithmetic.instruction == "along_k"
+        (self._along_k if along_k else self._folded if self.factors.folds else self._in_registers)()
 
     @property
     def _height(self) -> int:
@@ -65,7 +61,7 @@ class TileJob:
         assert isinstance(self.weights, Panels)
         return self.weights
 
-    def _runs(self, rows: Sequence[Int] | None = None) -> Iterator[Run]:
+    def runs(self, rows: Sequence[Int] | None = None) -> Iterator[Run]:
         return self.rows.runs(rows or range(self._height), self.block.first, self.block.length)
 
     def _stretches(self, run: Run, size: int | None) -> Iterator[Run]:
@@ -78,10 +74,10 @@ class TileJob:
             yield run.part(offset, size if whole else minimum(run.length - offset, size))
 
     def _cells(self) -> list[list[View]]:
-        lanes, rows = self.factors.arithmetic.lanes, (self._cell(i) for i in range(self._height))
+        lanes, rows = self.factors.arithmetic.lanes, (self.cell(i) for i in range(self._height))
         return [[row.at(vector * lanes) for vector in range(self.columns.vectors)] for row in rows]
 
-    def _cell(self, i: Int) -> View:
+    def cell(self, i: Int) -> View:
         return self.sink.cell(self.rows, i, self.columns.first)
 
     def _finish_in_memory(self) -> None:
@@ -110,11 +106,11 @@ class TileJob:
         for _ in self.f.when(self.resumes):
             acc.write([[cell.load(lanes) for cell in row] for row in self._cells()])
         if (factors.row_sums or factors.column_sums) and not factors.span:
-            acc.add(self._corrections(self._runs(), self._height))
+            acc.add(self._corrections())
         for _ in self.f.when(self.is_last):
             self.sink.expect(self.rows, self.columns)
         by_span = factors.row_sums or self.elements is self.weights
-        for run in self._runs():
+        for run in self.runs():
             for span in self._stretches(run, factors.span if by_span else None):
                 if factors.row_sums and factors.span:
                     acc.add(self._span_corrections(span))
@@ -128,7 +124,7 @@ class TileJob:
         for resumed in f.branch(self.resumes):
             for cell in () if resumed else (cell for row in cells for cell in row):
                 cell.store(f.const(0, F32, lanes))
-        for span in (span for run in self._runs() for span in self._stretches(run, factors.span)):
+        for span in (span for run in self.runs() for span in self._stretches(run, factors.span)):
             acc = Accumulator.of(f, factors.arithmetic, self._height, self.columns.vectors)
             if factors.row_sums:
                 acc.write(self._span_corrections(span))
@@ -150,23 +146,33 @@ class TileJob:
         sums = [self.notes.negated_sum(row, span.start).get() for row in span.rows]
         return [[zero_point * total for zero_point in zero_points] for total in sums]
 
-    def _corrections(self, runs: Iterator[Run], height: int) -> Tile:
+    def _corrections(self) -> Tile:
         """Where the zero points hold for all of k. A row's or a section's whole sum counts in the run that opens it."""
-        f, factors, panels = self.f, self.factors, self._panels
-        by_row = [f.var(f.const(0, S32)) for _ in range(height)]
-        by_column = [f.var(f.const(0, S32, factors.arithmetic.lanes)) for _ in range(self.columns.vectors)]
-        for run in runs:
-            for _ in f.when(factors.row_sums and equal(run.start, 0)):
-                for total, row in zip(by_row, run.rows, strict=True):
+        shares = self.column_shares(self.runs([0]))
+        if not self.factors.row_sums:
+            return [shares] * self._height
+        pairs = list(zip(self.weights_zero_points(), shares, strict=True))
+        return [[z * total + x for z, x in pairs] for total in self.row_totals(self.runs(), self._height)]
+
+    def weights_zero_points(self) -> list[Value]:
+        return self._panels.zero_points(self.columns, self._panels.first)
+
+    def row_totals(self, runs: Iterator[Run], height: int) -> list[Value]:
+        totals = [self.f.var(self.f.const(0, S32)) for _ in range(height)]
+        for run in runs if self.factors.row_sums else ():
+            for _ in self.f.when(equal(run.start, 0)):
+                for total, row in zip(totals, run.rows, strict=True):
                     total.value += self.notes.negated_sum(row, 0).get()
-            for k in self._sections_opened(run) if factors.column_sums else ():
-                for total, x in zip(by_column, panels.of_entry(run.entry).header("sum", self.columns, k), strict=True):
+        return [total.value for total in totals]
+
+    def column_shares(self, runs: Iterator[Run]) -> list[Value]:
+        f, lanes = self.f, self.factors.arithmetic.lanes
+        totals = [f.var(f.const(0, S32, lanes)) for _ in range(self.columns.vectors)]
+        for run in runs if self.factors.column_sums else ():
+            for k in self._sections_opened(run):
+                for total, x in zip(totals, self._panels.of_entry(run.entry).header("sum", self.columns, k), strict=True):
                     total.value += x
-        columns = [x.value if self.src_zero_point is None else x.value * -self.src_zero_point for x in by_column]
-        if not factors.row_sums:
-            return [columns] * height
-        zero_points = panels.zero_points(self.columns, panels.first)
-        return [[z * total.value + x for z, x in zip(zero_points, columns, strict=True)] for total in by_row]
+        return [x.value if self.src_zero_point is None else x.value * -self.src_zero_point for x in totals]
 
     def _sections_opened(self, run: Run) -> Iterator[Int]:
         panels, section = self._panels, self._panels.format.section
@@ -174,49 +180,12 @@ class TileJob:
             return (run.k for _ in self.f.when(equal(run.k, panels.first)))
         return self.f.loop(panels.first + round_up(run.k - panels.first, section), run.k + run.length, section)
 
-    def _on_amx(self) -> None:
-        """Up to 32 rows by 32 columns, in four tile registers. The cells and the staged rows have room for all 32."""
-        f, factors, arithmetic, elements = self.f, self.factors, self.factors.arithmetic, self.elements
-        lanes, vectors, tiles = arithmetic.lanes, range(self.columns.vectors), Tiles(f)
-        assert isinstance(elements, Panels)
-        for i in f.loop(self.rows.height):
-            row = [self._cell(i).at(v * lanes) for v in vectors]
-            for resumed in f.branch(self.resumes):
-                for cell in () if resumed else row:
-                    cell.store(f.const(0, factors.total, lanes))
-            if factors.row_sums or factors.column_sums:
-                for cell, correction in zip(row, self._corrections(self._runs([i]), 1)[0], strict=True):
-                    cell.store(cell.load(lanes) + correction)
-
-        def sixteen(first: View, second: View) -> View:
-            stride = (second.pointer.to(S64) - first.pointer.to(S64)) // first.dtype.bytes
-            return replace(first, strides=(stride, 1))
-
-        sums = sixteen(self._cell(0), self._cell(1))
-        for both in f.branch(self.rows.height > TILE_ROWS):
-            cells = {(i, v): sums.at(i * TILE_ROWS, v * lanes) for i in range(1 + both) for v in vectors}
-            for (i, v), cell in cells.items():
-                tiles.load(AMX_SUMS + 2 * i + v, cell)
-            for run in self._runs([0, 1]):
-                src = sixteen(*run.rows).at(0, run.start)
-                for k in f.loop(0, round_up(run.length, factors.step), factors.step):
-                    for v in vectors:
-                        words = View(elements.row(self.columns, run.k + k, v), S32, (elements.format.width, 1))
-                        tiles.load(AMX_WEIGHTS + v, words)
-                    for i, v in cells:
-                        if v == 0:
-                            tiles.load(AMX_SRC + i, src.at(i * TILE_ROWS, k))
-                        tiles.multiply(AMX_SUMS + 2 * i + v, AMX_SRC + i, AMX_WEIGHTS + v, arithmetic.a, arithmetic.b)
-            for (i, v), cell in cells.items():
-                tiles.store(AMX_SUMS + 2 * i + v, cell)
-        self._finish_in_memory()
-
     def _along_k(self) -> None:
         """For a few rows by weights that are contiguous along k: each sum fills a vector, which is reduced at last."""
         f, lanes, columns = self.f, self.factors.arithmetic.lanes, self.columns
         assert isinstance(self.weights, InPlace)
         totals = [[f.var(f.const(0, F32, lanes)) for _ in range(columns.vectors)] for _ in range(self._height)]
-        for run in self._runs():
+        for run in self.runs():
             matrix = self.weights.matrix(run.entry).at(run.k, columns.first).T
             sides = (
                 [row.at(run.start) for row in run.rows],
@@ -230,5 +199,5 @@ class TileJob:
                         total.value = fma(x, y, total.value)
         for i, row in enumerate(totals):
             for j, total in enumerate(row):
-                self._cell(i).set(j, reduce(total.value))
+                self.cell(i).set(j, reduce(total.value))
         self._finish_in_memory()

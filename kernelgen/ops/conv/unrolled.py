@@ -1,0 +1,91 @@
+"""Windows for AMX, whose rows must lie at one stride.
+
+A patch is staged once for each column of the window, with its padding. So for each tap, the pixels of all the patch's
+outputs follow one another, from row to row too.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, clamp, maximum, minimum, round_up
+from kernelgen.ops.conv.images import Image
+from kernelgen.ops.conv.patches import Patch, StagedPatch, crossing
+from kernelgen.ops.product import Run
+from kernelgen.ops.product.rows import Consecutive, Cut, any_tiles
+
+
+@dataclass(frozen=True)
+class UnrolledPatch(StagedPatch):
+    """By column of the window, line, and output. `x` is by tap."""
+
+    @property
+    def lines(self) -> Int:
+        y = self.y
+        return y.axis.kernel * y.outputs if y.by_tap else y.outputs - 1 + y.axis.reach
+
+    @property
+    def bytes(self) -> Int:
+        elements = self.x.axis.kernel * self.lines * self.x.outputs * self.pitch + self.staging.width
+        return round_up(elements * self.staging.dtype.bytes, CACHE_LINE)
+
+    def pixels(self, scratch: Value, patch: Patch) -> View:
+        width = patch.right - patch.left
+        strides = self.lines * width * self.pitch, width * self.pitch, self.pitch, 1
+        return View(scratch, self.staging.dtype, strides)
+
+    def _lines(self, f: Function, patch: Patch) -> Iterator[tuple[Int, Int]]:
+        """Each line that the patch reads, and its row in the image."""
+        y, height = self.y.axis, patch.bottom - patch.top
+        for tap in f.loop(y.kernel if self.y.by_tap else 1):
+            for i in f.loop(height if self.y.by_tap else height - 1 + y.reach):
+                yield tap * self.y.outputs + i, (patch.top + i) * y.stride - y.padding + tap * y.dilation
+
+    def stage(
+        self, src: Image, channel: Int, count: Int, patch: Patch, scratch: Value, zero_point: Value | None
+    ) -> None:
+        f, y, x, staged = scratch.f, self.y.axis, self.x.axis, self.pixels(scratch, patch)
+        for line, row in self._lines(f, patch):
+            is_inside = not y.padded or (row >= 0) & (row < y.size)
+            for tap in f.loop(x.kernel):
+                first, stop = (clamp(f.value(crossing(x, tap, edge)), patch.left, patch.right) for edge in (0, x.size))
+                to = staged[tap, line].at(-patch.left)
+                for inside in f.branch(is_inside):
+                    if not inside:
+                        self._pad(to, patch.left, patch.right, count, zero_point)
+                        continue
+                    pixel = row * x.size + first * x.stride - x.padding + tap * x.dilation
+                    # Staging may write beyond a pixel's end, so they go from left to right.
+                    self._pad(to, patch.left, first if x.padded else patch.left, count, zero_point)
+                    self._stage_line(src, channel, count, pixel, stop - first, to.at(first), zero_point)
+                    self._pad(to, stop if x.padded else patch.right, patch.right, count, zero_point)
+
+    def _pad(self, to: View, begin: Int, end: Int, count: Int, zero_point: Value | None) -> None:
+        f, staging = to.pointer.f, self.staging
+        value = f.const(0, staging.dtype) if zero_point is None else zero_point.to(staging.dtype)
+        for _ in f.when(end is not begin and f.value(end) > begin):
+            for pixel in f.loop(begin, end):
+                for i in f.loop(0, count, staging.width):
+                    to.at(pixel, i).store(value.splat(staging.width))
+            staging.complete(to.at(begin), end - begin, count)
+
+
+@dataclass(frozen=True)
+class UnrolledWindows(Consecutive):
+    """A row's number is that of its output pixel, and its k runs over the taps and within each over the channels."""
+
+    staged: UnrolledPatch
+    pixels: View  # by column of the window, line, and the row's number
+    depth: int  # the channels of a tap, with their padding
+    blocks_in_taps: bool  # whether blocks of k can begin or end inside a tap
+    notes: Int
+    cut: Cut = any_tiles
+
+    def _runs(self, f: Function, top: Int, rows: Sequence[Int], first: Int, length: Int) -> Iterator[Run]:
+        depth, across, down = self.depth, self.staged.x.axis.kernel, self.staged.y.steps[1]
+        for tap in f.loop(first // depth, ceil_div(first + length, depth)):
+            k = tap * depth
+            start, stop = (
+                (maximum(first - k, 0), minimum(first + length - k, depth)) if self.blocks_in_taps else (0, depth)
+            )
+            tile = self.pixels[tap % across, tap // across * down].at(top)
+            yield Run([tile[i] for i in rows], start, k + start, stop - start)

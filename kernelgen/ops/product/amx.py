@@ -1,0 +1,122 @@
+"""A tile of up to 32 rows by 32 columns on AMX, whose sums are in four tile registers.
+
+A tile of rows stays in L1 while the weights stream past it from L2. The vector units would be idle meanwhile, so they
+take the last tile's sums through the epilogue, a few rows at each step.
+"""
+
+from dataclasses import dataclass, replace
+
+from kernelgen.dtypes import S32, S64
+from kernelgen.lang import Function, Int, View, maximum, minimum, round_up
+from kernelgen.lang.tiles import Tiles
+from kernelgen.ops.product.formats import Panels
+from kernelgen.ops.product.rows import RowTile
+from kernelgen.ops.product.sinks import Flush
+from kernelgen.ops.product.tiles import TileJob
+from kernelgen.ops.product.weights import Columns
+from kernelgen.schedules.arithmetic import TILE_ROWS
+from kernelgen.schedules.product import Factors
+
+SUMS, SRC, WEIGHTS = 0, 4, 6  # the first tile register of each
+SIDE = 2 * TILE_ROWS
+ROWS_A_STEP = 8  # of the backlog
+FEWEST_STEPS = 10  # with fewer, the CPU overlaps a tile with the backlog well enough by itself
+
+
+def registers(f: Function, height: Int) -> Tiles:
+    """For a tile of so many rows, so that none beyond it is read or written."""
+    upper, lower = minimum(height, TILE_ROWS), maximum(height - TILE_ROWS, 1)
+    return Tiles(f, [upper, upper, lower, lower, upper, lower, TILE_ROWS, TILE_ROWS])
+
+
+class Backlog:
+    """The finished sums of one tile, on their way to the sink."""
+
+    def __init__(self, f: Function, factors: Factors, flush: Flush) -> None:
+        self._f, self._flush = f, flush
+        self.sums = View(f.stack(4 * SIDE * SIDE), factors.total, (SIDE, 1))
+        self._top, self._height, self._done, self._left, self._width = (f.var(0) for _ in range(5))
+
+    def hold(self, rows: RowTile, columns: Columns) -> None:
+        self._top.value, self._height.value, self._done.value = rows.row(0), rows.height, 0
+        self._left.value, self._width.value = columns.first, columns.count
+
+    def work_off(self, most: Int = SIDE) -> None:
+        done = self._done.value
+        count = minimum(self._height.value - done, most)
+        for _ in self._f.when(count > 0):
+            self._flush(self._top.value + done, count, self._left.value, self._width.value, self.sums.at(done))
+            self._done.value = done + count
+
+
+@dataclass(frozen=True)
+class AmxJob:
+    job: TileJob
+    tiles: Tiles
+    backlog: Backlog | None  # None if the cells are the result
+
+    def run(self) -> None:
+        job, f, backlog = self.job, self.job.f, self.backlog
+        cells = self._cells()
+        for both in f.branch(job.rows.height > TILE_ROWS):
+            places = {SUMS + 2 * i + v: (i, v) for i in range(1 + both) for v in range(job.columns.vectors)}
+            self._begin(places, cells)
+            self._multiply(places)
+            if backlog:
+                backlog.work_off()
+            for last in f.branch(backlog is not None and job.is_last):
+                sums = backlog.sums if backlog and last else cells
+                for register, (i, v) in places.items():
+                    self.tiles.store(register, sums.at(i * TILE_ROWS, v * TILE_ROWS))
+                if backlog and last:
+                    backlog.hold(job.rows, job.columns)
+
+    def _cells(self) -> View:
+        return _rows_from(self.job.cell(0), self.job.cell(1))
+
+    def _begin(self, places: dict[int, tuple[int, int]], cells: View) -> None:
+        """Sums begin at 0 or at their cells' values, plus the zero points' share."""
+        job, f, factors, tiles = self.job, self.job.f, self.job.factors, self.tiles
+        shares = job.column_shares(job.runs([0])) if factors.row_sums or factors.column_sums else None
+        for resumed in f.branch(job.resumes):
+            sums: View | None = cells if resumed else None
+            if shares and (resumed or factors.row_sums):
+                sums = View(f.stack(4 * SIDE * SIDE), S32, (SIDE, 1))
+                zero_points = job.weights_zero_points()
+                for i in f.loop(job.rows.height):
+                    (total,) = job.row_totals(job.runs([i]), 1)
+                    for v, (x, z) in enumerate(zip(shares, zero_points, strict=True)):
+                        x += cells.at(i, v * x.lanes).load(x.lanes) if resumed else 0
+                        sums.at(i, v * x.lanes).store(z * total + x if factors.row_sums else x)
+            elif shares:
+                sums = View(f.stack(4 * SIDE), S32, (0, 1))
+                for v, x in enumerate(shares):
+                    sums.at(0, v * x.lanes).store(x)
+            for register, (i, v) in places.items():
+                tiles.load(register, sums.at(i * TILE_ROWS, v * TILE_ROWS)) if sums else tiles.clear(register)
+
+    def _multiply(self, places: dict[int, tuple[int, int]]) -> None:
+        job, f, tiles, step, panels = self.job, self.job.f, self.tiles, self.job.factors.step, self.job.elements
+        assert isinstance(panels, Panels)
+        arithmetic = job.factors.arithmetic
+        is_long = (job.factors.k or 2**31) >= FEWEST_STEPS * step
+        for run in job.runs([0, 1]):
+            src, weights = _rows_from(*run.rows).at(0, run.start), panels.of_entry(run.entry)
+            for k in f.loop(0, round_up(run.length, step), step):
+                for register, (i, v) in places.items():
+                    if v == 0:
+                        tiles.load(SRC + i, src.at(i * TILE_ROWS, k))
+                    if i == 0:
+                        words = View(weights.row(job.columns, run.k + k, v), S32, (weights.format.width, 1))
+                        tiles.load(WEIGHTS + v, words, once=True)
+                    tiles.multiply(register, SRC + i, WEIGHTS + v, arithmetic.a, arithmetic.b)
+                if job.prefetcher:
+                    job.prefetcher((run.k + k - job.block.first) // step)
+                if self.backlog and is_long:
+                    self.backlog.work_off(ROWS_A_STEP)
+
+
+def _rows_from(first: View, second: View) -> View:
+    """The matrix that has these first two rows."""
+    stride = (second.pointer.to(S64) - first.pointer.to(S64)) // first.dtype.bytes
+    return replace(first, strides=(stride, 1))
