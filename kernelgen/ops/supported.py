@@ -1,7 +1,7 @@
 """The entry that tells a C program whether this CPU can run the kernel. It uses baseline instructions only."""
 
 from kernelgen.dtypes import S32, S64
-from kernelgen.lang import Function, Module, Value
+from kernelgen.lang import Function, Module, Value, tiles
 from kernelgen.lang.system import call_machine_code
 from kernelgen.targets import Target
 
@@ -41,6 +41,7 @@ _ARCH_PRCTL = bytes.fromhex(
     "c3"  # ret
 )
 _REQUEST_PERMISSION, _TILE_DATA = 0x1023, 18
+_TILE_LEAF = 0x1D
 
 # The n of the register ID_AA64ISAR<n>_EL1, which Linux lets a program read, and the first of the four bits there.
 _ARM_FIELDS = {"dotprod": (0, 44), "bf16": (1, 44), "i8mm": (1, 52)}
@@ -79,7 +80,12 @@ def _test_x86(f: Function, features: tuple[str, ...]) -> None:
         _require((cpuid(*place) & mask).eq(mask))
     if state:
         _require((call_machine_code(f, "xcr0", _XCR0, S32) & state).eq(state))
-    if "amx-tile" in features:
+    if "amx-tile" in features:  # some virtual machines report AMX, and no palette that has the kernels' tiles
+        _require(cpuid(0, 0, _EAX) >= _TILE_LEAF)
+        _require(cpuid(_TILE_LEAF, 0, _EAX) >= 1)
+        ebx, ecx = cpuid(_TILE_LEAF, 1, _EBX), cpuid(_TILE_LEAF, 1, _ECX)
+        count, rows, row_bytes = ebx >> 16 & 0xFFFF, ecx & 0xFFFF, ebx & 0xFFFF
+        _require((count >= tiles.REGISTERS) & (rows >= tiles.ROWS) & (row_bytes >= 4 * tiles.WORDS))
         _require(call_machine_code(f, "arch_prctl", _ARCH_PRCTL, S64, _REQUEST_PERMISSION, _TILE_DATA).eq(0))
 
 

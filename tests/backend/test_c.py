@@ -1,5 +1,6 @@
 """Objects and headers, as a C or C++ program uses them."""
 
+import ctypes
 import json
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from kernelgen import compiler
 from kernelgen.config import parse
+from kernelgen.ops import supported
 from kernelgen.recipe import Recipe
 from kernelgen.targets import TARGETS
 from kernelgen_service.cli import main
@@ -124,3 +126,27 @@ def test_a_kernel_for_several_targets_picks_the_best(arch, targets, tmp_path):
         assert run(f"qemu-{arch}", "-cpu", cpu, "name", folder=tmp_path) == f"{best}\n"
         if runs and cpu != "SandyBridge":  # which picks as an older one does, and is slow to emulate
             assert run(f"qemu-{arch}", "-cpu", cpu, "main", folder=tmp_path).startswith("0 errors; the threaded")
+
+
+PALETTE = {(0, 0, 0): 0x20, (0x1D, 0, 0): 1, (0x1D, 1, 1): 8 << 16 | 64, (0x1D, 1, 2): 16, (0x1023, 18): 0}
+OBSTACLES = {
+    "no leaf": {(0, 0, 0): 0x1B},
+    "no palette": {(0x1D, 0, 0): 0},
+    "few tiles": {(0x1D, 1, 1): 4 << 16 | 64},
+    "short rows": {(0x1D, 1, 1): 8 << 16 | 32},
+    "few rows": {(0x1D, 1, 2): 8},
+    "no permission": {(0x1023, 18): -28},
+}
+
+
+@pytest.mark.skipif(TARGETS[BEST].arch != "x86_64", reason="AMX is x86's")
+@pytest.mark.parametrize("obstacle", [None, *OBSTACLES])
+def test_amx_needs_its_palette_and_permission(obstacle, tmp_path, monkeypatch):
+    """CPUID, XCR0 and the system call are answered from a table. Whatever it lacks has all bits set."""
+    answers = PALETTE | OBSTACLES.get(obstacle, {})
+    monkeypatch.setattr(supported, "call_machine_code", lambda f, _, __, to, *x: f.const(answers.get(x, -1), to))
+    options = ["--target", "avx512_bf16,amx", f"--output={tmp_path}/k.o"]
+    assert main(["build", '{"op": "matmul", "m": 1, "n": 1, "k": 1}', *options]) == 0
+    run("gcc", "-shared", "k.o", "-o", "k.so", folder=tmp_path)
+    picked = ctypes.CFUNCTYPE(ctypes.c_char_p)(("kernel_target", ctypes.CDLL(tmp_path / "k.so")))()
+    assert picked == (b"avx512_bf16" if obstacle else b"amx")
