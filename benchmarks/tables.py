@@ -5,7 +5,7 @@ from collections import defaultdict
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.parts import PARTS
+from benchmarks.parts import select
 from benchmarks.record import OURS, WRONG, Record, Row
 from benchmarks.speedups import measured, outcome, speedups, threads_text
 from benchmarks.suites import SUITES
@@ -34,9 +34,9 @@ def table(record: Record, name: str) -> str:
         return markdown(_decoder(record))
     if name in SUITES:
         return markdown(_comparison(record, name))
-    if name not in PARTS:
+    if not select(name):
         raise ValueError(f"there is no table named {name}")
-    return markdown(record[name]["rows"] if name in record else [])
+    return markdown([row for part in select(name) if part in record for row in record[part]["rows"]])
 
 
 def markdown(rows: list[Row]) -> str:

@@ -1,14 +1,20 @@
 """Tuned schedules beside the default ones, timed afresh once tuning is over."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import cast
 
-from benchmarks import suites
+from benchmarks import suites, zoo
+from benchmarks.models import lasting_client
 from benchmarks.problem import Problem
 from benchmarks.record import Row
 from benchmarks.timing import in_turns
 from kernelgen_client import Client
+from kernelgen_client.onnx import InferenceSession
+from kernelgen_client.tuning.model import Scheduling
 
-BUDGET_SECONDS = 5
+BUDGET_SECONDS, MODEL_SECONDS = 5, 20
+_LONG = ("1 × 512 tokens", "4 images")  # they would take most of a model's budget
 CASES = [
     suites.linear("f32", 128, 768, 768),
     suites.matmul("f32", 56, 9, 56),
@@ -35,3 +41,27 @@ def measure(client: Client) -> Iterator[Row]:
             "tuned, µs": 1e6 * times["tuned"],
             "speedup": times["default"] / times["tuned"],
         }
+
+
+def models(_: Client, *names: str) -> Iterator[Row]:
+    """Each is tuned for all its cases at once. Nothing is reported, since other parts share the cache."""
+    known = zoo.MODELS | {model.name: model._replace(title=f"{model.title} in int8") for model in zoo.QUANTISED}
+    with lasting_client() as client:
+        for model in map(known.__getitem__, names):
+            path, cases = model.path(), {size: feeds() for size, feeds in model.cases.items() if size not in _LONG}
+            tuning = client.tune_model(
+                path, feeds=[*cases.values()], budget=MODEL_SECONDS, report=False, progress=False
+            )
+            default = InferenceSession(path, client=cast(Client, listener := Scheduling(client)))
+            default.run(None, next(iter(cases.values())))
+            chosen = Scheduling(client, listener.config, tuning.schedule["kernels"])
+            sessions = {"default": default, "tuned": InferenceSession(path, client=cast(Client, chosen))}
+            for size, feeds in cases.items():
+                times = in_turns({name: partial(session.run, None, feeds) for name, session in sessions.items()})
+                yield {
+                    "model": f"{model.title}, {size}",
+                    "candidates tried": f"{tuning.tried} of {tuning.candidates}",
+                    "kernels changed": len(tuning.kernels),
+                    **{f"{name}, µs": 1e6 * time for name, time in times.items()},
+                    "speedup": times["default"] / times["tuned"],
+                }

@@ -81,7 +81,8 @@ def _define_on_callers(module: Module) -> Function:
     scratch = system.thread_scratch(context.state, needed)
     for _ in f.when((needed > 0) & is_null(scratch)):
         f.ret(pool.NO_MEMORY)
-    for field, value in zip(Job.fields, [*f.args, plan.base, system.contents(scratch), kernel["work"], 0], strict=True):
+    values = [*f.args, plan.base, system.contents(scratch), kernel["work"], f.const(0)]
+    for field, value in zip(Job.fields, values, strict=True):
         job[field] = value
     share = Share(f.stack(Share.size()))
     for number in f.loop(plan["phases"]):
@@ -89,7 +90,7 @@ def _define_on_callers(module: Module) -> Function:
         for _ in f.when(phase.threads.eq(1)):
             job.run(phase, 0, phase.tasks, job.callers_scratch)
         for _ in f.when(phase.threads > 1):
-            values: list[Value] = [job.base, *phase, system.float_mode(f)]
+            values = [job.base, *phase, system.float_mode(f)]
             for field, value in zip(Share.fields, values, strict=True):
                 share[field] = value
             arguments = model.pointer("callers_pool"), phase.threads, f.address(task), share.base

@@ -201,3 +201,14 @@ def test_the_command(every_candidate_wins, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "1.25x at x [3, 8]" in printed and "matmul" in printed and 'schedule {"kernels": {"' in printed
     assert key_of(path, Client(shared().url, cache_dir=tmp_path / "second")) == default
+
+
+def test_the_commands_winners_go_into_a_file_with_the_same_options(every_candidate_wins, tmp_path):
+    onnx.save(layer(65), path := tmp_path / "m.onnx")
+    file, bounds = tmp_path / "m.kgm", 'rows={"max": 9}'
+    both = [str(path), "--url", shared().url, "--weights", '{"dtype": "s8"}', "--no-winograd"]
+    assert main(["tune", *both, "--fix", bounds, "--budget", "0.01"]) == 0
+    assert main(["compile", *both, "--size", bounds, "-o", str(file)]) == 0
+    (program,) = InferenceSession(file).variants.programs.values()
+    assert program.manifest["schedule"]["kernels"]
+    assert main(["tune", '{"op": "matmul", "m": 1, "n": 1, "k": 1}', "--no-winograd"]) == 1

@@ -50,7 +50,7 @@ class ModelTuning:
     rejected: list[tuple[Schedule, str]]  # those that could not be built, or changed the model's results
 
 
-class _Scheduling:
+class Scheduling:
     """Stands in for a session's client. The model's last config gets a schedule; earlier ones only learn its needs."""
 
     def __init__(self, client: Client, config: Mapping[str, Any] | None = None, choice: Choice | None = None) -> None:
@@ -118,12 +118,12 @@ def tune(
     client: Client, model: Any, target: str | None, sizes: Sizes, given: Sequence[Feed], options: Mapping[str, Any],
     budget: float, report: bool, progress: bool,
 ) -> ModelTuning:  # fmt: skip
-    def open_with(own: Client | _Scheduling) -> InferenceSession:
+    def open_with(own: Client | Scheduling) -> InferenceSession:
         return InferenceSession(model, client=cast(Client, own), target=target, **options)
 
     if has_suffix(model) or has_magic(model):
         raise ArgumentError("a compiled model cannot be tuned: tune its ONNX file, and compile that again")
-    session = open_with(listener := _Scheduling(client))
+    session = open_with(listener := Scheduling(client))
     assert session.source
     feeds = _feeds(session.source, given, sizes)
     session.run(None, feeds[0])
@@ -135,7 +135,7 @@ def tune(
         raise ServiceError(f"{client.service.origin} cannot tune models; upgrade it")
 
     def build(choice: Choice) -> _Build:
-        return _Build(open_with(_Scheduling(client, request.config, choice)), feeds)
+        return _Build(open_with(Scheduling(client, request.config, choice)), feeds)
 
     outcome = Search(build, budget, progress).run(offer["kernels"], offer["tuned"])
     tuning = ModelTuning(

@@ -8,17 +8,16 @@ from pathlib import Path
 from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
 from kernelgen_client.kgm.opening import CompiledFile
-from kernelgen_client.onnx.sources import Settings
 
 from .inputs import (
     UsageError,
     add_service_options,
-    bounded_size,
+    add_settings_options,
     client_of,
-    compression,
     is_model,
     pair,
     read_source,
+    settings_of,
 )
 from .key import signer_unless_served
 from .model import Model
@@ -39,19 +38,7 @@ def configure(parser: ArgumentParser) -> None:
         metavar="MODEL",
         help="take what was tuned for this model, as `kernelgen targets` names it; default: host",
     )
-    parser.add_argument(
-        "--size",
-        type=bounded_size,
-        action="append",
-        default=[],
-        metavar="NAME=N",
-        help='repeatable: fix it, or give JSON such as \'length={"max": 512, "typical": 64}\'',
-    )
-    parser.add_argument("--weights", metavar="TYPE", help="compress the linear layers: s8, u4 and so on, or JSON")
-    parser.add_argument(
-        "--expose", action="append", default=[], metavar="TENSOR", help="repeatable: add it to the outputs"
-    )
-    parser.add_argument("--no-winograd", action="store_true", help="keep convolutions to the direct algorithm")
+    add_settings_options(parser, "--size")
     parser.add_argument(
         "--input",
         type=pair,
@@ -73,7 +60,7 @@ def main(options: Namespace) -> None:
     check_path(path)
     model, *others = (Model(given, sample) for sample in _samples(options.input))
     model.require_weights()
-    settings = Settings(dict(options.size), compression(options.weights), options.expose, not options.no_winograd)
+    settings = settings_of(options)
 
     client = client_of(options, models=True)
     signer = signer_unless_served(client, options)

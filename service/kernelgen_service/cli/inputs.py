@@ -2,7 +2,7 @@
 
 import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
 from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.session import BUILD_TIMEOUT
+from kernelgen_client.onnx.sources import Settings
 
 if TYPE_CHECKING:
     from kernelgen.config import Config
@@ -165,6 +166,20 @@ def add_session_options(parser: ArgumentParser) -> None:
     group.add_argument(
         "--input", type=pair, action="append", default=[], metavar="NAME=FILE", help="where the code depends on one"
     )
+
+
+def add_settings_options(group: _ActionsContainer, sizes_flag: str) -> None:
+    """Those that decide a model's code."""
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    bounds = 'repeatable: fix it, or give JSON such as \'length={"max": 512, "typical": 64}\''
+    group.add_argument(sizes_flag, dest="fixed", type=bounded_size, metavar="NAME=N", help=bounds, **repeated)
+    group.add_argument("--weights", metavar="TYPE", help="compress the linear layers: s8, u4 and so on, or JSON")
+    group.add_argument("--expose", metavar="TENSOR", help="repeatable: add it to the outputs", **repeated)
+    group.add_argument("--no-winograd", action="store_true", help="keep convolutions to the direct algorithm")
+
+
+def settings_of(options: Namespace) -> Settings:
+    return Settings(dict(options.fixed), compression(options.weights), options.expose, not options.no_winograd)
 
 
 def client_of(options: Namespace, *, models: bool = False) -> Client:

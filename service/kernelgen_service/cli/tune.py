@@ -5,15 +5,17 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from kernelgen_client import Client
+from kernelgen_client.onnx.sources import Settings
 
 from .inputs import (
     MODEL_HELP,
     UsageError,
     add_running_options,
-    bounded_size,
+    add_settings_options,
     client_of,
     describe,
     is_model,
@@ -21,6 +23,7 @@ from .inputs import (
     parse_config,
     read_configs,
     seconds,
+    settings_of,
 )
 from .model import Model
 from .text import printable, table
@@ -38,10 +41,10 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--dry-run", action="store_true", help="only print the winner")
     group = parser.add_argument_group("for a model", "Tuning holds for sessions and files with the same options.")
-    repeated: dict[str, Any] = {"action": "append", "default": []}
-    group.add_argument("--input", type=pair, metavar="NAME=FILE", help="the others are made up", **repeated)
-    group.add_argument("--fix", type=bounded_size, metavar="NAME=N", help="as `compile --size` does", **repeated)
-    group.add_argument("--weights", metavar="TYPE", help="compress the linear layers, as `compile` does")
+    group.add_argument(
+        "--input", type=pair, action="append", default=[], metavar="NAME=FILE", help="the others are made up"
+    )
+    add_settings_options(group, "--fix")
     add_running_options(parser, sizes=True)
 
 
@@ -49,8 +52,8 @@ def main(options: Namespace) -> None:
     configs = read_configs(options.configs)
     jobs = [Model(config, options.input) if is_model(config) else config for config in configs]
     has_model = any(isinstance(job, Model) for job in jobs)
-    if not has_model and (options.input or options.fix or options.weights):
-        raise UsageError("--input, --fix and --weights are for a model")
+    if not has_model and (options.input or settings_of(options) != Settings({}, None, [])):
+        raise UsageError("--input, --fix, --weights, --expose and --no-winograd are for a model")
     free = [job.free_sizes if isinstance(job, Model) else parse_config(job).free_sizes for job in jobs]
     sizes: dict[str, list[int]] = {}
     for name, value in options.size:
@@ -82,7 +85,7 @@ def _tune_model(client: Client, model: Model, sizes: Mapping[str, Sequence[int]]
         options.target,
         sizes=sizes,
         feeds=model.feeds,
-        session={"sizes": dict(options.fix), "weights": options.weights, "initializers": model.weights},
+        session=asdict(settings_of(options)) | {"initializers": model.weights},
         budget=options.budget or MODEL_SECONDS,
         report=not options.dry_run,
         progress=sys.stderr.isatty(),
