@@ -94,6 +94,19 @@ def test_the_target_is_picked_at_run_time(built):
             converse(refused, [], DTYPES)
 
 
+@pytest.mark.skipif("amx" not in HOST, reason="this host does not run amx")
+def test_amx_runs_on_any_threads_and_gives_way_where_linux_refuses_it(tmp_path):
+    net, random = Net(), np.random.default_rng(0)
+    x, weights = random.integers(256, size=(300, 256), dtype="u1"), random.integers(-128, 128, (256, 512), "i1")
+    model = net.model(net.MatMulInteger(net.input("x", ["rows", 256], np.uint8), weights))
+    program = link(build(model, tmp_path, ["avx2", "amx"]), ARCH)
+    assert "tdpbusd" in subprocess.check_output([needs.program("objdump"), "-d", tmp_path / "net.o"], text=True)
+    for way, target in {"included": "amx", "callers": "amx", "cramped": "avx2"}.items():
+        got = converse([program, tmp_path / "net.kgm", 3, way], [[x]], [np.int32])
+        assert got.target == target
+        np.testing.assert_array_equal(got.results[0][0], x.astype(np.int32) @ weights)
+
+
 def test_another_architecture(tmp_path):
     target = FOREIGN[0]
     arch = TARGETS[target].arch

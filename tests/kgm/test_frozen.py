@@ -6,8 +6,9 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from kernelgen_client import Client, host
+from kernelgen_client import ArgumentError, Client, host
 from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.onnx import InferenceSession, NodeArg, verify_model
 from support import walker
@@ -39,6 +40,8 @@ def test_it_runs_here():
             (total,) = stream.run(None, {"ids": ids, **more})
         np.testing.assert_array_equal(total, expected(np.hstack([IDS, IDS[:, :1]])).sum(axis))
         assert stream.length == 4
+    with pytest.raises(ArgumentError, match="Gather.*out of range"):
+        session.stream().run(None, {"ids": IDS + 1})
 
 
 def test_it_runs_on_the_other_architecture():

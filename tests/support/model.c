@@ -1,9 +1,11 @@
 /* Calls a model's object, whose prefix is `net`: model WEIGHTS THREADS WAY [TARGET]
  *
  * WAY is `included` for the included pool and the context's workspace, or `callers` for threads of this program, the
- * weights in memory, and a workspace that ends at a guard page. The streams are 64-bit words: see c_model.py. */
+ * weights in memory, and a workspace that ends at a guard page. `cramped` is the first, with a signal stack that is too
+ * small for AMX's registers. The streams are 64-bit words: see c_model.py. */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,6 +54,8 @@ int main(int count, char **arguments) {
     net_model *model;
     net_context *context;
     int32_t status;
+    stack_t small = {.ss_sp = fenced(8192), .ss_size = 8192};
+    if (!strcmp(arguments[3], "cramped") && sigaltstack(&small, NULL)) return 2;
     if (is_callers) {
         char *weights = fenced((net_WEIGHTS_BYTES + 63) / 64 * 64);
         status = net_load_memory(&model, weights, fread(weights, 1, net_WEIGHTS_BYTES, fopen(arguments[1], "rb")), &options);
