@@ -11,10 +11,10 @@ MAX_BLOCK = 1024
 LARGEST_READ = 2**60  # so that a few sums of such numbers do not overflow
 
 # The first registers. The caller sets all but `detail`, `address` and `fault`.
-# `calls` counts them, for the random operators.
+# `calls` counts them, for the random operators. `team` is null, or the runtime's `Team` that runs the kernels.
 HOST = (
     "next", "frame", "image", "execute", "state", "arena", "workspace", "stepping", "calls",
-    "detail", "address", "fault",
+    "detail", "address", "fault", "team",
 )  # fmt: skip
 
 

@@ -19,7 +19,7 @@ from kernelgen.graph.tensors import CALLS, Check
 from kernelgen.instructions import HOST, WORDS, Op
 
 SECTIONS = ("start", "load", "sizes", "run")
-RECORD = ("plan", "tasks", "run", "call", None, "work")  # the runtime's `Kernel`, with no team
+RECORD = ("plan", "tasks", "run", "call", "team", "work")  # the runtime's `Kernel`
 ALIGNMENT = 64
 _OPERATIONS = {"//": Op.DIV, "min": Op.MIN, "max": Op.MAX}
 
@@ -110,7 +110,10 @@ class Assembler:
         if (kernel, None) not in self._known:
             first = self._known[kernel, None] = self.new(len(RECORD))
             for register, name in enumerate(RECORD, first):
-                self._in_image(kernel, name, register) if name else None
+                if name == "team":
+                    self._emit("start", Op.ADD, register, HOST.index("team"), self.number(0))
+                else:
+                    self._in_image(kernel, name, register)
         return self._known[kernel, None]
 
     def lay_out(self, slots: dict[Buffer, Slot], base: str, section: str) -> int:
