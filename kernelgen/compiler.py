@@ -9,9 +9,10 @@ from kernelgen.backend.header import header
 from kernelgen.backend.link import link
 from kernelgen.config import Graph
 from kernelgen.errors import Unsupported
-from kernelgen.graph import linking
+from kernelgen.graph import linking, tuning
 from kernelgen.ops import gpu
 from kernelgen.recipe import Built, Recipe
+from kernelgen.schedules import GraphSchedule
 
 Form = Literal["object", "header", "asm", "ir"]
 PREFIX = "kernel"
@@ -21,7 +22,7 @@ def build(recipe: Recipe) -> Built:
     target = recipe.target
     if isinstance(recipe.config, Graph):
         planned = plan(recipe)
-        kernels = [build(Recipe.of(config, target)) for config in linking.configs(planned)]
+        kernels = list(map(build, linking.recipes(recipe, planned)))
         return linking.link(recipe, planned, kernels)
     image, symbols = (render(recipe, "asm"), {}) if target.is_gpu else link(render(recipe, "object"))
     manifest = recipe.manifest(image, {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()})
@@ -38,8 +39,10 @@ def plan(recipe: Recipe) -> dict[str, Any]:
     """Of a graph. The passes, and the onnx package with them, are loaded only for that."""
     from kernelgen.graph import planning
 
-    assert isinstance(recipe.config, Graph)
-    return planning.plan(recipe.config)
+    assert isinstance(recipe.config, Graph) and isinstance(recipe.schedule, GraphSchedule)
+    default, schedule = planning.plan(recipe.config), recipe.schedule.for_planning
+    unfused = schedule.kernels and tuning.unfused_nodes(schedule, default)
+    return planning.plan(recipe.config, unfused) if unfused else default
 
 
 def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
@@ -50,14 +53,16 @@ def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
         raise Unsupported(("config",), f"a graph has no {form} of its own; its manifest has the key of each kernel")
     if recipe.target.is_gpu and form in ("object", "header"):
         raise Unsupported(("target",), f"a GPU kernel has no {form}; its assembly is the PTX that the driver loads")
+    if recipe.target.packs_on and (form == "header" or recipe.config.op == "runtime"):
+        raise Unsupported(("target",), f"{recipe.target.name} only packs weights")
     if form == "header":
         return header(recipe, prefix).encode()
     source = ops.generate(recipe.config, recipe.target, recipe.schedule, prefix)
     match form:
         case "object":
-            return emit.to_object(source, recipe.target)
+            return emit.to_object(source, recipe.target.machine)
         case "asm":
-            return emit.to_assembly(source, recipe.target).encode()
+            return emit.to_assembly(source, recipe.target.machine).encode()
         case "ir":
-            return emit.to_ir(source, recipe.target).encode()
+            return emit.to_ir(source, recipe.target.machine).encode()
     assert_never(form)

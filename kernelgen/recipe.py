@@ -39,6 +39,9 @@ def compiler_digest(*, graphs: bool = True) -> str:
 def find_target(name: str) -> Target:
     if target := TARGETS.get(name.lower()):
         return target
+    packed, host = (TARGETS.get(part) for part in name.lower().partition("@")[::2])
+    if packed and host and not (packed.is_gpu or host.is_gpu):
+        return packed.packing_on(host)
     nearest = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name.lower(), TARGETS, 1))
     raise Unsupported(("target",), f"unknown target {name[:40]!r} (the targets are {', '.join(TARGETS)}){nearest}")
 
@@ -64,6 +67,8 @@ class Recipe:
     def of(cls, config: Config, target: str | Target, schedule: Mapping[str, Any] | None = None) -> "Recipe":
         """The recipe with this schedule, which must be one of the candidates, or else with the best guess."""
         for recipe in cls.candidates(config, target):
+            if schedule and isinstance(recipe.schedule, schedules.GraphSchedule):  # `graph.tuning` checks the rest
+                return cls(config, recipe.target, schedules.GraphSchedule.of(schedule))
             if schedule is None or schedules.is_named_by(recipe.schedule, schedule):
                 return recipe
         raise Unsupported(("schedule",), "not one of the candidate schedules for this config and target")
@@ -87,9 +92,9 @@ class Recipe:
             "abi": ABI,
             "config": self.config.canonical(),
             "target": self.target.name,
-            "arch": self.target.arch,
-            "features": list(self.target.features),
-            "calling_convention": self.target.calling_convention,
+            "arch": self.target.machine.arch,
+            "features": list(self.target.machine.features),
+            "calling_convention": self.target.machine.calling_convention,
             "schedule": asdict(self.schedule),
             "code_size": len(image),
             "entries": dict(entries),

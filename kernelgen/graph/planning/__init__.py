@@ -27,13 +27,15 @@ from kernelgen.graph.tensors import Tensor
 from kernelgen.instructions import HOST, Op
 
 
-def plan(config: GraphConfig) -> dict[str, Any]:
+def plan(config: GraphConfig, unfused: Collection[int] = ()) -> dict[str, Any]:
     """JSON with the `kernels`' configs, the table's `words`, `relocations` and `data`, and the manifest's `model`.
 
+    `at_load` has the numbers of the kernels that run in that section.
     Or only `needs`: the weights and inputs whose values the config must hold as constants.
+    The products of the `unfused` nodes get steps of their own.
     """
     try:
-        return _plan(config, lower(config))
+        return _plan(config, lower(config), unfused)
     except NeedsValues as error:
         return {"needs": error.names}
     except Refused as error:
@@ -42,9 +44,9 @@ def plan(config: GraphConfig) -> dict[str, Any]:
         raise Unsupported(("config", "nodes"), "a chain of views or sizes is too long") from None
 
 
-def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
+def _plan(config: GraphConfig, lowered: Lowered, unfused: Collection[int]) -> dict[str, Any]:
     caches = {cache.present: cache for cache in find_caches(lowered.outputs)}
-    planner = Planner(lowered.graph, config.winograd, list(caches.values()))
+    planner = Planner(lowered.graph, config.winograd, list(caches.values()), unfused)
     planner.plan(Body(lowered.graph.scope, lowered.outputs))
     storage, code = planner.storage, Assembler()
     results = [Address(storage.stored(x).base.data) if x in caches else planner.dense(x) for x in lowered.outputs]
@@ -69,6 +71,7 @@ def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
         "remarks": [{"node": node, "text": text} for node, text in sorted(lowered.graph.remarks.items())],
     }
     model |= {"steps": [_step(code, run) for run in code.runs], "growing": code.growing, "host": list(HOST)}
+    model["arena"] = code.arena
     model["capacity"], model["caches"] = (
         code.variables[CAPACITY],
         [
@@ -82,7 +85,8 @@ def _plan(config: GraphConfig, lowered: Lowered) -> dict[str, Any]:
         model["sections"][name] = 4 * len(words)
         words += [*map(int, instructions), int(Op.STOP), 0, 0, 0]
     table = {"words": words, "relocations": code.relocations, "data": code.data.hex()}
-    return {"kernels": list(map(json.loads, storage.kernels)), **table, "model": model}
+    at_load = sorted({step.kernel for step in storage.load_steps if isinstance(step, Run)})
+    return {"kernels": [json.loads(text) for text, _ in storage.kernels], "at_load": at_load, **table, "model": model}
 
 
 def _input(code: Assembler, storage: Storage, x: Tensor) -> dict[str, Any]:
