@@ -40,19 +40,52 @@ def module(nn):
 
 
 @pytest.fixture
-def optimized(torch, client):
+def agree(torch):
+    """Holds a call of one model to that of another in eager PyTorch: values, types and strides."""
+    from torch.utils._pytree import tree_leaves
+
+    def strides(result):
+        tensors = (x for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+        return [
+            [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1 and x.numel()] for x in tensors
+        ]
+
+    def check(fast, model, call, tolerance=1e-4):
+        args, kwargs = ((), call) if isinstance(call, dict) else (call if type(call) is tuple else (call,), {})
+        results = []
+        for each in (fast, model):
+            with torch.no_grad():
+                results.append(each(*args, **kwargs))
+        actual, expected = results
+        assert type(actual) is type(expected)
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+        assert strides(actual) == strides(expected)
+        return actual
+
+    return check
+
+
+@pytest.fixture
+def optimized(client, agree):
     """Optimises a model on the first of several calls, and holds each to eager PyTorch. Gives it and its report."""
     from kernelgen_client.torch import optimize, report
 
     def check(model, *calls, tolerance=1e-4, **options):
         fast = optimize(model, calls[0], client=client, **options)
         for call in calls:
-            args, kwargs = ((), call) if isinstance(call, dict) else (call if type(call) is tuple else (call,), {})
-            actual = fast(*args, **kwargs)
-            with torch.no_grad():
-                expected = model(*args, **kwargs)
-            assert type(actual) is type(expected)
-            torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+            agree(fast, model, call, tolerance)
         return fast, report(fast)
 
     return check
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that Dynamo has traced for optimised models."""
+    from kernelgen_client.torch import model
+
+    traced, compile_graph = [], model.compile_graph
+    monkeypatch.setattr(
+        model, "compile_graph", lambda graph, *more: traced.append(graph) or compile_graph(graph, *more)
+    )
+    return traced

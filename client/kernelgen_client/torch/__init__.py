@@ -1,30 +1,33 @@
-"""Runs a PyTorch model's linear, convolution, channel-shuffle and recurrent layers as kernels.
+"""Runs a PyTorch model on the graph compiler. Importing this also registers the backend "kernelgen" for `torch.compile`.
 
 fast = optimize(model, example_inputs)
 print(report(fast))
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 try:
+    import torch
     from torch import nn
 except ModuleNotFoundError as error:
     error.add_note("kernelgen_client.torch needs PyTorch: install the package with its extra, [torch]")
     raise
 
-import numpy as np
-
-from kernelgen_client import ArgumentError, Client, ConfigError
-from kernelgen_client.quantize import compress
-from kernelgen_client.torch.kernels import Kernels
-from kernelgen_client.torch.model import Forward, optimised
+from kernelgen_client import ArgumentError, Client
+from kernelgen_client.fetching.files import StrPath
+from kernelgen_client.torch.backend import kernelgen
+from kernelgen_client.torch.model import Arguments, Forward, optimised
 from kernelgen_client.torch.reports import Entry, Report
+from kernelgen_client.torch.settings import Settings, compression
+from kernelgen_client.torch.weights import move_to_file
 
-__all__ = ["Entry", "Report", "optimize", "report"]
+__all__ = ["Entry", "Report", "export", "offload", "optimize", "report"]
 
 M = TypeVar("M", bound=nn.Module)
-_COMPRESSION = ("dtype", "group", "scale_dtype", "quantize")
+
+if "kernelgen" not in torch.compiler.list_backends():  # an installed package has an entry point for it
+    torch._dynamo.register_backend(kernelgen)
 
 
 def optimize(
@@ -33,31 +36,61 @@ def optimize(
     """A copy of `model` for inference, of the same class. `model` is not changed.
 
     `example_inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
-    `weights` compresses the linear layers' weights: a type such as "u4", or a mapping of `quantize.compress`'s options.
+    `weights` compresses the linear layers' weights, as for a session: a type such as "s8", or a mapping of options.
     """
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
-    fast = optimised(model, Kernels(client or Client(), _compression(weights)), Report())
-    if isinstance(example_inputs, Mapping):
-        fast(**example_inputs)
-    else:
-        fast(*(example_inputs if type(example_inputs) is tuple else (example_inputs,)))
+    settings, (args, kwargs) = Settings(client, weights, Report()), _arguments(model, example_inputs)
+    settings.check()
+    fast = optimised(model, settings)
+    settings.needs_service = True
+    fast(*args, **kwargs)
+    settings.needs_service = False
     return fast
 
 
 def report(model: nn.Module) -> Report:
     """What `optimize` replaced in the model that it returned, and why it left the rest."""
+    return _settings(model).report
+
+
+def offload(model: nn.Module) -> None:
+    """Frees the memory of an optimised model's parameters, which calls do not read once they are packed.
+
+    They move to a file in the client's cache folder, and stay usable. Workspaces that no call is using are freed too.
+    """
+    settings = _settings(model)
+    move_to_file(model.parameters(), settings.client.cache_dir)
+    for runner in list(settings.runners.values()):
+        runner.release()
+
+
+def export(
+    model: nn.Module,
+    example_inputs: Any,
+    path: StrPath,
+    *,
+    weights: str | Mapping[str, Any] | None = None,
+    targets: str | Iterable[str] | None = None,
+    client: Client | None = None,
+) -> None:
+    """Writes a .kgm file, which `kernelgen_client.onnx.InferenceSession` runs without PyTorch."""
+    from kernelgen_client.onnx import compile_model
+    from kernelgen_client.torch.exporting import source_of
+
+    arguments = _arguments(model, example_inputs)
+    source = source_of(optimised(model, Settings(client, None, Report())), arguments)
+    compile_model(source, path, targets=targets, client=client, weights=compression(weights))
+
+
+def _arguments(model: object, example_inputs: Any) -> Arguments:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    return example_inputs if type(example_inputs) is tuple else (example_inputs,), {}
+
+
+def _settings(model: nn.Module) -> Settings:
     forward = getattr(model, "forward", None)
     if not isinstance(forward, Forward):
         raise ArgumentError("model: expected one that optimize returned")
-    return forward.report
-
-
-def _compression(weights: object) -> Mapping[str, Any] | None:
-    if weights is None:
-        return None
-    options = weights if isinstance(weights, Mapping) else {"dtype": weights}
-    for name in options.keys() - _COMPRESSION:
-        raise ConfigError(f"weights: expected options among {', '.join(_COMPRESSION)}, got {name!r}")
-    compress(np.zeros((1, 1)), **options)  # so that a bad value is refused now, even if no layer uses it
-    return options
+    return forward.settings

@@ -1,45 +1,209 @@
 """The optimised model: a copy of the module tree in which each `forward` finds the best way to serve a call.
 
-That is one graph for the module and all below it if possible. If not, the module's own code runs and calls its
-children, which try the same.
+That is one graph for the module and all below it if possible. If not, the module's own code runs between graphs and
+calls its children, which try the same.
 """
 
-import copy
+import inspect
 import threading
+import types
+import weakref
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch.fx import GraphModule, Node
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from kernelgen_client.errors import ArgumentError
-from kernelgen_client.torch import layers, recurrent
-from kernelgen_client.torch.kernels import TYPES, Kernels, refusal
-from kernelgen_client.torch.reports import Entry, Report
-from kernelgen_client.torch.tracing import Call, Trace, Untraceable
+from kernelgen_client.torch import guards, recurrent
+from kernelgen_client.torch.backend import compile_graph
+from kernelgen_client.torch.copying import copy_model
+from kernelgen_client.torch.reports import Entry
+from kernelgen_client.torch.settings import Settings
 
 M = TypeVar("M", bound=nn.Module)
-MOST_TRACES = 6  # of one module
-_TRACING = threading.RLock()  # torch.export keeps state in the process
+MOST_GRAPHS = 12  # of one module
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# The ways to trace, best first: one graph in which sizes of 1 are free, one in which they are not, and several.
+FREE, WHOLE, BROKEN = range(3)
+_BEGIN = [guards.tracing(ones_are_free=way == FREE, may_break=way == BROKEN) for way in (FREE, WHOLE, BROKEN)]
 
 
-def copy_tree(module: M, copies: dict[nn.Module, Any]) -> M:
-    """In evaluation mode, with the same tensors. `copies` gets each module's copy."""
-    if isinstance(module, torch.jit.ScriptModule):  # it stays as it is
-        return copy.deepcopy(module).eval() if module.training else module
-    if module not in copies:
-        twin = copies[module] = object.__new__(type(module))
-        twin.__dict__ = {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(module).items()}
-        twin.training = False
-        twin._modules = {
-            name: child if child is None else copy_tree(child, copies) for name, child in module._modules.items()
-        }
-    result: M = copies[module]
-    return result
+class _Thread(threading.local):
+    is_plain = False  # whether every `forward` is to run as it was written
+    integers: dict[int | str, int]  # the first value of each such argument, for the module that is being traced
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+_thread = _Thread()
+
+
+def _enter(forward: "Forward", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The frame that Dynamo compiles."""
+    if not torch.compiler.is_dynamo_compiling():
+        forward.note(f"its calls need over {MOST_GRAPHS} graphs")
+        return forward.__wrapped__(*args, **kwargs)
+    for name, argument in (*enumerate(args), *kwargs.items()):  # noqa: B007  (`_fix_argument` reads it)
+        if isinstance(argument, Tensor | int):
+            comptime(_fix_argument)
+    return forward.traced(*args, **kwargs)
+
+
+def _fix_argument(context: ComptimeContext) -> None:
+    """An integer is a constant until it has had a second value."""
+    variable: Any = context.get_local("argument")
+    if not variable.is_python_constant():
+        name, value = context.get_local("name").as_python_constant(), variable.as_fake()
+        if isinstance(value, Tensor):
+            guards.fix_ones(value)
+        elif _thread.integers.setdefault(name, value.node.hint) == value.node.hint:
+            int(value)
+
+
+class Forward:
+    """Takes the place of one module's `forward`."""
+
+    def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
+        self.module, self.path, self.settings = module, path, settings
+        self.__wrapped__ = module.forward  # which also shows its signature to `inspect`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A bound method would be pickled by its name, which is now this object's."""
+        own = getattr(self.__wrapped__, "__func__", None) is type(self.module).forward
+        state = {"module": self.module, "path": self.path, "settings": self.settings}
+        return state if own else state | {"__wrapped__": self.__wrapped__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"__wrapped__": types.MethodType(type(state["module"]).forward, state["module"])} | state)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.traced(*args, **kwargs)
+        return _run(self, args, kwargs)
+
+    def traced(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def note(self, reason: str) -> None:
+        self.settings.report.add(Entry(self.path, f"{type(self.module).__name__}.forward", reason=reason))
+
+    def obstacle(self, /, *args: Any, **kwargs: Any) -> str | None:
+        """Why the module's own code must run, so that only its children have graphs."""
+        hooks = self._hooks
+        return "a module in it has hooks" if any(hooks) else None
+
+    @cached_property
+    def _hooks(self) -> list[dict[int, Any]]:
+        """Those that run inside a call. Dynamo's guards see those of modules that are added later."""
+        tables = [x for part in list(self.module.modules())[1:] for x in (part._forward_hooks, part._forward_pre_hooks)]
+        return [*tables, _global_forward_hooks, _global_forward_pre_hooks] if tables else []
+
+    @cached_property
+    def _graphs(self) -> "_Graphs":
+        return _Graphs(self)
+
+    def plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _thread.is_plain = True
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            _thread.is_plain = False
+
+
+class Recurrent(Forward):
+    def traced(self, /, *args: Any, **kwargs: Any) -> Any:
+        if recurrent.obstacle(self.module, *args, **kwargs):
+            return _run(self, args, kwargs)  # which ends the graph
+        return recurrent.forward(self.module, *args, **kwargs)
+
+    def obstacle(self, /, *args: Any, **kwargs: Any) -> str | None:
+        return recurrent.obstacle(self.module, *args, **kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _thread.is_plain or torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined]
+        is_ours = guards.is_ours() and torch.compiler.is_exporting() and not forward.obstacle(*args, **kwargs)
+        return (forward.traced if is_ours else forward.__wrapped__)(*args, **kwargs)
+    with torch.no_grad():
+        if not (reason := forward.obstacle(*args, **kwargs)):
+            return forward._graphs.run(args, kwargs)
+        result = forward.__wrapped__(*args, **kwargs)
+        forward.note(reason)
+        return result
+
+
+for _method in (Forward.__call__, Forward.traced, Recurrent.traced):  # between graphs, a child gets graphs of its own
+    skip_code(_method.__code__)
+
+
+def _compile(reference: Callable[[], Any], traced: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Dynamo keeps its backend where the garbage collector cannot see it, so that must not hold the module."""
+    forward: Forward = reference()
+    paths = {str(id(module)): path for path, module in forward.module.named_modules(prefix=forward.path)}
+
+    def layer(node: Node) -> str:
+        identities = (key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack") or {}))
+        return next((paths[key] for key in identities if key in paths), forward.path)
+
+    return compile_graph(traced, inputs, forward.settings, layer)
+
+
+class _Graphs:
+    """Of one module. Dynamo files graphs under a function's code, so each module has its own copy of that."""
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward, self._way, self._integers = forward, FREE, dict[int | str, int]()
+        function = types.FunctionType(_enter.__code__.replace(), globals())
+        backend = partial(_compile, weakref.ref(forward))
+        optimize = partial(torch._dynamo.optimize, backend, dynamic=True, recompile_limit=MOST_GRAPHS)
+        whole, broken = (
+            optimize(error_on_graph_break=True),
+            optimize(error_on_graph_break=False, isolate_recompiles=True),
+        )
+        self._functions: list[Callable[..., Any]] = [*[whole(function)] * 2, broken(function)]
+        parameters = inspect.signature(forward.__wrapped__).parameters
+        self._places = {name: place for place, name in enumerate(parameters)}
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A way is given up only if a later one serves the call, since otherwise the fault is the arguments'."""
+        forward, last, reason = self._forward, len(self._places), None
+        kwargs = dict(sorted(kwargs.items(), key=lambda item: self._places.get(item[0], last)))
+        for way in range(self._way, BROKEN + 1):
+            _thread.integers, undo = self._integers, _BEGIN[way]()
+            try:
+                result = self._functions[way](forward, args, kwargs)
+            except TorchDynamoException as error:
+                if way == BROKEN:
+                    raise
+                reason = _cause(error)
+                if way == WHOLE and _may_be_a_mistake(error):
+                    break
+            else:
+                self._way = max(self._way, way)
+                if way == BROKEN and reason:
+                    forward.note(f"it is not one graph: {reason}")
+                return result
+            finally:
+                undo()
+        result = forward.plainly(args, kwargs)
+        self._way = BROKEN
+        forward.note(f"it cannot be traced: {reason}")
+        return result
+
+
+def _cause(error: Exception) -> str:
+    cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+    return (str(cause).strip() or repr(cause)).splitlines()[0]
+
+
+def _may_be_a_mistake(error: Exception) -> bool:
+    return not isinstance(error, torch._dynamo.exc.Unsupported)
 
 
 def _has_layers(module: nn.Module) -> bool:
@@ -50,142 +214,17 @@ def _has_layers(module: nn.Module) -> bool:
     )
 
 
-class Forward:
-    """Takes the place of one module's `forward`."""
-
-    def __init__(self, module: nn.Module, path: str, kernels: Kernels, report: Report) -> None:
-        self.module, self.path, self.kernels, self.report = module, path, kernels, report
-        self.__wrapped__ = module.forward  # which also shows its signature to `inspect`
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():
-            return self.run(*args, **kwargs)
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def __reduce__(self) -> Any:
-        raise TypeError("an optimised model cannot be pickled or copied; keep the original, and optimise it again")
-
-
-class Direct(Forward):
-    """For one of PyTorch's own layers, which needs no tracing. Its kernels are made at its first call."""
-
-    _layer: Callable[..., Any] | None = None
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        if self._layer is None:
-            self._layer = self._build()
-        result = None if torch.is_autocast_enabled("cpu") else self._layer(*args, **kwargs)
-        if result is not None:
-            return result
-        result = self.__wrapped__(*args, **kwargs)
-        self._record("no kernel takes its arguments: a PackedSequence, an empty tensor, or autocast")
-        return result
-
-    def _record(self, reason: str | None) -> None:
-        self.report.add(Entry(self.path, type(self.module).__name__.lower(), reason=reason))
-
-    def _build(self) -> Callable[..., Any]:
-        module = self.module
-        if isinstance(module, nn.Linear):
-            reason = refusal(module.weight, *TYPES) if module.weight.numel() else "it is empty"
-            layer = self.__wrapped__ if reason else _linear(module, self.kernels)
-        else:
-            assert isinstance(module, nn.RNNBase | nn.RNNCellBase)
-            reason = recurrent.why_not(module)
-            layer = self.__wrapped__ if reason else recurrent.Recurrent(self.kernels, module)
-        self._record(reason)
-        return layer
-
-
-def _linear(module: nn.Linear, kernels: Kernels) -> Callable[[Tensor], Tensor | None]:
-    layer, dtype = layers.Linear(kernels, module.weight, module.bias, layers.Fusion()), module.weight.dtype
-    return lambda input: None if refusal(input, dtype) or input.shape[-1:] != (layer.k,) else layer.forward(input)
-
-
-class Traced(Forward):
-    def __init__(self, module: nn.Module, path: str, kernels: Kernels, report: Report) -> None:
-        super().__init__(module, path, kernels, report)
-        self._below = list(module.modules())[1:]
-        self._recurrent = any(isinstance(part, nn.RNNBase | nn.RNNCellBase) for part in self._below)
-        self._scripted = any(isinstance(part, torch.jit.ScriptModule) for part in self._below)
-        self._traces: list[Trace] = []
-        self._failed: list[object] = []
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        kind, trace = None, None
-        try:
-            self._check()
-            call = Call(args, kwargs)
-            if not (trace := self._find(call)) and call.kind not in self._failed:
-                kind = call.kind
-                trace = self._trace(call)
-            reason = None
-        except Untraceable as error:
-            reason = f"{error}; its children are replaced one by one"
-        if trace:
-            return trace(call)
-        result = self.__wrapped__(*args, **kwargs)  # if this raises too, the fault was the arguments'
-        if kind and len(self._failed) < MOST_TRACES:
-            self._failed.append(kind)
-        if reason:
-            self.report.add(Entry(self.path, f"{type(self.module).__name__}.forward", reason=reason))
-        return result
-
-    def _check(self) -> None:
-        if self.module._forward_pre_hooks and any(True for _ in self.module.parameters(recurse=False)):
-            raise Untraceable("a hook may change its weights before each call")
-        if self._scripted:
-            raise Untraceable("a module in it is TorchScript")
-        if self._recurrent:
-            raise Untraceable("a graph would fix the length of its sequences")
-        if any(map(_has_hooks, self._below)):
-            raise Untraceable("a module in it has hooks")
-
-    def _find(self, call: Call) -> Trace | None:
-        shapes = tuple(tensor.shape for tensor in call.tensors)
-        return next((trace for trace in self._traces if trace.kind == call.kind and trace.serves(shapes)), None)
-
-    def _plain(self) -> nn.Module:
-        """A copy with every `forward` as it was, and without the hooks that run around this call."""
-        plain = copy_tree(self.module, {})
-        for part in plain.modules():
-            if isinstance(vars(part).get("forward"), Forward):
-                del part.forward
-        plain._forward_hooks.clear()
-        plain._forward_pre_hooks.clear()
-        return plain
-
-    def _trace(self, call: Call) -> Trace:
-        with _TRACING:
-            if trace := self._find(call):
-                return trace
-            if len(self._traces) + len(self._failed) >= MOST_TRACES:
-                raise Untraceable(f"its calls need over {MOST_TRACES} graphs")
-            trace = Trace(self._plain(), call, self.kernels, self.path)
-            self._traces.append(trace)
-        self.report.add(*trace.entries)
-        return trace
-
-
-def optimised(model: M, kernels: Kernels, report: Report) -> M:
-    result = copy_tree(model, {})
-    forwards: dict[nn.Module, Forward] = {}
+def optimised(model: M, settings: Settings) -> M:
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ArgumentError("model: it is TorchScript; pass the module that it was made from")
+    for path, module in model.named_modules():
+        if isinstance(vars(module).get("forward"), Forward):
+            raise ArgumentError(f"model: {path or 'it'} is already optimised")
+    result = copy_model(model)
+    result.eval()
     for path, module in result.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
-            if module is result:
-                raise ArgumentError("model: it is TorchScript; pass the module that it was made from")
-            report.add(Entry(path, "TorchScript", reason="only Python modules are rewritten"))
-            continue
-        if "forward" in vars(module):
-            raise ArgumentError(f"model: {path or 'it'} has a forward of its own, as when it is already optimised")
-        if type(module) in recurrent.CELLS or (type(module) is nn.Linear and not module._forward_pre_hooks):
-            forwards[module] = Direct(module, path, kernels, report)
-        elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
-            report.add(Entry(path, type(module).__name__, reason="it is a subclass of a recurrent layer"))
+            settings.report.add(Entry(path, "TorchScript", reason="only Python modules are traced"))
         elif module is result or _has_layers(module):
-            forwards[module] = Traced(module, path, kernels, report)
-    for module, forward in forwards.items():
-        module.forward = forward
+            module.forward = (Recurrent if isinstance(module, nn.RNNBase) else Forward)(module, path, settings)
     return result

@@ -1,87 +1,66 @@
-"""PyTorch's recurrent modules and cells on the rnn kernel. Each returns None for a call that it leaves to PyTorch."""
+"""PyTorch's recurrent layers as one op for each layer and direction. PyTorch's own would be traced a step at a time."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kernelgen_client import Kernel
-from kernelgen_client.quantize import Array
-from kernelgen_client.torch.kernels import Kernels, array, refusal
-
-CELLS: dict[type, str] = {
-    nn.RNN: "vanilla", nn.LSTM: "lstm", nn.GRU: "gru", nn.RNNCell: "vanilla", nn.LSTMCell: "lstm", nn.GRUCell: "gru",
-}  # fmt: skip
+LAYERS = (nn.RNN, nn.LSTM, nn.GRU)
 
 
-def why_not(module: nn.Module) -> str | None:
-    if getattr(module, "proj_size", 0):
+@torch.library.custom_op("kernelgen::recur", mutates_args=())
+def recur(mode: str, x: Tensor, states: list[Tensor], weights: list[Tensor], reverse: bool) -> list[Tensor]:
+    """From `[steps, batch, inputs]` to each step's output and the last states. This body serves where no kernel does."""
+    first = [state[None] for state in states]
+    function, settings = getattr(torch, mode.lower()), (len(weights) > 2, 1, 0.0, False, False, False)
+    y, *last = function(x.flip(0) if reverse else x, first if mode == "LSTM" else first[0], weights, *settings)
+    return [(y.flip(0) if reverse else y).contiguous(), *(state[0].clone() for state in last)]
+
+
+@recur.register_fake
+def _(mode: str, x: Tensor, states: list[Tensor], weights: list[Tensor], reverse: bool) -> list[Tensor]:
+    (steps, batch, inputs), hidden = x.shape, weights[1].shape[1]
+    torch._check(inputs == weights[0].shape[1])
+    torch._check(steps > 0)
+    for state in states:
+        torch._check(state.ndim == 2 and state.dtype == x.dtype)
+        torch._check(state.shape[0] == batch)
+        torch._check(state.shape[1] == hidden)
+    return [x.new_empty((steps, batch, hidden)), *(x.new_empty((batch, hidden)) for _ in states)]
+
+
+def obstacle(module: Any, input: Any = None, hx: Any = None, *_: Any, **__: Any) -> str | None:
+    """Why PyTorch must run this call."""
+    if type(module) not in LAYERS:
+        return "it is a subclass of a recurrent layer"
+    if module.proj_size:
         return "the rnn kernel has no projection"
-    if module._forward_pre_hooks:
-        return "a hook may change its weights before each call"
-    return next(filter(None, (refusal(weights, torch.float32) for weights in module.parameters())), None)
+    if not isinstance(input, Tensor) or input.ndim not in (2, 3):
+        return "it takes a PackedSequence"
+    if input.dtype != torch.float32 or module.weight_ih_l0.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return "the rnn kernel is for f32"
+    return "it has dropout, and is training" if module.training and module.dropout else None
 
 
-def _fits(tensor: object, *shape: int) -> bool:
-    return isinstance(tensor, Tensor) and tensor.shape == shape and not refusal(tensor, torch.float32)
-
-
-class Recurrent:
-    """A stack of layers, in one direction or both. A cell is one layer that takes one step."""
-
-    def __init__(self, kernels: Kernels, module: nn.RNNBase | nn.RNNCellBase) -> None:
-        self.module, self.cell = module, CELLS[type(module)]
-        self.states = ("h", "c") if self.cell == "lstm" else ("h",)
-        suffixes = [[""]]
-        if isinstance(module, nn.RNNBase):
-            directions = ["", "_reverse"][: 1 + module.bidirectional]
-            suffixes = [[f"_l{layer}{direction}" for direction in directions] for layer in range(module.num_layers)]
-        self.layers = [[self._kernel(kernels, suffix) for suffix in layer] for layer in suffixes]
-
-    def _kernel(self, kernels: Kernels, suffix: str) -> Kernel:
-        module = self.module
-        constants: dict[str, Array] = {}
-        for part in ("ih", "hh"):
-            weights = getattr(module, f"weight_{part}{suffix}")
-            bias = getattr(module, f"bias_{part}{suffix}") if module.bias else weights.new_zeros(len(weights))
-            constants |= {f"weights_{part}": array(weights), f"bias_{part}": array(bias)}
-        sizes = {"steps": None, "batch": None, "input": constants["weights_ih"].shape[1], "hidden": module.hidden_size}
-        activation = {"activation": module.nonlinearity} if self.cell == "vanilla" else {}
-        config = {"op": "rnn", "cell": self.cell, "reverse": suffix.endswith("reverse"), **sizes, **activation}
-        return kernels.bound(config, constants)
-
-    def __call__(self, input: Any, hx: Any = None) -> Any:
-        module = self.module
-        stepped = isinstance(module, nn.RNNBase)
-        if not (isinstance(input, Tensor) and _fits(input, *input.shape[:-1], module.input_size)):
-            return None
-        batched = input.ndim == 2 + stepped
-        if input.ndim not in (1 + stepped, 2 + stepped) or not input.numel():
-            return None
-        swapped = batched and isinstance(module, nn.RNNBase) and module.batch_first
-        src = input.transpose(0, 1) if swapped else input
-        count = len(self.layers) * len(self.layers[0])
-        shape = (*[count] * stepped, *src.shape[-2:-1] * batched, module.hidden_size)
-        first = [src.new_zeros(shape)] * len(self.states) if hx is None else hx if self.cell == "lstm" else [hx]
-        if not (isinstance(first, tuple | list) and len(first) == len(self.states)):
-            return None
-        if not all(_fits(state, *shape) for state in first):
-            return None
-        last = [src.new_empty(shape) for _ in first]
-        states = {f"{name}0": x for name, x in zip(self.states, first, strict=True)}
-        states |= {f"{name}_n": x for name, x in zip(self.states, last, strict=True)}
-        dst = self._run(src.reshape(len(src) if stepped else 1, -1, module.input_size), states, count)
-        final = tuple(last) if self.cell == "lstm" else last[0]
-        if not stepped:
-            return final
-        return dst.transpose(0, 1) if swapped else dst if batched else dst[:, 0], final
-
-    def _run(self, src: Tensor, states: dict[str, Tensor], count: int) -> Tensor:
-        steps, batch, _ = src.shape
-        arrays = {name: x.numpy().reshape(count, batch, -1) for name, x in states.items()}
-        for depth, layer in enumerate(self.layers):
-            outputs = [src.new_empty((steps, batch, self.module.hidden_size)) for _ in layer]
-            for index, (kernel, dst) in enumerate(zip(layer, outputs, strict=True), depth * len(layer)):
-                kernel(src.numpy(), dst=dst.numpy(), **{name: x[index] for name, x in arrays.items()})
-            src = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
-        return src
+def forward(module: Any, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+    is_batch, is_lstm, suffixes = input.ndim == 3, module.mode == "LSTM", ["", "_reverse"][: 1 + module.bidirectional]
+    x = input[:, None] if not is_batch else input.transpose(0, 1) if module.batch_first else input
+    count = module.num_layers * len(suffixes)
+    last: list[list[Tensor]] = []
+    if hx is None:
+        first = [x.new_zeros((count, x.shape[1], module.hidden_size))] * (1 + is_lstm)
+    else:
+        first = [state if is_batch else state[:, None] for state in (hx if is_lstm else [hx])]
+        torch._check(len(first) == 1 + is_lstm and all(state.shape[0] == count for state in first))
+    names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"][: 4 if module.bias else 2]
+    for layer in range(module.num_layers):
+        outputs = []
+        for suffix in suffixes:
+            weights = [getattr(module, f"{name}_l{layer}{suffix}") for name in names]
+            y, *states = recur(module.mode, x, [state[len(last)] for state in first], weights, bool(suffix))
+            outputs.append(y)
+            last.append(states)
+        x = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+    final = [torch.stack(states) if is_batch else torch.cat(states) for states in zip(*last, strict=True)]
+    y = x[:, 0] if not is_batch else x.transpose(0, 1) if module.batch_first else x
+    return y, tuple(final) if is_lstm else final[0]

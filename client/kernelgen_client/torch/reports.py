@@ -1,8 +1,19 @@
 """What was replaced in a model, and why the rest was left."""
 
+import re
 import threading
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from kernelgen_client.torch.nodes import example, is_item, is_view, op_name
+from kernelgen_client.torch.partition import ancestors
+
+_SPELLINGS = {"iadd": "add", "isub": "sub", "imul": "mul", "truediv": "div", "itruediv": "div"}
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "recur")
 
 
 class Entry(NamedTuple):
@@ -43,3 +54,69 @@ class Report:
         for (op, reason), count in counts.items():
             lines.append(f"  {op} in {first[op, reason]}{f' and {count - 1} more' * (count > 1)}: {reason}")
         return "\n".join(lines)
+
+
+class _Call(NamedTuple):
+    """Of the model's own code. It may have become several of ATen's ops."""
+
+    node: str
+    layer: str
+    op: str
+
+
+class Reporter:
+    """Tells a report about one graph, in the words of the model's code."""
+
+    def __init__(self, report: Report, traced: GraphModule, layer: Callable[[Node], str]) -> None:
+        """`traced` is Dynamo's graph, and `layer` names the module that one of its nodes is in."""
+        self._report = report
+        self._calls = {node.name: _Call(node.name, layer(node), _spelled(node)) for node in traced.graph.nodes}
+
+    def _call(self, node: Node) -> _Call:
+        sources = node.meta.get("from_node") or []
+        while sources and sources[0].name not in self._calls:
+            sources = sources[0].from_node
+        return self._calls[sources[0].name] if sources else _Call(node.name, "", op_name(node))
+
+    def left(self, nodes: Iterable[Node], reason: str | Mapping[Node, str]) -> None:
+        reasons = {self._call(node): reason if isinstance(reason, str) else reason[node] for node in nodes}
+        self._report.add(*(Entry(call.layer, call.op, reason=why) for call, why in reasons.items()))
+
+    def replaced(
+        self, model: Mapping[str, Any], origins: Sequence[Node | None], compressed: Collection[Node] | None
+    ) -> None:
+        """An entry for each step in a manifest's `model`. `compressed` are the weights, if that was asked for."""
+        entries, listed = [], set[_Call]()
+        for step in model["steps"]:
+            nodes = [node for index in sorted(step["nodes"]) if (node := origins[index]) and _is_work(node)]
+            nodes.sort(key=lambda node: op_name(node) not in _PRODUCTS)
+            if calls := [call for call in dict.fromkeys(map(self._call, nodes)) if call not in listed]:
+                entries.append(Entry(calls[0].layer, calls[0].op, tuple(call.op for call in calls[1:])))
+                listed.update(calls)
+        self._report.add(*entries)
+        if compressed is not None:
+            inside = dict.fromkeys(filter(None, origins))
+            reasons = {node: "it is no linear layer" for node in inside if op_name(node) in ("convolution", "recur")}
+            for node in (x for x in inside if op_name(x) in ("mm", "addmm")):
+                sources = {x for y in ancestors(node.all_input_nodes[-1:], inside) for x in (y, *y.all_input_nodes)}
+                if any(x not in inside and x not in compressed and not is_view(x) and _is_tensor(x) for x in sources):
+                    reasons[node] = "they are not the same at every call"
+            reasons = {node: f"its weights are not compressed: {why}" for node, why in reasons.items()}
+            reasons |= {node: f"its weights are {x['text']}" for x in model["remarks"] if (node := origins[x["node"]])}
+            self.left(reasons, reasons)
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(example(node), torch.Tensor | list | tuple)
+
+
+def _is_work(node: Node) -> bool:
+    return _is_tensor(node) and not is_view(node) and not is_item(node)
+
+
+def _spelled(node: Node) -> str:
+    """`relu` for `x.relu_()`, `F.relu` and `torch.ops.aten.relu.default` alike."""
+    if op_name(node) == "recur":
+        return re.sub("_.*", "", str(node.args[0]).lower())
+    name = op_name(node).strip("_")
+    return _SPELLINGS.get(name, name)

@@ -13,6 +13,7 @@ from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
     linear,
     microsoft,
     ordering,
+    pytorch,
     quantised,
     randomness,
     recurrent,
@@ -52,9 +53,10 @@ def translate(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
     if reason := refusal(node, call.opsets):
         raise Refused(reason)
     try:
-        if not node.domain and (schema := schemas.find(node.op, call.opset)):
+        if node.domain in ("", pytorch.DOMAIN) and (schema := schemas.find(node.op, call.opset)):
             schemas.check_inputs(schema, node.inputs, inputs)
-            call.attributes, function = schemas.attributes_of(node, call.opset), OPERATORS.get(node.op)
+            call.attributes = schemas.attributes_of(node, call.opset)
+            function = OPERATORS.get(f"{node.domain}.{node.op}".removeprefix("."))
         else:
             inputs, function = microsoft.prepare(call, inputs), OPERATORS[f"{microsoft.DOMAIN}.{node.op}"]
         results = function(call, *inputs) if function else NotImplemented

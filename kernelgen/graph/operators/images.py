@@ -145,13 +145,13 @@ class Windows:
 
 
 @operator("MaxPool")
-def _max_pool(n: Call, x: Tensor) -> tuple[Tensor, ...]:
+def max_pool(n: Call, x: Tensor, function: str = "larger") -> tuple[Tensor, ...]:
     windows = Windows(n, x)
     repeats_edge = all(
         s.dilation == 1 and algebra.at_least(s.taps - 1, algebra.larger(s.before, s.after)) for s in windows.slides
     )
     elements = windows.elements(None if repeats_edge else identity("max", x.dtype))
-    result = windows.reduce("larger", elements)
+    result = windows.reduce(function, elements)
     if not n.wants(1):
         return (result,)
     rank, steps = windows.axes.stop, x.shape[2:][::-1] if n["storage_order"] else x.shape[2:]

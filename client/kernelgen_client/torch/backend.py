@@ -1,0 +1,71 @@
+"""The backend for `torch.compile`. Dynamo traces, AOTAutograd makes the graph functional, and its parts become calls."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from kernelgen_client.errors import ArgumentError
+from kernelgen_client.torch.corrections import correct_calls
+from kernelgen_client.torch.guards import correct_guards
+from kernelgen_client.torch.nodes import example
+from kernelgen_client.torch.operators.decomposed import decompositions
+from kernelgen_client.torch.part import Part
+from kernelgen_client.torch.partition import Partition
+from kernelgen_client.torch.reports import Report, Reporter
+from kernelgen_client.torch.settings import Settings
+
+_OPTIONS = ("weights", "client", "report")
+
+
+def _weights(module: GraphModule) -> set[Node]:
+    """Parameters and buffers that the graph does not change, and its own constants."""
+    meta: Any = TracingContext.get().fw_metadata
+    given = module.graph.find_nodes(op="placeholder")
+    places = set(meta.static_input_indices) - set(meta.mutated_inp_runtime_indices)
+    nodes = [*(given[place] for place in places), *module.graph.find_nodes(op="get_attr")]
+    return {node for node in nodes if isinstance(example(node), Tensor)}
+
+
+def compile_graph(
+    traced: GraphModule, inputs: Sequence[Any], settings: Settings, layer: Callable[[Node], str]
+) -> Callable[..., Any]:
+    """`layer` names the module that a node is in."""
+    correct_calls(traced)
+    correct_guards()
+    reporter = Reporter(settings.report, traced, layer)
+
+    def forward(module: GraphModule, _: object) -> Any:
+        weights = _weights(module)
+        partition = Partition(module, weights)
+        joined = partition.joined(lambda piece: Part(piece, weights, settings, reporter).run)
+        reporter.left(partition.left, partition.left)
+        return make_boxed_func(joined.forward)
+
+    def backward(module: GraphModule, _: object) -> Any:
+        return make_boxed_func(module.forward)
+
+    return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=decompositions())(traced, inputs)
+
+
+def _layer_by_source(node: Node) -> str:
+    """From Dynamo's way to a module, such as `L['self']._modules['blocks'][0]`."""
+    source, _ = [("", None), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    return ".".join(word for word in re.findall(r"\w+", source)[2:] if word not in ("_modules", "_orig_mod"))
+
+
+def kernelgen(
+    traced: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="kernelgen", options={"weights": …, "client": …, "report": …})`."""
+    options = options or {}
+    for name in options.keys() - _OPTIONS:
+        raise ArgumentError(f"options: expected some of {', '.join(_OPTIONS)}, got {name!r}")
+    settings = Settings(options.get("client"), options.get("weights"), options.get("report") or Report())
+    settings.check()
+    return compile_graph(traced, inputs, settings, _layer_by_source)

@@ -1,0 +1,79 @@
+"""A copy of a model through which nothing reaches the original."""
+
+import copy
+import functools
+import types
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+M = TypeVar("M", bound=nn.Module)
+Memo = dict[int, Any]
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+def copy_model(model: M) -> M:
+    """As `copy.deepcopy`, with three differences.
+
+    An attribute that cannot be copied, such as a lock, is shared. A hook stays the same object, so that it reports to
+    the same place. A function that holds one of the modules holds that module's copy.
+    """
+    modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+    twins: Memo = {id(module): object.__new__(type(module)) for module in modules}
+    memo = dict(twins)
+    with torch.inference_mode(False):
+        for module in modules:
+            for name, value in vars(module).items():
+                if name in _HOOKS:
+                    twin = type(value)((key, _rebound(hook, twins)) for key, hook in value.items())
+                else:
+                    twin = _copied(value, memo, twins)
+                vars(twins[id(module)])[name] = twin
+    result: M = twins[id(model)]
+    return result
+
+
+def _copied(value: Any, memo: Memo, twins: Memo) -> Any:
+    is_container = type(value) in (list, tuple, dict) or isinstance(value, dict)
+    for item in (value.values() if isinstance(value, dict) else value) if is_container else [value]:
+        if isinstance(item, types.FunctionType):
+            memo.setdefault(id(item), _rebound(item, twins))
+    known = len(memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except (TypeError, RuntimeError, ValueError, copy.Error):
+        for key in list(memo)[known:]:  # some are half made
+            del memo[key]
+    if not is_container:
+        return value
+    if not isinstance(value, dict):
+        return type(value)(_copied(item, memo, twins) for item in value)
+    twin = copy.copy(value)
+    twin.update({key: _copied(item, memo, twins) for key, item in value.items()})
+    return twin
+
+
+def _rebound(function: Any, twins: Memo) -> Any:
+    """With the copies of the modules that it holds."""
+
+    def twin(x: Any) -> Any:
+        return twins.get(id(x)) if id(x) in twins else _rebound(x, twins) if isinstance(x, types.MethodType) else x
+
+    if isinstance(function, types.MethodType):
+        owner = twin(function.__self__)
+        return function if owner is function.__self__ else types.MethodType(function.__func__, owner)
+    if type(function) is functools.partial:
+        keywords = {name: twin(x) for name, x in function.keywords.items()}
+        return functools.partial(_rebound(function.func, twins), *map(twin, function.args), **keywords)
+    if not isinstance(function, types.FunctionType):
+        return twin(function)
+    old = function.__closure__ or ()
+    held = [None if cell == types.CellType() else cell.cell_contents for cell in old]
+    defaults = function.__defaults__ or ()
+    if all(twin(x) is x for x in (*held, *defaults)):
+        return function
+    cells = tuple(cell if twin(x) is x else types.CellType(twin(x)) for cell, x in zip(old, held, strict=True))
+    made = types.FunctionType(function.__code__, function.__globals__, None, tuple(map(twin, defaults)) or None, cells)
+    made.__kwdefaults__, made.__dict__ = function.__kwdefaults__, dict(function.__dict__)
+    return made

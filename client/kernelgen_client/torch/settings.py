@@ -1,0 +1,52 @@
+"""What all graphs of one model have in common."""
+
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from kernelgen_client import Client
+from kernelgen_client.errors import ConfigError
+from kernelgen_client.onnx.session import BUILD_TIMEOUT
+from kernelgen_client.torch.reports import Report
+from kernelgen_client.torch.runner import Runner
+
+Weights = str | Mapping[str, Any] | None
+_NO_WORK = {"op": "graph", "opset": 21, "inputs": [{"name": "x", "shape": []}], "nodes": [], "outputs": ["x"]}
+
+
+def compression(weights: Weights) -> Weights:
+    """As a config takes it. A session chooses the type of the scales itself."""
+    if not isinstance(weights, Mapping):
+        return weights
+    return {"dtype": "u4"} | {name: x for name, x in weights.items() if name != "scale_dtype"}
+
+
+class Settings:
+    def __init__(self, client: Client | None, weights: Weights, report: Report) -> None:
+        self._given, self._weights, self.report = client, weights, report
+        self.client = client or Client(timeout=BUILD_TIMEOUT)
+        self.fields = {} if weights is None else {"compress": compression(weights)}
+        self.needs_service = False  # or else PyTorch runs what cannot be fetched
+        self.runners: weakref.WeakValueDictionary[Hashable, Runner] = weakref.WeakValueDictionary()
+
+    def check(self) -> None:
+        """So that a bad option is refused now, even if no layer uses it."""
+        try:
+            self.client.graph(_NO_WORK | self.fields) if self.fields else None
+        except ConfigError as error:
+            raise ConfigError(f"weights={self._weights!r}: {error}") from None
+
+    def __deepcopy__(self, _: object) -> "Settings":
+        return Settings(self._given, self._weights, Report())
+
+    def __reduce__(self) -> Any:
+        if self._given:
+            raise TypeError(
+                "a model that was optimised with a client of its own cannot be pickled: keep the original or its "
+                "state_dict and optimise again, or write a model file with kernelgen_client.torch.export"
+            )
+        return _restored, (self._weights,)
+
+
+def _restored(weights: Weights) -> Settings:
+    return Settings(None, weights, Report())
