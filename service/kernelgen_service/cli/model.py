@@ -12,13 +12,14 @@ import numpy as np
 from kernelgen_client import Client
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.models import made_up
 from kernelgen_client.models.dialogue import Ask, Dialogue, NeedsSample
 from kernelgen_client.models.source import Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.onnx.sources import Settings, source_of
 
-from . import made_up, npy
+from . import npy
 from .inputs import UsageError, parse_config
 from .text import printable
 
@@ -51,6 +52,10 @@ class Model:
             if name in self.feeds or name in self.weights:
                 raise UsageError(f"{name}: given twice")
             (self.feeds if name in inputs else self.weights)[name] = _read(declared, text)
+
+    @property
+    def free_sizes(self) -> list[str]:
+        return [name for names in made_up.free_sizes(self._inputs).values() for name in names]
 
     def require_all(self) -> None:
         given = self.feeds | self.weights
@@ -96,8 +101,8 @@ class Model:
                 f"give --input NAME=FILE for {printable(', '.join(error.names))}"
             ) from None
 
-    def open(self, client: Client, target: str | None, sizes: Mapping[str, int] | None = None) -> InferenceSession:
-        return InferenceSession(self.source, client=client, target=target, sizes=sizes, initializers=self.weights)
+    def open(self, client: Client, target: str | None, **options: Any) -> InferenceSession:
+        return InferenceSession(self.source, client=client, target=target, initializers=self.weights, **options)
 
 
 def _read(declared: Mapping[str, Any], text: str) -> Array:
