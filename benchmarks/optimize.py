@@ -1,110 +1,142 @@
-"""Whole models from their published weights: `optimize` beside eager PyTorch and ONNX Runtime, outputs compared."""
+"""PyTorch models on `optimize`: beside eager PyTorch, `torch.compile` and ONNX Runtime, and in `generate`."""
 
-import io
-import warnings
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-import onnxruntime
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
-from benchmarks.record import Row
+from benchmarks import zoo
+from benchmarks.mobilenet import mobilenet_v3
+from benchmarks.problem import WrongResult
+from benchmarks.record import OURS, Row
 from benchmarks.timing import in_turns
 from kernelgen_client import Client, get_num_threads
-from kernelgen_client.torch import optimize
+from kernelgen_client.onnx.session import BUILD_TIMEOUT
+from kernelgen_client.torch import optimize, report
+from kernelgen_service.cli.peers import difference, onnx_runtime
 
-RESNET = "timm/resnet18.a1_in1k"
-MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-SENTENCE = "A kernel is built for one shape, one fusion and one processor, and then serves a whole fleet. "
 TOLERANCE = 1e-3
+ROUNDS = 7
+DECODERS = {"DistilGPT2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+PROMPT = "A kernel is built for one shape, one fusion and one processor. The reason why it is so fast is that"
+NEW_TOKENS = 32
+Feeds = Mapping[str, Tensor]
 
 
-class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.downsample = nn.Sequential()
-        if stride > 1:
-            self.downsample.extend([nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)])
-
-    def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        y += self.downsample(x)
-        return y.relu_()
+class Subject(NamedTuple):
+    load: Callable[[], Any]
+    file: zoo.Model  # the same model for ONNX Runtime
+    cases: tuple[str, ...]
+    other_sizes: tuple[tuple[int, ...], ...]
 
 
-class ResNet18(nn.Module):
-    """With the names that timm and torchvision give its tensors."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
-        self.layer1, self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(Block(max(width // 2, 64), width), Block(width, width)) for width in (64, 128, 256, 512)
-        )
-        self.fc = nn.Linear(512, 1000)
-
-    def forward(self, images: Tensor) -> Tensor:
-        x = torch.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, 1)
-        scores: Tensor = self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
-        return scores
+def _export_mobilenet(path: Path) -> None:
+    images, free = torch.randn(2, 3, 224, 224), ({0: "batch"},)
+    torch.onnx.export(mobilenet_v3(), (images,), path, input_names=["input"], dynamic_shapes=free, verbose=False)
 
 
-def _session(model: str | bytes) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = get_num_threads()
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+_MOBILENET = zoo.Model(
+    "MobileNetV3", "mobilenet_v3", _export_mobilenet, {"1 image": lambda: {"input": torch.randn(1, 3, 224, 224).numpy()}}
+)
+_IMAGES = ((2, 3, 224, 224), (1, 3, 168, 280))
+SUBJECTS = [
+    Subject(
+        partial(AutoModel.from_pretrained, "sentence-transformers/all-MiniLM-L6-v2"),
+        zoo.MODELS["minilm"],
+        ("1 × 16 tokens", "1 × 128 tokens", "16 × 32 tokens"),
+        ((3, 50), (1, 7)),
+    ),
+    Subject(partial(AutoModel.from_pretrained, "facebook/dinov2-small"), zoo.MODELS["dinov2"], ("1 image",), _IMAGES),
+    Subject(
+        partial(AutoModelForImageClassification.from_pretrained, "microsoft/resnet-50"),
+        zoo.MODELS["resnet50"],
+        ("1 image",),
+        _IMAGES,
+    ),
+    Subject(mobilenet_v3, _MOBILENET, ("1 image",), _IMAGES),
+]
 
 
-def _resnet() -> tuple[nn.Module, onnxruntime.InferenceSession, dict[str, dict[str, Tensor]]]:
-    model = ResNet18().eval()
-    exported: Any = io.BytesIO()  # PyTorch's annotation allows only a path
-    model.load_state_dict(load_file(hf_hub_download(RESNET, "model.safetensors")))
-    images = torch.randn(8, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        axes = {"images": {0: "batch"}}
-        torch.onnx.export(model, (images,), exported, input_names=["images"], dynamic_axes=axes, dynamo=False)
-    cases = {f"ResNet-18, {batch} × 224×224": {"images": images[:batch]} for batch in (1, 8)}
-    return model, _session(exported.getvalue()), cases
+def _client() -> Client:
+    """A model has no tuned schedule, so its code may come from a cache that outlasts the run."""
+    return Client(cache_dir=zoo.folder() / "cache", timeout=BUILD_TIMEOUT)
 
 
-def _minilm() -> tuple[nn.Module, onnxruntime.InferenceSession, dict[str, dict[str, Tensor]]]:
-    tokenize = partial(AutoTokenizer.from_pretrained(MINILM), truncation=True, return_tensors="pt")
-    cases = {
-        f"all-MiniLM-L6-v2, {batch} × {tokens} tokens": dict(tokenize([SENTENCE * 8] * batch, max_length=tokens))
-        for batch, tokens in ((1, 16), (1, 128), (16, 32))
-    }
-    return AutoModel.from_pretrained(MINILM).eval(), _session(hf_hub_download(MINILM_ONNX, "onnx/model.onnx")), cases
+def _first(result: Any) -> list[Any]:
+    return [result if isinstance(result, Tensor) else result[0]]
 
 
-def _first(result: Any) -> np.ndarray:
-    return np.asarray(result if isinstance(result, Tensor) else result[0])
+def _require(case: str, result: Any, expected: Any) -> None:
+    if (error := difference(_first(result), _first(expected))) > TOLERANCE:
+        raise WrongResult(f"{case} is off by {error:.2g}")
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _new_sizes(fast: nn.Module, model: nn.Module, example: Feeds, shapes: tuple[tuple[int, ...], ...]) -> float:
+    """The slowest first call."""
+    calls = [{name: x.flatten()[torch.arange(torch.Size(shape).numel()) % x.numel()].view(shape).clone() for name, x in example.items()} for shape in shapes]
+    slowest = max(_seconds(partial(fast, **feeds)) for feeds in calls)
+    for feeds in calls:
+        _require("a new size", fast(**feeds), model(**feeds))
+    return slowest
 
 
 @torch.no_grad()
-def measure(client: Client) -> Iterator[Row]:
-    for prepare in (_resnet, _minilm):
-        model, session, cases = prepare()
-        fast = optimize(model, next(iter(cases.values())), client=client)
-        for name, inputs in cases.items():
-            feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
-            runs = {"kernelgen": partial(fast, **inputs), "PyTorch": partial(model, **inputs)}
-            runs["ONNX Runtime"] = partial(session.run, None, feeds)
-            outputs = {who: _first(run()) for who, run in runs.items()}
-            for who, output in outputs.items():
-                np.testing.assert_allclose(output, outputs["PyTorch"], rtol=0, atol=TOLERANCE, err_msg=who)
-            times = in_turns(runs, rounds=5, settle=get_num_threads() > 1)
+def measure(_: Client) -> Iterator[Row]:
+    for subject in SUBJECTS:
+        model, session = subject.load().eval(), onnx_runtime(subject.file.path(), get_num_threads())
+        cases = {size: subject.file.cases[size]() for size in subject.cases}
+        tensors = {size: {name: torch.from_numpy(x) for name, x in feeds.items()} for size, feeds in cases.items()}
+        with _client() as client:
+            fast = optimize(model, example := tensors[subject.cases[0]], client=client)
+            client.offline = True
+        new_size = _new_sizes(fast, model, example, subject.other_sizes)
+        if left := report(fast).left:
+            raise WrongResult(f"{subject.file.title} runs partly in PyTorch: {left[0]}")
+        compiled = torch.compile(model, dynamic=False)  # for each size by itself, at which it is fastest
+        for size, feeds in tensors.items():
+            runs = {OURS: partial(fast, **feeds), "eager": partial(model, **feeds)}
+            runs |= {"torch.compile": partial(compiled, **feeds), "ONNX Runtime": partial(session, cases[size])}
+            for name, run in runs.items():
+                _require(f"{subject.file.title} on {name}", run(), runs["eager"]())
+            times = in_turns(runs, rounds=ROUNDS, settle=True)
             yield {
-                "case": name,
-                **{f"{who}, ms": 1e3 * time for who, time in times.items()},
-                "speedup over PyTorch": times["PyTorch"] / times["kernelgen"],
-                "largest difference": f"{abs(outputs['kernelgen'] - outputs['PyTorch']).max():.0e}",
+                "case": f"{subject.file.title}, {size}",
+                f"{OURS}, ms": 1e3 * times[OURS],
+                **{f"× {name}": seconds / times[OURS] for name, seconds in times.items() if name != OURS},
+                "a new size, ms": 1e3 * new_size,
             }
+
+
+def generate(_: Client) -> Iterator[Row]:
+    """Greedy, from the prompt to the last token."""
+    for title, name in DECODERS.items():
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        prompt = dict(AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt"))
+        options = prompt | {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
+        with _client() as client:
+            models = {"eager": model} | {x: optimize(model, prompt, weights=None if x == "f32" else x, client=client) for x in ("f32", "s8")}
+            runs = {kind: partial(each.generate, **options) for kind, each in models.items()}
+            tokens = {kind: run() for kind, run in runs.items()}
+        if not torch.equal(tokens["f32"], tokens["eager"]):
+            raise WrongResult(f"{title} gives other tokens than in eager PyTorch")
+        with torch.no_grad():
+            text = {"input_ids": tokens["eager"], "attention_mask": torch.ones_like(tokens["eager"])}
+            choices = [models[kind](**text).logits.argmax(-1) for kind in ("eager", "s8")]
+        times = in_turns(runs, rounds=3)
+        yield {
+            "model": title,
+            "eager, tokens/s": NEW_TOKENS / times["eager"],
+            **{f"{kind}, × eager": times["eager"] / times[kind] for kind in ("f32", "s8")},
+            "s8, same next token": f"{(choices[0] == choices[1]).float().mean():.0%}",
+        }

@@ -46,7 +46,10 @@ class Mapped(NamedTuple):
 
 
 class Program:
-    def __init__(self, artifact: Artifact, runtime: Runtime, weights: Supply | Mapped, threads: int | None) -> None:
+    def __init__(
+        self, artifact: Artifact, runtime: Runtime, weights: Supply | Mapped, threads: int | None, team: int = 0
+    ) -> None:
+        """`team` is from `Runtime.team`, for a program that runs on OpenMP's threads."""
         self.manifest, self.model = artifact.manifest, artifact.manifest["model"]
         if self.manifest["abi"] != ABI:
             raise LoadError(
@@ -54,6 +57,7 @@ class Program:
             )
         self._code, self._calls = Code(artifact.image), itertools.count()
         self._registers = {"execute": runtime.entries["execute"], "state": runtime.state_for(threads)}
+        self._registers |= {"team": team} if team else {}
         self._offsets: dict[int, int] = {}  # by their registers, where they are not those that `start` sets
         self._arena = self._adopt(weights) if isinstance(weights, Mapped) else self._load(weights)
         self._idle: list[Frame] = []

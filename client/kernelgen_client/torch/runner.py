@@ -25,11 +25,12 @@ class Runner:
         self, artifact: Artifact, runtime: Runtime, tensors: Mapping[str, Tensor], orders: Sequence[Sequence[int]]
     ) -> None:
         """Each output is stored with its axes in one of the `orders`."""
-        loaded = Program(artifact, runtime, lambda name, address: weights.write(tensors[name], address), None)
-        places, self._packed = weights.shared(loaded.buffers())
-        self._program, self._runtime, self._team = Program(artifact, runtime, places, None), runtime, 0
+        team, threads = 0, min(torch.get_num_threads(), get_num_threads())
         with suppress(LoadError):  # a PyTorch without OpenMP has no spinning threads to share
-            self._team = runtime.team(ctypes.CDLL(torch._C.__file__))  # with the symbols of all that it links to
+            team = runtime.team(ctypes.CDLL(torch._C.__file__))  # with the symbols of all that it links to
+        loaded = Program(artifact, runtime, lambda name, address: weights.write(tensors[name], address), threads, team)
+        places, self._packed = weights.shared(loaded.buffers())
+        self._program, self._runtime = Program(artifact, runtime, places, None, team), runtime
         model = self._program.model
         self._inputs, self._addresses = model["inputs"], [x["address"] for x in model["inputs"]]
         self._outputs = [
@@ -52,7 +53,6 @@ class Runner:
             frame = self._idle.pop()
         except IndexError:
             frame = self._program.new_frame()
-            frame.words[frame.host["team"]] = self._team
         try:
             return self._run(frame, inputs)
         finally:
