@@ -32,6 +32,8 @@ PARTS = {
     "loading": Part("loading", threads=None, packages=("onnxruntime",)),
     "optimize": Part("optimize", threads=2, packages=("torch", "transformers", "onnxruntime")),
     "generate": Part("optimize", "generate", threads=2, packages=("torch", "transformers")),
+    "shipping-workers": Part("shipping", "workers", packages=("onnxruntime",)),
+    "shipping-targets": Part("shipping", "targets", threads=None),
     "footprint": Part("footprint"),
     "gpu": Part("gpu", threads=None, packages=("torch",)),
     "tuning": Part("tuning"),

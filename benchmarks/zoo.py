@@ -113,6 +113,17 @@ def _mobilenet(path: Path) -> None:
     _export(model, _images(2), path)
 
 
+def _distilbert(path: Path) -> None:
+    """With its weights in a file beside it, as PyTorch exports by default."""
+    import torch
+    from transformers import AutoModel
+
+    model, free = AutoModel.from_pretrained("distilbert/distilbert-base-uncased").eval(), {0: "batch", 1: "length"}
+    feeds = {name: torch.from_numpy(x) for name, x in _untyped_tokens(2, 9).items()}
+    with torch.no_grad():
+        torch.onnx.export(model, (), path, kwargs=feeds, dynamic_shapes=dict.fromkeys(feeds, free), verbose=False)
+
+
 def _in_int8(name: str, path: Path) -> None:
     """Pairs around every operator, with a scale for each channel of the weights, calibrated on noise."""
     from onnxruntime import quantization as q
@@ -172,6 +183,10 @@ def _tokens(batch: int, length: int) -> Feeds:
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * mask}
 
 
+def _untyped_tokens(batch: int, length: int) -> Feeds:
+    return {name: x for name, x in _tokens(batch, length).items() if name != "token_type_ids"}
+
+
 def _page() -> Feeds:
     picture = Image.new("RGB", (640, 480), "white")
     for y in range(8, 450, 44):
@@ -212,6 +227,9 @@ MODELS = {
         Model("Piper", "piper", _piper, {"60 phonemes": _phonemes}),
     )
 }
+LARGE = Model("DistilBERT", "distilbert", _distilbert, {"1 × 128 tokens": partial(_untyped_tokens, 1, 128)})
+
+
 _minilm_int8 = partial(_from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 # Runtimes round differently, and each code that differs changes the rounding of later layers.
 QUANTISED = [
