@@ -24,13 +24,13 @@ class Gate(nn.Sequential):
         super().__init__(nn.AdaptiveAvgPool2d(1), *layers)
 
     def forward(self, x: Tensor) -> Tensor:
-        gated: Tensor = super().forward(x) * x
+        gated: Tensor = super().forward(x) * x  # type: ignore[no-untyped-call]
         return gated
 
 
 class Residual(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
-        total: Tensor = super().forward(x) + x
+        total: Tensor = super().forward(x) + x  # type: ignore[no-untyped-call]
         return total
 
 
@@ -42,7 +42,9 @@ def mobilenet_v3() -> nn.Module:
         activation = nn.Hardswish if is_hard else nn.ReLU
         block = [*_normed(inputs, inner), activation(inplace=True)] if inner != inputs else []
         block += [*_normed(inner, inner, window, stride, inner), activation(inplace=True), *[Gate(inner)] * is_gated]
-        layers.append((Residual if (inputs, stride) == (outputs, 1) else nn.Sequential)(*block, *_normed(inner, outputs)))
+        layers.append(
+            (Residual if (inputs, stride) == (outputs, 1) else nn.Sequential)(*block, *_normed(inner, outputs))
+        )
         inputs = outputs
     layers += [*_normed(160, 960), nn.Hardswish(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     model = nn.Sequential(*layers, nn.Linear(960, 1280), nn.Hardswish(inplace=True), nn.Linear(1280, 1000))

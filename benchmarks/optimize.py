@@ -41,7 +41,10 @@ def _export_mobilenet(path: Path) -> None:
 
 
 _MOBILENET = zoo.Model(
-    "MobileNetV3", "mobilenet_v3", _export_mobilenet, {"1 image": lambda: {"input": torch.randn(1, 3, 224, 224).numpy()}}
+    "MobileNetV3",
+    "mobilenet_v3",
+    _export_mobilenet,
+    {"1 image": lambda: {"input": torch.randn(1, 3, 224, 224).numpy()}},
 )
 _IMAGES = ((2, 3, 224, 224), (1, 3, 168, 280))
 SUBJECTS = [
@@ -84,7 +87,13 @@ def _seconds(call: Callable[[], object]) -> float:
 
 def _new_sizes(fast: nn.Module, model: nn.Module, example: Feeds, shapes: tuple[tuple[int, ...], ...]) -> float:
     """The slowest first call."""
-    calls = [{name: x.flatten()[torch.arange(torch.Size(shape).numel()) % x.numel()].view(shape).clone() for name, x in example.items()} for shape in shapes]
+    calls = [
+        {
+            name: x.flatten()[torch.arange(torch.Size(shape).numel()) % x.numel()].view(shape).clone()
+            for name, x in example.items()
+        }
+        for shape in shapes
+    ]
     slowest = max(_seconds(partial(fast, **feeds)) for feeds in calls)
     for feeds in calls:
         _require("a new size", fast(**feeds), model(**feeds))
@@ -123,9 +132,16 @@ def generate(_: Client) -> Iterator[Row]:
     for title, name in DECODERS.items():
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
         prompt = dict(AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt"))
-        options = prompt | {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
+        options = prompt | {
+            "max_new_tokens": NEW_TOKENS,
+            "min_new_tokens": NEW_TOKENS,
+            "do_sample": False,
+            "pad_token_id": 0,
+        }
         with _client() as client:
-            models = {"eager": model} | {x: optimize(model, prompt, weights=None if x == "f32" else x, client=client) for x in ("f32", "s8")}
+            models = {"eager": model} | {
+                x: optimize(model, prompt, weights=None if x == "f32" else x, client=client) for x in ("f32", "s8")
+            }
             runs = {kind: partial(each.generate, **options) for kind, each in models.items()}
             tokens = {kind: run() for kind, run in runs.items()}
         if not torch.equal(tokens["f32"], tokens["eager"]):

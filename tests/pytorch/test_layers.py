@@ -35,7 +35,7 @@ def test_products_with_derived_weights_are_replaced_and_others_explained(torch, 
 
     weights = {"weight": nn.Parameter(torch.randn(9, 4)), "bias": nn.Parameter(torch.randn(4))}
     _, report = optimized(module(forward, **weights, wide=nn.Linear(4, 4).double()), torch.randn(3, 4))
-    assert [entry.op for entry in report.replaced][:3] == ["matmul", "addmm", "matmul"]
+    assert sorted(entry.op for entry in report.replaced if "m" in entry.op) == ["addmm", "matmul", "matmul"]
     assert "linear in wide: there is no such kernel for torch.float64" in str(report)
 
 
@@ -105,7 +105,8 @@ def test_weights_are_compressed_as_for_a_session_or_reported(torch, nn, module, 
     fast = optimize(model, x, weights=weights, client=client)
     config = {
         "op": "graph", "opset": 21, "inputs": [{"name": "x", "shape": [None, 64]}], "outputs": ["y"],
-        "weights": [{"name": "w", "shape": [64, 48]}], "nodes": [{"op": "MatMul", "inputs": ["x", "w"], "outputs": ["y"]}],
+        "weights": [{"name": "w", "shape": [64, 48]}],
+        "nodes": [{"op": "MatMul", "inputs": ["x", "w"], "outputs": ["y"]}],
     }  # fmt: skip
     tables, dtype = {"w": model.layer.weight.detach().T.numpy()}, "s8" if weights == "s8" else "u4"
     (expected,) = InferenceSession(config, client=client, weights=dtype, initializers=tables).run(

@@ -58,7 +58,7 @@ ARCHITECTURES = {
     "Whisper": (spectra, SEQ2SEQ | TOKENS | {"num_mel_bins": 8, "max_source_positions": 10}),
     "Wav2Vec2": (sound, TEXT | {"conv_dim": [8, 8], "conv_stride": [5, 2], "conv_kernel": [10, 3]}),
     "ViT": (fixed_images, BERT | {"image_size": 32, "patch_size": 8}),
-    "Dinov2": (images, {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}),
+    "Dinov2": (images, BERT | {"image_size": 32, "patch_size": 8}),
     "Swin": (fixed_images, {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4}),
     "ConvNext": (images, {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_scale_init_value": 1.0}),
 }  # fmt: skip
@@ -80,9 +80,7 @@ def test_one_graph_serves_several_sizes(torch, optimized, graphs, name):
     model = seeded(torch, getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**options)))
     fast, report = optimized(model, *calls(torch), tolerance=3e-4)
     assert type(fast) is type(model) and not report.left
-    assert len(graphs) == 1 + (
-        name == "Dinov2"
-    )  # whose code has a branch for images of the size that it was trained on
+    assert len(graphs) == 1 + (name == "Dinov2")  # whose code has a branch for the size that it was trained on
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Runs a PyTorch model on the graph compiler. Importing this also registers the backend "kernelgen" for `torch.compile`.
+"""Runs a PyTorch model on the graph compiler. Importing this registers the backend "kernelgen" for `torch.compile`.
 
 fast = optimize(model, example_inputs)
 print(report(fast))

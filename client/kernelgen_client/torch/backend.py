@@ -1,4 +1,4 @@
-"""The backend for `torch.compile`. Dynamo traces, AOTAutograd makes the graph functional, and its parts become calls."""
+"""The backend for `torch.compile`. Dynamo traces, AOTAutograd makes the graph functional, and parts become calls."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 

@@ -27,7 +27,7 @@ def precise(dtype: torch.dtype) -> torch.dtype:
 
 
 class Value:
-    """Only an op's arguments know their shape. `is_number` marks one that is a Python number in PyTorch, as sizes are."""
+    """Only an op's arguments know their shape. `is_number` marks a Python number of PyTorch's, such as a size."""
 
     def __init__(self, graph: "Builder", name: str, dtype: torch.dtype, shape: Shape = (), *, is_number: bool = False):
         self.graph, self.name, self.dtype, self.shape, self.is_number = graph, name, dtype, shape, is_number

@@ -29,7 +29,7 @@ def copy_model(model: M) -> M:
                     twin = type(value)((key, _rebound(hook, twins)) for key, hook in value.items())
                 else:
                     twin = _copied(value, memo, twins)
-                vars(twins[id(module)])[name] = twin
+                twins[id(module)].__dict__[name] = twin
     result: M = twins[id(model)]
     return result
 

@@ -1,4 +1,4 @@
-"""The calls that PyTorch's tracers see otherwise than eager PyTorch runs them. They are mended before ATen's graph is made."""
+"""Mends the calls that PyTorch's tracers see otherwise than eager PyTorch runs them, before ATen's graph is made."""
 
 from typing import Any
 
@@ -48,8 +48,8 @@ def _channel_shuffle(node: Node) -> None:
 
 def _linear(node: Node) -> None:
     """Rows with gaps between them would be traced as a batch of products, each with a view of the weights."""
-    if len(node.args) > 1 and "example_value" in node.meta:
-        x, weights = (getattr(each, "meta", {}).get("example_value") for each in node.args[:2])
+    if len(node.args) > 1 and node.args[0] is not node.args[1] and "example_value" in node.meta:
+        x, weights = (each.meta["example_value"] for each in node.all_input_nodes[:2])
         if x.ndim > 2 and weights.ndim == 2 and not weights.requires_grad:
             with node.graph.inserting_before(node):
                 dense = node.graph.call_method("contiguous", node.args[:1])
@@ -57,7 +57,13 @@ def _linear(node: Node) -> None:
             node.update_arg(0, dense)
 
 
-_CORRECTIONS = {"linear": _linear, "matmul": _linear, "dropout": _dropout, "squeeze": _squeeze, "channel_shuffle": _channel_shuffle}
+_CORRECTIONS = {
+    "linear": _linear,
+    "matmul": _linear,
+    "dropout": _dropout,
+    "squeeze": _squeeze,
+    "channel_shuffle": _channel_shuffle,
+}
 
 
 def correct_calls(module: GraphModule) -> None:

@@ -34,7 +34,8 @@ _FORMULAS: dict[str, Callable[[Value, Value], Value]] = {
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a.apply("Mod", b)),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: (a - a.apply("Mod", b)) / b),
     "Equality": Value.eq, "Unequality": lambda a, b: ~a.eq(b), "And": operator.and_, "Or": operator.or_,
-    "LessThan": operator.le, "StrictLessThan": operator.lt, "GreaterThan": operator.ge, "StrictGreaterThan": operator.gt,
+    "LessThan": operator.le, "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge, "StrictGreaterThan": operator.gt,
 }  # fmt: skip
 
 
@@ -53,7 +54,8 @@ class _Flat(nn.Module):
 
     def __init__(self, module: nn.Module, arguments: Arguments) -> None:
         super().__init__()
-        self.module, self.arguments = module, lambda: arguments
+        self.module = module
+        self.arguments: Callable[[], Arguments] = lambda: arguments  # a function, so that its tensors are no state
 
     def forward(self, tensors: list[Tensor]) -> dict[str, Tensor]:
         for tensor in tensors:
@@ -72,7 +74,8 @@ def _exported(flat: _Flat, samples: list[Tensor], ones_are_free: bool) -> Export
             correct_calls(program.graph_module)
             composite = torch.export.default_decompositions().materialize()
             table = {op: x for op, x in composite.items() if not rule_for(op)} | decompositions()
-            return program.run_decompositions(table)
+            program = program.run_decompositions(table)
+            return program
     finally:
         undo()
 
@@ -106,7 +109,7 @@ def _evaluated(formula: Any, translation: Translation) -> Value:
 
 
 def _checks(translation: Translation, inputs: Sequence[Node]) -> Iterator[Value]:
-    """For each branch that the model's code took on a size: a zero, whose computation fails if a call takes the other."""
+    """For each branch that the model took on a size: a zero, whose computation fails if a call takes the other."""
     environment = example(inputs[0]).fake_mode.shape_env
     names = {x: sympy.Symbol(f"{tensor.name}_{axis}") for x, (tensor, axis) in translation.dims.items()}
     conditions = (environment.replace(guard.expr) for guard in environment.guards)
@@ -150,7 +153,7 @@ def source_of(model: nn.Module, arguments: Arguments) -> Source:
         layer = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1][0].partition(".")[2]
         for made in translation.graph.nodes[first:]:
             made["name"] = f"{layer}/{node.name}"
-    keys = program.call_spec.out_spec.context  # type: ignore[union-attr]
+    keys = program.call_spec.out_spec.context
     outputs = {
         f"{key}.out" if key in given else key: translation.value(x) for key, x in zip(keys, last.args[0], strict=True)
     }

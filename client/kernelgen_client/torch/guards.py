@@ -36,7 +36,12 @@ def tracing(*, ones_are_free: bool, may_break: bool = False) -> Callable[[], Und
 
     def begin() -> Undo:
         token, first, second = _is_ours.set(True), patches[0](), patches[1]()
-        return lambda: (first(), second(), _is_ours.reset(token))[2]
+
+        def undo() -> None:
+            first(), second()
+            _is_ours.reset(token)
+
+        return undo
 
     return begin
 
@@ -65,16 +70,16 @@ def _has_zero(value: object) -> bool:
     return isinstance(value, complex) or (isinstance(value, float) and value == 0)
 
 
-def _same_zeros(builder: GuardBuilder, guard: Guard) -> None:
+def _same_zeros(builder: Any, guard: Guard) -> None:
     """0.0 and -0.0 are equal, and give different results."""
     if _has_zero(value := builder.get(guard)):
         text = repr(value)
         builder.get_guard_manager(guard).add_lambda_guard(lambda x: repr(x) == text, [f"{guard.name} is {text}"], None)
 
 
-def _same_state(builder: GuardBuilder, _: Guard) -> None:
+def _same_state(builder: Any, _: Guard) -> None:
     """PyTorch's global state but for the number of threads, which a part reads at each call."""
-    manager: Any = builder.check_fn_manager
+    manager = builder.check_fn_manager
     state = manager.global_state = manager.output_graph.global_state_guard
     builder.guard_manager.root.add_lambda_guard(
         lambda _: state.check() or state.reason().split() == ["num_threads"], ["the global state is the same"], None

@@ -127,7 +127,7 @@ class Recurrent(Forward):
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if _thread.is_plain or torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined]
+    if _thread.is_plain or torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
         is_ours = guards.is_ours() and torch.compiler.is_exporting() and not forward.obstacle(*args, **kwargs)
         return (forward.traced if is_ours else forward.__wrapped__)(*args, **kwargs)
     with torch.no_grad():

@@ -1,8 +1,8 @@
 """Cuts an ATen graph into parts, between which PyTorch runs the ops that cannot be translated.
 
-Each op gets the earliest *stage* that its inputs allow: an odd one is a part, and an even one is PyTorch's. Views, sizes
-and what depends on weights alone have no stage of their own, and are computed wherever they are needed. So no part takes
-or gives a view, and results alias each other and the arguments as they do in eager PyTorch.
+Each op gets the earliest *stage* that its inputs allow: an odd one is a part, and an even one is PyTorch's. Views,
+sizes and what depends on weights alone have no stage of their own, and are computed wherever they are needed. So no
+part takes or gives a view, and results alias each other and the arguments as in eager PyTorch.
 """
 
 import operator

@@ -10,7 +10,7 @@ LAYERS = (nn.RNN, nn.LSTM, nn.GRU)
 
 @torch.library.custom_op("kernelgen::recur", mutates_args=())
 def recur(mode: str, x: Tensor, states: list[Tensor], weights: list[Tensor], reverse: bool) -> list[Tensor]:
-    """From `[steps, batch, inputs]` to each step's output and the last states. This body serves where no kernel does."""
+    """From `[steps, batch, inputs]` to each step's output and the last states. This body is for when no kernel runs."""
     first = [state[None] for state in states]
     function, settings = getattr(torch, mode.lower()), (len(weights) > 2, 1, 0.0, False, False, False)
     y, *last = function(x.flip(0) if reverse else x, first if mode == "LSTM" else first[0], weights, *settings)

@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 
 class Runner:
     def __init__(
-        self, artifact: Artifact, runtime: Runtime, tensors: Mapping[str, Tensor], orders: Sequence[Sequence[int]]
+        self, artifact: Artifact, runtime: Runtime, tensors: Mapping[str, Tensor], orders: Sequence[list[int]]
     ) -> None:
         """Each output is stored with its axes in one of the `orders`."""
         team, threads = 0, min(torch.get_num_threads(), get_num_threads())
@@ -63,7 +63,7 @@ class Runner:
         # Asking also gives a new thread's OpenMP team the size that `torch.set_num_threads` has set.
         words[frame.host["state"]] = self._runtime.state_for(min(torch.get_num_threads(), get_num_threads()))
         for register, tensor in zip(self._addresses, inputs, strict=True):
-            words[register] = tensor.const_data_ptr()
+            words[register] = weights.address(tensor)
         if (shapes := [tensor.shape for tensor in inputs]) != frame.shapes:
             frame.shapes = None
             self._program.set_sizes(frame, self._inputs, shapes, {})
@@ -81,6 +81,6 @@ class Runner:
         return results
 
 
-def _empty(words: Any, _: object, order: Sequence[int], shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
+def _empty(words: Any, _: object, order: list[int], shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
     sizes = [size if type(size) is int else words[size["register"]] for size in shape]
     return torch.empty_permuted(sizes, order, dtype=dtype, device=_CPU)

@@ -113,8 +113,7 @@ class Translation:
         """Raises Untranslatable."""
         self.origins += [None] * (len(self.graph.nodes) - len(self.origins))
         if is_item(node):
-            results, index = map_arg(node.args, self.value)  # type: ignore[misc]
-            self._values[node] = self._described(results[index], example(node))
+            self._values[node] = self._described(self.value(node.all_input_nodes[0])[node.args[1]], example(node))
         elif not self.is_implied(node):
             self._values[node] = self._size(node) if isinstance(example(node), SYMBOLIC) else self._op(node)
         self.origins += [node] * (len(self.graph.nodes) - len(self.origins))
@@ -134,13 +133,13 @@ class Translation:
         several = isinstance(expected, list | tuple)
         first = expected[0] if several and expected else expected
         graph.dtype, graph.shape, graph.count = _dtype(first), shape_of(first), len(expected) if several else 1
-        arguments: Any = list(map_arg(list(_arguments(node)), self.value))  # type: ignore[arg-type]
+        arguments: Any = list(map_arg(list(_arguments(node)), self.value))
         if node.target is torch.ops.aten.embedding.default:
             arguments[0] = self.tables.get(node.all_input_nodes[0], arguments[0])
         results = rule(graph, *arguments)
         if not several:
             return self._described(results, expected)
-        if any(user.users and user.args[1] >= len(results) for user in node.users if is_item(user)):
+        if any(user.users and user.args[1] not in range(len(results)) for user in node.users if is_item(user)):
             raise Untranslatable("only its first result has a kernel")
         return results
 

@@ -12,7 +12,7 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from kernelgen_client.models.program import Mapped
 
 SMALLEST_OFFLOADED = 4 * mmap.PAGESIZE
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+address: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]  # which keeps the mark
 _counter, _epoch = itertools.count(1), 0
 
 
@@ -56,7 +57,7 @@ def stamp(tensors: Sequence[Tensor]) -> object:
     """It is quick to take, and differs if any of them may have changed."""
     marks = list(map(_is_marked, tensors))
     versions = None if all(marks) else list(map(_version, tensors))
-    return _epoch, list(map(Tensor.const_data_ptr, tensors)), marks, versions
+    return _epoch, list(map(address, tensors)), marks, versions
 
 
 def _place(tensor: Tensor) -> object:
@@ -83,12 +84,12 @@ def digest(tensor: Tensor) -> bytes:
 
 def _bytes(dense: Tensor) -> Any:
     """The tensor must outlive them."""
-    return (ctypes.c_char * dense.nbytes).from_address(dense.const_data_ptr())
+    return (ctypes.c_char * dense.nbytes).from_address(address(dense))
 
 
-def write(tensor: Tensor, address: int) -> None:
+def write(tensor: Tensor, destination: int) -> None:
     dense = tensor.detach().contiguous()
-    ctypes.memmove(address, dense.const_data_ptr(), dense.nbytes)
+    ctypes.memmove(destination, address(dense), dense.nbytes)
 
 
 def shared(buffers: Sequence[Array]) -> tuple[Mapped, list[Array]]:

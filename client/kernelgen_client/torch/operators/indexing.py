@@ -19,7 +19,9 @@ def _natural(index: Value, size: Any) -> Value:
 
 rules({
     "embedding": lambda g, table, index, *_: table.apply("Gather", _natural(index, table.size(0))),
-    "index_select": lambda g, x, dim, index: x.apply("Gather", _natural(index, x.size(x.axis(dim))).reshape([-1]), axis=dim),
+    "index_select": lambda g, x, dim, index: x.apply(
+        "Gather", _natural(index, x.size(x.axis(dim))).reshape([-1]), axis=dim
+    ),
     "gather": lambda g, x, dim, index, _: x.apply("GatherElements", _natural(index, x.size(x.axis(dim))), axis=dim),
 })  # fmt: skip
 
@@ -55,7 +57,7 @@ class _Indices:
     def tuples(self) -> Value:
         indices = [index.to(torch.int64) for index in self.given.values()]
         shape = functools.reduce(operator.add, indices).apply("Shape")
-        return shape.graph.op("Concat", *(index.apply("Expand", shape).unsqueeze(-1) for index in indices), axis=-1)  # type: ignore[no-any-return]
+        return shape.graph.op("Concat", *(index.apply("Expand", shape).unsqueeze(-1) for index in indices), axis=-1)
 
 
 def inverse(order: Sequence[int]) -> list[int]:
