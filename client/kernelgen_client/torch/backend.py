@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from kernelgen_client.errors import ArgumentError
 from kernelgen_client.torch.corrections import correct_calls
-from kernelgen_client.torch.guards import correct_guards
+from kernelgen_client.torch.guards import correct_guards, ours
 from kernelgen_client.torch.nodes import example
 from kernelgen_client.torch.operators.decomposed import decompositions
 from kernelgen_client.torch.part import Part
@@ -50,7 +50,8 @@ def compile_graph(
     def backward(module: GraphModule, _: object) -> Any:
         return make_boxed_func(module.forward)
 
-    return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=decompositions())(traced, inputs)
+    with ours():
+        return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=decompositions())(traced, inputs)
 
 
 def _layer_by_source(node: Node) -> str:

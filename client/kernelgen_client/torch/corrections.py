@@ -46,24 +46,7 @@ def _channel_shuffle(node: Node) -> None:
         node.replace_all_uses_with(last, lambda user: user is not last)
 
 
-def _linear(node: Node) -> None:
-    """Rows with gaps between them would be traced as a batch of products, each with a view of the weights."""
-    if len(node.args) > 1 and node.args[0] is not node.args[1] and "example_value" in node.meta:
-        x, weights = (each.meta["example_value"] for each in node.all_input_nodes[:2])
-        if x.ndim > 2 and weights.ndim == 2 and not weights.requires_grad:
-            with node.graph.inserting_before(node):
-                dense = node.graph.call_method("contiguous", node.args[:1])
-            dense.meta = node.meta | {"example_value": x}
-            node.update_arg(0, dense)
-
-
-_CORRECTIONS = {
-    "linear": _linear,
-    "matmul": _linear,
-    "dropout": _dropout,
-    "squeeze": _squeeze,
-    "channel_shuffle": _channel_shuffle,
-}
+_CORRECTIONS = {"dropout": _dropout, "squeeze": _squeeze, "channel_shuffle": _channel_shuffle}
 
 
 def correct_calls(module: GraphModule) -> None:

@@ -1,7 +1,8 @@
 """Which calls a graph of Dynamo's serves. Dynamo decides that, but for the few corrections that are here."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,14 +11,24 @@ import torch.fx.experimental._config as shape_config
 from torch import Tensor
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, TracingContext
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses import fake_impls
 
-_is_ours = ContextVar("is_ours", default=False)  # whether the trace is for `optimize` or `export`
+_is_ours = ContextVar("is_ours", default=False)  # whether the trace is for `optimize`, `export` or the backend
 Undo = Callable[[], None]
 
 
 def is_ours() -> bool:
     return _is_ours.get()
+
+
+@contextmanager
+def ours() -> Iterator[None]:
+    token = _is_ours.set(True)
+    try:
+        yield
+    finally:
+        _is_ours.reset(token)
 
 
 def tracing(*, ones_are_free: bool, may_break: bool = False) -> Callable[[], Undo]:
@@ -102,5 +113,20 @@ def _without_guards(convolve: Callable[..., Any]) -> Callable[..., Any]:
     return fake
 
 
+def _with_dense_rows(multiply: Callable[..., Any]) -> Callable[..., Any]:
+    """Rows with gaps between them would be traced as a batch of products, or with a guard on the batch's size."""
+
+    @functools.wraps(multiply)
+    def matmul(x: Tensor, y: Tensor, **options: Any) -> Any:
+        if _is_ours.get() and x.ndim > 2 and y.ndim == 2 and not is_contiguous_or_false(x):
+            x = x.clone(memory_format=torch.contiguous_format)
+        return multiply(x, y, **options)
+
+    return matmul
+
+
 _FAKES, _CONVOLUTION = fake_impls.op_implementations_dict, torch.ops.aten.convolution.default
 _FAKES[_CONVOLUTION] = _without_guards(_FAKES[_CONVOLUTION])
+_MATMUL, _COMPOSITE = torch.ops.aten.matmul.default, torch._C.DispatchKey.CompositeImplicitAutograd
+_MATMUL.py_kernels[_COMPOSITE] = _with_dense_rows(_MATMUL.py_kernels[_COMPOSITE])
+_MATMUL._dispatch_cache.clear()
