@@ -31,7 +31,8 @@ def imports(package):
         (COMPILER, {"kernelgen", "elftools", "llvmlite", "ml_dtypes", "numpy", "onnx", "pydantic", "pydantic_core"}),
         (
             CLIENT,
-            {"kernelgen_client", "cryptography", "google", "httpx", "ml_dtypes", "numpy", "onnx", "torch", "tqdm"},
+            {"kernelgen_client", "cryptography", "google", "httpx", "ml_dtypes", "numpy", "onnx", "tqdm"}
+            | {"torch", "sympy"},  # PyTorch brings SymPy, in which it writes sizes
         ),
     ],
 )
