@@ -40,7 +40,7 @@ def test_it_runs_here():
             (total,) = stream.run(None, {"ids": ids, **more})
         np.testing.assert_array_equal(total, expected(np.hstack([IDS, IDS[:, :1]])).sum(axis))
         assert stream.length == 4
-    with pytest.raises(ArgumentError, match="Gather.*out of range"):
+    with pytest.raises(ArgumentError, match=r"Gather.*out of range"):
         session.stream().run(None, {"ids": IDS + 1})
 
 
