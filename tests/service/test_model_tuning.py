@@ -72,6 +72,22 @@ def test_each_kernel_gets_its_fastest_candidate(monkeypatch):
     assert max(map(len, fake.choices[:3])) > 1  # one build serves several kernels
 
 
+@pytest.mark.parametrize(("neighbour", "expected"), [("b", {"a": UNFUSED}), ("another", {})])
+def test_unfusing_a_kernel_makes_its_neighbour_look_no_faster(neighbour, expected, monkeypatch):
+    """Both kernels name one node, and the neighbour may become another kernel. Its own candidate is slower."""
+    fake = Fake(monkeypatch, {"a": [*costs(1), UNFUSED], "b": costs(1, 1.1)})
+    plain = fake.build
+
+    def build(choice):
+        built = plain(choice)
+        *steps, _ = built.steps
+        built.steps = [*steps, Step(neighbour if "a" in choice else "b", "kind", [0, 1])]
+        return built
+
+    fake.build = build
+    assert fake.tune()[1] == expected
+
+
 def test_the_budget_goes_to_what_costs_most(monkeypatch):
     offered = {
         name: costs(*np.linspace(cost, 2 * cost, 30)) for name, cost in (("tiny", 0.1), ("small", 20), ("large", 100))

@@ -191,19 +191,23 @@ class Search:
     def _compare(
         self, build: Build | None, choice: Choice, until: float, least: int
     ) -> dict[str, tuple[list[Round], list[Round]]]:
-        """For each chosen kernel, its rounds with the default and in that build."""
+        """For each chosen kernel, its rounds with the default and in that build, unless unfusing another removed it."""
         if build is None:
             return {}
         before, after = self._in_turns(
             lambda: self._by_kernel(self._default, {}), lambda: self._by_kernel(build, choice), until, least
         )
-        return {name: ([x[name] for x in before], [x[name] for x in after]) for name in choice}
+        return {name: ([x[name] for x in before], [x[name] for x in after]) for name in choice if name in after[0]}
 
     def _by_kernel(self, build: Build, choice: Choice) -> Mapping[str, Round]:
-        """One round's seconds, by the default's kernels. An unfused one has all the steps that took its nodes."""
+        """One round's seconds, by the default's kernels. An unfused one has all the new steps that took its nodes."""
         steps = (step for step in self._default.steps if choice.get(step.kernel) == UNFUSED)
         owners = {node: step.kernel for step in steps for node in step.nodes}
-        names = [next((owners[x] for x in step.nodes if x in owners), step.kernel) for step in build.steps]
+        kept = {(step.kernel, *step.nodes) for step in self._default.steps}  # several steps may name one node
+        names = [
+            kernel if (kernel, *nodes) in kept else next((owners[x] for x in nodes if x in owners), kernel)
+            for kernel, _, nodes in build.steps
+        ]
         times = build.time_steps()
         totals = defaultdict[str, list[float]](lambda: [_TICK] * len(times))
         for feed, seconds in enumerate(times):
