@@ -72,6 +72,22 @@ def test_each_kernel_gets_its_fastest_candidate(monkeypatch):
     assert max(map(len, fake.choices[:3])) > 1  # one build serves several kernels
 
 
+@pytest.mark.parametrize(("neighbour", "expected"), [("b", {"a": UNFUSED}), ("another", {})])
+def test_unfusing_a_kernel_makes_its_neighbour_look_no_faster(neighbour, expected, monkeypatch):
+    """Both kernels name one node, and the neighbour may become another kernel. Its own candidate is slower."""
+    fake = Fake(monkeypatch, {"a": [*costs(1), UNFUSED], "b": costs(1, 1.1)})
+    plain = fake.build
+
+    def build(choice):
+        built = plain(choice)
+        *steps, _ = built.steps
+        built.steps = [*steps, Step(neighbour if "a" in choice else "b", "kind", [0, 1])]
+        return built
+
+    fake.build = build
+    assert fake.tune()[1] == expected
+
+
 def test_the_budget_goes_to_what_costs_most(monkeypatch):
     offered = {
         name: costs(*np.linspace(cost, 2 * cost, 30)) for name, cost in (("tiny", 0.1), ("small", 20), ("large", 100))
@@ -201,3 +217,14 @@ def test_the_command(every_candidate_wins, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "1.25x at x [3, 8]" in printed and "matmul" in printed and 'schedule {"kernels": {"' in printed
     assert key_of(path, Client(shared().url, cache_dir=tmp_path / "second")) == default
+
+
+def test_the_commands_winners_go_into_a_file_with_the_same_options(every_candidate_wins, tmp_path):
+    onnx.save(layer(65), path := tmp_path / "m.onnx")
+    file, bounds = tmp_path / "m.kgm", 'rows={"max": 9}'
+    both = [str(path), "--url", shared().url, "--weights", '{"dtype": "s8"}', "--no-winograd"]
+    assert main(["tune", *both, "--fix", bounds, "--budget", "0.01"]) == 0
+    assert main(["compile", *both, "--size", bounds, "-o", str(file)]) == 0
+    (program,) = InferenceSession(file).variants.programs.values()
+    assert program.manifest["schedule"]["kernels"]
+    assert main(["tune", '{"op": "matmul", "m": 1, "n": 1, "k": 1}', "--no-winograd"]) == 1
