@@ -135,11 +135,16 @@ def _in_int8(name: str, path: Path) -> None:
 
 def _smollm(precision: str, options: list[str], path: Path) -> None:
     """By ONNX Runtime GenAI's builder."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    source = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"]
-    )
+    for name in (
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ):
+        source = str(Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).parent)
     with tempfile.TemporaryDirectory() as scratch:
         arguments = ["-i", source, "-o", str(path.parent), "-c", scratch, "-p", precision, "-e", "cpu"]
         command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *arguments]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import llama
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -35,10 +35,9 @@ def main() -> None:
     parser.add_argument("--weights", default="s8", help="s8 (the default), u4 or bf16")
     parser.add_argument("--tokens", type=int, default=256, help="the most in an answer (%(default)s)")
     options = parser.parse_args()
-    files = ["config.json", "tokenizer.json", "model.safetensors"]
-    folder = Path(
-        options.model if Path(options.model).is_dir() else snapshot_download(options.model, allow_patterns=files)
-    )
+    if not (folder := Path(options.model)).is_dir():
+        for name in ("config.json", "tokenizer.json", "model.safetensors"):
+            folder = Path(hf_hub_download(options.model, name)).parent
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     stream = llama.load(folder, weights=options.weights).stream()
     print("Ready.", file=sys.stderr)

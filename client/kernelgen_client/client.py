@@ -220,21 +220,26 @@ class Client:
                 if answer := self._bundle.get(request):
                     return self.trust.open(request, answer, self._bundle.origin)
         try:
-            return self._cached_or_fetched(requests[0])
+            # What release 0.1.0 cached on a CPU with AMX is for the next target.
+            return self._cached_or_fetched(requests[0], requests[1:2] if requests[0].target == "amx" else [])
         except (ServiceError, TrustError) as error:
             if self._bundle:
                 error.args = (f"{error}; {self._bundle.describe_miss(requests[0])}",)
             raise
 
-    def _cached_or_fetched(self, request: Request) -> Verified:
+    def _cached_or_fetched(self, request: Request, stand_ins: Sequence[Request]) -> Verified:
+        """The cached answer to a stand-in counts as one that has expired."""
         stale, distrust = None, None
         try:
-            answer = self._cache.get(request)
-            current = answer and self.service.is_current(answer)
-            if answer and (current or self.url):  # an embedded answer from an older compiler is never used
-                stale = self.trust.open(request, answer, f"the cache {self._cache.folder}")
-                if (current and answer.cpu == request.cpu) or self.offline or time.monotonic() < self._outage_ends:
-                    return stale
+            for each in (request, *stand_ins):
+                answer = self._cache.get(each)
+                current = answer and self.service.is_current(answer)
+                if answer and (current or self.url):  # an embedded answer from an older compiler is never used
+                    stale = self.trust.open(each, answer, f"the cache {self._cache.folder}")
+                    fresh = current and answer.cpu == request.cpu and each is request
+                    if fresh or self.offline or time.monotonic() < self._outage_ends:
+                        return stale
+                    break
         except TrustError as error:
             distrust = error
         try:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen.config import Config, parse_step
+from kernelgen.config import Config, Conv2d, Matmul, parse_step
 from kernelgen.errors import Unsupported
 from kernelgen.recipe import Built, Recipe
 from kernelgen.schedules.graph import GraphSchedule, kernel_name
@@ -59,6 +59,8 @@ def link(recipe: Recipe, plan: Mapping[str, Any], kernels: Sequence[Built]) -> B
         image += bytes(-len(image) % alignment)
         entries |= {(number, name): len(image) + offset for name, offset in manifest["entries"].items()}
         about[number] = {name: manifest[name] for name in ("key", "schedule")} | {"name": kernel_name(wanted[number])}
+        if isinstance(product := wanted[number], Matmul | Conv2d):
+            about[number]["multiplies"] = "s8" if product.src.quantize else product.src.dtype
         image += code
     if recipe.target.packs_on:
         entries = defaultdict(int, entries)  # `start` also notes the addresses of kernels that only `run` calls

@@ -18,11 +18,19 @@ _ROWS_WORD = 12
 
 
 @contextmanager
-def released(f: Function, used: bool = True) -> Iterator[None]:
-    """Around all use of tiles. Until they are released, the system saves them at each switch of threads."""
+def borrowed(f: Function, used: bool = True) -> Iterator[None]:
+    """Around all use of tiles. Some libraries configure them once for each thread, so they are left as they were."""
+    if not (used and "amx-tile" in f.target.instructions):
+        yield
+        return
+    before = View(f.stack(4 * WORDS), U8)
+    f.intrinsic("llvm.x86.sttilecfg", None, 1, before.pointer)
     yield
-    if used and "amx-tile" in f.target.instructions:
-        f.intrinsic("llvm.x86.tilerelease", None, 1)
+    for was_configured in f.branch(before.get() > 0):
+        if was_configured:
+            f.intrinsic("llvm.x86.ldtilecfg", None, 1, before.pointer)
+        else:
+            f.intrinsic("llvm.x86.tilerelease", None, 1)
 
 
 class Tiles:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from kernelgen.config import Brgemm
 from kernelgen.dtypes import S64
 from kernelgen.lang import Bool, Int, Value, View, ceil_div, maximum, minimum
-from kernelgen.lang.tiles import released
+from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
 from kernelgen.ops.product import Matrices, Matrix, Region, Scratch
 from kernelgen.ops.program import Arguments, Plan
@@ -79,7 +79,7 @@ class BatchReduce(Gemm[Brgemm]):
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         f, rows, columns, tiles = args.f, self.schedule.rows, self.schedule.block_n, max(self.tiles, 1)
         task = f.var(begin)
-        with released(f, self.product.on_amx):
+        with borrowed(f, self.product.on_amx):
             for _ in f.repeat(lambda: task.value < end):
                 left, tile = task.value // tiles * columns, task.value % tiles
                 taken = minimum(minimum(end - task.value, tiles - tile), self.most_tiles)

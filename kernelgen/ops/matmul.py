@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kernelgen.config import Matmul
 from kernelgen.dtypes import S64
 from kernelgen.lang import Bool, Int, Value, View, ceil_div, equal, known, maximum, minimum, select
-from kernelgen.lang.tiles import released
+from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
 from kernelgen.ops.product import Matrix, Region
 from kernelgen.ops.program import Arguments, Plan
@@ -119,14 +119,15 @@ class Multiplication(Gemm[Matmul]):
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         if self._is_one_task(args):
             m, n, _ = self.operands.sizes(args)
-            self._multiply(args, Tasks(0, Region(0, m, 0, n), 0), shared, local)
+            with borrowed(args.f, self.product.on_amx):
+                self._multiply(args, Tasks(0, Region(0, m, 0, n), 0), shared, local)
             return
         for is_staging in args.f.branch(self._is_staging(phase)):
             if is_staging:
                 args.call(self._stage, phase, begin, end, shared)
                 continue
             most = self.most_tiles if self.destination.holds_region else S64.high
-            with released(args.f, self.product.on_amx):
+            with borrowed(args.f, self.product.on_amx):
                 for tasks in self._joined(args, phase, begin, end, most, True):
                     self._multiply(args, tasks, shared, local)
 

@@ -6,7 +6,20 @@ from functools import cached_property
 from kernelgen.config import Brgemm, Matmul
 from kernelgen.config.steps import Fused
 from kernelgen.dtypes import DTYPES, POINTER
-from kernelgen.epilogue import RESULT, Apply, Epilogue, Fetcher, Node, Read, add, apply, folded, of_formula, scale_of, stepwise
+from kernelgen.epilogue import (
+    RESULT,
+    Apply,
+    Epilogue,
+    Fetcher,
+    Node,
+    Read,
+    add,
+    apply,
+    folded,
+    of_formula,
+    scale_of,
+    stepwise,
+)
 from kernelgen.lang import Int, View
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.program import Arguments

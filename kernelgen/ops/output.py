@@ -140,7 +140,9 @@ class Output:
                 vectors = [sums.at(i, j + start).load(self.lanes) for start in starts]
                 self.store(args, entry, [(top + i, True)], column + j, width, [vectors])
 
-    def _down(self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View, most: int) -> None:
+    def _down(
+        self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View, most: int
+    ) -> None:
         """Up to `most` columns of every row, with what the rows share computed once."""
         lanes = round_up(count, self.lanes) if isinstance(count, int) else most
         fetcher, load = self.fetcher(args, entry, column), partial(View.load, lanes=lanes, count=count)

@@ -232,6 +232,20 @@ def test_misses_offline_and_with_the_service_down(proxy, pauses):
         Client(proxy.url).artifact(CONFIG, "sse41")
 
 
+def test_what_was_cached_without_amx_serves_while_the_service_does_not(proxy, pauses):
+    def fetch(**options):
+        return Client(proxy.url, **options)._find(
+            [Request(CONFIG, x, host.cpu_model()) for x in ("amx", "avx512_bf16")]
+        )
+
+    Client(proxy.url).artifact(CONFIG, "avx512_bf16")
+    assert fetch(offline=True).artifact.manifest["target"] == "avx512_bf16"
+    proxy.down = True
+    assert fetch().artifact.manifest["target"] == "avx512_bf16"
+    proxy.down = False
+    assert fetch().artifact.manifest["target"] == "amx"
+
+
 def test_a_failure_without_a_message_is_named(monkeypatch, pauses):
     def fail(*_, **__):
         raise httpx.ReadError("")

@@ -78,13 +78,14 @@ def test_arm_cpus(hwcap, hwcap2, targets, monkeypatch):
     assert host.host_targets() == targets
 
 
-def test_amx_needs_the_switch_and_the_permission(monkeypatch):
+def test_amx_needs_the_permission_and_can_be_turned_off(monkeypatch):
     monkeypatch.setattr(host, "architecture", lambda: "x86_64")
     monkeypatch.setattr(host, "_features", lambda: TARGETS["amx"].features)
-    monkeypatch.delenv(host.AMX_SWITCH, raising=False)
+    monkeypatch.setattr(host, "_tiles_permitted", lambda: pytest.fail("the system was asked"))
+    monkeypatch.setenv(host.AMX_SWITCH, "0")
     with pytest.raises(LoadError, match=host.AMX_SWITCH):
         host.require("amx")
-    monkeypatch.setenv(host.AMX_SWITCH, "1")
+    monkeypatch.delenv(host.AMX_SWITCH)
     for permitted, best in [(False, "avx512_bf16"), (True, "amx")]:
         monkeypatch.setattr(host, "_tiles_permitted", lambda permitted=permitted: permitted)
         assert host.host_targets()[0] == best

@@ -66,10 +66,10 @@ def test_a_zero_point_that_is_no_code_is_not_taken_for_one():
     check(net.model(net.MatMul(x, weights(net, 20, 24, axis=1))), {"x": codes(3, 20, dtype=np.uint8)})
 
 
-@pytest.mark.parametrize("zero", [np.uint8(0), np.int8(-7)])
-def test_a_shortcut_with_a_convolution_of_its_own_is_stored_as_bytes(zero):
+@pytest.mark.parametrize(("zero", "batch"), [(np.uint8(0), 1), (np.int8(-7), "n")])
+def test_a_shortcut_with_a_convolution_of_its_own_is_stored_as_bytes(zero, batch):
     net = Net()
-    x = net.DequantizeLinear(net.input("x", [1, 8, 5, 5], np.uint8), 0.02, np.uint8(121))
+    x = net.DequantizeLinear(net.input("x", [batch, 8, 5, 5], np.uint8), 0.02, np.uint8(121))
     parts = (net.Conv(x, weights(net, 80, 8, side, side), pads=[side // 2] * 4) for side in (1, 3))
     parts = (net.DequantizeLinear(net.QuantizeLinear(y, 0.003, zero), 0.003, zero) for y in parts)  # many saturate
     model = net.model(net.QuantizeLinear(net.Add(*parts), 0.0071, zero))

@@ -112,9 +112,10 @@ class Planner:
     def _map(self, x: Tensor) -> None:
         members = [member for member in self._groups.members[x] if member not in self.storage.views]
         products = [member for member in members if member.op in PRODUCTS and member not in self._groups.attention]
-        for other in products[1:]:
+        is_elementwise = all(member.op in ("map", *PRODUCTS) for member in members)
+        for other in products[is_elementwise:]:
             self._store_as_bytes(other, members)
-        if products and all(member.op in ("map", *PRODUCTS) for member in members) and self._fuse(x, products[0]):
+        if products and is_elementwise and self._fuse(x, products[0]):
             return
         parts = x.operands if x.op == "concat" else [x]
         dst, steps = (
@@ -135,7 +136,7 @@ class Planner:
         """A product that a group cannot hold is stored where it has been quantised, if that depends on no other."""
         chain = [product]
         while len(users := [x for x in members if chain[-1] in x.operands]) == 1 and chain[-1].dtype not in BYTES:
-            if users[0].op != "map" or not all(x.constant or x is chain[-1] for x in users[0].operands):
+            if users[0].op != "map" or not all(x.base.constant or x is chain[-1] for x in users[0].operands):
                 return
             chain.append(users[0])
         if chain[-1].dtype in BYTES and chain[-1] is not members[0]:

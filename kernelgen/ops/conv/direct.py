@@ -10,7 +10,7 @@ from dataclasses import replace
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.lang import Int, Value, ceil_div, equal, maximum, minimum, round_up
-from kernelgen.lang.tiles import released
+from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.images import Image
 from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch
@@ -39,7 +39,9 @@ class Direct(Convolution[DirectSchedule]):
         self.product = Product(factors, blocking, pixels, (pixels, pixels) if is_tiny else (2**31, 2**31))
         self.packed_format, self.group_bytes = self.product.format.name, self.product.format.size(self.k, self.columns)
         self.packed_bytes = self.constants.bytes + config.groups * self.group_bytes
-        self.output = replace(self.output, tile=blocking.vectors * factors.arithmetic.lanes, in_memory=self.product.on_amx)
+        self.output = replace(
+            self.output, tile=blocking.vectors * factors.arithmetic.lanes, in_memory=self.product.on_amx
+        )
         self.destination = Destination(self.output, factors, blocking, blocking.block_k < self.k, False, self.large_dst)
         src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
         self.staging = Staging(replace(factors, k=self.depth, src=src))
@@ -95,7 +97,7 @@ class Direct(Convolution[DirectSchedule]):
         sums = local + self.product.scratch_bytes
         staged, all_blocks = sums + self._sums_bytes(patches), blocks * self.config.groups
         all_patches = maximum(self.batch(args) * patches.count, 1)
-        with released(f, self.product.on_amx):
+        with borrowed(f, self.product.on_amx):
             for task in f.loop(begin, end):
                 place, index = (
                     (task // all_blocks, task % all_blocks)

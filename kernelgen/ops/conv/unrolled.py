@@ -7,7 +7,7 @@ outputs follow one another, from row to row too.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, clamp, maximum, minimum, round_up
+from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, clamp, maximum, minimum, round_up, select
 from kernelgen.ops.conv.images import Image
 from kernelgen.ops.conv.patches import Patch, StagedPatch, crossing
 from kernelgen.ops.product import Run
@@ -44,29 +44,24 @@ class UnrolledPatch(StagedPatch):
         self, src: Image, channel: Int, count: Int, patch: Patch, scratch: Value, zero_point: Value | None
     ) -> None:
         f, y, x, staged = scratch.f, self.y.axis, self.x.axis, self.pixels(scratch, patch)
-        for line, row in self._lines(f, patch):
-            is_inside = not y.padded or (row >= 0) & (row < y.size)
-            for tap in f.loop(x.kernel):
-                first, stop = (clamp(f.value(crossing(x, tap, edge)), patch.left, patch.right) for edge in (0, x.size))
+        for tap in f.loop(x.kernel):  # staging may write beyond a pixel's end, so they go in the order of memory
+            first, stop = (clamp(f.value(crossing(x, tap, edge)), patch.left, patch.right) for edge in (0, x.size))
+            for line, row in self._lines(f, patch):
                 to = staged[tap, line].at(-patch.left)
-                for inside in f.branch(is_inside):
-                    if not inside:
-                        self._pad(to, patch.left, patch.right, count, zero_point)
-                        continue
-                    pixel = row * x.size + first * x.stride - x.padding + tap * x.dilation
-                    # Staging may write beyond a pixel's end, so they go from left to right.
-                    self._pad(to, patch.left, first if x.padded else patch.left, count, zero_point)
-                    self._stage_line(src, channel, count, pixel, stop - first, to.at(first), zero_point)
-                    self._pad(to, stop if x.padded else patch.right, patch.right, count, zero_point)
+                is_inside = not y.padded or (row >= 0) & (row < y.size)
+                begin, end = (select(is_inside, edge, patch.right) for edge in (first, stop))
+                pixel = row * x.size + begin * x.stride - x.padding + tap * x.dilation
+                self._pad(to.at(patch.left), begin - patch.left, count, zero_point)
+                self._stage_line(src, channel, count, pixel, end - begin, to.at(begin), zero_point)
+                self._pad(to.at(end), patch.right - end, count, zero_point)
 
-    def _pad(self, to: View, begin: Int, end: Int, count: Int, zero_point: Value | None) -> None:
+    def _pad(self, to: View, pixels: Int, count: Int, zero_point: Value | None) -> None:
         f, staging = to.pointer.f, self.staging
         value = f.const(0, staging.dtype) if zero_point is None else zero_point.to(staging.dtype)
-        for _ in f.when(end is not begin and f.value(end) > begin):
-            for pixel in f.loop(begin, end):
-                for i in f.loop(0, count, staging.width):
-                    to.at(pixel, i).store(value.splat(staging.width))
-            staging.complete(to.at(begin), end - begin, count)
+        for pixel in f.loop(pixels) if self.y.axis.padded or self.x.axis.padded else ():
+            for i in f.loop(0, count, staging.width):
+                to.at(pixel, i).store(value.splat(staging.width))
+            staging.complete(to.at(pixel), 1, count)
 
 
 @dataclass(frozen=True)

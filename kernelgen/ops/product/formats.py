@@ -26,7 +26,7 @@ from kernelgen.lang import (
     widen,
 )
 from kernelgen.ops.product.rows import Share
-from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, Weights, share_out
+from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, Weights, share_out, share_out_lines
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import Factors
 
@@ -222,6 +222,8 @@ class Panels(Weights):
         streams = View(self.row(columns, block.first, 0) + self._after(block), U8, (self.pitch, 1))
         step_bytes, steps = self.format.row_bytes(step), ceil_div(block.length, step)
         assert isinstance(step_bytes, int)
+        if self.format.arithmetic.instruction == "tiles":
+            return share_out_lines(streams, self._panel_count(columns), step_bytes, steps, share)
         return share_out(streams, self._panel_count(columns), step_bytes, steps, share, sharers)
 
     def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher:

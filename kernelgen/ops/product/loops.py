@@ -167,9 +167,7 @@ class Product:
         if not self.blocking.prefetch:
             return None
         height, step = self.blocking.rows, words * self.factors.arithmetic.depth
-        if self.on_amx:
-            return weights.next_block(columns, block, step, tile.share, 0)
         is_short = not known(tile.height, height) and self.row_range[0] < height
-        if is_short or (as_packed and self.format.decodes) or self.row_range[1] < 2 * height:
+        if not self.on_amx and (is_short or (as_packed and self.format.decodes) or self.row_range[1] < 2 * height):
             return weights.just_ahead(columns, block, step)
         return weights.next_block(columns, block, step, tile.share, max(self.typical_rows // height, 1))

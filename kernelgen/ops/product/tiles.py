@@ -170,7 +170,9 @@ class TileJob:
         totals = [f.var(f.const(0, S32, lanes)) for _ in range(self.columns.vectors)]
         for run in runs if self.factors.column_sums else ():
             for k in self._sections_opened(run):
-                for total, x in zip(totals, self._panels.of_entry(run.entry).header("sum", self.columns, k), strict=True):
+                for total, x in zip(
+                    totals, self._panels.of_entry(run.entry).header("sum", self.columns, k), strict=True
+                ):
                     total.value += x
         return [x.value if self.src_zero_point is None else x.value * -self.src_zero_point for x in totals]
 

@@ -4,7 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, maximum, minimum, prefetch, round_up, select
+from kernelgen.lang import (
+    CACHE_LINE,
+    Function,
+    Int,
+    Value,
+    View,
+    ceil_div,
+    maximum,
+    minimum,
+    prefetch,
+    round_up,
+    select,
+)
 from kernelgen.ops.product.rows import Share
 
 Reader = Callable[[Int, int], Iterable[Value]]  # from k and a word after it, to a tile's vectors as they are multiplied
@@ -49,16 +61,6 @@ Prefetcher = Callable[[Int], None]  # called at each step of a tile, with the st
 
 def share_out(streams: View, count: int, step_bytes: int, steps: Int, share: Share, sharers: int) -> Prefetcher:
     """One tile's part of `count` streams of `steps` × `step_bytes`, into L2. It expects about `sharers` tiles."""
-    if not sharers:
-        part = round_up(ceil_div(step_bytes, share.count), CACHE_LINE)
-
-        def fetch_all(step: Int) -> None:
-            first = (share.index * steps + step) * part
-            for offset in streams.pointer.f.loop(first, first + part, CACHE_LINE):
-                for stream in range(count):
-                    prefetch(streams.at(stream, offset).pointer, 2)
-
-        return fetch_all
     each = ceil_div(count * ceil_div(step_bytes, CACHE_LINE), sharers)  # the cursors of one tile
     stride = minimum(ceil_div(step_bytes, maximum(share.count * each // count, 1)), CACHE_LINE)
     places = [share.index * each + index for index in range(each)]  # the cursors of all tiles take the streams in turns
@@ -67,6 +69,19 @@ def share_out(streams: View, count: int, step_bytes: int, steps: Int, share: Sha
     def fetch(step: Int) -> None:
         for cursor in cursors:
             prefetch(cursor + step * stride, 2)
+
+    return fetch
+
+
+def share_out_lines(streams: View, count: int, step_bytes: int, steps: Int, share: Share) -> Prefetcher:
+    """The same for steps of many cache lines, which have time for a loop."""
+    part = round_up(ceil_div(step_bytes, share.count), CACHE_LINE)
+
+    def fetch(step: Int) -> None:
+        first = (share.index * steps + step) * part
+        for offset in streams.pointer.f.loop(first, first + part, CACHE_LINE):
+            for stream in range(count):
+                prefetch(streams.at(stream, offset).pointer, 2)
 
     return fetch
 

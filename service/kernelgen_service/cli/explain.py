@@ -57,7 +57,7 @@ def main(options: Namespace) -> None:
     session = model.open(client, options.target, weights=compression(options.weights))
     whole, timings = _time(session, model.feeds, options.seconds)
     manifest = session.variants.program(model.feeds).manifest
-    machine = limits.measure(client, manifest["target"])
+    machine = limits.measure(client, manifest["target"], map(_multiplied, manifest["model"]["kernels"]))
     steps = [_step(manifest, number, timing, machine) for number, timing in enumerate(timings)]
     total = sum(step["seconds"] for step in steps)
     kinds = _kinds(steps)
@@ -78,7 +78,10 @@ def main(options: Namespace) -> None:
     print(f"\n{model.name}: {nodes} nodes in {len(steps)} steps" + f", of which {idle} did not run" * bool(idle))
     print(f"{shapes(model.feeds)}; {report['target']}, {report['threads']} thread(s)")
     print(f"a call takes {whole * 1e3:.3f} ms, and its steps {total * 1e3:.3f} ms when each is timed")
-    print(f"the limits here are {machine.flops / 1e9:.0f} GFLOP/s, and {machine.bytes / 1e9:.1f} GB/s from memory")
+    narrow = "".join(f", {flops / 1e9:.0f} in {dtype}" for dtype, flops in machine.narrow_flops.items())
+    print(
+        f"the limits here are {machine.flops / 1e9:.0f} GFLOP/s{narrow}, and {machine.bytes / 1e9:.1f} GB/s from memory"
+    )
 
 
 def _time(session: InferenceSession, feeds: Mapping[str, Array], budget: float) -> tuple[float, list[Timing]]:
@@ -92,15 +95,22 @@ def _time(session: InferenceSession, feeds: Mapping[str, Array], budget: float) 
     return statistics.median(wholes), steps
 
 
+def _multiplied(kernel: Mapping[str, Any] | None) -> str:
+    return str((kernel or {}).get("multiplies", "f32"))
+
+
 def _step(manifest: Mapping[str, Any], number: int, timing: Timing, machine: limits.Limits) -> Figures:
     model, nodes = manifest["model"], manifest["config"]["nodes"]
     step = model["steps"][number]
     flops, traffic = (None if work is None else work * timing.turns for work in (timing.flops, timing.bytes))
-    least, bound = (None, None) if flops is None or traffic is None else machine.seconds(flops, traffic)
+    kernel = model["kernels"][step["kernel"]]
+    least, bound = (
+        (None, None) if flops is None or traffic is None else machine.seconds(flops, traffic, _multiplied(kernel))
+    )
     return {
         "step": number,
         "kind": step["kind"],
-        "kernel": model["kernels"][step["kernel"]]["key"],
+        "kernel": kernel["key"],
         "nodes": [{"index": x, "op": nodes[x]["op"], "name": nodes[x].get("name", "")} for x in step["nodes"]],
         "turns": timing.turns,
         "seconds": timing.seconds,

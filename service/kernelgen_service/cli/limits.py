@@ -1,30 +1,49 @@
-"""What this machine can do at best on the current number of threads, measured with two of our own matmuls."""
+"""What this machine can do at best on the current number of threads, measured with our own matmuls."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelgen_client import Client, get_num_threads
+from kernelgen_client.calling.dlpack import numpy_type
 from kernelgen_client.tuning.contest import time_calls
 
 _ROWS_A_THREAD, _IN_CACHE, _IN_MEMORY = 192, 256, 8192  # the sides of 256 KiB and of 256 MiB of weights
+_NAMES = {"f32": "float32", "bf16": "bfloat16", "u8": "uint8", "s8": "int8"}
 
 
 class Limits(NamedTuple):
     flops: float  # a second, in f32
     bytes: float  # a second, from memory
+    narrow_flops: dict[str, float]  # by the type of src
 
-    def seconds(self, flops: int, traffic: int) -> tuple[float, str]:
+    def seconds(self, flops: int, traffic: int, dtype: str) -> tuple[float, str]:
         """The least time for this work, and which limit decides it."""
-        return max((flops / self.flops, "arithmetic"), (traffic / self.bytes, "memory"))
+        return max((flops / self.narrow_flops.get(dtype, self.flops), "arithmetic"), (traffic / self.bytes, "memory"))
 
 
-def measure(client: Client, target: str | None) -> Limits:
-    def best(rows: int, side: int, turns: int, calls: int) -> float:
-        config = {"op": "matmul", "m": rows, "n": side, "k": side, "weights": {"const": True}}
-        src, weights, dst = (np.zeros((count, side), np.float32) for count in (rows, side, rows))
+def measure(client: Client, target: str | None, dtypes: Iterable[str]) -> Limits:
+    def best(rows: int, side: int, turns: int, calls: int, dtype: str = "f32") -> float:
+        other = dtype.replace("u", "s")
+        config = {
+            "op": "matmul",
+            "m": rows,
+            "n": side,
+            "k": side,
+            "src": dtype,
+            "weights": {"dtype": other, "const": True},
+        }
+        src, weights, dst = (
+            np.zeros((count, side), numpy_type(_NAMES[each]))
+            for count, each in ((rows, dtype), (side, other), (rows, "f32"))
+        )
         call = client.kernel(config, target).bind(src=src, weights=weights, dst=dst)
         return min(time_calls(call, calls) for _ in range(turns))
 
-    rows = _ROWS_A_THREAD * get_num_threads()
-    return Limits(2 * rows * _IN_CACHE**2 / best(rows, _IN_CACHE, 30, 8), 4 * _IN_MEMORY**2 / best(1, _IN_MEMORY, 4, 1))
+    def flops(dtype: str) -> float:
+        rows, side = _ROWS_A_THREAD * get_num_threads(), _IN_CACHE * (1 if dtype == "f32" else 2)
+        return 2 * rows * side**2 / best(rows, side, 30, 8, dtype)
+
+    narrow = {dtype: flops(dtype) for dtype in sorted(_NAMES.keys() & set(dtypes) - {"f32"})}
+    return Limits(flops("f32"), 4 * _IN_MEMORY**2 / best(1, _IN_MEMORY, 4, 1), narrow)
