@@ -22,8 +22,20 @@ def registers(config: Nest, target: Target) -> list[int]:
     return [best, *(count for count in (best // 2, best * 2) if 1 <= count <= target.registers // 4)]
 
 
+def _fitted(config: Nest, target: Target, count: int) -> int:
+    """Fewer registers where a fixed axis is so short that a partly filled value would be much of its work."""
+    extent = None if config.vector is None else config.extents[config.vector]
+    while (
+        count > 1 and isinstance(extent, int) and extent < 2 * count * target.lanes and extent % (count * target.lanes)
+    ):
+        count //= 2
+    return count
+
+
 def candidates(config: Nest, target: Target) -> list[NestSchedule]:
-    first, *widths = (NestSchedule(config.vector, count, WHOLE_ELEMENTS) for count in registers(config, target))
+    counts = registers(config, target)
+    counts = list(dict.fromkeys([_fitted(config, target, counts[0]), *counts]))
+    first, *widths = (NestSchedule(config.vector, count, WHOLE_ELEMENTS) for count in counts)
     is_dense = config.vector is not None and all(x.strides[config.vector] in (0, 1) for x in config.terms if x.strides)
     inner_is_fixed = len(config.parallel) > 1 and isinstance(config.extents[config.parallel[-1]], int)
     return [

@@ -73,3 +73,15 @@ def test_every_candidate_gives_the_defaults_result(make, target):
         np.testing.assert_allclose(tuned.run(None, feeds)[0], right, rtol=1e-4, atol=1e-4 * right.std())
         kernels.add(str(tuned.variants.program(feeds).model["kernels"]))
     assert len(kernels) == count - 1 > 0
+
+
+@pytest.mark.parametrize(
+    ("op", "length", "registers"),
+    [("Add", 24, 1), ("Add", 32, 2), ("Add", 200, 2), ("Add", "free", 2), ("Softmax", 96, 2), ("Softmax", 384, 4)],
+)
+def test_a_short_axis_gets_values_that_it_fills(op, length, registers):
+    x = (net := Net()).input("x", ["n", length])
+    model = net.model(net.Softmax(x) if op == "Softmax" else net.Add(x, net.input("y", [length])))
+    recipe = Recipe.of(parse(config_of(model)), "avx512")
+    (offered,) = tuning.candidates(compiler.plan(recipe), recipe.target).values()
+    assert offered[0]["registers"] == registers
