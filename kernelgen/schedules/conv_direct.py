@@ -76,7 +76,7 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
     fewest, most, pixel_bytes = (
         4 * rows,
         schedule.pixels,
-        depth * product.arithmetic.a.bytes if stages(config, product) else 0,
+        round_up(depth, product.step) * product.arithmetic.a.bytes if stages(config, product) else 0,
     )
     if pixel_bytes:
         each = pixel_bytes * min(y.stride, y.kernel) * min(x.stride, x.kernel)
@@ -93,7 +93,7 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
         height = evenly(y.outputs, larger(whole_rows, smaller(whole_rows * rows, rows) if x.padded else 1))
         return height, smaller(evenly(across, pixels, rows) + smaller(whole_rows, 1) * across, across)
 
-    return fitting(config, target, pixel_bytes, cut)
+    return fitting(config, target, pixel_bytes, cut, unrolled=product.arithmetic.instruction == "tiles")
 
 
 def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
@@ -136,6 +136,7 @@ def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> in
     words, pixels = (product.k or 0) // product.arithmetic.depth, typical(config, y.outputs * x.outputs)
     vectors = config.groups * ceil_div(config.out_channels // config.groups, product.arithmetic.lanes)
     step = tile.step_cycles(schedule.rows, schedule.vectors) / (schedule.rows * schedule.vectors)
-    step = 1 / TILE_ROWS * 2 if product.arithmetic.instruction == "tiles" else step
+    if product.arithmetic.instruction == "tiles":
+        step = 2 / TILE_ROWS  # at half their peak, with the staging
     products, is_chunked = pixels * vectors * (words * step + 2), config.shape[1] // config.groups > schedule.chunk
     return int(with_weights(products, 4 * words * config.out_channels, target) if is_chunked else products)

@@ -12,6 +12,7 @@ from kernelgen.targets import Target
 T = TypeVar("T")
 
 BYTES_A_CYCLE = 8  # from beyond L2
+MOST_STAGED_BYTES = 2 << 20
 SIDE_BY_CHANNELS = 64 * 56  # networks halve an image's side as they double its channels
 
 
@@ -74,18 +75,22 @@ def typical(config: Conv2d, size: Size) -> int:
 
 
 def fitting(
-    config: Conv2d, target: Target, pixel_bytes: int, cut: Callable[[int], tuple[Size, Size]]
+    config: Conv2d, target: Target, pixel_bytes: int, cut: Callable[[int], tuple[Size, Size]], *, unrolled: bool = False
 ) -> tuple[Size, Size]:
-    """The largest patch whose staged pixels are near L2's size. `cut` gives one of at most about so many outputs."""
+    """The largest patch whose staged pixels are near L2's size. `cut` gives one of at most about so many outputs.
+
+    An `unrolled` patch has at worst a pixel for each tap of each output.
+    """
     large = {name: min(config.bounds(name)[1], 2**20) for name in config.free_sizes}
 
     def staged_bytes(patch: tuple[Size, Size], value_of: Callable[[Size], int]) -> int:
-        y, x = (min(axis.staged_lengths(value_of(size))) for axis, size in zip(axes(config), patch, strict=True))
-        return y * x * pixel_bytes
+        y, x = (axis.staged_lengths(value_of(size)) for axis, size in zip(axes(config), patch, strict=True))
+        return (y[0] * x[0] if unrolled else min(y) * min(x)) * pixel_bytes
 
+    room = min(2 * target.l2, MOST_STAGED_BYTES)
     for most in (2**power for power in (31, *range(12, -1, -1))):
         patch, images = cut(most), (partial(typical, config), partial(evaluate, value_of=large.__getitem__))
-        if not pixel_bytes or max(staged_bytes(patch, image) for image in images) <= 2 * target.l2:
+        if not pixel_bytes or max(staged_bytes(patch, image) for image in images) <= room:
             break
     return patch
 

@@ -61,6 +61,7 @@ def depthwise(shape, **fields):
         (depthwise([1, 32, None, None], stride=1000, dilation=999), {"h": 10**5, "w": 10**5}),
         (depthwise([1, 32, None, None], groups=1, stride=1000, dilation=99) | INT8, {"h": 10**5, "w": 10**5}),
         (depthwise([None, 32, None, None], groups=1, algorithm="winograd_4x3"), {"n": 99, "h": 3, "w": 10**7}),
+        (depthwise([1, 256, 900, 900], kernel=15, groups=1) | INT8, {}),
         (RNN | {"steps": None, "batch": None}, {"steps": 10**4, "batch": 10**6}),
         (LAYER | {"src": "f16", "dst": {"transposed": True}}, {"m": 10**8}),
     ],

@@ -131,8 +131,8 @@ class Direct(Convolution[DirectSchedule]):
         notes, in_taps = self.staging.notes(self.depth).offset, self.product.blocking.block_k < self.tap
         staged = self._staged(patches) if self.stages_src else None
         if isinstance(staged, UnrolledPatch):
-            pixels = staged.pixels(scratch, patch).at(0, 0, -patch.top * patches.x.outputs - patch.left)
-            return UnrolledWindows(staged, pixels, self.tap, in_taps, notes)
+            by_number = staged.pixels(scratch, patch).at(0, 0, -patch.top * patches.x.outputs - patch.left)
+            return UnrolledWindows(staged, by_number, self.tap, in_taps, notes)
         grid = staged.grid(scratch, patch) if staged else Grid.in_place(src, group * self.depth, patches.y, patches.x)
         if not self.is_matrix:
             words = self.k // self.product.factors.arithmetic.depth
