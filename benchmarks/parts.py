@@ -40,6 +40,7 @@ PARTS = {
     "tuned-transformers": Part("tuning", "models", ("minilm", "dinov2", "whisper_encoder")),
     "tuned-convnets": Part("tuning", "models", ("resnet50", "mobilenet", "ocr_detector")),
     "tuned-speech": Part("tuning", "models", ("silero", "piper")),
+    "tuned-decoder": Part("tuning", "models", ("smollm",)),
     "tuned-int8": Part("tuning", "models", ("minilm_int8", "resnet50_int8", "mobilenet_int8")),
     "calls": Part("calls", "calls"),
     "pool": Part("calls", "fork_and_join"),

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import cast
 
+import numpy as np
+
 from benchmarks import suites, zoo
 from benchmarks.models import lasting_client
 from benchmarks.problem import Problem
@@ -13,7 +15,7 @@ from kernelgen_client import Client
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.tuning.model import Scheduling
 
-BUDGET_SECONDS, MODEL_SECONDS = 5, 20
+BUDGET_SECONDS, MODEL_SECONDS = 5, 30
 _LONG = ("1 × 512 tokens", "4 images")  # they would take most of a model's budget
 CASES = [
     suites.linear("f32", 128, 768, 768),
@@ -46,6 +48,8 @@ def measure(client: Client) -> Iterator[Row]:
 def models(_: Client, *names: str) -> Iterator[Row]:
     """Each is tuned for all its cases at once. Nothing is reported, since other parts share the cache."""
     known = zoo.MODELS | {model.name: model._replace(title=f"{model.title} in int8") for model in zoo.QUANTISED}
+    prompts = {"1 token": partial(_prompt, 1), "128 tokens": partial(_prompt, 128)}
+    known[zoo.DECODER.name] = zoo.DECODER._replace(title=f"{zoo.DECODER.title} in 4 bits", cases=prompts)
     with lasting_client() as client:
         for model in map(known.__getitem__, names):
             path, cases = model.path(), {size: feeds() for size, feeds in model.cases.items() if size not in _LONG}
@@ -65,3 +69,7 @@ def models(_: Client, *names: str) -> Iterator[Row]:
                     **{f"{name}, µs": 1e6 * time for name, time in times.items()},
                     "speedup": times["default"] / times["tuned"],
                 }
+
+
+def _prompt(length: int) -> zoo.Feeds:
+    return zoo.first_feeds(zoo.DECODER.path(), np.arange(length))

@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 from kernelgen_client import ArgumentError, Client, ConfigError, ServiceError
+from kernelgen_client.fetching.protocol import Request
 from kernelgen_client.onnx import InferenceSession, compile_model
 from kernelgen_client.tuning import search, workload
 from kernelgen_client.tuning.search import UNFUSED, Search, Step
@@ -228,3 +229,16 @@ def test_the_commands_winners_go_into_a_file_with_the_same_options(every_candida
     (program,) = InferenceSession(file).variants.programs.values()
     assert program.manifest["schedule"]["kernels"]
     assert main(["tune", '{"op": "matmul", "m": 1, "n": 1, "k": 1}', "--no-winograd"]) == 1
+
+
+def test_each_target_of_a_file_takes_its_own_cpus_winners(tmp_path, capsys):
+    onnx.save(model := layer(81), path := tmp_path / "m.onnx")
+    service, asked = Client(shared().url).service, Request(config_of(model), "sse41", "old")
+    kernels = service.json("POST", "/v1/tuning/candidates", asked.body())["kernels"]
+    service.send("POST", "/v1/tuning", asked.body(schedule={"kernels": {x: each[1] for x, each in kernels.items()}}))
+    command = ["compile", str(path), "--url", shared().url, "--target", "sse41", "-o", str(tmp_path / "m.kgm")]
+    for cpus, tuned in {(): 0, ("old",): 1, ("sse41=old", "new"): 1, ("old", "sse41=host"): 0}.items():
+        assert main([*command, *(f"--cpu={cpu}" for cpu in cpus)]) == 0
+        assert capsys.readouterr().out.splitlines()[2].split()[:3] == ["sse41", "1", str(tuned)]
+    assert main([*command, "--cpu", "avx2=old"]) == 1
+    assert "'avx2' is none of the targets sse41" in capsys.readouterr().err

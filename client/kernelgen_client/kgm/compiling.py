@@ -19,6 +19,7 @@ from kernelgen_client.models.dialogue import Dialogue, Feeds
 from kernelgen_client.models.source import Source
 
 Sign = Callable[[str, str], str]  # from the digests of a request and an artifact, a signature in base64
+Cpus = str | Mapping[str, str] | None  # the model whose tuned schedules to take, for all targets or for each
 
 
 def check_path(path: StrPath) -> None:
@@ -41,18 +42,21 @@ def cpu_targets(given: str | Iterable[str] | None) -> list[str]:
 
 
 class Compilation:
-    def __init__(self, client: Client, cpu: str | None, sign: Sign | None) -> None:
-        """`cpu` is the model whose tuned schedules to take. `sign` replaces the service's signatures."""
-        self._client, self._cpu, self._sign = client, cpu or host.cpu_model(), sign
+    def __init__(self, client: Client, cpu: Cpus, sign: Sign | None) -> None:
+        """`sign` replaces the service's signatures."""
+        self._client, self._cpu, self._sign = client, cpu, sign
         self._answers: dict[str, tuple[Request, Verified]] = {}  # by the artifact's key
 
     def ask(self, config: Mapping[str, Any], target: str) -> Artifact:
-        verified = self._client.answer(request := Request(config, target, self._cpu))
+        cpu = self._cpu.get(target) if isinstance(self._cpu, Mapping) else self._cpu
+        verified = self._client.answer(request := Request(config, target, cpu or host.cpu_model()))
         self._answers[verified.artifact.manifest["key"]] = request, verified
         return verified.artifact
 
     def write(self, path: StrPath, source: Source, targets: Sequence[str], samples: Sequence[Feeds]) -> None:
         """Weights are packed for one program at a time, so that memory does not grow with the targets."""
+        if isinstance(self._cpu, Mapping) and (others := [x for x in self._cpu if x not in targets]):
+            raise ConfigError(f"cpu: {others[0]!r:.40} is none of the targets {', '.join(targets)}")
         dialogues = {x: Dialogue(source, lambda config, x=x: self.ask(config, x)) for x in targets}  # type: ignore[misc]
         built = {target: dialogue.artifacts(samples) for target, dialogue in dialogues.items()}
         bases = {base: self.ask(runtime.CONFIG, base) for base in sorted({host.BASES[x] for x in targets})}

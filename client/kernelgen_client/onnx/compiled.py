@@ -7,7 +7,7 @@ from typing import Any
 from kernelgen_client.client import Client
 from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.fetching.trust import Trust
-from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
+from kernelgen_client.kgm.compiling import Compilation, Cpus, check_path, cpu_targets
 from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_client.onnx.sources import Settings, Sizes, source_of
@@ -19,7 +19,7 @@ def compile_model(
     *,
     targets: str | Iterable[str] | None = None,
     client: Client | None = None,
-    cpu: str | None = None,
+    cpu: Cpus = None,
     feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]] = (),
     sign: Callable[[str, str], str] | None = None,
     sizes: Sizes | None = None,
@@ -31,9 +31,9 @@ def compile_model(
     """Writes the code and the packed weights for each of the `targets` to `path`, which ends with .kgm.
 
     `model` and the last five arguments are those of `InferenceSession`. The default target is the best that this host
-    runs. `cpu` names the CPU model whose tuned schedules to take, by default the host's. `feeds` has a sample of each
-    kind of call that needs a program of its own. The code keeps the service's signatures, unless `sign` makes others
-    from the digests of a request and an artifact.
+    runs. `cpu` names the CPU model whose tuned schedules to take, or one for each target; by default the host's.
+    `feeds` has a sample of each kind of call that needs a program of its own. The code keeps the service's signatures,
+    unless `sign` makes others from the digests of a request and an artifact.
     """
     check_path(path)
     targets, compilation = cpu_targets(targets), Compilation(client or Client(timeout=BUILD_TIMEOUT), cpu, sign)

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from kernelgen_client.fetching.trust import Trust
+from kernelgen_client.host import cpu_model
 from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
 from kernelgen_client.kgm.opening import CompiledFile
 
@@ -35,8 +36,10 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--cpu",
-        metavar="MODEL",
-        help="take what was tuned for this model, as `kernelgen targets` names it; default: host",
+        action="append",
+        default=[],
+        metavar="[TARGET=]MODEL",
+        help="repeatable: take what was tuned for this CPU model, as `kernelgen targets` names it; default: host",
     )
     add_settings_options(parser, "--size")
     parser.add_argument(
@@ -64,12 +67,19 @@ def main(options: Namespace) -> None:
 
     client = client_of(options, models=True)
     signer = signer_unless_served(client, options)
-    compilation = Compilation(client, None if options.cpu == "host" else options.cpu, signer.sign if signer else None)
+    compilation = Compilation(client, _cpus(options.cpu, targets), signer.sign if signer else None)
     source = model.prepared(partial(compilation.ask, target=targets[0]), settings)
     with model.explained():
         compilation.write(path, source, targets, [each.feeds for each in (model, *others) if each.feeds])
     print(summary(CompiledFile(path, Trust(None))))
     print(f"public key: {signer.public_key if signer else client.service.public_key()}")
+
+
+def _cpus(given: list[str], targets: list[str]) -> dict[str, str]:
+    """A model with no target serves those that have none of their own."""
+    named = {target.lower(): cpu for target, _, cpu in (text.rpartition("=") for text in given)}
+    cpus = dict.fromkeys(targets, named.pop("", "host")) | named
+    return {target: cpu_model() if cpu == "host" else cpu for target, cpu in cpus.items()}
 
 
 def _samples(inputs: list[tuple[str, str]]) -> list[list[tuple[str, str]]]:

@@ -25,14 +25,15 @@ def main(options: Namespace) -> None:
 
 def summary(file: CompiledFile) -> str:
     """Each target's share of the file. Its own weights are those that no target above it has."""
-    rows, seen = [["target", "programs", "code", "weights", "own weights"]], set[int]()
+    rows, seen = [["target", "programs", "tuned kernels", "code", "weights", "own weights"]], set[int]()
     for target in file.index.targets:
         entries = [entry for entry in file.index.programs if entry.target == target]
         code, weights = {x.code.blob for x in entries}, {number for x in entries for number in x.buffers}
         sizes = (sum(file.reader.blobs[number].size for number in each) for each in (code, weights, weights - seen))
-        rows.append([printable(target), str(len(entries)), *map(_amount, sizes)])
+        tuned = sum(len(file.graph(x).manifest["schedule"].get("kernels", ())) for x in entries)
+        rows.append([printable(target), str(len(entries)), str(tuned), *map(_amount, sizes)])
         seen |= weights
-    return f"{printable(file.name)}: {_amount(file.reader.data.size)}\n{table(rows, '<>>>>')}"
+    return f"{printable(file.name)}: {_amount(file.reader.data.size)}\n{table(rows, '<>>>>>')}"
 
 
 def _amount(size: int) -> str:
