@@ -36,7 +36,7 @@ from kernelgen.schedules.attention import AttentionSchedule
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.targets import Target
 
-KEYS_AHEAD = 32  # of the prefetches in a cache
+PAGE, PAGES = 4096, 4  # a cache is prefetched from so many pages at once
 FEW_KEYS = 320  # with no more, waiting for the next entry would take much of the time, so it is prefetched
 
 
@@ -68,15 +68,25 @@ def _product(
     return Product(Factors(arithmetic, n, k), blocking, schedule.queries, (1, 2**31))
 
 
+def _read_ahead(start: Value, offset: Int, size: int) -> None:
+    """For a reader that is now at these bytes of a long array. Memory serves several pages at once the quickest."""
+    group = PAGES * PAGE
+    for line in range(0, size, PAGES * CACHE_LINE):
+        here = offset + line
+        first = start + (here // group + 1) * group + here % group // PAGES
+        for page in range(PAGES):
+            prefetch(first + page * PAGE, 2)
+
+
 class _Streamed(InPlace):
     """Dense weights that come from beyond the caches, for a tile of few rows that is their only reader."""
 
     def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher:
-        start = self.matrix(0).at(block.first + KEYS_AHEAD, columns.first)
+        matrix = self.matrix(0)
 
         def fetch(row: Int) -> None:
-            for column in range(0, columns.vectors * self.lanes, CACHE_LINE // 4):
-                prefetch(start.at(row, column).pointer, 2)
+            offset = 4 * ((block.first + row) * matrix.strides[0] + columns.first)
+            _read_ahead(matrix.pointer, offset, 4 * columns.vectors * self.lanes)
 
         return fetch
 
@@ -202,12 +212,10 @@ class Attend(Program[Attention, AttentionSchedule]):
     def _pack(self, args: Arguments, local: Value, *entry: Value) -> None:
         config, length, (keys, values) = self.config, self._lengths(args)[1], self._panels(args, local)
         matrix, lanes = self._matrix(args, "keys", entry), self.target.lanes
-        original = Original(matrix, along_k=known(matrix.strides[0], 1))
+        original, step = Original(matrix, along_k=known(matrix.strides[0], 1)), 2 * PAGES * CACHE_LINE
         for columns in column_tiles(args.f, 0, length, self.scoring.factors.n, keys.format.width // lanes, lanes):
-            for line in (
-                args.f.loop(0, keys.format.width * config.depth, CACHE_LINE // 4) if self.has_dense_keys else ()
-            ):
-                prefetch(matrix.at(line, columns.first + KEYS_AHEAD).pointer, 2)
+            for offset in args.f.loop(0, 4 * keys.format.width * config.depth, step) if self.has_dense_keys else ():
+                _read_ahead(matrix.pointer, 4 * columns.first * config.depth + offset, step)
             pack(keys, columns, 0, config.depth, original, 0, columns.first)
         # The last tile reads whole panels beyond these. What scratch holds there may be subnormal, which is slow.
         end = keys.format.size(config.depth, round_up(length, self.scoring.blocking.vectors * lanes))

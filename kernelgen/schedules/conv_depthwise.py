@@ -12,6 +12,7 @@ from kernelgen.targets import Target
 
 FEWEST_TASKS = 8  # each patch reads the rows at its edges again
 WIDEST_PATCH = 256
+WIDE_IMAGE = 56  # from this width on, AVX-512 waits for memory, and short tiles are quicker
 STAGED_CHANNELS = 64  # a cache line of each pixel, even in 8 bits
 EXACT_PRODUCTS = 2**24 // 255**2  # the sum of so many products of bytes is exact in f32
 
@@ -56,9 +57,10 @@ def candidates(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
     block, outputs = max(CHANNEL_BLOCKS.get(config.layout, 0), target.lanes), axes(config)[1].outputs
     if config.layout == "nhwc":
         block = evenly(config.out_channels, STAGED_CHANNELS if stages(config) else 512, target.lanes)
+    is_streamed = target.lanes == 16 and typical(config, outputs) >= WIDE_IMAGE and not stages(config)
     first, *others = (
         DepthwiseSchedule(evenly(typical(config, outputs), most), round_up(block, target.lanes))
-        for most in (8, target.registers // 2 - 2, 4)
+        for most in ((4, 8, 14) if is_streamed else (8, target.registers // 2 - 2, 4))
     )
     if config.layout == "nhwc":
         others += [replace(first, block=evenly(config.out_channels, most, target.lanes)) for most in (32, 128, 2048)]

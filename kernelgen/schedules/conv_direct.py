@@ -15,7 +15,7 @@ from kernelgen.targets import Target
 
 CHUNK_UNIT = 16  # chunks of input channels hold whole blocks of every layout
 PATCH_PIXELS = 256
-FEWEST_STAGED_PIXELS = 64  # a patch must pay for decoding the weights, and for reading all of them from beyond L2
+FEWEST_PIXELS = 64  # a patch must pay for decoding the weights, and for reading all of them from beyond L2
 FEWEST_TASKS = 32  # so that one task more on a thread is a small part of its time
 CROWDED_BYTES = 1024  # pixels that are a multiple of this apart compete for a few sets of each cache
 
@@ -78,9 +78,11 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
         schedule.pixels,
         round_up(depth, product.step) * product.arithmetic.a.bytes if stages(config, product) else 0,
     )
+    if columns > schedule.block:  # threads can share a small image by its columns, and read the weights once
+        fewest = max(fewest, FEWEST_PIXELS)
     if pixel_bytes:
         each = pixel_bytes * min(y.stride, y.kernel) * min(x.stride, x.kernel)
-        fewest, most = max(fewest, FEWEST_STAGED_PIXELS), min(most, target.l2 // 4 // each)
+        fewest, most = max(fewest, FEWEST_PIXELS), min(most, target.l2 // 4 // each)
     # Patches are small enough to share among threads, but each must pay for fetching chunks of weights anew.
     blocks = larger(batch(config) * (config.groups * ceil_div(columns, schedule.block)), 1)
     patches = 1 if depth > schedule.chunk else ceil_div(schedule.tasks, blocks)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Brgemm, Matmul, Operand
+from kernelgen.config.steps import Fused
 from kernelgen.dtypes import DTYPES, F32
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
@@ -178,6 +179,8 @@ def _blocked(
         fewest = 128 if method == "tiles" and (m is None or m > rows) else 64
         panels = min(panels, max(1, fewest // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
     block_n = min(panels * width, round_up(n, width))
-    prefetch = p.weights.const and k * n * DTYPES[p.weights.dtype].bits // 8 > target.l2 // 2
+    # Between two calls of a model's layer, the others push its weights out of L2.
+    cached = 2 * target.l1 if isinstance(config, Fused) else target.l2 // 2
+    prefetch = p.weights.const and k * n * DTYPES[p.weights.dtype].bits // 8 > cached
     unroll = tile.unroll(target) if method == "vectors" else 1
     return GemmSchedule(method, swapped, rows, vectors, block_k, block_n, in_place, unroll, prefetch)

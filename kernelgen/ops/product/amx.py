@@ -58,6 +58,8 @@ class AmxJob:
     def run(self) -> None:
         job, f, backlog = self.job, self.job.f, self.backlog
         cells = self._cells()
+        for _ in f.when(job.is_last):
+            job.sink.expect(job.rows, job.columns)
         for both in f.branch(job.rows.height > TILE_ROWS):
             places = {SUMS + 2 * i + v: (i, v) for i in range(1 + both) for v in range(job.columns.vectors)}
             self._begin(places, cells)

@@ -129,7 +129,12 @@ class _Stored(Sink):
     def expect(self, rows: RowTile, columns: Columns) -> None:
         """A tile that is over before a line could arrive asks for those of a later one."""
         to, height = self.to, rows.height
-        if to.prefetches and isinstance(columns.count, int) and known(height, to.blocking.rows):
+        if not (to.prefetches and isinstance(columns.count, int)):
+            return
+        if to.output.in_memory:  # its sums leave a tile later. Of a narrow dst, it would ask for each line many times
+            for i in self.f.loop(height) if to.output.epilogue.dtype.bits == 32 else ():
+                to.output.prefetch(self.args, self.entry, [rows.row(i)], self.shift + columns.first, columns.count)
+        elif known(height, to.blocking.rows):
             words = min(to.blocking.block_k, to.factors.k or 2**31) // to.factors.arithmetic.depth
             row_cycles = max(words * to.blocking.block_n // to.factors.arithmetic.lanes // PER_CYCLE, 8)
             ahead = MEMORY_CYCLES // (row_cycles * to.blocking.rows) * to.blocking.rows
