@@ -70,12 +70,10 @@ def _product(
 
 def _read_ahead(start: Value, offset: Int, size: int) -> None:
     """For a reader that is now at these bytes of a long array. Memory serves several pages at once the quickest."""
-    group = PAGES * PAGE
-    for line in range(0, size, PAGES * CACHE_LINE):
-        here = offset + line
-        first = start + (here // group + 1) * group + here % group // PAGES
-        for page in range(PAGES):
-            prefetch(first + page * PAGE, 2)
+    group = PAGES * PAGE // CACHE_LINE
+    for line in (offset // CACHE_LINE + i for i in range(ceil_div(size, CACHE_LINE))):
+        lines = (line // group + 1) * group + line % group // PAGES
+        prefetch(start + (lines * CACHE_LINE + line % PAGES * PAGE), 2)
 
 
 class _Streamed(InPlace):
@@ -212,7 +210,7 @@ class Attend(Program[Attention, AttentionSchedule]):
     def _pack(self, args: Arguments, local: Value, *entry: Value) -> None:
         config, length, (keys, values) = self.config, self._lengths(args)[1], self._panels(args, local)
         matrix, lanes = self._matrix(args, "keys", entry), self.target.lanes
-        original, step = Original(matrix, along_k=known(matrix.strides[0], 1)), 2 * PAGES * CACHE_LINE
+        original, step = Original(matrix, along_k=known(matrix.strides[0], 1)), PAGES * CACHE_LINE
         for columns in column_tiles(args.f, 0, length, self.scoring.factors.n, keys.format.width // lanes, lanes):
             for offset in args.f.loop(0, 4 * keys.format.width * config.depth, step) if self.has_dense_keys else ():
                 _read_ahead(matrix.pointer, 4 * columns.first * config.depth + offset, step)
