@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule, Node
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
@@ -26,6 +27,7 @@ from kernelgen_client.torch.backend import compile_graph
 from kernelgen_client.torch.copying import copy_model
 from kernelgen_client.torch.reports import Entry
 from kernelgen_client.torch.settings import Settings
+from kernelgen_client.torch.watching import Watch
 
 M = TypeVar("M", bound=nn.Module)
 MOST_GRAPHS = 12  # of one module
@@ -151,7 +153,11 @@ def _compile(reference: Callable[[], Any], traced: GraphModule, inputs: list[Any
         identities = (key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack") or {}))
         return next((paths[key] for key in identities if key in paths), forward.path)
 
-    return compile_graph(traced, inputs, forward.settings, layer)
+    compiled = compile_graph(traced, inputs, forward.settings, layer)
+    if InstructionTranslator.current_tx().f_locals.get("forward") is forward:
+        forward._graphs.watches.append(watch := Watch(forward, "forward"))
+        watch.take_guards()
+    return compiled
 
 
 class _Graphs:
@@ -159,6 +165,7 @@ class _Graphs:
 
     def __init__(self, forward: Forward) -> None:
         self._forward, self._way, self._integers = forward, FREE, dict[int | str, int]()
+        self.watches: list[Watch] = []
         function = types.FunctionType(_enter.__code__.replace(), globals())
         backend = partial(_compile, weakref.ref(forward))
         optimize = partial(torch._dynamo.optimize, backend, dynamic=True, recompile_limit=MOST_GRAPHS)
