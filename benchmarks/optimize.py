@@ -14,7 +14,7 @@ from benchmarks import zoo
 from benchmarks.mobilenet import mobilenet_v3
 from benchmarks.problem import WrongResult
 from benchmarks.record import OURS, Row
-from benchmarks.timing import in_turns
+from benchmarks.timing import in_turns, steady
 from kernelgen_client import Client, get_num_threads
 from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_client.torch import optimize, report
@@ -40,12 +40,12 @@ def _export_mobilenet(path: Path) -> None:
     torch.onnx.export(mobilenet_v3(), (images,), path, input_names=["input"], dynamic_shapes=free, verbose=False)
 
 
-_MOBILENET = zoo.Model(
-    "MobileNetV3",
-    "mobilenet_v3",
-    _export_mobilenet,
-    {"1 image": lambda: {"input": torch.randn(1, 3, 224, 224).numpy()}},
-)
+def _images(batch: int) -> zoo.Feeds:
+    return {"input": torch.randn(batch, 3, 224, 224).numpy()}
+
+
+_BATCHES = {"1 image": partial(_images, 1), "4 images": partial(_images, 4)}
+_MOBILENET = zoo.Model("MobileNetV3", "mobilenet_v3", _export_mobilenet, _BATCHES)
 _IMAGES = ((2, 3, 224, 224), (1, 3, 168, 280))
 SUBJECTS = [
     Subject(
@@ -61,7 +61,7 @@ SUBJECTS = [
         ("1 image",),
         _IMAGES,
     ),
-    Subject(mobilenet_v3, _MOBILENET, ("1 image",), _IMAGES),
+    Subject(mobilenet_v3, _MOBILENET, tuple(_BATCHES), _IMAGES),
 ]
 
 
@@ -127,32 +127,25 @@ def measure(_: Client) -> Iterator[Row]:
             }
 
 
-def generate(_: Client) -> Iterator[Row]:
-    """Greedy, from the prompt to the last token."""
+def generate(_: Client, weights: str) -> Iterator[Row]:
+    """Greedy, from the prompt to the last token. No token ends the text early."""
     for title, name in DECODERS.items():
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
         prompt = dict(AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt"))
-        options = prompt | {
-            "max_new_tokens": NEW_TOKENS,
-            "min_new_tokens": NEW_TOKENS,
-            "do_sample": False,
-            "pad_token_id": 0,
-        }
+        model.generation_config.update(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
         with _client() as client:
-            models = {"eager": model} | {
-                x: optimize(model, prompt, weights=None if x == "f32" else x, client=client) for x in ("f32", "s8")
-            }
-            runs = {kind: partial(each.generate, **options) for kind, each in models.items()}
-            tokens = {kind: run() for kind, run in runs.items()}
-        if not torch.equal(tokens["f32"], tokens["eager"]):
+            fast = optimize(model, prompt, weights=None if weights == "f32" else weights, client=client)
+            runs = {OURS: partial(fast.generate, **prompt), "eager": partial(model.generate, **prompt)}
+            tokens, expected = (run() for run in runs.values())
+        if tokens.shape != expected.shape or (weights == "f32" and not torch.equal(tokens, expected)):
             raise WrongResult(f"{title} gives other tokens than in eager PyTorch")
         with torch.no_grad():
-            text = {"input_ids": tokens["eager"], "attention_mask": torch.ones_like(tokens["eager"])}
-            choices = [models[kind](**text).logits.argmax(-1) for kind in ("eager", "s8")]
-        times = in_turns(runs, rounds=3)
+            text = {"input_ids": expected, "attention_mask": torch.ones_like(expected)}
+            ours, eager = (each(**text).logits.argmax(-1) for each in (fast, model))
+        times = steady([{who: _seconds(run) for who, run in runs.items()} for _ in range(ROUNDS)])
         yield {
             "model": title,
-            "eager, tokens/s": NEW_TOKENS / times["eager"],
-            **{f"{kind}, × eager": times["eager"] / times[kind] for kind in ("f32", "s8")},
-            "s8, same next token": f"{(choices[0] == choices[1]).float().mean():.0%}",
+            **{f"{who}, tokens/s": NEW_TOKENS / seconds for who, seconds in times.items()},
+            "× eager": times["eager"] / times[OURS],
+            "same next token": f"{(ours == eager).float().mean():.0%}",
         }

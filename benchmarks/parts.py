@@ -31,7 +31,7 @@ PARTS = {
     "quality": Part("compression", threads=None, packages=("onnxruntime",)),
     "loading": Part("loading", threads=None, packages=("onnxruntime",)),
     "optimize-models": Part("optimize", threads=2, packages=("torch", "transformers", "onnxruntime")),
-    "optimize-generate": Part("optimize", "generate", threads=2, packages=("torch", "transformers")),
+    **{f"optimize-{x}": Part("optimize", "generate", (x,), 2, ("torch", "transformers")) for x in ("f32", "s8")},
     "shipping-workers": Part("shipping", "workers", packages=("onnxruntime",)),
     "shipping-targets": Part("shipping", "targets", threads=None),
     "footprint": Part("footprint"),

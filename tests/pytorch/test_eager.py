@@ -165,13 +165,15 @@ def test_hooks_run_whenever_they_are_added_or_removed(torch, nn, identity, optim
     assert fast(x).tolist() == [1, 3] and model(x).tolist() == [0, 2]
 
 
-@pytest.mark.parametrize("after", ["sqrt", "equal", "outside"])
+@pytest.mark.parametrize("after", ["sqrt", "equal", "outside", "zero bias"])
 def test_exact_zeros_of_a_convolution_stay_exact(torch, nn, module, optimize, after):
     def forward(self, x):
         y = self.conv(x * x)
-        return y.sqrt() if after == "sqrt" else y == 0 if after == "equal" else y
+        return y.sqrt() if after == "sqrt" else y == 0 if after == "equal" else y.relu() * 2
 
-    conv, x = nn.Conv2d(64, 64, 3, padding=1, bias=False), torch.randn(1, 64, 24, 24) * 100
+    conv, x = nn.Conv2d(64, 64, 3, padding=1, bias=after == "zero bias"), torch.randn(1, 64, 24, 24) * 100
+    if conv.bias is not None:
+        nn.init.zeros_(conv.bias)
     nn.init.ones_(conv.weight)
     x[:, :, 5:14, 7:18] = 0
     model = module(forward, conv=conv)

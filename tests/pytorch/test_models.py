@@ -38,6 +38,18 @@ def test_the_children_of_untraceable_code_are_replaced(torch, nn, module, optimi
     assert "Model.forward in (model): it is not one graph: Data-dependent branching" in str(report)
 
 
+def test_an_untraceable_call_leaves_the_others_their_graph(torch, nn, module, optimized, graphs, agree):
+    def forward(self, x, check=False):
+        return -self.block(x) if check and x.sum() > 0 else self.block(x)
+
+    model, x = module(forward, block=block(nn)), torch.ones(3, 8)
+    fast, report = optimized(model, x, (x, True))
+    count = len(graphs)
+    for call in (x, x[:1], (x, True)):
+        agree(fast, model, call)
+    assert len(graphs) == count and [entry.op for entry in report.left] == ["Model.forward"]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_inside_a_model_still_runs(torch, nn, optimized):
     _, report = optimized(nn.Sequential(torch.jit.script(block(nn)), nn.Linear(20, 3)), torch.randn(3, 8))
@@ -157,6 +169,24 @@ def test_the_copy_follows_its_own_weights_alone(torch, nn, optimized, agree, gra
     fast.load_state_dict(before.state_dict())
     agree(fast, before, x)
     assert len(graphs) == 1
+
+
+def test_changes_to_the_modules_are_seen_after_calls_that_skipped_their_guards(torch, nn, optimized, agree, graphs):
+    model, x, square = nn.Sequential(nn.Linear(8, 8), nn.LeakyReLU(0.1)), torch.randn(3, 8), torch.randn(8, 8)
+    fast, _ = optimized(model, x, x)
+    (watch,) = fast.forward._graphs.watches
+    assert watch.holds(lambda: False)
+    for change, count in [
+        (lambda each: setattr(each[1], "unused", 1), 1),
+        (lambda each: setattr(each[1], "negative_slope", 0.5), 2),
+        (lambda each: setattr(each[0].weight, "data", each[0].weight.data.T), 3),
+        (lambda each: setattr(each[0], "weight", nn.Parameter(square.clone())), 3),
+        (lambda each: setattr(each[1], "__class__", nn.Identity), 4),
+        (lambda each: each.append(nn.Tanh()), 5),
+    ]:
+        change(fast), change(model)
+        agree(fast, model, x), agree(fast, model, x)
+        assert len(graphs) == count
 
 
 def test_graphs_share_packed_weights_which_go_with_the_model(torch, nn, optimized):

@@ -14,6 +14,8 @@ from torch._guards import Guard, TracingContext
 from torch._prims_common import is_contiguous_or_false
 from torch._subclasses import fake_impls
 
+from kernelgen_client.torch.nodes import known
+
 _is_ours = ContextVar("is_ours", default=False)  # whether the trace is for `optimize`, `export` or the backend
 Undo = Callable[[], None]
 
@@ -125,8 +127,17 @@ def _with_dense_rows(multiply: Callable[..., Any]) -> Callable[..., Any]:
     return matmul
 
 
+def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *more: Any, **rest: Any) -> Any:
+    """PyTorch compares a mask's batch with the queries' before it allows 1, which leaves a guard."""
+    if _is_ours.get() and attn_mask is not None and attn_mask.ndim == query.ndim == 4 and known(attn_mask.shape[0]) == 1:
+        attn_mask = attn_mask.expand(query.shape[0], -1, -1, -1)
+    return _ATTENTION._op_dk(_COMPOSITE, query, key, value, attn_mask, *more, **rest)
+
+
 _FAKES, _CONVOLUTION = fake_impls.op_implementations_dict, torch.ops.aten.convolution.default
 _FAKES[_CONVOLUTION] = _without_guards(_FAKES[_CONVOLUTION])
 _MATMUL, _COMPOSITE = torch.ops.aten.matmul.default, torch._C.DispatchKey.CompositeImplicitAutograd
 _MATMUL.py_kernels[_COMPOSITE] = _with_dense_rows(_MATMUL.py_kernels[_COMPOSITE])
 _MATMUL._dispatch_cache.clear()
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_ATTENTION.py_impl(_COMPOSITE)(_attend)

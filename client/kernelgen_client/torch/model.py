@@ -39,15 +39,18 @@ _BEGIN = [guards.tracing(ones_are_free=way == FREE, may_break=way == BROKEN) for
 
 class _Thread(threading.local):
     is_plain = False  # whether every `forward` is to run as it was written
+    is_asking = False  # whether a call is only for the graphs that exist
     integers: dict[int | str, int]  # the first value of each such argument, for the module that is being traced
 
 
-_thread = _Thread()
+_thread, _NO_GRAPH = _Thread(), object()
 
 
 def _enter(forward: "Forward", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The frame that Dynamo compiles."""
     if not torch.compiler.is_dynamo_compiling():
+        if _thread.is_asking:
+            return _NO_GRAPH
         forward.note(f"its calls need over {MOST_GRAPHS} graphs")
         return forward.__wrapped__(*args, **kwargs)
     for name, argument in (*enumerate(args), *kwargs.items()):  # noqa: B007  (`_fix_argument` reads it)
@@ -174,13 +177,24 @@ class _Graphs:
             optimize(error_on_graph_break=False, isolate_recompiles=True),
         )
         self._functions: list[Callable[..., Any]] = [*[whole(function)] * 2, broken(function)]
+        self._existing, self._has_whole = torch._dynamo.run(function), False
         parameters = inspect.signature(forward.__wrapped__).parameters
         self._places = {name: place for place, name in enumerate(parameters)}
+
+    def _ask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One call that cannot be a whole graph does not take theirs from the others."""
+        _thread.is_asking = True
+        try:
+            return self._existing(self._forward, args, kwargs)
+        finally:
+            _thread.is_asking = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A way is given up only if a later one serves the call, since otherwise the fault is the arguments'."""
         forward, last, reason = self._forward, len(self._places), None
         kwargs = dict(sorted(kwargs.items(), key=lambda item: self._places.get(item[0], last)))
+        if self._way == BROKEN and self._has_whole and (result := self._ask(args, kwargs)) is not _NO_GRAPH:
+            return result
         for way in range(self._way, BROKEN + 1):
             _thread.integers, undo = self._integers, _BEGIN[way]()
             try:
@@ -192,7 +206,7 @@ class _Graphs:
                 if way == WHOLE and _may_be_a_mistake(error):
                     break
             else:
-                self._way = max(self._way, way)
+                self._way, self._has_whole = max(self._way, way), self._has_whole or way < BROKEN
                 if way == BROKEN and reason:
                     forward.note(f"it is not one graph: {reason}")
                 return result

@@ -19,7 +19,7 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.torch import weights
 from kernelgen_client.torch.nodes import SYMBOLIC, example, is_view, memory_order, shape_of
-from kernelgen_client.torch.partition import Piece
+from kernelgen_client.torch.partition import Piece, ancestors
 from kernelgen_client.torch.reports import Reporter
 from kernelgen_client.torch.runner import Runner
 from kernelgen_client.torch.settings import Settings
@@ -55,10 +55,18 @@ def _feeder(node: Node) -> tuple[list[int] | None, Callable[[Any], Tensor]]:
     return order, Tensor.contiguous if order == sorted(order) else lambda x: x.permute(order).contiguous()
 
 
-def _needs_exact_zeros(piece: Piece) -> bool:
+def _needs_exact_zeros(piece: Piece, arguments: Sequence[Any]) -> bool:
     """The compiler cannot see a root or a comparison that follows outside the part. A bias hides zeros anyway."""
-    plain = (node for node in piece.outputs if node.target is _aten.convolution.default and node.args[2] is None)
-    return any(shape_of(example(node.all_input_nodes[1]))[2:] == (3, 3) for node in plain)
+    given = dict[object, Any](zip(piece.inputs, arguments, strict=True))
+    elementwise = {x for x in piece.nodes if is_view(x) or torch.Tag.pointwise in getattr(x.target, "tags", ())}
+    last = ancestors(elementwise.intersection(piece.outputs), elementwise)
+    exposed = {*piece.outputs, *(operand for node in last for operand in node.all_input_nodes)} - given.keys()
+    return any(
+        shape_of(example(node.all_input_nodes[1]))[2:] == (3, 3)
+        and ((bias := node.args[2]) is None or (bias in given and not given[bias].all()))
+        for node in exposed
+        if node.target is _aten.convolution.default
+    )
 
 
 class Part:
@@ -153,7 +161,7 @@ class Part:
         for node in piece.nodes:
             translation.add(node)
         config = translation.config({f"output{i}": translation.as_stored(node) for i, node in enumerate(piece.outputs)})
-        config |= self._settings.fields | ({"winograd": False} if _needs_exact_zeros(piece) else {})
+        config |= self._settings.fields | ({"winograd": False} if _needs_exact_zeros(piece, arguments) else {})
         artifact, runtime = self._settings.client.graph(config)
         if "model" not in artifact.manifest:
             raise ConfigError("the values of small tensors decide its sizes")

@@ -33,6 +33,8 @@ class Runner:
         self._program, self._runtime = Program(artifact, runtime, places, None, team), runtime
         model = self._program.model
         self._inputs, self._addresses = model["inputs"], [x["address"] for x in model["inputs"]]
+        declared = [x["shape"] for x in model["inputs"]]
+        self._likes = list(map(declared.index, declared))  # a decoder's caches have one shape, which is checked once
         self._outputs = [
             (
                 output,
@@ -66,7 +68,8 @@ class Runner:
             words[register] = weights.address(tensor)
         if (shapes := [tensor.shape for tensor in inputs]) != frame.shapes:
             frame.shapes = None
-            self._program.set_sizes(frame, self._inputs, shapes, {})
+            distinct = dict.fromkeys(zip(self._likes, shapes, strict=True))
+            self._program.set_sizes(frame, [self._inputs[i] for i, _ in distinct], [x for _, x in distinct], {})
             self._program.resize(frame)
             frame.shapes = shapes
         results: list[Any] = [_empty(words, *each) if each[0]["given"] else None for each in self._outputs]
