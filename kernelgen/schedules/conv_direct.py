@@ -6,7 +6,7 @@ from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.dtypes import DTYPES
 from kernelgen.schedules import tile
-from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
+from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights
 from kernelgen.schedules.fields import added, remark
 from kernelgen.schedules.product import Blocking, Factors
@@ -39,7 +39,7 @@ class DirectSchedule:
 def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None) -> Factors:
     """k runs over the taps of the window, and within each over the channels, which are padded to a whole step."""
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
-    tiles = is_pointwise(config) and depth >= 2 * TILE_ROWS  # AMX needs rows at one stride, and takes 64 bytes of each
+    tiles = repays_tiles(config.src, depth, columns)
     arithmetic = arithmetic or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
     plain = Factors(arithmetic, columns, 0, config.src, config.weights)
     tap = round_up(depth, plain.step)
@@ -50,7 +50,9 @@ def stages(config: Conv2d, product: Factors) -> bool:
     """Whether each patch of src is first copied to scratch, channels last and in the instruction's type."""
     channels = config.shape[1]
     arithmetic, depth, block = product.arithmetic, channels // config.groups, CHANNEL_BLOCKS.get(config.layout)
-    if DTYPES[config.src.dtype] != arithmetic.a or product.row_sums or arithmetic.instruction == "tiles":
+    if DTYPES[config.src.dtype] != arithmetic.a or product.row_sums:
+        return True
+    if arithmetic.instruction == "tiles" and not is_pointwise(config):
         return True
     if product.step > 1 and (config.layout == "nchw" or depth % product.step or (block or 0) % product.step):
         return True
@@ -74,7 +76,7 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
     fewest, most, pixel_bytes = (
         4 * rows,
         schedule.pixels,
-        depth * product.arithmetic.a.bytes if stages(config, product) else 0,
+        round_up(depth, product.step) * product.arithmetic.a.bytes if stages(config, product) else 0,
     )
     if pixel_bytes:
         each = pixel_bytes * min(y.stride, y.kernel) * min(x.stride, x.kernel)
@@ -91,7 +93,7 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
         height = evenly(y.outputs, larger(whole_rows, smaller(whole_rows * rows, rows) if x.padded else 1))
         return height, smaller(evenly(across, pixels, rows) + smaller(whole_rows, 1) * across, across)
 
-    return fitting(config, target, pixel_bytes, cut)
+    return fitting(config, target, pixel_bytes, cut, unrolled=product.arithmetic.instruction == "tiles")
 
 
 def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
@@ -134,5 +136,7 @@ def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> in
     words, pixels = (product.k or 0) // product.arithmetic.depth, typical(config, y.outputs * x.outputs)
     vectors = config.groups * ceil_div(config.out_channels // config.groups, product.arithmetic.lanes)
     step = tile.step_cycles(schedule.rows, schedule.vectors) / (schedule.rows * schedule.vectors)
+    if product.arithmetic.instruction == "tiles":
+        step = 2 / TILE_ROWS  # at half their peak, with the staging
     products, is_chunked = pixels * vectors * (words * step + 2), config.shape[1] // config.groups > schedule.chunk
     return int(with_weights(products, 4 * words * config.out_channels, target) if is_chunked else products)

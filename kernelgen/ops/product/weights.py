@@ -4,7 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, maximum, minimum, prefetch, select
+from kernelgen.lang import (
+    CACHE_LINE,
+    Function,
+    Int,
+    Value,
+    View,
+    ceil_div,
+    maximum,
+    minimum,
+    prefetch,
+    round_up,
+    select,
+)
 from kernelgen.ops.product.rows import Share
 
 Reader = Callable[[Int, int], Iterable[Value]]  # from k and a word after it, to a tile's vectors as they are multiplied
@@ -57,6 +69,19 @@ def share_out(streams: View, count: int, step_bytes: int, steps: Int, share: Sha
     def fetch(step: Int) -> None:
         for cursor in cursors:
             prefetch(cursor + step * stride, 2)
+
+    return fetch
+
+
+def share_out_lines(streams: View, count: int, step_bytes: int, steps: Int, share: Share) -> Prefetcher:
+    """The same for steps of many cache lines, which have time for a loop."""
+    part = round_up(ceil_div(step_bytes, share.count), CACHE_LINE)
+
+    def fetch(step: Int) -> None:
+        first = (share.index * steps + step) * part
+        for offset in streams.pointer.f.loop(first, first + part, CACHE_LINE):
+            for stream in range(count):
+                prefetch(streams.at(stream, offset).pointer, 2)
 
     return fetch
 
