@@ -133,10 +133,10 @@ def test_sizes_keywords_and_threads_need_no_other_graph(torch, nn, module, optim
 
 
 @pytest.mark.thorough
-def test_calls_beyond_the_last_graph_still_run(torch, nn, module, optimized):
+def test_calls_beyond_the_last_graph_still_run(torch, nn, module, optimized, graphs):
     model = module(lambda self, x, name: self.block(x) * len(name), block=block(nn))
     _, report = optimized(model, *((torch.ones(3, 8), "x" * length) for length in range(15)))
-    assert "its calls need over 12 graphs" in str(report)
+    assert "its calls need over 12 graphs" in str(report) and len(graphs) == 12 + 1  # the last is the block's
 
 
 def test_what_cannot_be_translated_runs_between_parts(torch, nn, module, optimized):

@@ -80,7 +80,8 @@ def test_one_graph_serves_several_sizes(torch, optimized, graphs, name):
     model = seeded(torch, getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**options)))
     fast, report = optimized(model, *calls(torch), tolerance=3e-4)
     assert type(fast) is type(model) and not report.left
-    assert len(graphs) == 1 + (name == "Dinov2")  # whose code has a branch for the size that it was trained on
+    # One has a branch for the size that it was trained on, and one a `reshape` that is a view only for a batch of 1.
+    assert len(graphs) == 1 + (name in ("Dinov2", "Swin"))
 
 
 @pytest.mark.parametrize(

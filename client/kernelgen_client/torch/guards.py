@@ -129,7 +129,12 @@ def _with_dense_rows(multiply: Callable[..., Any]) -> Callable[..., Any]:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *more: Any, **rest: Any) -> Any:
     """PyTorch compares a mask's batch with the queries' before it allows 1, which leaves a guard."""
-    if _is_ours.get() and attn_mask is not None and attn_mask.ndim == query.ndim == 4 and known(attn_mask.shape[0]) == 1:
+    if (
+        _is_ours.get()
+        and attn_mask is not None
+        and attn_mask.ndim == query.ndim == 4
+        and known(attn_mask.shape[0]) == 1
+    ):
         attn_mask = attn_mask.expand(query.shape[0], -1, -1, -1)
     return _ATTENTION._op_dk(_COMPOSITE, query, key, value, attn_mask, *more, **rest)
 

@@ -33,7 +33,8 @@ M = TypeVar("M", bound=nn.Module)
 MOST_GRAPHS = 12  # of one module
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # The ways to trace, best first: one graph in which sizes of 1 are free, one in which they are not, and several.
-FREE, WHOLE, BROKEN = range(3)
+# A module that has its fill of graphs is FULL.
+FREE, WHOLE, BROKEN, FULL = range(4)
 _BEGIN = [guards.tracing(ones_are_free=way == FREE, may_break=way == BROKEN) for way in (FREE, WHOLE, BROKEN)]
 
 
@@ -51,8 +52,7 @@ def _enter(forward: "Forward", args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not torch.compiler.is_dynamo_compiling():
         if _thread.is_asking:
             return _NO_GRAPH
-        forward.note(f"its calls need over {MOST_GRAPHS} graphs")
-        return forward.__wrapped__(*args, **kwargs)
+        return forward.without_graph(args, kwargs)
     for name, argument in (*enumerate(args), *kwargs.items()):  # noqa: B007  (`_fix_argument` reads it)
         if isinstance(argument, Tensor | int):
             comptime(_fix_argument)
@@ -111,6 +111,10 @@ class Forward:
     @cached_property
     def _graphs(self) -> "_Graphs":
         return _Graphs(self)
+
+    def without_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.note(f"its calls need over {MOST_GRAPHS} graphs")
+        return self.__wrapped__(*args, **kwargs)
 
     def plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _thread.is_plain = True
@@ -193,7 +197,7 @@ class _Graphs:
         """A way is given up only if a later one serves the call, since otherwise the fault is the arguments'."""
         forward, last, reason = self._forward, len(self._places), None
         kwargs = dict(sorted(kwargs.items(), key=lambda item: self._places.get(item[0], last)))
-        if self._way == BROKEN and self._has_whole and (result := self._ask(args, kwargs)) is not _NO_GRAPH:
+        if self._way >= BROKEN and self._has_whole and (result := self._ask(args, kwargs)) is not _NO_GRAPH:
             return result
         for way in range(self._way, BROKEN + 1):
             _thread.integers, undo = self._integers, _BEGIN[way]()
@@ -202,7 +206,9 @@ class _Graphs:
             except TorchDynamoException as error:
                 if way == BROKEN:
                     raise
-                reason = _cause(error)
+                if "recompile limit" in (reason := _cause(error)):
+                    self._way = FULL
+                    break
                 if way == WHOLE and _may_be_a_mistake(error):
                     break
             else:
@@ -212,6 +218,8 @@ class _Graphs:
                 return result
             finally:
                 undo()
+        if self._way == FULL:
+            return forward.without_graph(args, kwargs)
         result = forward.plainly(args, kwargs)
         self._way = BROKEN
         forward.note(f"it cannot be traced: {reason}")

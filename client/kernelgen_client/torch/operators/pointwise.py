@@ -113,7 +113,7 @@ rules({
     "sub.Tensor sub.Scalar": _promoted(lambda a, b, alpha: a - scaled(b, alpha), 2),
     "rsub.Tensor rsub.Scalar": _promoted(lambda a, b, alpha: b - scaled(a, alpha), 2),
     "mul.Tensor mul.Scalar": _promoted(operator.mul, 2),
-    "div.Tensor div.Scalar": _promoted(operator.truediv, 2),
+    "div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar": _promoted(operator.truediv, 2),
     "addcmul": _promoted(lambda x, a, b, factor: x + scaled(a, factor) * b, 3),
     "addcdiv": _promoted(lambda x, a, b, factor: x + scaled(a, factor) / b, 3),
     "minimum": _promoted(_applied("Min"), 2),
