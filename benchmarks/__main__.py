@@ -57,7 +57,7 @@ def main(argv: list[str] | None = None, root: Path = ROOT) -> int:
             continue
         suite = name.partition("-")[0]
         shown = tables.table(
-            {name: figures[name]}, suite if suite in (*SUITES, "models", "quantised", "decoder") else name
+            {name: figures[name]}, suite if suite in (*SUITES, "models", "quantised", "survey", "decoder") else name
         )
         print(f"{name}, in {time.monotonic() - start:.0f} s\n{shown}\n", flush=True)
         if not options.dry_run:

@@ -1,9 +1,10 @@
 """Whole ONNX models on sessions, in turns with ONNX Runtime and OpenVINO."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from benchmarks import zoo
+from benchmarks import survey, zoo
 from benchmarks.problem import WrongResult
 from benchmarks.record import OURS, WRONG, Row
 from benchmarks.timing import in_turns
@@ -21,12 +22,17 @@ def lasting_client() -> Client:
 
 
 def measure(_: Client, kind: str = "f32") -> Iterator[Row]:
-    models, threads = zoo.QUANTISED if kind == "int8" else zoo.MODELS.values(), get_num_threads()
+    models = {"f32": list(zoo.MODELS.values()), "int8": zoo.QUANTISED, "survey": survey.MODELS}[kind]
+    threads = get_num_threads()
     with lasting_client() as client:
         for model, path in [(model, model.path()) for model in models]:
             judge = onnx_runtime(path, threads, optimise=False)
             runs: dict[str, Run] = {OURS: partial(InferenceSession(path, client=client).run, None)}
-            runs |= {name: prepare(path, threads) for name, prepare in PEERS.items()}
+            for name, prepare in PEERS.items():
+                try:
+                    runs[name] = prepare(path, threads)
+                except RuntimeError as error:
+                    print(f"{name} refuses {model.title}: {error}", file=sys.stderr)
             for size, feeds in model.cases.items():
                 yield race(f"{model.title}, {size}", runs, judge, feeds(), model.tolerance)
 

@@ -28,7 +28,7 @@ def table(record: Record, name: str) -> str:
         return _setup(record)
     if name == "headline":
         return markdown(_headline(record))
-    if name in ("models", "quantised"):
+    if name in ("models", "quantised", "survey"):
         return markdown(_models(record, name))
     if name == "decoder":
         return markdown(_decoder(record))

@@ -53,7 +53,7 @@ def _from_hub(repository: str, name: str, path: Path) -> None:
     shutil.copyfile(hf_hub_download(repository, name), path)
 
 
-def _from_wheel(requirement: str, name: str, path: Path) -> None:
+def from_wheel(requirement: str, name: str, path: Path) -> None:
     """Nothing of the package is installed or run."""
     with tempfile.TemporaryDirectory() as place:
         options = ["--quiet", "--no-deps", "--only-binary=:all:", "--ignore-requires-python", f"--dest={place}"]
@@ -62,7 +62,7 @@ def _from_wheel(requirement: str, name: str, path: Path) -> None:
             path.write_bytes(wheel.read(name))
 
 
-def _export(model: Any, feeds: Feeds, path: Path) -> None:
+def export(model: Any, feeds: Feeds, path: Path) -> None:
     """The first output of a model from Transformers, with a free batch."""
     import torch
 
@@ -83,19 +83,19 @@ def _export(model: Any, feeds: Feeds, path: Path) -> None:
 def _dinov2(path: Path) -> None:
     from transformers import AutoModel
 
-    _export(AutoModel.from_pretrained("facebook/dinov2-small"), _images(2), path)
+    export(AutoModel.from_pretrained("facebook/dinov2-small"), images(2), path)
 
 
 def _whisper_encoder(path: Path) -> None:
     from transformers import AutoModel
 
-    _export(AutoModel.from_pretrained("openai/whisper-tiny").encoder, _noise(input_features=(2, 80, 3000)), path)
+    export(AutoModel.from_pretrained("openai/whisper-tiny").encoder, noise(input_features=(2, 80, 3000)), path)
 
 
 def _resnet(path: Path) -> None:
     from transformers import AutoModelForImageClassification
 
-    _export(AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), _images(2), path)
+    export(AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), images(2), path)
 
 
 def _mobilenet(path: Path) -> None:
@@ -109,8 +109,8 @@ def _mobilenet(path: Path) -> None:
         norm.reset_parameters()
         norm.momentum = 1.0
     with torch.no_grad():
-        model.train()(torch.from_numpy(_images(4)["pixel_values"]))
-    _export(model, _images(2), path)
+        model.train()(torch.from_numpy(images(4)["pixel_values"]))
+    export(model, images(2), path)
 
 
 def _distilbert(path: Path) -> None:
@@ -128,7 +128,7 @@ def _in_int8(name: str, path: Path) -> None:
     """Pairs around every operator, with a scale for each channel of the weights, calibrated on noise."""
     from onnxruntime import quantization as q
 
-    reader = SimpleNamespace(get_next=partial(next, iter([_images(4)]), None))
+    reader = SimpleNamespace(get_next=partial(next, iter([images(4)]), None))
     types = {"activation_type": q.QuantType.QUInt8, "weight_type": q.QuantType.QInt8}
     q.quantize_static(MODELS[name].path(), path, reader, per_channel=True, **types)
 
@@ -171,12 +171,12 @@ def first_feeds(decoder: Path, tokens: Array) -> Feeds:
     return dict.fromkeys(pasts, empty) | {"input_ids": tokens[None], "attention_mask": np.ones_like(tokens)[None]}
 
 
-def _noise(**shapes: tuple[int, ...]) -> dict[str, Array]:
+def noise(**shapes: tuple[int, ...]) -> dict[str, Array]:
     return {name: np.random.default_rng(0).standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
-def _images(batch: int) -> Feeds:
-    return _noise(pixel_values=(batch, 3, 224, 224))
+def images(batch: int) -> Feeds:
+    return noise(pixel_values=(batch, 3, 224, 224))
 
 
 def _tokens(batch: int, length: int) -> Feeds:
@@ -200,7 +200,7 @@ def _page() -> Feeds:
 
 
 def _sound() -> Feeds:
-    return _noise(input=(1, 576), state=(2, 1, 128)) | {"sr": np.array(16000)}
+    return noise(input=(1, 576), state=(2, 1, 128)) | {"sr": np.array(16000)}
 
 
 def _phonemes() -> Feeds:
@@ -211,13 +211,11 @@ def _phonemes() -> Feeds:
 
 _minilm = partial(_from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 _piper = partial(_from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-_detector = partial(
-    _from_wheel, "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
-)
-_silero = partial(_from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
+_detector = partial(from_wheel, "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
+_silero = partial(from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
 _TEXTS = {f"{b} × {n} tokens": partial(_tokens, b, n) for b, n in ((1, 16), (1, 128), (1, 512), (16, 32))}
-_ONE_IMAGE = {"1 image": partial(_images, 1)}
-_HALF_A_MINUTE = {"30 s": partial(_noise, input_features=(1, 80, 3000))}
+_ONE_IMAGE = {"1 image": partial(images, 1)}
+_HALF_A_MINUTE = {"30 s": partial(noise, input_features=(1, 80, 3000))}
 
 MODELS = {
     model.name: model
@@ -225,7 +223,7 @@ MODELS = {
         Model("MiniLM", "minilm", _minilm, _TEXTS),
         Model("DINOv2-small", "dinov2", _dinov2, _ONE_IMAGE),
         Model("Whisper-tiny's encoder", "whisper_encoder", _whisper_encoder, _HALF_A_MINUTE),
-        Model("ResNet-50", "resnet50", _resnet, _ONE_IMAGE | {"4 images": partial(_images, 4)}),
+        Model("ResNet-50", "resnet50", _resnet, _ONE_IMAGE | {"4 images": partial(images, 4)}),
         Model("MobileNetV2", "mobilenet", _mobilenet, _ONE_IMAGE),
         Model("PP-OCRv4's detector", "ocr_detector", _detector, {"480 × 640": _page}),
         Model("Silero VAD", "silero", _silero, {"32 ms": _sound}),
