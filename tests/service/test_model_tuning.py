@@ -1,5 +1,6 @@
 """Tuning a model: the search on made-up times, and the way of its winners through the service."""
 
+import functools
 import json
 from types import SimpleNamespace
 
@@ -114,6 +115,18 @@ def test_a_candidate_that_fails_or_changes_the_results_costs_no_other_its_win(mo
         ("fails", "the compiler failed"),
         ("wrong", "the model's results differ from the default's"),
     ]
+
+
+def test_a_win_in_one_lucky_load_does_not_count(monkeypatch):
+    fake, paces = Fake(monkeypatch, {"a": costs(2, 1)}), iter([0.9, 1.02, 0.9])
+    plain = fake.build
+
+    def build(choice):
+        pace = functools.cache(lambda: next(paces) if choice else 1)
+        return SimpleNamespace(**vars(plain(choice)) | {"time_calls": lambda: [pace()] * 2})
+
+    fake.build = build
+    assert fake.tune()[1] == {}
 
 
 def test_faster_steps_do_not_win_unless_whole_calls_are_faster(monkeypatch):

@@ -26,6 +26,7 @@ UNFUSED = {"fused": False}
 _HEATS_END, _PLAYOFF_END = 0.65, 0.8  # as parts of the budget
 _HEAT_SECONDS = 0.5
 _HEAT_ROUNDS, _PLAYOFF_ROUNDS, _FINAL_ROUNDS, _MAX_ROUNDS = 3, 5, 9, 200
+_FINAL_LOADS = 3
 _BUILD_SECONDS = 1.0  # the first guess for one kernel
 _TICK = 1e-7  # what a kernel counts for in a call that does not reach it
 
@@ -155,15 +156,20 @@ class Search:
         return {name: choice[name] for name in gains}, gains
 
     def _final(self, choice: Choice) -> tuple[str, list[float] | None]:
-        """Both are loaded anew, as where a build's memory happens to lie changes its speed too."""
-        if choice:
+        """Where a build's memory happens to lie changes its speed too, so the choice must lead in several loads."""
+        default: list[Round] = []
+        chosen: list[Round] = []
+        for _ in range(_FINAL_LOADS if choice else 0):
             self._default, build = self._build({}), self._build(choice)
-            if self._agrees(build):
-                until = self._show("timing whole calls") + (1 - _PLAYOFF_END) * self._budget
-                rounds = self._in_turns(self._default.time_calls, build.time_calls, until, _FINAL_ROUNDS)
-                if speedups := model_wins(*rounds):
-                    return build.key, speedups
-        return self._default.key, None
+            until = self._show("timing whole calls") + (1 - _PLAYOFF_END) * self._budget / _FINAL_LOADS
+            a, b = self._in_turns(self._default.time_calls, build.time_calls, until, _FINAL_ROUNDS // _FINAL_LOADS)
+            leads = statistics.median(math.prod(x) / math.prod(y) for x, y in zip(a, b, strict=True)) > 1
+            if not (leads and self._agrees(build)):
+                return self._default.key, None
+            default, chosen, key = default + a, chosen + b, build.key
+            del build
+        speedups = model_wins(default, chosen) if choice else None
+        return key if speedups else self._default.key, speedups
 
     def _admit(self, choice: Choice, *, checks: bool, accepted: Choice | None = None) -> tuple[Choice, Build | None]:
         """As much of the choice as can be built and, with `checks`, gives the default's results; and that build."""
