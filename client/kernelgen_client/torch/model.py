@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule, Node
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
@@ -26,28 +27,32 @@ from kernelgen_client.torch.backend import compile_graph
 from kernelgen_client.torch.copying import copy_model
 from kernelgen_client.torch.reports import Entry
 from kernelgen_client.torch.settings import Settings
+from kernelgen_client.torch.watching import Watch
 
 M = TypeVar("M", bound=nn.Module)
 MOST_GRAPHS = 12  # of one module
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # The ways to trace, best first: one graph in which sizes of 1 are free, one in which they are not, and several.
-FREE, WHOLE, BROKEN = range(3)
+# A module that has its fill of graphs is FULL.
+FREE, WHOLE, BROKEN, FULL = range(4)
 _BEGIN = [guards.tracing(ones_are_free=way == FREE, may_break=way == BROKEN) for way in (FREE, WHOLE, BROKEN)]
 
 
 class _Thread(threading.local):
     is_plain = False  # whether every `forward` is to run as it was written
+    is_asking = False  # whether a call is only for the graphs that exist
     integers: dict[int | str, int]  # the first value of each such argument, for the module that is being traced
 
 
-_thread = _Thread()
+_thread, _NO_GRAPH = _Thread(), object()
 
 
 def _enter(forward: "Forward", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The frame that Dynamo compiles."""
     if not torch.compiler.is_dynamo_compiling():
-        forward.note(f"its calls need over {MOST_GRAPHS} graphs")
-        return forward.__wrapped__(*args, **kwargs)
+        if _thread.is_asking:
+            return _NO_GRAPH
+        return forward.without_graph(args, kwargs)
     for name, argument in (*enumerate(args), *kwargs.items()):  # noqa: B007  (`_fix_argument` reads it)
         if isinstance(argument, Tensor | int):
             comptime(_fix_argument)
@@ -107,6 +112,10 @@ class Forward:
     def _graphs(self) -> "_Graphs":
         return _Graphs(self)
 
+    def without_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.note(f"its calls need over {MOST_GRAPHS} graphs")
+        return self.__wrapped__(*args, **kwargs)
+
     def plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _thread.is_plain = True
         try:
@@ -151,7 +160,11 @@ def _compile(reference: Callable[[], Any], traced: GraphModule, inputs: list[Any
         identities = (key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack") or {}))
         return next((paths[key] for key in identities if key in paths), forward.path)
 
-    return compile_graph(traced, inputs, forward.settings, layer)
+    compiled = compile_graph(traced, inputs, forward.settings, layer)
+    if InstructionTranslator.current_tx().f_locals.get("forward") is forward:
+        forward._graphs.watches.append(watch := Watch(forward, "forward"))
+        watch.take_guards()
+    return compiled
 
 
 class _Graphs:
@@ -159,6 +172,7 @@ class _Graphs:
 
     def __init__(self, forward: Forward) -> None:
         self._forward, self._way, self._integers = forward, FREE, dict[int | str, int]()
+        self.watches: list[Watch] = []
         function = types.FunctionType(_enter.__code__.replace(), globals())
         backend = partial(_compile, weakref.ref(forward))
         optimize = partial(torch._dynamo.optimize, backend, dynamic=True, recompile_limit=MOST_GRAPHS)
@@ -167,13 +181,24 @@ class _Graphs:
             optimize(error_on_graph_break=False, isolate_recompiles=True),
         )
         self._functions: list[Callable[..., Any]] = [*[whole(function)] * 2, broken(function)]
+        self._existing, self._has_whole = torch._dynamo.run(function), False
         parameters = inspect.signature(forward.__wrapped__).parameters
         self._places = {name: place for place, name in enumerate(parameters)}
+
+    def _ask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One call that cannot be a whole graph does not take theirs from the others."""
+        _thread.is_asking = True
+        try:
+            return self._existing(self._forward, args, kwargs)
+        finally:
+            _thread.is_asking = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A way is given up only if a later one serves the call, since otherwise the fault is the arguments'."""
         forward, last, reason = self._forward, len(self._places), None
         kwargs = dict(sorted(kwargs.items(), key=lambda item: self._places.get(item[0], last)))
+        if self._way >= BROKEN and self._has_whole and (result := self._ask(args, kwargs)) is not _NO_GRAPH:
+            return result
         for way in range(self._way, BROKEN + 1):
             _thread.integers, undo = self._integers, _BEGIN[way]()
             try:
@@ -181,16 +206,20 @@ class _Graphs:
             except TorchDynamoException as error:
                 if way == BROKEN:
                     raise
-                reason = _cause(error)
+                if "recompile limit" in (reason := _cause(error)):
+                    self._way = FULL
+                    break
                 if way == WHOLE and _may_be_a_mistake(error):
                     break
             else:
-                self._way = max(self._way, way)
+                self._way, self._has_whole = max(self._way, way), self._has_whole or way < BROKEN
                 if way == BROKEN and reason:
                     forward.note(f"it is not one graph: {reason}")
                 return result
             finally:
                 undo()
+        if self._way == FULL:
+            return forward.without_graph(args, kwargs)
         result = forward.plainly(args, kwargs)
         self._way = BROKEN
         forward.note(f"it cannot be traced: {reason}")
