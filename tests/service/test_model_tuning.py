@@ -193,6 +193,7 @@ def every_candidate_wins(monkeypatch):
     """Which schedule is faster depends on the machine."""
     monkeypatch.setattr(search, "MIN_GAIN", -1)
     monkeypatch.setattr(search, "speedup_beyond_noise", lambda *_: 1.5)
+    monkeypatch.setattr(search, "leads", lambda *_: True)
     monkeypatch.setattr(search, "model_wins", lambda default, _: [1.25] * len(default[0]))
 
 

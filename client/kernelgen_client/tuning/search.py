@@ -73,6 +73,10 @@ class Outcome(NamedTuple):
     rejected: list[tuple[Schedule, str]]
 
 
+def leads(default: Sequence[Round], challenger: Sequence[Round]) -> bool:
+    return statistics.median(math.prod(a) / math.prod(b) for a, b in zip(default, challenger, strict=True)) > 1
+
+
 def model_wins(default: Sequence[Round], challenger: Sequence[Round]) -> list[float] | None:
     """The speedup at each size, if the challenger wins more rounds than chance explains, and loses at no size."""
     ratios = [[a / b for a, b in zip(*pair, strict=True)] for pair in zip(default, challenger, strict=True)]
@@ -163,8 +167,7 @@ class Search:
             self._default, build = self._build({}), self._build(choice)
             until = self._show("timing whole calls") + (1 - _PLAYOFF_END) * self._budget / _FINAL_LOADS
             a, b = self._in_turns(self._default.time_calls, build.time_calls, until, _FINAL_ROUNDS // _FINAL_LOADS)
-            leads = statistics.median(math.prod(x) / math.prod(y) for x, y in zip(a, b, strict=True)) > 1
-            if not (leads and self._agrees(build)):
+            if not (leads(a, b) and self._agrees(build)):
                 return self._default.key, None
             default, chosen, key = default + a, chosen + b, build.key
             del build
