@@ -1,5 +1,6 @@
 """Tuning a model: the search on made-up times, and the way of its winners through the service."""
 
+import functools
 import json
 from types import SimpleNamespace
 
@@ -116,6 +117,18 @@ def test_a_candidate_that_fails_or_changes_the_results_costs_no_other_its_win(mo
     ]
 
 
+def test_a_win_in_one_lucky_load_does_not_count(monkeypatch):
+    fake, paces = Fake(monkeypatch, {"a": costs(2, 1)}), iter([0.9, 1.02, 0.9])
+    plain = fake.build
+
+    def build(choice):
+        pace = functools.cache(lambda: next(paces) if choice else 1)
+        return SimpleNamespace(**vars(plain(choice)) | {"time_calls": lambda: [pace()] * 2})
+
+    fake.build = build
+    assert fake.tune()[1] == {}
+
+
 def test_faster_steps_do_not_win_unless_whole_calls_are_faster(monkeypatch):
     outcome, winners = Fake(monkeypatch, {"a": costs(2, 1)}, whole=lambda _: 2).tune()
     assert (winners, outcome.key, outcome.speedups) == ({}, "{}", [1, 1])
@@ -180,6 +193,7 @@ def every_candidate_wins(monkeypatch):
     """Which schedule is faster depends on the machine."""
     monkeypatch.setattr(search, "MIN_GAIN", -1)
     monkeypatch.setattr(search, "speedup_beyond_noise", lambda *_: 1.5)
+    monkeypatch.setattr(search, "leads", lambda *_: True)
     monkeypatch.setattr(search, "model_wins", lambda default, _: [1.25] * len(default[0]))
 
 
