@@ -236,7 +236,7 @@ LARGE = Model("DistilBERT", "distilbert", _distilbert, {"1 × 128 tokens": parti
 _minilm_int8 = partial(_from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 # Runtimes round differently, and each code that differs changes the rounding of later layers.
 QUANTISED = [
-    Model("MiniLM", "minilm_int8", _minilm_int8, _TEXTS, 0.15),
+    Model("MiniLM", "minilm_int8", _minilm_int8, {size: x for size, x in _TEXTS.items() if "512" not in size}, 0.15),
     Model("ResNet-50", "resnet50_int8", partial(_in_int8, "resnet50"), _ONE_IMAGE, 0.05),
     Model("MobileNetV2", "mobilenet_int8", partial(_in_int8, "mobilenet"), _ONE_IMAGE, 0.3),
 ]

@@ -2,7 +2,7 @@
 its `data` describes them, and each result is a `part` of it. A loop's state enters its body as a `parameter`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -154,6 +154,8 @@ def loop(
         for i in raised:  # an exporter passes a scalar for a value that the first turn makes
             shapes[i] = [1] * state[i].rank
             initial[i] = reshape(initial[i], shapes[i])
+    if kept := {i: initial[i] for i, x in enumerate(parameters) if state[i] is x}:
+        return _loop_without(kept, graph, count, first, initial, turn)
     turns = counter.size
     if count is not None:
         turns = algebra.larger(count, 0) if first == again == 1 else turns
@@ -164,6 +166,30 @@ def loop(
     results = [(x.shape, x.dtype) for x in parameters]
     results += [((turns, *shape), x.dtype) for shape, x in zip(parts, stacked, strict=True)]
     return _parts(graph, "loop", data, [body], initial, results)
+
+
+def _loop_without(
+    kept: Mapping[int, Tensor],
+    graph: Graph,
+    count: Size | None,
+    first: Size,
+    initial: list[Tensor],
+    turn: Callable[[Size, list[Tensor]], Turn],
+) -> list[Tensor]:
+    """The state at these places never changes, so it need not be carried. Some exporters pass weights that way."""
+
+    def with_kept(others: Sequence[Tensor]) -> list[Tensor]:
+        rest = iter(others)
+        return [kept[i] if i in kept else next(rest) for i in range(len(others) + len(kept))]
+
+    def without_kept(state: Sequence[Tensor]) -> list[Tensor]:
+        return [x for i, x in enumerate(state) if i not in kept]
+
+    def shorter_turn(number: Size, state: list[Tensor]) -> Turn:
+        again, following, stacked = turn(number, with_kept(state))
+        return again, without_kept(following), stacked
+
+    return with_kept(loop(graph, count, first, without_kept(initial), shorter_turn))
 
 
 def _generalise(

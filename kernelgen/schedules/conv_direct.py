@@ -78,7 +78,7 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
         schedule.pixels,
         round_up(depth, product.step) * product.arithmetic.a.bytes if stages(config, product) else 0,
     )
-    if columns > schedule.block:  # threads can share a small image by its columns, and read the weights once
+    if columns >= 4 * schedule.block:  # threads can share a small image by its columns, and read the weights once
         fewest = max(fewest, FEWEST_PIXELS)
     if pixel_bytes:
         each = pixel_bytes * min(y.stride, y.kernel) * min(x.stride, x.kernel)
@@ -129,7 +129,10 @@ def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int 
     width, room = vectors * arithmetic.lanes, target.l2 // share // arithmetic.b.bytes
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
     chunk = evenly(depth, room * 5 // 4 // (taps * width), CHUNK_UNIT)
-    block = width if depth > chunk else evenly(columns, min(room // max(taps * depth, 1), 4 * 64), width)
+    # Threads share a small image by its channels.
+    y, x = axes(config)
+    is_small = width >= 64 and typical(config, batch(config) * y.outputs * x.outputs) <= PATCH_PIXELS
+    block = width if depth > chunk or is_small else evenly(columns, min(room // max(taps * depth, 1), 4 * 64), width)
     return DirectSchedule(rows, vectors, block, chunk, 1, prefetch=config.out_channels * taps * depth > room)
 
 

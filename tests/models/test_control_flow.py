@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from kernelgen_client import ArgumentError
-from support.graphs import OPSET, Net, assert_close, by_onnxruntime, check, floats, session
+from support.graphs import OPSET, Net, assert_close, by_onnxruntime, check, floats, plan, session
 
 
 def loop_body(prefix, **state):
@@ -73,6 +73,16 @@ def test_a_loop_whose_state_grows_and_swaps_until_a_condition_fails():
     model = net.model(*net.Loop(None, net.Less(net.Size(x), limit), x, x, body=graph, outputs=3))
     feeds = ({"x": floats(n), "limit": np.array(most)} for n, most in ((1, 2000), (3, 4), (5, 0), (2, 30)))
     check(model, *feeds, oracle=by_onnxruntime)
+
+
+def test_weights_that_a_loop_passes_on_unchanged_are_packed_once():
+    net = Net()
+    body, _, going, w, h = loop_body("l", w=[20, 20], h=[3, 20])
+    graph = body.graph(body.Identity(going), body.Identity(w), body.Tanh(body.MatMul(h, w)), body.Neg(h))
+    count, x = net.input("count", [], np.int64), net.input("x", [3, 20])
+    model = net.model(*net.Loop(count, np.array(True), floats(20, 20) / 4, x, body=graph, outputs=3))
+    assert [kernel["weights"]["const"] for kernel in plan(model)["kernels"] if kernel["op"] == "matmul"] == [True]
+    check(model, *({"x": floats(3, 20), "count": np.array(k)} for k in (1, 4)), oracle=by_onnxruntime)
 
 
 def test_a_scalar_and_a_vector_of_one_element_meet_as_vectors():
