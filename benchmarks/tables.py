@@ -44,7 +44,7 @@ def markdown(rows: list[Row]) -> str:
         return NOT_MEASURED
     columns = list(dict.fromkeys(column for row in rows for column in row))
     rule = ["---" if all(isinstance(row.get(column, ""), str) for row in rows) else "--:" for column in columns]
-    body = [[_cell(row.get(column, "")) for column in columns] for row in rows]
+    body = [[(_times if column[0] == "×" else _cell)(row.get(column, "")) for column in columns] for row in rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, rule, *body))
 
 
