@@ -65,6 +65,8 @@ DeclaredSize = Annotated[int | str | None, PlainValidator(_declared_size, json_s
 
 
 class Input(Model):
+    """A tensor that each call supplies."""
+
     name: Name
     dtype: TensorType = "f32"
     shape: Annotated[tuple[DeclaredSize, ...], Field(max_length=MAX_RANK)]
@@ -113,6 +115,8 @@ class Values(Model):
 
 
 class Constant(Values):
+    """A small tensor whose values are part of the config."""
+
     model_config = ConfigDict(title="Constant")
 
     name: Name
@@ -139,6 +143,8 @@ def _attribute(value: object) -> object:
 
 
 class Node(Model):
+    """One use of an operator."""
+
     op: Name
     """The name of one of ONNX's operators."""
     name: OptionalName = ""

@@ -44,7 +44,7 @@ def test_derived_sizes_are_those_of_the_fixed_config(h, w):
 
 
 def test_the_header_explains_each_size():
-    text = header(Recipe(parse(CONV), TARGETS["avx2"], Fixed()), "conv")
+    text = header([Recipe(parse(CONV), TARGETS["avx2"], Fixed())], "conv")
     comments = {line.split()[1]: line.partition("/* ")[2] for line in text.splitlines() if "    int64_t " in line}
     assert comments["w;"] == "a runtime size */"
     assert comments["h;"] == "a runtime size, from 5 to 99 */"
