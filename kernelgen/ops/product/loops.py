@@ -55,7 +55,9 @@ class Product:
         if arithmetic.instruction == "along_k":
             return (m + 2) * n * (k // arithmetic.lanes + 8) // PER_CYCLE
         vectors, words = ceil_div(n, arithmetic.lanes), ceil_div(k, arithmetic.depth)
-        return (m + 3) * vectors * words // (16 if self.on_amx else PER_CYCLE)
+        if self.on_amx:  # a line of weights takes three cycles to fetch, and three more for each tile of rows
+            return 3 * (ceil_div(m, self.blocking.rows) + 1) * vectors * words
+        return (m + 3) * vectors * words // PER_CYCLE
 
     def cut(self, m: int | None) -> Cut:
         """For a matrix of `m` rows, or of any number within the range, whose regions begin at whole tiles."""
