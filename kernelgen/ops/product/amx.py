@@ -19,8 +19,7 @@ from kernelgen.schedules.product import Factors
 
 SUMS, SRC, WEIGHTS = 0, 4, 6  # the first tile register of each
 SIDE = 2 * TILE_ROWS
-ROWS_A_STEP = 8  # of the backlog
-FEWEST_STEPS = 10  # with fewer, the CPU overlaps a tile with the backlog well enough by itself
+ROWS_A_STEP = 4  # of the backlog. A step hides about 64 float instructions
 
 
 def registers(f: Function, height: Int) -> Tiles:
@@ -101,7 +100,7 @@ class AmxJob:
         job, f, tiles, step, panels = self.job, self.job.f, self.tiles, self.job.factors.step, self.job.elements
         assert isinstance(panels, Panels)
         arithmetic = job.factors.arithmetic
-        is_long = (job.factors.k or 2**31) >= FEWEST_STEPS * step
+        is_long = (job.factors.k or 2**31) > step
         for run in job.runs([0, 1]):
             src, weights = _rows_from(*run.rows).at(0, run.start), panels.of_entry(run.entry)
             for k in f.loop(0, round_up(run.length, step), step):
