@@ -106,14 +106,16 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
     if arithmetic.instruction == "tiles":
         shapes = [(2 * TILE_ROWS, 2)]
     first, *others = (_direct(config, target, rows, vectors) for rows, vectors in shapes)
-    best = replace(first, unroll=tile.unroll(target))
+    best, width = replace(first, unroll=tile.unroll(target)), first.vectors * arithmetic.lanes
+    if width >= 64 and typical(config, batch(config) * pixels) <= PATCH_PIXELS:
+        best = replace(best, block=width)  # threads share a small image by its channels
     schedules = [
         best,
         first,
         *others,
         replace(best, pixels=4 * PATCH_PIXELS, tasks=4),
         replace(best, pixels=PATCH_PIXELS // 4),
-        replace(best, block=first.vectors * arithmetic.lanes),
+        replace(best, block=width),
         *(_direct(config, target, first.rows, first.vectors, share) for share in (8, 2)),
         replace(first, unroll=2),
         replace(first, prefetch=not first.prefetch),
@@ -129,10 +131,7 @@ def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int 
     width, room = vectors * arithmetic.lanes, target.l2 // share // arithmetic.b.bytes
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
     chunk = evenly(depth, room * 5 // 4 // (taps * width), CHUNK_UNIT)
-    # Threads share a small image by its channels.
-    y, x = axes(config)
-    is_small = width >= 64 and typical(config, batch(config) * y.outputs * x.outputs) <= PATCH_PIXELS
-    block = width if depth > chunk or is_small else evenly(columns, min(room // max(taps * depth, 1), 4 * 64), width)
+    block = width if depth > chunk else evenly(columns, min(room // max(taps * depth, 1), 4 * 64), width)
     return DirectSchedule(rows, vectors, block, chunk, 1, prefetch=config.out_channels * taps * depth > room)
 
 
