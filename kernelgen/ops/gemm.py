@@ -37,8 +37,8 @@ class Gemm(Program[C, GemmSchedule], ABC):
         super().__init__(config, target, schedule)
         p = self.problem = Problem.of(config, schedule.swapped)
         factors, blocking, self.constants = p.factors(target, schedule.method), schedule.blocking, Constants(config)
-        self.operands = Operands(config, schedule.swapped, self.constants, schedule.method == "tiles")
         self.product = Product(factors, blocking, p.typical["m"], row_range or p.row_range)
+        self.operands = Operands(config, schedule.swapped, self.constants, self.product.on_amx)
         self.packed_format = self.product.format.name if config.weights.const else None
 
         self.staging = Staging(factors)

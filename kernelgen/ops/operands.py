@@ -32,7 +32,7 @@ class Operands:
     config: Matmul | Brgemm
     swapped: bool = False  # the transposed product is computed, so src and weights have each other's roles
     constants: Constants = field(default_factory=Constants)
-    folds: bool = False  # the sums come so quickly that the epilogue must spare every instruction
+    on_amx: bool = False  # the sums come so quickly that the epilogue must spare every instruction
 
     @cached_property
     def epilogue(self) -> Epilogue:
@@ -44,7 +44,7 @@ class Operands:
             x, acc = Apply("linear", (x,), config.alpha) if config.alpha != 1 else x, Read("acc", "full")
             x = add(x, acc, config.dst) if config.beta == 1 else apply("fma", acc, config.beta, x) if config.beta else x
         scales = scale_of("src", config.src) + scale_of("weights", config.weights)
-        return (folded if self.folds else stepwise)(x, scales, config.bias, config.post_ops, config.dst)
+        return (folded if self.on_amx else stepwise)(x, scales, config.bias, config.post_ops, config.dst)
 
     def sizes(self, args: Arguments) -> tuple[Int, Int, Int]:
         m, n, k = (args.size(name, getattr(self.config, name)) for name in "mnk")

@@ -119,16 +119,16 @@ class Output:
     def _flush_rows(self, args: Arguments, *values: Value, dtype: DType, stride: int) -> None:
         entry, top, rows, column, count, pointer = values
         f, sums = args.f, View(pointer, dtype, (stride, 1))
+        if self.in_memory and not self.block:
+            for j, width in f.pieces(0, count, self.tile, None if self.group is None else [self.group % self.tile]):
+                self._down(args, entry, top, rows, column + j, width, sums.at(0, j), self.tile)
+            return
         narrow = self.epilogue.dtype.bits < 32 and self.epilogue.cost < 16 and self.group is not None
         lanes = JOINED_LANES if narrow and not self.block else self.lanes
         # A tile ends at a whole vector or with its group.
         ends = (0, (self.group or 0) % self.lanes)
         rests = sorted({whole + end for whole in range(0, lanes, self.lanes) for end in ends})
-        wide = self.tile if self.in_memory and not self.block else max(self._interleaved, 1) * self.lanes
-        if self.in_memory and not self.block:
-            for j, width in f.pieces(0, count, wide, None if self.group is None else [self.group % wide]):
-                self._down(args, entry, top, rows, column + j, width, sums.at(0, j), wide)
-            return
+        wide = max(self._interleaved, 1) * self.lanes
         whole = count - count % wide if wide > lanes else 0
         for j in f.loop(0, whole, wide):
             self._down(args, entry, top, rows, column + j, wide, sums.at(0, j), wide)

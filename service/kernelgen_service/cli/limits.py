@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelgen_client import Client, get_num_threads
+from kernelgen_client.calling.arguments import NUMPY_NAMES
 from kernelgen_client.calling.dlpack import numpy_type
 from kernelgen_client.tuning.contest import time_calls
 
 _ROWS_A_THREAD, _IN_CACHE, _IN_MEMORY = 192, 256, 8192  # the sides of 256 KiB and of 256 MiB of weights
-_NAMES = {"f32": "float32", "bf16": "bfloat16", "u8": "uint8", "s8": "int8"}
+_NARROW = {"bf16", "u8", "s8"}  # the types that have instructions of their own
 
 
 class Limits(NamedTuple):
@@ -35,7 +36,7 @@ def measure(client: Client, target: str | None, dtypes: Iterable[str]) -> Limits
             "weights": {"dtype": other, "const": True},
         }
         src, weights, dst = (
-            np.zeros((count, side), numpy_type(_NAMES[each]))
+            np.zeros((count, side), numpy_type(NUMPY_NAMES[each]))
             for count, each in ((rows, dtype), (side, other), (rows, "f32"))
         )
         call = client.kernel(config, target).bind(src=src, weights=weights, dst=dst)
@@ -45,5 +46,5 @@ def measure(client: Client, target: str | None, dtypes: Iterable[str]) -> Limits
         rows, side = _ROWS_A_THREAD * get_num_threads(), _IN_CACHE * (1 if dtype == "f32" else 2)
         return 2 * rows * side**2 / best(rows, side, 30, 8, dtype)
 
-    narrow = {dtype: flops(dtype) for dtype in sorted(_NAMES.keys() & set(dtypes) - {"f32"})}
+    narrow = {dtype: flops(dtype) for dtype in sorted(_NARROW.intersection(dtypes))}
     return Limits(flops("f32"), 4 * _IN_MEMORY**2 / best(1, _IN_MEMORY, 4, 1), narrow)
