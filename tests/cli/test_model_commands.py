@@ -1,6 +1,7 @@
 """The commands on an ONNX file and on a graph config."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from kernelgen_client import Client, host_targets
 from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.transport import Transport
 from kernelgen_client.models import made_up
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_service.cli import limits, peers
@@ -177,6 +179,57 @@ def test_compile_with_samples_and_the_local_key(kernelgen, monkeypatch):
     assert [session.run(None, {"x": x})[0].tolist() for x in ([1, 2], [[3]])] == [[-1, -2], [[-3]]]
 
 
+def contents():
+    return {path.name: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+
+
+def test_no_command_overwrites_its_model_or_a_file_that_was_not_named(kernelgen):
+    kernelgen("compile", "m.onnx")
+    Path("m.h").write_text("/* The user's own. */\n")
+    before = contents()
+    bundle = ["bundle", "m.onnx", "--target", "avx2", "-o"]
+    for command in (
+        [*bundle, "m.onnx"],
+        ["run", "m.kgm", "ids=ids.npy", "-o", "./m.kgm"],
+        ["build", "m.onnx", "--form", "artifact", "-o", "m.onnx"],
+    ):
+        assert "would overwrite the config or model" in kernelgen(*command, fails=True)
+    assert ": m.h was not" in kernelgen("build", "m.kgm", fails=True)
+    assert contents() == before
+    Path("m.h").unlink()
+    assert "`kernelgen build m.kgm` for" in kernelgen("build", "m.onnx", fails=True)
+    assert contents() == {name: x for name, x in before.items() if name != "m.h"}
+    os.mkfifo("pipe")
+    assert "not a regular file" in kernelgen(*bundle, "pipe", fails=True)
+
+
+def test_a_command_replaces_its_own_files(kernelgen):
+    Path("y.npy").write_bytes(Path("ids.npy").read_bytes())
+    for shift in (1, 0):
+        nodes, inputs = [helper.make_node("Add", ["x", "w"], ["out/y"])], [("x", TensorProto.FLOAT, [2])]
+        save("m.onnx", nodes, inputs, w=np.array([3, 4], "f4") + shift)
+        before = contents()
+        kernelgen("build", "m.onnx")
+        kernelgen("run", "m.kgm", "x=[1, 1]", "-o", "y.npy")
+        kernelgen("bundle", "m.onnx", "--target", host_targets()[0], "-o", "b")
+        assert np.load("y.npy").tolist() == [4 + shift, 5 + shift]
+        assert all(contents()[name] != before.get(name) for name in ("m.o", "m.h"))
+
+
+def test_the_local_key_signs_for_whoever_has_exported_its_public_half(kernelgen, monkeypatch):
+    monkeypatch.setattr("kernelgen_client.client.Embedded", lambda *_: Transport(shared().url, None, 60))
+    monkeypatch.delenv("KERNELGEN_URL")
+    monkeypatch.setenv("KERNELGEN_PUBLIC_KEY", kernelgen("key").strip())
+    kernelgen("compile", "m.onnx", "-o", "compiled.kgm")
+    kernelgen("build", "m.onnx")
+    for name in ("compiled.kgm", "m.kgm"):
+        assert_right(InferenceSession(name).run(None, {"ids": IDS})[0])
+    other = kernelgen("key", "--key-file", "other.key").strip()
+    assert f"the local key {other} is not in" in kernelgen("compile", "m.onnx", "--key-file", "other.key", fails=True)
+    assert "no such key" in kernelgen("compile", "m.onnx", "--key-file", "typo.key", fails=True)
+    assert not Path("typo.key").exists()
+
+
 def test_build_for_a_foreign_target(kernelgen):
     kernelgen("build", "m.onnx", "--target", "neon", "--size", "batch=1", "-o", "m.kgen", "-o", "m.json")
     manifest, image = Artifact.decode(Path("m.kgen").read_bytes())
@@ -202,6 +255,7 @@ def test_build_for_a_foreign_target(kernelgen):
         (["bench", "g.json", "x=ids.npy"], "expected float32, got int64"),
         (["run", "g.json", "-o", "y.npy"], "give NAME=FILE for x, w"),
         (["run", "m.onnx", "ids=ids.npy", "-o", "z=y.npy"], "the outputs are out/y"),
+        (["run", "two.json", "x=[[1, 2, 3, 4]]", "-o", "y=y.npy", "-o", "m=./y.npy"], "cannot hold both y and m"),
         (["build", "m.onnx", "-o", "m.o"], "name it with -o FILE.kgm"),
         (["build", "m.onnx", "-o", "m.s"], "a model gives an object, a header and weights"),
         (["build", "m.onnx", "--target", "avx2,neon"], "of one architecture"),
@@ -224,6 +278,7 @@ def test_build_for_a_foreign_target(kernelgen):
     ids=lambda value: value[0] if isinstance(value, list) else value,
 )
 def test_mistakes_are_named_and_write_nothing(kernelgen, arguments, message):
+    Path("two.json").write_text(json.dumps(GRAPH | {"outputs": ["y", "m"]}))
     Path("cut.onnx").write_bytes(Path("m.onnx").read_bytes()[:100])
     save("odd.onnx", [helper.make_node("Odd\x1b", ["x"], ["out/y"], RUDE)], [("x", TensorProto.FLOAT, [1])])
     before = {path for path in Path().iterdir() if path.is_file()}

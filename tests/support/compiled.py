@@ -16,7 +16,7 @@ from kernelgen.recipe import Recipe
 from kernelgen_client import Client, ConfigError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import Answer, sha256
-from kernelgen_client.fetching.trust import Verified
+from kernelgen_client.fetching.trust import Trust, Verified
 from kernelgen_client.onnx import InferenceSession, compile_model
 from kernelgen_service.signing import Signer
 from support.graphs import build
@@ -42,6 +42,8 @@ def fetch(request):
 
 class Signing:
     """Stands in for the Client of `compile_model`."""
+
+    trust = Trust(None)
 
     def answer(self, request):
         content = (artifact := fetch(request)).encode()

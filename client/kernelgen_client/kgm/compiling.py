@@ -9,7 +9,8 @@ from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ConfigError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.files import StrPath, replacing
-from kernelgen_client.fetching.protocol import Request, sha256
+from kernelgen_client.fetching.progress import progress_bar
+from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.fetching.trust import Verified
 from kernelgen_client.kgm.index import Entry, Index, Signed
 from kernelgen_client.kgm.layout import SUFFIX, Writer, has_suffix
@@ -49,12 +50,36 @@ class Compilation:
 
     def ask(self, config: Mapping[str, Any], target: str) -> Artifact:
         cpu = self._cpu.get(target) if isinstance(self._cpu, Mapping) else self._cpu
-        verified = self._client.answer(request := Request(config, target, cpu or host.cpu_model()))
+        verified = self._answer(request := Request(config, target, cpu or host.cpu_model()))
         self._answers[verified.artifact.manifest["key"]] = request, verified
         return verified.artifact
 
-    def write(self, path: StrPath, source: Source, targets: Sequence[str], samples: Sequence[Feeds]) -> None:
-        """Weights are packed for one program at a time, so that memory does not grow with the targets."""
+    def _answer(self, request: Request) -> Verified:
+        """The embedded service does not sign, so a client with a key checks the signatures that `sign` makes."""
+        client = self._client
+        if not (self._sign and client.trust.keys) or client.url or client.offline:
+            return client.answer(request)
+        with progress_bar(client.service, request):
+            answer = client.service.fetch(request)
+        return client.trust.open(request, self._signed(request, answer), "the local key")
+
+    def _signed(self, request: Request, answer: Answer) -> Answer:
+        if not self._sign:
+            return answer
+        return answer._replace(signature=self._sign(request._replace(cpu=answer.cpu).digest(), sha256(answer.artifact)))
+
+    def write(
+        self,
+        path: StrPath,
+        source: Source,
+        targets: Sequence[str],
+        samples: Sequence[Feeds],
+        notes: Mapping[str, str] | None = None,
+    ) -> None:
+        """Weights are packed for one program at a time, so that memory does not grow with the targets.
+
+        `notes` are more keys for the index.
+        """
         if isinstance(self._cpu, Mapping) and (others := [x for x in self._cpu if x not in targets]):
             raise ConfigError(f"cpu: {others[0]!r:.40} is none of the targets {', '.join(targets)}")
         dialogues = {x: Dialogue(source, lambda config, x=x: self.ask(config, x)) for x in targets}  # type: ignore[misc]
@@ -68,14 +93,15 @@ class Compilation:
                 for target, artifacts in built.items()
                 for variant, artifact in artifacts.items()
             ]
-            writer.finish(Index.of(source, dialogues[targets[0]].inputs, runtimes, programs).encode())
+            writer.finish(
+                Index.of(source, dialogues[targets[0]].inputs, runtimes, programs).encode() | dict(notes or {})
+            )
 
     def _add_code(self, writer: Writer, artifact: Artifact) -> Signed:
         request, (_, answer) = self._answers[artifact.manifest["key"]]
         digest = request._replace(cpu=answer.cpu).digest()
-        signature = self._sign(digest, sha256(answer.artifact)) if self._sign else answer.signature
-        return Signed(writer.add(answer.artifact), digest, signature)
+        return Signed(writer.add(answer.artifact), digest, self._signed(request, answer).signature)
 
     def _add_weights(self, writer: Writer, artifact: Artifact, source: Source) -> list[int]:
-        buffers = packed_weights(artifact, source, lambda request: self._client.answer(request).artifact)
+        buffers = packed_weights(artifact, source, lambda request: self._answer(request).artifact)
         return list(map(writer.add, buffers))

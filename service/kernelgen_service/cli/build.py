@@ -2,7 +2,6 @@
 MODEL.o, MODEL.h and the weights MODEL.kgm, and a compiled MODEL.kgm gives the first two."""
 
 import json
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
@@ -27,6 +26,7 @@ from .inputs import (
     read_source,
 )
 from .model import Model
+from .outputs import check_default_output, check_output
 
 _WHOLE = ("artifact", "manifest")
 _LINKED = ("object", "header")
@@ -73,10 +73,10 @@ def main(options: Namespace) -> None:
     if isinstance(source, Path) and not (forms or options.form):
         suffixes = (".o", ".h") if is_compiled else (".o", ".h", ".kgm")
         forms = {Path(source.name).with_suffix(suffix): _BY_SUFFIX[suffix] for suffix in suffixes}
-    if os.path.exists(options.config) and any(path.exists() and path.samefile(options.config) for path in forms):
-        raise UsageError(f"the output would overwrite the config {options.config}")
-    for path in (path for path in forms if not path.parent.is_dir()):
-        raise UsageError(f"{path}: there is no such folder")
+        for path, form in forms.items():
+            check_default_output(path, form)
+    for path in forms:
+        check_output(path, [options.config])
     if not forms and options.form in ("object", "artifact") and sys.stdout.isatty():
         raise UsageError(f"an {options.form} is binary: name a file with -o")
     forms = forms or {_STANDARD_OUTPUT: options.form or "asm"}

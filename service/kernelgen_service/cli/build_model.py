@@ -17,7 +17,9 @@ from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.onnx.sources import Settings
 
 from .inputs import UsageError, client_of
+from .key import signer_unless_served
 from .model import Model
+from .outputs import BUILT
 from .text import printable
 
 
@@ -30,10 +32,12 @@ def from_source(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     check_path(weights[0])
     model = Model(source, options.input)
     model.require_weights()
-    compilation = Compilation(client_of(options, models=True), None, None)
+    client = client_of(options, models=True)
+    signer = signer_unless_served(client, None) if client.trust.keys else None
+    compilation = Compilation(client, None, signer.sign if signer else None)
     prepared = model.prepared(partial(compilation.ask, target=targets[0]), Settings(dict(options.size)))
     with model.explained():
-        compilation.write(weights[0], prepared, targets, [model.feeds] if model.feeds else [])
+        compilation.write(weights[0], prepared, targets, [model.feeds] if model.feeds else [], BUILT)
     return from_compiled(weights[0], {path: form for path, form in forms.items() if form != "weights"}, options)
 
 

@@ -1,7 +1,6 @@
 """Build configs and models for several targets into one signed file, from which a client runs with no service.
 A service named by --url signs it; otherwise the local signing key does."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +29,7 @@ from .inputs import (
 )
 from .key import signer_unless_served
 from .model import Model
+from .outputs import check_output
 
 _BASE_TARGETS = {"x86_64": "sse41", "aarch64": "neon"}
 _AT_ONCE = 4
@@ -61,10 +61,9 @@ def main(options: Namespace) -> None:
         raise UsageError("--size and --input are for a model; a kernel's sizes are in its config")
     if not targets:
         raise UsageError("--target names no target")
-    if not options.output.parent.is_dir() or options.output.is_dir():
-        raise UsageError(f"{options.output} is not a file in an existing folder")
-    if options.output.exists() and any(os.path.exists(c) and options.output.samefile(c) for c in options.configs):
-        raise UsageError(f"the output would overwrite the configs in {options.output}")
+    check_output(options.output, options.configs)
+    if options.output.exists() and not options.output.is_file():  # the new file would take a device's name
+        raise UsageError(f"{options.output} is not a regular file")
     cpus = [None, *(host.cpu_model() if cpu == "host" else cpu for cpu in options.cpu)]
     requests = [Request(config, target.name, cpu) for config in configs for target in targets for cpu in cpus]
     # A GPU's host may be of either architecture.
@@ -72,7 +71,7 @@ def main(options: Namespace) -> None:
     requests += [Request(runtime.CONFIG, base) for base in sorted(bases)]
 
     client = client_of(options, models=bool(models))
-    signer = signer_unless_served(client, options)
+    signer = signer_unless_served(client, options.key_file)
     for source in models:
         requests += [request for target in targets for request in _requests_of(source, target.name, client, options)]
     answers = _fetch_all(client, requests)

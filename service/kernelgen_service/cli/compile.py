@@ -61,12 +61,14 @@ def main(options: Namespace) -> None:
     if not (path := options.output or (isinstance(given, Path) and Path(given.name).with_suffix(".kgm"))):
         raise UsageError("name the file with -o")
     check_path(path)
+    if options.key_file and not Path(options.key_file).expanduser().exists():  # no client would trust a new key
+        raise UsageError(f"{options.key_file}: there is no such key; `kernelgen key --key-file` makes one")
     model, *others = (Model(given, sample) for sample in _samples(options.input))
     model.require_weights()
     settings = settings_of(options)
 
     client = client_of(options, models=True)
-    signer = signer_unless_served(client, options)
+    signer = signer_unless_served(client, options.key_file)
     compilation = Compilation(client, _cpus(options.cpu, targets), signer.sign if signer else None)
     source = model.prepared(partial(compilation.ask, target=targets[0]), settings)
     with model.explained():

@@ -1,5 +1,6 @@
 """Arrays in .npy files, which have no names for bf16 and fp8, and hold them as raw bytes."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from kernelgen_client.calling.arguments import Array
 
 from .inputs import UsageError
+from .outputs import check_output
 from .text import printable
 
 
@@ -24,15 +26,23 @@ def read(name: str, path: str, dtype: np.dtype[Any]) -> Array:
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
-def destination(text: str, outputs: Sequence[str]) -> tuple[str, Path]:
-    """From [NAME=]FILE, where NAME defaults to the first output."""
+def destinations(texts: Sequence[str], outputs: Sequence[str], source: str) -> list[tuple[str, Path]]:
+    """From each [NAME=]FILE, where NAME defaults to the first output."""
+    files, taken = [_destination(text, outputs) for text in texts], dict[str, str]()
+    for name, path in files:
+        check_output(path, [source])
+        other = taken.setdefault(os.path.realpath(path), name)
+        if other != name and not path.is_char_device():
+            raise UsageError(f"{path} cannot hold both {printable(other)} and {printable(name)}")
+    return files
+
+
+def _destination(text: str, outputs: Sequence[str]) -> tuple[str, Path]:
     name, equals, path = text.partition("=")
     if not (equals and (name.isidentifier() or name in outputs)):
         name, path = outputs[0], text
     if name not in outputs:
         raise UsageError(f"{name}: no such output; the outputs are {printable(', '.join(outputs))}")
-    if not Path(path).parent.is_dir():
-        raise UsageError(f"{path}: its folder does not exist")
     return name, Path(path)
 
 

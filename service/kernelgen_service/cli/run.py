@@ -35,7 +35,7 @@ def main(options: Namespace) -> None:
 
 def _run_model(source: Any, options: Namespace) -> None:
     model = Model(source, options.inputs)
-    files = [npy.destination(text, model.outputs) for text in options.output]
+    files = npy.destinations(options.output, model.outputs, options.config)
     model.require_all()
     results = model.open(client_of(options, models=True), options.target).run([name for name, _ in files], model.feeds)
     for (name, path), result in zip(files, results, strict=True):
@@ -46,7 +46,7 @@ def _run_kernel(config: Any, options: Namespace) -> None:
     kernel = client_of(options).kernel(config, options.target)
     parameters = {description["name"]: Parameter(description) for description in kernel.manifest["arguments"]}
     written = [name for name, parameter in parameters.items() if parameter.written]
-    files = [npy.destination(text, written) for text in options.output]
+    files = npy.destinations(options.output, written, options.config)
     arguments = {}
     for name, value in options.inputs:
         if name not in parameters:
