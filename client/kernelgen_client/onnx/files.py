@@ -41,7 +41,7 @@ def _encoded(number: int) -> bytes:
 
 def _skimmed(data: Any, place: int, end: int, path: tuple[int, ...]) -> Iterator[bytes]:
     """A message's bytes, with each large field at the end of the path turned into a reference to its place."""
-    copied = place
+    copied, reference = place, b""
     while place < end:
         key, start = _varint(data, place)
         length, start = _varint(data, start) if key & 7 in (0, 2) else ({1: 8, 5: 4}[key & 7], start)
@@ -56,10 +56,11 @@ def _skimmed(data: Any, place: int, end: int, path: tuple[int, ...]) -> Iterator
             else:
                 entries = {"location": _HERE, "offset": str(start), "length": str(length)}
                 external = [onnx.StringStringEntryProto(key=name, value=value) for name, value in entries.items()]
-                yield onnx.TensorProto(external_data=external, data_location="EXTERNAL").SerializeToString()
+                reference = onnx.TensorProto(external_data=external, data_location="EXTERNAL").SerializeToString()
             copied = stop
         place = stop
     yield bytes(data[copied:end])
+    yield reference  # last, so that it overrides a `data_location` that the file spells out
 
 
 def _misfit(tensor: onnx.TensorProto) -> ConfigError:
