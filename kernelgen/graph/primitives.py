@@ -1,6 +1,7 @@
 """The primitives that compute, apart from the products: maps, reductions, gathers and joins."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -77,7 +78,7 @@ def _simplified(function: str, operands: list[Tensor]) -> Tensor | None:
         return y
     if function == "where" and x.number is not None:
         return operands[1] if x.number else y
-    if function == "div" and x.is_float and y.op == "expand" and _inverts_safely(y.core):
+    if function == "div" and x.is_float and y.op == "expand" and _inverts_safely(y.core, x):
         return x * (1 / y.core)
     twice = function == "mul" == _function(x) and x.op == "map" and x.operands[0].op == "matmul"
     if twice and _is_moderate(y) and _is_moderate(x.operands[1]):
@@ -120,9 +121,14 @@ def _folded_affine(function: str, *operands: Tensor) -> Tensor | None:
     return None
 
 
-def _inverts_safely(x: Tensor) -> bool:
-    """Whether multiplying by the reciprocal differs from dividing by rounding alone."""
-    return _function(x) == "sqrt" or _is_moderate(x)
+def _inverts_safely(x: Tensor, dividend: Tensor) -> bool:
+    """Whether multiplying by the reciprocal differs from dividing by rounding alone.
+
+    An exact dividend keeps its exact quotient: 41 * (1 / 41) is less than 1, which a floor or a cast makes 0.
+    """
+    if _function(x) == "sqrt":
+        return dividend.is_noisy or _function(x.operands[0]) != "cast"
+    return _is_moderate(x) and (dividend.is_noisy or abs(math.frexp(x.number)[0]) == 0.5)
 
 
 def _is_moderate(x: Tensor) -> bool:

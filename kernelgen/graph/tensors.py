@@ -51,6 +51,7 @@ class Tensor:
     node: int  # the first of the config's nodes that made it
     constant: bool  # it is the same in every call
     value: Array | None = None
+    is_noisy: bool = False  # its last bits follow the order of a product's sums, which no model can rely on
 
     __array_ufunc__ = None
 
@@ -220,6 +221,8 @@ class Graph:
         constant = constant and all(isinstance(size, int) for size in sizes)
         self.natural.update(dict.fromkeys(size for size in shape if not isinstance(size, int)))
         tensor = Tensor(self, op, tuple(operands), data, shape, dtype, self.serial(), self.node, constant, value)
+        is_whole = dtype not in FLOATS or (op == "map" and data[0] in ("floor", "ceil", "round"))
+        tensor.is_noisy = op in ("matmul", "conv", "rnn") or (not is_whole and any(x.is_noisy for x in operands))
         self.made[key] = tensor
         return tensor
 

@@ -33,6 +33,16 @@ def test_branches_with_results_of_different_sizes():
     check(net.model(net.Softmax(y), net.Shape(y), net.Neg(outer)), *feeds)
 
 
+def test_a_reshape_that_does_not_fit_in_a_branch_writes_nothing_too_far():
+    net = Net()
+    x, flag = net.input("x", ["n"]), net.input("flag", [], bool)
+    y = branches(net, flag, lambda b: b.Reshape(b.Relu(x), [2, 3]), lambda b: b.Unsqueeze(x, [0]))
+    own = session(net.model(y))
+    with pytest.raises(ArgumentError, match="a reshape must keep the number of elements"):
+        own.run(None, {"x": np.ones(4_000_000, np.float32), "flag": True})
+    assert_close(own.run(None, {"x": floats(6), "flag": True}), [floats(6).clip(0).reshape(2, 3)])
+
+
 def test_a_branch_that_is_not_taken_checks_nothing():
     net = Net()
     x, flag = net.input("x", ["n"]), net.input("flag", [], bool)

@@ -46,6 +46,19 @@ def test_a_path_bytes_or_a_proto(tmp_path):
         assert_runs(given)
 
 
+def test_a_weight_that_says_that_it_is_not_external():
+    """`onnx.load` leaves every weight so that it read from external data."""
+    model = linear()
+    model.graph.initializer[0].data_location = TensorProto.DEFAULT
+    assert_runs(model)
+
+
+def test_a_file_in_onnx_runtimes_own_layout_says_how_to_save_it():
+    net = Net()
+    with pytest.raises(ConfigError, match="use the original, or one saved with ORT_ENABLE_EXTENDED"):
+        session(net.model(net.ReorderInput(net.input("x", [1, 8, 2, 2]), domain="com.microsoft.nchwc")))
+
+
 @pytest.mark.parametrize("number", TYPES)
 def test_weights_in_their_typed_fields(number):
     values = np.array([0, 1, -2, 100, -(2**40) - 1 if "64" in TYPES[number][0] else 7]).astype(

@@ -5,7 +5,7 @@ import pytest
 
 from kernelgen.graph.operators import microsoft
 from kernelgen_client import ConfigError
-from support.graphs import MICROSOFT, Net, assert_close, by_onnxruntime, floats, run_guarded, session
+from support.graphs import MICROSOFT, Net, assert_close, by_onnxruntime, floats, run_guarded, session, single, thorough
 
 BATCH, LENGTH, PAST, HEADS, SIZE = 2, 5, 3, 2, 16
 WIDTH = HEADS * SIZE
@@ -27,6 +27,7 @@ def codes(*shape, dtype=np.uint8, seed=0):
 
 A, B, CODES = codes(5, 12), codes(12, 7, dtype=np.int8) // 2, codes(1, 4, 6, 6)
 IN, OTHER, OUT = (0.02, np.uint8(120)), (0.03, np.uint8(100)), (0.05, np.uint8(128))
+PROJECTED = codes(BATCH, LENGTH, WIDTH), codes(WIDTH, 3 * WIDTH, dtype=np.int8) // 2, QKV_BIAS, 0.02
 _seen = set()
 
 
@@ -61,6 +62,7 @@ CASES = [
     case("RotaryEmbedding", X, IDS.astype(np.int64), COS, SIN),
     case("RotaryEmbedding", PAST_K, np.int64([4]), COS, SIN, interleaved=1),
     case("RotaryEmbedding", X, IDS.astype(np.int64), COS[:, :4], SIN[:, :4], rotary_embedding_dim=8, **ATTENDS),
+    case("LayerNormalization", X, SCALE, SHIFT, epsilon=0.1, axis=-1),
     case("SimplifiedLayerNormalization", X, SCALE, epsilon=0.1, axis=-1),
     case("SkipLayerNormalization", X, K, SCALE, SHIFT, BIAS, outputs=["y", "", "", "sum"]),
     case("SkipLayerNormalization", X, K[0], SCALE, epsilon=0.1),
@@ -105,13 +107,27 @@ CASES = [
     case("GatherBlockQuantized", codes(9, 16), IDS - 4, abs(floats(9, 2)), bits=4, block_size=16),
     case("GatherBlockQuantized", codes(9, 32), IDS, abs(floats(9, 2)), codes(9, 2), bits=8, block_size=16),
     case("DynamicQuantizeMatMul", floats(2, 5, 12), B, abs(floats(7)), None, floats(7)),
+    case("QAttention", *PROJECTED, 0.002, PADDED, np.uint8(120), np.int8(3), **ATTENDS),
+    case(
+        "QAttention", *PROJECTED, abs(QKV_BIAS) / 500, None, np.uint8(120), codes(3 * WIDTH, dtype=np.int8) // 9,
+        np.stack([PAST_K, PAST_V]), unidirectional=1, outputs=2, **ATTENDS,
+    ),
+    case(
+        "QEmbedLayerNormalization", IDS, IDS % 2, *(codes(rows, WIDTH) for rows in (9, 8, 2)), codes(WIDTH),
+        codes(WIDTH, seed=1), PADDED, 0.01, 0.02, 0.03, 0.04, 0.05, *np.uint8([120, 130, 100, 3, 128]), outputs=2,
+    ),
+    case("QLinearWhere", A > 99, A, *IN, codes(12), *OTHER, *OUT),
+    case("QLinearConv", CODES, *IN, codes(3, 6, 2, 2), 0.001, np.uint8(128), *OUT, channels_last=1, pads=[1] * 4),
+    case("NhwcMaxPool", CODES, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 0, 0], ceil_mode=1),
+    case("MatMulBnb4", X, codes(7 * WIDTH // 2), abs(floats(4)), K=WIDTH, N=7, block_size=64, quant_type=1),
+    case("MatMulBnb4", floats(2, 9), codes(32), abs(floats(4)), K=9, N=7, block_size=16, quant_type=0),
 ]  # fmt: skip
 
 
 def one_node(op, inputs, outputs, attributes):
     """The first input is fed, and so are those of three axes and more that are not codes. The others are weights."""
-    net, first = Net(), next(i for i, x in enumerate(inputs) if np.ndim(x))
-    feeds = {f"x{i}": x for i, x in enumerate(inputs) if i == first or (np.ndim(x) > 2 and x.dtype != np.uint8)}
+    net, first = Net(14), next(i for i, x in enumerate(inputs) if np.ndim(x))
+    feeds = {f"x{i}": x for i, x in enumerate(inputs) if i == first or (np.ndim(x) > 2 and x.dtype.itemsize > 1)}
     net.inputs_like(feeds)
     given = (f"x{i}" if f"x{i}" in feeds else x for i, x in enumerate(inputs))
     domain = "" if op in microsoft.IN_ONNX_DOMAIN else MICROSOFT
@@ -130,8 +146,21 @@ def test_an_operator(op, inputs, outputs, attributes):
         assert_close(results, expected)
 
 
+@pytest.mark.parametrize("columns", [(), thorough((16,))], ids=["tensor", "columns"])
+def test_a_quantised_lstm_is_the_lstm_of_its_real_weights(columns):
+    """ONNX Runtime rounds the activations too, so it only shows that the weights are read the right way round."""
+    x, bias, scale = floats(5, 2, 3), floats(2, 32), abs(floats(2, *columns)) / 400
+    w, r = (codes(2, rows, 16, dtype=np.int8) // 2 for rows in (3, 4))
+    zero, attributes = np.zeros(scale.shape, np.int8), {"direction": "bidirectional", "hidden_size": 4}
+    model, feeds = one_node("DynamicQuantizeLSTM", (x, w, r, bias, *[None] * 4, *(scale, zero) * 2), 3, attributes)
+    real = ((each * scale.reshape(2, 1, -1)).swapaxes(1, 2) for each in (w, r))
+    (results,) = run_guarded(model, [feeds])
+    assert_close(results, by_onnxruntime(single("LSTM", {"x": x}, *real, bias, outputs=3, **attributes), {"x": x}))
+    assert_close(results, by_onnxruntime(model, feeds), 1e-2)
+
+
 def test_every_operator_has_a_case():
-    assert {each.id for each in CASES} == microsoft._OPERATORS.keys()
+    assert {each.id for each in CASES} | {"DynamicQuantizeLSTM"} == microsoft._OPERATORS.keys()
 
 
 def test_an_attribute_that_is_not_honoured_is_refused():

@@ -136,6 +136,7 @@ def test_norms_of_rows_with_a_large_offset_or_no_spread(spelled):
         thorough("MaxPool", {"auto_pad": "SAME_LOWER"}),
         ("AveragePool", {"pads": [1, 0, 2, 1], "ceil_mode": 1}),
         ("AveragePool", {"pads": [1, 2, 0, 1], "dilations": [1, 2], "count_include_pad": 1}),
+        ("AveragePool", {"pads": [1, 0, 0, 1], "count_include_pad": 1, "ceil_mode": 1}),
         thorough("AveragePool", {"auto_pad": "SAME_UPPER"}),
     ],
 )
@@ -145,6 +146,30 @@ def test_pooling(op, attributes):
     y = net.node(op, net.input("x", [1, 3, "h", "w"]), kernel_shape=[3, 3], strides=[2, 3], **attributes)
     feeds = ({"x": -abs(floats(1, 3, h, w)) - 1} for h, w in ((5, 6), (6, 8), (9, 9), (12, 20)))
     check(net.model(y), *feeds, oracle=by_onnxruntime)
+
+
+def test_a_window_larger_than_the_image_gives_its_mean():
+    """EfficientNet's last pooling is written so."""
+    x = floats(1, 3, 7, 7)
+    model = single("AveragePool", {"x": x}, kernel_shape=[40, 40], strides=[40, 40], ceil_mode=1, count_include_pad=1)
+    assert_close(session(model).run(None, {"x": x}), [x.mean((2, 3), keepdims=True)])
+
+
+def test_a_whole_quotient_of_floats_is_exact():
+    """Exporters find the row of a flat index so. 41 * (1 / 41) is less than 1."""
+    net, index = Net(), np.arange(500)
+    quotient = net.Div(net.Cast(net.input("i", ["n"], np.int64), to=TensorProto.FLOAT), 41.0)
+    assert_close(session(net.model(net.Cast(quotient, to=TensorProto.INT64))).run(None, {"i": index}), [index // 41])
+
+
+def test_the_nearest_neighbour_on_the_edge_between_two():
+    net = Net()
+    x, size = net.input("x", ["n"]), net.input("size", [1], np.int64)
+    y = net.Resize(x, None, None, size, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    own = session(net.model(y))
+    for old, new in ((14, 18), (20, 44), (21, 27)):
+        (result,) = own.run(None, {"x": np.arange(old, dtype=np.float32), "size": [new]})
+        assert result.tolist() == [i * old // new for i in range(new)]
 
 
 def test_negative_indices_axes_and_steps():

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
+from kernelgen_client import ArgumentError
 from support.graphs import (
     Net,
     assert_close,
@@ -162,6 +163,29 @@ def test_sizes_that_depend_on_data():
     outputs += [*net.TopK(net.Round(x), k, outputs=2), net.Tile(kept, k), net.Pad(x, net.Concat(k, k, axis=0))]
     feeds = [(floats(50), 7), (-abs(floats(3)), 3), (abs(floats(1)), 1), (floats(300), 0)]
     check(net.model(*outputs), *({"x": x, "k": np.array([k])} for x, k in feeds), oracle=by_onnxruntime)
+
+
+def test_a_tensor_is_computed_before_the_shape_that_its_user_gives_it_is_read():
+    net = Net()
+    x = net.Relu(net.input("x", ["n", 6]))
+    top = net.Cast(net.ReduceMax(x, [0, 1], keepdims=0), to=TensorProto.INT64)
+    y = net.Transpose(net.Reshape(x, net.Concat(net.Unsqueeze(top, [0]), [-1], axis=0)))
+    check(net.model(y), *({"x": np.minimum(floats(n, 6) * 9, most)} for n, most in ((4, 3), (7, 2))))
+
+
+def test_a_constant_that_one_user_gives_a_free_shape():
+    net = Net()
+    constant = net.Neg(floats(600))
+    shaped = net.Reshape(constant, net.Shape(net.input("x", ["a", "b"])))
+    check(net.model(shaped, net.Exp(constant)), {"x": floats(20, 30)}, {"x": floats(6, 100)})
+
+
+def test_a_squeeze_with_no_axes_says_how_to_run_another_size():
+    net = Net()
+    model, feeds = net.model(net.Squeeze(net.input("x", ["batch", 1]))), {"x": floats(3, 1)}
+    with pytest.raises(ArgumentError, match=r"a size of 3 changes its rank.*`sizes`"):
+        session(model).run(None, feeds)
+    check(model, feeds, sizes={"batch": {"typical": 2}})
 
 
 def test_suppression_of_many_boxes():

@@ -2,8 +2,22 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
-from support.graphs import Net, by_reference, check, floats, plan, run_guarded
+from kernelgen_client import ConfigError
+from support.graphs import (
+    MICROSOFT,
+    Net,
+    assert_close,
+    by_onnxruntime,
+    by_reference,
+    check,
+    floats,
+    plan,
+    run_guarded,
+    session,
+    thorough,
+)
 
 
 def codes(*shape, dtype=np.int8):
@@ -78,3 +92,40 @@ def test_a_shortcut_with_a_convolution_of_its_own_is_stored_as_bytes(zero, batch
     ((got,),), (right,) = run_guarded(model, [feeds]), by_reference(model, feeds)
     assert len(np.unique(right)) > 30
     assert np.abs(got.astype(int) - right).max() <= 1 and (got != right).mean() < 0.01
+
+
+def narrow_weights(net, number, codes, name):
+    net.initializers.append(numpy_helper.from_array(codes.astype(helper.tensor_dtype_to_np_dtype(number)), name))
+    return name
+
+
+@pytest.mark.parametrize(
+    ("number", "least", "most"),
+    [(TensorProto.UINT4, 0, 15), (TensorProto.INT4, -8, 7), (TensorProto.UINT2, 0, 3), (TensorProto.INT2, -2, 1)],
+)
+@pytest.mark.parametrize("shape", [(3, 5), thorough((96, 47))], ids=["odd", "left_in_the_file"])
+def test_weights_of_four_and_two_bits(number, least, most, shape):
+    net, random, blocks = Net(25), np.random.default_rng(0), (shape[0] // 3, shape[1])
+    values, zeros = (random.integers(least, most + 1, each) for each in (shape, blocks))
+    w, zero = narrow_weights(net, number, values, "w"), narrow_weights(net, number, zeros, "zero")
+    real = net.DequantizeLinear(w, scales := floats(*blocks), zero, axis=0, block_size=3)
+    model, x = net.model(net.MatMul(net.input("x", ["n", shape[0]]), real)), floats(2, shape[0])
+    expected = x @ ((values - zeros.repeat(3, 0)).astype(np.float32) * scales.repeat(3, 0))
+    assert_close(session(model).run(None, {"x": x}), [expected])
+
+
+@pytest.mark.parametrize(("number", "least"), [(TensorProto.UINT4, 0), (TensorProto.INT4, -8)])
+def test_rows_of_a_table_of_four_bits(number, least):
+    net = Net()
+    table = narrow_weights(net, number, codes(9, 32, dtype=np.uint8) % 16 + np.int64(least), "table")
+    ids = net.input("ids", ["n"], np.int64)
+    rows = net.GatherBlockQuantized(table, ids, floats(9, 2), block_size=16, domain=MICROSOFT)
+    check(net.model(rows), {"ids": np.array([8, 0, -2])}, oracle=by_onnxruntime)
+
+
+def test_four_bits_are_refused_where_their_type_would_matter():
+    net = Net()
+    zero = narrow_weights(net, TensorProto.UINT4, np.array(8), "zero")
+    model = net.model(net.DequantizeLinear(net.QuantizeLinear(net.input("x", [4]), 0.1, zero), 0.1, zero))
+    with pytest.raises(ConfigError, match="'zero', which is not only dequantised"):
+        session(model)

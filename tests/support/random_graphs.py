@@ -154,7 +154,8 @@ def _pooled(node, x):
         windows = np.moveaxis(y, 2 + axis, -1)[..., places.clip(0, size - 1)]
         windows = np.where(inside, windows, 0).sum(-1) if averages else np.where(inside, windows, -np.inf).max(-1)
         y = np.moveaxis(windows, -1, 2 + axis)
-        counted = inside | bool(given.get("count_include_pad"))
+        padded = (places < size + after) | (max(given["dilations"]) > 1)
+        counted = padded if given.get("count_include_pad") else inside
         counts = np.moveaxis(np.moveaxis(counts, 2 + axis, -1)[..., :1] * counted.sum(1), -1, 2 + axis)
     return [y / counts if averages else y]
 

@@ -1,4 +1,4 @@
-"""From an ONNX model to a graph config and a table of weights. It knows no operator but Constant."""
+"""From an ONNX model to a graph config and a table of weights. It knows only Constant, and what may read 4 bits."""
 
 import math
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from kernelgen_client.models.tensors import TYPES, type_text
 from kernelgen_client.onnx.files import ModelFile
 from kernelgen_client.onnx.functions import expanded
 from kernelgen_client.onnx.messages import onnx
+from kernelgen_client.onnx.narrow import NARROW, READERS, widened
 
 MAX_NESTING = 8
 _Kind = onnx.AttributeProto
@@ -41,6 +42,7 @@ def _holds_a_tensor(node: onnx.NodeProto) -> bool:
 class _Translation:
     def __init__(self, file: ModelFile) -> None:
         self.file, self.weights, self.problems = file, dict[str, Weight](), list[str]()
+        self.narrow: dict[str, int] = {}  # the types of the tensors that were widened
 
     def dtype(self, number: int, what: str) -> str:
         if number not in TYPES:
@@ -50,10 +52,12 @@ class _Translation:
             )
         return TYPES.get(number, TYPES[1])[0]
 
-    def weight(self, tensor: onnx.TensorProto, name: str) -> Weight:
-        dtype = self.dtype(tensor.data_type, f"the tensor {name!r}")
+    def weight(self, tensor: onnx.TensorProto, name: str, *, is_named: bool = True) -> Weight:
         if min(tensor.dims, default=0) < 0:
             raise ConfigError(f"{self.file.name} is damaged: the tensor {name!r} has the shape {list(tensor.dims)}")
+        if tensor.data_type in NARROW and is_named:
+            return widened(self.file, tensor)
+        dtype = self.dtype(tensor.data_type, f"the tensor {name!r}")
         if tensor.data_type in TYPES:
             self.file.check(tensor)
         return Weight(dtype, tuple(tensor.dims), partial(self.file.write, tensor))
@@ -77,6 +81,7 @@ class _Translation:
             else:
                 renamed[name] = f"{name} (inner weight {len(self.weights)})" if depth else name
                 self.weights[renamed[name]] = weight
+                self.narrow |= {renamed[name]: tensor.data_type} if tensor.data_type in NARROW else {}
 
         def names(given: Iterable[str]) -> list[str]:
             return [renamed.get(_text(name), _text(name)) for name in given]
@@ -89,6 +94,9 @@ class _Translation:
             }
             optional = {name: value for name, value in (*fields.items(), ("attributes", attributes)) if value}
             nodes.append({"op": _text(node.op_type), **optional, "outputs": names(node.output)})
+        others = (name for x in graph.node if x.op_type not in READERS for name in x.input)
+        for name in sorted(self.narrow.keys() & names([*others, *(x.name for x in graph.output)])):
+            self.dtype(self.narrow[name], f"the tensor {name!r}, which is not only dequantised,")
         defined = {name for name, _ in tensors}
         inputs = [_text(x.name) for x in graph.input if x.name not in defined]
         return {
@@ -105,7 +113,7 @@ class _Translation:
         if kind == _Kind.GRAPH:
             return self.graph(attribute.g, renamed, depth + 1)
         if kind == _Kind.TENSOR:
-            weight = self.weight(attribute.t, attribute.name)
+            weight = self.weight(attribute.t, attribute.name, is_named=False)
             return as_values(weight.array(), weight.dtype) if attribute.t.data_type in TYPES else None
         if kind in _SCALARS:
             return _scalar(getattr(attribute, _SCALARS[kind]))

@@ -65,7 +65,11 @@ def attention(n: Call, x: Tensor, weights: Tensor, *more: Tensor | None) -> tupl
     bias, mask, past, added = (*more, None, None, None, None)[:4]
     sizes = n["qkv_hidden_sizes"] or [weights.shape[1] // 3] * 3
     parts = zip(split(weights, 1, sizes), split(bias, 0, sizes) if bias else [0] * 3, strict=True)
-    q, k, v = (_as_heads(linear(x, part) + shift, n["num_heads"]) for part, shift in parts)
+    return projected_attention(n, [linear(x, part) + shift for part, shift in parts], mask, past, added)
+
+
+def projected_attention(n: Call, projections: Sequence[Tensor], *more: Tensor | None) -> tuple[Tensor, ...]:
+    (q, k, v), (mask, past, added) = (_as_heads(x, n["num_heads"]) for x in projections), more
     if past:
         k, v = concat([pick(past, 0, 0), k], 2), concat([pick(past, 0, 1), v], 2)
     present = [concat([unsqueeze(k, 0), unsqueeze(v, 0)], 0)] if n.wants(1) else []

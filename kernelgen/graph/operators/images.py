@@ -130,6 +130,9 @@ class Windows:
     def inside(self) -> list[Tensor]:
         return [(i >= 0) & (i < size) for i, size in zip(self.places, self.x.shape[2:], strict=True)]
 
+    def inside_padding(self) -> list[Tensor]:
+        return [i < size + s.after for i, size, s in zip(self.places, self.x.shape[2:], self.slides, strict=True)]
+
     def elements(self, outside: float | None) -> Tensor:
         """None leaves the nearest element in the place of one that is outside."""
         shape = (*self.x.shape[:2], *self.counts, *(slide.taps for slide in self.slides))
@@ -166,9 +169,12 @@ def max_pool(n: Call, x: Tensor, function: str = "larger") -> tuple[Tensor, ...]
 def _average_pool(n: Call, x: Tensor) -> Tensor:
     windows = Windows(n, x)
     total, taps = windows.reduce("add", precise(windows.elements(0))), [slide.taps for slide in windows.slides]
-    if not windows.overhangs or n["count_include_pad"]:  # what `ceil_mode` adds is padding too
+    # What `ceil_mode` adds is no part of `pads`. Only for dilated windows does one of ONNX's node tests count it.
+    counts_all = not n["ceil_mode"] or any(slide.dilation > 1 for slide in windows.slides)
+    if not windows.overhangs or (n["count_include_pad"] and counts_all):
         return (total / algebra.product(taps)).to(x.dtype)
-    counts = (windows.reduce("add", each.to(total.dtype)) for each in windows.inside())
+    counted = windows.inside_padding() if n["count_include_pad"] else windows.inside()
+    counts = (windows.reduce("add", each.to(total.dtype)) for each in counted)
     return (total / functools.reduce(Tensor.__mul__, counts)).to(x.dtype)
 
 

@@ -15,17 +15,19 @@ from kernelgen.graph.operators.indexing import gather
 from kernelgen.graph.operators.linear import gemm, transposed
 from kernelgen.graph.operators.reductions import layer_norm, rms_norm
 from kernelgen.graph.operators.schemas import typed
-from kernelgen.graph.primitives import clip, concat, full, iota, reduce
+from kernelgen.graph.operators.shapes import split
+from kernelgen.graph.primitives import clip, concat, full, iota, reduce, where
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import move_axis, squeeze
+from kernelgen.graph.views import move_axis, reshape, squeeze
 
 DOMAIN = "com.microsoft"
-IN_ONNX_DOMAIN = ("SimplifiedLayerNormalization",)
+IN_ONNX_DOMAIN = ("LayerNormalization", "SimplifiedLayerNormalization")  # the first in opsets before ONNX had it
 _TYPES = {  # of the attributes that are no int
     **dict.fromkeys(["alpha", "beta", "epsilon", "scale", "softcap", "mask_filter_value"], "FLOAT"),
-    **dict.fromkeys(["activation_alpha", "activation_beta"], "FLOAT"),
+    **dict.fromkeys(["activation_alpha", "activation_beta", "clip"], "FLOAT"),
     **dict.fromkeys(["pads", "strides", "dilations", "kernel_shape", "qkv_hidden_sizes"], "INTS"),
     **{"activation": "STRING", "auto_pad": "STRING", "activation_params": "FLOATS"},
+    **{"direction": "STRING", "activations": "STRINGS"},
 }
 _NEUTRAL = {
     "qk_output": (0, -1),
@@ -67,6 +69,12 @@ def _with(n: Call, **attributes: Any) -> Call:
     return dataclasses.replace(n, attributes=n.attributes | attributes)
 
 
+def _as(n: Call, op: str, *inputs: Tensor | None, **defaults: Any) -> Any:
+    """One of ONNX's operators, with this node's attributes."""
+    node, opsets = n.node.model_copy(update={"op": op}), {"": n.get("opset", 13)}
+    return OPERATORS[op](dataclasses.replace(n, node=node, opsets=opsets, attributes=defaults | n.attributes), *inputs)
+
+
 def _fused_matmul(n: Call, *factors: Tensor) -> Tensor:
     a, b = (
         transposed(move_axis(x, 0, -2) if n[f"transBatch{side}"] else x, n[f"trans{side}"] and x.rank > 1)
@@ -90,9 +98,7 @@ def _on_real_values(op: str, **defaults: Any) -> Callable[..., Tensor]:
     def translate(n: Call, *inputs: Any) -> Tensor:
         count = (len(inputs) - 1) // 3
         real = [quantised.dequantize(n, *inputs[3 * i : 3 * i + 3]) for i in range(count)]
-        node = n.node.model_copy(update={"op": op})
-        own = dataclasses.replace(n, node=node, opsets={"": n.get("opset", 13)}, attributes=defaults | n.attributes)
-        y = OPERATORS[op](own, *(move_axis(x, -1, 1) if n["channels_last"] else x for x in real))
+        y = _as(n, op, *(move_axis(x, -1, 1) if n["channels_last"] else x for x in real), **defaults)
         return quantised.requantised(
             move_axis(y, 1, -1) if n["channels_last"] else y, *inputs[3 * count :], like=inputs[0]
         )
@@ -123,6 +129,42 @@ def _dynamic_matmul(n: Call, x: Tensor, b: Tensor, b_scale: Tensor, *more: Tenso
     return _integer_to_float(n, a, b, a_scale, b_scale, a_zero, *more)
 
 
+def _dynamic_lstm(n: Call, x: Tensor, w: Tensor, r: Tensor, *more: Any) -> tuple[Tensor, ...]:
+    """On the dequantised weights. Each direction has one scale and zero point, or one for each column."""
+
+    def real(codes: Tensor, *tables: Tensor) -> Tensor:
+        scale, zero = (reshape(each, (codes.shape[0], 1, each.count // codes.shape[0])) for each in tables)
+        return transposed((codes.to("f32") - zero.to("f32")) * scale)
+
+    return tuple(_as(n, "LSTM", x, real(w, *more[5:7]), real(r, *more[7:9]), *more[:5], direction="forward"))
+
+
+def _quantised_attention(n: Call, x: Tensor, weights: Tensor, bias: Tensor, *more: Any) -> tuple[Tensor, ...]:
+    (x_scale, scale), (mask, x_zero, zero, past) = more[:2], (*more[2:], None, None, None, None)[:4]
+    joint = _integer_to_float(n, x, weights, x_scale, scale, x_zero, zero, bias)
+    return heads.projected_attention(n, split(joint, 2, [joint.shape[2] // 3] * 3), mask, past, None)
+
+
+def _quantised_embed_norm(n: Call, ids: Tensor, segments: Tensor | None, *more: Any) -> tuple[Tensor, ...]:
+    tables = zip(more[:5], more[6:11], more[11:], strict=True)
+    real = (codes and quantised.dequantize(n, codes, scale, zero) for codes, scale, zero in tables)
+    return _embed_norm(n, ids, segments, *real, more[5])[:2]
+
+
+def _qlinear_where(n: Call, condition: Tensor, *inputs: Tensor) -> Tensor:
+    real = where(condition, quantised.dequantize(n, *inputs[:3]), quantised.dequantize(n, *inputs[3:6]))
+    return quantised.requantised(real, *inputs[6:], like=inputs[0])
+
+
+def _qlinear_conv(n: Call, x: Tensor, *more: Tensor | None) -> Tensor:
+    y = _as(n, "QLinearConv", move_axis(x, -1, 1) if n["channels_last"] else x, *more)
+    return move_axis(y, 1, -1 if n["channels_last"] else 1)
+
+
+def _channels_last_max_pool(n: Call, x: Tensor) -> Tensor:
+    return move_axis(_as(n, "MaxPool", move_axis(x, -1, 1), auto_pad="NOTSET")[0], 1, -1)
+
+
 _WINDOW = "pads strides kernel_shape auto_pad"
 _MASKED = "num_heads scale mask_filter_value unidirectional"
 # name: the translation, the most inputs, and the attributes that it honours
@@ -134,6 +176,7 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], int, str]] = {
         "num_heads kv_num_heads scale softcap do_rotary rotary_interleaved local_window_size",
     ),
     "RotaryEmbedding": (heads.rotary_embedding, 4, "num_heads rotary_embedding_dim interleaved scale"),
+    "LayerNormalization": (layer_norm, 3, "axis epsilon stash_type"),
     "SimplifiedLayerNormalization": (rms_norm, 2, "axis epsilon stash_type"),
     "SkipLayerNormalization": (_skip_norm, 5, "epsilon"),
     "SkipSimplifiedLayerNormalization": (_skip_norm, 4, "epsilon"),
@@ -162,6 +205,15 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], int, str]] = {
     "QGemm": (_qgemm, 9, "alpha transA transB"),
     "MatMulIntegerToFloat": (_integer_to_float, 7, ""),
     "DynamicQuantizeMatMul": (_dynamic_matmul, 5, ""),
+    "DynamicQuantizeLSTM": (
+        _dynamic_lstm, 12, "activations activation_alpha activation_beta clip direction hidden_size input_forget",
+    ),
+    "QAttention": (_quantised_attention, 9, _MASKED),
+    "QEmbedLayerNormalization": (_quantised_embed_norm, 18, "epsilon"),
+    "QLinearWhere": (_qlinear_where, 9, ""),
+    "QLinearConv": (_qlinear_conv, 9, f"{_WINDOW} dilations group channels_last"),
+    "NhwcMaxPool": (_channels_last_max_pool, 1, f"{_WINDOW} dilations ceil_mode"),
+    "MatMulBnb4": (quantised.matmul_bnb4, 3, "K N block_size quant_type transB"),
 }  # fmt: skip
 OPERATORS.update({f"{DOMAIN}.{name}": function for name, (function, _, _) in _OPERATORS.items()})
 
@@ -173,7 +225,8 @@ def prepare(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
         raise Refused(f"only tensors, and only its first {most} inputs, are supported")
     for name, value in call.node.attributes.items():
         if name in honoured.split():
-            call.attributes[name] = typed(name, value, _TYPES.get(name, "INT"))
+            is_list = name in ("activation_alpha", "activation_beta") and "activations" in honoured
+            call.attributes[name] = typed(name, value, _TYPES.get(name, "INT") + "S" * is_list)
         elif value not in _NEUTRAL.get(name, (0,)):
             raise Refused(f"its attribute {quoted(name)} is not supported")
     return inputs[:most]

@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable
 
+from kernelgen.dtypes import CODE_VALUES, DTYPES
 from kernelgen.graph import algebra
+from kernelgen.graph.codes import BYTES
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.images import biased, convolution
@@ -12,7 +14,9 @@ from kernelgen.graph.primitives import is_affine_in_sums, is_zero, reduce, resiz
 from kernelgen.graph.products import grouped_matmul, matmul
 from kernelgen.graph.tables import tied_rows
 from kernelgen.graph.tensors import Tensor, fingerprint
-from kernelgen.graph.views import along, expand_to, narrow, normal_axis, replaced, reshape, unsqueeze
+from kernelgen.graph.views import along, expand_to, flip, narrow, normal_axis, replaced, reshape, unsqueeze
+
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)  # the magnitudes of bitsandbytes' 4-bit floats
 
 
 def spread(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
@@ -128,6 +132,16 @@ def matmul_n_bits(n: Call, a: Tensor, b: Tensor, scales: Tensor, *more: Tensor |
     return y + bias if bias else y
 
 
+def matmul_bnb4(n: Call, a: Tensor, b: Tensor, scales: Tensor) -> Tensor:
+    """Blocks run on from row to row, and each byte has its first code in the high bits."""
+    values = n.choice("quant_type", {0: (*_FP4, *(-x for x in _FP4)), 1: CODE_VALUES[DTYPES["nf4"]]})
+    count, pairs = n["N"] * n["K"], unpacked(reshape(b, (b.count, 1)), 4, 2)
+    n.graph.require_equal(b.count, algebra.ceil_div(count, 2), "the codes do not fit K and N")
+    codes = narrow(reshape(flip(pairs, 1), (pairs.count,)), 0, 0, count)
+    real = take_along(n.graph.literal(values, "f32"), 0, codes) * spread(scales, codes, 0, n["block_size"]).to("f32")
+    return matmul(a, transposed(reshape(real, (n["N"], n["K"])).to(a.dtype), n.get("transB", 1)))
+
+
 def _table_key(codes: Tensor, scales: Tensor, zero: Tensor | None, *sizes: algebra.Size) -> Hashable:
     return fingerprint(*(reshape(x, (x.count,)) for x in (codes, scales, zero) if x)), *sizes
 
@@ -137,18 +151,18 @@ def _decoded(codes: Tensor, scales: Tensor, zero: Tensor, axis: int, block: int)
 
 
 def gather_block_quantized(n: Call, data: Tensor, index: Tensor, scales: Tensor, zero: Tensor | None = None) -> Tensor:
-    """Rows of a table of bytes. An index out of range gives zeros."""
-    bits, block = n.choice("bits", (2, 4, 8), 4), n.get("block_size", 128)
+    """Rows of a table: u8 holds packed codes, and s8 those of ONNX's 4-bit types. An index out of range gives zeros."""
+    bits, block = n.choice("bits", (2, 4, 8), 4) if data.dtype == "u8" else 8, n.get("block_size", 128)
     axes = (
         normal_axis(n.get(name, default), data.rank) for name, default in (("gather_axis", 0), ("quantize_axis", 1))
     )
-    if data.dtype != "u8" or tuple(axes) != (0, data.rank - 1) or data.rank < 2:
-        raise Refused("only u8 data is supported, gathered along its first axis and quantised along its last")
+    if data.dtype not in BYTES or tuple(axes) != (0, data.rank - 1) or data.rank < 2:
+        raise Refused("only 4- and 8-bit data is supported, gathered along its first axis and quantised along its last")
     index, width = where(index < 0, index + data.shape[0], index), data.shape[-1] * (8 // bits)
     rows = data.rank == 2 and tied_rows(_table_key(data, scales, zero, bits, block, width), index.to("s64"))
     if not rows:
         zero = zero and unpacked(take_along(zero, 0, index), bits, scales.shape[-1])
         codes, own = unpacked(take_along(data, 0, index), bits, width), take_along(scales, 0, index)
-        rows = _decoded(codes, own, zero or n.graph.scalar(1 << bits - 1, "u8"), -1, block)
+        rows = _decoded(codes, own, zero or n.graph.scalar(1 << bits - 1 if data.dtype == "u8" else 0, "u8"), -1, block)
     inside = reshape((index >= 0) & (index < data.shape[0]), index.shape + (1,) * (data.rank - 1))
     return where(inside, rows, 0).to(scales.dtype)

@@ -58,6 +58,11 @@ class _Axis(NamedTuple):
     length: Size  # of the result
     scale: Tensor
     crop: Sequence[Tensor]
+    stretches: bool  # the scale is the ratio of the two sizes
+
+    def unscaled(self, x: Tensor) -> Tensor:
+        """With one rounding, so that a place on the edge between two elements is found exactly."""
+        return x * self.size / self.length if self.stretches else x / self.scale
 
 
 def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None) -> dict[int, _Axis]:
@@ -78,7 +83,8 @@ def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: 
         new = [_scaled(size, factor) for size, factor in zip(old, factors, strict=True)]
     crops = n["coordinate_transformation_mode"] == "tf_crop_and_resize"
     ends = [each.to("f64") for each in elements(roi, "roi")] if roi and crops else []
-    return {axis: _Axis(old[i], new[i], factors[i], ends[i :: len(chosen)]) for i, axis in enumerate(chosen)}
+    stretches = bool(sizes and sizes.count != 0) and n["keep_aspect_ratio_policy"] in (None, "stretch")
+    return {axis: _Axis(old[i], new[i], factors[i], ends[i :: len(chosen)], stretches) for i, axis in enumerate(chosen)}
 
 
 def _scaled(size: Size, factor: Tensor) -> Size:
@@ -90,11 +96,11 @@ def _scaled(size: Size, factor: Tensor) -> Size:
 
 def _source(mode: str, axis: _Axis, i: Tensor) -> Tensor:
     """Where the result's elements lie in the input."""
-    centred, steps = (i + 0.5) / axis.scale - 0.5, algebra.larger(axis.length - 1, 1)
+    centred, steps = axis.unscaled(i + 0.5) - 0.5, algebra.larger(axis.length - 1, 1)
     several = i.graph.scalar(algebra.less(1, axis.length), "s64").to("bool")
     match mode:
         case "asymmetric":
-            return i / axis.scale
+            return axis.unscaled(i)
         case "half_pixel":
             return centred
         case "tf_half_pixel_for_nn":
@@ -144,11 +150,10 @@ def _filtered(x: Tensor, number: int, axis: _Axis, place: Tensor, kernel: Any, r
     return squeeze(reduce("add", parts, [-1]), -1)
 
 
-def _repeats(n: Call, axis: _Axis, mode: str, has_sizes: bool) -> int | None:
+def _repeats(n: Call, axis: _Axis, mode: str) -> int | None:
     """How often, if a nearest neighbour only repeats each element."""
     times = algebra.divide_exactly(axis.length, axis.size)
-    stretches = has_sizes and n["keep_aspect_ratio_policy"] in (None, "stretch")
-    is_exact = stretches if axis.scale.number is None else axis.scale.number == times
+    is_exact = axis.stretches if axis.scale.number is None else axis.scale.number == times
     repeats = is_exact and (mode, n.get("nearest_mode", "floor")) in _REPEATING
     return times if repeats and isinstance(times, int) else None
 
@@ -166,7 +171,7 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
     for number, axis in sorted(_axes(n, x, roi, scales, sizes).items(), reverse=True):
         if axis.scale.number == 1 and not axis.crop and mode != "tf_half_pixel_for_nn":
             continue
-        if not kernel and (times := _repeats(n, axis, mode, bool(sizes))):
+        if not kernel and (times := _repeats(n, axis, mode)):
             y = tiled(y, replaced((1,) * x.rank, number, times), each=True)
             continue
         place = _source(mode, axis, iota(n.graph, axis.length, number, x.rank).to("f64"))

@@ -111,10 +111,10 @@ def _squeeze(n: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
     if (chosen := n.integers("axes", axes)) is None:
         # A rank cannot follow the call, so a free size stays or goes as its typical value would.
         chosen = [axis for axis, size in enumerate(x.shape) if algebra.typical(size) == 1]
-        for size in (size for axis, size in enumerate(x.shape) if axis not in chosen):
-            n.graph.require_natural(
-                algebra.differs(size, 1) - 1, "with no axes given, a size of 1 would change its rank"
-            )
+        for axis, size in enumerate(x.shape):
+            fits = -algebra.differs(size, 1) if axis in chosen else algebra.differs(size, 1) - 1
+            advice = "give it axes, or say in `sizes` what is typical"
+            n.graph.require_natural(fits, "with no axes given, a size of ", size, f" changes its rank; {advice}")
     return squeeze(x, *chosen)
 
 

@@ -167,6 +167,7 @@ class Planner:
     def _place(self, x: Tensor, parts: Sequence[Tensor]) -> Tensor:
         """As a user needs it. Otherwise the axis that is contiguous in what it reads stays so."""
         if (view := self._groups.layouts.get(x)) is not None:
+            view = self._settled(view, x)
             dst = self.storage.allocate(view)
             while view is not x:
                 inner = view.operands[0]
@@ -175,6 +176,22 @@ class Planner:
             return dst
         last = drafted(self.storage, self._groups, x, partial(_contiguous_axis, parts=parts))
         return self.storage.allocate(x, x.shape, sorted(range(x.rank), key=lambda axis: axis == last))
+
+    def _settled(self, view: Tensor, x: Tensor) -> Tensor:
+        """As much of a view of `x` as is known, and checked to have as many elements, by the time `x` is computed."""
+        settled, reads = view, _reads(x)
+        while view is not x:
+            is_checked_early = not (self.storage.depth or reads)
+            if view.constant != x.constant or not (
+                _reads(view) <= reads and (is_checked_early or view.count == x.count)
+            ):
+                settled = view.operands[0]
+            view = view.operands[0]
+        return settled
+
+
+def _reads(x: Tensor) -> set[algebra.Atom]:
+    return {atom for size in x.shape for atom in algebra.unknowns(size) if atom.op == "read"}
 
 
 def _store(formula: Formula, dst: Tensor, x: Tensor) -> Formula:

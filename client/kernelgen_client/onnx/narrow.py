@@ -1,0 +1,29 @@
+"""Weights of 4 and 2 bits. A graph has no such types, so each code is widened to an s8 of the same value."""
+
+import math
+
+import numpy as np
+
+from kernelgen_client.models.source import Weight
+from kernelgen_client.onnx.files import ModelFile
+from kernelgen_client.onnx.messages import onnx
+
+# By ONNX's number for the type: its bits, and whether it has a sign.
+NARROW = {21: (4, False), 22: (4, True), 25: (2, False), 26: (2, True)}
+READERS = ("DequantizeLinear", "GatherBlockQuantized")  # whose results follow from the codes' values, not their type
+
+
+def widened(file: ModelFile, tensor: onnx.TensorProto) -> Weight:
+    (bits, is_signed), shape, packed = NARROW[tensor.data_type], tuple(tensor.dims), onnx.TensorProto()
+    size = -(-math.prod(shape) * bits // 8)
+    packed.CopyFrom(tensor)
+    packed.data_type, packed.dims[:] = onnx.TensorProto.UINT8, [min(size, 2**63 - 1)]
+    file.check(packed)
+
+    def write(address: int) -> None:
+        data = Weight("u8", (size, 1), lambda address: file.write(packed, address)).array()
+        at_the_top = data << np.arange(8 - bits, -1, -bits, dtype=np.uint8)  # the first code has the lowest bits
+        codes = at_the_top.view(np.int8 if is_signed else np.uint8) >> 8 - bits
+        Weight.of(codes.ravel()[: math.prod(shape)], "s8").write(address)
+
+    return Weight("s8", shape, write)
