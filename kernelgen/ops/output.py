@@ -77,7 +77,8 @@ class Output:
 
     def sums_bytes(self, rows: Int, stride: int) -> Int:
         """For sums that wait for `flush`, which reads whole vectors and squares of them."""
-        return round_up(4 * stride * (rows + (0 if self.takes_tiles else self.lanes)), CACHE_LINE)
+        beyond = max(self.lanes - stride, 0)
+        return round_up(4 * (stride * (rows + (0 if self.takes_tiles else self.lanes)) + beyond), CACHE_LINE)
 
     def store(
         self, args: Arguments, entry: Int, rows: Sequence[Place], column: Int, count: Int, sums: list[list[Value]]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.dtypes import DTYPES
+from kernelgen.dtypes import DTYPES, F32
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights
@@ -17,6 +17,7 @@ CHUNK_UNIT = 16  # chunks of input channels hold whole blocks of every layout
 PATCH_PIXELS = 256
 FEWEST_PIXELS = 64  # a patch must pay for decoding the weights, and for reading all of them from beyond L2
 FEWEST_TASKS = 32  # so that one task more on a thread is a small part of its time
+DOT_ROWS = 6  # of a tile of dot products, each of which takes a general register
 CROWDED_BYTES = 1024  # pixels that are a multiple of this apart compete for a few sets of each cache
 
 
@@ -31,6 +32,7 @@ class DirectSchedule:
     algorithm: str = "direct"
     pixels: int = added(PATCH_PIXELS)  # the most in a patch
     tasks: int = added(FEWEST_TASKS)  # an image is cut into about so many, or more
+    dots: bool = added(False)  # vectors run along k, and `vectors` counts a tile's output channels
     height: int = remark(0)  # of a patch, at the typical sizes
     width: int = remark(0)
     reason: str = remark("")
@@ -44,6 +46,10 @@ def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None
     plain = Factors(arithmetic, columns, 0, config.src, config.weights)
     tap = round_up(depth, plain.step)
     return replace(plain, k=config.kernel[0] * config.kernel[1] * tap, skippable=tap or None)
+
+
+def dot_factors(config: Conv2d, target: Target) -> Factors:
+    return factors(config, target, Arithmetic(target.lanes, instruction="along_k"))
 
 
 def stages(config: Conv2d, product: Factors) -> bool:
@@ -120,6 +126,9 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
         replace(first, unroll=2),
         replace(first, prefetch=not first.prefetch),
     ]
+    dots = _dots(config, target)
+    is_quicker = dots and image_cycles(config, target, dots[0]) < image_cycles(config, target, best)
+    schedules = [*dots, *schedules] if is_quicker else [*schedules, *dots[:1]]
     product = factors(config, target)
     patches = ([typical(config, size) for size in patch(config, target, product, each)] for each in schedules)
     return [replace(each, height=y, width=x) for each, (y, x) in zip(schedules, patches, strict=True)]
@@ -135,8 +144,30 @@ def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int 
     return DirectSchedule(rows, vectors, block, chunk, 1, prefetch=config.out_channels * taps * depth > room)
 
 
+def _dots(config: Conv2d, target: Target) -> list[DirectSchedule]:
+    depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
+    in_f32 = factors(config, target).arithmetic.a == F32 and DTYPES[config.weights.dtype].is_float
+    if not (in_f32 and config.layout == "nhwc" and depth > 0 and 0 < columns <= target.lanes // 2):
+        return []
+    widths = dict.fromkeys(evenly(columns, most) for most in (4, 2))
+    shapes = ((min((target.registers - width - 2) // width, DOT_ROWS), width) for width in widths)
+    return [DirectSchedule(rows, width, columns, depth, 1, False, dots=True) for rows, width in shapes]
+
+
+def _dot_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> float:
+    """For each output. A row of the window is one run if its pixels lie side by side, and else each tap is."""
+    (down, across), depth = config.kernel, config.shape[1] // config.groups
+    is_dense = config.groups == 1 and config.dilation[1] == 1
+    runs, length = (down, across * depth) if is_dense else (down * across, depth)
+    rows, width = schedule.rows, schedule.vectors
+    step = tile.step_cycles(rows, width) / (rows * width) + 1 / (2 * width)  # rows cross cache lines
+    return runs * (ceil_div(length, target.lanes) + 1) * step + target.lanes.bit_length()
+
+
 def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> int:
     (y, x), product = axes(config), factors(config, target)
+    if schedule.dots:
+        return int(typical(config, y.outputs * x.outputs) * config.out_channels * _dot_cycles(config, target, schedule))
     words, pixels = (product.k or 0) // product.arithmetic.depth, typical(config, y.outputs * x.outputs)
     vectors = config.groups * ceil_div(config.out_channels // config.groups, product.arithmetic.lanes)
     step = tile.step_cycles(schedule.rows, schedule.vectors) / (schedule.rows * schedule.vectors)

@@ -60,6 +60,30 @@ def test_every_candidate(method):
         check(config, FENCED, schedule=schedule)
 
 
+def few_outputs(draw):
+    config, groups = random_config(draw, "direct", "nhwc"), draw.choice([1, 1, 3])
+    config["shape"][1] = groups * draw.choice([3, 8, 21])
+    types = draw.choice([{}, {}, {"src": "f16"}, {"weights": "f16", "dst": "f16"}])
+    return config | types | {"groups": groups, "out_channels": groups * draw.choice([1, 2])}
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("on", DISTINCT)
+@pytest.mark.parametrize("seed", range(4))
+def test_few_outputs_as_dot_products(seed, on):
+    config, sizes = few_outputs(random.Random(seed)), {}
+    if seed % 2:
+        sizes = dict(zip("hw", config["shape"][2:], strict=True))
+        config["shape"][2:] = None, None
+    check(config, on, schedule=next(each for each in schedules(config, on) if each["dots"]), **sizes)
+
+
+def test_dot_products_are_the_default_where_they_fill_the_vectors():
+    mask, stem = (conv([1, c, 99, 99], o, algorithm="direct", layout="nhwc") for c, o in ((32, 1), (3, 4)))
+    assert [schedules(config, "avx2")[0]["dots"] for config in (mask, stem)] == [True, False]
+    check(conv([1, 19, 7, 23], LANES // 2 - 1, 5, 2, layout="nhwc", bias="f32", post_ops=RESIDUAL), FENCED)
+
+
 def test_every_target_has_schedules_for_every_method():
     for method, name in itertools.product(METHODS, EVERY):
         assert schedules(by(method, [None, 40, 9, 9], 50), name)

@@ -3,11 +3,11 @@
     dst[n, o, y, x] = epilogue(Σ weights[o, c, i, j] × src[n, c, y × stride + i × dilation − padding, x likewise])
 
 over the taps (i, j) of the window and the input channels c of o's group. Vectors run across output channels, whatever
-the layout.
+the layout, unless those are too few.
 
 `base` has what all algorithms share, `images` says where a layout's elements lie, `patches` divides the output and
 stages src, and `windows` gives the product its rows. `direct`, `depthwise`, `winograd` and `compact` are the
-algorithms, and `seven_bits` chooses between two kinds of `direct`.
+algorithms. `dots` is `direct` for few outputs, and `seven_bits` chooses between two kinds of `direct`.
 """
 
 from typing import Any
@@ -16,6 +16,7 @@ from kernelgen.config import Conv2d
 from kernelgen.ops.conv.compact import CompactWinograd
 from kernelgen.ops.conv.depthwise import Depthwise
 from kernelgen.ops.conv.direct import Direct
+from kernelgen.ops.conv.dots import Dots
 from kernelgen.ops.conv.seven_bits import SevenOrEightBits
 from kernelgen.ops.conv.winograd import Winograd
 from kernelgen.ops.program import Program
@@ -28,6 +29,8 @@ from kernelgen.targets import Target
 
 def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> Program[Conv2d, Any]:
     if isinstance(schedule, DirectSchedule):
+        if schedule.dots:
+            return Dots(config, target, schedule, conv_direct.dot_factors(config, target))
         factors = conv_direct.factors(config, target)
         if small := factors.arithmetic.for_seven_bits(config.src, config.weights, target):
             return SevenOrEightBits(config, target, schedule, small)

@@ -16,7 +16,7 @@ from kernelgen.ops.conv.images import Image
 from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch
 from kernelgen.ops.conv.unrolled import UnrolledPatch, UnrolledWindows
 from kernelgen.ops.conv.windows import Windows
-from kernelgen.ops.product import Destination, Matrix, Panels, Product, Region, Rows, Staging, whole_tiles
+from kernelgen.ops.product import Destination, Matrix, Panels, Product, Region, Rows, Staging, Weights, whole_tiles
 from kernelgen.ops.program import Arguments, Plan
 from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv_direct import DirectSchedule
@@ -37,10 +37,10 @@ class Direct(Convolution[DirectSchedule]):
         pixels = math.prod(self.typical_patch)
         is_tiny = self.is_matrix and isinstance(self.patch[1], int) and pixels <= 2 * schedule.rows
         self.product = Product(factors, blocking, pixels, (pixels, pixels) if is_tiny else (2**31, 2**31))
-        self.packed_format, self.group_bytes = self.product.format.name, self.product.format.size(self.k, self.columns)
+        self.packed_format, self.group_bytes = self._format()
         self.packed_bytes = self.constants.bytes + config.groups * self.group_bytes
         self.output = replace(
-            self.output, tile=blocking.vectors * factors.arithmetic.lanes, in_memory=self.product.on_amx
+            self.output, tile=blocking.vectors * factors.arithmetic.columns, in_memory=self.product.on_amx
         )
         self.destination = Destination(self.output, factors, blocking, blocking.block_k < self.k, False, self.large_dst)
         src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
@@ -48,11 +48,18 @@ class Direct(Convolution[DirectSchedule]):
         begins_block = config.groups == 1 or self.depth % CHANNEL_BLOCKS.get(config.layout, 1) == 0
         self.rests = [self.depth] if begins_block else None
 
+    def _format(self) -> tuple[str, int]:
+        """The name of the packed weights' format, and the bytes of a group's."""
+        return self.product.format.name, self.product.format.size(self.k, self.columns)
+
     def packed_size(self, args: Arguments) -> Int:
         return self.packed_bytes
 
     def _panels(self, packed: Value, group: Int) -> Panels:
         return Panels(self.product.format, packed + (self.constants.bytes + group * self.group_bytes), self.k)
+
+    def _weights(self, args: Arguments, group: Int) -> Weights:
+        return replace(self._panels(args.packed, group), zero_point=self.constants.zero_point(args, "weights"))
 
     def pack(self, args: Arguments, packed: Value) -> None:
         self.constants.pack(args, packed)
@@ -122,7 +129,7 @@ class Direct(Convolution[DirectSchedule]):
         patch, width = patches[number], patches.x.outputs
         across = (left, minimum(left + self.schedule.block, self.columns)) if self.blocks > 1 else (0, self.columns)
         region = Region(patch.top * width + patch.left, (patch.bottom - 1) * width + patch.right, *across)
-        weights = replace(self._panels(args.packed, group), zero_point=self.constants.zero_point(args, "weights"))
+        weights = self._weights(args, group)
         with self.destination.sink(args, image, region, sums, group * self.columns) as sink:
             rows = self._rows(patches, patch, self.image(args, "src", image), group, staged)
             self.product.multiply(rows, weights, region, sink, self.k, src_zero_point=zero_point, scratch=scratch)
