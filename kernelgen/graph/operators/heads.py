@@ -25,6 +25,13 @@ def _side_by_side(x: Tensor) -> Tensor:
     return reshape(move_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
 
 
+def _default_scale(scores: Tensor, depth: Size) -> Tensor | float:
+    """1 / sqrt(head size)."""
+    if isinstance(depth, int):
+        return 1 / math.sqrt(max(depth, 1))
+    return 1 / scores.graph.scalar(algebra.larger(depth, 1), scores.dtype).apply("sqrt")
+
+
 def _attend(n: Call, q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor | None], seen: Tensor | None) -> Tensor:
     """A key that is not `seen` gets no weight at all. The heads of queries that share one of keys become its rows."""
     batch, heads, length, depth = q.shape
@@ -34,7 +41,7 @@ def _attend(n: Call, q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor | 
         return reshape(expand_to(x, (batch, heads, length, last)), (batch, k.shape[1], rows, last))
 
     scores = matmul(by_keys(precise(q), depth), transposed(precise(k)))
-    scores = scores * (n["scale"] or 1 / math.sqrt(algebra.typical(depth)))
+    scores = scores * (n["scale"] or _default_scale(scores, depth))
     scores = (scores / n["softcap"]).apply("tanh") * n["softcap"] if n["softcap"] else scores
     for bias in filter(None, biases):
         scores = scores + by_keys(bias.to(scores.dtype), k.shape[2])
