@@ -9,8 +9,9 @@ from enum import IntEnum, auto
 WORDS = 4
 MAX_BLOCK = 1024
 LARGEST_READ = 2**60  # so that a few sums of such numbers do not overflow
+ANY_VALUE = (-(2**63), 2**63 - 1)  # the bounds of a number that is read as it is, for a message
 
-# The first registers. The caller sets all but `detail`, `address` and `fault`.
+# The first registers. The caller sets all but `detail` and `address`. Only stored models use `fault`.
 # `calls` counts them, for the random operators. `team` is null, or the runtime's `Team` that runs the kernels.
 HOST = (
     "next", "frame", "image", "execute", "state", "arena", "workspace", "stepping", "calls",
@@ -28,7 +29,7 @@ class Op(IntEnum):
     MIN = auto()
     MAX = auto()
     REQUIRE = auto()  # ends the call with the status c, unless a is 0 or, if b is 0, unless a is not negative
-    READ = auto()  # a = the s64 at the address b, within ±LARGEST_READ
+    READ = auto()  # a = the s64 at the address b
     CALL = auto()  # a = the function at the address b, of the block and c
     RUN = auto()  # the kernel whose record begins at the register a; b is the step's number
     FETCH = auto()  # asks the caller for the weight number a, at the address b

@@ -20,7 +20,7 @@ class Term(Model):
     - load, store: an element of the array `text`, by `strides`. A further operand is added to its index;
     - result: the sum that a product has made;
     - reduce, scan: the function `text` over `axes`, in all or so far;
-    - inside: its first operand, clamped to below its second. With any `text`, one outside is a fault;
+    - inside: its first operand, clamped to below its second;
     - cast, bitcast, saturate: its operand's value, its bits, or the nearest value, in this term's type.
     """
 
@@ -55,9 +55,8 @@ class Nest(OpConfig):
     runtime_sizes: tuple[str, ...]
 
     def signature(self) -> Signature:
-        """Addresses, then sizes. Shapes are the formula's business, so the last argument only lists the sizes."""
-        arrays = [Argument(name, "input", "u8", ()) for name in self.arrays]
-        return Signature((*arrays, Argument("fault", "inout", "s64", self.runtime_sizes)))
+        """Addresses, then sizes. Shapes are the formula's business, so each array's only lists the sizes."""
+        return Signature(tuple(Argument(name, "input", "u8", self.runtime_sizes) for name in self.arrays))
 
 
 class Strided(Model):

@@ -28,7 +28,7 @@ from kernelgen.graph.views import (
     reshape_unchecked,
     strided,
 )
-from kernelgen.instructions import LARGEST_READ
+from kernelgen.instructions import ANY_VALUE, LARGEST_READ
 
 PREDICATES = ("equal", "less", "at_most")
 TRAVELLING_ELEMENTS = 64  # the most that a weight or an input may have, for its value to be asked for
@@ -203,23 +203,23 @@ def scan(function: str, x: Tensor, axis: int) -> Tensor:
 def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: bool = False) -> Tensor:
     """`x[indices]`. Each is a tensor that broadcasts to `shape`, or the axis of `shape` whose own index it is.
 
-    An index out of range is clamped and, if `checked`, ends the call with an error.
+    An index out of range ends the call with an error if `checked`, and is otherwise clamped.
     """
     graph = x.graph
+    if checked:
+        _require_inside(x, indices)
     if 0 in shape:
         return full(graph, shape, 0, x.dtype)
     if (bytes_ := coded(x)) and bytes_.is_uniform:  # a quarter of the memory
-        return bytes_.with_codes(take(bytes_.codes, indices, shape, checked=checked))
+        return bytes_.with_codes(take(bytes_.codes, indices, shape))
     tensors, follows = _indices(x, indices, shape)
     values = [index.value for index in tensors if index.value is not None and not folding.is_symbolic(index.value)]
     if x.value is not None and len(values) == len(tensors) and is_small(shape):
         given, own = iter(values), np.indices(fixed(shape) or ())
         places = [next(given) if isinstance(index, Tensor) else own[index] for index in indices]
         inside = [np.clip(place, 0, size - 1) for place, size in zip(places, x.value.shape, strict=True)]
-        if checked and not all(map(np.array_equal, places, inside)):
-            raise Refused("an index is out of range")
         return graph.literal(np.broadcast_to(np.asarray(x.value[tuple(inside)]), own.shape[1:]), x.dtype)
-    return graph.make("take", [x, *tensors], (follows, checked), shape, x.dtype)
+    return graph.make("take", [x, *tensors], (follows,), shape, x.dtype)
 
 
 def scatter(
@@ -230,9 +230,17 @@ def scatter(
         raise Refused(f"the updates are {updates.dtype}, and the tensor {x.dtype}")
     if updates.count == 0:
         return x
+    if checked:
+        _require_inside(x, indices)
     tensors, follows = _indices(x, indices, updates.shape)
-    data = follows, checked, function and _for_type(function, x)
+    data = follows, function and _for_type(function, x)
     return x.graph.make("scatter", [x, updates, *tensors], data, x.shape, x.dtype)
+
+
+def _require_inside(x: Tensor, indices: Sequence[Tensor | int]) -> None:
+    for size, index in zip(x.shape, indices, strict=True):
+        if isinstance(index, Tensor):
+            require_within(index, 0, size - 1)
 
 
 def _indices(x: Tensor, indices: Sequence[Tensor | int], shape: Shape) -> tuple[list[Tensor], tuple[int | None, ...]]:
@@ -364,3 +372,52 @@ def elements(x: Tensor, what: str) -> list[Tensor]:
 
 def is_zero(x: Tensor) -> bool:
     return bool(x.number == 0)
+
+
+# Checks on values. Each is a step of its own, so fusion decides neither what is checked nor which node is named.
+
+
+def require_within(x: Tensor, low: Size, high: Size, what: str = "the index") -> None:
+    """Ends the call unless low ≤ x ≤ high for every element of this integer tensor. The error gives the value."""
+    if x.is_float or x.dtype == "bool":
+        raise Refused(f"{what} is {x.dtype}, and must be an integer")
+    has_elements = algebra.smaller(x.count, 1)
+    for value in [] if has_elements == 0 else _extremes(_unordered(x), low):
+        near = algebra.clamp(value, -LARGEST_READ, LARGEST_READ)
+        message = what, " ", value, " is out of range: it must be from ", low, " to ", high
+        x.graph.require_natural(algebra.smaller(near - low, high - near) * has_elements, *message)
+
+
+def require_all(condition: Tensor, *message: str | Size) -> None:
+    """Ends the call with this message unless every element of a bool tensor is true."""
+    has_elements, condition = algebra.smaller(condition.count, 1), _unordered(condition)
+    if condition.value is None:
+        truths = [read(reduce("min", condition, range(condition.rank)).to("s64"), 0, (0, 1), 1)]
+    else:
+        truths = folding.sizes_of(condition.value)
+    for truth in dict.fromkeys(truths):
+        condition.graph.require_natural((truth - 1) * has_elements, *message)
+
+
+def as_divisor(x: Tensor) -> Tensor:
+    """The same tensor. If it holds integers, a 0 among them ends the call."""
+    if not x.is_float:
+        require_all(~x.eq(0), "an integer is divided by 0")
+    return x
+
+
+def _unordered(x: Tensor) -> Tensor:
+    """A tensor with the same set of values, without the views that only rearrange or repeat them."""
+    while x.op in ("reshape", "permute", "expand"):
+        x = x.operands[0]
+    return x
+
+
+def _extremes(x: Tensor, low: Size) -> list[Size]:
+    """Some of its elements. If any element is outside a range that begins at `low`, one of these is."""
+    if x.op == "iota":
+        return [0, x.count - 1]
+    if x.value is not None:
+        return folding.sizes_of(x.value) if folding.is_symbolic(x.value) else [int(x.value.min()), int(x.value.max())]
+    least, most = (reduce(function, x, range(x.rank)).to("s64") for function in ("min", "max"))
+    return [read(where(least < low, least, most), 0, ANY_VALUE)]

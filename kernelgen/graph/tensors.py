@@ -5,8 +5,8 @@
 - reshape, expand, permute, slice: views. `data` has the operand's axis for each axis, or the starts and the steps.
 - map: the operands have its shape, and `data` is the function with its alpha and beta.
 - reduce, scan: `data` is the function and the axes. A reduction leaves those as 1.
-- take: the source, then indices of the result's shape. For each axis of the source, `data` has the axis that it
-  follows, or None for the next index; then whether an index out of range is an error, or else is clamped.
+- take: the source, then indices of the result's shape. For each axis of the source, `data[0]` has the axis that
+  it follows, or None for the next index. An index out of range is clamped.
 - concat: `data` is the axis.
 - scatter: the target, the updates, then indices of their shape. `data` is a take's, and a function or None.
 - kernel: `data` names a kernel of dense arrays, and has its sizes.
@@ -189,6 +189,7 @@ class Graph:
         self.tables: set[Hashable] = set()  # the keys of the tables whose rows are looked up
         self.tied = tied or {}  # the layers that are both, of an earlier graph
         self.node = -1  # the one that is being translated
+        self.place = ""  # the node inside that one's bodies, as the start of a message
         self.scope = Scope()
         self.names: Mapping[algebra.Atom, str] = {}  # of the inputs' sizes that share a declared name with another
         self.made: ChainMap[Hashable, Tensor] = ChainMap()
@@ -265,7 +266,8 @@ class Graph:
             return
         if high < 0 or (is_zero and low > 0):
             raise Refused("".join(map(str, message)))
-        self.scope.checks.setdefault((size, is_zero), Check(size, is_zero, tuple(message), self.serial(), self.node))
+        placed = (self.place, *message) if self.place else tuple(message)
+        self.scope.checks.setdefault((size, is_zero), Check(size, is_zero, placed, self.serial(), self.node))
 
     def require_natural(self, size: Size, *message: str | Size) -> None:
         self._check(size, False, message)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kernelgen.dtypes import F64, POINTER, S32, S64, U8
 from kernelgen.instructions import HOST, LARGEST_READ, MAX_BLOCK, WORDS, Op, Status
-from kernelgen.lang import Int, Module, Value, Var, View, clamp, load, maximum, minimum, select
+from kernelgen.lang import Int, Module, Value, Var, View, load, maximum, minimum, select
 from kernelgen.runtime import system
 from kernelgen.runtime.layout import State, is_null
 from kernelgen.targets import Target
@@ -67,7 +67,7 @@ def generate(target: Target, prefix: str) -> str:
                 case Op.REQUIRE:
                     m.leave(c, select(b.eq(0), m[a] < 0, m[a].ne(0)))
                 case Op.READ:
-                    m[a] = clamp(load(m[b].to(POINTER), S64), -LARGEST_READ, LARGEST_READ)
+                    m[a] = load(m[b].to(POINTER), S64)
                 case Op.CALL:
                     m.fill(block)
                     m[a] = f.call_pointer(m[b].to(POINTER), S64, block.pointer, m[c])

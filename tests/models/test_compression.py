@@ -119,7 +119,7 @@ def test_a_tied_table_is_stored_once(dtype):
     np.testing.assert_array_equal(rows, table[IDS["ids"]])
     own = session(tied(table))
     assert described(own)[1] < 1.1 * table.nbytes
-    with pytest.raises(ArgumentError, match="Gather #0: an index is out of range"):
+    with pytest.raises(ArgumentError, match=r"Gather #0: the index -?\d+ is out of range"):
         own.run(None, {"ids": [[1100]]})
 
 

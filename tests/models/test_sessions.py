@@ -101,7 +101,7 @@ def test_feeds_may_be_lists_views_or_of_another_byte_order(own):
         ({"ids": "text"}, "input 'ids': expected int64"),
         ({"ids": np.arange(3)}, r"expected the shape \[batch, length\], got \[3\]"),
         ({"mask": floats(2, 4)}, "Add 'hide': the sizes 3 and 4 do not broadcast"),
-        ({"ids": np.full((2, 3), 10)}, "Gather 'embed': an index is out of range"),
+        ({"ids": np.full((2, 3), 10)}, "Gather 'embed': the index 10 is out of range"),
         ({"ids": np.full((2, 3), -11)}, "out of range"),
         ({"ids": np.full((2, 3), -(2**63))}, "out of range"),
     ],
@@ -149,7 +149,7 @@ def test_an_index_out_of_range_touches_no_memory(op):
     updates = {"ScatterElements": [floats(19, 2)], "ScatterND": [floats(19)]}.get(op, [])
     for index in (5, -6, 2**40, 2**63 - 1):
         feeds["i"][-1, 0] = index
-        with pytest.raises(ArgumentError, match="an index is out of range"):
+        with pytest.raises(ArgumentError, match=f"the index {index} is out of range"):
             run_guarded(single(op, feeds, *updates), [feeds], at_end=index > 0)
 
 

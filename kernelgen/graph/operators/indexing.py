@@ -1,14 +1,17 @@
 """Gathers and scatters."""
 
+from typing import Any
+
 from kernelgen.graph import algebra
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import sizes_of
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.shapes import from_end, shape_from
-from kernelgen.graph.primitives import full, iota, resized, scatter, take, take_along, where
+from kernelgen.graph.primitives import full, iota, require_within, resized, scatter, take, take_along, where
 from kernelgen.graph.tables import tied_rows
 from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import along, narrow, normal_axis, pick, replaced, reshape, unsqueeze
+from kernelgen.instructions import LARGEST_READ
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max", "mean": "add"}
 
@@ -20,13 +23,19 @@ def wrapped(index: Tensor, size: algebra.Size) -> Tensor:
     return where(index < 0, index + size, index)
 
 
+def checked_index(index: Tensor, size: algebra.Size) -> Tensor:
+    """An index that the model gives, which may count from the end. One out of range ends the call."""
+    require_within(index, -size, size - 1)
+    return wrapped(index, size)
+
+
 def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
     size = x.shape[axis]
     if index.value is None or index.count != 1 or index.is_float:
-        index = wrapped(index, size)
-        if x.constant and (x.rank, axis) == (2, 0) and (rows := tied_rows(fingerprint(x), index, checked=True)):
+        index = checked_index(index, size)
+        if x.constant and (x.rank, axis) == (2, 0) and (rows := tied_rows(fingerprint(x), index)):
             return rows.to(x.dtype)
-        return take_along(x, axis, index, checked=True)
+        return take_along(x, axis, index)
     (given,) = sizes_of(index.value)
     place = from_end(x.graph, given, size)
     for room in (place, size - 1 - place):
@@ -40,14 +49,20 @@ def _gather(n: Call, x: Tensor, index: Tensor) -> Tensor:
 
 
 def along_axis(x: Tensor, axis: int, index: Tensor) -> list[Tensor | int]:
+    """The indices for `take` that have `index` along one axis, and follow every other."""
+    return [index if each == axis else each for each in range(x.rank)]
+
+
+def _elements(n: Call, x: Tensor, index: Tensor) -> list[Tensor | int]:
     if index.rank != x.rank:
         raise Refused(f"its indices have {index.rank} axes, and its data {x.rank}")
-    return [wrapped(index, x.shape[axis]) if each == axis else each for each in range(x.rank)]
+    axis = normal_axis(n["axis"], x.rank)
+    return along_axis(x, axis, checked_index(index, x.shape[axis]))
 
 
 @operator("GatherElements")
 def _gather_elements(n: Call, x: Tensor, index: Tensor) -> Tensor:
-    return take(x, along_axis(x, normal_axis(n["axis"], x.rank), index), index.shape, checked=True)
+    return take(x, _elements(n, x, index), index.shape)
 
 
 def _tuples(x: Tensor, index: Tensor, batch: int) -> tuple[list[Tensor | int], algebra.Shape]:
@@ -58,12 +73,12 @@ def _tuples(x: Tensor, index: Tensor, batch: int) -> tuple[list[Tensor | int], a
     rest = x.shape[batch + count :]
     shape = (*index.shape[:-1], *rest)
     parts = [reshape(pick(index, -1, i), index.shape[:-1] + (1,) * len(rest)) for i in range(count)]
-    return [*range(batch), *map(wrapped, parts, x.shape[batch:]), *range(index.rank - 1, len(shape))], shape
+    return [*range(batch), *map(checked_index, parts, x.shape[batch:]), *range(index.rank - 1, len(shape))], shape
 
 
 @operator("GatherND")
 def _gather_nd(n: Call, x: Tensor, index: Tensor) -> Tensor:
-    return take(x, *_tuples(x, index, n.get("batch_dims", 0)), checked=True)
+    return take(x, *_tuples(x, index, n.get("batch_dims", 0)))
 
 
 def _fitted(updates: Tensor, shape: algebra.Shape) -> Tensor:
@@ -74,16 +89,17 @@ def _fitted(updates: Tensor, shape: algebra.Shape) -> Tensor:
 
 def _scatter(n: Call, x: Tensor, indices: list[Tensor | int], updates: Tensor) -> Tensor:
     if n["reduction"] != "mean":
-        return scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"))
+        return scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"), checked=False)
     wide = "f64" if x.is_float else "s64"
-    result = scatter(x.to(wide), indices, updates.to(wide), "add")
-    counts = scatter(full(n.graph, x.shape, 1, "s64"), indices, full(n.graph, updates.shape, 1, "s64"), "add")
+    result = scatter(x.to(wide), indices, updates.to(wide), "add", checked=False)
+    ones = full(n.graph, updates.shape, 1, "s64")
+    counts = scatter(full(n.graph, x.shape, 1, "s64"), indices, ones, "add", checked=False)
     return (result / counts.to(wide) if x.is_float else (result - result % counts) / counts).to(x.dtype)
 
 
 @operator("Scatter", "ScatterElements")
 def _scatter_elements(n: Call, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
-    return _scatter(n, x, along_axis(x, normal_axis(n["axis"], x.rank), index), _fitted(updates, index.shape))
+    return _scatter(n, x, _elements(n, x, index), _fitted(updates, index.shape))
 
 
 @operator("ScatterND")
@@ -95,9 +111,23 @@ def _scatter_nd(n: Call, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
 @operator("TensorScatter")
 def _tensor_scatter(n: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = normal_axis(n["axis"], cache.rank)
-    index = iota(n.graph, update.shape[axis], axis, cache.rank) + (along(starts, 0, cache.rank) if starts else 0)
-    index = index % cache.shape[axis] if n.choice("mode", ("linear", "circular")) == "circular" else index
-    return scatter(cache, [index if each == axis else each for each in range(cache.rank)], update)
+    size, length = cache.shape[axis], update.shape[axis]
+    is_circular = n.choice("mode", ("linear", "circular")) == "circular"
+    n.graph.require_natural(size - length, "an update of ", length, " does not fit a cache of ", size)
+    index = iota(n.graph, length, axis, cache.rank)
+    if starts:
+        require_within(starts, 0, LARGEST_READ if is_circular else size - length, "the write index")
+        index += along(starts, 0, cache.rank)
+    return scatter(cache, along_axis(cache, axis, index % size if is_circular else index), update, checked=False)
+
+
+@operator("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+def _loss(n: Call, scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> Any:
+    """ONNX's function body computes it, but would count a negative label from the end."""
+    if n["ignore_index"] is not None:
+        labels = where(labels.to("s64").eq(n["ignore_index"]), 0, labels)
+    require_within(labels, 0, scores.shape[1] - 1, "the label")
+    return NotImplemented
 
 
 @operator("OneHot")
@@ -111,6 +141,12 @@ def _one_hot(n: Call, index: Tensor, depth: Tensor, values: Tensor) -> Tensor:
 @operator("ReverseSequence")
 def _reverse_sequence(n: Call, x: Tensor, lengths: Tensor) -> Tensor:
     time, batch = (normal_axis(n[name], x.rank) for name in ("time_axis", "batch_axis"))
-    step, length = iota(n.graph, x.shape[time], time, x.rank), along(lengths, batch, x.rank)
-    index = where(step < length, length - 1 - step, step)
-    return take(x, [index if axis == time else axis for axis in range(x.rank)], x.shape, checked=True)
+    n.graph.require_equal(lengths.count, x.shape[batch], "it needs a length for each sequence")
+    require_within(lengths, 0, x.shape[time], "the sequence length")
+    return reversed_sequences(x, lengths, time, batch)
+
+
+def reversed_sequences(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
+    """Each sequence's first steps in reverse order. Those beyond its length stay in place."""
+    step, length = iota(x.graph, x.shape[time], time, x.rank), along(lengths, batch, x.rank)
+    return take(x, along_axis(x, time, where(step < length, length - 1 - step, step)), x.shape)

@@ -11,9 +11,10 @@ from kernelgen.graph.control import Turn, loop
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import elu, leaky, softplus
+from kernelgen.graph.operators.indexing import reversed_sequences
 from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.shapes import split
-from kernelgen.graph.primitives import clip, concat, full, iota, take, where
+from kernelgen.graph.primitives import clip, concat, full, require_within, where
 from kernelgen.graph.products import matmul, recur
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, fixed, flip, move_axis, permute, pick, reshape, unsqueeze
@@ -89,10 +90,7 @@ class _Cell:
 
 
 def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
-    if not lengths:
-        return flip(x, 0)
-    step, length = iota(x.graph, x.shape[0], 0, 3), along(lengths, 1, 3)
-    return take(x, [where(step < length, length - 1 - step, step), 1, 2], x.shape)
+    return reversed_sequences(x, lengths, 0, 1) if lengths else flip(x, 0)
 
 
 def _sequence(
@@ -129,6 +127,9 @@ def _recurrent(n: Call, x: Tensor, w: Tensor, r: Tensor, *more: Tensor | None) -
     (gates, usual), hidden, count = _CELLS[n.node.op], r.shape[-1], len(backwards)
     x, lengths = move_axis(x, 0, 1) if n["layout"] else x, lengths and lengths.to("s64")
     (_, batch, _), rows = x.shape, gates * hidden
+    if lengths:
+        n.graph.require_equal(lengths.count, batch, "it needs a length for each sequence")
+        require_within(lengths, 0, x.shape[0], "the sequence length")
     w, r = reshape(w, (count, rows, w.shape[-1])), reshape(r, (count, rows, hidden))
     bias = reshape(bias, (count, 2, rows)) if bias else full(n.graph, (count, 2, rows), 0, x.dtype)
     states = [

@@ -126,13 +126,18 @@ def _lay_out(code: Assembler, storage: Storage, steps: list[Step], results: list
     _share_growing(code, steps, lasting)
     numbers = {slot: number for number, slot in enumerate(dict.fromkeys(slots.values()))}
     runs_before = [0, *itertools.accumulate(sum(isinstance(x, Run) for x in nested(step)) for step in steps)]
+
+    def runs_of(first: int, last: int) -> tuple[int, int]:
+        """A step that calls no kernel, such as the reading of a size, counts with the call before it."""
+        through_last = runs_before[min(last + 1, len(steps))]
+        return runs_before[first], max(through_last - 1, runs_before[first])
+
     return {
         "arena": code.lay_out(kept, "arena", "start"),
         "load": code.lay_out(assign_slots(storage.load_steps, passing), "workspace", "start"),
         "workspace": code.lay_out(slots, "workspace", "sizes"),
         "buffers": [  # each one's slot, its first and last step, and its typical bytes
-            [numbers[slot], *(runs_before[step] for step in spans[buffer]), algebra.typical(buffer.size)]
-            for buffer, slot in slots.items()
+            [numbers[slot], *runs_of(*spans[buffer]), algebra.typical(buffer.size)] for buffer, slot in slots.items()
         ],
     }
 

@@ -14,9 +14,9 @@ from kernelgen.graph.algebra import Atom, Size
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.planning import steps
 from kernelgen.graph.planning.memory import Slot
-from kernelgen.graph.planning.steps import FAULT, Address, Block, Buffer, Step
+from kernelgen.graph.planning.steps import Address, Block, Buffer, Step
 from kernelgen.graph.tensors import CALLS, Check
-from kernelgen.instructions import HOST, LARGEST_READ, WORDS, Op
+from kernelgen.instructions import ANY_VALUE, HOST, LARGEST_READ, WORDS, Op
 
 SECTIONS = ("start", "load", "sizes", "run")
 RECORD = ("plan", "tasks", "run", "call", "team", "work")  # the runtime's `Kernel`
@@ -135,8 +135,6 @@ class Assembler:
         return end
 
     def _place(self, buffer: Buffer) -> tuple[int, int | None]:
-        if buffer is FAULT.buffer:
-            return HOST.index("frame"), self.number(8 * HOST.index("fault"))
         if buffer.kind == "sizes":
             values, first = list(map(self.size, buffer.content)), self.new(len(buffer.content))
             for register, value in enumerate(values, first):
@@ -195,9 +193,6 @@ class Assembler:
             case steps.Run():
                 self._call(step.block, Op.RUN, self._record(step.kernel), len(self.runs) if section == "run" else -1)
                 self.runs += [step] if section == "run" else []
-                if step.checks_indices:
-                    message = ["an index is out of range"]
-                    self._require(section, HOST.index("fault"), True, message, step.nodes[-1])
             case steps.Pack(kernel, block, dst):
                 self._call(block, Op.CALL, self.new(), self._entry(kernel, "pack"), self.address(Address(dst)))
             case steps.Fetch(name, dst):
@@ -205,9 +200,9 @@ class Assembler:
             case steps.Read(atom, address):
                 register = self.variables[atom] = self._emit(section, Op.READ, self.new(), self.address(address))
                 # Checks have been proved away with its bounds, and it may come from a file's weights, which can lie.
-                for op, bound in ((Op.MAX, atom.low), (Op.MIN, atom.high)):
-                    if abs(bound) < LARGEST_READ:
-                        self._emit(section, op, register, register, self.number(bound))
+                if (atom.low, atom.high) != ANY_VALUE:
+                    self._emit(section, Op.MAX, register, register, self.number(max(atom.low, -LARGEST_READ)))
+                    self._emit(section, Op.MIN, register, register, self.number(min(atom.high, LARGEST_READ)))
             case steps.Grow(buffer, size, kept):
                 self._emit(section, Op.GROW, self._place(buffer)[0] - 1, self.size(size), self.size(kept))
             case steps.Assign(atoms, values):

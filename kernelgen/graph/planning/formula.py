@@ -149,8 +149,8 @@ class Formula:
             raise Cut(x)
         self.nodes.add(x.node)
         if x.op == "take":
-            (source, *indices), (follows, checked) = x.operands, x.data
-            return self._cast(self.access("load", self.taken(source, indices, follows, checked, index)), x.dtype)
+            source, *indices = x.operands
+            return self._cast(self.access("load", self.taken(source, indices, x.data[0], index)), x.dtype)
         if x.op == "scan":
             self.row = self.loops_of([index[x.data[1][0]]])
             return self.add(Draft("scan", x.dtype, (self.value(x.operands[0], index),), x.data[0], (*self.row,)))
@@ -193,24 +193,19 @@ class Formula:
         above = self.add(Draft("larger", dtype, (self.value(x, index), low)))
         return self.add(Draft("round", dtype, (self.add(Draft("smaller", dtype, (above, high))),)))
 
-    def taken(
-        self, source: Tensor, tensors: Iterable[Tensor], follows: Iterable[int | None], checked: bool, index: Index
-    ) -> Element:
+    def taken(self, source: Tensor, tensors: Iterable[Tensor], follows: Iterable[int | None], index: Index) -> Element:
         """The element of `source` that a take or a scatter names at this index."""
-        indices, places, atoms = iter(tensors), list[Size](), list[Atom]()
+        indices, places = iter(tensors), list[Size]()
         for axis, size in zip(follows, source.shape, strict=True):
-            if axis is None:
-                operands = self.value(next(indices), index), self.integer(size)
-                term = self.add(Draft("inside", "s64", operands, "checked" * checked))
-                atoms.append(Atom("term", (), (0, max(algebra.bounds(size)[1] - 1, 1)), 0, str(term), term))
-                self.loops.limits[atoms[-1]] = size
-            places.append(atoms[-1].size if axis is None else index[axis])
-        element = self.storage.element(source, tuple(places), self.loops)
-        for atom in atoms:
-            if checked and atom not in algebra.unknowns(element.place):  # into a broadcast: only its check is left
-                zero = self.add(Draft("min", "s64", (atom.of, self._number(0, "s64"))))
-                element = element._replace(place=element.place + Atom("term", (), (0, 1), 0, str(zero), zero).size)
-        return element
+            places.append(self._clamped(next(indices), size, index) if axis is None else index[axis])
+        return self.storage.element(source, tuple(places), self.loops)
+
+    def _clamped(self, x: Tensor, size: Size, index: Index) -> Size:
+        """An element of a tensor of indices, as an index into an axis of that size."""
+        term = self.add(Draft("inside", "s64", (self.value(x, index), self.integer(size))))
+        atom = Atom("term", (), (0, max(algebra.bounds(size)[1] - 1, 1)), 0, str(term), term)
+        self.loops.limits[atom] = size
+        return atom.size
 
     def _reduce(self, x: Tensor, index: Index) -> int:
         """Over loops of its own or, where its result is broadcast back over a row, over that row's."""

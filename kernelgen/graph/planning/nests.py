@@ -9,7 +9,7 @@ from kernelgen.config.steps import Extent
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
 from kernelgen.graph.planning.formula import Formula
-from kernelgen.graph.planning.steps import FAULT, Address, Block, Buffer, Run
+from kernelgen.graph.planning.steps import Address, Block, Buffer, Run
 from kernelgen.graph.planning.storage import item_bytes
 
 LANES = 16  # the choice of the vector axis is the same for every target
@@ -18,6 +18,8 @@ SCATTERED = 1.5  # the cost of an element that is loaded or stored alone, where 
 
 class Arrangement:
     """A formula's loops as a kernel's axes. With `any_size` none is fixed, so that more steps share the code."""
+
+    checks_indices = False
 
     def __init__(self, formula: Formula, any_size: bool = False) -> None:
         self.formula, self.extents, self._any_size = formula, list(formula.loops.extents), any_size
@@ -110,7 +112,7 @@ class Arrangement:
 
     @property
     def block(self) -> Block:
-        return [*self._arrays.values(), FAULT, *self._sizes, 0]
+        return [*self._arrays.values(), *self._sizes, 0]
 
     @property
     def traffic(self) -> Size:
@@ -121,10 +123,6 @@ class Arrangement:
             assert buffer
             total += algebra.smaller(count * item_bytes(self.formula.terms[i].dtype), buffer.size)
         return total
-
-    @property
-    def checks_indices(self) -> bool:
-        return any(term.op == "inside" and term.text for term in self.formula.terms)
 
     def overwritable(self) -> Sequence[Buffer]:
         """The buffers of which only the element that is about to be stored is read."""
@@ -147,4 +145,4 @@ def emit(formula: Formula, serial: bool = False) -> None:
     kind = "rows" if formula.row else "reduce" if "reduce" in ops else "gather" if "inside" in ops else "map"
     kind = "scatter" if serial else "copy" if ops == {"load", "store"} else kind
     nodes, overwritable = sorted(formula.nodes), () if serial else loops.overwritable()
-    storage.add(Run(kernel, loops.block, dst, kind, nodes, 0, loops.traffic, overwritable, loops.checks_indices), dst)
+    storage.add(Run(kernel, loops.block, dst, kind, nodes, 0, loops.traffic, overwritable), dst)

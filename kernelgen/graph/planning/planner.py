@@ -203,9 +203,9 @@ def _store(formula: Formula, dst: Tensor, x: Tensor) -> Formula:
 
 
 def _scatter(formula: Formula, dst: Tensor, x: Tensor) -> Formula:
-    (_, updates, *indices), (follows, checked, function) = x.operands, x.data
+    (_, updates, *indices), (follows, function) = x.operands, x.data
     index = formula.over(updates)
-    element, value = formula.taken(dst, indices, follows, checked, index), formula.value(updates, index)
+    element, value = formula.taken(dst, indices, follows, index), formula.value(updates, index)
     value = formula.add(Draft(function, x.dtype, (formula.access("load", element), value))) if function else value
     formula.access("store", element, value)
     formula.nodes.add(x.node)

@@ -24,7 +24,6 @@ class Address(NamedTuple):
     offset: Size = 0  # in bytes
 
 
-FAULT = Address(Buffer("sizes", 8))  # the register in which a kernel reports an index out of range
 Block = Sequence[Address | Size]
 
 

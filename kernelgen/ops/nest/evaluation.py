@@ -6,7 +6,7 @@ from functools import partial
 
 from kernelgen import functions
 from kernelgen.config.steps import Extent, Nest, Term, identity
-from kernelgen.dtypes import BOOL, DTYPES, S64, U8, U64
+from kernelgen.dtypes import BOOL, DTYPES, U8
 from kernelgen.lang import (
     CACHE_LINE,
     Bool,
@@ -158,7 +158,7 @@ class Evaluation:
                 x = self._load(term, point, operands)
                 return x.to(BOOL) if dtype == BOOL else x if x.dtype == dtype else widen(x)
             case "inside":
-                return self._inside(term, point, *operands)
+                return functions.compute("larger", [minimum(operands[0], operands[1] - 1), f.const(0)])
             case op if op in functions.CONVERSIONS:
                 return functions.convert(op, operands[0], self.terms[term.operands[0]].dtype, term.dtype)
         return functions.compute(term.op, operands, term.alpha, term.beta)
@@ -168,13 +168,6 @@ class Evaluation:
         if x.lanes == 1 or known(point.count, point.lanes):
             return x
         return select(first_lanes(self.f, point.lanes, point.count), x, otherwise)
-
-    def _inside(self, term: Term, point: Point, index: Value, size: Value) -> Value:
-        if term.text:
-            outside = self._existing(point, (index.to(U64) >= size.to(U64)).to(U8), 0)
-            for _ in self.f.when(reduce(outside, Value.__or__).ne(0)):
-                View(self.args.pointer("fault"), S64).set(0, 1)
-        return functions.compute("larger", [minimum(index, size - 1), self.f.const(0)])
 
     def _view(self, term: Term, point: Point, offsets: Sequence[Value]) -> View:
         """Its one stride is that of the vector axis."""

@@ -1,0 +1,120 @@
+"""Values that no result is defined for end the call. The error names the node that holds the value, and the value."""
+
+import re
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from kernelgen_client import ArgumentError, ConfigError
+from support.graphs import Net, assert_close, by_onnxruntime, floats, session, thorough
+
+I64 = np.int64
+
+
+def refuses(own, feeds, message):
+    with pytest.raises(ArgumentError, match=re.escape(message)):
+        own.run(None, feeds)
+
+
+def losses(op):
+    return lambda net, i: net.node(op, floats(5, 4), i, name="n", ignore_index=-100)
+
+
+def roi_align(net, i):
+    boxes = np.tile(np.float32([0, 0, 2, 2]), (5, 1))
+    return net.RoiAlign(floats(4, 1, 3, 3), boxes, i, name="n", sampling_ratio=1)
+
+
+def unpool(net, i):
+    return net.MaxUnpool(floats(1, 1, 5), net.Reshape(i, [1, 1, 5]), name="n", kernel_shape=[2], strides=[2])
+
+
+def recurrent(op, gates, **attributes):
+    def make(net, i):
+        weights = floats(1, 2 * gates, 3), floats(1, 2 * gates, 2)
+        lengths = net.Cast(i, to=TensorProto.INT32)
+        return net.node(op, floats(3, 5, 3), *weights, None, lengths, name="n", hidden_size=2, **attributes)
+
+    return make
+
+
+# Each makes the node `n` from five numbers, and has the range in which those must lie.
+RANGES = {
+    "Gather": (lambda net, i: net.Gather(floats(4, 3), i, name="n"), -4, 3),
+    "GatherElements": (lambda net, i: net.GatherElements(floats(4), i, name="n"), -4, 3),
+    "GatherND": (lambda net, i: net.GatherND(floats(4, 3), net.Reshape(i, [5, 1]), name="n"), -4, 3),
+    "ScatterElements": (lambda net, i: net.ScatterElements(floats(4), i, floats(5), name="n", reduction="add"), -4, 3),
+    "ScatterND": (lambda net, i: net.ScatterND(floats(4), net.Reshape(i, [5, 1]), floats(5), name="n"), -4, 3),
+    "TensorScatter": (lambda net, i: net.TensorScatter(floats(5, 6, 2), floats(5, 2, 2), i, name="n"), 0, 4),
+    "ReverseSequence": (lambda net, i: net.ReverseSequence(floats(3, 5), i, name="n"), 0, 3),
+    "RNN": (recurrent("RNN", 1), 0, 3),
+    "GRU": (recurrent("GRU", 3, direction="reverse"), 0, 3),
+    "LSTM": (recurrent("LSTM", 4), 0, 3),
+    "NegativeLogLikelihoodLoss": (losses("NegativeLogLikelihoodLoss"), 0, 3),
+    "SoftmaxCrossEntropyLoss": (losses("SoftmaxCrossEntropyLoss"), 0, 3),
+    "MaxUnpool": (unpool, 0, 9),
+}
+RARER = ("GRU", "LSTM", "SoftmaxCrossEntropyLoss")
+
+
+@pytest.mark.parametrize("op", [thorough(op) if op in RARER else op for op in RANGES])
+def test_a_value_out_of_range_names_its_node_and_itself(op):
+    (make, low, high), net = RANGES[op], Net(24)
+    model = net.model(net.Neg(net.Relu(make(net, net.input("i", [5], I64)))))
+    own, good = session(model), {"i": np.array([low, 1, 2, high, 1])}
+    for value in (high + 1, low - 1):
+        refuses(own, {"i": np.array([1, 2, 1, 1, value])}, f"{op} 'n': ")
+        refuses(own, {"i": np.array([1, value, 1, 2, 1])}, f" {value} is out of range: it must be from {low} to {high}")
+    assert_close(own.run(None, good), by_onnxruntime(model, good))
+
+
+def test_two_gathers_in_one_kernel_keep_their_own_names():
+    net = Net()
+    words, places = (net.Gather(floats(9, 4), net.input(name, ["n"], I64), name=name) for name in ("words", "places"))
+    own = session(net.model(net.Softmax(net.Add(words, places))))
+    for length in (0, 1, 7, 33, 1000):
+        good = np.arange(length) % 9
+        assert own.run(None, {"words": good, "places": good})[0].shape == (length, 4)
+        for value in (9, -10, 2**63 - 1, -(2**63)) if length else ():
+            bad = np.append(good[1:], value)
+            refuses(own, {"words": bad, "places": good}, f"Gather 'words': the index {value} is")
+            refuses(own, {"words": good, "places": bad}, f"Gather 'places': the index {value} is")
+
+
+def test_an_index_is_checked_although_its_row_is_not_used():
+    net = Net()
+    rows = net.Gather(floats(4, 3), net.input("i", [3], I64), name="n")
+    for output in (net.Slice(rows, [0], [1]), net.Shape(rows)):
+        refuses(session(net.model(output)), {"i": [0, 1, 4]}, "Gather 'n': the index 4 is")
+
+
+def test_indices_that_are_constants_or_come_from_sizes():
+    net = Net()
+    x = net.input("x", ["n"])
+    steps = net.Range(I64(0), net.Size(x), I64(1))
+    late = net.Gather(x, np.arange(300) % 5, name="weights")
+    own = session(net.model(late, net.Gather(x, [0, -4], name="few"), net.Gather(floats(6), steps, name="positions")))
+    refuses(own, {"x": floats(4)}, "Gather 'weights': the index 4 is")
+    refuses(own, {"x": floats(3)}, "Gather 'few': the index -4 is")
+    refuses(own, {"x": floats(7)}, "Gather 'positions': the index 6 is")
+    assert own.run(None, {"x": floats(6)})[2].tolist() == floats(6).tolist()
+
+
+def test_a_gather_of_constants_that_is_folded():
+    net = Net()
+    table, index = (net.Constant(value_ints=values) for values in ([1, 2, 3], [0, -5]))
+    with pytest.raises(ConfigError, match="Gather 'n': the index -5 is out of range"):
+        session(net.model(net.Gather(table, index, name="n")))
+
+
+@pytest.mark.parametrize("index", ["i", np.arange(300)], ids=["an input", "a weight"])
+def test_a_branch_that_is_not_taken_raises_nothing(index):
+    net, yes, no = Net(), Net(prefix="yes"), Net(prefix="no")
+    net.input("i", [300], I64)
+    then = yes.graph(yes.Gather(floats(4), index, name="n"))
+    own = session(
+        net.model(net.If(net.input("c", [], bool), then_branch=then, else_branch=no.graph(no.Neg(floats(2)))))
+    )
+    assert own.run(None, {"i": np.arange(300), "c": np.array(False)})[0].shape == (2,)
+    refuses(own, {"i": np.arange(300), "c": np.array(True)}, "the index 299 is out of range")
