@@ -65,8 +65,8 @@ extern "C" {
 
 /* Each int32_t is KERNELGEN_OK or an error. Options may be null. */
 
-/* Maps the file that this object was built with. The second takes its bytes instead, aligned to 64, and borrows them
-   until the model is unloaded. */
+/* Maps the file that this object was built with, and checks its weights. The second takes its bytes instead, aligned
+   to 64, and borrows them until the model is unloaded. */
 int32_t ${prefix}_load(${prefix}_model **, const char * /* path */, const kernelgen_options_t *);
 int32_t ${prefix}_load_memory(${prefix}_model **, const void *, int64_t /* bytes */, const kernelgen_options_t *);
 

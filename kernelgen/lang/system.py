@@ -51,9 +51,9 @@ def external(f: Function, name: str) -> Value:
     return _address(f, f.module.declare(name, ir.VoidType(), []))
 
 
-def variable(f: Function, name: str) -> Value:
-    """The address of a writable word that starts as 0."""
-    return _address(f, _data(f, name, ir.Constant(ir.IntType(64), 0)))
+def variable(f: Function, name: str, size: int = 8) -> Value:
+    """The address of that many writable bytes, which are whole words and start as zeros."""
+    return _address(f, _data(f, name, ir.Constant(ir.ArrayType(ir.IntType(64), size // 8), None)))
 
 
 def text(f: Function, content: bytes) -> Value:

@@ -10,9 +10,11 @@ from kernelgen.lang import (
     atomic_update,
     ceil_div,
     compare_exchange,
+    load,
     maximum,
     minimum,
     select,
+    store,
 )
 from kernelgen.runtime import openmp, system, workers
 from kernelgen.runtime.job import WORK_A_THREAD, Job
@@ -169,11 +171,13 @@ def _engage(state: State, pool: Pool, worker: Function, wanted: Value, scratch_b
 
 
 def seat_thread(state: State, pool: Pool, worker: Function, index: Value) -> Value:
-    """Starts the next seat's thread, or gives the error. It takes no signals, which belong to the program's own."""
+    """Starts the next seat's thread, or gives the error. Signals belong to the program's own threads, so it takes only
+    those of its own faults, which would kill the process if they were blocked."""
     f, seat = state.f, pool.seat(index)
     every, before = f.stack(_SIGSET_BYTES), f.stack(_SIGSET_BYTES)
     seat["state"], seat["index"] = state.base, index
     state.call("sigfillset", every)
+    store(every, load(every, S64) & ~sum(1 << number - 1 for number in (system.SIGBUS, system.SIGSEGV)))
     state.call("pthread_sigmask", _SIG_SETMASK, every, before)
     error = state.call("pthread_create", seat.address("thread"), system.null(f), f.address(worker), seat.base)
     state.call("pthread_sigmask", _SIG_SETMASK, before, system.null(f))

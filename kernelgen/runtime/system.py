@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kernelgen.dtypes import POINTER, S32, S64
-from kernelgen.lang import CACHE_LINE, Function, Value, load, round_up, select, store
+from kernelgen.lang import CACHE_LINE, Function, Numeric, Value, load, round_up, select, store
 from kernelgen.runtime.layout import WORD, State, is_null
 
 YIELD_AFTER_NS = 50_000
@@ -11,8 +11,13 @@ KEPT_SCRATCH = 32 << 20
 _SPINS_A_LOOK = 64  # between readings of the clock
 _HUGE_PAGE, _HUGE_FROM = 2 << 20, 256 << 10
 _CLOCK_MONOTONIC, MADV_HUGEPAGE = 1, 14
-_SYS_FUTEX = {"x86_64": 202, "aarch64": 98}
+_SYSTEM_CALLS = {  # their numbers on x86-64 and on AArch64
+    "futex": (202, 98),
+    "getrandom": (318, 278),
+}
+_GRND_NONBLOCK = 1
 FUTEX_WAIT_BITSET, FUTEX_WAKE_BITSET = 128 + 9, 128 + 10  # private to the process
+SIGBUS, SIGSEGV = 7, 11
 _MXCSR_FLAGS = 0x3F
 
 
@@ -42,11 +47,29 @@ def _pause(f: Function) -> None:
 def nanoseconds(state: State) -> Value:
     time = state.f.stack(2 * WORD)
     state.call("clock_gettime", _CLOCK_MONOTONIC, time)
-    return load(time, S64) * 1_000_000_000 + load(time + WORD, S64)
+    return in_nanoseconds(time)
+
+
+def in_nanoseconds(timespec: Value) -> Value:
+    return load(timespec, S64) * 1_000_000_000 + load(timespec + WORD, S64)
+
+
+def system_call(state: State, name: str, *args: Numeric) -> Value:
+    """By number, since every client hands over `syscall`. Gives -1 for a failure."""
+    number = _SYSTEM_CALLS[name][state.f.target.arch == "aarch64"]
+    return state.f.call_pointer(state.pointer("syscall"), S64, number, *args)
+
+
+def random_word(state: State) -> Value:
+    """64 bits from Linux. The clock is mixed in, so that they still vary where a sandbox forbids the call."""
+    word = state.f.stack(WORD)
+    store(word, state.f.const(0))
+    system_call(state, "getrandom", word, WORD, _GRND_NONBLOCK)
+    return load(word, S64) ^ nanoseconds(state)
 
 
 def futex(state: State, word: Value, operation: int, value: Value | int, bits: Value) -> None:
-    state.call("syscall", _SYS_FUTEX[state.f.target.arch], word, operation, state.f.value(value).to(S64), 0, 0, bits)
+    system_call(state, "futex", word, operation, state.f.value(value).to(S64), 0, 0, bits)
 
 
 def float_mode(f: Function) -> Value:

@@ -82,8 +82,8 @@ class Frames:
         for name, value in (given | {"execute": model["execute"], "arena": model["weights"]}).items():
             frame.set(HOST.index(name), value.to(S64))
         self._section(context, "start")
-        for (register, _), offset in zip(self._model["arena"], self._code.offsets, strict=True):
-            frame.set(register, offset)
+        for (register, _), buffer in zip(self._model["arena"], self._code.buffers, strict=True):
+            frame.set(register, buffer.offset)
         f.ret(0)
         return f
 

@@ -7,18 +7,19 @@ from kernelgen.lang import CACHE_LINE, Function, Module, Value, load, select, st
 from kernelgen.lang.system import text
 from kernelgen.runtime import system
 from kernelgen.runtime.layout import POOL_BYTES, State, is_null
-from kernelgen.standalone import threads, weights
+from kernelgen.standalone import threads
 from kernelgen.standalone.frames import Frames
 from kernelgen.standalone.messages import define_fail
 from kernelgen.standalone.records import MEANINGS, Code, Context, File, Model, Options, Status, fail_if, libc, zeroed
 from kernelgen.standalone.targets import is_supported, plain_module
+from kernelgen.standalone.weights import OVERWRITTEN, Weights
 
 
 def generate(codes: Sequence[Code], file: File, prefix: str) -> Module:
     """The best target comes first."""
     module = plain_module(codes[0].target)
-    entries = _Entries(module, codes, prefix)
-    entries.define_loading(file)
+    entries = _Entries(module, codes, file, prefix)
+    entries.define_loading()
     entries.define_contexts()
     entries.define_calls()
     entries.define_texts()
@@ -26,8 +27,9 @@ def generate(codes: Sequence[Code], file: File, prefix: str) -> Module:
 
 
 class _Entries:
-    def __init__(self, module: Module, codes: Sequence[Code], prefix: str) -> None:
-        self._module, self._codes, self._prefix = module, codes, prefix
+    def __init__(self, module: Module, codes: Sequence[Code], file: File, prefix: str) -> None:
+        self._module, self._codes, self._file, self._prefix = module, codes, file, prefix
+        self._weights = Weights(module, codes, file)
         fail = define_fail(module)
         self._frames = [Frames(module, code, fail) for code in codes]
 
@@ -38,7 +40,8 @@ class _Entries:
     def _chosen(self, model: Model) -> Iterator[Frames]:
         return (self._frames[number] for number in model.f.switch(model["code"], range(len(self._frames))))
 
-    def define_loading(self, file: File) -> None:
+    def define_loading(self) -> None:
+        weights = self._weights
         f = adopt = self._module.function(
             f"{self._prefix}_load_memory", [POINTER, POINTER, S64, POINTER], S32, export=True
         )
@@ -47,8 +50,9 @@ class _Entries:
         defaults = f.table([0] * len(Options.fields), S64)
         options = Options(select(is_null(given), defaults.to(S64), given.to(S64)).to(POINTER))
         fail_if(is_null(memory) | (memory.to(S64) % CACHE_LINE).ne(0) | (options["threads"] < 0), Status.BAD_ARGUMENT)
-        weights.check(memory, size, file)
+        fail_if(weights.is_other_file(memory, size), Status.WRONG_WEIGHTS)
         number = self._choose(options.pointer("target"))
+        fail_if(f.call(weights.check, memory, number).ne(0), Status.WRONG_WEIGHTS)
         model = Model(zeroed(f, Model.padded_size() + POOL_BYTES))
         model["code"], model["weights"] = number, memory
         threads.start(model, options)
@@ -59,19 +63,20 @@ class _Entries:
         result, path, given = f.args
         _clear(result)
         fail_if(is_null(path), Status.BAD_ARGUMENT)
-        status = f.call(adopt, result, memory := weights.mapped(path, file), file.size, given)
+        mapping = weights.map(path)
+        status = f.call(adopt, result, mapping.pointer("address"), self._file.size, given)
         for is_loaded in f.branch(status.eq(0)):
             if is_loaded:
-                Model(load(result, POINTER))["mapped"] = 1
+                Model(load(result, POINTER))["mapping"] = mapping.base
             else:
-                libc(f, "munmap", memory, file.size)
+                f.call(weights.unmap, mapping.base)
         f.ret(status)
 
         f = self._entry("unload", 1, returns=False)
         for _ in f.when(~is_null((model := Model(f.args[0])).base)):
             threads.stop(model)
-            for _ in f.when(model.flag("mapped")):
-                libc(f, "munmap", model.pointer("weights"), file.size)
+            for _ in f.when(model.flag("mapping")):
+                f.call(weights.unmap, model.pointer("mapping"))
             libc(f, "free", model.base)
 
     def _choose(self, name: Value) -> Value:
@@ -121,8 +126,12 @@ class _Entries:
         f = self._entry("run", 4, sized=True)
         context, (_, _, outputs, workspace, _) = self._called_with(f), f.args
         fail_if(is_null(outputs) | (workspace.to(S64) % CACHE_LINE).ne(0), Status.BAD_ARGUMENT)
+        written = f.call(self._weights.written, context.model.base)
+        fail_if(written.eq(OVERWRITTEN), Status.WRONG_WEIGHTS)
         for frames in self._chosen(context.model):
-            f.ret(f.call(frames.run, *f.args))
+            status = f.call(frames.run, *f.args)
+            fail_if(f.call(self._weights.written, context.model.base).ne(written), Status.WRONG_WEIGHTS)
+            f.ret(status)
 
     def _called_with(self, f: Function) -> Context:
         """For an entry whose first arguments are a context and the inputs."""

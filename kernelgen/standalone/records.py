@@ -4,16 +4,18 @@ from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
 from kernelgen.config.graph import MAX_RANK
-from kernelgen.dtypes import POINTER, S32, S64, DType
+from kernelgen.dtypes import POINTER, S32, DType
 from kernelgen.lang import Function, Numeric, Value
 from kernelgen.lang.system import external
 from kernelgen.runtime.layout import APART, LIBC, Record, State, is_null
 from kernelgen.targets import Target
 
 MESSAGE_BYTES = 512
+PROT_READ, MAP_PRIVATE = 1, 2
 _LIBC: dict[str, DType | None] = LIBC | {
-    "__errno_location": POINTER, "close": None, "getpid": S32, "lseek": S64, "memcmp": S32, "memset": None,
-    "mmap": POINTER, "munmap": None, "open": S32, "pthread_join": None, "sched_getaffinity": S32, "strcmp": S32,
+    "__errno_location": POINTER, "close": None, "fstat": None, "getpid": S32, "memcmp": S32, "memset": None,
+    "mmap": POINTER, "munmap": None, "open": S32, "pthread_join": None, "raise": None, "sched_getaffinity": S32,
+    "sigaction": None, "strcmp": S32,
 }  # fmt: skip
 
 
@@ -34,10 +36,18 @@ MEANINGS = {
     Status.BAD_ARGUMENT: "an argument is null, misaligned or out of range",
     Status.UNSUPPORTED_CPU: "this CPU runs none of the targets that were built and allowed",
     Status.CANNOT_READ: "cannot open or map the weights; errno says why",
-    Status.WRONG_WEIGHTS: "the weights are cut short, or are not the file that this object was built with",
+    Status.WRONG_WEIGHTS: "the weights are damaged or overwritten, or not the file that this object was built with",
     Status.BAD_INPUT: "the inputs do not fit the model",
     Status.SMALL_WORKSPACE: "the workspace is too small for these inputs",
 }
+
+
+class Packed(NamedTuple):
+    """A buffer in the file of weights."""
+
+    offset: int
+    size: int
+    checksum: int
 
 
 class Code(NamedTuple):
@@ -46,7 +56,7 @@ class Code(NamedTuple):
     target: Target
     manifest: dict[str, Any]
     image: bytes
-    offsets: list[int]  # in the file of weights, of each buffer that the manifest's `arena` lists
+    buffers: list[Packed]  # one for each entry of the manifest's `arena`
 
 
 class File(NamedTuple):
@@ -62,6 +72,12 @@ class Options(Record):
 
 class Tensor(Record):
     fields = ("data", "rank", *(f"size{axis}" for axis in range(MAX_RANK)))
+
+
+class Mapping(Record):
+    """The mapped file of weights, and its times when the weights were last found sound. `next` links an object's."""
+
+    fields = ("address", "descriptor", "mtime", "ctime", "next")
 
 
 class _WithState(Record):
@@ -90,7 +106,7 @@ class _WithState(Record):
 class Model(_WithState):
     """The included pool follows it. Nothing but `calls` changes once it is loaded."""
 
-    own = ("code", "weights", "mapped", "execute", "parallel", "callers_pool", "process", "calls")
+    own = ("code", "weights", "mapping", "execute", "parallel", "callers_pool", "process", "calls")
 
 
 class Context(_WithState):

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 from kernelgen.standalone.records import Status
@@ -17,7 +16,7 @@ from kernelgen_client import ArgumentError, Client
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_service.cli import main
 from support import needs
-from support.c_model import STRICT, converse, link
+from support.c_model import STRICT, Library, build, converse, first_output, link, tensors
 from support.graphs import Net, floats
 from support.machines import BEST, FOREIGN, HOST, QEMU_CPUS
 from support.services import eventually, isolated, shared  # noqa: F401
@@ -42,17 +41,6 @@ def feed(length, first=2):
 
 
 CALLS = [feed(40), feed(40, 30), feed(3, 0), feed(49, 49), feed(1)]
-
-
-def build(model, folder, targets, *more):
-    folder.mkdir(exist_ok=True)
-    path = model if isinstance(model, Path) else folder / "net.onnx"
-    if path is not model:
-        onnx.save(model, path)
-    files = [f"--output={folder}/net.{suffix}" for suffix in ("o", "h", "kgm")]
-    service = ["--url", shared().url, "--cache-dir", str(folder / "cache")]
-    assert main(["build", str(path), "--target", ",".join(targets), "--prefix", "net", *files, *service, *more]) == 0
-    return folder
 
 
 def expected(model, calls, target=None):
@@ -134,41 +122,6 @@ def test_a_wrong_input_is_named_and_the_next_call_works(built, way):
     results = converse([built / "net", built / "net.kgm", 2, way], calls, DTYPES).results
     assert results[::2] == [(Status.BAD_INPUT, message) for message in wrong]
     assert_same_bits(results[1::2], expected(small_model(), calls[1::2]))
-
-
-class Library:
-    """The object as a shared library, for calls that are easier to get wrong from Python."""
-
-    def __init__(self, folder):
-        command = [needs.program("gcc"), "-shared", "-pthread", "-Wl,-z,defs,--fatal-warnings", "net.o", "-o", "net.so"]
-        subprocess.run(command, cwd=folder, check=True)
-        self._library, self.weights = ctypes.CDLL(folder / "net.so", use_errno=True), bytes(folder / "net.kgm")
-        self._library.net_message.restype = ctypes.c_char_p
-
-    def __getattr__(self, name):
-        def argument(x):
-            x = x.ctypes.data if isinstance(x, np.ndarray) else x
-            return ctypes.c_int64(int(x)) if isinstance(x, int | np.integer) else x
-
-        return lambda *arguments: self._library[f"net_{name}"](*map(argument, arguments))
-
-    def handle(self, name, *arguments):
-        result = np.zeros(1, np.int64)
-        assert getattr(self, name)(result, *arguments) == 0
-        return result[0]
-
-    def explain(self, context, status):
-        return status, self._library.net_message(ctypes.c_int64(context), status).decode()
-
-
-def tensors(arrays):
-    return np.array([[x.ctypes.data, x.ndim, *x.shape, *[0] * (16 - x.ndim)] for x in arrays])
-
-
-def first_output(library, context, arrays):
-    outputs = np.zeros((2, 18), np.int64)
-    assert library.run(context, tensors(arrays), outputs, None, 0) == 0
-    return ctypes.string_at(int(outputs[0, 0]), int(4 * outputs[0, 2] * outputs[0, 3]))
 
 
 @pytest.fixture(scope="module")

@@ -123,6 +123,7 @@ def test_idle_workers_sleep_take_no_signals_and_let_the_process_end():
     *masks, threads_of_a_lone_short_call, woke_again = output.split()
     assert len(masks) == 3
     assert all(int(mask, 16) >> number - 1 & 1 for mask in masks for number in (signal.SIGINT, signal.SIGTERM))
+    assert not any(int(mask, 16) >> number - 1 & 1 for mask in masks for number in (signal.SIGBUS, signal.SIGSEGV))
     assert (threads_of_a_lone_short_call, woke_again) == ("1", "True")
 
 

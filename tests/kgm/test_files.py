@@ -106,10 +106,10 @@ def test_other_signed_code_cannot_stand_in(path):
             opened(path)
 
 
-def test_weights_are_checked_on_request(path):
+def test_weights_are_checked_unless_the_caller_declines(path):
     path.write_bytes(path.read_bytes().replace(floats(70).tobytes(), floats(70, seed=1).tobytes()))
-    assert_scales(opened(path), seed=1)
-    for check in (verify_model, lambda path: opened(path, verify=True)):
+    assert_scales(opened(path, verify=False), seed=1)
+    for check in (verify_model, opened, lambda path: opened(path.read_bytes()), lambda path: opened(path, verify=True)):
         with pytest.raises(ConfigError, match=r"bytes of weights at offset .* do not match their checksum"):
             check(path)
 

@@ -54,7 +54,7 @@ def test_bits_and_descriptions_are_the_sessions(path):
     for method in ("get_inputs", "get_outputs", "get_overridable_initializers", "get_modelmeta"):
         assert getattr(own, method)() == getattr(other, method)()
     assert own.get_modelmeta().custom_metadata_map == {"labels": "ä\n b"}
-    for feeds, message in (({"ids": [[70]]}, "Gather #0: an index is out"), ({}, "lacks"), ({"ids": [1]}, "shape")):
+    for feeds, message in (({"ids": [[70]]}, "Gather #0: the index 70"), ({}, "lacks"), ({"ids": [1]}, "shape")):
         with pytest.raises(ArgumentError, match=message):
             own.run(None, feeds)
 

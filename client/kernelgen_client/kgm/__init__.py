@@ -1,5 +1,6 @@
 """A compiled model as one file, with its code and its packed weights. docs/kgm.md describes the format.
 
 `layout` is the container, and `index` what it says of the model. `compiling` writes a file, with the weights that
-`packing` prepares, and `opening` runs one.
+`packing` prepares, and `opening` runs one. That file is a `mapping`, which `watching` checks before and after each
+call, and `bus_errors` keeps from ending the process when it is truncated.
 """

@@ -14,7 +14,7 @@ from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.fetching.trust import Verified
 from kernelgen_client.kgm.index import Entry, Index, Signed
 from kernelgen_client.kgm.layout import SUFFIX, Writer, has_suffix
-from kernelgen_client.kgm.packing import packed_weights
+from kernelgen_client.kgm.packing import host_runtime, packed_weights
 from kernelgen_client.loading import runtime
 from kernelgen_client.models.dialogue import Dialogue, Feeds
 from kernelgen_client.models.source import Source
@@ -89,7 +89,7 @@ class Compilation:
             writer = Writer(file)
             runtimes = {base: self._add_code(writer, artifact) for base, artifact in bases.items()}
             programs = [
-                Entry(target, variant, self._add_code(writer, artifact), self._add_weights(writer, artifact, source))
+                Entry(target, variant, self._add_code(writer, artifact), *self._add_weights(writer, artifact, source))
                 for target, artifacts in built.items()
                 for variant, artifact in artifacts.items()
             ]
@@ -102,6 +102,11 @@ class Compilation:
         digest = request._replace(cpu=answer.cpu).digest()
         return Signed(writer.add(answer.artifact), digest, self._signed(request, answer).signature)
 
-    def _add_weights(self, writer: Writer, artifact: Artifact, source: Source) -> list[int]:
-        buffers = packed_weights(artifact, source, lambda request: self._answer(request).artifact)
-        return list(map(writer.add, buffers))
+    def _add_weights(self, writer: Writer, artifact: Artifact, source: Source) -> tuple[list[int], list[str | None]]:
+        """Returns each buffer's blob, and its checksum."""
+
+        def fetch(request: Request) -> Artifact:
+            return self._answer(request).artifact
+
+        buffers = packed_weights(artifact, source, fetch)
+        return list(map(writer.add, buffers)), list(map(host_runtime(fetch).checksum, buffers))

@@ -43,6 +43,7 @@ class Entry(NamedTuple):
     variant: Variant
     code: Signed
     buffers: list[int]  # the blob of each buffer that the manifest's `arena` lists
+    checksums: list[str | None]  # of those buffers, by the runtime. An older file has none
 
 
 class Index(NamedTuple):
@@ -84,6 +85,7 @@ class Index(NamedTuple):
         """Keys that this version does not know are passed over."""
         try:
             check_shape(index := reader.index, _INDEX, "index")
+            check_shape([x.setdefault("checksums", []) for x in index["programs"]], [[optional(str)]], "checksums")
         except ValueError as error:
             raise reader.damaged(str(error)) from None
         named = [frozenset(index[name]) for name in ("required", "by_rank", "by_value")]
@@ -97,6 +99,7 @@ class Index(NamedTuple):
                 Variant(*(_frozen(x["variant"][name]) for name in _VARIANT)),
                 _signed(x["code"]),
                 x["buffers"],
+                x["checksums"],
             )
             for x in index["programs"]
         ]

@@ -1,9 +1,7 @@
 """The container: a header, aligned blobs with their checksums, and an index in JSON. It knows nothing of models."""
 
 import hashlib
-import mmap
 import os
-import stat
 import struct
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
@@ -14,6 +12,7 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.fetching.protocol import parse_json, serialise
+from kernelgen_client.kgm.mapping import MappedFile
 from kernelgen_client.kgm.shapes import Whole, check_shape
 from kernelgen_client.loading.buffers import aligned_buffer
 
@@ -75,8 +74,10 @@ class Reader:
     """Only the header and the index are read here. Every blob is known to lie inside `data`, and to be aligned."""
 
     def __init__(self, given: StrPath | bytes | bytearray | memoryview) -> None:
+        self.file: MappedFile | None = None  # bytes are copied instead
         if isinstance(given, str | os.PathLike):
-            self.name, self.data = os.fsdecode(given), _mapped(given)
+            self.file = MappedFile(given)
+            self.name, self.data = self.file.name, self.file.data
         else:
             own = np.frombuffer(given, np.uint8)
             self.name, self.data = "the compiled model", aligned_buffer(own.size)[: own.size]
@@ -118,10 +119,13 @@ class Reader:
             raise self.damaged("its index does not match its checksum")
         return offset, text
 
+    def view(self, number: int) -> Array:
+        offset, size, _ = self.blobs[number]
+        return self.data[offset : offset + size]
+
     def read(self, number: int, what: str) -> bytes:
         """A copy, so that what was checked is what is used."""
-        offset, size, digest = self.blobs[number]
-        if hashlib.sha256(content := self.data[offset : offset + size].tobytes()).hexdigest() != digest:
+        if hashlib.sha256(content := self.view(number).tobytes()).hexdigest() != self.blobs[number].sha256:
             raise self.damaged(f"{what} does not match its checksum")
         return content
 
@@ -129,21 +133,5 @@ class Reader:
         """The blob, and the padding after it."""
         offset, size, digest = self.blobs[number]
         padding = self.data[offset + size : min(offset + size + -size % ALIGNMENT, self._end)]
-        if hashlib.sha256(self.data[offset : offset + size].data).hexdigest() != digest or padding.any():
+        if hashlib.sha256(self.view(number).data).hexdigest() != digest or padding.any():
             raise self.damaged(f"the {size:,} bytes of {what} at offset {offset:,} do not match their checksum")
-
-
-def _mapped(path: StrPath) -> Array:
-    """Read-only, so all processes share the page cache's copy. The mapping outlives the file's name."""
-    try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
-                raise ConfigError(f"{os.fsdecode(path)} is not a regular file, so it cannot be mapped")
-            if not status.st_size:
-                return np.empty(0, np.uint8)
-            pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    except OSError as error:
-        raise ConfigError(f"{os.fsdecode(path)}: {error.strerror}") from None
-    with suppress(OSError):  # a system without transparent huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)

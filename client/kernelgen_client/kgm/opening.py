@@ -9,6 +9,7 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.index import Entry, Index, Signed
 from kernelgen_client.kgm.layout import SUFFIX, Reader, has_suffix
+from kernelgen_client.kgm.watching import Watch
 from kernelgen_client.loading import runtime
 from kernelgen_client.models.dialogue import Apart, Feeds, Variant
 from kernelgen_client.models.program import Mapped, Program
@@ -82,9 +83,10 @@ class StoredVariants(Variants):
         super().__init__(self.file.index.inputs)
         self.target = self.file.choose(target)
         self._entries = {entry.variant: entry for entry in self.file.index.programs if entry.target == self.target}
-        if verify:
-            self.file.check_weights(self._entries.values())
         self._runtime = runtime.load(*self.file.runtime(self.target))
+        self._watch = Watch(self.file.reader, self._entries.values(), self._runtime)
+        if verify:
+            self._watch.check_weights()
         first = next(iter(self._entries))
         self._keep(first, self._loaded(first))
 
@@ -104,5 +106,6 @@ class StoredVariants(Variants):
 
     def _loaded(self, variant: Variant) -> Program:
         entry, reader = self._entries[variant], self.file.reader
-        weights = Mapped(reader.name, reader.data, [reader.blobs[number][:2] for number in entry.buffers])
+        places = [reader.blobs[number][:2] for number in entry.buffers]
+        weights = Mapped(reader.name, reader.data, places, self._watch.around)
         return Program(self.file.graph(entry), self._runtime, weights, self._threads)

@@ -19,8 +19,11 @@ def packed_weights(artifact: Artifact, source: Source, fetch: Fetch) -> list[Arr
     if "arena" not in artifact.manifest["model"]:
         raise ServiceError("the service is too old to compile a model into a file; upgrade it")
     loader = artifact if artifact.manifest["target"] in host.host_targets() else _loader(artifact, fetch)
-    own = runtime.load(*fetch(Request(runtime.CONFIG, host.base_target(), host.cpu_model())))
-    return Program(loader, own, source.supply, None).buffers()
+    return Program(loader, host_runtime(fetch), source.supply, None).buffers()
+
+
+def host_runtime(fetch: Fetch) -> runtime.Runtime:
+    return runtime.load(*fetch(Request(runtime.CONFIG, host.base_target(), host.cpu_model())))
 
 
 def _loader(artifact: Artifact, fetch: Fetch) -> Artifact:

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from numpy.typing import NDArray
+
 from kernelgen_client import host
 from kernelgen_client.errors import ArgumentError, LoadError
 from kernelgen_client.loading import memory
@@ -20,6 +22,7 @@ VERSION = 2  # of the runtime's records: the latest whose fields this client can
 Artifact = tuple[Mapping[str, Any], bytes]
 
 _Execute = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+_Checksum = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_int64)
 _loaded: dict[tuple[bytes, str], "Runtime"] = {}  # by its image, and the part of its manifest that says how to use it
 _threads: int | None = None
 _lock = threading.Lock()
@@ -64,6 +67,12 @@ class Runtime:
     def execute(self, kernel: int, block: int) -> int:
         """Plan and run a call without the GIL. Returns the plan's status, or -1 for want of memory."""
         return int(self._execute(self.state, kernel, block))
+
+    def checksum(self, buffer: NDArray[Any]) -> str | None:
+        """Of a buffer of packed weights, in hexadecimal. None from a runtime that has no such entry."""
+        if "checksum" not in self.entries:
+            return None
+        return f"{_Checksum(self.entries['checksum'])(buffer.ctypes.data, buffer.nbytes):016x}"
 
     def set_threads(self, count: int) -> None:
         self._words[self._fields["State"].index("threads")] = min(count, self.layout["max_threads"])

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Mapped(NamedTuple):
     origin: str
     memory: Array
     places: Sequence[tuple[int, int]]  # each buffer's offset in that memory, which is aligned, and its size
+    around: Callable[[Callable[[], None]], None] = operator.call  # makes a call, and raises if that memory has changed
 
 
 class Program:
@@ -60,6 +62,7 @@ class Program:
         self._registers |= {"team": team} if team else {}
         self._offsets: dict[int, int] = {}  # by their registers, where they are not those that `start` sets
         self._arena = self._adopt(weights) if isinstance(weights, Mapped) else self._load(weights)
+        self._around = weights.around if isinstance(weights, Mapped) else operator.call
         self._idle: list[Frame] = []
 
     def _adopt(self, weights: Mapped) -> Array:
@@ -101,6 +104,12 @@ class Program:
     def release(self) -> None:
         self._idle.clear()
 
+    def fix_seeds(self) -> None:
+        """From the next call on, random operators without a seed repeat as if they had one."""
+        if "seed" in self.model["host"]:
+            self._registers["seed"] = 1
+            self.release()
+
     def run(self, feeds: Mapping[str, Any], timings: list[Timing] | None = None) -> list[Array]:
         """All outputs. With `timings` to fill, the call stops after each step."""
         try:
@@ -137,7 +146,10 @@ class Program:
             if result is not None:
                 words[output["address"]] = address_of(result)
         words[frame.host["calls"]] = next(self._calls)
-        frame.walk("run") if timings is None else timings.extend(self._timed(frame))
+        if timings is None:
+            self._around(lambda: frame.walk("run"))
+        else:
+            self._around(lambda: timings.extend(self._timed(frame)))
         for index, output in enumerate(outputs):
             if results[index] is None:
                 result = results[index] = empty(frame.shape(output), dtype_of(output["dtype"]))

@@ -25,7 +25,7 @@ BUILD_TIMEOUT = 900.0  # of the client that a session makes for itself
 
 class InferenceSession:
     """`model` is an ONNX file's path, its bytes, a ModelProto, a graph config with its weights in `initializers`, or
-    the path of a compiled .kgm file, whose weights' checksums `verify` checks.
+    the path of a compiled .kgm file, whose weights are checked against their checksums unless `verify` is False.
 
     `sizes` fixes or bounds named sizes: `{"batch": 1, "length": {"max": 512, "typical": 64}}`. `weights` compresses
     the linear layers: a type such as `"s8"` or `"u4"`, or a dict with more options. `outputs` adds intermediate
@@ -46,7 +46,7 @@ class InferenceSession:
         outputs: Sequence[str] | None = None,
         winograd: bool = True,
         initializers: Mapping[str, Any] | None = None,
-        verify: bool = False,
+        verify: bool | None = None,
         path_or_bytes: Any = None,
         **ignored: Any,
     ) -> None:
@@ -59,7 +59,7 @@ class InferenceSession:
         self.source: Source | None = None  # a compiled model has none
         if is_compiled(model):
             self.variants = stored = StoredVariants(
-                model, client.trust if client else Trust.of(), target, threads, verify
+                model, client.trust if client else Trust.of(), target, threads, verify is not False
             )
             _check_compiled_with(settings, stored.file, initializers)
             described: Source | Index = stored.file.index

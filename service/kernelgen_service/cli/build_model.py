@@ -1,19 +1,23 @@
 """A model for a C program. Its weights are a compiled file, and its object holds that file's code."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kernelgen import compiler
-from kernelgen.standalone.records import Code, File
+from kernelgen.config import parse
+from kernelgen.recipe import Recipe
+from kernelgen.standalone.records import Code, File, Packed
 from kernelgen.standalone.targets import best_first
 from kernelgen.targets import TARGETS
 from kernelgen_client import host
 from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
 from kernelgen_client.kgm.index import Entry
+from kernelgen_client.kgm.layout import Reader
 from kernelgen_client.kgm.opening import CompiledFile
+from kernelgen_client.loading import runtime
 from kernelgen_client.onnx.sources import Settings
 
 from .inputs import UsageError, client_of
@@ -47,13 +51,20 @@ def from_compiled(path: Path, forms: Mapping[Path, str], options: Namespace) -> 
         _entry(compiled, target.name) for target in best_first(map(TARGETS.__getitem__, _targets(compiled, options)))
     ]
     compiled.check_weights(entries)
-    codes = [
-        Code(TARGETS[x.target], *compiled.graph(x), [compiled.reader.blobs[number].offset for number in x.buffers])
-        for x in entries
-    ]
+    packed = _packed(compiled.reader, {number for entry in entries for number in entry.buffers})
+    codes = [Code(TARGETS[x.target], *compiled.graph(x), [packed[number] for number in x.buffers]) for x in entries]
     data, fixed = compiled.reader.data, [name for name, _, _ in entries[0].variant.values]
     file = File(data[: compiled.reader.blobs[0].offset].tobytes(), data.size)
     return {path: compiler.render_model(codes, file, fixed, form, options.prefix) for path, form in forms.items()}
+
+
+def _packed(reader: Reader, numbers: Iterable[int]) -> dict[int, Packed]:
+    """Those blobs, with the checksums that the object will compute: this compiler's, whichever wrote the file."""
+    own = runtime.load(*compiler.build(Recipe.of(parse(runtime.CONFIG), host.base_target())))
+    return {
+        number: Packed(*reader.blobs[number][:2], int(own.checksum(reader.view(number)) or "", 16))
+        for number in numbers
+    }
 
 
 def _targets(compiled: CompiledFile, options: Namespace) -> list[str]:

@@ -1,0 +1,49 @@
+"""Checking a compiled file's weights as it opens, and again whenever the file may have changed."""
+
+from collections.abc import Callable, Iterable
+
+from kernelgen_client.errors import ConfigError
+from kernelgen_client.kgm.index import Entry
+from kernelgen_client.kgm.layout import Reader
+from kernelgen_client.loading.runtime import Runtime
+
+
+class Watch:
+    """Over the weights of these programs."""
+
+    def __init__(self, reader: Reader, entries: Iterable[Entry], runtime: Runtime) -> None:
+        self._reader, self._runtime = reader, runtime
+        self._checksums: dict[int, str | None] = {}  # by blob
+        for entry in entries:
+            self._checksums |= dict.fromkeys(entry.buffers) | dict(zip(entry.buffers, entry.checksums, strict=False))
+        self._sound_times = reader.file.first_times if reader.file else None
+
+    def check_weights(self) -> None:
+        """The runtime's checksum is the quick way. Where there is none, or it differs, the blob's SHA-256 decides."""
+        for number, expected in sorted(self._checksums.items()):
+            if expected is None or self._runtime.checksum(self._reader.view(number)) != expected:
+                self._reader.check(number, "weights")
+
+    def around(self, call: Callable[[], None]) -> None:
+        """Makes a call that reads the weights. If the file is overwritten before or during it, raises ConfigError."""
+        if not self._reader.file:
+            return call()
+        written = self._check_unchanged()
+        try:
+            call()
+        finally:
+            if self._check_unchanged() != written:  # the call may have read other bytes than are there now
+                raise self._reader.file.overwritten()
+        return None
+
+    def _check_unchanged(self) -> int:
+        """Returns the file's mtime. Renaming, `chmod` and `touch` change its times too, so the bytes decide."""
+        assert self._reader.file
+        times = self._reader.file.times()
+        if times != self._sound_times:
+            try:
+                self.check_weights()
+            except ConfigError:
+                raise self._reader.file.overwritten() from None
+            self._sound_times = times
+        return times[0]
