@@ -16,6 +16,7 @@ ANY_VALUE = (-(2**63), 2**63 - 1)  # the bounds of a number that is read as it i
 HOST = (
     "next", "frame", "image", "execute", "state", "arena", "workspace", "stepping", "calls",
     "detail", "address", "fault", "team",
+    "seed",  # 0, or what `DRAW` gives in place of a random number
 )  # fmt: skip
 
 
@@ -35,6 +36,7 @@ class Op(IntEnum):
     FETCH = auto()  # asks the caller for the weight number a, at the address b
     GROW = auto()  # a is a buffer, and a + 1 its contents: it gets room for b bytes, and keeps the first c
     JUMP = auto()  # by b words from the next instruction, if a is 0
+    DRAW = auto()  # a = a random number from the system, from 0 to LARGEST_READ
 
 
 class Status(IntEnum):

@@ -37,6 +37,7 @@ MAX_RANK = 16
 MAX_TENSORS = 400_000
 MAX_ELEMENTS = 2**48
 CALLS = algebra.Atom("read", (), (0, 2**60), 0, "-1[calls]")
+ENTROPY = algebra.Atom("read", (), (0, 2**60), 0, "-1[entropy]")  # a random number that each call draws
 
 
 @dataclass(eq=False, repr=False)

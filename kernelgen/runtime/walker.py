@@ -93,6 +93,8 @@ def generate(target: Target, prefix: str) -> str:
                         started.value = select(turns.value.eq(1), now, started.value)
                         m["detail"] = -1
                         m.leave(int(Status.PAUSED), now - started.value > PAUSE_AFTER_NS)
+                case Op.DRAW:
+                    m[a] = select(m["seed"].ne(0), m["seed"], system.random_word(state)) % LARGEST_READ
     return module.text()
 
 

@@ -129,7 +129,7 @@ def test_random_numbers_follow_the_seed_and_their_distribution():
     )
     own, feeds = session(model), {"x": np.full(100_000, 0.2, np.float32)}
     first, second, anew = own.run(None, feeds), own.run(None, feeds), session(model).run(None, feeds)
-    assert_close(anew, first, 0)
+    assert_close([anew[i] for i in (0, 1, 4)], [first[i] for i in (0, 1, 4)], 0)  # those with a seed
     np.testing.assert_allclose(np.mean(first, 1), [3, 1, 0.5, 0.5, 0.2], atol=0.03)
     np.testing.assert_allclose(np.var(first, 1), [4, 16 / 12, 1 / 12, 1 / 12, 0.16], rtol=0.03)
     shifted = [np.roll(each, 1) for each in first]

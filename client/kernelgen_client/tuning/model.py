@@ -66,8 +66,10 @@ class Scheduling:
 class _Build:
     def __init__(self, session: InferenceSession, feeds: Sequence[Feed]) -> None:
         self._session, self._feeds = session, feeds
-        first, programs = session.run(None, feeds[0]), list(session.variants.programs.values())
-        self.outputs: Sequence[Sequence[Array]] = [first, *(session.run(None, feed) for feed in feeds[1:])]
+        session.run(None, feeds[0])
+        programs = list(session.variants.programs.values())
+        programs[-1].fix_seeds()  # so that the builds' results can be compared
+        self.outputs: Sequence[Sequence[Array]] = [session.run(None, feed) for feed in feeds]
         if list(session.variants.programs.values()) != programs:
             raise ArgumentError("these feeds need different builds of the model; tune one at a time")
         program = programs[-1]

@@ -1,4 +1,7 @@
-"""Random numbers: a hash of the seed, the node, the number of the call, the loops' counters and the element's place."""
+"""Random numbers: a hash of the seed, the node, the number of the call, the loops' counters and the element's place.
+
+A node without a seed takes one that the walker draws from the system at each call.
+"""
 
 import math
 import struct
@@ -8,7 +11,7 @@ from kernelgen.graph.algebra import Shape
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.reductions import precise, softmax
 from kernelgen.graph.primitives import iota, reduce, scan
-from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.tensors import ENTROPY, Tensor
 from kernelgen.graph.views import reshape, squeeze, unsqueeze
 
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -24,8 +27,12 @@ def _mixed(x: Tensor) -> Tensor:
 def uniform(n: Call, shape: Shape, stream: int = 0) -> Tensor:
     """In f32, strictly between 0 and 1."""
     (seed,) = struct.unpack("<Q", struct.pack("<d", n.get("seed", 0.0)))
-    key = n.graph.scalar((seed + 2 * (n.graph.serial() if n["seed"] is None else 0) + stream) % 2**64, "u64")
-    for counter in n.graph.counters:
+    counters = n.graph.counters
+    if n["seed"] is None:
+        seed = 2 * n.graph.serial()
+        counters = [ENTROPY.size, *counters]
+    key = n.graph.scalar((seed + stream) % 2**64, "u64")
+    for counter in counters:
         key = _mixed(key + n.graph.scalar(counter + 1, "s64").to("u64") * _GOLDEN)
     bits = _mixed(iota(n.graph, algebra.product(shape)).to("u64") * _GOLDEN + key).apply("shift_right", 41)
     return reshape((bits.to("s32").to("f32") + 0.5) * 2.0**-23, shape)

@@ -79,6 +79,7 @@ def _plan(config: GraphConfig, lowered: Lowered, unfused: Collection[int]) -> di
             for x in caches.values()
         ],
     )
+    code.draw_entropy()
     words: list[int] = []
     model |= {"sections": {}, "registers": code.registers}
     for name, instructions in code.code.items():

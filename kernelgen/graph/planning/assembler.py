@@ -15,7 +15,7 @@ from kernelgen.graph.errors import Refused
 from kernelgen.graph.planning import steps
 from kernelgen.graph.planning.memory import Slot
 from kernelgen.graph.planning.steps import Address, Block, Buffer, Step
-from kernelgen.graph.tensors import CALLS, Check
+from kernelgen.graph.tensors import CALLS, ENTROPY, Check
 from kernelgen.instructions import ANY_VALUE, HOST, LARGEST_READ, WORDS, Op
 
 SECTIONS = ("start", "load", "sizes", "run")
@@ -89,6 +89,8 @@ class Assembler:
         if atom.op == "packed" and atom not in self.variables:
             self.variables[atom] = self._emit("start", Op.CALL, self.new(), self._entry(atom.of, "packed_size"), 0)
             self.code["start"].append(0)
+        if atom == ENTROPY and atom not in self.variables:
+            self.variables[atom] = self.new()
         if not atom.operands:
             return self.variables[atom]
         section, operands = self._section_for(algebra.monomial([atom])), list(map(self.size, atom.operands))
@@ -184,6 +186,11 @@ class Assembler:
         self._section = section
         for step in all_steps:
             self._step(step, weights)
+
+    def draw_entropy(self) -> None:
+        """Begins `run` by drawing the unseeded random operators' seed, if there are any. Call it last."""
+        if ENTROPY in self.variables:
+            self.code["run"][:0] = [Op.DRAW, self.variables[ENTROPY], 0, 0]
 
     def _step(self, step: Step, weights: dict[str, int]) -> None:
         section, zero = self._section, self.number(0)
