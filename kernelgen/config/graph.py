@@ -28,6 +28,7 @@ TensorType = Annotated[_TensorType, spelled(_TensorType, _ALIASES)]
 Name = Annotated[str, Strict(), Field(min_length=1, max_length=MAX_NAME)]
 OptionalName = Annotated[str, Strict(), Field(max_length=MAX_NAME)]
 FixedShape = Annotated[tuple[Dimension, ...], Field(max_length=MAX_RANK)]
+Version = Annotated[int, Field(ge=1, le=2**31), WHOLE]
 _NOT_FINITE = ("inf", "-inf", "nan")
 
 EXAMPLES: list[Any] = [
@@ -154,6 +155,12 @@ class Node(Model):
     outputs: tuple[OptionalName, ...]
     attributes: dict[Name, Annotated[Any, BeforeValidator(_attribute)]] = Field(default_factory=dict)
     """Numbers, text, lists of either, tensors as `{dtype, shape, values}`, and graphs."""
+    opset: Version | None = None
+    """The version of ONNX's operators for this node alone, if it is not the graph's."""
+
+    def opsets(self, around: Mapping[str, int]) -> Mapping[str, int]:
+        """The version of each domain for this node, given those of its graph."""
+        return {**around, "": self.opset} if self.opset else around
 
 
 class Body(Model):
@@ -225,9 +232,6 @@ class Compression(Model):
     @property
     def group_size(self) -> int | None:
         return self.group if self.group != "auto" else 32 if DTYPES[self.dtype].bits == 4 else None
-
-
-Version = Annotated[int, Field(ge=1, le=2**31), WHOLE]
 
 
 class Graph(OpConfig):

@@ -87,7 +87,7 @@ class Translator:
 
     def translate(self, node: Node) -> None:
         inputs = [self.value(name) if name else None for name in node.inputs]
-        results = operators.translate(Call(self.graph, node, self.opset, self.run), inputs)
+        results = operators.translate(Call(self.graph, node, node.opsets(self.opset), self.run), inputs)
         if any(node.outputs[len(results) :]):
             raise Refused(f"it has {len(node.outputs)} outputs, of which {len(results)} can be computed")
         self.values.update((name, _shortened(x)) for name, x in zip(node.outputs, results, strict=False) if name)
@@ -175,11 +175,14 @@ def _lower(graph: Graph, config: GraphConfig, joined: Collection[str]) -> Lowere
 
 
 def _likewise(config: GraphConfig, needs: Mapping[str, set[str]]) -> Iterator[str]:
-    """The small weights that later nodes have in the same place, so that the caller is asked once for all."""
+    """The small weights that later nodes have in the same place, so that the caller is asked once for all.
+
+    A first input is left out, as it holds an operator's data, whose values must stay with the caller.
+    """
     small = {x.name for x in config.weights if algebra.at_least(TRAVELLING_ELEMENTS, algebra.product(x.shape))}
     uses = [(node.op, place, name) for node in all_nodes(config.nodes) for place, name in enumerate(node.inputs)]
     wanted = set().union(*needs.values())
-    places = {(op, place) for op, place, name in uses if name in wanted and op in needs}
+    places = {(op, place) for op, place, name in uses if place and name in wanted and op in needs}
     return (name for op, place, name in uses if (op, place) in places and name in small)
 
 

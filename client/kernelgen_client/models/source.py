@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,10 +47,23 @@ class Weight:
     def of(cls, array: Array, dtype: str) -> "Weight":
         return cls(dtype, array.shape, lambda address: ctypes.memmove(address, address_of(array), array.nbytes))
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * dtype_of(self.dtype).itemsize
+
     def array(self) -> Array:
         array = np.empty(self.shape, dtype_of(self.dtype))
         self.write(address_of(array))
         return array
+
+
+def read_into(address: int, size: int, descriptor: int, offset: int) -> bool:
+    """Reads part of a file to that address. False if the file ends before that part does."""
+    room = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+    while room and (count := os.preadv(descriptor, [room], offset)):
+        room, offset = room[count:], offset + count
+    return not room
 
 
 def travels(weight: Weight) -> bool:
@@ -79,6 +93,7 @@ class Source:
     declared: Mapping[str, NodeArg]
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
     problems: Sequence[str] = ()  # the parts that no config can express
+    is_borrowed: bool = False  # whether the weights are the caller's arrays, which may change with no sign of it
 
     @classmethod
     def of_config(cls, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Source":
@@ -101,6 +116,7 @@ class Source:
             config,
             weights,
             {x["name"]: NodeArg(x["name"], type_text(x["dtype"]), x["shape"]) for x in config["inputs"]},
+            is_borrowed=True,
         )
 
     def supply(self, name: str, address: int) -> None:

@@ -11,6 +11,7 @@ from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.models.dialogue import Apart, Dialogue, Feeds, Inputs, Variant
+from kernelgen_client.models.keeping import keep_weights
 from kernelgen_client.models.program import Program, SizesDiffer, Timing
 from kernelgen_client.models.source import Source
 
@@ -74,6 +75,11 @@ class _Service:
         return artifact
 
 
+def _has_cases(artifact: Artifact) -> bool:
+    """Whether a call may show that it needs a program for other ranks."""
+    return any("other_case" in check for check in artifact.manifest["model"]["checks"])
+
+
 class BuiltVariants(Variants):
     """One is built at once if it can be, and any other when a call first needs it."""
 
@@ -81,7 +87,10 @@ class BuiltVariants(Variants):
         self._source, self._threads, self._service = source, threads, _Service(client, target)
         self._dialogue = Dialogue(source, self._service.ask)
         super().__init__(self._dialogue.inputs)
-        if artifact := self._dialogue.artifact({}):
+        artifact = self._dialogue.artifact({})
+        is_only = artifact is not None and self.required == self.inputs.keys() and not _has_cases(artifact)
+        keep_weights(source, getattr(client, "cache_dir", None), is_expected=not is_only)
+        if artifact:
             self._keep(self._inputs.variant({}, ()), self._loaded(artifact))
 
     def _make(self, feeds: Feeds, apart: Apart) -> Program:

@@ -1,12 +1,12 @@
 """Reading an ONNX file without its weights, which stay on disk until each is needed."""
 
 import ctypes
+import io
 import math
-import mmap
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack
+import stat
+import weakref
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,53 +14,17 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from kernelgen_client.calling.arguments import Array, address_of
-from kernelgen_client.errors import ConfigError
+from kernelgen_client.errors import ConfigError, LoadError
+from kernelgen_client.models.source import read_into
 from kernelgen_client.models.tensors import TYPES, dtype_of
+from kernelgen_client.onnx.formats import HEAD, other_format
+from kernelgen_client.onnx.locations import locate
 from kernelgen_client.onnx.messages import onnx
+from kernelgen_client.onnx.skimming import HERE, skim
 
-_RAW_DATA = (7, 5, 9)  # the numbers of the fields: a model's graph, its initializers, and their raw data
-_LEFT_FROM = 1024  # bytes
-_HERE = "\0"  # as the location of external data: the model's own file
-_LFS_POINTER = b"version https://git-lfs"
+_METADATA = ("st_nlink", "st_mode", "st_uid", "st_gid")
 # The field that has a type's values if there is no raw data. All other types are in int32_data, halves as their bits.
 _FIELDS = {"f32": "float_data", "f64": "double_data", "s64": "int64_data", "u32": "uint64_data", "u64": "uint64_data"}
-
-
-def _varint(data: Any, place: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        value, place = value | (data[place] & 127) << shift, place + 1
-        if data[place - 1] < 128:
-            return value, place
-    raise DecodeError("a number is too long")
-
-
-def _encoded(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _encoded(number >> 7)
-
-
-def _skimmed(data: Any, place: int, end: int, path: tuple[int, ...]) -> Iterator[bytes]:
-    """A message's bytes, with each large field at the end of the path turned into a reference to its place."""
-    copied, reference = place, b""
-    while place < end:
-        key, start = _varint(data, place)
-        length, start = _varint(data, start) if key & 7 in (0, 2) else ({1: 8, 5: 4}[key & 7], start)
-        stop = start + length * (key & 7 != 0)
-        if stop > end:
-            raise DecodeError("it is cut short")
-        if key == path[0] << 3 | 2 and length >= _LEFT_FROM:
-            yield bytes(data[copied:place])
-            if path[1:]:
-                inner = b"".join(_skimmed(data, start, stop, path[1:]))
-                yield _encoded(key) + _encoded(len(inner)) + inner
-            else:
-                entries = {"location": _HERE, "offset": str(start), "length": str(length)}
-                external = [onnx.StringStringEntryProto(key=name, value=value) for name, value in entries.items()]
-                reference = onnx.TensorProto(external_data=external, data_location="EXTERNAL").SerializeToString()
-            copied = stop
-        place = stop
-    yield bytes(data[copied:end])
-    yield reference  # last, so that it overrides a `data_location` that the file spells out
 
 
 def _misfit(tensor: onnx.TensorProto) -> ConfigError:
@@ -79,72 +43,98 @@ def _inline_data(tensor: onnx.TensorProto) -> Array:
     return values.astype(f"u{dtype.itemsize}")
 
 
+class _OpenFile:
+    """It stays open, so that it can be replaced or deleted. If it is written in place, reading it is an error."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for a writer
+        except OSError as error:
+            raise ConfigError(f"{path}: {error.strerror}") from None
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._path, self._opened = path, os.fstat(self.descriptor)
+        if not stat.S_ISREG(self._opened.st_mode):
+            kind = "a folder" if stat.S_ISDIR(self._opened.st_mode) else "a pipe or a device"
+            raise ConfigError(f"{path} is {kind}, and not a model's file")
+        self.size = self._opened.st_size
+
+    def _was_written(self) -> bool:
+        """A writer can set the time of modification back. The time of change then shows it, if nothing else changed."""
+        now, then = os.fstat(self.descriptor), self._opened
+        if now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size:
+            return True
+        if now.st_ctime_ns == then.st_ctime_ns or any(getattr(now, x) != getattr(then, x) for x in _METADATA):
+            return False
+        try:
+            return os.path.samestat(now, os.stat(self._path))
+        except OSError:  # it was renamed
+            return False
+
+    def check_unchanged(self) -> None:
+        if self._was_written():
+            raise LoadError(f"{self._path} has changed since the model was opened; open it again")
+
+    def read(self, offset: int, size: int, address: int) -> None:
+        is_whole = read_into(address, size, self.descriptor, offset)
+        self.check_unchanged()
+        if not is_whole:
+            raise ConfigError(f"{self._path} is cut short")
+
+
+class _Bytes:
+    """A model in memory, which is read like its file."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self.size = np.frombuffer(data, np.uint8), len(data)
+
+    def read(self, offset: int, size: int, address: int) -> None:
+        ctypes.memmove(address, address_of(self._data) + offset, size)
+
+
 class ModelFile:
-    """A path, bytes or a ModelProto. A file stays open, so that replacing it does not disturb a later build."""
+    """A path, bytes or a ModelProto."""
 
     def __init__(self, source: Any) -> None:
         self.path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
-        self.name, self._files = str(source) if self.path else "the model", dict[str, BinaryIO]()
-        self._bytes = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else b""
-        if isinstance(source, onnx.ModelProto):
-            self._bytes = source.SerializeToString()
-        elif not (self.path or isinstance(source, bytes | bytearray | memoryview)):
+        self.name = str(source) if self.path else "the model"
+        self._files: dict[str, _OpenFile | _Bytes] = {}  # by their locations
+        if self.path:
+            self._files[HERE] = file = _OpenFile(self.path)
+            try:
+                with open(file.descriptor, "rb", closefd=False) as stream:
+                    self.model = self._parse(stream, file.size)
+            finally:
+                file.check_unchanged()
+        elif isinstance(source, onnx.ModelProto | bytes | bytearray | memoryview):
+            data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else bytes(source)
+            self._files[HERE] = _Bytes(data)
+            self.model = self._parse(io.BytesIO(data), len(data))
+        else:
             raise ConfigError(
                 f"a model is a path, bytes, a ModelProto or a graph config, and not a {type(source).__name__}"
             )
-        with ExitStack() as stack:
-            data: Any = self._bytes
-            if self.path and os.fstat((file := self._open(_HERE, self.path)).fileno()).st_size:
-                data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            self.model = self._parse(data)
 
-    def __del__(self) -> None:
-        for file in self._files.values():
-            file.close()
-
-    def _open(self, location: str, path: Path) -> BinaryIO:
+    def _parse(self, stream: BinaryIO, size: int) -> onnx.ModelProto:
+        head = stream.read(HEAD)
         try:
-            return self._files.setdefault(location, path.open("rb", buffering=0))
-        except OSError as error:
-            raise ConfigError(f"{path}: {error.strerror}") from None
+            model = skim(stream, size)
+        except DecodeError as error:
+            fault = f"is damaged, or is not an ONNX model: {error}"
+        else:
+            if model.graph.output:
+                return model
+            fault = "is not an ONNX model, or has no outputs"
+        raise ConfigError(other_format(self.name, head) or f"{self.name} {fault}")
 
-    def _parse(self, data: Any) -> onnx.ModelProto:
-        if data[: len(_LFS_POINTER)] == _LFS_POINTER:
-            raise ConfigError(f"{self.name} is a Git LFS pointer, and not the model itself; run `git lfs pull`")
-        try:
-            model = onnx.ModelProto.FromString(b"".join(_skimmed(data, 0, len(data), _RAW_DATA)))
-        except (DecodeError, IndexError, KeyError) as error:
-            cause = f": {error}" if isinstance(error, DecodeError) else ""
-            raise ConfigError(f"{self.name} is damaged, or is not an ONNX model{cause}") from None
-        if not model.graph.output:
-            raise ConfigError(f"{self.name} is not an ONNX model, or has no outputs")
-        return model
-
-    def _place(self, tensor: onnx.TensorProto, size: int) -> tuple[BinaryIO | None, int]:
-        """The file and the offset of external data, checked against its length. None stands for the model's bytes."""
+    def _place(self, tensor: onnx.TensorProto, size: int) -> tuple[_OpenFile | _Bytes, int]:
+        """The file and the offset of external data, checked against its length."""
         entries, what = {x.key: x.value for x in tensor.external_data}, f"the data of {tensor.name!r}"
-        location, offset, length = (
-            entries.get("location", ""),
-            entries.get("offset", "0"),
-            entries.get("length", str(size)),
-        )
-        if location != _HERE and location not in self._files:
-            # By name alone: the file may be a link to anywhere, as in the Hugging Face cache.
-            if (
-                not isinstance(location, str)
-                or "\0" in location
-                or os.path.isabs(location)
-                or ".." in Path(os.path.normpath(location)).parts
-            ):
-                raise ConfigError(f"{what} is at {location!r}, outside the model's folder")
-            if not self.path:
-                raise ConfigError(f"{what} is in {location!r}, so the model must be given by its path")
-            if not os.path.isfile(self.path.parent / location):
-                raise ConfigError(f"{what} is in {location!r}, and there is no such file beside the model")
-            self._open(location, self.path.parent / location)
-        file = self._files.get(location)
-        available = os.fstat(file.fileno()).st_size if file else len(self._bytes)
-        if not (re.fullmatch("[0-9]{1,20}", str(offset)) and length == str(size) and int(offset) + size <= available):
+        location = entries.get("location", "")
+        if location not in self._files:
+            self._files[location] = _OpenFile(locate(self.path, location, what))
+        file, offset = self._files[location], entries.get("offset", "0")
+        is_inside = re.fullmatch("[0-9]{1,20}", str(offset)) and int(offset) + size <= file.size
+        if not is_inside or entries.get("length", str(size)) != str(size):
             raise ConfigError(f"{what} is cut short, or does not have the {size:,} bytes of its shape")
         return file, int(offset)
 
@@ -163,10 +153,4 @@ class ModelFile:
             ctypes.memmove(address, address_of(array), size)
             return
         file, offset = self._place(tensor, size)
-        room = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-        if not file:
-            room[:] = memoryview(self._bytes)[offset : offset + size]
-        while file and room:
-            if not (count := os.preadv(file.fileno(), [room], offset)):
-                raise ConfigError(f"the data of {tensor.name!r} is cut short")
-            room, offset = room[count:], offset + count
+        file.read(offset, size, address)

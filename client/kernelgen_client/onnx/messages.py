@@ -5,7 +5,12 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["onnx"]
+__all__ = ["as_text", "onnx"]
+
+
+def as_text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def _generated_module() -> Any:

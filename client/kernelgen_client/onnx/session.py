@@ -74,6 +74,7 @@ class InferenceSession:
             described = self.source = source = replace(settings, sizes=overridden | dict(sizes or {})).of(source)
             self.variants, names = BuiltVariants(source, client, target, threads), source.config["outputs"]
         self._declared, self._metadata = described.declared, described.metadata
+        self._outputs: list[str] = names  # a model may list one several times
         self._places = {name: place for place, name in enumerate(names)}
 
     def run(
@@ -104,7 +105,7 @@ class InferenceSession:
 
     def stream(self, state: Mapping[str, str] | None = None) -> Stream:
         """`state` maps outputs to the inputs that they feed in the next call; by default `present*` to `past*`."""
-        return Stream(self.variants, list(self._places), state)
+        return Stream(self.variants, self._outputs, state)
 
     def release(self) -> None:
         """Frees the workspaces that no call is using."""
@@ -127,7 +128,7 @@ class InferenceSession:
             shape = [size if isinstance(size, int) else size["name"] for size in built[name]["shape"]]
             return NodeArg(name, type_text(built[name]["dtype"]), shape)
 
-        return list(map(described, self._places))
+        return list(map(described, self._outputs))
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._metadata

@@ -13,6 +13,13 @@ from kernelgen_client.models.source import Source
 Sizes = Mapping[str, int | Mapping[str, int]]
 
 
+def _hint(size: object) -> object:
+    """A mapping is copied, so that the caller cannot change a later build."""
+    if isinstance(size, numbers.Number):
+        return {"min": size, "max": size}
+    return dict(size) if isinstance(size, Mapping) else size
+
+
 @dataclass(frozen=True)
 class Settings:
     """As `InferenceSession` describes them."""
@@ -24,12 +31,10 @@ class Settings:
 
     def applied_to(self, config: Mapping[str, Any]) -> dict[str, Any]:
         more = [self.outputs] if isinstance(self.outputs, str) else self.outputs or ()
-        config = {**config, "outputs": list(dict.fromkeys([*config["outputs"], *more]))}
+        added = [name for name in dict.fromkeys(more) if name not in config["outputs"]]
+        config = {**config, "outputs": [*config["outputs"], *added]}
         if self.sizes:
-            hints = {
-                name: {"min": x, "max": x} if isinstance(x, numbers.Number) else x for name, x in self.sizes.items()
-            }
-            config["sizes"] = config.get("sizes", {}) | hints
+            config["sizes"] = config.get("sizes", {}) | {name: _hint(x) for name, x in self.sizes.items()}
         if self.weights is not None:
             config["compress"] = dict(self.weights) if isinstance(self.weights, Mapping) else self.weights
         if not self.winograd:

@@ -3,40 +3,43 @@
 import math
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source, Weight, as_values, travels
 from kernelgen_client.models.tensors import TYPES, type_text
+from kernelgen_client.onnx.attributes import ONNX_DOMAINS, WITHHELD, Kind, is_setting, typed_value
 from kernelgen_client.onnx.files import ModelFile
-from kernelgen_client.onnx.functions import expanded
-from kernelgen_client.onnx.messages import onnx
+from kernelgen_client.onnx.functions import OWN_OPSET, write_out_functions
+from kernelgen_client.onnx.messages import as_text, onnx
 from kernelgen_client.onnx.narrow import NARROW, READERS, widened
 
 MAX_NESTING = 8
-_Kind = onnx.AttributeProto
-_SCALARS = {_Kind.INT: "i", _Kind.FLOAT: "f", _Kind.STRING: "s"}  # the field for each kind of attribute
-_LISTS = {_Kind.INTS: "ints", _Kind.FLOATS: "floats", _Kind.STRINGS: "strings"}
-
-
-def _text(value: str | bytes) -> str:
-    """Protobuf gives bytes for a name that is not UTF-8."""
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def _described(value: onnx.ValueInfoProto) -> NodeArg:
     tensor = value.type.tensor_type
     sizes = [
-        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else _text(x.dim_param) or None
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else as_text(x.dim_param) or None
         for x in tensor.shape.dim
     ]
     dtype = type_text(TYPES[tensor.elem_type][0]) if tensor.elem_type in TYPES else ""
-    return NodeArg(_text(value.name), dtype, sizes)
+    return NodeArg(as_text(value.name), dtype, sizes)
 
 
-def _holds_a_tensor(node: onnx.NodeProto) -> bool:
-    is_constant = node.op_type == "Constant" and not node.domain
-    return is_constant and len(node.output) == 1 == len(node.attribute) and bool(node.attribute[0].HasField("t"))
+def _held_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:
+    """A Constant's value, if it is to be treated as an initializer. Numbers that would travel anyway stay a node."""
+    attributes = [x for x in node.attribute if x.name != OWN_OPSET] if node.op_type == "Constant" else []
+    if node.domain not in ONNX_DOMAINS or len(node.output) != 1 or len(attributes) != 1:
+        return None
+    name, (kind, value) = attributes[0].name, typed_value(node, attributes[0])
+    if kind == Kind.TENSOR:
+        return cast(onnx.TensorProto, value)
+    if (name, kind) == ("value_floats", Kind.FLOATS):
+        return onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, dims=[len(value)], float_data=value)
+    if (name, kind) == ("value_ints", Kind.INTS) and not is_setting(node, name, kind, value):
+        return onnx.TensorProto(data_type=onnx.TensorProto.INT64, dims=[len(value)], int64_data=value)
+    return None
 
 
 class _Translation:
@@ -67,13 +70,14 @@ class _Translation:
         if depth > MAX_NESTING:
             raise ConfigError(f"graphs are nested more than {MAX_NESTING} deep")
         self.problems += [f"the tensor {x.values.name!r} is sparse" for x in graph.sparse_initializer]
-        held = list(filter(_holds_a_tensor, graph.node))
-        tensors = [*((x.name, x) for x in graph.initializer), *((x.output[0], x.attribute[0].t) for x in held)]
+        held = [(node, _held_tensor(node)) for node in graph.node]
+        tensors = [(x.name, x) for x in graph.initializer]
+        tensors += [(node.output[0], tensor) for node, tensor in held if tensor is not None]
         own = {
-            _text(name) for name in (*(x.name for x in graph.input), *(name for x in graph.node for name in x.output))
+            as_text(name) for name in (*(x.name for x in graph.input), *(name for x in graph.node for name in x.output))
         }
         renamed, constants = {name: new for name, new in renamed.items() if name not in own}, []
-        for name, tensor in ((_text(name), tensor) for name, tensor in tensors):
+        for name, tensor in ((as_text(name), tensor) for name, tensor in tensors):
             weight = self.weight(tensor, name)
             renamed.pop(name, None)
             if depth and travels(weight) and tensor.data_type in TYPES:
@@ -84,21 +88,20 @@ class _Translation:
                 self.narrow |= {renamed[name]: tensor.data_type} if tensor.data_type in NARROW else {}
 
         def names(given: Iterable[str]) -> list[str]:
-            return [renamed.get(_text(name), _text(name)) for name in given]
+            return [renamed.get(as_text(name), as_text(name)) for name in given]
 
         nodes = []
-        for node in (x for x in graph.node if not _holds_a_tensor(x)):
-            fields = {"name": _text(node.name), "domain": _text(node.domain), "inputs": names(node.input)}
-            attributes = {
-                _text(x.name): value for x in node.attribute if (value := self.attribute(x, renamed, depth)) is not None
-            }
+        for node in (node for node, tensor in held if tensor is None):
+            attributes = self.attributes(node, renamed, depth)
+            fields = {"name": as_text(node.name), "domain": as_text(node.domain), "inputs": names(node.input)}
+            fields["opset"] = attributes.pop(OWN_OPSET, None)
             optional = {name: value for name, value in (*fields.items(), ("attributes", attributes)) if value}
-            nodes.append({"op": _text(node.op_type), **optional, "outputs": names(node.output)})
+            nodes.append({"op": as_text(node.op_type), **optional, "outputs": names(node.output)})
         others = (name for x in graph.node if x.op_type not in READERS for name in x.input)
         for name in sorted(self.narrow.keys() & names([*others, *(x.name for x in graph.output)])):
             self.dtype(self.narrow[name], f"the tensor {name!r}, which is not only dequantised,")
         defined = {name for name, _ in tensors}
-        inputs = [_text(x.name) for x in graph.input if x.name not in defined]
+        inputs = [as_text(x.name) for x in graph.input if x.name not in defined]
         return {
             "inputs": inputs,
             "constants": constants,
@@ -106,32 +109,40 @@ class _Translation:
             "outputs": names(x.name for x in graph.output),
         }
 
-    def attribute(self, attribute: onnx.AttributeProto, renamed: dict[str, str], depth: int) -> Any:
-        kind = attribute.type
-        if attribute.ref_attr_name:
-            raise ConfigError(f"the attribute {attribute.name!r} refers to a function's, outside any function")
-        if kind == _Kind.GRAPH:
-            return self.graph(attribute.g, renamed, depth + 1)
-        if kind == _Kind.TENSOR:
-            weight = self.weight(attribute.t, attribute.name, is_named=False)
-            return as_values(weight.array(), weight.dtype) if attribute.t.data_type in TYPES else None
-        if kind in _SCALARS:
-            return _scalar(getattr(attribute, _SCALARS[kind]))
-        if kind in _LISTS:
-            return list(map(_scalar, getattr(attribute, _LISTS[kind])))
-        return None  # a type or a sparse tensor: an operator that needs it says so
+    def attributes(self, node: onnx.NodeProto, renamed: dict[str, str], depth: int) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for attribute in node.attribute:
+            name, (kind, value) = as_text(attribute.name), typed_value(node, attribute)
+            if name in found:
+                raise ConfigError(f"the {node.op_type!r} node {node.name!r} has the attribute {name!r} twice")
+            if name == OWN_OPSET and kind == Kind.INT:
+                found[name] = value
+            elif (node.op_type, kind) == ("Optional", Kind.TYPE_PROTO):
+                continue  # an absent value needs no type
+            elif not is_setting(node, name, kind, value):
+                found[name] = WITHHELD
+            elif kind == Kind.GRAPH:
+                found[name] = self.graph(value, renamed, depth + 1)
+            elif kind == Kind.TENSOR:
+                weight = self.weight(value, name, is_named=False)
+                found[name] = as_values(weight.array(), weight.dtype) if value.data_type in TYPES else WITHHELD
+            else:
+                is_list = kind in (Kind.INTS, Kind.FLOATS, Kind.STRINGS)
+                found[name] = list(map(_scalar, value)) if is_list else _scalar(value)
+        return found
 
 
 def _scalar(value: Any) -> Any:
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else _text(value)
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else as_text(value)
 
 
 def read_model(given: Any) -> Source:
     file = ModelFile(given)
-    model, translation = expanded(file.model) if file.model.functions else file.model, _Translation(file)
+    model, translation = file.model, _Translation(file)
+    write_out_functions(model)
     graph, inputs = translation.graph(model.graph, {}, 0), []
     for value in model.graph.input:
-        name, kind = _text(value.name), value.type.WhichOneof("value")
+        name, kind = as_text(value.name), value.type.WhichOneof("value")
         if kind != "tensor_type":
             translation.problems.append(f"the input {name!r} is a {str(kind).removesuffix('_type')}, and not a tensor")
             continue
@@ -140,10 +151,10 @@ def read_model(given: Any) -> Source:
             value.type.tensor_type.HasField("shape"),
         )
         inputs.append({"name": name, "dtype": dtype, "shape": _described(value).shape if has_rank else None})
-    opset = {_text(x.domain): x.version for x in model.opset_import}
+    opset = {as_text(x.domain): x.version for x in model.opset_import}
     config = {"op": "graph", "opset": opset, "inputs": inputs, "nodes": graph["nodes"], "outputs": graph["outputs"]}
-    custom = {_text(x.key): _text(x.value) for x in model.metadata_props}
+    custom = {as_text(x.key): as_text(x.value) for x in model.metadata_props}
     texts = model.producer_name, model.graph.name, model.domain, model.doc_string, model.graph.doc_string
-    metadata = ModelMetadata(custom, model.model_version, *map(_text, texts))
+    metadata = ModelMetadata(custom, model.model_version, *map(as_text, texts))
     declared = {x.name: x for x in map(_described, (*model.graph.value_info, *model.graph.input, *model.graph.output))}
     return Source(config, translation.weights, declared, metadata, translation.problems)

@@ -30,7 +30,7 @@ LEFT_OUT = ("SequenceMap",)  # although they have a function body
 
 def refusal(node: Node, opsets: Mapping[str, int]) -> str | None:
     """Why no node of this operator can be built."""
-    op, opset = quoted(node.op)[1:-1], opsets.get("", 0)
+    op, opset = quoted(node.op)[1:-1], node.opsets(opsets).get("", 0)
     if node.domain == f"{microsoft.DOMAIN}.nchwc":
         return "ONNX Runtime laid it out for one kind of CPU; use the original, or one saved with ORT_ENABLE_EXTENDED"
     if node.domain:

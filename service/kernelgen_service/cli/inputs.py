@@ -10,6 +10,7 @@ from kernelgen_client import Client, ConfigError, set_num_threads
 from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
 from kernelgen_client.kgm.layout import is_compiled
+from kernelgen_client.onnx.formats import HEAD, other_format
 from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_client.onnx.sources import Settings
 
@@ -45,8 +46,11 @@ def read_source(source: str) -> Any:
         return Path(source)
     if os.path.isfile(source):
         with open(source, "rb") as file:
-            if file.read(1) == b"\x08":
-                return Path(source)
+            head = file.read(HEAD)
+        if head.startswith(b"\x08"):
+            return Path(source)
+        if message := other_format(source, head, takes_json=True):
+            raise ConfigError(message)
     return read_json(source)
 
 

@@ -1,0 +1,63 @@
+"""Weights that are set aside for a later build, where nothing that the caller does can change them."""
+
+import tempfile
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+from kernelgen_client.errors import LoadError
+from kernelgen_client.models.source import Source, Weight, read_into
+
+SMALLEST_ON_DISK = 1024  # bytes
+MOST_AS_A_PRECAUTION = 256 << 20  # bytes of a file's weights that are copied for a build that is unlikely
+
+
+class _Copies:
+    """A file with no name, which goes with the last of its weights."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.raw.close).atexit = False
+
+    def add(self, weight: Weight) -> Weight:
+        offset = self._file.tell()
+        self._file.write(weight.array().reshape(-1).view("u1").data)
+        self._file.flush()
+        return Weight(weight.dtype, weight.shape, partial(self._read, offset, weight.size))
+
+    def _read(self, offset: int, size: int, address: int) -> None:
+        if not read_into(address, size, self._file.fileno(), offset):
+            raise LoadError("the session's copy of its weights is cut short")
+
+
+def _in_memory(weight: Weight) -> Weight:
+    return Weight.of(weight.array(), weight.dtype)
+
+
+def _on_disk(weights: Mapping[str, Weight], folder: str | None) -> dict[str, Weight] | None:
+    """Copies in that folder, or else in the system's temporary one. None if neither has room."""
+    if all(x.size < SMALLEST_ON_DISK for x in weights.values()):
+        return {name: _in_memory(x) for name, x in weights.items()}
+    for each in dict.fromkeys([folder, None]):
+        with suppress(OSError):
+            copies = _Copies(each)
+            return {name: _in_memory(x) if x.size < SMALLEST_ON_DISK else copies.add(x) for name, x in weights.items()}
+    return None
+
+
+def keep_weights(source: Source, folder: str | None, *, is_expected: bool) -> None:
+    """Replaces the source's weights with copies, if the model may be built again.
+
+    Unless that `is_expected`, it happens only when sizes of one name differ, which is usually a mistake. A large file
+    is not copied for that: its reader raises an error if it has changed.
+    """
+    names = [size for given in source.config["inputs"] for size in given["shape"] or () if isinstance(size, str)]
+    is_possible = len(set(names)) < len(names)
+    is_large_file = not source.is_borrowed and sum(x.size for x in source.weights.values()) > MOST_AS_A_PRECAUTION
+    if not is_expected and (is_large_file or not is_possible):
+        return
+    if copies := _on_disk(source.weights, folder):
+        source.weights.update(copies)
+    elif source.is_borrowed:
+        source.weights.update({name: _in_memory(x) for name, x in source.weights.items()})
