@@ -20,6 +20,12 @@ class Coded(NamedTuple):
     def is_uniform(self) -> bool:
         return self.zero.core.count == 1 and self.scale.core.count == 1
 
+    @property
+    def reach(self) -> int:
+        """The largest magnitude that a code less its zero point can have."""
+        dtype, zero = DTYPES[self.codes.dtype], self.zero.number
+        return int(dtype.high - dtype.low if zero is None else max(dtype.high - zero, zero - dtype.low))
+
     def varies_only_along(self, axis: int) -> bool:
         return all(x.core.count == x.core.shape[axis] for x in (self.zero, self.scale))
 

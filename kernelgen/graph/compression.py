@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 from kernelgen.config.graph import Compression
 from kernelgen.dtypes import CODE_VALUES, DTYPES, DType
-from kernelgen.graph import algebra
 from kernelgen.graph.primitives import clip, pad, reduce, take_along, where
 from kernelgen.graph.products import PRODUCT_TYPES, Coding, matmul
 from kernelgen.graph.tensors import Tensor, fingerprint
-from kernelgen.graph.views import move_axis, narrow, pick, reshape, unsqueeze
+from kernelgen.graph.views import fixed, move_axis, narrow, pick, reshape, unsqueeze
 
 SMALLEST = 32  # of either side. A smaller matrix is rather a table, such as rotary frequencies, than a layer
 SPAN = 64  # of the activations that share a scale, if the weights have no groups
@@ -30,7 +29,7 @@ def linear(a: Tensor, b: Tensor) -> Tensor:
 
 def _compressed(product: Tensor, how: Compression) -> Tensor:
     graph, (a, b) = product.graph, product.operands
-    k, n = map(algebra.typical, b.shape)
+    k, n = fixed(b.shape) or ()
     if min(k, n) < SMALLEST:
         graph.remarks[graph.node] = f"left as it is: {k} by {n} is too small for a layer"
         return product
@@ -88,7 +87,7 @@ class _Grid(NamedTuple):
 
 def _rounded(rows: Tensor, dtype: DType, group: int) -> tuple[Tensor, dict[str, Tensor]]:
     """The codes of `[n, k]` weights, with their scales and zero points, as the kernel takes them."""
-    n, k = map(algebra.typical, rows.shape)
+    n, k = fixed(rows.shape) or ()
     length = min(group, k + k % 2)
     groups = reshape(pad(rows, [0, 0], [0, -k % length]), (n, -(-k // length), 1, length))
     least, most = reduce("min", groups, [3]).apply("min", 0), reduce("max", groups, [3]).apply("max", 0)

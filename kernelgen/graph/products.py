@@ -1,40 +1,36 @@
 """The primitives that run on the product: matrix multiplication, convolution and recurrence.
 
 - matmul: of `[…, m, k]`, and `[k, n]` or `[…, k, n]` with the same leading axes. Its `data` is a `Coding`.
-- conv: of `[n, c, h, w]` and `[out, c / groups, kh, kw]`. Its `data` is a `Window`, which has a `Coding`.
+- conv: see `convolution.py`.
 - rnn: of the `rnn` kernel's inputs, in order. `data` is the cell and whether it runs backwards. The result has the
   output of each step, and then the last states.
 
 Further operands are the zero points and scales that the coding names. A product of two integer factors is s32.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kernelgen.config.conv2d import MAX_WINDOW
+from kernelgen.dtypes import S32
 from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
-from kernelgen.graph.codes import coded, viewed
+from kernelgen.graph.codes import Coded, coded, viewed
 from kernelgen.graph.errors import Refused
-from kernelgen.graph.primitives import concat, full, is_zero, pad, reduce, resized
-from kernelgen.graph.tensors import VIEWS, Tensor
+from kernelgen.graph.primitives import concat, full, is_zero, reduce, resized
+from kernelgen.graph.tensors import VIEWS, Tensor, in_order
 from kernelgen.graph.views import (
-    along,
     broadcast_shape,
     expand,
-    fixed,
     move_axis,
     narrow,
     pick,
-    replaced,
-    reshape,
     reshape_unchecked,
     squeeze,
     unsqueeze,
 )
 
 PRODUCT_TYPES = ("f32", "f16", "bf16")
-
+MOVABLE_SCALE = 256  # a factor between this and its reciprocal may be applied after a product instead of before it
 
 _GATES = {"vanilla": (0,), "lstm": (0, 2, 3, 1), "gru": (1, 0, 2)}  # ONNX's number for each of the kernel's
 Fields = tuple[tuple[str, Any], ...]
@@ -46,22 +42,14 @@ class Coding(NamedTuple):
     weights: Fields = ()
 
 
-class Window(NamedTuple):
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    before: tuple[int, ...]
-    after: tuple[int, ...]
-    groups: int
-    coding: Coding
-
-
-class _Factors(NamedTuple):
+class Factors(NamedTuple):
     """A product's operands as its kernel reads them. Its sums are then of this type, and lack this factor."""
 
     operands: list[Tensor]
     coding: Coding
     dtype: str
     scale: Tensor | None = None  # a number, or a vector along the result's columns
+    most_terms: int | None = None  # if the model defines the sums in floats: how many terms are sure to fit in s32
 
 
 def _before_widening(x: Tensor) -> Tensor | None:
@@ -72,16 +60,24 @@ def _before_widening(x: Tensor) -> Tensor | None:
     return x.operands[0] if x.op == "map" and x.data[0] == "cast" and x.operands[0].dtype in PRODUCT_TYPES else None
 
 
-def _factors(a: Tensor, b: Tensor, columns: int) -> _Factors:
+def _as_bytes(x: Tensor) -> Coded | None:
+    """Like `coded`. It also recognises equal bytes, whose cast and zero point were folded into one s32 number."""
+    if x.dtype != "s32" or x.number is None or abs(x.number) > 255:
+        return coded(x)
+    parts = (max(x.number, 0), "u8"), (max(-x.number, 0), "s32"), (1, "s32")
+    return Coded(*(full(x.graph, x.shape, number, dtype) for number, dtype in parts))
+
+
+def factors_of(a: Tensor, b: Tensor, columns: int) -> Factors:
     """Bytes stay bytes, if only the weights' zero point and scale vary, and only along their axis `columns`."""
-    src, weights = coded(a), coded(b)
+    src, weights = _as_bytes(a), _as_bytes(b)
     if b.constant and b.dtype == "f32" and (narrower := _before_widening(b)):
-        return _Factors([a, narrower], Coding(), a.dtype)
+        return Factors([a, narrower], Coding(), a.dtype)
     if not (weights and weights.varies_only_along(columns) and (b.constant or a.dtype == "s32")):
-        return _Factors([a, b], Coding(), a.dtype)
+        return Factors([a, b], Coding(), a.dtype)
     src = src if src and src.is_uniform else None
     if not src and a.dtype == "s32":
-        return _Factors([a, b], Coding(), a.dtype)
+        return Factors([a, b], Coding(), a.dtype)
     zeros, fields = dict[str, Tensor](), dict[str, Fields]()
     for name, side in (("src", src), ("weights", weights)):
         if side and not is_zero(side.zero):
@@ -91,7 +87,25 @@ def _factors(a: Tensor, b: Tensor, columns: int) -> _Factors:
     scale = reshape_unchecked(weights.scale.core, (weights.scale.core.count,))
     scale = scale * reshape_unchecked(src.scale.core, ()) if src else scale
     operands = [src.codes if src else a, weights.codes, *zeros.values()]
-    return _Factors(operands, Coding(tuple(zeros), **fields), "s32" if src else a.dtype, scale)
+    most_terms = int(S32.high) // (src.reach * weights.reach) if src and a.is_float else None
+    return Factors(operands, Coding(tuple(zeros), **fields), "s32" if src else a.dtype, scale, most_terms)
+
+
+def sum_of_parts(length: int, most: int, part: Callable[[int, int], Tensor]) -> Tensor:
+    """Cuts a range into equal parts of at most that size, and adds up `part(start, size)` for each."""
+    size = -(-length // -(-length // most))
+    parts = (part(start, min(size, length - start)) for start in range(0, length, size))
+    return functools.reduce(Tensor.__add__, parts)
+
+
+def _is_movable(scale: Tensor) -> bool:
+    """True for a moderate number, and for a function of sizes such as 1 / sqrt(head size).
+
+    Any other factor may be what keeps the product's sums from overflowing or underflowing.
+    """
+    if scale.number is not None:
+        return bool(1 / MOVABLE_SCALE <= abs(scale.number) <= MOVABLE_SCALE)
+    return all(x.op == "literal" for x in in_order([scale]) if not x.operands)
 
 
 def _scaled_slice(x: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -107,7 +121,8 @@ def _scaled_slice(x: Tensor) -> tuple[Tensor, Tensor] | None:
     view = x.operands[0]
     while view.op in VIEWS and view.op != "slice":
         view = view.operands[0]
-    return (x.operands[0], reshape_unchecked(x.operands[1].core, ())) if view.op == "slice" else None
+    scale = reshape_unchecked(x.operands[1].core, ())
+    return (x.operands[0], scale) if view.op == "slice" and _is_movable(scale) else None
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -132,7 +147,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     a = expand(a, (*batch, *a.shape[-2:]))
     shared = set(b.shape[:-2]) <= {1} and (b.constant or b.rank == 2)
     b = reshape_unchecked(b, b.shape[-2:]) if shared else expand(b, (*batch, *b.shape[-2:]))
-    factors = _factors(a, b, -1)
+    factors = factors_of(a, b, -1)
+    if factors.most_terms and not algebra.at_least(factors.most_terms, k):
+        assert isinstance(k, int)  # the weights are constant
+        return sum_of_parts(k, factors.most_terms, lambda *part: matmul(narrow(a, -1, *part), narrow(b, -2, *part)))
     if not factors.scale and a.dtype not in PRODUCT_TYPES:
         return squeeze(reduce("add", unsqueeze(a, -1) * unsqueeze(b, -3), [-2]), -2)
     sums = graph.make("matmul", factors.operands, factors.coding, shape, factors.dtype)
@@ -161,89 +179,3 @@ def recur(cell: str, x: Tensor, parameters: Sequence[Tensor], states: Sequence[T
     parameters = [concat([narrow(each, 0, gate * hidden, hidden) for gate in order], 0) for each in parameters]
     y = x.graph.make("rnn", [x, *parameters, *states], (cell, reverse), (steps + len(states), batch, hidden), x.dtype)
     return [*(pick(y, 0, steps + i) for i in range(len(states))), narrow(y, 0, 0, steps)]
-
-
-def output_size(x: Tensor, size: Size, reach: Size, stride: int, *, ceil: bool = False) -> Size:
-    """How many places a window has along an axis that is so long with its padding."""
-    room = size - reach + (stride - 1 if ceil else 0)
-    x.graph.require_natural(room, "a window of ", reach, " does not fit into ", size, " elements with their padding")
-    count = room // stride + 1
-    x.graph.natural[count] = None
-    return count
-
-
-def _without_padding(x: Tensor, before: list[Size], after: list[Size]) -> Tensor:
-    """Zeros that were joined to the image become the convolution's own padding."""
-    while x.op == "concat" and x.data >= 2:
-        inner = [part for part in x.operands if not is_zero(part)]
-        if len(inner) != 1:
-            break
-        place = x.operands.index(inner[0])
-        margins = [sum(part.shape[x.data] for part in side) for side in (x.operands[:place], x.operands[place + 1 :])]
-        if fixed(margins) is None or not algebra.at_least(MAX_WINDOW // 2, sum(margins)):
-            break
-        before[x.data - 2] += margins[0]
-        after[x.data - 2] += margins[1]
-        x = inner[0]
-    return x
-
-
-def convolve(
-    x: Tensor, weights: Tensor, strides: Sequence[int], dilations: Sequence[int], pads: Sequence[Size], groups: int
-) -> Tensor:
-    """Over any number of axes. `pads` has the margins before each, then those after."""
-    graph, rank, kernel = x.graph, x.rank - 2, fixed(weights.shape)
-    if kernel is None or min(kernel, default=0) < 1:
-        raise Refused(f"the weights' shape must be known when the model is built, and not empty; it is {weights!r}")
-    if rank < 1 or weights.rank != x.rank or groups < 1 or kernel[0] % groups:
-        raise Refused(f"the weights {weights!r} in {groups} groups do not fit the input {x!r}")
-    if x.dtype != weights.dtype or x.dtype not in (*PRODUCT_TYPES, "s32"):
-        raise Refused(f"a convolution of {x.dtype} with {weights.dtype} is not supported")
-    graph.require_equal(x.shape[1], kernel[1] * groups, "the input's channels do not fit the weights")
-    before, after = list(pads[:rank]), list(pads[rank:])
-    x = _without_padding(resized(x, replaced(x.shape, 1, kernel[1] * groups)), before, after)
-    if fixed(before + after) is None or rank > 2:
-        outer = slice(None if fixed(before + after) is None else rank - 2)
-        zeros: list[Size] = [0] * rank
-        x = pad(x, [0, 0, *before[outer], *zeros][: x.rank], [0, 0, *after[outer], *zeros][: x.rank])
-        before[outer], after[outer] = zeros[outer], zeros[outer]
-    outputs = [
-        output_size(x, size + start + end, (taps - 1) * dilation + 1, stride)
-        for size, start, end, taps, dilation, stride in zip(
-            x.shape[2:], before, after, kernel[2:], dilations, strides, strict=True
-        )
-    ]
-    if rank == 1:
-        x, weights = unsqueeze(x, 2), unsqueeze(weights, 2)
-        return squeeze(convolve(x, weights, [1, *strides], [1, *dilations], [0, *before, 0, *after], groups), 2)
-    if rank > 2:
-        return _by_planes(x, weights, outputs, strides, dilations, [*before[1:], *after[1:]], groups)
-    margins = fixed(before + after) or ()
-    if min(margins) < 0 or max(*margins, *strides, *dilations, *kernel[2:]) > MAX_WINDOW:
-        raise Refused(f"padding must not be negative, and no part of a window may exceed {MAX_WINDOW}")
-    factors = _factors(x, weights, 0)
-    if not factors.scale and x.dtype == "s32":
-        raise Refused("a convolution of integers needs bytes, with one zero point for the input")
-    window = Window(tuple(strides), tuple(dilations), margins[:2], margins[2:], groups, factors.coding)
-    sums = graph.make("conv", factors.operands, window, (x.shape[0], kernel[0], *outputs), factors.dtype)
-    return sums.to(x.dtype) * along(factors.scale, 1, 4) if factors.scale else sums
-
-
-def _by_planes(
-    x: Tensor,
-    weights: Tensor,
-    outputs: list[Size],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: list[Size],
-    groups: int,
-) -> Tensor:
-    """The first axis joins the batch, and each of its taps is a convolution over the other axes."""
-    total = None
-    for tap in range(algebra.typical(weights.shape[2])):
-        planes = move_axis(narrow(x, 2, tap * dilations[0], outputs[0], strides[0]), 2, 1)
-        images = reshape(planes, (x.shape[0] * outputs[0], *planes.shape[2:]))
-        part = convolve(images, pick(weights, 2, tap), strides[1:], dilations[1:], pads, groups)
-        total = part if total is None else part + total
-    assert total is not None
-    return move_axis(reshape(total, (x.shape[0], outputs[0], *total.shape[1:])), 1, 2)

@@ -7,7 +7,6 @@ lookup, so such a graph is lowered twice, and the second time knows the layers o
 from collections.abc import Hashable
 
 from kernelgen.graph import algebra
-from kernelgen.graph.primitives import full, take_along
 from kernelgen.graph.tensors import Graph, Tensor, in_order
 from kernelgen.graph.views import reshape
 
@@ -15,8 +14,8 @@ SMALLEST = 1 << 16  # the elements of a table that is worth a kernel of its own
 FEWEST_ROWS = 16  # fewer are not packed in panels
 
 
-def tied_rows(key: Hashable, index: Tensor, *, checked: bool = False) -> Tensor | None:
-    """As f32, if the table of this key is a layer's. An index out of range is treated as by `take`."""
+def tied_rows(key: Hashable, index: Tensor) -> Tensor | None:
+    """As f32, if the table of this key is a layer's. An index out of range is clamped."""
     graph = index.graph
     graph.tables.add(key)
     if not (layer := graph.tied.get(key)):
@@ -24,8 +23,6 @@ def tied_rows(key: Hashable, index: Tensor, *, checked: bool = False) -> Tensor 
     copies: dict[Tensor, Tensor] = {}
     for x in in_order(layer.operands[1:]):
         copies[x] = graph.make(x.op, [copies[each] for each in x.operands], x.data, x.shape, x.dtype, x.value)
-    if checked:  # by a gather of zeros
-        index = index + take_along(full(graph, layer.shape[-1:], 0, "s64"), 0, index, checked=True)
     operands = [reshape(index, (index.count,)), *(copies[x] for x in layer.operands[1:])]
     k = layer.operands[0].shape[-1]
     return reshape(
@@ -35,7 +32,7 @@ def tied_rows(key: Hashable, index: Tensor, *, checked: bool = False) -> Tensor 
 
 def tied_layers(graph: Graph) -> dict[Hashable, Tensor]:
     def is_large(layer: Tensor) -> bool:
-        k, n = algebra.typical(layer.operands[0].shape[-1]), algebra.typical(layer.shape[-1])
-        return n >= FEWEST_ROWS and n * k >= SMALLEST
+        k, n = layer.operands[0].shape[-1], layer.shape[-1]
+        return algebra.at_least(n, FEWEST_ROWS) and algebra.at_least(n * k, SMALLEST)
 
     return {key: layer for key, layer in graph.layers.items() if key in graph.tables and is_large(layer)}

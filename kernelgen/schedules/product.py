@@ -1,5 +1,6 @@
 """What a product multiplies, and how it is cut up. The product itself is in `kernelgen.ops.product`."""
 
+import math
 from dataclasses import dataclass
 
 from kernelgen.config import Operand
@@ -9,6 +10,7 @@ from kernelgen.sizes import round_up
 
 K_UNIT = 16  # groups and quantised stretches of k are multiples of this
 LONGEST_SECTION = 512  # a longer group repeats its header, so that a block of k need not hold all of it
+LONGEST_SPAN = 2**16  # so many products of a quantised src (±127) and centred weights (±255) fit in s32
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,18 @@ class Factors:
         return F32 if self.folds else self.arithmetic.total
 
     @property
+    def _quantised(self) -> int | None:
+        """The stretch of src that is rounded with one scale. A block whose integer sum could wrap is cut up."""
+        block = self.src.quantize
+        return math.gcd(block, LONGEST_SPAN) if block and min(block, self.k or block) > LONGEST_SPAN else block
+
+    @property
     def section(self) -> int | None:
         """Of grouped weights: the longest stretch of k, within a limit, that lies in one group and has whole spans."""
         if not self.weights.group:
             return None
         whole = round_up(max(self.k or 1, 1), K_UNIT)
-        unit = min(self.src.quantize or K_UNIT, whole)
+        unit = min(self._quantised or K_UNIT, whole)
         group = self.weights.group if self.weights.group < whole else 0
         lengths = range(unit, min(LONGEST_SECTION, group or whole) + 1, unit)
         return max((length for length in lengths if group % length == 0), default=unit)
@@ -73,9 +81,9 @@ class Factors:
     @property
     def span(self) -> int | None:
         """The stretch of k over which no scale or zero point changes. None for all of k."""
-        if not self.src.quantize:
+        if not self._quantised:
             return self.section
-        return min(self.src.quantize, self.section or round_up(max(self.k or 1, 1), K_UNIT))
+        return min(self._quantised, self.section or round_up(max(self.k or 1, 1), K_UNIT))
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,48 @@
 """Convolutions and pooling: the operators that slide a window."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelgen.config.steps import identity
 from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
+from kernelgen.graph.algebra import Shape, Size
+from kernelgen.graph.convolution import convolve, fitted, output_size
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import power
 from kernelgen.graph.operators.reductions import norm, precise
 from kernelgen.graph.operators.shapes import natural, shape_from
-from kernelgen.graph.primitives import full, iota, known_integers, pad, reduce, scatter, take, where
-from kernelgen.graph.products import convolve, output_size
+from kernelgen.graph.primitives import clip, full, iota, known_integers, pad, reduce, resized, scatter, take, where
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, expand_to, fixed, flip, narrow, permute, replaced, reshape, squeeze, unsqueeze
+from kernelgen.graph.views import (
+    along,
+    expand_to,
+    fixed,
+    flip,
+    move_axis,
+    narrow,
+    permute,
+    pick,
+    replaced,
+    reshape,
+    squeeze,
+    unsqueeze,
+)
 
 
 class Slide(NamedTuple):
     """How a window moves along one axis."""
 
-    taps: int
+    taps: Size
     stride: int
     dilation: int
     before: Size
     after: Size
 
     @property
-    def reach(self) -> int:
+    def reach(self) -> Size:
         return (self.taps - 1) * self.dilation + 1
 
 
@@ -36,9 +50,12 @@ def slides(n: Call, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[Slide
     rank, mode = len(sizes), n.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "NOTSET")
     pads = n["pads"] if n["pads"] and mode in ("NOTSET", "") else (0,) * 2 * rank
     steps = (n[name] or (1,) * rank for name in ("strides", "dilations"))
-    found = [Slide(*each) for each in zip(fixed(kernel) or (), *steps, pads[:rank], pads[rank:], strict=True)]
-    if min(min(slide[:3]) for slide in found) < 1 or min(pads) < 0:
-        raise Refused("its window's sizes, strides and dilations must be positive, and its padding not negative")
+    found = [Slide(*each) for each in zip(kernel, *steps, pads[:rank], pads[rank:], strict=True)]
+    rule = "its window's sizes, strides and dilations must be positive, and its padding not negative"
+    if min(min(slide.stride, slide.dilation) for slide in found) < 1 or min(pads) < 0:
+        raise Refused(rule)
+    for taps in kernel:
+        n.graph.require_natural(taps - 1, rule)
     for axis, (slide, size) in enumerate(zip(found, sizes, strict=True)) if mode.startswith("SAME") else ():
         total = algebra.larger((algebra.ceil_div(size, slide.stride) - 1) * slide.stride + slide.reach - size, 0)
         found[axis] = _shared(slide, total, mode == "SAME_UPPER")
@@ -50,7 +67,19 @@ def _shared(slide: Slide, total: Size, upper: bool) -> Slide:
     return slide._replace(before=before, after=total - before)
 
 
+def with_kernel_shape(n: Call, weights: Tensor) -> Tensor:
+    """The weights, with the sizes of their window fixed by the attribute `kernel_shape` if the node has it."""
+    if not (kernel := n["kernel_shape"]):
+        return weights
+    if len(kernel) != weights.rank - 2:
+        raise Refused(f"its kernel_shape {list(kernel)} does not fit the weights {weights!r}")
+    for own, declared in zip(weights.shape[2:], kernel, strict=True):
+        n.graph.require_equal(own, declared, "its kernel_shape does not fit the weights")
+    return resized(weights, (*weights.shape[:2], *kernel))
+
+
 def convolution(n: Call, x: Tensor, weights: Tensor) -> Tensor:
+    weights = with_kernel_shape(n, weights)
     _, strides, dilations, before, after = zip(*slides(n, x.shape[2:], weights.shape[2:]), strict=True)
     return convolve(x, weights, strides, dilations, before + after, n.get("group", 1))
 
@@ -64,7 +93,7 @@ def _conv(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Te
     return biased(convolution(n, x, weights), bias)
 
 
-def _spread(x: Tensor, axis: int, step: int, length: int) -> Tensor:
+def _spread(x: Tensor, axis: int, step: int, length: Size) -> Tensor:
     """With zeros between the elements of an axis, and after them up to that length."""
     x = unsqueeze(x, axis + 1)
     x = pad(x, [0] * x.rank, replaced((0,) * x.rank, axis + 1, step - 1))
@@ -76,9 +105,11 @@ def _spread(x: Tensor, axis: int, step: int, length: int) -> Tensor:
 @operator("ConvTranspose")
 def _conv_transpose(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """One convolution makes all the phases of the stride as channels, and those are then interleaved."""
+    weights = with_kernel_shape(n, weights)
+    n.graph.require_equal(x.shape[1], weights.shape[0], "the input's channels do not fit the weights")
     rank, groups, (inputs, each) = x.rank - 2, n["group"], weights.shape[:2]
     axes, extras = slides(n, x.shape[2:], weights.shape[2:]), n["output_padding"] or (0,) * rank
-    wanted, phases, pads, crops = (n["output_shape"] or ())[-rank:], list[int](), list[Size](), []
+    wanted, phases, pads, crops = (n["output_shape"] or ())[-rank:], list[Size](), list[Size](), []
     for axis, (slide, size, extra) in enumerate(zip(axes, x.shape[2:], extras, strict=True)):
         whole = (size - 1) * slide.stride + slide.reach + extra
         if wanted or n["auto_pad"].startswith("SAME"):
@@ -86,7 +117,8 @@ def _conv_transpose(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = N
             slide = _shared(slide, algebra.larger(total, 0), n["auto_pad"] == "SAME_UPPER")
             slide = slide._replace(after=total - slide.before)
         length = natural(n.graph, whole - slide.before - slide.after, "a size of the result")
-        dilation, taps = (slide.dilation, slide.taps) if slide.stride == 1 else (1, -(-slide.reach // slide.stride))
+        dilation = slide.dilation if slide.stride == 1 else 1
+        taps = slide.taps if slide.stride == 1 else algebra.ceil_div(slide.reach, slide.stride)
         weights = _spread(weights, 2 + axis, slide.dilation // dilation, taps * slide.stride)
         skipped = algebra.smaller(slide.before // slide.stride, (taps - 1) * dilation)
         beyond = (slide.before + length - 1) // slide.stride - (size - 1)
@@ -105,6 +137,70 @@ def _conv_transpose(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = N
     for axis, (start, length) in enumerate(crops, 2):
         y = narrow(y, axis, start, length)
     return biased(y, bias)
+
+
+def _shaped(x: Tensor, shape: Shape, name: str) -> Tensor:
+    if x.rank != len(shape):
+        raise Refused(f"its {name} must have the shape {list(shape)}, and is {x!r}")
+    for own, size in zip(x.shape, shape, strict=True):
+        x.graph.require_equal(own, size, f"its {name} does not fit the window and the result")
+    return precise(resized(x, shape))
+
+
+def _neighbours(tap: Tensor, offset: Tensor, size: Size) -> list[tuple[Tensor, Tensor]]:
+    """The two pixels around `tap + offset` along an axis of this size, each with its weight."""
+    place = clip(tap.to(offset.dtype) + offset, -2, size + 1)
+    left = place.apply("floor")
+    return [(left.to("s64"), 1 - (place - left)), (left.to("s64") + 1, place - left)]
+
+
+def _sampled(image: Tensor, axes: Sequence[Sequence[tuple[Tensor, Tensor]]], shape: Shape) -> Tensor:
+    """Interpolates `[n, *pixels, group, channel]` linearly. A pixel outside is 0, whatever the nearest one holds."""
+    parts = []
+    for corner in itertools.product(*axes):
+        places, weights = zip(*corner, strict=True)
+        inside = ((place >= 0) & (place < size) for place, size in zip(places, image.shape[1:], strict=False))
+        pixel = precise(take(image, [0, *places, len(shape) - 2, len(shape) - 1], shape))
+        pixel = where(functools.reduce(Tensor.__and__, inside), pixel, 0)
+        parts.append(pixel * functools.reduce(Tensor.__mul__, weights))
+    return functools.reduce(Tensor.__add__, parts)
+
+
+@operator("DeformConv")
+def _deform_conv(
+    n: Call, x: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor | None = None, mask: Tensor | None = None
+) -> Tensor:
+    """Each tap is read at an offset of its own. The samples are `[n, *outputs, *taps, offset group, channel]`."""
+    x, weights = fitted(x, with_kernel_shape(n, weights), n["group"])
+    (batch, channels, *sizes), kernel, sets = x.shape, weights.shape[2:], n["offset_group"]
+    if sets < 1:
+        raise Refused("its offset_group must be positive")
+    n.graph.require_natural(-(channels % sets), f"{sets} offset groups do not divide the ", channels, " channels")
+    rank, taps, window = len(sizes), algebra.product(kernel), slides(n, sizes, kernel)
+    outputs = [
+        output_size(x, size + s.before + s.after, s.reach, s.stride) for size, s in zip(sizes, window, strict=True)
+    ]
+    shape = (batch, *outputs, *kernel, sets, channels // sets)
+
+    def like_samples(values: Tensor) -> Tensor:
+        """From `[n, offset group, *taps, *outputs]`."""
+        return unsqueeze(permute(values, [0, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank), 1]), -1)
+
+    offsets = _shaped(offsets, (batch, sets * taps * rank, *outputs), "offset")
+    offsets, axes = reshape(offsets, (batch, sets, *kernel, rank, *outputs)), []
+    for axis, slide in enumerate(window):
+        start = iota(n.graph, outputs[axis], 1 + axis, len(shape)) * slide.stride - slide.before
+        tap = start + iota(n.graph, slide.taps, 1 + rank + axis, len(shape)) * slide.dilation
+        axes.append(_neighbours(tap, like_samples(pick(offsets, 2 + rank, axis)), sizes[axis]))
+    samples = _sampled(reshape(move_axis(x, 1, -1), (batch, *sizes, *shape[-2:])), axes, shape)
+    if mask:
+        mask = _shaped(mask, (batch, sets * taps, *outputs), "mask")
+        samples = samples * like_samples(reshape(mask, (batch, sets, *kernel, *outputs)))
+    # Each output pixel has a row of its taps, which one window of the weights covers.
+    rows = move_axis(reshape(samples, (batch, algebra.product(outputs), taps, channels)), -1, 1)
+    weights = reshape(precise(weights), (*weights.shape[:2], 1, taps))
+    y = reshape(convolve(rows, weights, [1, 1], [1, 1], [0] * 4, n["group"]), (batch, weights.shape[0], *outputs))
+    return biased(y, bias and precise(bias)).to(x.dtype)
 
 
 class Windows:
@@ -213,7 +309,9 @@ def _col2im(n: Call, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
         + iota(n.graph, counts[axis], 2 + len(kernel) + axis, rank) * s.stride
         for axis, s in enumerate(axes)
     ]
-    y = scatter(full(n.graph, (*columns.shape[:2], *padded), 0, x.dtype), [0, 1, *places], columns, "add")
+    y = scatter(
+        full(n.graph, (*columns.shape[:2], *padded), 0, x.dtype), [0, 1, *places], columns, "add", checked=False
+    )
     for axis, (slide, size) in enumerate(zip(axes, sizes, strict=True), 2):
         y = narrow(y, axis, slide.before, size)
     return y

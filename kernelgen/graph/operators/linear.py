@@ -8,6 +8,7 @@ from kernelgen.graph import algebra
 from kernelgen.graph.compression import linear
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
+from kernelgen.graph.operators.reductions import precise
 from kernelgen.graph.primitives import iota, reduce, take
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand, expand_to, move_axis, permute, reshape, squeeze
@@ -81,7 +82,10 @@ def _einsum(n: Call, *inputs: Tensor) -> Tensor:
         operands.append(_Labelled(x, labels).diagonal())
     used = "".join(dot for dot in dots if any(dot in x.labels for x in operands))
     once = "".join(sorted(label for label, count in Counter(left).items() if count == 1 and label.isalpha()))
-    result, total = right.replace("...", used) if arrow else used + once, operands[0]
+    result = right.replace("...", used) if arrow else used + once
+    if len(operands) != 2 or not set(operands[0].labels) ^ set(operands[1].labels) <= set(result):
+        operands = [_Labelled(precise(x), labels) for x, labels in operands]  # partial sums could overflow a half
+    total = operands[0]
     for done, operand in enumerate(operands[1:], 2):
         total = _contract(total, operand, result + "".join(x.labels for x in operands[done:]))
-    return total.keeping(result).ordered(result)
+    return total.keeping(result).ordered(result).to(inputs[0].dtype)

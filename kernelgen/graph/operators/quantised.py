@@ -1,10 +1,12 @@
 """Quantisation, and products of quantised tensors."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from kernelgen.dtypes import CODE_VALUES, DTYPES
 from kernelgen.graph import algebra
+from kernelgen.graph.algebra import Size
 from kernelgen.graph.codes import BYTES
+from kernelgen.graph.control import branch
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.images import biased, convolution
@@ -16,6 +18,7 @@ from kernelgen.graph.tables import tied_rows
 from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import along, expand_to, flip, narrow, normal_axis, replaced, reshape, unsqueeze
 
+EXACT_TERMS = (2**31 - 1) // 255**2  # so many products of any two bytes, less their zero points, fit in s32
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)  # the magnitudes of bitsandbytes' 4-bit floats
 
 
@@ -51,12 +54,23 @@ def requantised(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, like: T
     return rounded(x * (1 / reshape(scale, ()).to(x.dtype)), zero and reshape(zero, ()), (zero or like).dtype)
 
 
+def _is_scaled_integer_sum(x: Tensor) -> bool:
+    """True for a product of bytes that is scaled and shifted by constants."""
+    if not is_affine_in_sums(x):
+        return False
+    while x.op == "map":
+        x = min(x.operands, key=lambda operand: operand.constant)
+    return x.dtype == "s32"
+
+
 @operator("QuantizeLinear")
 def quantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     place, precision = (n.get("axis", 1), n.get("block_size", 0)), n.dtype("precision", scale.dtype)
     x, step = x.to("f32"), spread(scale, x, *place).to("f32")
-    # A product's sums are rounded differently from the model's anyway, so their scale and this one become one.
-    steps = x * (1 / step) if is_affine_in_sums(x) and precision == "f32" else quotient(x, step).to(precision).to("f32")
+    if precision == "f32" and _is_scaled_integer_sum(x):
+        steps = x * (1 / step)  # the scales were moved behind the sums anyway, so they and this one become one
+    else:
+        steps = quotient(x, step).to(precision).to("f32")
     return rounded(steps, zero and spread(zero, x, *place), zero.dtype if zero else n.dtype("output_dtype", "u8"))
 
 
@@ -81,23 +95,50 @@ def matmul_integer(n: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, 
     return matmul(centred(a, a_zero, -2), centred(b, b_zero, -1))
 
 
+def _without_wrapping(sums: Callable[[str], Tensor], terms: Size, weights: Tensor) -> Tensor:
+    """As f32: sums of so many products of bytes, which `sums` computes in the type that it is given."""
+    fits = algebra.less(terms, EXACT_TERMS + 1)
+    if fits == 1:
+        return sums("s32").to("f32")
+    if fits == 0:  # a product in f32 with constant weights runs on the bytes too, in parts that each fit
+        return sums("f32" if weights.constant else "f64").to("f32")
+    return branch(weights.graph, fits, lambda is_short: [sums("s32" if is_short else "f64").to("f32")])[0]
+
+
+def matmul_real(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """The sums of `MatMulInteger` as f32. They never wrap."""
+
+    def sums(dtype: str) -> Tensor:
+        return matmul(centred(a, a_zero, -2, dtype=dtype), centred(b, b_zero, -1, dtype=dtype))
+
+    if not a.rank or not b.rank:
+        raise Refused(f"{a!r} and {b!r} are not matrices")
+    k = b.shape[max(b.rank - 2, 0)]
+    return _without_wrapping(sums, k if isinstance(k, int) else a.shape[-1], b)
+
+
 @operator("QLinearMatMul")
 def _qlinear_matmul(n: Call, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    y = matmul_integer(n, a, b, a_zero, b_zero).to("f32")
+    y = matmul_real(a, b, a_zero, b_zero)
     factor = spread(a_scale, y, -2).core.to("f32") * spread(b_scale, y, -1).core.to("f32")
     return rounded(y * quotient(factor, reshape(scale, ())), reshape(zero, ()), zero.dtype)
 
 
 @operator("ConvInteger")
-def conv_integer(n: Call, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None) -> Tensor:
-    return convolution(n, centred(x, x_zero and reshape(x_zero, ()), 0), centred(w, w_zero, 0))
+def _conv_integer(
+    n: Call, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, *, dtype: str = "s32"
+) -> Tensor:
+    x = centred(x, x_zero and reshape(x_zero, ()), 0, dtype=dtype)
+    return convolution(n, x, centred(w, w_zero, 0, dtype=dtype))
 
 
 @operator("QLinearConv")
 def _qlinear_conv(n: Call, *inputs: Tensor) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    y = biased(conv_integer(n, x, w, x_zero, w_zero).to("f32"), bias[0].to("f32") if any(bias) else None)
+    terms = algebra.product(w.shape[1:])
+    y = _without_wrapping(lambda dtype: _conv_integer(n, x, w, x_zero, w_zero, dtype=dtype), terms, w)
+    y = biased(y, bias[0].to("f32") if any(bias) else None)
     factor = quotient(reshape(x_scale, ()) * spread(w_scale, y, 1).core, reshape(scale, ()))
     return rounded(y * factor, reshape(zero, ()), zero.dtype)
 
