@@ -252,6 +252,8 @@ class Graph(OpConfig):
     outputs: Annotated[tuple[Name, ...], Field(min_length=1)]
     sizes: dict[Name, SizeHint] = Field(default_factory=dict)
     """Bounds and typical values of the inputs' named sizes."""
+    cases: dict[Name, Flag] = Field(default_factory=dict)
+    """Outcomes of the conditions that decide a rank, under the names that a manifest's checks give them."""
     winograd: Flag = True
     """Whether convolutions may use Winograd's algorithm."""
     compress: Compression | None = None

@@ -1,7 +1,7 @@
 """A graph's sizes and indices: polynomials in a normal form, so that equal sizes compare equal.
 
 A `Size` is a plain int or a `Polynomial` over *atoms*: the unknowns, and the quotients, minima and maxima that do not
-simplify. Every size knows bounds on its value, and a typical one. `==` asks whether two sizes are provably equal.
+simplify. Every size knows bounds on its value. `==` asks whether two sizes are provably equal.
 """
 
 import hashlib
@@ -20,15 +20,25 @@ Kind = Literal["input", "packed", "read", "loop", "term"]
 
 
 class Atom:
-    """`op` is a `Kind`, or one of `//`, `min`, `max` and `broadcast` applied to `operands`."""
+    """`op` is a `Kind`, or one of `//`, `min`, `max` and `broadcast` applied to `operands`.
+
+    An unknown's `usual` is the size whose typical value it shares.
+    """
 
     def __init__(
-        self, op: str, operands: "tuple[Size, ...]", bounds: tuple[int, int], usual: int, name: str = "", of: Any = None
+        self,
+        op: str,
+        operands: "tuple[Size, ...]",
+        bounds: tuple[int, int],
+        usual: "Size | None" = None,
+        name: str = "",
+        of: Any = None,
     ) -> None:
         self.op, self.operands, (self.low, self.high), self.name, self.of = op, operands, bounds, name, of
         if max(-self.low, self.high) > MAX_BOUND:
             raise Refused("a size's formula is too long")
-        self.usual = min(max(usual, self.low), self.high)
+        self.usual = usual
+        self.estimate: int | None = None  # its typical value, once that has been asked for
         self.kinds: frozenset[str] = frozenset().union(*map(kinds, operands)) if operands else frozenset([op])
         spelling = repr((op, name, [x if isinstance(x, int) else x.key for x in operands]))
         self.key: str = hashlib.blake2s(spelling.encode(), digest_size=12).hexdigest()  # the same in every process
@@ -114,7 +124,7 @@ Size = int | Polynomial
 Shape = tuple[Size, ...]
 
 
-def unknown(kind: Kind, name: str, bounds: tuple[int, int], usual: int, of: Any = None) -> Size:
+def unknown(kind: Kind, name: str, bounds: tuple[int, int], usual: Size | None, of: Any = None) -> Size:
     """`name` tells it from the other unknowns of its kind, and `of` is what it stands for."""
     return Atom(kind, (), bounds, usual, name, of).size
 
@@ -170,7 +180,27 @@ def evaluate(size: Size, value_of: Callable[[Atom], int]) -> int:
 
 
 def typical(size: Size) -> int:
-    return evaluate(size, lambda atom: atom.usual)
+    """An estimate with which planning chooses among plans that all give the same results.
+
+    The inputs' sizes get their typical values only after lowering, so none can decide a value, a rank or an error.
+    """
+    return evaluate(size, _estimate)
+
+
+def _estimate(root: Atom) -> int:
+    """It keeps its own stack, since a deep network's sizes are long chains of atoms."""
+    pending = [root]
+    while root.estimate is None:
+        atom = pending[-1]
+        sources = atom.operands if atom.usual is None else (atom.usual,)
+        assert sources, "an input's size has no typical value during lowering"
+        if missing := [x for size in sources for atoms, _ in terms(size) for x in atoms if x.estimate is None]:
+            pending.append(missing[0])
+            continue
+        values = list(map(typical, sources))
+        value = values[0] // (values[1] or 1) if atom.op == "//" else min(values) if atom.op == "min" else max(values)
+        pending.pop().estimate = min(max(value, atom.low), atom.high)
+    return root.estimate
 
 
 def bounds(size: Size) -> tuple[int, int]:
@@ -205,7 +235,7 @@ def _extreme(op: Literal["min", "max"], a: Size, b: Size) -> Size:
             return small if op == "min" else large
     pick = min if op == "min" else max
     low, high = map(pick, bounds(a), bounds(b))
-    return Atom(op, _ordered((a, b)), (low, high), pick(typical(a), typical(b))).size
+    return Atom(op, _ordered((a, b)), (low, high)).size
 
 
 def smaller(a: Size, b: Size) -> Size:
@@ -248,7 +278,7 @@ def broadcast(a: Size, b: Size) -> Size:
     """Of sizes that are equal, apart from those that are 1: 0 if any is, and else the largest."""
     members = _ordered([*broadcast_members(a), *broadcast_members(b)])
     lows, highs = zip(*map(bounds, members), strict=True)
-    return Atom("broadcast", members, (max(min(lows), 0), max(highs)), max(map(typical, members))).size
+    return Atom("broadcast", members, (max(min(lows), 0), max(highs))).size
 
 
 def divide_exactly(a: Size, b: Size) -> Size | None:
@@ -283,7 +313,7 @@ def _floor_divide(a: Size, b: Size) -> Size:
         low, high = bounds(a)
         reach = max(high, -low)
         positive = low >= 0 and bounds(b)[0] >= 0
-        return Atom("//", (a, b), (0 if positive else -reach, reach), typical(a) // (typical(b) or 1)).size
+        return Atom("//", (a, b), (0 if positive else -reach, reach)).size
     if b < 0:
         return -a // -b
     whole = _collect((atoms, factor // b) for atoms, factor in terms(a))
@@ -294,7 +324,7 @@ def _floor_divide(a: Size, b: Size) -> Size:
     if (inner := as_atom(rest - constant)) and inner.op == "//" and isinstance(by := inner.operands[1], int):
         return whole + (inner.operands[0] + constant * by) // (by * b)
     low, high = bounds(rest)
-    return whole + Atom("//", (rest, b), (low // b, high // b), typical(rest) // b).size
+    return whole + Atom("//", (rest, b), (low // b, high // b)).size
 
 
 def spell(size: Size, depth: int = 3) -> str:

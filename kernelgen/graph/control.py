@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Atom, Shape, Size
+from kernelgen.graph.cases import Cases
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.primitives import as_sizes
 from kernelgen.graph.tensors import Graph, Scope, Tensor, in_order
@@ -64,7 +65,7 @@ def _scope(graph: Graph) -> Iterator[Scope]:
         graph.scope, graph.made, graph.natural = outer
 
 
-def _variable(graph: Graph, usual: int, high: int = LARGEST_READ) -> Atom:
+def _variable(graph: Graph, usual: Size, high: int = LARGEST_READ) -> Atom:
     return Atom("read", (), (0, high), usual, f"{graph.serial()}[variable]")
 
 
@@ -98,8 +99,12 @@ def _parts(
     return [graph.make("part", [whole], index, *result) for index, result in enumerate(results)]
 
 
-def branch(graph: Graph, condition: Size, translate: Callable[[bool], Sequence[Tensor]]) -> Sequence[Tensor]:
-    """A side that cannot be built for these shapes is an error only in a call that takes it."""
+def branch(cases: Cases, condition: Size, translate: Callable[[bool], Sequence[Tensor]]) -> Sequence[Tensor]:
+    """A side that cannot be built for these shapes is an error only in a call that takes it.
+
+    Sides whose results differ in rank get a program each.
+    """
+    graph = cases.graph
     bodies, errors = {}, {}
     for side in (True, False):
         try:
@@ -107,6 +112,9 @@ def branch(graph: Graph, condition: Size, translate: Callable[[bool], Sequence[T
                 bodies[side] = Body(scope, translate(side))
         except Refused as error:
             errors[side] = error
+            for check in scope.checks.values():  # a wrong guess at a rank may be the cause
+                if check.other_case and not _is_local(check.size, scope.first):
+                    cases.check_only_if(condition if side else 1 - condition, check)
     if errors and not bodies:
         raise errors[True]
     for side, problem in errors.items():
@@ -115,14 +123,16 @@ def branch(graph: Graph, condition: Size, translate: Callable[[bool], Sequence[T
     yes, no = bodies.values()
     for body, other in ((yes, no), (no, yes)) if len(yes.results) == len(no.results) else ():
         body.results = list(map(_ranked_like, body.results, other.results))
-    if [(x.rank, x.dtype) for x in yes.results] != [(x.rank, x.dtype) for x in no.results]:
-        raise Refused(f"its branches' results differ in rank or type: {yes.results[:4]} and {no.results[:4]}")
+    if [x.dtype for x in yes.results] != [x.dtype for x in no.results]:
+        raise Refused(f"its branches' results differ in type: {yes.results[:4]} and {no.results[:4]}")
+    if [x.rank for x in yes.results] != [x.rank for x in no.results]:
+        return translate(cases.decide(condition, True, "its branches' results differ in rank"))
     variables: list[Atom] = []
 
     def merged(a: Size, b: Size) -> Size:
         if a == b:
             return a
-        variables.append(_variable(graph, max(algebra.typical(a), algebra.typical(b))))
+        variables.append(_variable(graph, algebra.larger(a, b)))
         return variables[-1].size
 
     shapes = [tuple(map(merged, a.shape, b.shape)) for a, b in zip(yes.results, no.results, strict=True)]
@@ -203,7 +213,7 @@ def _generalise(
     for shape, x in zip(shapes, after, strict=True):
         for axis, size in enumerate(x.shape):
             if size != shape[axis] and algebra.as_atom(shape[axis]) not in variables:
-                variables.append(_variable(graph, max(algebra.typical(shape[axis]), 16)))
+                variables.append(_variable(graph, algebra.larger(shape[axis], 16)))
                 shape[axis] = variables[-1].size
     return len(variables) > known
 
@@ -211,7 +221,7 @@ def _generalise(
 def _same_each_turn(graph: Graph, size: Size, begins: int, counter: Atom, variables: list[Atom]) -> Size:
     if not _is_local(size, begins):
         return size
-    variables.append(before := _variable(graph, algebra.typical(size)))
+    variables.append(before := _variable(graph, size))
     changes = algebra.smaller(algebra.differs(size, before.size), counter.size)
     graph.require_natural(-changes, "a value to stack has the size ", size, " after one of ", before.size)
     return before.size

@@ -10,6 +10,7 @@ from kernelgen.config.base import quoted
 from kernelgen.config.graph import Body, Input, Node, all_nodes
 from kernelgen.config.sized import SizeHint
 from kernelgen.graph import algebra, operators
+from kernelgen.graph.cases import Cases
 from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.operators.call import Call, Item, literal
 from kernelgen.graph.primitives import TRAVELLING_ELEMENTS
@@ -22,6 +23,7 @@ LONGEST_NAME = 120
 MOST_RESHAPES = 4  # in a chain of views. Each may double the length of an index
 MOST_VIEWS = 64
 MOST_EXPANSIONS = 32  # of functions inside functions
+MOST_ATTEMPTS = 16  # at guessing the conditions that decide ranks
 
 
 class Lowered(NamedTuple):
@@ -77,8 +79,8 @@ def _shortened(x: Item) -> Item:
 
 
 class Translator:
-    def __init__(self, graph: Graph, opset: Mapping[str, int], values: ChainMap[str, Item], depth: int = 0) -> None:
-        self.graph, self.opset, self.values, self._depth = graph, opset, values, depth
+    def __init__(self, cases: Cases, opset: Mapping[str, int], values: ChainMap[str, Item], depth: int = 0) -> None:
+        self.cases, self.opset, self.values, self._depth = cases, opset, values, depth
 
     def value(self, name: str) -> Item:
         if name not in self.values:
@@ -87,7 +89,7 @@ class Translator:
 
     def translate(self, node: Node) -> None:
         inputs = [self.value(name) if name else None for name in node.inputs]
-        results = operators.translate(Call(self.graph, node, node.opsets(self.opset), self.run), inputs)
+        results = operators.translate(Call(self.cases, node, node.opsets(self.opset), self.run), inputs)
         if any(node.outputs[len(results) :]):
             raise Refused(f"it has {len(node.outputs)} outputs, of which {len(results)} can be computed")
         self.values.update((name, _shortened(x)) for name, x in zip(node.outputs, results, strict=False) if name)
@@ -96,9 +98,10 @@ class Translator:
         """A graph inside a node or, with an `opset` of its own, a function, which sees none of the values around it."""
         if len(inputs) != len(body.inputs) or self._depth > MOST_EXPANSIONS:
             raise Refused(f"its graph takes {len(body.inputs)} inputs and not {len(inputs)}, or is nested too deeply")
-        own = dict(zip(body.inputs, inputs, strict=True)) | {x.name: literal(self.graph, x) for x in body.constants}
+        own = dict(zip(body.inputs, inputs, strict=True))
+        own |= {x.name: literal(self.cases.graph, x) for x in body.constants}
         values = ChainMap(own) if opset else self.values.new_child(own)
-        inner = Translator(self.graph, opset or self.opset, values, self._depth + 1)
+        inner = Translator(self.cases, opset or self.opset, values, self._depth + 1)
         for index in needed_nodes(body.nodes, body.outputs, own):
             try:
                 inner.translate(body.nodes[index])
@@ -109,13 +112,44 @@ class Translator:
 
 
 def lower(config: GraphConfig) -> Lowered:
-    """Raises Refused, or NeedsValues."""
+    """Raises Refused, or NeedsValues. The translations see the sizes' bounds, and never what is typical."""
+    bounds = {name: SizeHint(min=hint.min, max=hint.max) for name, hint in config.sizes.items()}
+    lowered = _lower_some_case(config.model_copy(update={"sizes": bounds}))
+    for given, x in zip(config.inputs, lowered.inputs, strict=True):
+        for axis, (declared, size) in enumerate(zip(given.shape, x.shape, strict=True)):
+            if atom := algebra.as_atom(size):
+                hint = config.sizes.get(declared) if isinstance(declared, str) else None
+                default = 1 if axis == 0 else 128 if x.rank < 4 else 224
+                atom.usual = hint.typical or default if hint else default
+    return lowered
+
+
+def _lower_some_case(config: GraphConfig) -> Lowered:
+    """A guess at a rank may leave a later node unbuildable. Then guesses are reversed, as few as possible."""
+    attempts, errors = [frozenset[str]()], list[Refused]()
+    while len(errors) < min(len(attempts), MOST_ATTEMPTS):
+        reversed_guesses, guessed = attempts[len(errors)], list[str]()
+        try:
+            return _lower_case(config, reversed_guesses, guessed)
+        except Refused as error:
+            errors.append(error)
+        further = (reversed_guesses | {name} for name in guessed[:MOST_ATTEMPTS])
+        attempts = list(dict.fromkeys([*attempts, *further]))
+    raise errors[0]
+
+
+def _lower_case(config: GraphConfig, reversed_guesses: frozenset[str], guessed: list[str]) -> Lowered:
+    """Adds the names of the conditions that it guesses to `guessed`."""
     joined: set[str] = set()
+
+    def once(graph: Graph) -> Lowered:
+        return _lower(Cases(graph, config.cases, reversed_guesses, guessed), config, joined)
+
     while True:
         try:
-            lowered = _lower(Graph(config.compress), config, joined)
+            lowered = once(Graph(config.compress))
             tied = tied_layers(lowered.graph)
-            return _lower(Graph(config.compress, tied), config, joined) if tied else lowered
+            return once(Graph(config.compress, tied)) if tied else lowered
         except SameName as name:
             joined.add(name.args[0])
 
@@ -127,10 +161,10 @@ def _inputs(graph: Graph, config: GraphConfig, joined: Collection[str]) -> list[
     def size(given: Input, number: int, axis: int) -> algebra.Size:
         if isinstance(declared := given.shape[axis], int):
             return declared
-        hint, usual = config.sizes.get(declared or "", SizeHint()), (1, 128 if len(given.shape) < 4 else 224)[axis > 0]
+        hint = config.sizes.get(declared or "", SizeHint())
         identity = f"name {declared}" if declared in joined else f"place {number} {axis}"
         shown = declared or f"{given.name}[{axis}]"
-        result = algebra.unknown("input", identity, (hint.min, hint.max), hint.typical or usual, shown)
+        result = algebra.unknown("input", identity, (hint.min, hint.max), None, shown)
         if declared and declared not in joined and (atom := algebra.as_atom(result)):
             names[atom] = declared
         return result
@@ -142,11 +176,12 @@ def _inputs(graph: Graph, config: GraphConfig, joined: Collection[str]) -> list[
     ]
 
 
-def _lower(graph: Graph, config: GraphConfig, joined: Collection[str]) -> Lowered:
+def _lower(cases: Cases, config: GraphConfig, joined: Collection[str]) -> Lowered:
+    graph = cases.graph
     inputs, nodes = _inputs(graph, config, joined), config.nodes
     values: dict[str, Item] = {x.data: x for x in inputs} | {x.name: literal(graph, x) for x in config.constants}
     values |= {x.name: graph.make("weight", (), x.name, x.shape, x.dtype) for x in config.weights}
-    translator, order = Translator(graph, config.opset, ChainMap(values)), needed_nodes(nodes, config.outputs, values)
+    translator, order = Translator(cases, config.opset, ChainMap(values)), needed_nodes(nodes, config.outputs, values)
     reasons: dict[tuple[str, str], list[int]] = defaultdict(list)
     failed: set[str] = set()
     needs: dict[str, set[str]] = defaultdict(set)

@@ -347,7 +347,7 @@ def as_sizes(x: Tensor, what: str) -> list[Size]:
     return [read(x.to("s64"), index) for index in range(x.count)]
 
 
-def read(x: Tensor, index: int, bounds: tuple[int, int] = (-LARGEST_READ, LARGEST_READ), usual: int = 64) -> Size:
+def read(x: Tensor, index: int, bounds: tuple[int, int] = (-LARGEST_READ, LARGEST_READ), usual: Size = 64) -> Size:
     """An element of an s64 tensor, as a size. A value outside the bounds is clamped to them."""
     if x.serial < x.graph.scope.first:  # a tensor from outside a body is read anew inside it
         x = x.graph.make("reshape", [x], None, x.shape, x.dtype)

@@ -17,6 +17,7 @@ Tensors are immutable, and equal ones are made once. The functions in `views.py`
 """
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -168,6 +169,8 @@ class Check:
     message: tuple[str | Size, ...]  # text, and sizes whose values go between
     serial: int
     node: int
+    waits: bool = False  # it holds only if the steps before it pass, so it cannot be evaluated ahead of them
+    other_case: tuple[str, bool] | None = None  # for a call that fails it: see `cases.py`
 
 
 class SameName(Exception):
@@ -196,6 +199,7 @@ class Graph:
         self.made: ChainMap[Hashable, Tensor] = ChainMap()
         self.natural: ChainMap[Size, None] = ChainMap()  # the sizes that are known not to be negative
         self.counters: list[Size] = [CALLS.size]  # and those of the loops around the node
+        self.rank_follows_data = False  # what is made from now on takes a condition on data for granted
         self._serials = itertools.count()
 
     def serial(self) -> int:
@@ -214,7 +218,7 @@ class Graph:
         if len(shape) > MAX_RANK:
             raise Refused(f"a tensor has {len(shape)} axes, and the limit is {MAX_RANK}")
         fixed = [size for size in shape if isinstance(size, int)]
-        if min(fixed, default=0) < 0 or algebra.typical(algebra.product(max(x, 1) for x in fixed)) > MAX_ELEMENTS:
+        if min(fixed, default=0) < 0 or math.prod(max(x, 1) for x in fixed) > MAX_ELEMENTS:
             raise Refused(f"no tensor can have the shape {list(shape)}")
         if 0 in fixed and op not in ("literal", "input", "buffer", "expand") and len(fixed) == len(shape):
             return self.literal(np.zeros(fixed), dtype)
@@ -268,7 +272,8 @@ class Graph:
         if high < 0 or (is_zero and low > 0):
             raise Refused("".join(map(str, message)))
         placed = (self.place, *message) if self.place else tuple(message)
-        self.scope.checks.setdefault((size, is_zero), Check(size, is_zero, placed, self.serial(), self.node))
+        check = Check(size, is_zero, placed, self.serial(), self.node, self.rank_follows_data)
+        self.scope.checks.setdefault((size, is_zero), check)
 
     def require_natural(self, size: Size, *message: str | Size) -> None:
         self._check(size, False, message)

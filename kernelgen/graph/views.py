@@ -1,5 +1,6 @@
 """The primitives that move no data. Their normal form has any broadcast outermost."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ def fixed(sizes: Iterable[Size]) -> tuple[int, ...] | None:
 
 
 def is_small(shape: Shape) -> bool:
-    return fixed(shape) is not None and 0 <= algebra.typical(product(shape)) <= FOLDED_ELEMENTS
+    known = fixed(shape)
+    return known is not None and 0 <= math.prod(known) <= FOLDED_ELEMENTS
 
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:

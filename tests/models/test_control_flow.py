@@ -7,21 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from kernelgen_client import ArgumentError
-from support.graphs import OPSET, Net, assert_close, by_onnxruntime, check, floats, plan, session
-
-
-def loop_body(prefix, **state):
-    """A net with a loop's own two inputs, and those."""
-    body = Net(prefix=prefix)
-    turn, going = body.input(f"{prefix}turn", [], np.int64), body.input(f"{prefix}going", [], bool)
-    return body, turn, going, *(body.input(name, shape) for name, shape in state.items())
-
-
-def branches(net, condition, yes, no):
-    """`yes` and `no` each take a net, and give one result."""
-    bodies = {side: Net(prefix=f"{net.prefix}{len(net.nodes)}{side}") for side in ("then", "else")}
-    graphs = (body.graph(make(body)) for body, make in zip(bodies.values(), (yes, no), strict=True))
-    return net.If(condition, **dict(zip(("then_branch", "else_branch"), graphs, strict=True)))
+from support.graphs import OPSET, Net, assert_close, branches, by_onnxruntime, check, floats, loop_body, plan, session
 
 
 def test_branches_with_results_of_different_sizes():

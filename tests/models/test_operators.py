@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from kernelgen_client import ArgumentError
 from support.graphs import (
     Net,
     assert_close,
@@ -178,14 +177,6 @@ def test_a_constant_that_one_user_gives_a_free_shape():
     constant = net.Neg(floats(600))
     shaped = net.Reshape(constant, net.Shape(net.input("x", ["a", "b"])))
     check(net.model(shaped, net.Exp(constant)), {"x": floats(20, 30)}, {"x": floats(6, 100)})
-
-
-def test_a_squeeze_with_no_axes_says_how_to_run_another_size():
-    net = Net()
-    model, feeds = net.model(net.Squeeze(net.input("x", ["batch", 1]))), {"x": floats(3, 1)}
-    with pytest.raises(ArgumentError, match=r"a size of 3 changes its rank.*`sizes`"):
-        session(model).run(None, feeds)
-    check(model, feeds, sizes={"batch": {"typical": 2}})
 
 
 def test_suppression_of_many_boxes():

@@ -97,6 +97,20 @@ def single(op, feeds, *more, opset=OPSET, outputs=1, **attributes):
     return net.model(*net.node(op, *net.inputs_like(feeds), *more, outputs=outputs, **attributes))
 
 
+def loop_body(prefix, **state):
+    """A net with a loop's own two inputs, and those."""
+    body = Net(prefix=prefix)
+    turn, going = body.input(f"{prefix}turn", [], np.int64), body.input(f"{prefix}going", [], bool)
+    return body, turn, going, *(body.input(name, shape) for name, shape in state.items())
+
+
+def branches(net, condition, yes, no):
+    """`yes` and `no` each take a net, and give one result."""
+    bodies = {side: Net(prefix=f"{net.prefix}{len(net.nodes)}{side}") for side in ("then", "else")}
+    graphs = (body.graph(make(body)) for body, make in zip(bodies.values(), (yes, no), strict=True))
+    return net.If(condition, **dict(zip(("then_branch", "else_branch"), graphs, strict=True)))
+
+
 def config_of(model):
     source = read_model(model)
     return source.completed(source.config["inputs"], (), {})

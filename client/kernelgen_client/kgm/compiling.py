@@ -83,7 +83,7 @@ class Compilation:
         if isinstance(self._cpu, Mapping) and (others := [x for x in self._cpu if x not in targets]):
             raise ConfigError(f"cpu: {others[0]!r:.40} is none of the targets {', '.join(targets)}")
         dialogues = {x: Dialogue(source, lambda config, x=x: self.ask(config, x)) for x in targets}  # type: ignore[misc]
-        built = {target: dialogue.artifacts(samples) for target, dialogue in dialogues.items()}
+        built = {target: dialogue.artifacts(samples, all_ranks=True) for target, dialogue in dialogues.items()}
         bases = {base: self.ask(runtime.CONFIG, base) for base in sorted({host.BASES[x] for x in targets})}
         with replacing(path, 0o644, lasting=True) as file:
             writer = Writer(file)

@@ -86,6 +86,7 @@ class Index(NamedTuple):
         try:
             check_shape(index := reader.index, _INDEX, "index")
             check_shape([x.setdefault("checksums", []) for x in index["programs"]], [[optional(str)]], "checksums")
+            check_shape([x["variant"].setdefault("cases", []) for x in index["programs"]], [[(str, bool)]], "cases")
         except ValueError as error:
             raise reader.damaged(str(error)) from None
         named = [frozenset(index[name]) for name in ("required", "by_rank", "by_value")]
@@ -96,7 +97,7 @@ class Index(NamedTuple):
         programs = [
             Entry(
                 x["target"],
-                Variant(*(_frozen(x["variant"][name]) for name in _VARIANT)),
+                Variant(*(_frozen(x["variant"][name]) for name in Variant._fields)),
                 _signed(x["code"]),
                 x["buffers"],
                 x["checksums"],

@@ -11,7 +11,7 @@ from kernelgen_client.kgm.index import Entry, Index, Signed
 from kernelgen_client.kgm.layout import SUFFIX, Reader, has_suffix
 from kernelgen_client.kgm.watching import Watch
 from kernelgen_client.loading import runtime
-from kernelgen_client.models.dialogue import Apart, Feeds, Variant
+from kernelgen_client.models.dialogue import Feeds, Findings, Variant
 from kernelgen_client.models.program import Mapped, Program
 from kernelgen_client.models.variants import NoProgram, Variants
 
@@ -90,14 +90,19 @@ class StoredVariants(Variants):
         first = next(iter(self._entries))
         self._keep(first, self._loaded(first))
 
-    def _make(self, feeds: Feeds, apart: Apart) -> Program:
-        if (variant := self._inputs.variant(feeds, apart)) not in self._entries:
+    def _make(self, feeds: Feeds, findings: Findings) -> Program:
+        if (variant := self._inputs.variant(feeds, findings)) not in self._entries:
             causes = [
                 *(f"several sizes named {name!r}" for name in variant.apart),
                 *(f"a feed for the initializer {name!r}" for name in variant.fed),
                 *(f"{name!r} of rank {rank}" for name, rank in variant.ranks),
                 *(f"{name!r} = {self._inputs.array(name, feeds).tolist()!s:.80}" for name, _, _ in variant.values),
             ]
+            if variant.cases and variant._replace(cases=()) in self._entries:
+                raise NoProgram(
+                    f"{self.file.name} has no code for the ranks that these inputs lead to. Either the model cannot "
+                    "run on them, or it has too many cases to store: compile it with `sizes` that fix or bound more"
+                )
             raise NoProgram(
                 f"{self.file.name} has no code for a call with {' and '.join(causes) or 'these inputs'}; "
                 "compile it with such a call among the sample feeds"

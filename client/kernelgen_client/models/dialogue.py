@@ -1,11 +1,13 @@
 """What a model asks the service for. Nothing here runs code, so it serves any target.
 
 Most models have one program. Another is needed for an input whose rank is not declared or whose value decides a rank or
-an axis, for a weight that is fed, and for sizes that differ although they have one name.
+an axis, for a weight that is fed, for sizes that differ although they have one name, and for each outcome of a
+condition that decides a rank.
 """
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +23,25 @@ from kernelgen_client.models.tensors import as_feed, dtype_of
 Ask = Callable[[Mapping[str, Any]], Artifact]  # the answer to a config
 Feeds = Mapping[str, Any]
 Apart = tuple[str, ...]  # the names that stand for several sizes in a call
+Cases = tuple[tuple[str, bool], ...]  # the outcomes of conditions that decide a rank, by the manifest's names for them
+MOST_STORED_CASES = 16  # the programs that are built ahead for one sample
+
+
+class Findings(NamedTuple):
+    """How a call differs from what a model's first program takes for granted. Only running a program shows it."""
+
+    apart: Apart = ()
+    cases: Cases = ()
+
+    def with_apart(self, name: str) -> "Findings":
+        return self._replace(apart=(*self.apart, name))
+
+    def with_case(self, name: str, outcome: bool) -> "Findings":
+        return self._replace(cases=tuple(sorted([*self.cases, (name, outcome)])))
+
+
+USUAL = Findings()
+Built = tuple[Feeds, Findings, Artifact]
 
 
 class Variant(NamedTuple):
@@ -30,6 +51,7 @@ class Variant(NamedTuple):
     fed: tuple[str, ...] = ()  # the initializers that the call overrides
     ranks: tuple[tuple[str, int], ...] = ()
     values: tuple[tuple[str, tuple[int, ...], str], ...] = ()  # an input's name, shape, and bytes in hexadecimal
+    cases: Cases = ()
 
 
 PLAIN = Variant()
@@ -54,15 +76,16 @@ class Inputs:
     def array(self, name: str, feeds: Feeds) -> Array:
         return as_feed(name, feeds[name], dtype_of(self.declared[name]["dtype"]))
 
-    def variant(self, feeds: Feeds, apart: Apart) -> Variant:
-        if not (apart or self.by_rank or self.by_value) and feeds.keys() <= self.required:
+    def variant(self, feeds: Feeds, findings: Findings) -> Variant:
+        if findings == USUAL and not (self.by_rank or self.by_value) and feeds.keys() <= self.required:
             return PLAIN
         arrays = {name: self.array(name, feeds) for name in sorted((self.by_rank | self.by_value) & feeds.keys())}
         return Variant(
-            apart,
+            findings.apart,
             tuple(sorted(feeds.keys() - self.required)),
             tuple((name, x.ndim) for name, x in arrays.items() if name not in self.by_value),
             tuple((name, x.shape, x.tobytes().hex()) for name, x in arrays.items() if name in self.by_value),
+            findings.cases,
         )
 
 
@@ -89,12 +112,13 @@ class Dialogue:
             problems.append(str(error))
         raise ConfigError(f"the model is not supported: {'; '.join(problems)}")
 
-    def artifact(self, feeds: Feeds, apart: Apart = ()) -> Artifact | None:
+    def artifact(self, feeds: Feeds, findings: Findings = USUAL) -> Artifact | None:
         """None if the code depends on an input that is not among the feeds."""
         source, inputs = self._source, self.inputs
         while (inputs.by_rank | inputs.by_value) & inputs.required <= feeds.keys():
             given = {name: self._constant(name, feeds) for name in sorted(self._known & feeds.keys())}
-            artifact = self._ask(source.completed(self._shaped_inputs(feeds, apart), self._known, given))
+            config = source.completed(self._shaped_inputs(feeds, findings.apart), self._known, given)
+            artifact = self._ask(config | {"cases": dict(findings.cases)} if findings.cases else config)
             if not (needs := set(artifact.manifest.get("needs", ()))):
                 return artifact
             small = {name for name, x in source.weights.items() if math.prod(x.shape) <= TRAVELLING_ELEMENTS}
@@ -104,25 +128,41 @@ class Dialogue:
             inputs.by_value |= needs & inputs.declared.keys()
         return None
 
-    def artifacts(self, samples: Iterable[Feeds] = ()) -> dict[Variant, Artifact]:
+    def artifacts(self, samples: Iterable[Feeds] = (), *, all_ranks: bool = False) -> dict[Variant, Artifact]:
         """Those that a session gets as it opens, and then as it runs on the samples. The last is the last sample's.
 
-        A sample may leave out the inputs on which the code does not depend.
+        A sample may leave out the inputs on which the code does not depend. Since nothing runs here, a sample cannot
+        show the outcome of a condition that decides a rank. With `all_ranks`, the other outcomes are built too.
         """
-        samples, found = list(samples), list[tuple[Feeds, Apart, Artifact]]()
+        samples, found = list(samples), list[Built]()
         if opening := self.artifact({}):
-            found.append(({}, (), opening))
+            found.append(({}, USUAL, opening))
         for feeds in samples or [{}] * (not opening):
             self.inputs.check_names(feeds, frozenset())
-            apart: Apart | None = ()
-            while apart is not None:
-                if not (artifact := self.artifact(feeds, apart)):
+            findings: Findings | None = USUAL
+            while findings is not None:
+                if not (artifact := self.artifact(feeds, findings)):
                     raise NeedsSample(sorted((self.inputs.by_rank | self.inputs.by_value) & self.inputs.required))
-                found.append((feeds, apart, artifact))
-                apart = self._more_apart(artifact, feeds, apart)
-        return {self.inputs.variant(feeds, apart): artifact for feeds, apart, artifact in found}
+                found.append((feeds, findings, artifact))
+                findings = self._more_apart(artifact, feeds, findings)
+        if all_ranks:
+            distinct = {self.inputs.variant(*each[:2]): each for each in found}
+            found = [other for each in distinct.values() for other in self._other_cases(*each)] + found
+        return {self.inputs.variant(feeds, findings): artifact for feeds, findings, artifact in found}
 
-    def _more_apart(self, artifact: Artifact, feeds: Feeds, apart: Apart) -> Apart | None:
+    def _other_cases(self, feeds: Feeds, findings: Findings, artifact: Artifact) -> list[Built]:
+        """The programs to which this one's failed checks lead, the nearest first."""
+        found = [(feeds, findings, artifact)]
+        for _, before, parent in found:  # which grows meanwhile
+            for check in parent.manifest["model"]["checks"]:
+                if "other_case" in check and len(found) < MOST_STORED_CASES:
+                    after = before.with_case(*check["other_case"])
+                    with suppress(ConfigError):  # the model cannot run on such inputs
+                        if other := self.artifact(feeds, after):
+                            found.append((feeds, after, other))
+        return found[1:]
+
+    def _more_apart(self, artifact: Artifact, feeds: Feeds, findings: Findings) -> Findings | None:
         """None if the feeds' shapes fit the artifact."""
         fed = [x for x in artifact.manifest["model"]["inputs"] if x["name"] in feeds]
         try:
@@ -130,7 +170,7 @@ class Dialogue:
         except SizesDiffer as error:
             if not self.may_differ(error.name):
                 raise
-            return (*apart, error.name)
+            return findings.with_apart(error.name)
         return None
 
     def may_differ(self, size: str) -> bool:

@@ -16,6 +16,12 @@ Walk = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 _NO_MEMORY, _OVERFLOW, PAUSED, WANTS_WEIGHT = -1, -2, -3, -4
 
 
+class RankDiffers(ArgumentError):
+    """A condition that decides a rank has another outcome than the program was built for."""
+
+    case: tuple[str, bool]  # the condition's name, and that outcome
+
+
 class Frame:
     def __init__(self, manifest: Mapping[str, Any], code: memory.Code, registers: Mapping[str, int]) -> None:
         """`registers` has the values of those that the caller sets, by their names."""
@@ -59,7 +65,12 @@ class Frame:
             )
         check = self._model["checks"][status - 1]
         message = "".join(part if isinstance(part, str) else str(self.words[part]) for part in check["message"])
-        return ArgumentError(f"{describe_node(self._manifest['config'], check['node'])}: {message}")
+        message = f"{describe_node(self._manifest['config'], check['node'])}: {message}"
+        if "other_case" not in check:
+            return ArgumentError(message)
+        error = RankDiffers(message)
+        error.case = tuple(check["other_case"])
+        return error
 
 
 def describe_node(config: Mapping[str, Any], index: int) -> str:

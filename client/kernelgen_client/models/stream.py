@@ -98,6 +98,8 @@ class Stream:
         program, pasts = self._variants.program(feeds), {}
         if len(program.model["inputs"]) < len(feeds):  # it is built for an input's value, which may change
             return None, feeds
+        if any("other_case" in check for check in program.model["checks"]):  # a later call may need another program
+            return None, feeds
         for each in program.model["caches"]:
             past, present = program.model["inputs"][each["input"]], program.model["outputs"][each["output"]]
             if self._pairs.get(present["name"]) != (name := past["name"]):

@@ -10,7 +10,8 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.models.dialogue import Apart, Dialogue, Feeds, Inputs, Variant
+from kernelgen_client.models.dialogue import USUAL, Dialogue, Feeds, Findings, Inputs, Variant
+from kernelgen_client.models.frames import RankDiffers
 from kernelgen_client.models.keeping import keep_weights
 from kernelgen_client.models.program import Program, SizesDiffer, Timing
 from kernelgen_client.models.source import Source
@@ -29,35 +30,44 @@ class Variants(ABC):
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that is held
 
     @abstractmethod
-    def _make(self, feeds: Feeds, apart: Apart) -> Program: ...
+    def _make(self, feeds: Feeds, findings: Findings) -> Program: ...
 
     def run(self, feeds: Feeds, timings: list[Timing] | None = None) -> list[Array]:
         if feeds.keys() != self.required:
             self._inputs.check_names(feeds, self.required)
-        return self._run(feeds, timings, ())
+        return self._run(feeds, timings, USUAL)[1]
 
-    def _run(self, feeds: Feeds, timings: list[Timing] | None, apart: Apart) -> list[Array]:
+    def serving(self, feeds: Feeds) -> Program:
+        """Runs the call, since only that shows which program it needs."""
+        return self._run(feeds, None, USUAL)[0]
+
+    def _run(self, feeds: Feeds, timings: list[Timing] | None, findings: Findings) -> tuple[Program, list[Array]]:
         """A program for sizes that differ is kept only once it has run, since most such feeds are mistakes."""
-        is_new = bool(apart) and self._inputs.variant(feeds, apart) not in self.programs
+        is_new = bool(findings.apart) and self._inputs.variant(feeds, findings) not in self.programs
         try:
-            return self.program(feeds, apart).run(feeds, timings)
+            program = self.program(feeds, findings)
+            return program, program.run(feeds, timings)
+        except RankDiffers as error:
+            if error.case[0] in dict(findings.cases):  # only a faulty service offers a condition twice
+                raise
+            return self._run(feeds, timings, findings.with_case(*error.case))
         except SizesDiffer as error:
             try:
-                return self._run(feeds, timings, (*apart, error.name))
+                return self._run(feeds, timings, findings.with_apart(error.name))
             except (NoProgram, ServiceError, TrustError) as cause:
                 raise error from cause
         except ArgumentError:
             if is_new:
-                mistaken = self._inputs.variant(feeds, apart)
+                mistaken = self._inputs.variant(feeds, findings)
                 self.programs = {variant: x for variant, x in self.programs.items() if variant != mistaken}
             raise
 
-    def program(self, feeds: Feeds, apart: Apart = ()) -> Program:
-        if not (program := self.programs.get(self._inputs.variant(feeds, apart))):
+    def program(self, feeds: Feeds, findings: Findings = USUAL) -> Program:
+        if not (program := self.programs.get(self._inputs.variant(feeds, findings))):
             with self._locks.setdefault(os.getpid(), threading.Lock()):
-                if not (program := self.programs.get(self._inputs.variant(feeds, apart))):
-                    program = self._make(feeds, apart)  # which may show that more inputs decide the variant
-                    self._keep(self._inputs.variant(feeds, apart), program)
+                if not (program := self.programs.get(self._inputs.variant(feeds, findings))):
+                    program = self._make(feeds, findings)  # which may show that more inputs decide the variant
+                    self._keep(self._inputs.variant(feeds, findings), program)
         return program
 
     def _keep(self, variant: Variant, program: Program) -> None:
@@ -91,13 +101,14 @@ class BuiltVariants(Variants):
         is_only = artifact is not None and self.required == self.inputs.keys() and not _has_cases(artifact)
         keep_weights(source, getattr(client, "cache_dir", None), is_expected=not is_only)
         if artifact:
-            self._keep(self._inputs.variant({}, ()), self._loaded(artifact))
+            self._keep(self._inputs.variant({}, USUAL), self._loaded(artifact))
 
-    def _make(self, feeds: Feeds, apart: Apart) -> Program:
+    def _make(self, feeds: Feeds, findings: Findings) -> Program:
+        apart = findings.apart
         if apart and not self._dialogue.may_differ(apart[-1]):
             raise NoProgram(f"`sizes` names {apart[-1]}, so it is one size")
         try:
-            artifact = self._dialogue.artifact(feeds, apart)
+            artifact = self._dialogue.artifact(feeds, findings)
         except ConfigError as error:
             if not self.programs and any(x["shape"] is None for x in self.inputs.values()):
                 raise  # the service had not seen the model before

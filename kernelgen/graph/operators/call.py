@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from kernelgen.config.graph import Body, Node, Values
+from kernelgen.graph.cases import Cases
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.primitives import known_integers
@@ -46,11 +47,15 @@ def literal(graph: Graph, given: Values) -> Tensor:
 
 @dataclass
 class Call:
-    graph: Graph
+    cases: Cases
     node: Node
     opsets: Mapping[str, int]
     run: Run
     attributes: dict[str, Any] = field(default_factory=dict)  # checked, and with their defaults
+
+    @property
+    def graph(self) -> Graph:
+        return self.cases.graph
 
     @property
     def opset(self) -> int:

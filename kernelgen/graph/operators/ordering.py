@@ -31,7 +31,7 @@ def lowest(keys: Tensor, count: Size) -> Tensor:
 
 def _count(x: Tensor, most: Size) -> Size:
     """The one element of x, which is known not to pass `most`."""
-    return read(reshape(x, (1,)), 0, (0, algebra.bounds(most)[1]), max(algebra.typical(most) // 4, 1))
+    return read(reshape(x, (1,)), 0, (0, algebra.bounds(most)[1]), algebra.larger(most // 4, 1))
 
 
 def true_places(mask: Tensor) -> Tensor:

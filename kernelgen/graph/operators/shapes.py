@@ -106,15 +106,17 @@ def _flatten(n: Call, x: Tensor) -> Tensor:
     return reshape(x, map(algebra.product, (x.shape[:axis], x.shape[axis:])))
 
 
+def _is_one(n: Call, x: Tensor, axis: int) -> bool:
+    """The first program of a model is for a batch of 1, and for other free sizes that are not 1."""
+    size = x.shape[axis]
+    is_batch = axis == 0 and "read" not in algebra.kinds(size)
+    return n.cases.decide(1 - algebra.differs(size, 1), is_batch, "with no axes given, it meets a size of ", size)
+
+
 @operator("Squeeze")
 def _squeeze(n: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
     if (chosen := n.integers("axes", axes)) is None:
-        # A rank cannot follow the call, so a free size stays or goes as its typical value would.
-        chosen = [axis for axis, size in enumerate(x.shape) if algebra.typical(size) == 1]
-        for axis, size in enumerate(x.shape):
-            fits = -algebra.differs(size, 1) if axis in chosen else algebra.differs(size, 1) - 1
-            advice = "give it axes, or say in `sizes` what is typical"
-            n.graph.require_natural(fits, "with no axes given, a size of ", size, f" changes its rank; {advice}")
+        chosen = [axis for axis in range(x.rank) if _is_one(n, x, axis)]
     return squeeze(x, *chosen)
 
 

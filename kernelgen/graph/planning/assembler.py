@@ -177,10 +177,15 @@ class Assembler:
     def checked_early(self, step: Step) -> bool:
         """Puts a check on the inputs' sizes alone before everything that is computed from those."""
         sizes = [x for x in (step.size, *step.message) if not isinstance(x, str)] if isinstance(step, Check) else []
-        if not isinstance(step, Check) or any(self._section_for(size) == "run" for size in sizes):
+        if not isinstance(step, Check) or step.waits or any(self._section_for(size) == "run" for size in sizes):
             return False
-        self._require("sizes", self.size(step.size), step.is_zero, step.message, step.node)
+        self._check("sizes", step)
         return True
+
+    def _check(self, section: str, check: Check) -> None:
+        self._require(section, self.size(check.size), check.is_zero, check.message, check.node)
+        if check.other_case:
+            self.checks[-1]["other_case"] = check.other_case
 
     def assemble(self, section: str, all_steps: Iterable[Step], weights: dict[str, int]) -> None:
         self._section = section
@@ -196,7 +201,7 @@ class Assembler:
         section, zero = self._section, self.number(0)
         match step:
             case Check():
-                self._require(section, self.size(step.size), step.is_zero, step.message, step.node)
+                self._check(section, step)
             case steps.Run():
                 self._call(step.block, Op.RUN, self._record(step.kernel), len(self.runs) if section == "run" else -1)
                 self.runs += [step] if section == "run" else []

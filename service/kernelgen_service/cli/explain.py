@@ -56,7 +56,7 @@ def main(options: Namespace) -> None:
     client = client_of(options, models=True)
     session = model.open(client, options.target, weights=compression(options.weights))
     whole, timings = _time(session, model.feeds, options.seconds)
-    manifest = session.variants.program(model.feeds).manifest
+    manifest = session.variants.serving(model.feeds).manifest
     machine = limits.measure(client, manifest["target"], map(_multiplied, manifest["model"]["kernels"]))
     steps = [_step(manifest, number, timing, machine) for number, timing in enumerate(timings)]
     total = sum(step["seconds"] for step in steps)
