@@ -17,6 +17,7 @@ except ModuleNotFoundError as error:
 from kernelgen_client import ArgumentError, Client
 from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.torch.backend import kernelgen
+from kernelgen_client.torch.encoder import masking_padding
 from kernelgen_client.torch.model import Arguments, Forward, optimised
 from kernelgen_client.torch.reports import Entry, Report
 from kernelgen_client.torch.settings import Settings, compression
@@ -77,7 +78,8 @@ def export(
     from kernelgen_client.torch.exporting import source_of
 
     arguments = _arguments(model, example_inputs)
-    source = source_of(optimised(model, Settings(client, None, Report())), arguments)
+    with masking_padding():
+        source = source_of(optimised(model, Settings(client, None, Report())), arguments)
     compile_model(source, path, targets=targets, client=client, weights=compression(weights))
 
 

@@ -17,7 +17,7 @@ from torch.fx import Node
 from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.loading.runtime import Runtime
-from kernelgen_client.torch import weights
+from kernelgen_client.torch.changes import Stamp
 from kernelgen_client.torch.nodes import SYMBOLIC, example, is_view, memory_order, shape_of
 from kernelgen_client.torch.partition import Piece, ancestors
 from kernelgen_client.torch.reports import Reporter
@@ -40,9 +40,9 @@ class _Code(NamedTuple):
 class _Binding:
     """The code with one set of weights. Dynamo gives one graph to all layers of a kind, so a part may have several."""
 
-    def __init__(self, runner: Runner, tensors: Sequence[Tensor], digests: list[bytes]) -> None:
+    def __init__(self, runner: Runner, tensors: Sequence[Tensor], stamp: Stamp) -> None:
         self.runner: Runner | None = runner
-        self.digests, self.stamp, self.calls = digests, weights.stamp(tensors), 0
+        self.stamp, self.calls = stamp, 0
         own = weakref.ref(self)
         self._owners = [weakref.ref(x, lambda _: setattr(own() or _Binding, "runner", None)) for x in tensors]
 
@@ -100,7 +100,7 @@ class Part:
         code, bindings = self._state
         tensors = [arguments[place] for place in code.weights]
         binding = bindings.get(tuple(map(id, tensors)))
-        if not binding or binding.stamp != weights.stamp(tensors) or not (runner := binding.runner):
+        if not binding or not (runner := binding.runner) or not binding.stamp.holds(tensors):
             return None
         binding.calls += 1
         return code, runner
@@ -124,14 +124,15 @@ class Part:
     def _bind(self, arguments: Sequence[Any]) -> tuple[_Code, Runner]:
         code, bindings = self._state = self._state or (self._build(arguments), {})
         tensors = [arguments[place] for place in code.weights]
-        key, digests = tuple(map(id, tensors)), list(map(weights.digest, tensors))
-        if (binding := bindings.get(key)) and (runner := binding.runner) and binding.digests == digests:
-            binding.stamp = weights.stamp(tensors)
+        key, stamp = tuple(map(id, tensors)), Stamp(tensors, code.runtime)
+        digests = stamp.digests
+        if (binding := bindings.get(key)) and (runner := binding.runner) and binding.stamp.digests == digests:
+            binding.stamp = stamp
             binding.calls += 1
             return code, runner
         runner = binding = None  # so that the old packed weights go before the new ones come
         for old in [bindings.pop(other) for other, x in list(bindings.items()) if other == key or not x.runner]:
-            changed = (place for place, a, b in zip(code.weights, old.digests, digests, strict=True) if a != b)
+            changed = (place for place, a, b in zip(code.weights, old.stamp.digests, digests, strict=True) if a != b)
             self._changes = Counter({place: 1 if old.calls else self._changes[place] + 1 for place in changed})
             old.runner = None
         if restless := {self._piece.inputs[place] for place, count in self._changes.items() if count > MOST_CHANGES}:
@@ -141,7 +142,7 @@ class Part:
         if not (runner := self._settings.runners.get(identity)):
             named = {f"weight{number}": tensor for number, tensor in enumerate(tensors)}
             runner = self._settings.runners[identity] = Runner(code.artifact, code.runtime, named, self._orders)
-        bindings[key] = _Binding(runner, tensors, digests)
+        bindings[key] = _Binding(runner, tensors, stamp)
         return code, runner
 
     def _build(self, arguments: Sequence[Any]) -> _Code:

@@ -13,7 +13,7 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.frames import Frame
 from kernelgen_client.models.program import Program
-from kernelgen_client.torch import weights
+from kernelgen_client.torch import changes, weights
 from kernelgen_client.torch.builder import TYPES
 
 _DTYPES = {name: dtype for dtype, (name, _) in TYPES.items()}
@@ -65,7 +65,7 @@ class Runner:
         # Asking also gives a new thread's OpenMP team the size that `torch.set_num_threads` has set.
         words[frame.host["state"]] = self._runtime.state_for(min(torch.get_num_threads(), get_num_threads()))
         for register, tensor in zip(self._addresses, inputs, strict=True):
-            words[register] = weights.address(tensor)
+            words[register] = changes.address(tensor)
         if (shapes := [tensor.shape for tensor in inputs]) != frame.shapes:
             frame.shapes = None
             distinct = dict.fromkeys(zip(self._likes, shapes, strict=True))
