@@ -38,7 +38,7 @@ typedef struct kernelgen_tensor_t {
 /* Zeros ask for the defaults. */
 typedef struct kernelgen_options_t {
     const char *target; /* by default the best that this CPU runs */
-    int64_t threads;    /* the most for a call, its own included; by default the CPUs that the process may use */
+    int64_t threads;    /* the most for a call, its own included; by default what affinity and the CPU quota allow */
     /* The caller's threads, in place of the included pool: call task(job, i) for each i below count, on any
        threads and in any order, and return when all are done. */
     void (*parallel)(void *pool, int64_t count, void (*task)(void *job, int64_t i), void *job);

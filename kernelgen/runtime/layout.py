@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 from kernelgen.dtypes import F64, POINTER, S32, S64, DType
 from kernelgen.lang import Int, Numeric, Value, load, store
 
-VERSION = 2
+VERSION = 3
 WORD = 8
 MAX_THREADS, MAX_ARGUMENTS, MAX_SLOTS = 512, 64, 256
 APART = 128  # bytes between words that different threads write: cores fetch cache lines in pairs
@@ -72,10 +72,11 @@ class State(Record):
     """One for each loaded runtime. `pool` points to POOL_BYTES that start as zeros, and are zeroed after a fork.
 
     Clients put it at the start of a zeroed page, so `version` reads as 0 where a client of version 1 filled it.
+    With `fits_affinity`, a call takes no more of the `threads` than the pool has CPUs at the time.
     """
 
     fields = ("threads", "pool", "scratch_key", *LIBC, *PYTHON)
-    added: ClassVar = {2: ("version",)}
+    added: ClassVar = {2: ("version",), 3: ("fits_affinity",)}
 
     def read_added(self, record: Record, field: str, dtype: DType = S64) -> Value:
         """A field that is younger than version 1, or 0 if the client is older than the field."""
@@ -181,7 +182,7 @@ class Seat(Record):
 class Pool(Record):
     """The seats follow these words, each of which has its cache lines to itself."""
 
-    fields = ("lock", "workers", "sleepers", "done", "counted", "passed_over")
+    fields = ("lock", "workers", "sleepers", "done", "counted", "passed_over", "mask", "mask_version", "cpus", "looked")
 
     def address(self, field: str) -> Value:
         return self.base + APART * self.fields.index(field)

@@ -16,7 +16,7 @@ from kernelgen.lang import (
     select,
     store,
 )
-from kernelgen.runtime import openmp, system, workers
+from kernelgen.runtime import affinity, openmp, system, workers
 from kernelgen.runtime.job import WORK_A_THREAD, Job
 from kernelgen.runtime.layout import Kernel, Plan, Pool, State, Team, is_null
 
@@ -70,6 +70,7 @@ def _define_perform(module: Module) -> Function:
 def _define_phase_by_phase(module: Module) -> Function:
     """`phase_by_phase(job, limit)`: runs phases alone until one repays more threads, and hands the rest to those."""
     on_pool, on_team = _define_on_pool(module), openmp.define_on_team(module)
+    follow_affinity = affinity.define_follow(module)
     f = module.function("phase_by_phase", [POINTER, S64])
     job, limit = Job(f.args[0]), f.var(f.args[1])
     for number in f.loop(job.plan["phases"]):
@@ -82,7 +83,11 @@ def _define_phase_by_phase(module: Module) -> Function:
             pool = Pool(job.state.pointer("pool"))
             # If another caller has the pool, its threads are busy anyway.
             for _ in f.when(compare_exchange(pool.address("lock"), f.const(0), 1).eq(0)):
-                worth = workers.worth_waking(job.state, pool, phase.threads, job.plan["work"])
+                cpus = f.call(follow_affinity, job.state.base)
+                for _ in f.when(job.state.read_added(job.state, "fits_affinity").ne(0) & (cpus > 0)):
+                    limit.value = minimum(limit.value, cpus)
+                threads = minimum(phase.threads, limit.value)
+                worth = (threads > 1) & workers.worth_waking(job.state, pool, threads, job.plan["work"])
                 for _ in f.when(worth):
                     f.call(on_pool, job.base, number, limit.value)
                 atomic_store(pool.address("lock"), f.const(0))

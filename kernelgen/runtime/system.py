@@ -13,7 +13,10 @@ _HUGE_PAGE, _HUGE_FROM = 2 << 20, 256 << 10
 _CLOCK_MONOTONIC, MADV_HUGEPAGE = 1, 14
 _SYSTEM_CALLS = {  # their numbers on x86-64 and on AArch64
     "futex": (202, 98),
+    "getpid": (39, 172),
     "getrandom": (318, 278),
+    "sched_getaffinity": (204, 123),
+    "sched_setaffinity": (203, 122),
 }
 _GRND_NONBLOCK = 1
 FUTEX_WAIT_BITSET, FUTEX_WAKE_BITSET = 128 + 9, 128 + 10  # private to the process

@@ -22,7 +22,7 @@ from kernelgen.lang import (
     minimum,
     select,
 )
-from kernelgen.runtime import system
+from kernelgen.runtime import affinity, system
 from kernelgen.runtime.layout import Pool, Seat, State
 
 SLEEP_AFTER_NS = 100_000
@@ -92,7 +92,9 @@ def define_worker(module: Module, drain: Function) -> Function:
     seat = Seat(f.args[0])
     state, index = State(seat.pointer("state")), seat["index"]
     pool = Pool(state.pointer("pool"))
+    mask_version = f.var(0)
     for _ in f.repeat():
+        affinity.adopt(state, pool, mask_version)
         system.spin_until(state, lambda: Range.on(seat).units > 0, SLEEP_AFTER_NS)
         own = Range.on(seat)
         for has_work in f.branch(own.units > 0):

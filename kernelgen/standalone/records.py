@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
 from kernelgen.config.graph import MAX_RANK
-from kernelgen.dtypes import POINTER, S32, DType
+from kernelgen.dtypes import POINTER, S32, S64, DType
 from kernelgen.lang import Function, Numeric, Value
 from kernelgen.lang.system import external
 from kernelgen.runtime.layout import APART, LIBC, Record, State, is_null
@@ -14,8 +14,9 @@ MESSAGE_BYTES = 512
 PROT_READ, MAP_PRIVATE = 1, 2
 _LIBC: dict[str, DType | None] = LIBC | {
     "__errno_location": POINTER, "close": None, "fstat": None, "getpid": S32, "memcmp": S32, "memset": None,
-    "mmap": POINTER, "munmap": None, "open": S32, "pthread_join": None, "raise": None, "sched_getaffinity": S32,
-    "sigaction": None, "strcmp": S32,
+    "mmap": POINTER, "munmap": None, "open": S32, "pthread_join": None, "raise": None, "sigaction": None,
+    "fclose": None, "fgets": POINTER, "fopen": POINTER, "snprintf": None, "sscanf": S32,
+    "strcmp": S32, "strlen": S64, "strncmp": S32, "strrchr": POINTER, "strstr": POINTER,
 }  # fmt: skip
 
 

@@ -1,14 +1,13 @@
 """The threads of a model in a C program: the runtime's pool, which the model owns, or the caller's."""
 
-from kernelgen.dtypes import POINTER, S32, S64, U8
-from kernelgen.lang import Function, Module, Value, View, atomic_update, ceil_div, load, minimum, select, store
+from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.lang import Function, Module, atomic_update, ceil_div, clamp, load, minimum, store
 from kernelgen.lang.system import external
-from kernelgen.runtime import pool, system, workers
+from kernelgen.runtime import affinity, pool, system, workers
 from kernelgen.runtime.job import Job, Phase
 from kernelgen.runtime.layout import LIBC, MAX_THREADS, VERSION, Kernel, Plan, Pool, Record, is_null
+from kernelgen.standalone.quota import define_quota
 from kernelgen.standalone.records import Context, Model, Options, libc
-
-_MASK_BYTES = 1024
 
 
 class Share(Record):
@@ -23,8 +22,11 @@ def start(model: Model, options: Options) -> None:
     for name in sorted(LIBC.keys() - {"pthread_detach", "pthread_getspecific", "pthread_setspecific"}):
         state[name] = external(f, name)
     state["pthread_getspecific"], state["pthread_setspecific"] = map(f.address, _define_scratch_word(module))
-    wanted = minimum(select(options["threads"] > 0, options["threads"], _cpus(f)), MAX_THREADS)
-    state["pool"], state["version"], state["threads"] = model.tail, VERSION, wanted
+    state["pool"], state["version"], state["threads"] = model.tail, VERSION, minimum(options["threads"], MAX_THREADS)
+    cpus = f.call(affinity.define_follow(module), state.base)
+    for _ in f.when(options["threads"].eq(0)):
+        state["threads"] = clamp(cpus, 1, f.call(define_quota(module)))
+    wanted = state["threads"]
     model["parallel"], model["callers_pool"] = options["parallel"], options["pool"]
     model["process"] = libc(f, "getpid").to(S64)
     for is_callers in f.branch(options.flag("parallel")):
@@ -48,15 +50,6 @@ def stop(model: Model) -> None:
         for _ in f.when(model["process"].eq(libc(f, "getpid").to(S64))):
             libc(f, "pthread_join", seats.seat(index)["thread"], system.null(f))
         libc(f, "free", seats.seat(index).pointer("scratch"))
-
-
-def _cpus(f: Function) -> Value:
-    """That the process may use."""
-    mask, count = f.stack(_MASK_BYTES), f.var(0)
-    for _ in f.when(libc(f, "sched_getaffinity", f.const(0, S32), _MASK_BYTES, mask).eq(0)):
-        for bit in f.loop(8 * _MASK_BYTES):
-            count.value += View(mask, U8).get(bit // 8).to(S64) >> bit % 8 & 1
-    return select(count.value > 0, count.value, 1)
 
 
 def _define_scratch_word(module: Module) -> tuple[Function, Function]:

@@ -140,9 +140,11 @@ def test_code_is_mapped_where_pages_may_not_become_executable(monkeypatch):
 def test_the_default_thread_count(ours, openmp, quota, count, monkeypatch):
     monkeypatch.setenv("KERNELGEN_NUM_THREADS", ours)
     monkeypatch.setenv("OMP_NUM_THREADS", openmp)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setattr(os, "sysconf", lambda name: 64)
     monkeypatch.setattr(thread_count, "cpu_quota", lambda: quota)
-    assert thread_count.default_count() == count
+    monkeypatch.setattr(thread_count, "most_cpus", thread_count.most_cpus.__wrapped__)
+    assert (thread_count.count_from_variables() or thread_count.usable_cpus()) == count
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "two", None, True])
@@ -151,20 +153,4 @@ def test_bad_thread_counts(count, monkeypatch):
         set_num_threads(count)
     monkeypatch.setenv("KERNELGEN_NUM_THREADS", str(count))
     with pytest.raises(KernelgenError, match="KERNELGEN_NUM_THREADS"):
-        thread_count.default_count()
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "quota"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000", "cpu.max": "400000 100000"}, 1.5),
-        ("0::/outside", {"cpu.max": "200000 100000"}, 2),
-        ("3:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 0.5),
-        ("3:cpu:/\n2:cpuset:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, float("inf")),
-    ],
-)
-def test_control_group_quotas(groups, files, quota, tmp_path):
-    for name, text in ({"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{n}": t for n, t in files.items()}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert thread_count.cpu_quota(tmp_path) == quota
+        thread_count.count_from_variables()

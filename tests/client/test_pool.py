@@ -162,7 +162,7 @@ def test_calls_go_on_when_no_thread_can_be_started():
 def test_the_pool_of_each_architecture_under_qemu(target, arch, tmp_path):
     (tmp_path / "runtime.o").write_bytes(probe.runtime_object(target))
     own = {"threads": "4", "pool": "(intptr_t)pool", "scratch_key": "key", "version": str(layout.VERSION)}
-    own |= dict.fromkeys(layout.PYTHON, "0")
+    own |= dict.fromkeys([*layout.PYTHON, "fits_affinity"], "0")
     state = ",".join(own.get(field, f"(intptr_t){field}") for field in layout.State.all_fields())
     kernel = ",".join("0" if field == "team" else f"(intptr_t)probe_{field}" for field in layout.Kernel.all_fields())
     defines = [f"-DSTATE={state}", f"-DKERNEL={kernel}", f"-DPOOL_BYTES={layout.POOL_BYTES}"]

@@ -9,22 +9,24 @@ import operator
 import os
 import threading
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
 
 from kernelgen_client import host
 from kernelgen_client.errors import ArgumentError, LoadError
-from kernelgen_client.loading import memory
+from kernelgen_client.loading import memory, thread_count
 
 CONFIG = {"op": "runtime", "abi": 1}
-VERSION = 2  # of the runtime's records: the latest whose fields this client can fill
+VERSION = 3  # of the runtime's records: the latest whose fields this client can fill
 Artifact = tuple[Mapping[str, Any], bytes]
 
 _Execute = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _Checksum = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_int64)
 _loaded: dict[tuple[bytes, str], "Runtime"] = {}  # by its image, and the part of its manifest that says how to use it
-_threads: int | None = None
+_threads: int | None = None  # as `set_num_threads` gave it
+_threads_from_variables = cache(thread_count.count_from_variables)  # read once, when first needed
 _lock = threading.Lock()
 
 
@@ -52,7 +54,13 @@ class Runtime:
             raise LoadError("the process has no thread-specific key left")
         functions = {name: function_address(libc, name) for name in self.layout["libc"]}
         functions |= {name: function_address(ctypes.pythonapi, name) for name in self.layout["python"]}
-        numbers = {"pool": self._pool, "scratch_key": key.value, "threads": 1, "version": self.version}
+        numbers = {
+            "pool": self._pool,
+            "scratch_key": key.value,
+            "threads": 1,
+            "version": self.version,
+            "fits_affinity": 0,
+        }
         words = self.record("State", functions | numbers)
         self.state = memory.allocate(8 * len(words))  # a whole zeroed page, so the fields of later versions read as 0
         self._words = (ctypes.c_int64 * len(words)).from_address(self.state)
@@ -74,8 +82,15 @@ class Runtime:
             return None
         return f"{_Checksum(self.entries['checksum'])(buffer.ctypes.data, buffer.nbytes):016x}"
 
-    def set_threads(self, count: int) -> None:
-        self._words[self._fields["State"].index("threads")] = min(count, self.layout["max_threads"])
+    def set_threads(self, count: int | None) -> None:
+        """With None, each call takes as many as there are CPUs for at the time."""
+        self._limit(self._words, count)
+
+    def _limit(self, words: "ctypes.Array[ctypes.c_int64]", count: int | None) -> None:
+        fields, default = self._fields["State"], thread_count.usable_cpus
+        if "fits_affinity" in fields:
+            words[fields.index("fits_affinity")], default = count is None, thread_count.most_cpus
+        words[fields.index("threads")] = min(count or default(), self.layout["max_threads"])
 
     def state_for(self, threads: int | None) -> int:
         """The address of a state with its own limit on threads, and the same pool. None follows `set_num_threads`."""
@@ -86,7 +101,7 @@ class Runtime:
                 state = self._states[threads] = memory.allocate(ctypes.sizeof(self._words))
                 words = type(self._words).from_address(state)
                 ctypes.memmove(state, self.state, ctypes.sizeof(words))
-                words[self._fields["State"].index("threads")] = min(threads, self.layout["max_threads"])
+                self._limit(words, threads)
             return self._states[threads]
 
     def team(self, library: ctypes.CDLL) -> int:
@@ -111,12 +126,11 @@ def function_address(library: ctypes.CDLL, name: str) -> int:
 
 def load(manifest: Mapping[str, Any], image: bytes) -> Runtime:
     """Exactly this runtime, which the caller has verified."""
-    get_num_threads()
     identity = image, json.dumps([manifest[part] for part in ("target", "entries", "layout")])
     with _lock:
         if identity not in _loaded:
             runtime = Runtime(manifest, image)
-            runtime.set_threads(_threads or 1)
+            runtime.set_threads(_chosen_threads())
             _loaded[identity] = runtime
         return _loaded[identity]
 
@@ -133,13 +147,11 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    global _threads
-    with _lock:
-        if _threads is None:
-            from kernelgen_client.loading.thread_count import default_count
+    return _chosen_threads() or thread_count.usable_cpus()
 
-            _threads = default_count()
-        return _threads
+
+def _chosen_threads() -> int | None:
+    return _threads or _threads_from_variables()
 
 
 def _after_fork() -> None:
