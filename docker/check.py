@@ -94,7 +94,7 @@ def check(buildah: Buildah, folder: Path) -> None:
         np.testing.assert_array_equal(kernel(src, weights), src @ weights)
         buildah("run", *options, container, *image["Healthcheck"]["Test"][1:])
     with running(command) as restarted:
-        client = Client(restarted["url"], token=token)
+        client = Client(restarted["url"], public_key=restarted["public_key"], token=token)
         if client.service.json("GET", f"/v1/kernels/{kernel.key}")["key"] != kernel.key:
             raise SystemExit("the cache volume lost the kernel")
         if restarted["public_key"] != service["public_key"]:

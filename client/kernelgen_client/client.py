@@ -15,7 +15,7 @@ from kernelgen_client.fetching.embedded import Embedded
 from kernelgen_client.fetching.files import StrPath, default_cache_dir
 from kernelgen_client.fetching.progress import progress_bar
 from kernelgen_client.fetching.protocol import Answer, Request, parse_json
-from kernelgen_client.fetching.transport import Transport
+from kernelgen_client.fetching.transport import DefaultTimeout, Transport
 from kernelgen_client.fetching.trust import Trust, Verified, is_loopback
 from kernelgen_client.kernel import Kernel, load
 from kernelgen_client.loading import runtime
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 ConfigLike = Mapping[str, Any] | str | bytes
 
+_TIMEOUT = DefaultTimeout(120)
 _OUTAGE_PAUSE = 30.0  # after a failed refresh, expired answers are used for this many seconds without asking
 _MATMULS_KEPT = 256
 _runtime_answers: dict[Answer, None] = {}  # an ordered set of the runtimes that this process's clients have accepted
@@ -37,7 +38,8 @@ class Client:
 
     With no `url` it builds them in an embedded service. `public_key` is one key or several; with it, only code signed
     for this client's own request runs. A `bundle` is searched first. An `offline` client never connects or builds.
-    `timeout` bounds one fetch with its retries, in seconds, and `cache_limit` the cache, in bytes.
+    `timeout` bounds one fetch with its retries, in seconds; by default a model gets longer, by its size.
+    `cache_limit` bounds the cache, in bytes.
     KERNELGEN_URL, _CACHE_DIR, _PUBLIC_KEY, _TOKEN and _BUNDLE give the defaults.
     """
 
@@ -50,7 +52,7 @@ class Client:
         token: str | None = None,
         bundle: StrPath | None = None,
         offline: bool = False,
-        timeout: float = 120.0,
+        timeout: float = _TIMEOUT,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
         self.url = (url or _setting("URL") or "").strip().rstrip("/") or None
@@ -59,8 +61,9 @@ class Client:
         self.trust = Trust.of(public_key)
         self.service: Transport
         if self.url:
-            _check_route(self.url, signed=bool(self.trust.keys))
-            self.service = Transport(self.url, _check_token(token or _setting("TOKEN")), timeout)
+            must_be_own = _relies_on_loopback(self.url, signed=bool(self.trust.keys))
+            token = _check_token(token or _setting("TOKEN"))
+            self.service = Transport(self.url, token, timeout, must_be_own=must_be_own)
         else:
             self.service = Embedded(self.cache_dir, timeout)
         self._cache = Cache(self.cache_dir, self.url or "embedded", cache_limit, signed=bool(self.trust.keys))
@@ -303,7 +306,8 @@ def _check_token(token: str | None) -> str | None:
     return token
 
 
-def _check_route(url: str, *, signed: bool) -> None:
+def _relies_on_loopback(url: str, *, signed: bool) -> bool:
+    """True if neither a signature nor TLS vouches for the service. Raises if it is not on loopback either."""
     from urllib.parse import urlsplit
 
     try:
@@ -314,5 +318,8 @@ def _check_route(url: str, *, signed: bool) -> None:
         raise ServiceError(f"{url!r} is not a service's URL, which starts with http:// or https://")
     if parts.username is not None:
         raise ServiceError("a URL must not hold a user or password; pass token instead")
-    if parts.scheme == "http" and not signed and not is_loopback(parts.hostname):
+    if parts.scheme == "https" or signed:
+        return False
+    if not is_loopback(parts.hostname):
         raise TrustError(f"{url} is neither HTTPS nor loopback: pass the service's public_key to run code from it")
+    return True

@@ -10,39 +10,44 @@ from kernelgen.config import problems
 from kernelgen_client.fetching.protocol import parse_json
 
 from .refusal import Refusal
-from .settings import Settings
+from .settings import Settings, how_to_raise
 
 M = TypeVar("M", bound=BaseModel)
 
 MAX_DEPTH, MAX_GRAPH_DEPTH = 8, 48  # a graph inside a node takes four levels
 MAX_PROBLEMS = 20
 BODY_SECONDS = 10
+SLOWEST_BYTES_A_SECOND = 100_000  # a body that comes faster earns the time that it takes
 
 
 async def read(request: Request, settings: Settings) -> bytes:
     """Only a graph may pass `max_body`. A body that does not even hold that word is refused before it is parsed."""
-    limit = max(settings.max_body, settings.max_graph_body)
+    larger = "max_graph_body" if settings.max_graph_body > settings.max_body else "max_body"
+    limit = getattr(settings, larger)
     too_large = int(request.headers.get("content-length", 0)) > limit
     body = bytearray()
+    deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout_at(deadline) as timeout:
             while not too_large:
                 message = await request.receive()
                 if message["type"] != "http.request":
                     raise ClientDisconnect
                 body += message.get("body", b"")
+                timeout.reschedule(deadline + len(body) / SLOWEST_BYTES_A_SECOND)
                 too_large = len(body) > limit
                 if not (too_large or message.get("more_body")):
                     if len(body) > settings.max_body and b"graph" not in body.replace(b"\0", b"").lower():
-                        raise _too_large(settings.max_body)
+                        raise _too_large(settings, "max_body")
                     return bytes(body)
     except (TimeoutError, ClientDisconnect):
-        raise Refusal.of(422, "incomplete", f"the body did not arrive within {BODY_SECONDS} s", ["body"]) from None
-    raise _too_large(limit)
+        raise Refusal.of(422, "incomplete", "the body did not arrive in time", ["body"]) from None
+    raise _too_large(settings, larger)
 
 
-def _too_large(limit: int) -> Refusal:
-    return Refusal.of(413, "too_large", f"the body has more than {limit} bytes", ["body"])
+def _too_large(settings: Settings, limit: str) -> Refusal:
+    message = f"the body has more than {int(getattr(settings, limit))} bytes; {how_to_raise(limit)}"
+    return Refusal.of(413, "too_large", message, ["body"])
 
 
 def _is_graph(value: Any) -> bool:
@@ -56,7 +61,7 @@ def decode(body: bytes, settings: Settings) -> Any:
         if _is_graph(value := parse_json(body)):
             deepest = MAX_GRAPH_DEPTH
         elif len(body) > settings.max_body:
-            raise _too_large(settings.max_body)
+            raise _too_large(settings, "max_body")
         if _depth(value) <= deepest:
             return value
     except RecursionError:

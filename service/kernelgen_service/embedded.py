@@ -20,7 +20,7 @@ from .settings import read_settings
 
 IDLE_SECONDS = 120  # then it gives its memory back; the client starts another if it must
 # The limits may come from the environment; what makes a service public must not.
-_LIMITS = ("cache_size", "workers", "max_queue", "max_body", "build_seconds", "build_memory")
+_LIMITS = ("cache_size", "workers", "max_queue", "max_body", "max_graph_body", "build_seconds", "build_memory")
 
 
 def _watch(server: uvicorn.Server, folder: str) -> None:

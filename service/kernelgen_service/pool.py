@@ -11,15 +11,17 @@ from asyncio.subprocess import PIPE, Process
 from dataclasses import asdict
 from typing import Any
 
+from kernelgen.config.graph import Graph, all_nodes
 from kernelgen.recipe import Recipe, compiler_digest
 
 from . import metrics
 from .logs import event
 from .refusal import Refusal
-from .settings import Settings
+from .settings import Settings, how_to_raise
 from .worker import FRAME
 
 _START_SECONDS = 60
+NODES_A_BUILD = 2000  # a model's plan gets `build_seconds` for each so many. The slowest take 6 ms each
 _SECRETS = ("KERNELGEN_SIGNING_KEY", "KERNELGEN_TOKEN", "KERNELGEN_WRITE_TOKEN", "KERNELGEN_REDIS_URL")
 
 
@@ -99,7 +101,7 @@ class Pool:
         try:
             with metrics.PENDING.track_inprogress():
                 async with self._turns:
-                    result, seconds = await self._attempt(job)
+                    result, seconds = await self._attempt(job, self._seconds_for(recipe))
         except Refusal as refusal:
             metrics.BUILDS.labels(refusal.detail[0]["type"]).inc()
             event(logging.WARNING, "build refused", **about, cause=str(refusal))
@@ -111,28 +113,34 @@ class Pool:
         event(logging.INFO, "built", **about, seconds=round(seconds, 3), bytes=len(result))
         return result
 
-    async def _attempt(self, job: dict[str, Any], *, again: bool = True) -> tuple[bytes, float]:
+    def _seconds_for(self, recipe: Recipe) -> float:
+        nodes = sum(1 for _ in all_nodes(recipe.config.nodes)) if isinstance(recipe.config, Graph) else 0
+        return self._settings.build_seconds * max(1, nodes / NODES_A_BUILD)
+
+    async def _attempt(self, job: dict[str, Any], limit: float, *, again: bool = True) -> tuple[bytes, float]:
         """The result, and the seconds that it took. Neither those nor their limit include the worker's start."""
         worker, start = await self._take(), None
         try:
             async with asyncio.timeout(_START_SECONDS):
                 await worker.started()
             start = time.monotonic()
-            async with asyncio.timeout(self._settings.build_seconds):
+            async with asyncio.timeout(limit):
                 succeeded, payload = await worker.run(json.dumps(job).encode())
         except TimeoutError:
             await worker.stop()
             if start is None:
                 raise Refusal.of(503, "no_worker", f"a worker did not start within {_START_SECONDS} s") from None
-            raise Refusal.of(503, "build_timeout", f"the build took over {self._settings.build_seconds:g} s") from None
+            message = f"the build took over {limit:g} s; {how_to_raise('build_seconds')}"
+            raise Refusal.of(503, "build_timeout", message) from None
         except (asyncio.IncompleteReadError, OSError):
             await worker.stop()
             if again:  # it may have died of something else than this job
-                return await self._attempt(job, again=False)
+                return await self._attempt(job, limit, again=False)
             cause = worker.last_words.decode(errors="replace").strip()
             event(logging.ERROR, "worker died", status=worker.process.returncode, stderr=cause)
             said = cause if self._traces else cause.rpartition("\n")[2]
-            message = f"the build crashed or ran out of memory (status {worker.process.returncode}): {said}"
+            memory = f"ran out of memory ({how_to_raise('build_memory')})"
+            message = f"the build crashed or {memory}, with the status {worker.process.returncode}: {said}"
             raise Refusal.of(503, "build_crashed", message) from None
         except asyncio.CancelledError:
             await worker.stop()

@@ -10,6 +10,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kernelgen_client.fetching.files import default_cache_dir
 from kernelgen_client.fetching.trust import is_loopback
+from kernelgen_client.loading.thread_count import usable_cpus
 
 from .probe import DEFAULT_PORT
 
@@ -34,7 +35,7 @@ def _existing(path: Path) -> Path:
 
 
 def _cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return usable_cpus() if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 Tokens = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
@@ -68,7 +69,9 @@ class Settings(BaseSettings):
     max_queue: int = Field(64, ge=0, description="builds that may wait for a worker")
     max_body: ByteSize = Field(ByteSize(64 << 10), gt=0, description="the largest request body")
     max_graph_body: ByteSize = Field(ByteSize(16 << 20), gt=0, description="the same, for a graph config")
-    build_seconds: Seconds = Field(60, description="a build that takes longer is killed")
+    build_seconds: Seconds = Field(
+        60, description="a build that takes longer is killed; a large model's plan gets more"
+    )
     build_memory: ByteSize = Field(ByteSize(4 << 30), gt=0, description="the address space of one worker")
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="debug logs every request")
@@ -84,6 +87,11 @@ class Settings(BaseSettings):
 
 def flag_of(name: object) -> str:
     return f"--{name}".replace("_", "-")
+
+
+def how_to_raise(name: str) -> str:
+    """For the refusal of a request that passes this limit. An embedded service has only the variable."""
+    return f"to allow more, raise the service's {flag_of(name)} or KERNELGEN_{name.upper()}"
 
 
 def read_settings(flags: Mapping[str, Any], variables: Container[str] = Settings.model_fields) -> Settings:

@@ -56,7 +56,9 @@ def test_only_a_graph_may_have_a_large_body(service):
     assert post(graph(5), LIMIT).is_success
     for config, size, limit in ((graph(5), LIMIT + 1, LIMIT), (matmul() | {"graph": 1}, 70_000, 65536)):
         answer = post(config, size)
-        assert (answer.status_code, answer.json()["detail"][0]["msg"]) == (413, f"the body has more than {limit} bytes")
+        flag = "--max-graph-body" if limit == LIMIT else "--max-body"
+        assert answer.status_code == 413
+        assert f"more than {limit} bytes; to allow more, raise the service's {flag}" in answer.text
 
 
 def test_a_graph_names_the_values_that_it_needs(service):

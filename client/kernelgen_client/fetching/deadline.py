@@ -1,12 +1,17 @@
-"""A deadline for a whole HTTP exchange. httpx's timeouts hold for each read, so a server that drips outlasts them."""
+"""A deadline for a whole HTTP exchange, and a check of each new connection.
 
+httpx's timeouts hold for each read, so a server that drips outlasts them.
+"""
+
+import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import httpx
 
+Vet = Callable[[socket.socket, float], None]  # raises unless a new connection may be used; gets the deadline
 CONNECT_TIMEOUT = 5.0
 _WRITE_BYTES = 16 << 10
 
@@ -14,12 +19,21 @@ _WRITE_BYTES = 16 << 10
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
-def request_by(deadline: float, session: httpx.Client, method: str, path: str, **options: Any) -> httpx.Response:
+def request_by(
+    deadline: float, session: httpx.Client, method: str, path: str, vet: Vet | None = None, **options: Any
+) -> httpx.Response:
     """`session.request`, which raises httpx.TimeoutException once `time.monotonic()` passes the deadline."""
+
+    def on_event(name: str, details: Mapping[str, Any]) -> None:
+        if name.endswith((".connect_tcp.complete", ".connect_unix_socket.complete")):
+            stream = _limit(details["return_value"])
+            if vet:
+                _vet_first(stream, vet)
+
     token = _deadline.set(deadline)
     try:
         timeout = httpx.Timeout(_seconds_left(), connect=min(_seconds_left(), CONNECT_TIMEOUT))
-        return session.request(method, path, timeout=timeout, extensions={"trace": _on_event}, **options)
+        return session.request(method, path, timeout=timeout, extensions={"trace": on_event}, **options)
     finally:
         _deadline.reset(token)
 
@@ -30,9 +44,26 @@ def _seconds_left() -> float:
     return left
 
 
-def _on_event(name: str, details: Mapping[str, Any]) -> None:
-    if name.endswith((".connect_tcp.complete", ".connect_unix_socket.complete")):
-        _limit(details["return_value"])
+def _vet_first(stream: Any, vet: Vet) -> None:
+    """Nothing is read from the stream until it has passed, and only the first letter of the request is sent.
+
+    That letter is for servers which accept a connection only once data has come.
+    """
+    read, write = stream.read, stream.write
+
+    def write_first(buffer: bytes, timeout: float | None = None) -> None:
+        write(buffer[:1])
+        try:
+            vet(stream.get_extra_info("socket"), _deadline.get())
+        except OSError as error:
+            raise httpx.ConnectError(str(error)) from None
+        stream.read, stream.write = read, write
+        write(buffer[1:])
+
+    def refuse_reading(max_bytes: int, timeout: float | None = None) -> bytes:
+        raise httpx.ConnectError("it closed the connection")  # httpcore looks for an answer even if the write fails
+
+    stream.read, stream.write = refuse_reading, write_first
 
 
 def _limit(stream: Any) -> Any:

@@ -82,7 +82,7 @@ if hasattr(os, "register_at_fork"):
 
 class Embedded(Transport):
     def __init__(self, cache_dir: str, timeout: float) -> None:
-        super().__init__("http://embedded", None, timeout)
+        super().__init__("http://embedded", None, timeout, must_be_own=True)
         self.origin = "the embedded service"
         self._cache_dir = cache_dir
         self._compiler = installed_compiler()

@@ -12,6 +12,8 @@ from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, 
 from kernelgen_client.fetching.trust import is_loopback
 
 if TYPE_CHECKING:
+    import socket
+
     import httpx
 
 ATTEMPTS = 5
@@ -19,16 +21,24 @@ FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 5.0
 REFRESH_TIMEOUT = 2.0  # the wait for a newer answer when an expired one is at hand
 _TRANSIENT = (429, 502, 503, 504)
+_FINAL = ("build_crashed", "build_timeout")  # problems that another try would only repeat
+_SECONDS_A_MODEL, _SECONDS_A_NODE = 900.0, 0.25
+
+
+class DefaultTimeout(float):
+    """A timeout that the user did not choose. A model gets the time that its size calls for instead."""
 
 
 class Transport:
     """A remote service."""
 
-    def __init__(self, url: str, token: str | None, timeout: float) -> None:
+    def __init__(self, url: str, token: str | None, timeout: float, *, must_be_own: bool = False) -> None:
+        """With `must_be_own`, it talks only to a local process of this user's or of root's."""
         self.url = url
         self.origin = f"the service at {url}"
         self._token = token
         self._timeout = timeout
+        self._must_be_own = must_be_own
         self._session: tuple[int, httpx.Client] | None = None
 
     def is_current(self, answer: Answer) -> bool:
@@ -59,7 +69,9 @@ class Transport:
 
         from kernelgen_client.fetching.deadline import request_by
 
-        deadline = time.monotonic() + (self._timeout if patient else min(self._timeout, REFRESH_TIMEOUT))
+        timeout = self._timeout_for(body or b"") if patient else min(self._timeout, REFRESH_TIMEOUT)
+        deadline = time.monotonic() + timeout
+        vet = self._vet if self._must_be_own else None
         headers = {"Accept": accept, "Content-Type": "application/json"}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
@@ -68,9 +80,11 @@ class Transport:
             failures += 1
             pause, back_off = back_off * random.SystemRandom().uniform(0.5, 1), min(2 * back_off, LONGEST_PAUSE)
             try:
-                response = request_by(deadline, self._connection(), method, path, content=body, headers=headers)
+                response = request_by(deadline, self._connection(), method, path, vet, content=body, headers=headers)
             except httpx.RequestError as error:
                 failure: KernelgenError = self._unreachable(error)
+                if time.monotonic() >= deadline:
+                    raise ServiceError(f"{failure}; the client's `timeout` allowed {timeout:g} s") from None
             else:
                 if response.is_success:
                     if accept != MEDIA_TYPE or response.headers.get(DIGEST_HEADER) == sha256(response.content):
@@ -78,14 +92,25 @@ class Transport:
                     failure = TrustError(f"the download from {self.origin} does not match its digest")
                 else:
                     failure = self._refused(response)
-                    if response.status_code not in _TRANSIENT or has_problem(response, "build_crashed"):
-                        raise failure  # the service has tried a crashed build twice already
+                    if response.status_code not in _TRANSIENT or any(has_problem(response, x) for x in _FINAL):
+                        raise failure
                     if response.status_code == 429:  # the service is only busy, so retry until the timeout
                         failures -= 1
                     pause += _retry_after(response)
             if not patient or failures == ATTEMPTS or time.monotonic() + pause > deadline:
                 raise failure
             time.sleep(pause)
+
+    def _timeout_for(self, body: bytes) -> float:
+        """`body` is as `serialise` writes it, so each node of a graph has one key `"op":`."""
+        if isinstance(self._timeout, DefaultTimeout) and b'"op":"graph"' in body:
+            return _SECONDS_A_MODEL + _SECONDS_A_NODE * body.count(b'"op":')
+        return self._timeout
+
+    def _vet(self, connection: "socket.socket", deadline: float) -> None:
+        from kernelgen_client.fetching.peers import require_own
+
+        require_own(connection, self.origin, deadline)
 
     def close(self) -> None:
         session, self._session = self._session, None
