@@ -10,7 +10,6 @@ from benchmarks.record import OURS, WRONG, Row
 from benchmarks.timing import in_turns
 from kernelgen_client import Client, get_num_threads
 from kernelgen_client.onnx import InferenceSession
-from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_service.cli.peers import PEERS, Run, difference, onnx_runtime
 
 ROUNDS = 5
@@ -18,7 +17,7 @@ ROUNDS = 5
 
 def lasting_client() -> Client:
     """No benchmark tunes a model into this cache, so it may outlast the run."""
-    return Client(cache_dir=zoo.folder() / "cache", timeout=BUILD_TIMEOUT)
+    return Client(cache_dir=zoo.folder() / "cache")
 
 
 def measure(_: Client, kind: str = "f32") -> Iterator[Row]:

@@ -16,7 +16,6 @@ from benchmarks.problem import WrongResult
 from benchmarks.record import OURS, Row
 from benchmarks.timing import in_turns, steady
 from kernelgen_client import Client, get_num_threads
-from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_client.torch import optimize, report
 from kernelgen_service.cli.peers import difference, onnx_runtime
 
@@ -67,7 +66,7 @@ SUBJECTS = [
 
 def _client() -> Client:
     """A model has no tuned schedule, so its code may come from a cache that outlasts the run."""
-    return Client(cache_dir=zoo.folder() / "cache", timeout=BUILD_TIMEOUT)
+    return Client(cache_dir=zoo.folder() / "cache")
 
 
 def _first(result: Any) -> list[Any]:

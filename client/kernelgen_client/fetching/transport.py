@@ -103,7 +103,7 @@ class Transport:
 
     def _timeout_for(self, body: bytes) -> float:
         """`body` is as `serialise` writes it, so each node of a graph has one key `"op":`."""
-        if isinstance(self._timeout, DefaultTimeout) and b'"op":"graph"' in body:
+        if isinstance(self._timeout, DefaultTimeout) and b'"op":"graph"' in body.lower():
             return _SECONDS_A_MODEL + _SECONDS_A_NODE * body.count(b'"op":')
         return self._timeout
 

@@ -9,7 +9,6 @@ from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.compiling import Compilation, Cpus, check_path, cpu_targets
 from kernelgen_client.kgm.opening import CompiledFile
-from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_client.onnx.sources import Settings, Sizes, source_of
 
 
@@ -36,7 +35,7 @@ def compile_model(
     unless `sign` makes others from the digests of a request and an artifact.
     """
     check_path(path)
-    targets, compilation = cpu_targets(targets), Compilation(client or Client(timeout=BUILD_TIMEOUT), cpu, sign)
+    targets, compilation = cpu_targets(targets), Compilation(client or Client(), cpu, sign)
     source = source_of(model, partial(compilation.ask, target=targets[0]), initializers)
     samples = [feeds] if isinstance(feeds, Mapping) else list(feeds)
     compilation.write(path, Settings(sizes, weights, outputs, winograd).of(source), targets, samples)

@@ -20,8 +20,6 @@ from kernelgen_client.onnx.binding import IOBinding, OrtValue
 from kernelgen_client.onnx.options import PROVIDER, SessionOptions
 from kernelgen_client.onnx.sources import Settings, Sizes, source_of
 
-BUILD_TIMEOUT = 900.0  # of the client that a session makes for itself
-
 
 class InferenceSession:
     """`model` is an ONNX file's path, its bytes, a ModelProto, a graph config with its weights in `initializers`, or
@@ -67,7 +65,7 @@ class InferenceSession:
         else:
             if verify:
                 raise ArgumentError("verify: only a compiled model has checksums")
-            client = client or Client(timeout=BUILD_TIMEOUT)
+            client = client or Client()
             source = source_of(model, lambda config: client.graph(config, target)[0], initializers)
             named = {size for given in source.config["inputs"] for size in given["shape"] or ()}
             overridden = {name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named}

@@ -6,7 +6,6 @@ from typing import Any
 
 from kernelgen_client import Client
 from kernelgen_client.errors import ConfigError
-from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_client.torch.reports import Report
 from kernelgen_client.torch.runner import Runner
 
@@ -24,7 +23,7 @@ def compression(weights: Weights) -> Weights:
 class Settings:
     def __init__(self, client: Client | None, weights: Weights, report: Report) -> None:
         self._given, self._weights, self.report = client, weights, report
-        self.client = client or Client(timeout=BUILD_TIMEOUT)
+        self.client = client or Client()
         self.fields = {} if weights is None else {"compress": compression(weights)}
         self.needs_service = False  # or else PyTorch runs what cannot be fetched
         self.runners: weakref.WeakValueDictionary[Hashable, Runner] = weakref.WeakValueDictionary()

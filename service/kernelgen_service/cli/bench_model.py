@@ -25,7 +25,7 @@ _LONGEST_CAUSE = 200
 def bench(source: Any, options: Namespace) -> None:
     model = Model(source, options.inputs)
     model.make_up_rest(dict(options.size))
-    client, start = client_of(options, models=True), time.perf_counter()
+    client, start = client_of(options), time.perf_counter()
     session = model.open(client, options.target)
     manifest, ready = session.variants.program(model.feeds).manifest, time.perf_counter() - start
     results, threads = session.run(None, model.feeds), get_num_threads()

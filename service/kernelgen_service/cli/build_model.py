@@ -36,7 +36,7 @@ def from_source(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     check_path(weights[0])
     model = Model(source, options.input)
     model.require_weights()
-    client = client_of(options, models=True)
+    client = client_of(options)
     signer = signer_unless_served(client, None) if client.trust.keys else None
     compilation = Compilation(client, None, signer.sign if signer else None)
     prepared = model.prepared(partial(compilation.ask, target=targets[0]), Settings(dict(options.size)))

@@ -70,7 +70,7 @@ def main(options: Namespace) -> None:
     bases = {_BASE_TARGETS.get(target.arch, base) for target in targets for base in _BASE_TARGETS.values()}
     requests += [Request(runtime.CONFIG, base) for base in sorted(bases)]
 
-    client = client_of(options, models=bool(models))
+    client = client_of(options)
     signer = signer_unless_served(client, options.key_file)
     for source in models:
         requests += [request for target in targets for request in _requests_of(source, target.name, client, options)]

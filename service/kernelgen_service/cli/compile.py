@@ -67,7 +67,7 @@ def main(options: Namespace) -> None:
     model.require_weights()
     settings = settings_of(options)
 
-    client = client_of(options, models=True)
+    client = client_of(options)
     signer = signer_unless_served(client, options.key_file)
     compilation = Compilation(client, _cpus(options.cpu, targets), signer.sign if signer else None)
     source = model.prepared(partial(compilation.ask, target=targets[0]), settings)

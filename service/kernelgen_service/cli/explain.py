@@ -53,7 +53,7 @@ def main(options: Namespace) -> None:
         raise UsageError("only an ONNX model or a graph config has steps; `kernelgen bench` times a kernel")
     model = Model(source, options.inputs)
     model.make_up_rest(dict(options.size))
-    client = client_of(options, models=True)
+    client = client_of(options)
     session = model.open(client, options.target, weights=compression(options.weights))
     whole, timings = _time(session, model.feeds, options.seconds)
     manifest = session.variants.serving(model.feeds).manifest

@@ -11,7 +11,6 @@ from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
 from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.formats import HEAD, other_format
-from kernelgen_client.onnx.session import BUILD_TIMEOUT
 from kernelgen_client.onnx.sources import Settings
 
 if TYPE_CHECKING:
@@ -186,10 +185,7 @@ def settings_of(options: Namespace) -> Settings:
     return Settings(dict(options.fixed), compression(options.weights), options.expose, not options.no_winograd)
 
 
-def client_of(options: Namespace, *, models: bool = False) -> Client:
+def client_of(options: Namespace) -> Client:
     if threads := getattr(options, "threads", None):
         set_num_threads(threads)
-    patience: dict[str, Any] = {"timeout": BUILD_TIMEOUT} if models else {}
-    return Client(
-        options.url, cache_dir=options.cache_dir, public_key=options.public_key, token=options.token, **patience
-    )
+    return Client(options.url, cache_dir=options.cache_dir, public_key=options.public_key, token=options.token)

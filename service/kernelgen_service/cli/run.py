@@ -37,7 +37,7 @@ def _run_model(source: Any, options: Namespace) -> None:
     model = Model(source, options.inputs)
     files = npy.destinations(options.output, model.outputs, options.config)
     model.require_all()
-    results = model.open(client_of(options, models=True), options.target).run([name for name, _ in files], model.feeds)
+    results = model.open(client_of(options), options.target).run([name for name, _ in files], model.feeds)
     for (name, path), result in zip(files, results, strict=True):
         npy.write(name, path, result)
 

@@ -62,7 +62,7 @@ def main(options: Namespace) -> None:
             raise UsageError(f"--size {name}: no config has that runtime size; they have {known}")
         sizes.setdefault(name, []).append(value)
     owns = [{name: values for name, values in sizes.items() if name in names} for names in free]
-    client = client_of(options, models=has_model)
+    client = client_of(options)
     for job, own in zip(jobs, owns, strict=True):
         _tune_model(client, job, own, options) if isinstance(job, Model) else _tune_kernel(client, job, own, options)
 
