@@ -99,12 +99,13 @@ def _parts(
     return [graph.make("part", [whole], index, *result) for index, result in enumerate(results)]
 
 
-def branch(cases: Cases, condition: Size, translate: Callable[[bool], Sequence[Tensor]]) -> Sequence[Tensor]:
+def branch(
+    graph: Graph, condition: Size, translate: Callable[[bool], Sequence[Tensor]], cases: Cases | None = None
+) -> Sequence[Tensor]:
     """A side that cannot be built for these shapes is an error only in a call that takes it.
 
-    Sides whose results differ in rank get a program each.
+    With `cases`, the sides' results may differ in rank, and then get a program each.
     """
-    graph = cases.graph
     bodies, errors = {}, {}
     for side in (True, False):
         try:
@@ -113,7 +114,7 @@ def branch(cases: Cases, condition: Size, translate: Callable[[bool], Sequence[T
         except Refused as error:
             errors[side] = error
             for check in scope.checks.values():  # a wrong guess at a rank may be the cause
-                if check.other_case and not _is_local(check.size, scope.first):
+                if cases and check.other_case and not _is_local(check.size, scope.first):
                     cases.check_only_if(condition if side else 1 - condition, check)
     if errors and not bodies:
         raise errors[True]
@@ -126,6 +127,7 @@ def branch(cases: Cases, condition: Size, translate: Callable[[bool], Sequence[T
     if [x.dtype for x in yes.results] != [x.dtype for x in no.results]:
         raise Refused(f"its branches' results differ in type: {yes.results[:4]} and {no.results[:4]}")
     if [x.rank for x in yes.results] != [x.rank for x in no.results]:
+        assert cases
         return translate(cases.decide(condition, True, "its branches' results differ in rank"))
     variables: list[Atom] = []
 

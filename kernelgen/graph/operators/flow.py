@@ -43,7 +43,7 @@ def _if(n: Call, condition: Tensor) -> tuple[Item, ...]:
     bodies, holds = {True: n["then_branch"], False: n["else_branch"]}, truth(condition)
     if isinstance(holds, int):
         return tuple(n.run(bodies[bool(holds)], []))
-    return tuple(branch(n.cases, holds, lambda side: _tensors(n.run(bodies[side], []))))
+    return tuple(branch(n.graph, holds, lambda side: _tensors(n.run(bodies[side], [])), n.cases))
 
 
 def _stacked(items: "Sequence[Tensor] | Stack") -> Tensor:
