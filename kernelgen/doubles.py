@@ -2,13 +2,15 @@
 
 import math
 
-from kernelgen.dtypes import F64, S64
-from kernelgen.lang import Value, clamp, fma, minimum, rint, select
+from kernelgen import angles
+from kernelgen.dtypes import F64, S32, S64
+from kernelgen.lang import Value, any_lane, clamp, fma, minimum, rint, select
 from kernelgen.maths import polynomial
 
 _ROUNDER = 1.5 * 2**52
 _LN2 = (0.6931471803691238, 1.9082149292705877e-10)  # the first has 21 zeros at its end, so its multiples are exact
-_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)  # likewise the first two
+_SPLIT = 26  # a product of two numbers with so many bits, or of one with 27, is exact
+_MOST_SQUARINGS = 7
 
 
 def _power_of_two(n: Value) -> Value:
@@ -35,11 +37,8 @@ def log(x: Value) -> Value:
 
 def sin(x: Value, quarters: int = 0) -> Value:
     """Of x plus so many right angles."""
-    rounded = fma(x, 2 / math.pi, _ROUNDER)
-    r, quadrant = x, rounded.bitcast(S64) + quarters
-    for part in _HALF_PI:
-        r = fma(rounded - _ROUNDER, -part, r)
-    r = clamp(r, -1, 1)  # beyond 2**51 the angle is lost, but the result stays a sine
+    own, r = angles.reduced(x)
+    quadrant = own + quarters
     odd, even = ([(-1) ** i / math.factorial(2 * i + first) for i in range(9)] for first in (1, 0))
     result = select((quadrant & 1).eq(0), r * polynomial(r * r, odd), polynomial(r * r, even))
     return select((quadrant & 2).eq(0), result, -result)
@@ -59,11 +58,43 @@ def erf(x: Value) -> Value:
     total = x.f.var(x.like(1))
     for i in x.f.loop(110):
         total.value = fma(total.value, 2.0 * t * t / x.f.value(221 - 2 * i).to(F64), 1.0)
-    return minimum(total.value * t * exp(-t * t) * (2 / math.sqrt(math.pi)), 1).apply("copysign", x)
+    series = minimum(total.value * t * exp(-t * t) * (2 / math.sqrt(math.pi)), 1)
+    return select(t > 5.9, 1, series).apply("copysign", x)
+
+
+def remainder(x: Value, y: Value) -> Value:
+    """C's `fmod`, which is exact. A large quotient is found as in long division, 25 bits at a time."""
+    f, divisor, radix = x.f, abs(y), 2.0 ** (_SPLIT - 1)
+    rest, multiple = f.var(select((abs(x) < math.inf) & (divisor > 0), abs(x), math.nan)), f.var(divisor)
+    for leave_if in f.repeat():
+        fits = multiple.value * radix <= rest.value
+        leave_if(~any_lane(fits))
+        multiple.value = select(fits, multiple.value * radix, multiple.value)
+    for leave_if in f.repeat():
+        a, b = rest.value, multiple.value
+        digit, high = (a / b).apply("floor"), (b.bitcast(S64) & -1 << 53 - _SPLIT).bitcast(F64)
+        left = a - digit * high - digit * (b - high)  # the digit may be one too large
+        rest.value = select(a < b, a, select(left < 0, left + b, left))
+        leave_if(~any_lane(b > divisor))
+        multiple.value = select(b > divisor, b / radix, b)
+    return rest.value.apply("copysign", x)
+
+
+def exact_power(x: Value, y: Value) -> Value:
+    """`power`, but small multiples of ½ in y are taken by multiplication. So 10² is 100, and 9^½ is 3."""
+    count = abs(y).apply("floor")
+    is_root = (abs(y) - count).eq(0.5)
+    bits = select(count < 2**_MOST_SQUARINGS, count, 0).to(S32)
+    product, square = select(is_root, x.apply("sqrt"), 1), x
+    for bit in range(_MOST_SQUARINGS):
+        product, square = select((bits & 1 << bit).eq(0), product, product * square), square * square
+    is_normal = (abs(product) >= 2.0**-1022) & (abs(product) < math.inf)
+    applies = (count < 2**_MOST_SQUARINGS) & (is_root | count.eq(abs(y))) & is_normal
+    return select(applies, select(y < 0, 1.0 / product, product), power(x, y))
 
 
 def power(x: Value, y: Value) -> Value:
-    """C's `pow`."""
+    """C's `pow`. Its error grows with the result's exponent, to about 1e-13 of it."""
     whole, half = y.eq(y.apply("floor")), y * 0.5
     magnitude = select(y.eq(0) | abs(x).eq(1), 1, exp(log(abs(x)) * y))
     signed = select(whole & half.ne(half.apply("floor")), magnitude.apply("copysign", x), magnitude)

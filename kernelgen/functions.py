@@ -43,7 +43,7 @@ def bitcast(x: Value, source: str, name: str) -> Value:
 
 
 def _divide(x: Value, y: Value) -> Value:
-    """Integers round towards zero, and give 0 for a divisor of 0."""
+    """Integers round towards zero, and give 0 for a divisor of 0, which a graph checks for beforehand."""
     if x.dtype.is_float:
         return x / y
     a, b = (abs(each).to(unsigned(x.dtype.bits)) for each in (x, y))
@@ -52,19 +52,17 @@ def _divide(x: Value, y: Value) -> Value:
 
 
 def _remainder(x: Value, y: Value) -> Value:
-    """With the sign of x. For floats, exact while the quotient is below 2**53."""
-    if not x.dtype.is_float:
-        return select(y.eq(0), 0, x - _divide(x, y) * y)
-    a, b = abs(x.to(F64)), abs(y.to(F64))
-    rest = fma(-(a / b).apply("floor"), b, a)
-    rest = select(a < b, a, select(rest < 0, rest + b, rest))
-    return rest.to(x.dtype).apply("copysign", x)
+    """With the sign of x."""
+    if x.dtype.is_float:
+        return _in_doubles(doubles.remainder)(x, y)
+    return select(y.eq(0), 0, x - _divide(x, y) * y)
 
 
 def _modulo(x: Value, y: Value) -> Value:
     """With the sign of y."""
     rest = _remainder(x, y)
-    return select(rest.ne(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+    rest = select(rest.ne(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+    return rest.apply("copysign", y) if x.dtype.is_float else rest
 
 
 def _shift(x: Value, count: Value, left: bool) -> Value:
@@ -82,8 +80,8 @@ def _in_doubles(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *operands: function(*(x.to(F64) for x in operands)).to(operands[0].dtype)
 
 
-def _by_type(single: Callable[[Value], Value], double: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: single(x) if x.dtype == F32 else double(x)
+def _by_type(single: Callable[..., Value], double: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *operands: single(*operands) if operands[0].dtype == F32 else double(*operands)
 
 
 # name: the function, and about how many instructions it takes. `maths.ELTWISE` has more, for f32 alone.
@@ -127,7 +125,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     "atan": (_in_doubles(doubles.atan), 200),
     "expm1": (_in_doubles(doubles.expm1), 80),
     "log1p": (_in_doubles(doubles.log1p), 100),
-    "power": (_in_doubles(doubles.power), 140),
+    "power": (_by_type(_in_doubles(doubles.power), doubles.exact_power), 140),
 }
 
 

@@ -12,6 +12,7 @@ from kernelgen.lang import Value, clamp, fma, maximum, minimum, rint, select
 ROUNDER = 1.5 * 2**23  # added to a small number, it rounds that to an integer and keeps it in the low bits
 LN2_HIGH, LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # a multiple of the first is exact
 EXP_LOWEST, EXP_HIGHEST = -87.33654, 88.72283  # between these, exp is a normal f32
+EXP_ZERO = -104.0  # below this, it rounds to 0
 SMALLEST_NORMAL = 2.0**-126
 
 # (exp(r) - 1 - r) / r², |r| <= ln(2) / 2: 1.4e-8
@@ -55,6 +56,14 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
 
 
 def exp(x: Value) -> Value:
+    """A subnormal result is put together as an integer, as arithmetic that gives one is slow on many CPUs."""
+    q, rounded = _split_exp(x)
+    steps = (_times_power_of_two(q + 1.0, rounded + 149.0) + 2.0**23).bitcast(S32) - x.like(2.0**23).bitcast(S32)
+    return select(x < EXP_LOWEST, select(x < EXP_ZERO, 0, steps.bitcast(F32)), _normal_exp(x))
+
+
+def _normal_exp(x: Value) -> Value:
+    """Gives 0 in place of a subnormal result."""
     q, rounded = _split_exp(x)
     normal = _times_power_of_two(q + 1.0, rounded)
     return select(x < EXP_LOWEST, 0, select(x <= EXP_HIGHEST, normal, x + math.inf))
@@ -63,7 +72,7 @@ def exp(x: Value) -> Value:
 def exp_of_negative(x: Value) -> Value:
     """For a softmax, whose exponents are at most 0, in two thirds of `exp`'s instructions."""
     if x.f.target.arch == "x86_64" and not x.f.target.has("fma"):  # one step of reduction needs an exact product
-        return exp(x)
+        return _normal_exp(x)
     rounded = fma(x, 1 / math.log(2), ROUNDER + 127)  # the low bits are those of a biased exponent
     r = fma(rounded - (ROUNDER + 127), -math.log(2), x)
     return select(x < -87, 0, polynomial(r, EXP) * (rounded.bitcast(S32) << 23).bitcast(F32))
@@ -85,11 +94,12 @@ def _expm1_of_negative(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    bits = x.bitcast(S32)
+    is_tiny = x < SMALLEST_NORMAL
+    bits = select(is_tiny, x.bitcast(S32).to(F32), x).bitcast(S32)  # a subnormal's bits are 2**149 times its value
     exponent = bits - x.like(math.sqrt(0.5)).bitcast(S32) >> 23
     u = (bits - (exponent << 23)).bitcast(F32) - 1.0
-    normal = fma(exponent.to(F32), math.log(2), fma(u * u, polynomial(u, LOG1P), u))
-    return select(x < SMALLEST_NORMAL, select(x < 0, math.nan, x.like(-math.inf)), select(x < math.inf, normal, x))
+    normal = fma(select(is_tiny, exponent - 149, exponent).to(F32), math.log(2), fma(u * u, polynomial(u, LOG1P), u))
+    return select(x <= 0, select(x < 0, math.nan, x.like(-math.inf)), select(x < math.inf, normal, x))
 
 
 def tanh(x: Value) -> Value:
@@ -99,7 +109,7 @@ def tanh(x: Value) -> Value:
 
 
 def logistic(x: Value) -> Value:
-    return 1.0 / (exp(-x) + 1.0)
+    return 1.0 / (_normal_exp(-x) + 1.0)
 
 
 def _gate(x: Value, factor: Value) -> Value:
@@ -131,7 +141,7 @@ def _soft_relu(x: Value, sharpness: float) -> Value:
 
 
 def _mish(x: Value) -> Value:
-    e = exp(minimum(x, 20))
+    e = _normal_exp(minimum(x, 20))
     n = e * (e + 2.0)  # tanh(log(1 + e)) = n / (n + 2)
     return _gate(x, n / (n + 2.0))
 

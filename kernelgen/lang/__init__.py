@@ -3,7 +3,7 @@
 from kernelgen.lang.convert import narrow, rint, widen
 from kernelgen.lang.dot import dot, matrix_dot, small_dot
 from kernelgen.lang.function import CACHE_LINE, Function, Module, Var
-from kernelgen.lang.lanes import concatenate, interleave, reduce, split, transpose
+from kernelgen.lang.lanes import any_lane, concatenate, interleave, reduce, split, transpose
 from kernelgen.lang.memory import (
     View,
     atomic_load,
@@ -43,6 +43,7 @@ __all__ = [
     "Value",
     "Var",
     "View",
+    "any_lane",
     "atomic_load",
     "atomic_store",
     "atomic_update",

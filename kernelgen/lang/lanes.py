@@ -33,6 +33,13 @@ def reduce(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -
     return x
 
 
+def any_lane(condition: Value) -> Value:
+    """Whether a condition holds in at least one lane."""
+    if condition.lanes == 1:
+        return condition
+    return condition.f.intrinsic(f"llvm.vector.reduce.or.{condition.suffix}", condition.dtype, 1, condition)
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transposes n vectors of n lanes, in log2(n) rounds of shuffles that are one instruction each."""
     rows, lanes = list(rows), len(rows)

@@ -1,19 +1,19 @@
 """A formula's code. Each term is computed in the outermost loop in which its axes have counters."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from kernelgen import functions
 from kernelgen.config.steps import Extent, Nest, Term, identity
-from kernelgen.dtypes import BOOL, DTYPES, U8
+from kernelgen.dtypes import BOOL, DTYPES, F32, F64, U8
 from kernelgen.lang import (
     CACHE_LINE,
     Bool,
     Int,
     Value,
-    Var,
     View,
+    ceil_div,
     concatenate,
     equal,
     first_lanes,
@@ -26,12 +26,14 @@ from kernelgen.lang import (
     widen,
 )
 from kernelgen.ops.nest.rows import axes_needed
+from kernelgen.ops.nest.totals import BLOCK, LongSum, Total
 from kernelgen.ops.program import Arguments
 from kernelgen.targets import Target
 
 UNROLLED = 9  # a loop or a window of so few turns is written out
 FAR, AHEAD = 512, 8  # a loop whose steps have so many bytes escapes the hardware's prefetcher; the turns to look ahead
 Ranges = Mapping[int, tuple[Int, Int]]
+Hook = Callable[[], None] | None
 _WHOLE: Ranges = {}
 
 
@@ -80,8 +82,13 @@ class Evaluation:
     def extent(self, axis: int) -> Int:
         return self.size(self.nest.extents[axis])
 
-    def loops(self, point: Point, axes: Sequence[int], wanted: int, ranges: Ranges = _WHOLE) -> Iterator[Point]:
-        """Over all of each axis, or over its range. What `wanted` needs is computed as far out as possible."""
+    def loops(
+        self, point: Point, axes: Sequence[int], wanted: int, ranges: Ranges = _WHOLE, end_block: Hook = None
+    ) -> Iterator[Point]:
+        """Over all of each axis, or over its range. What `wanted` needs is computed as far out as possible.
+
+        The code of `end_block` runs after every BLOCK turns of the first loop.
+        """
         if not axes:
             yield point
             return
@@ -89,7 +96,10 @@ class Evaluation:
         axis, *inner = axes
         start, stop = ranges.get(axis, (0, self.extent(axis)))
         if axis == self.nest.vector:
-            steps = (replace(point.at(axis, i), lanes=n, count=count) for i, n, count in self._pieces(start, stop))
+            pieces = self._pieces(start, stop, end_block)
+            steps = (replace(point.at(axis, i), lanes=n, count=count) for i, n, count in pieces)
+        elif end_block:
+            steps = (point.at(axis, i) for i in self._turns(start, stop, 1, end_block))
         else:
             turns = 1
             for each in axes:
@@ -99,9 +109,18 @@ class Evaluation:
         for step in steps:
             yield from self.loops(step, inner, wanted, ranges)
 
-    def _pieces(self, start: Int, stop: Int) -> Iterator[tuple[Int, int, Int]]:
+    def _turns(self, start: Int, stop: Int, step: int, end_block: Hook) -> Iterator[Int]:
+        if not end_block:
+            yield from self.f.loop(start, stop, step)
+            return
+        for first in self.f.loop(start, stop, BLOCK * step):
+            for _ in self.f.when(first > start):
+                end_block()
+            yield from self.f.loop(first, minimum(first + BLOCK * step, stop), step)
+
+    def _pieces(self, start: Int, stop: Int, end_block: Hook) -> Iterator[tuple[Int, int, Int]]:
         lanes, whole = self.f.target.lanes, stop - (stop - start) % self.width
-        for first in self.f.loop(start, whole, self.width):
+        for first in self._turns(start, whole, self.width, end_block):
             yield first, self.width, self.width
         if isinstance(stop, int) and isinstance(whole, int):
             yield from [(whole, 1 << (stop - whole - 1).bit_length(), stop - whole)] if whole < stop else ()
@@ -222,13 +241,21 @@ class Evaluation:
         start = f.const(identity(term.text, term.dtype), functions.working_type(term.dtype))
         combine, vector = partial(_combine, term.text), self.nest.vector
         across, own = vector in term.axes, point.lanes if vector in self.needs[index] else 1
-        totals: dict[int, Var] = {lanes: f.var(start.splat(lanes)) for lanes in self._widths() if across}
-        totals = totals or {own: f.var(start.splat(own))}
+        widths = self._widths() if across else set()
+        starts = {lanes: start.splat(lanes) for lanes in widths or {own}}
+        point, totals = replace(point, values=dict(point.values)), dict[int, Total]()
+        if self._is_long_sum(term):
+            sums = {lanes: LongSum(zero) for lanes, zero in starts.items()}
+            totals.update(sums)
+            places = self._in_blocks(point, term, sums.values())
+        else:
+            totals.update({lanes: Total(term.text, first) for lanes, first in starts.items()})
+            places = self.loops(point, term.axes, term.operands[0])
         for _ in f.when(self._has_elements(term)):
-            for inner in self.loops(replace(point, values=dict(point.values)), term.axes, term.operands[0]):
+            for inner in places:
                 x = self.value(term.operands[0], inner)
                 x = self._existing(inner, x.splat(inner.lanes), start) if across else x.splat(own)
-                totals[x.lanes].value = combine(totals[x.lanes].value, x)
+                totals[x.lanes].include(x)
                 written = inner.values.keys() & self._rows.keys()
             self._written |= written if term.axes == self.nest.row else set()
         if not across:
@@ -240,6 +267,31 @@ class Evaluation:
                 total = combine(total.shuffle(range(half)), total.shuffle(range(half, total.lanes)))
             total = combine(total, other)
         return reduce(total, combine)
+
+    def _is_long_sum(self, term: Term) -> bool:
+        """A sum of floats drifts, unless it has few terms for each lane or is made in a wider type than theirs."""
+        is_wider = term.dtype == "f64" and self.terms[term.operands[0]].op == "cast"
+        if term.text != "add" or not functions.working_type(term.dtype).is_float or is_wider:
+            return False
+        turns = 1
+        for axis in term.axes:
+            if isinstance(extent := self.nest.extents[axis], str):
+                return True
+            turns *= ceil_div(extent, self.width) if axis == self.nest.vector else extent
+        return turns > BLOCK
+
+    def _in_blocks(self, point: Point, term: Term, sums: Collection[LongSum]) -> Iterator[Point]:
+        """A long sum's loops. A block is one run of the innermost loop, or BLOCK of its turns."""
+
+        def end_block() -> None:
+            for each in sums:
+                each.end_block()
+
+        *outer_axes, axis = term.axes
+        for outer in self.loops(point, outer_axes, term.operands[0]):
+            if outer_axes:
+                end_block()
+            yield from self.loops(outer, [axis], term.operands[0], end_block=end_block)
 
     def _widths(self) -> set[int]:
         """Of the vectors in a loop over all of the vector axis."""
@@ -257,12 +309,12 @@ class Evaluation:
             for inner in self.loops(point, self.nest.row, last):
                 self.store(store, inner, self.value(store.operands[0], inner))
             return
-        total = self.f.var(
-            self.f.const(identity(scan.text, scan.dtype), functions.working_type(scan.dtype), point.lanes)
-        )
+        dtype = functions.working_type(scan.dtype)
+        wide = F64 if (scan.text, dtype) == ("add", F32) else dtype  # so that a long running sum does not drift
+        total = Total(scan.text, self.f.const(identity(scan.text, scan.dtype), wide, point.lanes))
         for inner in self.loops(point, self.nest.row, last):
-            total.value = _combine(scan.text, total.value, self.value(scan.operands[0], inner))
-            self.store(store, inner, total.value)
+            total.include(self.value(scan.operands[0], inner).to(wide))
+            self.store(store, inner, total.value.to(dtype))
 
 
 def _combine(function: str, a: Value, b: Value) -> Value:
