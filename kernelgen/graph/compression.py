@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from kernelgen.config.graph import Compression
 from kernelgen.dtypes import CODE_VALUES, DTYPES, DType
+from kernelgen.graph.halves import unrounded
 from kernelgen.graph.primitives import clip, pad, reduce, take_along, where
 from kernelgen.graph.products import PRODUCT_TYPES, Coding, matmul
 from kernelgen.graph.tensors import Tensor, fingerprint
@@ -18,13 +19,14 @@ RANGES = (1.12, 1.09, 1.06, 1.04, 1.02, 1, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87)  #
 def linear(a: Tensor, b: Tensor) -> Tensor:
     """`matmul`, with constant weights as the graph's `compress` asks."""
     graph, y = a.graph, matmul(a, b)
+    y = unrounded(y) or y
     if b.constant and not a.constant and y.count != 0:
         if y.op == "matmul" and y.operands[1].rank == 2 and y.operands[1].dtype in PRODUCT_TYPES:
             y = _compressed(y, graph.compress) if graph.compress else y
             graph.layers.setdefault(fingerprint(move_axis(b, -1, -2)), y)
         elif graph.compress:
             graph.remarks[graph.node] = "left as it is: it is quantised already, or has no one matrix of floats"
-    return y
+    return y.to(a.dtype)
 
 
 def _compressed(product: Tensor, how: Compression) -> Tensor:

@@ -12,6 +12,7 @@ from kernelgen.config.conv2d import MAX_WINDOW
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
 from kernelgen.graph.errors import Refused
+from kernelgen.graph.halves import as_factor
 from kernelgen.graph.primitives import iota, is_zero, pad, reduce, resized, take
 from kernelgen.graph.products import PRODUCT_TYPES, Coding, Factors, factors_of, matmul, sum_of_parts
 from kernelgen.graph.tensors import Tensor
@@ -73,6 +74,8 @@ def convolve(
 ) -> Tensor:
     """`pads` has the margins before each axis, then those after. None is negative."""
     x, weights = fitted(x, weights, groups)
+    if x.dtype == "f16":
+        return convolve(as_factor(x), as_factor(weights), strides, dilations, pads, groups).to(x.dtype)
     rank = x.rank - 2
     before, after = list(pads[:rank]), list(pads[rank:])
     x = _without_padding(x, before, after)

@@ -27,6 +27,16 @@ def _divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
+def _castable(a: Array, dtype: str) -> Array:
+    """Floats that no integer can hold become what they do in generated code, and not what NumPy's CPU makes of them."""
+    if a.dtype.kind in "biu" or dtype[0] not in "su":
+        return a
+    wide = np.iinfo(np.uint64 if dtype == "u64" else np.int64 if dtype in ("s64", "u32") else np.int32)
+    floats = a if a.dtype == np.float64 else a.astype(np.float32)
+    highest = np.nextafter(floats.dtype.type(wide.max + 1), floats.dtype.type(0))
+    return np.asarray(np.clip(np.where(np.isnan(floats), 0, floats), wide.min, highest)).astype(wide.dtype)
+
+
 def _divide_sizes(a: Size, b: Size) -> Size | None:
     if b == 0:
         return None
@@ -83,7 +93,7 @@ def fold(function: str, values: Sequence[Array], dtype: str) -> Array | None:
     on_arrays, on_sizes = _FUNCTIONS.get(function, (None, None))
     if not any(map(is_symbolic, values)):
         with np.errstate(all="ignore"):
-            result = values[0] if function == "cast" else on_arrays and on_arrays(*values)
+            result = _castable(values[0], dtype) if function == "cast" else on_arrays and on_arrays(*values)
             return None if result is None else np.asarray(result).astype(NUMPY_TYPES[dtype])
     if function == "cast":
         on_sizes = {"bool": lambda a: differs(a, 0), "s64": lambda a: a, "s32": lambda a: a}.get(dtype)

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from kernelgen.config.steps import identity
+from kernelgen.dtypes import S32
 from kernelgen.graph import algebra, folding
 from kernelgen.graph.algebra import Shape, Size
 from kernelgen.graph.codes import coded
 from kernelgen.graph.errors import NeedsValues, Refused
+from kernelgen.graph.halves import unrounded
+from kernelgen.graph.rewrites import by_reciprocal, is_moderate
 from kernelgen.graph.tensors import Graph, Tensor, in_order
 from kernelgen.graph.views import (
     along,
@@ -32,6 +35,9 @@ from kernelgen.instructions import ANY_VALUE, LARGEST_READ
 
 PREDICATES = ("equal", "less", "at_most")
 TRAVELLING_ELEMENTS = 64  # the most that a weight or an input may have, for its value to be asked for
+CONVERSIONS = ("cast", "bitcast", "saturate")
+_MODULAR = ("add", "sub", "mul", "neg", "where")  # it is all one whether their operands or their result wraps
+_LARGEST_FACTOR = 2**24  # an s32 formula with a larger coefficient may be meant to wrap, as a hash is
 _ANY_TYPE = ("where", "cast", "equal")
 _KINDS = {  # other functions take floats
     **dict.fromkeys(("add", "sub", "mul", "div", "mod", "remainder", "neg", "abs", "min", "max"), ("float", "integer")),
@@ -39,7 +45,7 @@ _KINDS = {  # other functions take floats
     **dict.fromkeys(("not", "and", "or", "xor"), ("bool", "integer")),
     **dict.fromkeys(("shift_left", "shift_right"), ("integer",)),
 }
-_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+_IDENTITIES = {"add": -0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}  # x + 0.0 is not x if that is -0.0
 
 
 def apply(function: str, *operands: Any, dtype: str | None = None, alpha: float = 0, beta: float = 0) -> Tensor:
@@ -54,6 +60,11 @@ def apply(function: str, *operands: Any, dtype: str | None = None, alpha: float 
     if function not in _ANY_TYPE and kind not in _KINDS.get(function, ("float",)):
         raise Refused(f"it is not defined for {model.dtype}")
     dtype = dtype or ("bool" if function in PREDICATES else model.dtype)
+    if function == "cast" and (wider := unrounded(model)):
+        return wider.to(dtype)
+    if model.dtype == "f16" and function not in CONVERSIONS:
+        widened = (x.to("f32") if x.is_float else x for x in tensors)
+        return apply(function, *widened, alpha=alpha, beta=beta).to(dtype)
     shape = broadcast_shape([x.shape for x in tensors], model)
     tensors = [expand(x, shape) for x in tensors]
     inner = tuple(size if any(x.core.shape[i] != 1 for x in tensors) else 1 for i, size in enumerate(shape))
@@ -61,9 +72,25 @@ def apply(function: str, *operands: Any, dtype: str | None = None, alpha: float 
         cores = [expand(x.core, inner) for x in tensors]
         return expand(apply(function, *cores, dtype=dtype, alpha=alpha, beta=beta), shape)
     values = [x.value for x in tensors if x.value is not None]
-    if len(values) == len(tensors) and (value := folding.fold(function, values, dtype)) is not None:
+    is_known = len(values) == len(tensors) and (function in _MODULAR or all(map(_has_not_wrapped, tensors)))
+    if is_known and (value := folding.fold(function, values, dtype)) is not None:
+        if dtype == "f16":  # it keeps its operand, for `unrounded`
+            return graph.make("map", tensors, (function, alpha, beta), shape, dtype, value)
         return graph.literal(value, dtype)
     return _simplified(function, tensors) or graph.make("map", tensors, (function, alpha, beta), shape, dtype)
+
+
+def _has_not_wrapped(x: Tensor) -> bool:
+    """Sizes that are held in s32 are folded as if it had no limits. A check makes that safe, unless this is false."""
+    if x.dtype != "s32" or x.value is None or not folding.is_symbolic(x.value):
+        return True
+    sizes = [size for size in folding.sizes_of(x.value) if max(map(abs, algebra.bounds(size))) > S32.high]
+    if any(abs(factor) > _LARGEST_FACTOR for size in sizes for _, factor in algebra.terms(size)):
+        return False
+    for size in sizes:
+        room = algebra.smaller(size - int(S32.low), int(S32.high) - size)
+        x.graph.require_natural(room, "the size ", size, " does not fit into 32 bits")
+    return True
 
 
 def _function(x: Tensor) -> str | None:
@@ -72,67 +99,40 @@ def _function(x: Tensor) -> str | None:
 
 def _simplified(function: str, operands: list[Tensor]) -> Tensor | None:
     x, y = operands[0], operands[-1]
-    if function in _IDENTITIES and y.number == _IDENTITIES[function]:
+    if _is_identity(function, y):
         return x
-    if function in ("add", "mul") and x.number == _IDENTITIES[function]:
+    if function in ("add", "mul") and _is_identity(function, x):
         return y
     if function == "where" and x.number is not None:
         return operands[1] if x.number else y
-    if function == "div" and x.is_float and y.op == "expand" and _inverts_safely(y.core, x):
-        return x * (1 / y.core)
-    twice = function == "mul" == _function(x) and x.op == "map" and x.operands[0].op == "matmul"
-    if twice and _is_moderate(y) and _is_moderate(x.operands[1]):
-        return x.operands[0] * (x.operands[1] * y)
-    if function in ("add", "mul") and (folded := _folded_affine(function, *operands)):
-        return folded
+    if function == "div" and is_moderate(y) and abs(math.frexp(y.number)[0]) == 0.5:
+        return x * (1 / y.number)
+    if function in ("erf", "tanh") and (product := by_reciprocal(x)) is not x:  # as in GELU
+        return product.apply(function)
     if function == "sub" and (axes := _axes_of_mean(y.core, x)):
-        # The first element comes off before the sum. So a constant row gives exact zeros, and an offset costs no bits.
-        first = strided(x, [0] * x.rank, [1] * x.rank, y.core.shape)
-        rest = x - first
-        return x.graph.make("map", [rest, expand(mean(rest, axes), x.shape)], ("sub", 0, 0), x.shape, x.dtype)
+        return _centred(x, y, axes)
     return None
 
 
-def _by_constant(x: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Of a sum or a product with a broadcast constant: the other operand, and that."""
-    if _function(x) in ("add", "mul") and x.op == "map" and x.is_float and not x.constant:
-        for other, factor in (x.operands, x.operands[::-1]):
-            if factor.op == "expand" and factor.core.constant:
-                return other, factor.core
-    return None
+def _is_identity(function: str, x: Tensor) -> bool:
+    number = _IDENTITIES.get(function)
+    if number is None or x.number != number:
+        return False
+    return not x.is_float or math.copysign(1, x.number) == math.copysign(1, number)
 
 
-def is_affine_in_sums(x: Tensor) -> bool:
-    """Whether it is a convolution or a product of integers, scaled and shifted by constants."""
-    while parts := _by_constant(x):
-        x = parts[0]
-    return x.op == "conv" or (
-        _function(x) == "cast" and x.operands[0].op in ("conv", "matmul") and x.operands[0].dtype == "s32"
-    )
-
-
-def _folded_affine(function: str, *operands: Tensor) -> Tensor | None:
-    """Constant scales and shifts of those, such as a bias and a batch norm, become one of each."""
-    for x, y in (operands, operands[::-1]):
-        if is_affine_in_sums(x) and y.op == "expand" and y.core.constant and (parts := _by_constant(x)):
-            if _function(x) == function:
-                return apply(function, parts[0], apply(function, parts[1], y.core))
-            return parts[0] * y.core + parts[1] * y.core if function == "mul" else None
-    return None
-
-
-def _inverts_safely(x: Tensor, dividend: Tensor) -> bool:
-    """Whether multiplying by the reciprocal differs from dividing by rounding alone.
-
-    An exact dividend keeps its exact quotient: 41 * (1 / 41) is less than 1, which a floor or a cast makes 0.
-    """
-    if _function(x) == "sqrt":
-        return dividend.is_noisy or _function(x.operands[0]) != "cast"
-    return _is_moderate(x) and (dividend.is_noisy or abs(math.frexp(x.number)[0]) == 0.5)
-
-
-def _is_moderate(x: Tensor) -> bool:
-    return x.number is not None and x.dtype == "f32" and 2**-60 < abs(x.number) < 2**60
+def _centred(x: Tensor, middle: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """x − mean(x), with a mean of twice the precision. So a constant row gives zeros, and an offset costs no bits."""
+    if x.dtype == "f64":
+        rest = x.graph.make("map", [x, middle], ("sub", 0, 0), x.shape, x.dtype)
+        correction = mean(rest, axes)
+    else:
+        # What is sliced is stored. So x stays in the epilogue of its product, and each pass over it only loads.
+        stored = x.graph.make("slice", [x], ((0,) * x.rank, (1,) * x.rank), x.shape, x.dtype)
+        exact = mean(stored.to("f64"), axes)
+        rest = x - exact.to(x.dtype)
+        correction = (exact - exact.to(x.dtype).to("f64")).to(x.dtype)
+    return rest - where(abs(correction) < math.inf, correction, 0)
 
 
 def _axes_of_mean(candidate: Tensor, x: Tensor) -> tuple[int, ...] | None:
@@ -174,6 +174,8 @@ def reduce(function: str, x: Tensor, axes: Iterable[int]) -> Tensor:
     function = _for_type(function, x)
     if not axes:
         return x
+    if x.dtype == "f16":
+        return reduce(function, x.to("f32"), axes).to(x.dtype)
     if any(x.shape[axis] == 0 for axis in axes):
         return full(x.graph, shape, identity(function, x.dtype), x.dtype)
     if (
@@ -190,14 +192,34 @@ def reduce(function: str, x: Tensor, axes: Iterable[int]) -> Tensor:
 def mean(x: Tensor, axes: Iterable[int]) -> Tensor:
     axes = normal_axes(axes, x.rank)
     count = algebra.product(x.shape[axis] for axis in axes)
+    if count == 1:
+        return x
+    if not x.is_float:
+        return _mean_of_integers(x, axes, count)
     total = reduce("add", x, axes)
-    return x if count == 1 else total.apply("mean", count) if x.is_float and x.value is None else total / count
+    return total.apply("mean", count) if x.value is None else total / count
+
+
+def _mean_of_integers(x: Tensor, axes: tuple[int, ...], count: Size) -> Tensor:
+    """The exact mean, rounded towards zero. No sum overflows."""
+    if x.dtype not in ("s64", "u64"):
+        return (reduce("add", x.to("s64"), axes) / count).to(x.dtype)
+    if x.value is not None and folding.is_symbolic(x.value):
+        return reduce("add", x, axes) / count
+    shares = x / count
+    rests = reduce("add", x - shares * count, axes)
+    whole, rest = reduce("add", shares, axes) + rests / count, rests.apply("remainder", count)
+    return where((whole > 0) & (rest < 0), whole - 1, where((whole < 0) & (rest > 0), whole + 1, whole))
 
 
 def scan(function: str, x: Tensor, axis: int) -> Tensor:
     """The running reduction along an axis, each element included."""
     axis = normal_axis(axis, x.rank)
-    return x if x.shape[axis] == 1 else x.graph.make("scan", [x], (_for_type(function, x), (axis,)), x.shape, x.dtype)
+    if x.shape[axis] == 1:
+        return x
+    if x.dtype == "f16":
+        return scan(function, x.to("f32"), axis).to(x.dtype)
+    return x.graph.make("scan", [x], (_for_type(function, x), (axis,)), x.shape, x.dtype)
 
 
 def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: bool = False) -> Tensor:
@@ -210,6 +232,8 @@ def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: b
         _require_inside(x, indices)
     if 0 in shape:
         return full(graph, shape, 0, x.dtype)
+    if unrounded(x) and not x.constant:
+        return take(x.to("f32"), indices, shape).to(x.dtype)
     if (bytes_ := coded(x)) and bytes_.is_uniform:  # a quarter of the memory
         return bytes_.with_codes(take(bytes_.codes, indices, shape))
     tensors, follows = _indices(x, indices, shape)
@@ -232,6 +256,8 @@ def scatter(
         return x
     if checked:
         _require_inside(x, indices)
+    if x.dtype == "f16" and not _is_cache(x) and (function or unrounded(x) or unrounded(updates)):
+        return scatter(x.to("f32"), indices, updates.to("f32"), function, checked=False).to(x.dtype)
     tensors, follows = _indices(x, indices, updates.shape)
     data = follows, function and _for_type(function, x)
     return x.graph.make("scatter", [x, updates, *tensors], data, x.shape, x.dtype)
@@ -268,6 +294,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0]
     if len({(part.rank, part.dtype) for part in parts}) > 1:
         raise Refused(f"the tensors to join differ in rank or type: {', '.join(map(repr, parts[:4]))}")
+    if any(map(unrounded, parts)) and not _grows(first, axis):
+        return concat([part.to("f32") for part in parts], axis).to(first.dtype)
     shape = list(first.shape)
     for part in parts[1:]:
         for other, size in enumerate(part.shape):
@@ -284,6 +312,15 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         mixed = any(map(folding.is_symbolic, values))
         return graph.literal(np.concatenate([x.astype(object) if mixed else x for x in values], axis), first.dtype)
     return graph.make("concat", parts, axis, shape, first.dtype)
+
+
+def _grows(x: Tensor, axis: int) -> bool:
+    """Whether it may be the past of a cache, which keeps its type: an input whose length along that axis is free."""
+    return x.base.op == "input" and not isinstance(x.shape[axis], int)
+
+
+def _is_cache(x: Tensor) -> bool:
+    return x.op == "concat" and _grows(x.operands[0], x.data)
 
 
 def resized(x: Tensor, shape: Shape) -> Tensor:
@@ -336,13 +373,14 @@ def known_integers(x: Tensor, what: str) -> list[int]:
 def as_sizes(x: Tensor, what: str) -> list[Size]:
     """A short tensor's elements as sizes. Those that depend on data are read during the call."""
     known_if_constant(x)
-    if x.value is not None:
+    if x.value is not None and _has_not_wrapped(x):
         return folding.sizes_of(x.value)
     if not (isinstance(x.count, int) and x.count <= TRAVELLING_ELEMENTS):
         raise Refused(f"the length of {what} must be known when the model is built, and at most {TRAVELLING_ELEMENTS}")
     if x.op == "concat" and x.rank == 1:
         return [size for part in x.operands for size in as_sizes(part, what)]
-    if x.op == "reshape" or (_function(x) == "cast" and {x.dtype, x.operands[0].dtype} == {"s32", "s64"}):
+    is_cast = _function(x) == "cast" and {x.dtype, x.operands[0].dtype} == {"s32", "s64"}
+    if x.op == "reshape" or (is_cast and x.operands[0].value is None):
         return as_sizes(x.operands[0], what)
     return [read(x.to("s64"), index) for index in range(x.count)]
 

@@ -16,6 +16,7 @@ from kernelgen.dtypes import S32
 from kernelgen.graph import algebra
 from kernelgen.graph.codes import Coded, coded, viewed
 from kernelgen.graph.errors import Refused
+from kernelgen.graph.halves import as_factor
 from kernelgen.graph.primitives import concat, full, is_zero, reduce, resized
 from kernelgen.graph.tensors import VIEWS, Tensor, in_order
 from kernelgen.graph.views import (
@@ -129,6 +130,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's."""
     if not a.rank or not b.rank or a.dtype != b.dtype:
         raise Refused(f"{a!r} and {b!r} are not matrices of one type")
+    if a.dtype == "f16":
+        return matmul(as_factor(a), as_factor(b)).to(a.dtype)
     if a.rank == 1:
         return squeeze(matmul(unsqueeze(a, 0), b), -2 if b.rank > 1 else -1)
     if b.rank == 1:

@@ -35,7 +35,7 @@ FLOATS = ("f32", "f16", "bf16", "f64")
 VIEWS = ("reshape", "expand", "permute", "slice")
 FOLDED_ELEMENTS = 256  # larger tensors are never computed while compiling
 MAX_RANK = 16
-MAX_TENSORS = 400_000
+MAX_TENSORS = 2_000_000  # 40 for each node that a graph may have
 MAX_ELEMENTS = 2**48
 CALLS = algebra.Atom("read", (), (0, 2**60), 0, "-1[calls]")
 ENTROPY = algebra.Atom("read", (), (0, 2**60), 0, "-1[entropy]")  # a random number that each call draws
@@ -53,7 +53,6 @@ class Tensor:
     node: int  # the first of the config's nodes that made it
     constant: bool  # it is the same in every call
     value: Array | None = None
-    is_noisy: bool = False  # its last bits follow the order of a product's sums, which no model can rely on
 
     __array_ufunc__ = None
 
@@ -227,8 +226,6 @@ class Graph:
         constant = constant and all(isinstance(size, int) for size in sizes)
         self.natural.update(dict.fromkeys(size for size in shape if not isinstance(size, int)))
         tensor = Tensor(self, op, tuple(operands), data, shape, dtype, self.serial(), self.node, constant, value)
-        is_whole = dtype not in FLOATS or (op == "map" and data[0] in ("floor", "ceil", "round"))
-        tensor.is_noisy = op in ("matmul", "conv", "rnn") or (not is_whole and any(x.is_noisy for x in operands))
         self.made[key] = tensor
         return tensor
 

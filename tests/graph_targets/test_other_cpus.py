@@ -17,9 +17,9 @@ NETWORK = """
 network (float[batch, 3, height, 9] x) => (float[batch, ?, 3] y)
 <int64[3] rows = {0, 8, -1}, int64[4] heads = {0, 0, 2, 4}, int64[1] three = {3}>
 {
-    c = Conv <pads = [1, 1, 1, 1]> (x, w, b)
-    p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (c)
-    flat = Reshape (p, rows)
+    p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x)
+    c = Conv <pads = [1, 1, 1, 1]> (p, w, b)
+    flat = Reshape (c, rows)
     tokens = Transpose <perm = [0, 2, 1]> (flat)
     normal = LayerNormalization (tokens, b, b)
     split = Reshape (normal, heads)

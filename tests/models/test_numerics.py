@@ -291,9 +291,10 @@ def test_integer_products_with_a_zero_point_for_each_row_and_column(a_type, b_ty
 
 
 def test_dynamic_quantisation_of_a_range_of_0():
+    """The weights have 7 bits, as ONNX Runtime's sums of larger ones saturate on CPUs without VNNI."""
     net = Net()
     q, scale, zero = net.DynamicQuantizeLinear(net.input("x", [4, 8]), outputs=3)
-    y = net.Mul(net.Cast(net.MatMulInteger(q, codes(np.int8, 8, 3), zero), to=TensorProto.FLOAT), scale)
+    y = net.Mul(net.Cast(net.MatMulInteger(q, codes(np.int8, 8, 3) // 2, zero), to=TensorProto.FLOAT), scale)
     model = net.model(y, q, zero)
     results = check(
         model,

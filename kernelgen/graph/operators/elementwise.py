@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelgen.dtypes import DTYPES
 from kernelgen.graph.errors import Refused
+from kernelgen.graph.halves import converted
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.primitives import apply, clip, known, where
 from kernelgen.graph.tensors import Tensor
@@ -35,6 +36,10 @@ def _tuned(function: str, x: Tensor, alpha: float = 0, beta: float = 0) -> Any:
     return x.apply(function, alpha=alpha, beta=beta) if fits else NotImplemented
 
 
+def _cast(x: Tensor, dtype: str) -> Tensor:
+    return x if dtype == x.dtype else converted(x, dtype)
+
+
 def sqrt(x: Tensor) -> Tensor:
     return x.apply("sqrt")
 
@@ -44,7 +49,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 def leaky(x: Tensor, slope: Any) -> Tensor:
-    return where(x < 0, x * slope, x) if not x.is_float else x.apply("min", 0) * slope + x.apply("max", 0)
+    return where(x < 0, x * slope, x)
 
 
 def elu(x: Tensor, alpha: float) -> Tensor:
@@ -59,15 +64,29 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def _is_infinite(n: Call, x: Tensor, side: str, sign: int) -> Tensor:
-    return x.eq(sign * math.inf if n[f"detect_{side}"] else math.nan)
+    return converted(x, x.dtype).eq(sign * math.inf if n[f"detect_{side}"] else math.nan)
 
 
 def gelu(x: Tensor, approximate: bool = False) -> Any:
     return _tuned("gelu_tanh" if approximate else "gelu_erf", x)
 
 
+def _half_exp(x: Tensor) -> Tensor:
+    """exp(x) / 2, which does not overflow where exp(x) alone would."""
+    root = (x * 0.5).apply("exp")
+    return root * 0.5 * root
+
+
+def _sinh(x: Tensor) -> Tensor:
+    return where(abs(x) > 20, _half_exp(abs(x)) * sign(x), (x.apply("expm1") - (-x).apply("expm1")) * 0.5)
+
+
 def _cosh(x: Tensor) -> Tensor:
-    return (x.apply("exp") + (-x).apply("exp")) * 0.5
+    return _half_exp(x) + _half_exp(-x)
+
+
+def _acosh(x: Tensor) -> Tensor:
+    return where(x > 1e8, x.apply("log") + math.log(2), (x - 1 + sqrt(x - 1) * sqrt(x + 1)).apply("log1p"))
 
 
 def _asinh(x: Tensor) -> Tensor:
@@ -94,10 +113,10 @@ OPERATORS.update(
     Tan=_precisely(lambda x: x.apply("sin") / x.apply("cos")),
     Asin=_precisely(lambda x: x.apply("div", sqrt((1 - x) * (1 + x))).apply("atan")),
     Acos=_precisely(lambda x: sqrt((1 - x) / (1 + x)).apply("atan") * 2),
-    Sinh=_precisely(lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5),
+    Sinh=_precisely(_sinh),
     Cosh=_precisely(_cosh),
     Asinh=_precisely(_asinh),
-    Acosh=_precisely(lambda x: (x - 1 + sqrt(x - 1) * sqrt(x + 1)).apply("log1p")),
+    Acosh=_precisely(_acosh),
     Atanh=_precisely(lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5),
     Relu=lambda n, x: x.apply("max", 0),
     LeakyRelu=lambda n, x: _tuned("relu", x, n["alpha"]),
@@ -111,8 +130,8 @@ OPERATORS.update(
     Softsign=lambda n, x: x / (abs(x) + 1),
     Mish=lambda n, x: _tuned("mish", x),
     Gelu=lambda n, x: gelu(x, n.choice("approximate", {"none": False, "tanh": True})),
-    Cast=lambda n, x: x.to(n.dtype("to")),
-    CastLike=lambda n, x, like: x.to(like.dtype),
+    Cast=lambda n, x: _cast(x, n.dtype("to")),
+    CastLike=lambda n, x, like: _cast(x, like.dtype),
 )  # fmt: skip
 
 
@@ -136,9 +155,13 @@ def power(_: Call, x: Tensor, y: Tensor) -> Tensor:
     fixed = y.number if y.count == 1 and y.rank <= x.rank else None
     if fixed in (1, 2, 3, 4):
         return functools.reduce(Tensor.__mul__, [x] * int(fixed))
-    if x.is_float and fixed in (0.5, -0.5, -1, -2):
-        magnitude = sqrt(x) if abs(fixed) == 0.5 else x if fixed == -1 else x * x
-        return magnitude if fixed > 0 else 1 / magnitude
+    if x.is_float and fixed in (0.5, -0.5):
+        root = where(x.eq(-math.inf), math.inf, abs(sqrt(x)))  # as C's pow has it, also for -0
+        return root if fixed > 0 else 1 / root
+    if x.is_float and fixed in (-1, -2):
+        return 1 / x if fixed == -1 else 1 / x / x
+    if x.is_float and y.dtype == x.dtype:
+        return x.apply("power", y)
     if x.is_float or y.is_float:
         result = x.to("f64").apply("power", y.to("f64"))
         return (

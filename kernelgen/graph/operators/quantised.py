@@ -8,12 +8,14 @@ from kernelgen.graph.algebra import Size
 from kernelgen.graph.codes import BYTES
 from kernelgen.graph.control import branch
 from kernelgen.graph.errors import Refused
+from kernelgen.graph.halves import converted
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.images import biased, convolution
 from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.shapes import tiled
-from kernelgen.graph.primitives import is_affine_in_sums, is_zero, reduce, resized, take_along, where
+from kernelgen.graph.primitives import is_zero, reduce, resized, take_along, where
 from kernelgen.graph.products import grouped_matmul, matmul
+from kernelgen.graph.rewrites import in_steps
 from kernelgen.graph.tables import tied_rows
 from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import along, expand_to, flip, narrow, normal_axis, replaced, reshape, unsqueeze
@@ -45,32 +47,15 @@ def rounded(x: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
     return (x.apply("round") + zero.to(x.dtype) if zero and not is_zero(zero) else x).apply("saturate", dtype=dtype)
 
 
-def quotient(x: Tensor, scale: Tensor) -> Tensor:
-    """Never by way of a reciprocal, which would round some halves the other way."""
-    return x.graph.make("map", [x, expand_to(scale.to(x.dtype), x.shape)], ("div", 0, 0), x.shape, x.dtype)
-
-
 def requantised(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, like: Tensor) -> Tensor:
     return rounded(x * (1 / reshape(scale, ()).to(x.dtype)), zero and reshape(zero, ()), (zero or like).dtype)
-
-
-def _is_scaled_integer_sum(x: Tensor) -> bool:
-    """True for a product of bytes that is scaled and shifted by constants."""
-    if not is_affine_in_sums(x):
-        return False
-    while x.op == "map":
-        x = min(x.operands, key=lambda operand: operand.constant)
-    return x.dtype == "s32"
 
 
 @operator("QuantizeLinear")
 def quantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     place, precision = (n.get("axis", 1), n.get("block_size", 0)), n.dtype("precision", scale.dtype)
     x, step = x.to("f32"), spread(scale, x, *place).to("f32")
-    if precision == "f32" and _is_scaled_integer_sum(x):
-        steps = x * (1 / step)  # the scales were moved behind the sums anyway, so they and this one become one
-    else:
-        steps = quotient(x, step).to(precision).to("f32")
+    steps = in_steps(x, step) if precision == "f32" else converted(x / step, precision).to("f32")
     return rounded(steps, zero and spread(zero, x, *place), zero.dtype if zero else n.dtype("output_dtype", "u8"))
 
 
@@ -85,9 +70,9 @@ def dequantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) ->
 def dynamic_quantize(n: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low = reshape(reduce("smaller", x, range(x.rank)), ()).apply("min", 0)
     high = reshape(reduce("larger", x, range(x.rank)), ()).apply("max", 0)
-    scale = where(high.eq(low), 1, quotient(high - low, n.graph.scalar(255, x.dtype)))
-    zero = rounded(-quotient(low, scale), None, "u8")
-    return rounded(quotient(x, scale), zero, "u8"), scale, zero
+    scale = where(high.eq(low), 1, (high - low) / 255)
+    zero = rounded(-(low / scale), None, "u8")
+    return rounded(x / scale, zero, "u8"), scale, zero
 
 
 @operator("MatMulInteger")
@@ -122,7 +107,7 @@ def _qlinear_matmul(n: Call, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     y = matmul_real(a, b, a_zero, b_zero)
     factor = spread(a_scale, y, -2).core.to("f32") * spread(b_scale, y, -1).core.to("f32")
-    return rounded(y * quotient(factor, reshape(scale, ())), reshape(zero, ()), zero.dtype)
+    return rounded(y * (factor / reshape(scale, ()).to("f32")), reshape(zero, ()), zero.dtype)
 
 
 @operator("ConvInteger")
@@ -139,7 +124,7 @@ def _qlinear_conv(n: Call, *inputs: Tensor) -> Tensor:
     terms = algebra.product(w.shape[1:])
     y = _without_wrapping(lambda dtype: _conv_integer(n, x, w, x_zero, w_zero, dtype=dtype), terms, w)
     y = biased(y, bias[0].to("f32") if any(bias) else None)
-    factor = quotient(reshape(x_scale, ()) * spread(w_scale, y, 1).core, reshape(scale, ()))
+    factor = reshape(x_scale, ()) * spread(w_scale, y, 1).core / reshape(scale, ())
     return rounded(y * factor, reshape(zero, ()), zero.dtype)
 
 

@@ -151,6 +151,8 @@ def _recurrent(n: Call, x: Tensor, w: Tensor, r: Tensor, *more: Tensor | None) -
             projected = matmul(x, transposed(own_w)) + w_bias
             *last, y = _sequence(cell, _reversed(projected, lengths) if back else projected, state, lengths)
             y = _reversed(y, lengths) if back else y
+            if lengths:  # an empty sequence ends in zeros and not in its first state, as in ONNX Runtime
+                last = [where(along(lengths, 0, 2) > 0, each, 0) for each in last]
         sides.append([unsqueeze(y, 1), *(unsqueeze(each, 0) for each in last)])
     y, *last = (concat(parts, int(not number)) for number, parts in enumerate(zip(*sides, strict=True)))
     return (permute(y, (2, 0, 1, 3)), *(move_axis(each, 0, 1) for each in last)) if n["layout"] else (y, *last)

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kernelgen.config.steps import identity
+from kernelgen.dtypes import DTYPES
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.operators.elementwise import power, sqrt
-from kernelgen.graph.primitives import iota, known_integers, mean, pad, reduce, scan, where
+from kernelgen.graph.primitives import clip, iota, known_integers, mean, pad, reduce, scan, where
+from kernelgen.graph.rewrites import as_logits
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, expand_to, flip, narrow, normal_axes, normal_axis, reshape, squeeze
 
@@ -43,12 +45,19 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "LogSum": lambda x, axes: reduce("add", _real(x), axes).apply("log"),
     "LogSumExp": _log_sum_exp,
 }
+# Results of 32-bit integers saturate, as in ONNX Runtime. Each is computed in a type that is exact up to that point.
+_SATURATING = {"Sum": "s64", "L1": "s64", "SumSquare": "f64", "Prod": "f64"}
 
 
 @operator(*(f"Reduce{name}" for name in _REDUCTIONS))
 def _reduce(n: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
     axes = normal_axes(n.integers("axes", given) or (() if n["noop_with_empty_axes"] else range(x.rank)), x.rank)
-    result = _REDUCTIONS[n.node.op.removeprefix("Reduce")](precise(x), axes).to(x.dtype)
+    name = n.node.op.removeprefix("Reduce")
+    if name in _SATURATING and x.dtype in ("s32", "u32") and x.value is None:
+        wide = _REDUCTIONS[name](x.to(_SATURATING[name]), axes)
+        result = clip(wide, DTYPES[x.dtype].low, DTYPES[x.dtype].high).to(x.dtype)
+    else:
+        result = _REDUCTIONS[name](precise(x), axes).to(x.dtype)
     return result if n["keepdims"] else squeeze(result, *axes)
 
 
@@ -82,6 +91,7 @@ def _cumulative(n: Call, x: Tensor, given: Tensor) -> Tensor:
 
 
 def softmax(x: Tensor, axes: Axes) -> Tensor:
+    x = as_logits(x)
     terms = (x - reduce("larger", x, axes)).apply("exp_of_negative")
     return terms * (1 / reduce("add", terms, axes))
 

@@ -13,7 +13,7 @@ from kernelgen.graph.planning.groups import Groups
 from kernelgen.graph.planning.indexing import Index, Loops, Split, Splits, flatten, linear, nesting, varies
 from kernelgen.graph.planning.steps import Buffer
 from kernelgen.graph.planning.storage import Element, Storage
-from kernelgen.graph.primitives import is_affine_in_sums
+from kernelgen.graph.rewrites import is_affine_in_sums
 from kernelgen.graph.tensors import VIEWS, Tensor
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Draft(NamedTuple):
 
 
 class Formula:
-    def __init__(self, storage: Storage, groups: Groups, splits: Splits, own: Collection[Tensor]) -> None:
+    def __init__(self, storage: Storage, splits: Splits, own: Collection[Tensor]) -> None:
         """It computes the tensors in `own` that are not yet stored, and loads all others."""
         self.storage, self.loops = storage, Loops(splits)
         self.terms: list[Draft] = []
@@ -52,7 +52,7 @@ class Formula:
         self.product: Tensor | None = None  # the one whose sums are at hand
         self.product_indices: set[Index] = set()
         self.nodes: set[int] = set()
-        self._groups, self._own = groups, own
+        self._own = own
         self._numbers: dict[Draft, int] = {}
         self._values: dict[tuple[Tensor, Index], int] = {}
         self._scopes: list[frozenset[int]] = []  # the result's loops, then those of each reduction on the way here
@@ -166,12 +166,6 @@ class Formula:
         (function, alpha, beta), operands = x.data, x.operands
         if function in ("sub", "cast") and (requantised := self._requantised(x, index)) is not None:
             return requantised
-        if function == "add" and x.is_float:
-            for product, term in (operands, operands[::-1]):
-                if self._computes(product) and product.data == ("mul", 0, 0) and self._groups.users[product] == 1:
-                    self.nodes.add(product.node)
-                    function, operands = "fma", (*product.operands, term)
-                    break
         if function in ("min", "max") and any(map(_is_number, operands)):
             function = "smaller" if function == "min" else "larger"  # one instruction, as only the first can be NaN
             operands = tuple(sorted(operands, key=_is_number))
@@ -248,7 +242,7 @@ def drafted(storage: Storage, groups: Groups, root: Tensor, write: Callable[[For
     own = {root, *groups.members.get(root, ())}
     while True:
         try:
-            return write(Formula(storage, groups, splits, own))
+            return write(Formula(storage, splits, own))
         except Split:
             pass
         except Cut as cut:
