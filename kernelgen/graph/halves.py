@@ -8,7 +8,8 @@ and the model's own casts do round.
 from kernelgen.graph.codes import viewed
 from kernelgen.graph.tensors import VIEWS, Tensor
 
-_ROUNDS = 1  # the alpha of a cast that no operation may look through
+LOOSE_CAST = ("cast", 0, 0)  # the data of a cast that operations look through
+_ROUNDS = 1  # the alpha of any other
 
 
 def unrounded(x: Tensor) -> Tensor | None:
@@ -18,7 +19,7 @@ def unrounded(x: Tensor) -> Tensor | None:
     if x.op in VIEWS:
         wider = unrounded(x.operands[0])
         return wider and viewed(x, wider)
-    return x.operands[0] if x.op == "map" and x.data == ("cast", 0, 0) else None
+    return x.operands[0] if x.op == "map" and x.data == LOOSE_CAST else None
 
 
 def converted(x: Tensor, dtype: str) -> Tensor:

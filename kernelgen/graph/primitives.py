@@ -13,7 +13,7 @@ from kernelgen.graph import algebra, folding
 from kernelgen.graph.algebra import Shape, Size
 from kernelgen.graph.codes import coded
 from kernelgen.graph.errors import NeedsValues, Refused
-from kernelgen.graph.halves import unrounded
+from kernelgen.graph.halves import LOOSE_CAST, unrounded
 from kernelgen.graph.rewrites import by_reciprocal, is_moderate
 from kernelgen.graph.tensors import Graph, Tensor, in_order
 from kernelgen.graph.views import (
@@ -36,7 +36,7 @@ from kernelgen.instructions import ANY_VALUE, LARGEST_READ
 PREDICATES = ("equal", "less", "at_most")
 TRAVELLING_ELEMENTS = 64  # the most that a weight or an input may have, for its value to be asked for
 CONVERSIONS = ("cast", "bitcast", "saturate")
-_MODULAR = ("add", "sub", "mul", "neg", "where")  # it is all one whether their operands or their result wraps
+_MODULAR = ("add", "sub", "mul", "neg", "where")  # these give the same whether an operand has wrapped or not
 _LARGEST_FACTOR = 2**24  # an s32 formula with a larger coefficient may be meant to wrap, as a hash is
 _ANY_TYPE = ("where", "cast", "equal")
 _KINDS = {  # other functions take floats
@@ -71,13 +71,23 @@ def apply(function: str, *operands: Any, dtype: str | None = None, alpha: float 
     if inner != shape:
         cores = [expand(x.core, inner) for x in tensors]
         return expand(apply(function, *cores, dtype=dtype, alpha=alpha, beta=beta), shape)
-    values = [x.value for x in tensors if x.value is not None]
-    is_known = len(values) == len(tensors) and (function in _MODULAR or all(map(_has_not_wrapped, tensors)))
-    if is_known and (value := folding.fold(function, values, dtype)) is not None:
-        if dtype == "f16":  # it keeps its operand, for `unrounded`
-            return graph.make("map", tensors, (function, alpha, beta), shape, dtype, value)
-        return graph.literal(value, dtype)
-    return _simplified(function, tensors) or graph.make("map", tensors, (function, alpha, beta), shape, dtype)
+    data = function, alpha, beta
+    return (
+        _folded(data, tensors, dtype)
+        or _simplified(function, tensors)
+        or graph.make("map", tensors, data, shape, dtype)
+    )
+
+
+def _folded(data: tuple[str, float, float], operands: list[Tensor], dtype: str) -> Tensor | None:
+    function, values = data[0], [x.value for x in operands if x.value is not None]
+    if len(values) < len(operands) or (value := folding.fold(function, values, dtype)) is None:
+        return None
+    if dtype == "f16" and data == LOOSE_CAST and np.isinf(value).any():  # its users must see the wider value
+        return None
+    if function not in _MODULAR and not all(map(_has_not_wrapped, operands)):
+        return None
+    return operands[0].graph.literal(value, dtype)
 
 
 def _has_not_wrapped(x: Tensor) -> bool:

@@ -215,6 +215,12 @@ def test_outputs_and_casts_of_f16_do_round():
     assert_same(results, [[np.inf, tenth * tenth], [True, False], [np.inf, tenth], [np.inf, 0]])
 
 
+def test_small_constants_of_f16_keep_their_own_values():
+    net = Net()
+    sums = (net.Add(literal(net, x, "f2"), literal(net, 1, "f2")) for x in (2, 5))
+    assert_same(run(net, [net.Unsqueeze(x, [0]) for x in sums]), [[3], [6]])
+
+
 def test_weights_and_caches_of_f16_keep_their_type():
     net = Net()
     x, past = net.input("x", ["n", 32], np.float16), net.input("past", ["p", 32], np.float16)
