@@ -15,7 +15,15 @@ from kernelgen.graph.tensors import Graph, Scope, Tensor, in_order
 from kernelgen.graph.views import reshape
 from kernelgen.instructions import LARGEST_READ
 
-Turn = tuple[Size, Sequence[Tensor], Sequence[Tensor]]  # whether to go on, the next state, and the values to stack
+
+@dataclass(frozen=True)
+class Joined:
+    """A vector whose length may change from turn to turn. Those of all turns are joined, and not stacked."""
+
+    vector: Tensor
+
+
+Turn = tuple[Size, Sequence[Tensor], Sequence[Tensor | Joined]]  # whether to go on, the next state, and what to stack
 
 
 @dataclass(eq=False)
@@ -46,6 +54,7 @@ class Looping:
     initial: Sequence[Tensor]
     parameters: Sequence[Tensor]
     stacked: Sequence[Shape]  # the shape of one turn's part of each further result
+    lengths: Mapping[int, Atom]  # so far, of each of those results that is joined
     body: Body
     variables: Sequence[Atom]
 
@@ -69,15 +78,15 @@ def _variable(graph: Graph, usual: Size, high: int = LARGEST_READ) -> Atom:
     return Atom("read", (), (0, high), usual, f"{graph.serial()}[variable]")
 
 
-def _is_local(size: Size, first: int) -> bool:
+def is_local(size: Size, first: int) -> bool:
     """Whether it depends on a number that was read from that serial on."""
     return any(atom.op == "read" and int(atom.name.partition("[")[0]) >= first for atom in algebra.unknowns(size))
 
 
 def truth(x: Tensor) -> Size:
-    if x.count != 1:
-        raise Refused(f"a condition must have one element, and this is {x!r}")
-    return algebra.clamp(as_sizes(x.to("bool"), "a condition")[0], 0, 1)
+    x.graph.require_equal(x.count, 1, "a condition must have one element")
+    single = x if x.count == 1 else reshape(x, ())
+    return algebra.clamp(as_sizes(single.to("bool"), "a condition")[0], 0, 1)
 
 
 def _ranked_like(x: Tensor, other: Tensor) -> Tensor:
@@ -114,7 +123,7 @@ def branch(
         except Refused as error:
             errors[side] = error
             for check in scope.checks.values():  # a wrong guess at a rank may be the cause
-                if cases and check.other_case and not _is_local(check.size, scope.first):
+                if cases and check.other_case and not is_local(check.size, scope.first):
                     cases.check_only_if(condition if side else 1 - condition, check)
     if errors and not bodies:
         raise errors[True]
@@ -155,13 +164,14 @@ def loop(
             ]
             graph.counters.append(counter.size)
             try:
-                again, state, stacked = turn(counter.size, parameters)
+                again, state, given = turn(counter.size, parameters)
             finally:
                 graph.counters.pop()
             state = [_ranked_like(x, old) for x, old in zip(state, parameters, strict=True)]
             raised = [i for i, x in enumerate(parameters) if x.count == 1 and x.rank < state[i].rank]
             if not raised and not _generalise(graph, parameters, state, shapes, variables):
-                parts = [tuple(_same_each_turn(graph, x, begins, counter, variables) for x in y.shape) for y in stacked]
+                shapes_given = (() if isinstance(x, Joined) else x.shape for x in given)
+                parts = [tuple(_same_each_turn(graph, x, begins, counter, variables) for x in y) for y in shapes_given]
                 break
         for i in raised:  # an exporter passes a scalar for a value that the first turn makes
             shapes[i] = [1] * state[i].rank
@@ -173,10 +183,12 @@ def loop(
         turns = algebra.larger(count, 0) if first == again == 1 else turns
         first = algebra.smaller(first, algebra.less(0, count))
         again = algebra.smaller(again, algebra.less(counter.size + 1, count))
+    stacked = [x.vector if isinstance(x, Joined) else x for x in given]
+    lengths = {i: _variable(graph, x.vector.count * counter.size) for i, x in enumerate(given) if isinstance(x, Joined)}
     body = Body(scope, [*state, *stacked])
-    data = Looping(first, again, counter, _variable(graph, 1, 1), initial, parameters, parts, body, variables)
+    data = Looping(first, again, counter, _variable(graph, 1, 1), initial, parameters, parts, lengths, body, variables)
     results = [(x.shape, x.dtype) for x in parameters]
-    results += [((turns, *shape), x.dtype) for shape, x in zip(parts, stacked, strict=True)]
+    results += [((lengths[i].size,) if i in lengths else (turns, *parts[i]), x.dtype) for i, x in enumerate(stacked)]
     return _parts(graph, "loop", data, [body], initial, results)
 
 
@@ -221,7 +233,7 @@ def _generalise(
 
 
 def _same_each_turn(graph: Graph, size: Size, begins: int, counter: Atom, variables: list[Atom]) -> Size:
-    if not _is_local(size, begins):
+    if not is_local(size, begins):
         return size
     variables.append(before := _variable(graph, size))
     changes = algebra.smaller(algebra.differs(size, before.size), counter.size)

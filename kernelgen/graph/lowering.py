@@ -102,12 +102,17 @@ class Translator:
         own |= {x.name: literal(self.cases.graph, x) for x in body.constants}
         values = ChainMap(own) if opset else self.values.new_child(own)
         inner = Translator(self.cases, opset or self.opset, values, self._depth + 1)
+        graph, outer = self.cases.graph, self.cases.graph.place
         for index in needed_nodes(body.nodes, body.outputs, own):
+            op = quoted(body.nodes[index].op)[1:-1]
+            place = f"in its {op}, " if opset else f"in its {op} {label(body.nodes, index)}, "
+            graph.place = outer if opset else outer + place  # a check names no part of ONNX's own functions
             try:
                 inner.translate(body.nodes[index])
             except Refused as error:
-                place = "" if opset else f" {label(body.nodes, index)}"
-                raise Refused(f"in its {quoted(body.nodes[index].op)[1:-1]}{place}, {error}") from None
+                raise Refused(f"{place}{error}") from None
+            finally:
+                graph.place = outer
         return [inner.value(name) for name in body.outputs]
 
 

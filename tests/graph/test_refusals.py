@@ -35,7 +35,7 @@ from support.graphs import Net, floats, plan
         (lambda net: net.ConstantOfShape([2**40, 2**40]), "no tensor can have the shape"),
         (lambda net: net.Unsqueeze("x", list(range(15))), "17 axes, and the limit is 16"),
         (lambda net: net.Squeeze("x", net.Shape("x", end=1)), "must be known when the model is built"),
-        (lambda net: net.Dropout("x", 0.5, np.array(True)), "training is not supported"),
+        (lambda net: net.Dropout("x", 1.5, np.array(True)), "its ratio must be at least 0, and less than 1"),
         (lambda net: net.SequenceConstruct("x"), "is not a tensor"),
     ],
 )

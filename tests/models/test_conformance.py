@@ -19,7 +19,7 @@ SAMPLE = 30
 SLOW = {"attention", "lppool", "maxpool"}  # to import
 RANDOM = ("bernoulli", "random")
 NOT_SUPPORTED = (
-    "training", "dequantizepacked", "test_det_", "image_decoder", "melweightmatrix", "tfidfvectorizer",
+    "training_dropout", "dequantizepacked", "test_det_", "image_decoder", "melweightmatrix", "tfidfvectorizer",
     "test_scan_sum",
 )  # fmt: skip
 

@@ -6,6 +6,7 @@ from kernelgen.config.base import quoted
 from kernelgen.config.graph import Node
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
+    dropout,
     elementwise,
     flow,
     images,
@@ -20,6 +21,7 @@ from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
     reductions,
     sampling,
     schemas,
+    sequences,
     shapes,
     signals,
 )
@@ -66,8 +68,9 @@ def translate(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
             if node.domain:
                 raise Refused("it is not supported for f64")
             return _by_body(call, inputs)
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        # The translations take for granted what ONNX requires, such as a rank or the length of a list.
+    except (ValueError, IndexError, ArithmeticError) as error:
+        # The translations take for granted what ONNX requires, such as a rank, the length of a list or a divisor that
+        # is not 0. Any other exception, such as a TypeError, is a fault of the translation and not of the model.
         shapes_given = ", ".join(map(repr, inputs[:6]))
         raise Refused(f"its attributes and its inputs {shapes_given} do not fit together") from error
     return results if isinstance(results, tuple) else [results]

@@ -9,12 +9,12 @@ from kernelgen.dtypes import DTYPES
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.halves import converted
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
-from kernelgen.graph.primitives import apply, clip, known, where
+from kernelgen.graph.primitives import apply, as_divisor, clip, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand_to, reshape
 
 _SAME = {
-    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Neg": "neg", "Abs": "abs", "Sqrt": "sqrt", "Exp": "exp",
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs", "Sqrt": "sqrt", "Exp": "exp",
     "Log": "log", "Tanh": "tanh", "Sigmoid": "logistic", "Erf": "erf", "Sin": "sin", "Cos": "cos", "Atan": "atan",
     "Expm1": "expm1", "Log1p": "log1p", "Floor": "floor", "Ceil": "ceil", "Round": "round", "Equal": "equal",
     "Less": "less", "LessOrEqual": "at_most", "Where": "where", "Not": "not", "And": "and", "Or": "or", "Xor": "xor",
@@ -50,6 +50,11 @@ def sign(x: Tensor) -> Tensor:
 
 def leaky(x: Tensor, slope: Any) -> Tensor:
     return where(x < 0, x * slope, x)
+
+
+def _leaky_relu(x: Tensor, alpha: float) -> Tensor:
+    tuned = _tuned("relu", x, alpha)
+    return leaky(x, alpha) if tuned is NotImplemented else tuned
 
 
 def elu(x: Tensor, alpha: float) -> Tensor:
@@ -106,7 +111,8 @@ OPERATORS.update(
     Mean=lambda n, *xs: functools.reduce(Tensor.__add__, xs) / len(xs),
     Min=lambda n, *xs: functools.reduce(functools.partial(apply, "min"), xs),
     Max=lambda n, *xs: functools.reduce(functools.partial(apply, "max"), xs),
-    Mod=lambda n, a, b: a.apply("remainder" if n["fmod"] else "mod", b),
+    Div=lambda n, a, b: a / as_divisor(b),
+    Mod=lambda n, a, b: a.apply("remainder" if n["fmod"] else "mod", as_divisor(b)),
     BitShift=lambda n, a, b: a.apply(n.choice("direction", {"LEFT": "shift_left", "RIGHT": "shift_right"}), b),
     IsNaN=lambda n, x: ~x.eq(x),
     IsInf=lambda n, x: _is_infinite(n, x, "positive", 1) | _is_infinite(n, x, "negative", -1),
@@ -119,9 +125,10 @@ OPERATORS.update(
     Acosh=_precisely(_acosh),
     Atanh=_precisely(lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5),
     Relu=lambda n, x: x.apply("max", 0),
-    LeakyRelu=lambda n, x: _tuned("relu", x, n["alpha"]),
+    LeakyRelu=lambda n, x: _leaky_relu(x, n["alpha"]),
     PRelu=lambda n, x, slope: leaky(x, expand_to(slope, x.shape)),
     Elu=lambda n, x: elu(x, n["alpha"]),
+    Celu=lambda n, x: where(x > 0, x, (x / n["alpha"]).apply("expm1") * n["alpha"]),
     Selu=lambda n, x: elu(x, n["alpha"]) * n["gamma"],
     ThresholdedRelu=lambda n, x: where(x > n["alpha"], x, 0),
     HardSigmoid=lambda n, x: clip(x * n["alpha"] + n["beta"], 0, 1),
@@ -174,8 +181,12 @@ def power(_: Call, x: Tensor, y: Tensor) -> Tensor:
     return where(y < 0, 1 / result, result)
 
 
-@operator("Dropout")
-def _dropout(n: Call, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    if training and known(training, "training_mode").any() and (not ratio or known(ratio, "ratio").any()):
-        raise Refused("training is not supported")
-    return x, expand_to(n.graph.scalar(1, "bool" if n.opset >= 10 else x.dtype), x.shape)
+@operator("Shrink")
+def _shrink(n: Call, x: Tensor) -> Tensor:
+    """The attributes are floats also for a tensor of integers, whose results round towards zero."""
+    real = x if x.is_float else x.to("f64")
+
+    def shifted(bias: float) -> Tensor:
+        return x + bias if x.is_float else where(real + bias > 0, x + math.floor(bias), x + math.ceil(bias))
+
+    return where(real < -n["lambd"], shifted(n["bias"]), where(real > n["lambd"], shifted(-n["bias"]), 0))

@@ -1,35 +1,15 @@
-"""Control flow, optionals and sequences.
-
-A sequence is a list of tensors where its length is known while compiling. Otherwise it is a `Stack` of tensors of one
-shape; inside a loop that only appends to it, it is the `Appended` part.
-"""
+"""Control flow and optionals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
-from kernelgen.graph.control import Turn, branch, loop, truth
+from kernelgen.graph.control import Joined, Turn, branch, is_local, loop, truth
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, Item, operator
-from kernelgen.graph.operators.indexing import gather
-from kernelgen.graph.operators.shapes import shape_from, split
-from kernelgen.graph.primitives import as_sizes, concat, known_if_constant, known_integers
+from kernelgen.graph.operators.sequences import Appended, Common, Ragged, Stack, common_sizes, joined
+from kernelgen.graph.primitives import as_sizes, concat
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import flip, move_axis, normal_axis, pick, replaced, reshape, squeeze, unsqueeze
-
-MOST_PIECES = 4096
-
-
-@dataclass(frozen=True)
-class Stack:
-    tensor: Tensor  # the first axis counts the elements
-
-
-@dataclass(frozen=True)
-class Appended:
-    before: "list[Tensor] | Stack"
-    tensors: tuple[Tensor, ...] = ()
+from kernelgen.graph.views import flip, move_axis, normal_axis, pick, reshape, unsqueeze
 
 
 def _tensors(items: Sequence[Item]) -> list[Tensor]:
@@ -46,34 +26,45 @@ def _if(n: Call, condition: Tensor) -> tuple[Item, ...]:
     return tuple(branch(n.graph, holds, lambda side: _tensors(n.run(bodies[side], [])), n.cases))
 
 
-def _stacked(items: "Sequence[Tensor] | Stack") -> Tensor:
-    return items.tensor if isinstance(items, Stack) else concat([unsqueeze(x, 0) for x in items], 0)
+def _for_stacking(tensors: Sequence[Tensor], common: Common) -> list[Tensor | Joined]:
+    """What a turn appends to a sequence: the tensors or, if their shapes may differ, their elements and shapes."""
+    if None not in common:
+        return [concat([unsqueeze(x, 0) for x in tensors], 0)]
+    elements = concat([reshape(x, (x.count,)) for x in tensors], 0)
+    return [Joined(elements), concat([unsqueeze(x.graph.sizes(x.shape), 0) for x in tensors], 0)]
+
+
+def _rows_of_turns(x: Tensor) -> Tensor:
+    return reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
 
 
 @operator("Loop")
 def _loop(n: Call, count: Tensor | None = None, condition: Tensor | None = None, *initial: Item) -> tuple[Item, ...]:
-    carried = [i for i, item in enumerate(initial) if isinstance(item, Tensor)]
-    appended: dict[int, int] = {}  # how many tensors a turn adds to each sequence
+    """The body's condition ends the loop also where there is none to begin with, as in ONNX Runtime."""
+    carried, begins = [i for i, item in enumerate(initial) if isinstance(item, Tensor)], n.graph.serial()
+    appended: dict[int, Common] = {}  # for each sequence that grows, the sizes that are the same in all turns
 
     def turn(number: Size, state: list[Tensor]) -> Turn:
         items = [state[carried.index(i)] if i in carried else Appended(item) for i, item in enumerate(initial)]
         again, *results = n.run(n["body"], [n.graph.scalar(number, "s64"), n.graph.scalar(1, "bool"), *items])
-        added: list[Tensor] = []
+        added: list[Tensor | Joined] = []
         for i, item in ((i, item) for i, item in enumerate(results[: len(initial)]) if i not in carried):
             if not isinstance(item, Appended) or item.before is not initial[i]:
                 raise Refused("a loop may only append to a sequence that it carries")
-            appended[i] = len(item.tensors)
-            added += [_stacked(item.tensors)] if item.tensors else []
-        state = _tensors([results[i] for i in carried])
-        return truth(again) if condition else 1, state, [*added, *_tensors(results[len(initial) :])]
+            if item.tensors:
+                shapes = [tuple(None if is_local(size, begins) else size for size in x.shape) for x in item.tensors]
+                appended[i] = common_sizes(shapes)
+                added += _for_stacking(item.tensors, appended[i])
+        again, *state = _tensors([again, *(results[i] for i in carried)])
+        return truth(again), state, [*added, *_tensors(results[len(initial) :])]
 
     most = as_sizes(reshape(count, ()), "the number of turns")[0] if count else None
     results = loop(n.graph, most, truth(condition) if condition else 1, [initial[i] for i in carried], turn)
     final = dict(enumerate(initial)) | {i: results.pop(0) for i in carried}
-    for i in (i for i, each in appended.items() if each):
+    for i, common in appended.items():
         x = results.pop(0)
-        x = reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
-        final[i] = Stack(concat([_stacked(initial[i]), x], 0) if initial[i] else x)
+        added = Ragged(x, _rows_of_turns(results.pop(0)), common) if None in common else Stack(_rows_of_turns(x))
+        final[i] = joined(initial[i], added)
     return *final.values(), *results
 
 
@@ -105,67 +96,14 @@ def _scan(n: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
     )
 
 
+@operator("OptionalGetElement")
+def _get_element(n: Call, x: Item) -> Item:
+    if x is None:
+        raise Refused("its optional is empty")
+    return x
+
+
 OPERATORS.update(
     Optional=lambda n, x=None: x,
     OptionalHasElement=lambda n, x=None: n.graph.scalar(int(x is not None), "bool"),
-    OptionalGetElement=lambda n, x: x,
-    SequenceEmpty=lambda n: [],
-    SequenceConstruct=lambda n, *tensors: list(tensors),
-    SequenceLength=lambda n, x: n.graph.scalar(x.tensor.shape[0] if isinstance(x, Stack) else len(x), "s64"),
 )
-
-
-def _position(given: Tensor | None, length: int, last: int) -> int:
-    (position,) = known_integers(given, "the position") if given else (last,)
-    if not -length <= position <= last:
-        raise Refused(f"a sequence of {length} has no position {position}")
-    return position + length * (position < 0)
-
-
-@operator("SequenceInsert")
-def _insert(n: Call, items: Item, x: Tensor, position: Tensor | None = None) -> Item:
-    if isinstance(items, list):
-        place = _position(position, len(items), len(items))
-        return [*items[:place], x, *items[place:]]
-    if position:
-        raise Refused("a sequence whose length depends on the call can only be appended to")
-    if isinstance(items, Appended):
-        return Appended(items.before, (*items.tensors, x))
-    return Stack(concat([items.tensor, unsqueeze(x, 0)], 0))
-
-
-@operator("SequenceErase")
-def _erase(n: Call, items: list[Tensor], position: Tensor | None = None) -> Item:
-    place = _position(position, len(items), len(items) - 1)
-    return [*items[:place], *items[place + 1 :]]
-
-
-@operator("SequenceAt")
-def _at(n: Call, items: Item, position: Tensor) -> Tensor:
-    if isinstance(items, list) and known_if_constant(position) is not None:
-        return _tensors(items)[_position(position, len(items), len(items) - 1)]
-    return gather(_stacked(items), 0, reshape(position, ()))
-
-
-@operator("SplitToSequence")
-def _split_to_sequence(n: Call, x: Tensor, given: Tensor | None = None) -> Item:
-    axis = normal_axis(n["axis"], x.rank)
-    size, lengths, keeps = x.shape[axis], shape_from(given, "split") if given else [1], bool(given or n["keepdims"])
-    if given and given.rank:
-        return list(split(x, axis, lengths))
-    count = algebra.ceil_div(size, lengths[0])
-    if isinstance(count, int) and count <= MOST_PIECES:
-        pieces = split(x, axis, [algebra.smaller(lengths[0], size - i * lengths[0]) for i in range(count)])
-        return [piece if keeps else squeeze(piece, axis) for piece in pieces]
-    return Stack(move_axis(reshape(x, replaced(x.shape, axis, count, *lengths * keeps)), axis, 0))
-
-
-@operator("ConcatFromSequence")
-def _concat_from_sequence(n: Call, items: Item) -> Tensor:
-    if isinstance(items, list):
-        return concat([unsqueeze(x, n["axis"]) if n["new_axis"] else x for x in items], n["axis"])
-    axis = normal_axis(n["axis"], items.tensor.rank - (not n["new_axis"]))
-    x = move_axis(items.tensor, 0, axis)
-    return (
-        x if n["new_axis"] else reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
-    )

@@ -6,7 +6,6 @@ from typing import Any
 
 from kernelgen.config.steps import identity
 from kernelgen.dtypes import DTYPES
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.operators.elementwise import power, sqrt
 from kernelgen.graph.primitives import clip, iota, known_integers, mean, pad, reduce, scan, where
@@ -157,15 +156,23 @@ def _group_norm(n: Call, x: Tensor, *parameters: Tensor) -> Tensor:
 
 
 @operator("BatchNormalization")
-def _batch_norm(n: Call, x: Tensor, *parameters: Tensor) -> Tensor:
-    if n["training_mode"]:
-        raise Refused("training is not supported")
+def _batch_norm(n: Call, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+    """In training mode, as a layer that keeps no running statistics is exported, it uses the batch's own."""
     y, axis = precise(x), min(x.rank - 1, 1)
     scale, bias, middle, variance = (
         (along(each, axis, x.rank) if each.rank == 1 else each).to(y.dtype) for each in parameters
     )
-    factor = scale / sqrt(variance + n["epsilon"])
-    return affine(y, factor, bias - middle * factor, x.dtype)
+    if not (n["training_mode"] or (n.opset < 14 and any(n.node.outputs[1:]))):
+        factor = scale / sqrt(variance + n["epsilon"])
+        return (affine(y, factor, bias - middle * factor, x.dtype),)
+    axes = [0] if n["spatial"] == 0 else [each for each in range(x.rank) if each != 1]
+    centred = y - mean(y, axes)
+    own = mean(y, axes), mean(centred * centred, axes)
+    running = (
+        old * n["momentum"] + new * (1 - n["momentum"]) for old, new in zip((middle, variance), own, strict=True)
+    )
+    statistics = (reshape(each, parameters[2].shape).to(parameters[2].dtype) for each in (*running, *own))
+    return affine(standardised(x, axes, n["epsilon"]), scale, bias, x.dtype), *statistics
 
 
 def norm(n: Call, x: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:

@@ -2,18 +2,23 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Shape, Size
 from kernelgen.graph.errors import Refused
+from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.reductions import precise
-from kernelgen.graph.operators.shapes import natural, shape_from, tiled
-from kernelgen.graph.primitives import clip, elements, iota, reduce, take, where
+from kernelgen.graph.operators.shapes import shape_from, tiled
+from kernelgen.graph.primitives import clip, elements, iota, reduce, require_all, require_within, take, where
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, normal_axes, pick, replaced, reshape, squeeze, unsqueeze
+from kernelgen.graph.views import along, expand, normal_axes, pick, replaced, reshape, squeeze, unsqueeze
+
+FINEST_EXACT_SCALE = 16  # a multiple of its reciprocal gives a product that f32 holds exactly, up to a size of 2**20
+NEAR_HALF = 1e-6  # a place that is so near the middle of two elements is taken to be on it, as in ONNX Runtime
 
 
 class Tap(NamedTuple):
@@ -58,40 +63,54 @@ class _Axis(NamedTuple):
     length: Size  # of the result
     scale: Tensor
     crop: Sequence[Tensor]
-    stretches: bool  # the scale is the ratio of the two sizes
+    stretches: bool  # the scale is the ratio of the two sizes, in f64. Any other is f32, and so are the places
 
     def unscaled(self, x: Tensor) -> Tensor:
-        """With one rounding, so that a place on the edge between two elements is found exactly."""
+        """With one rounding, so that a place on the edge between two elements is found exactly.
+
+        In f32 that rounding also absorbs the scale's own: 1 / float32(⅓) is 3.
+        """
         return x * self.size / self.length if self.stretches else x / self.scale
 
 
 def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None) -> dict[int, _Axis]:
     graph, chosen = n.graph, normal_axes(n["axes"] or range(x.rank), x.rank)
-    old = [x.shape[axis] for axis in chosen]
+    old, stretches = [x.shape[axis] for axis in chosen], False
     if sizes and sizes.count != 0:
-        new = shape_from(sizes, "sizes")
+        policies = {"stretch": "", "not_larger": "min", "not_smaller": "max"}
+        new, function = shape_from(sizes, "sizes"), n.choice("keep_aspect_ratio_policy", policies, "stretch")
+        stretches, dtype = not function, "f32" if function else "f64"
         factors = [
-            graph.scalar(1 if a == b else a, "f64") / (1 if a == b else b) for a, b in zip(new, old, strict=True)
+            graph.scalar(1, dtype) if a == b else graph.scalar(a, dtype) / b for a, b in zip(new, old, strict=True)
         ]
-        if function := n.choice(
-            "keep_aspect_ratio_policy", {"stretch": "", "not_larger": "min", "not_smaller": "max"}, "stretch"
-        ):
+        if function:
             factors = [functools.reduce(lambda a, b: a.apply(function, b), factors)] * len(old)
-            new = [shape_from(floor(factors[0] * size + 0.5).to("s64"))[0] for size in old]
-    else:
-        factors = [each.to("f64") for each in elements(scales or graph.literal(n["scales"], "f32"), "scales")]
+            new = [shape_from(floor((factors[0] * size).to("f64") + 0.5).to("s64"))[0] for size in old]
+    elif scales or n["scales"]:
+        factors = [each.to("f32") for each in elements(scales or graph.literal(n["scales"], "f32"), "scales")]
         new = [_scaled(size, factor) for size, factor in zip(old, factors, strict=True)]
+    else:
+        raise Refused("it needs either scales or sizes")
     crops = n["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    ends = [each.to("f64") for each in elements(roi, "roi")] if roi and crops else []
-    stretches = bool(sizes and sizes.count != 0) and n["keep_aspect_ratio_policy"] in (None, "stretch")
+    ends = [each.to(factors[0].dtype) for each in elements(roi, "roi")] if roi and crops else []
     return {axis: _Axis(old[i], new[i], factors[i], ends[i :: len(chosen)], stretches) for i, axis in enumerate(chosen)}
 
 
 def _scaled(size: Size, factor: Tensor) -> Size:
+    """The floor of the product in f32, in which 10 × float32(0.7) is 7 and not 6.99999988.
+
+    For a known factor this is a formula in the size: half a unit of the product's last place is added before the floor.
+    """
+    require_all(factor > 0, "its scales must be positive")
     if factor.number is None:
         return shape_from(floor(factor * size).to("s64"), "the result")[0]
-    exact = Fraction(factor.number)
-    return natural(factor.graph, size * exact.numerator // exact.denominator, "a size of the result")
+    numerator, denominator = float(factor.number).as_integer_ratio()
+    exact: Size = size * numerator
+    half_unit: Size = 0
+    if denominator > FINEST_EXACT_SCALE:
+        for bit in range(min(denominator.bit_length() - 2, 31)):  # half a unit is 2**bit from 2**(bit + 24) on
+            half_unit += algebra.less(2 ** (bit + 24) - 1, exact) * 2 ** max(bit - 1, 0)
+    return (exact + half_unit) // denominator
 
 
 def _source(mode: str, axis: _Axis, i: Tensor) -> Tensor:
@@ -120,8 +139,8 @@ def _source(mode: str, axis: _Axis, i: Tensor) -> Tensor:
 
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda x: (x - 0.5).apply("ceil"),
-    "round_prefer_ceil": lambda x: floor(x + 0.5),
+    "round_prefer_floor": lambda x: (x.to("f64") - (0.5 + NEAR_HALF)).apply("ceil"),
+    "round_prefer_ceil": lambda x: floor(x.to("f64") + (0.5 + NEAR_HALF)),
     "floor": floor,
     "ceil": lambda x: x.apply("ceil"),
 }
@@ -141,7 +160,7 @@ def _filtered(x: Tensor, number: int, axis: _Axis, place: Tensor, kernel: Any, r
     """Against aliasing, the kernel is stretched over all that an element of the result covers."""
     scale = axis.scale.apply("min", 1)
     (half,) = shape_from((radius / scale).apply("ceil").to("s64"))
-    index = unsqueeze(floor(place), -1) + (iota(x.graph, 2 * half, -1, x.rank + 1) + 1 - half).to("f64")
+    index = unsqueeze(floor(place), -1) + (iota(x.graph, 2 * half, -1, x.rank + 1) + 1 - half).to(place.dtype)
     weights = kernel((index - unsqueeze(place, -1)) * scale)
     weights = where((index >= 0) & (index < axis.size), weights, 0) if inside else weights
     taps = Tap(index.to("s64"), weights / reduce("add", weights, [-1]))
@@ -167,27 +186,33 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
     kernel, radius = n.choice(
         "mode", {"nearest": (None, 0), "linear": (_linear, 1), "bilinear": (_linear, 1), "cubic": (cubic, 2)}
     )
-    y, outside = x.to("f32") if kernel and not x.is_float else x, []
+    is_rounded = kernel and not x.is_float
+    y, outside = x.to("f32" if x.dtype in ("u8", "s8", "u16", "s16") else "f64") if is_rounded else x, []
     for number, axis in sorted(_axes(n, x, roi, scales, sizes).items(), reverse=True):
         if axis.scale.number == 1 and not axis.crop and mode != "tf_half_pixel_for_nn":
             continue
         if not kernel and (times := _repeats(n, axis, mode)):
             y = tiled(y, replaced((1,) * x.rank, number, times), each=True)
             continue
-        place = _source(mode, axis, iota(n.graph, axis.length, number, x.rank).to("f64"))
+        place = _source(mode, axis, iota(n.graph, axis.length, number, x.rank).to(axis.scale.dtype))
         outside += [(place < 0) | (place > axis.size - 1)] if axis.crop else []
         if kernel and n["antialias"]:
             y = _filtered(y, number, axis, place, kernel, radius, n["exclude_outside"])
             continue
         taps = neighbours(place, kernel, radius) if kernel else [Tap(_nearest(n, axis, place).to("s64"), None)]
         if kernel and n["exclude_outside"]:
-            taps = zero_outside(taps, axis.size, "f64")
+            taps = zero_outside(taps, axis.size, place.dtype)
             total = functools.reduce(Tensor.__add__, (weight for _, weight in taps if weight))
             taps = [Tap(i, weight and weight / total) for i, weight in taps]
         indices = [taps if each == number else each for each in range(x.rank)]
         y = interpolate(y, indices, replaced(y.shape, number, axis.length))
-    y = where(functools.reduce(Tensor.__or__, outside), n["extrapolation_value"], y) if outside else y
-    return (y if x.is_float or not kernel else y.apply("round")).to(x.dtype)
+    if outside:
+        filler = n.graph.scalar(n["extrapolation_value"], "f32").to(y.dtype)
+        y = where(functools.reduce(Tensor.__or__, outside), filler, y)
+    if is_rounded:  # a cubic overshoots its elements
+        limits = np.iinfo(NUMPY_TYPES[x.dtype])
+        y = clip(y.apply("round"), float(limits.min), float(limits.max))
+    return y.to(x.dtype)
 
 
 def _reflected(x: Tensor, low: Any, span: Any) -> Tensor:
@@ -217,10 +242,25 @@ def _grid_sample(n: Call, x: Tensor, grid: Tensor) -> Tensor:
     return interpolate(x, [0, 1, *axes], (grid.shape[0], x.shape[1], *grid.shape[1:-1])).to(x.dtype)
 
 
+@operator("AffineGrid")
+def _affine_grid(n: Call, theta: Tensor, size: Tensor) -> Tensor:
+    """ONNX's function body fails for a batch of 1, and divides by 0 for an aligned axis of one element."""
+    batch, _, *sizes = shape_from(size, "size")
+    rank, corners = len(sizes), int(bool(n["align_corners"]))
+    matrices = reshape(precise(theta), (batch, *[1] * rank, rank, rank + 1))
+    grid = pick(matrices, -1, rank)
+    for axis, length in enumerate(sizes):
+        steps = iota(n.graph, length, 1 + axis, rank + 2).to(grid.dtype)
+        place = (steps * 2 + (1 - length)) / algebra.larger(length - corners, 1)
+        grid += pick(matrices, -1, rank - 1 - axis) * place
+    return expand(grid, (batch, *sizes, rank)).to(theta.dtype)
+
+
 @operator("RoiAlign")
 def _roi_align(n: Call, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
     """Every region gets as many samples as the largest needs, and those beyond its own count for nothing."""
     half = n.choice("coordinate_transformation_mode", {"half_pixel": 0.5, "output_half_pixel": 0}, "output_half_pixel")
+    require_within(images, 0, x.shape[0] - 1, "the batch index")
     corners = precise(reshape(rois, (images.count, 4))) * n["spatial_scale"] - half
     bins, axes = (n["output_height"], n["output_width"]), []
     grids, counts, unused = list[Size](), list[Tensor](), list[Tensor]()

@@ -7,7 +7,7 @@ from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size, choose, less
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, literal, operator
-from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, take_along, where
+from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, require_all, take_along, where
 from kernelgen.graph.tensors import Graph, Tensor
 from kernelgen.graph.views import (
     broadcast_shape,
@@ -65,18 +65,37 @@ def _constant_of_shape(n: Call, shape: Tensor) -> Tensor:
     )
 
 
+def _float_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """In f64. Huge values are halved meanwhile, so that neither the distance nor a multiple of the step overflows."""
+    share: Tensor | int = 1
+    if start.dtype == "f64":
+        share = where(abs(start).apply("max", abs(limit)) > 1e300, start.graph.like(0.5, start), 1)
+    first, last, step = (x.to("f64") * share for x in (start, limit, delta))
+    (count,) = as_sizes(((last - first) / step).apply("ceil").apply("max", 0).to("s64"), "the length")
+    return ((iota(start.graph, algebra.larger(count, 0)).to("f64") * step + first) / share).to(start.dtype)
+
+
+def _integer_count(start: Tensor, limit: Tensor, delta: Tensor) -> Size:
+    """A size that is read from a tensor is clamped, so the ends are taken as sizes only where that cannot matter."""
+    first, last, step = (x.to("s64") for x in (start, limit, delta))
+    is_near = first.value is not None and max(map(abs, algebra.bounds(as_sizes(first, "start")[0]))) < 2**50
+    if step.number and ((is_near and abs(step.number) < 2**16) or (first.value is not None and last.value is not None)):
+        distance = as_sizes(last, "limit")[0] - as_sizes(first, "start")[0]
+        return algebra.ceil_div(distance if step.number > 0 else -distance, abs(step.number))
+    low, high = where(step > 0, first, last), where(step > 0, last, first)
+    count = ((high - low - 1).to("u64") / abs(step).to("u64")).apply("min", LARGEST_READ).to("s64") + 1
+    return as_sizes(where(low < high, count, 0), "the length")[0]
+
+
 @operator("Range")
 def _range(n: Call, *inputs: Tensor) -> Tensor:
     start, limit, delta = (reshape(x, ()) for x in inputs)
-    if not start.is_float and delta.number:
-        (first,), (last,), step = as_sizes(start, "start"), as_sizes(limit, "limit"), int(delta.number)
-        count = algebra.ceil_div(last - first if step > 0 else first - last, abs(step))
-    else:
-        steps = ((limit.to("f64") - start.to("f64")) / delta.to("f64")).apply("ceil")
-        (count,) = as_sizes(steps.to("s64"), "the length")
-    work = "f32" if start.dtype in ("f16", "bf16") else start.dtype
+    require_all(~delta.eq(0), "its delta is 0")
+    if start.is_float:
+        return _float_range(start, limit, delta)
+    count = _integer_count(start, limit, delta)
     length = count if n.graph.is_natural(count) else algebra.larger(count, 0)
-    return (iota(n.graph, length).to(work) * delta.to(work) + start.to(work)).to(start.dtype)
+    return iota(n.graph, length).to(start.dtype) * delta + start
 
 
 @operator("Reshape")

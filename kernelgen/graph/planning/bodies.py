@@ -9,7 +9,7 @@ from kernelgen.graph.control import Body, Branching, Looping
 from kernelgen.graph.planning.steps import Assign, Branch, Buffer, Grow, Repeat, Step, Swap
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import pick
+from kernelgen.graph.views import narrow, pick
 
 Write = Callable[[Tensor, Tensor], None]  # to a view of a buffer, a tensor
 Inside = Callable[[Body, list[Step]], AbstractContextManager[Write]]  # plans a body, and adds all steps to that list
@@ -51,17 +51,26 @@ def plan_loop(storage: Storage, data: Looping, inside: Inside, write_outside: Wr
     storage.steps += [Grow(buffer, 0) for buffer in stacks]
     storage.steps.append(_assign(data.variables, zip(shapes, (x.shape for x in data.initial), strict=True)))
     storage.steps.append(Assign([data.counter, data.running], [0, data.first]))
+    storage.steps += [Assign([length], [0]) for length in data.lengths.values()]
     with inside(data.body, step.body) as write:
         for buffer, x in zip(following, data.body.results, strict=False):
             _put(storage, write, buffer, x)
-        for buffer, x in zip(stacks, data.body.results[carried:], strict=True):
+        pairs, longer = list(zip(shapes, (x.shape for x in data.body.results), strict=False)), []
+        for place, (buffer, x) in enumerate(zip(stacks, data.body.results[carried:], strict=True)):
             size = x.count * item_bytes(x.dtype)
-            step.body.append(Grow(buffer, (turn + 1) * size, turn * size))
-            write(pick(storage.view_of(buffer, (turn + 1, *x.shape), x.dtype), 0, turn), x)
-        sizes = _assign(
-            data.variables, zip([*shapes, *data.stacked], (x.shape for x in data.body.results), strict=True)
-        )
+            if length := data.lengths.get(place):
+                kept = length.size * item_bytes(x.dtype)
+                step.body.append(Grow(buffer, kept + size, kept))
+                write(narrow(storage.view_of(buffer, (length.size + x.count,), x.dtype), 0, length.size, x.count), x)
+                longer.append((length, length.size + x.count))
+            else:
+                step.body.append(Grow(buffer, (turn + 1) * size, turn * size))
+                write(pick(storage.view_of(buffer, (turn + 1, *x.shape), x.dtype), 0, turn), x)
+                pairs.append((data.stacked[place], x.shape))
+        sizes = _assign(data.variables, pairs)
+        following_values = dict(zip(sizes.atoms, sizes.values, strict=True)) | dict(longer)
+        following_values |= {data.counter: turn + 1, data.running: data.again}
         step.body += [Swap(*pair) for pair in zip(state, following, strict=True)]
-        step.body.append(Assign([*sizes.atoms, data.counter, data.running], [*sizes.values, turn + 1, data.again]))
+        step.body.append(Assign(list(following_values), list(following_values.values())))
     storage.steps.append(step)
     return [*state, *stacks]
