@@ -171,3 +171,15 @@ def test_the_pool_of_each_architecture_under_qemu(target, arch, tmp_path):
     subprocess.run([compiler, "-O1", "-static", "-pthread", *defines, *sources, "-o", tmp_path / "pool"], check=True)
     done = subprocess.run([needs.program(f"qemu-{arch}"), tmp_path / "pool"], capture_output=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, b"ok\n"), done.stderr
+
+
+def test_the_workers_of_a_released_runtime_can_take_a_bus_error():
+    output = python("""
+        from kernelgen_client import kernel
+        before = set(os.listdir("/proc/self/task"))
+        set_num_threads(2)
+        probe.threads_seen(2, on=kernel.load(*probe.artifact(), probe.released_runtime))
+        (worker,) = set(os.listdir("/proc/self/task")) - before
+        print(open(f"/proc/self/task/{worker}/status").read().partition("SigBlk:")[2].split()[0])
+    """)
+    assert [int(output, 16) >> number - 1 & 1 for number in (signal.SIGINT, signal.SIGBUS)] == [1, 0]

@@ -12,9 +12,9 @@ import mmap
 import weakref
 from functools import cache
 
-from kernelgen_client.loading.memory import libc
+from kernelgen_client.loading.memory import SIGBUS, libc
 
-_SIGBUS, _SA_SIGINFO, _MAP_FIXED = 7, 4, 0x10
+_SA_SIGINFO, _MAP_FIXED = 4, 0x10
 _SIG_DFL, _SIG_IGN = 0, 1
 _guarded: list[range] = []
 
@@ -54,15 +54,15 @@ def _install() -> None:
         if _replace_with_zeros(_Cause.from_address(details)):
             return
         if previous.handler in (_SIG_DFL, _SIG_IGN):
-            libc().sigaction(_SIGBUS, ctypes.byref(previous), None)
-            libc()["raise"](_SIGBUS)
+            libc().sigaction(SIGBUS, ctypes.byref(previous), None)
+            libc()["raise"](SIGBUS)
         else:
             _Handler(previous.handler)(signal, details, context)
 
     handler = _Handler(handle)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(handler))  # it is never removed
     action = _Action(handler=ctypes.cast(handler, ctypes.c_void_p).value, flags=_SA_SIGINFO)
-    libc().sigaction(_SIGBUS, ctypes.byref(action), ctypes.byref(previous))
+    libc().sigaction(SIGBUS, ctypes.byref(action), ctypes.byref(previous))
 
 
 def _replace_with_zeros(cause: _Cause) -> bool:

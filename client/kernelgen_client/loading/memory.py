@@ -9,6 +9,7 @@ from functools import cache
 
 from kernelgen_client.errors import LoadError
 
+SIGBUS = 7  # the `signal` module takes a millisecond to import
 _FAILED = ctypes.c_void_p(-1).value
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 _MFD_CLOEXEC = 1
