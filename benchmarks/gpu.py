@@ -1,22 +1,36 @@
 """The GPU matmul beside cuBLAS, and the fused layer beside eager PyTorch. Needs a GPU and a PyTorch built for CUDA."""
 
 import statistics
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from benchmarks.record import Row, Unavailable
 from kernelgen_client import Client
 
-ROUNDS, CALLS = 9, 20
-# The type, m, n and k, and whether a bias, GELU and a residual follow.
+ROUNDS, CALLS = 7, 20
+Run = Callable[[], Any]
+
+
+class Case(NamedTuple):
+    dtype: str
+    m: int
+    n: int
+    k: int
+    fused: bool = False  # a bias, GELU and a residual follow
+
+
 CASES = [
-    ("bf16", 4096, 4096, 4096, False),
-    ("f16", 4096, 4096, 4096, False),
-    ("f32", 4096, 4096, 4096, False),
-    ("s8", 4096, 4096, 4096, False),
-    ("bf16", 1, 4096, 4096, False),
-    ("bf16", 16, 11008, 4096, False),
-    ("bf16", 512, 3072, 768, True),
+    Case("bf16", 4096, 4096, 4096),
+    Case("f16", 4096, 4096, 4096),
+    Case("s8", 4096, 4096, 4096),
+    Case("f32", 4096, 4096, 4096),
+    Case("bf16", 8192, 768, 3072),
+    Case("bf16", 1024, 1024, 1024),
+    Case("bf16", 128, 4096, 4096),
+    Case("bf16", 16, 11008, 4096),
+    Case("bf16", 1, 4096, 4096),
+    Case("bf16", 512, 3072, 768, fused=True),
+    Case("bf16", 8192, 3072, 768, fused=True),
 ]
 
 
@@ -28,52 +42,72 @@ def measure(client: Client) -> Iterator[Row]:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
         raise Unavailable("PyTorch finds no GPU of compute capability 8.0 or later")
     torch.backends.cuda.matmul.allow_tf32 = False
-    target = "sm_90" if torch.cuda.get_device_capability() >= (9, 0) else "sm_80"
+    capability = torch.cuda.get_device_capability()
+    target = "sm_90a" if capability == (9, 0) else "sm_90" if capability > (9, 0) else "sm_80"
     for case in CASES:
-        ours, theirs = _contenders(torch, client, target, *case)
+        ours, theirs = _contenders(torch, client, target, case)
         expected = theirs().float()
         torch.testing.assert_close(ours().float(), expected, rtol=0, atol=0.02 * expected.abs().max().item())
-        rounds = [[_microseconds(torch, run) for run in (ours, theirs)] for _ in range(ROUNDS)]
-        our_time, their_time = map(statistics.median, zip(*rounds, strict=True))
-        dtype, m, n, k, fused = case
+        loops = [_loop(ours), _loop(theirs)]
+        our_call, their_call = _microseconds(torch, loops)
+        our_kernel, their_kernel = _microseconds(torch, [_captured(torch, loop) for loop in loops])
         yield {
-            "problem": f"{dtype} {m}×{n}×{k}{', bias, GELU, residual' * fused}",
-            "GPU": torch.cuda.get_device_name(),
-            "kernelgen, µs": our_time,
-            "PyTorch, µs": their_time,
-            "speedup": their_time / our_time,
+            "problem": f"{case.dtype} {case.m}×{case.n}×{case.k}{', bias, GELU, residual' * case.fused}",
+            "GPU": f"{torch.cuda.get_device_name()}, {target}",
+            "kernelgen, µs": our_kernel,
+            "PyTorch, µs": their_kernel,
+            "× in a graph": their_kernel / our_kernel,
+            "× from Python": their_call / our_call,
         }
 
 
-def _contenders(
-    torch: Any, client: Client, target: str, dtype: str, m: int, n: int, k: int, fused: bool
-) -> tuple[Callable[[], Any], Callable[[], Any]]:
+def _contenders(torch: Any, client: Client, target: str, case: Case) -> tuple[Run, Run]:
+    """Each is a linear layer that takes its input and returns a new tensor."""
+    dtype, m, n, k, fused = case
     kind = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "s8": torch.int8}[dtype]
 
     def random(*shape: int) -> Any:
         return (torch.randn(shape, device="cuda") * (20 if dtype == "s8" else 1)).to(kind)
 
     src, weights, bias, residual = random(m, k), random(n, k), random(n), random(m, n)
-    dst = torch.empty(m, n, device="cuda", dtype=torch.int32 if dtype == "s8" else kind)
     config = {"op": "matmul", "m": m, "n": n, "k": k, "src": dtype, "weights": {"dtype": dtype, "transposed": True}}
     config["dst"] = "s32" if dtype == "s8" else dtype
     if not fused:
-        ours = client.kernel(config, target).bind(src=src, weights=weights, dst=dst)
-        multiply, transposed, out = torch._int_mm if dtype == "s8" else torch.mm, weights.T, torch.empty_like(dst)
-        return ours, lambda: multiply(src, transposed, out=out)
+        layer = client.kernel(config, target).bind(weights=weights)
+        multiply, transposed = torch._int_mm if dtype == "s8" else torch.mm, weights.T
+        return lambda: layer(src), lambda: multiply(src, transposed)
     config |= {"bias": dtype, "post_ops": [{"op": "gelu_erf"}, {"op": "add", "arg": "residual", "dtype": dtype}]}
-    ours = client.kernel(config, target).bind(src=src, weights=weights, bias=bias, residual=residual, dst=dst)
-    functional = torch.nn.functional
-    return ours, lambda: functional.gelu(functional.linear(src, weights, bias)) + residual
+    layer = client.kernel(config, target).bind(weights=weights, bias=bias)
+    gelu, linear = torch.nn.functional.gelu, torch.nn.functional.linear
+    return lambda: layer(src, residual=residual), lambda: gelu(linear(src, weights, bias)) + residual
 
 
-def _microseconds(torch: Any, run: Callable[[], Any]) -> float:
-    """Of one among calls made back to back, so the slower of the host and the device counts."""
+def _loop(run: Run) -> Run:
+    def loop() -> None:
+        for _ in range(CALLS):
+            run()
+
+    return loop
+
+
+def _captured(torch: Any, loop: Run) -> Run:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loop()
+    replay: Run = graph.replay
+    return replay
+
+
+def _microseconds(torch: Any, loops: Sequence[Run]) -> list[float]:
+    """Of one call in each loop. They take turns, and the slower of the host and the device counts."""
+    times: list[list[float]] = [[] for _ in loops]
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    start.record()
-    for _ in range(CALLS):
-        run()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) * 1000 / CALLS
+    for _ in range(ROUNDS):
+        for loop, own in zip(loops, times, strict=True):
+            loop()  # keeps the device busy until the timed calls arrive
+            start.record()
+            loop()
+            end.record()
+            end.synchronize()
+            own.append(start.elapsed_time(end) * 1000 / CALLS)
+    return [statistics.median(own) for own in times]

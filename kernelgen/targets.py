@@ -74,11 +74,12 @@ _NEON_I8MM = _NEON_DOT._plus("neon_i8mm", "i8mm", "bf16", l2=1024 * KIB)
 # A GPU's core is a multiprocessor, and its `l1` the shared memory of one.
 _SM_80 = Target("sm_80", "nvptx64", ("sm_80", "ptx70"), lanes=1, registers=255, l1=100 * KIB, l2=0)
 _SM_90 = Target("sm_90", "nvptx64", ("sm_90", "ptx78"), lanes=1, registers=255, l1=228 * KIB, l2=0)
+_SM_90A = replace(_SM_90, name="sm_90a", features=("sm_90a", "ptx84"))  # Hopper alone
 
 TARGETS = {
     target.name: target
     for target in (
         _SSE41, _AVX, _AVX2, _AVX2_VNNI, _AVX512, _AVX512_VNNI, _AVX512_BF16, _AMX, _NEON, _NEON_DOT, _NEON_I8MM,
-        _SM_80, _SM_90,
+        _SM_80, _SM_90, _SM_90A,
     )
 }  # fmt: skip

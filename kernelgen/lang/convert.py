@@ -84,7 +84,8 @@ def narrow(x: Value, dtype: DType) -> Value:
         above = maximum(select(x.is_nan(), 0, x), dtype.low) if dtype.low else select(x > 0, x, 0)
         return (minimum(above, dtype.high) + 1.5 * 2**23).bitcast(S32).to(dtype)
     target = x.f.target
-    native = {F16: _converts_f16(x), BF16: "avx512bf16" in target.instructions or "bf16" in target.instructions}
+    converts_bf16 = target.is_gpu or "avx512bf16" in target.instructions or "bf16" in target.instructions
+    native = {F16: _converts_f16(x), BF16: converts_bf16}
     if native.get(dtype):
         llvm = x.f.builder.fptrunc(x.ir, _native_type(dtype, x.lanes))
         return Value(x.f, x.f.builder.bitcast(llvm, llvm_type(dtype, x.lanes)), dtype, x.lanes)

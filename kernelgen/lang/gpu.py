@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from kernelgen.dtypes import BF16, F16, F32, S32, DType
+from kernelgen.dtypes import BF16, F16, F32, POINTER, S32, DType
 from kernelgen.lang.function import Function, Module
 from kernelgen.lang.value import I32, Int, Value, llvm_type
 
@@ -13,12 +13,27 @@ WARP = 32
 _GLOBAL, _SHARED = ir.PointerType(addrspace=1), ir.PointerType(addrspace=3)
 
 
-def kernel(module: Module, name: str, parameters: Sequence[DType], threads: int) -> Function:
-    """A function that the host launches, with exactly that many threads in each block."""
-    f = module.function(name, parameters, export=True, baseline=True)
+class _TensorMap(ir.values.ArgumentAttributes):  # type: ignore[misc]
+    """Marks a pointer as 128 bytes that are passed by value and stay where they are. llvmlite cannot spell that."""
+
+    def _to_list(self, typ: Any) -> list[str]:
+        return ["byval([128 x i8])", "align 64", '"nvvm.grid_constant"']
+
+
+def kernel(module: Module, name: str, parameters: Sequence[DType], threads: int, tensor_maps: int = 0) -> Function:
+    """A function that the host launches, with exactly that many threads in each block. Tensor maps come first."""
+    f = module.function(name, [*[POINTER] * tensor_maps, *parameters], export=True, baseline=True)
     f.ir.calling_convention = "ptx_kernel"
     set.add(f.ir.attributes, f'"nvvm.reqntid"="{threads}"')
+    set.add(f.ir.attributes, '"nvvm.minctasm"="1"')  # or the assembler spills, for more blocks than fit anyway
+    for parameter in f.ir.args[:tensor_maps]:
+        parameter.attributes = _TensorMap()
     return f
+
+
+def group_in_clusters(f: Function, blocks: int) -> None:
+    """So many consecutive blocks of this kernel run together, and can reach each other's shared memory."""
+    set.add(f.ir.attributes, f'"nvvm.cluster_dim"="{blocks},1,1"')
 
 
 def _nvvm(f: Function, name: str, returns: Any, *args: Any) -> Any:
@@ -38,6 +53,19 @@ def block_id(f: Function) -> Value:
     return Value(f, _nvvm(f, "read.ptx.sreg.ctaid.x", I32), S32)
 
 
+def block_count(f: Function) -> Value:
+    return Value(f, _nvvm(f, "read.ptx.sreg.nctaid.x", I32), S32)
+
+
+def uniform(x: Value) -> Value:
+    """Lane 0's value. The assembler then knows that the warp agrees on it, and keeps it in a uniform register."""
+    return Value(x.f, _nvvm(x.f, "shfl.sync.idx.i32", I32, I32(-1), x.ir, I32(0), I32(WARP - 1)), S32)
+
+
+def warp_barrier(f: Function) -> None:
+    _nvvm(f, "bar.warp.sync", ir.VoidType(), I32(-1))
+
+
 def barrier(f: Function) -> None:
     _nvvm(f, "barrier.cta.sync.aligned.all", ir.VoidType(), I32(0))
 
@@ -47,8 +75,13 @@ def _shared(offset: Value) -> Any:
     module = offset.f.module.ir
     if "shared_memory" not in module.globals:
         memory = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", addrspace=3)
-        memory.align, memory.type = 128, _SHARED
+        memory.align, memory.type = 1024, _SHARED  # the period of a swizzle
     return offset.f.builder.gep(module.globals["shared_memory"], [offset.ir], source_etype=ir.IntType(8))
+
+
+def shared_address(offset: Value) -> Value:
+    """As inline PTX takes it."""
+    return Value(offset.f, offset.f.builder.ptrtoint(_shared(offset), I32), S32)
 
 
 def load_shared(offset: Value, dtype: DType, lanes: int = 1) -> Value:

@@ -1,6 +1,7 @@
 """Tilings of the GPU matmul, and which of them serves which sizes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,16 @@ from kernelgen.targets import Target
 # For each tiling, largest first: the least m and the least number of blocks for which it is the best guess. A large
 # tile is the most efficient, but only once there is about one for each of the GPU's multiprocessors.
 THRESHOLDS = {"large": (65, 96), "medium": (33, 0), "small": (0, 0)}
+# The same for the tilings of `sm_90a`, which come before those. For a tiling in clusters, it counts clusters.
+WARPGROUP_THRESHOLDS = {
+    "wide": (129, 48),
+    "turns": (129, 10**6),
+    "square": (65, 80),
+    "short": (17, 80),
+    "narrow": (17, 0),
+}
+BOX_LINES = 64  # the rows or columns that the copy engine fetches at once, and the rows of a warpgroup
+EARLY = True
 
 
 @dataclass(frozen=True)
@@ -36,13 +47,55 @@ class Tiling:
         return 32 * self.warps_m * self.warps_n * self.warps_k
 
 
+@dataclass(frozen=True)
+class WarpgroupTiling:
+    """The same for a kernel of `wgmma`, which has a warpgroup for each 64 rows and one more that copies."""
+
+    m: int
+    n: int
+    k: int
+    stages: int
+    cluster: int = 1  # the blocks that take tiles below each other, and share the copies of the weights
+    teams: int = 1  # the sets of warpgroups in a block. They take turns: one multiplies while another stores its tile
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.teams * self.m // BOX_LINES + 1)
+
+
 def uses_tensor_cores(config: Matmul) -> bool:
     src, weights = config.src.dtype, config.weights.dtype
     return src in ("s8", "u8") or (src == weights and src in ("bf16", "f16"))
 
 
-def tiling(name: str, config: Matmul, target: Target) -> Tiling:
-    """None takes more than 99 KiB of shared memory, which every device from compute capability 8.0 on can give."""
+def can_use_warpgroups(config: Matmul, target: Target) -> bool:
+    """Whether some call can: `wgmma` transposes only 16-bit elements, and the copy engine needs aligned lines."""
+    src, weights = config.src, config.weights
+    if not (target.has("sm_90a") and uses_tensor_cores(config)) or src.zero_point or weights.zero_point:
+        return False
+    size = DTYPES[src.dtype].bytes
+    if size == 1 and (src.transposed or not weights.transposed):
+        return False
+    lines = (src, config.m if src.transposed else config.k), (weights, config.k if weights.transposed else config.n)
+    return config.k != 0 and all(x.strided or length is None or length * size % 16 == 0 for x, length in lines)
+
+
+def warpgroup_tiling(name: str, config: Matmul) -> WarpgroupTiling:
+    """The stages take 192 KiB."""
+    line = 128 // DTYPES[config.src.dtype].bytes
+    return {
+        "wide": WarpgroupTiling(128, 256, line, stages=4, cluster=2),
+        "turns": WarpgroupTiling(64, 256, line, stages=5, cluster=2, teams=2),
+        "square": WarpgroupTiling(128, 128, line, stages=6),
+        "short": WarpgroupTiling(64, 128, line, stages=8),
+        "narrow": WarpgroupTiling(64, 64, line, stages=12),
+    }[name]
+
+
+def tiling(name: str, config: Matmul, target: Target) -> Tiling | WarpgroupTiling:
+    """Without `wgmma`, none takes more shared memory than the 99 KiB that every supported device can give."""
+    if name in WARPGROUP_THRESHOLDS:
+        return warpgroup_tiling(name, config)
     if not uses_tensor_cores(config):  # a thread has 8×8, 8×4 or 4×4 sums
         return {
             "large": Tiling(128, 128, 16, warps_m=4, warps_n=2, warps_k=1, stages=4),
@@ -61,22 +114,28 @@ def tiling(name: str, config: Matmul, target: Target) -> Tiling:
     }[name]
 
 
-def grid(config: Matmul, tile: Tiling) -> list[tuple[Any, int]]:
-    """Each size, or its name if it is known only at run time, and how much of it one block covers."""
-    axes = [("batch", config.batch if config.batched else 1, 1), ("m", config.m, tile.m), ("n", config.n, tile.n)]
+def grid(config: Matmul, tile: Tiling | WarpgroupTiling) -> list[tuple[Any, int]]:
+    """Each size, or its name if it is known only at run time, and how much of it one block or cluster covers."""
+    rows = tile.m * tile.cluster if isinstance(tile, WarpgroupTiling) else tile.m
+    axes = [("batch", config.batch if config.batched else 1, 1), ("m", config.m, rows), ("n", config.n, tile.n)]
     return [(name if size is None else size, step) for name, size, step in axes]
 
 
 def candidates(config: Config, target: Target) -> list[GpuSchedule]:
     matmul = _supported(config, target)
-    # One tiling sums each row in the same order whatever m is.
-    guess = "medium" if matmul.batch_invariant else "+".join(_reachable(matmul, target))
-    return [GpuSchedule(tilings) for tilings in dict.fromkeys((guess, *THRESHOLDS))]
+    if matmul.batch_invariant:  # one tiling sums each row in the same order whatever m is
+        return [GpuSchedule(name) for name in dict.fromkeys(("medium", *THRESHOLDS))]
+    guess, alone = _reachable(matmul, target, THRESHOLDS), list(THRESHOLDS)
+    if can_use_warpgroups(matmul, target):  # the other tilings remain for few rows, and for unaligned arrays
+        others = [name for name in guess if name != "large"] or ["medium"]
+        guess = _reachable(matmul, target, WARPGROUP_THRESHOLDS) + others
+        alone += [f"{name}+medium" for name in WARPGROUP_THRESHOLDS]
+    return [GpuSchedule(tilings) for tilings in dict.fromkeys(("+".join(guess), *alone))]
 
 
-def _reachable(config: Matmul, target: Target) -> list[str]:
+def _reachable(config: Matmul, target: Target, thresholds: Mapping[str, tuple[int, int]]) -> list[str]:
     names = []
-    for name, (rows, blocks) in THRESHOLDS.items():
+    for name, (rows, blocks) in thresholds.items():
         axes = grid(config, tiling(name, config, target))
         is_fixed = all(isinstance(size, int) for size, _ in axes)
         too_few = is_fixed and math.prod(-(-size // step) for size, step in axes) < blocks
@@ -86,6 +145,13 @@ def _reachable(config: Matmul, target: Target) -> list[str]:
         if config.m is not None and (is_fixed or not blocks):  # it suits every call
             break
     return names
+
+
+def threshold(name: str, schedule: GpuSchedule) -> tuple[int, int]:
+    """The least m and the least blocks of a tiling. One that a schedule names alone serves every size."""
+    if schedule.tilings == f"{name}+medium" and name in WARPGROUP_THRESHOLDS:
+        return 0, 0
+    return (THRESHOLDS | WARPGROUP_THRESHOLDS)[name]
 
 
 def _supported(config: Config, target: Target) -> Matmul:

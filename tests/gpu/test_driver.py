@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -104,13 +105,31 @@ def _imitation(package, monkeypatch, stream):
             return Tensor(np.ascontiguousarray(self._like), self.device)
 
         contiguous = copy
+        is_cuda, is_nested, requires_grad, layout = True, False, False, None
+        shape = property(lambda self: self._like.shape)
+        strides = property(lambda self: self._like.strides)
+        dtype = property(lambda self: self._like.dtype)
+        data = property(lambda self: SimpleNamespace(ptr=self._address, device_id=self.device))
+
+        def data_ptr(self):
+            return self._address
+
+        def stride(self):
+            return self.strides
+
+        def get_device(self):
+            return self.device
+
+        def is_neg(self):
+            return False
 
     def empty(shape, dtype, device=None):
-        return Tensor(np.empty(shape, dtype), int(device[-1]) if device else current[-1])
+        return Tensor(np.empty(shape, dtype), current[-1] if device is None else device)
 
     streams = {"current_stream": lambda device: stream, "get_current_stream": lambda: stream}
     devices = SimpleNamespace(Device=on_device, device=on_device, is_initialized=lambda: True, **streams)
-    monkeypatch.setitem(sys.modules, package, SimpleNamespace(cuda=devices, empty=empty, float32=np.float32))
+    types = {"Tensor": Tensor, "ndarray": Tensor, "nn": SimpleNamespace(Parameter=Tensor), "float32": np.float32}
+    monkeypatch.setitem(sys.modules, package, SimpleNamespace(cuda=devices, empty=empty, strided=None, **types))
     return Tensor
 
 
@@ -129,6 +148,33 @@ def test_a_librarys_stream_is_used_and_its_kind_of_array_returned(package, matmu
     assert count("last_stream") == 1
     with pytest.raises(ArgumentError, match="dst: already bound"):
         call(dst=dst)
+
+
+@pytest.mark.parametrize("package", ["torch", "cupy"])
+@pytest.mark.parametrize("gives_dst", [False, True])
+def test_arrays_that_lie_as_before_are_not_checked_again(package, gives_dst, matmul, monkeypatch):
+    stream, arguments = SimpleNamespace(cuda_stream=0x5000, ptr=0x5000), example()
+    tensor = _imitation(package, monkeypatch, stream)
+    layer = matmul.bind(weights=arguments["weights"])
+    placed = {name: tensor(np.array(value)) for name, value in arguments.items() if name != "weights"}
+    if gives_dst:
+        placed["dst"] = tensor(np.empty((5, 24), np.float32))
+    kept = layer(**placed)
+    assert_right(arguments, kept.download())
+    assert layer(**placed) is kept if gives_dst else layer(**placed) is not kept
+
+    reused = weakref.ref(kept)  # as from an allocator's cache
+    sys.modules[package].empty = lambda *args, **kwargs: reused()
+    placed["src"].streams.clear()
+    placed["residual"]._like[:] = arguments["residual"] = arguments["residual"] + 1
+    placed["residual"].upload()
+    stream.cuda_stream = stream.ptr = 0x6000
+    assert_right(arguments, layer(**placed).download())
+    assert (count("last_stream"), placed["src"].streams) == (0x6000, [])
+
+    placed["src"]._like = placed["src"]._like.reshape(10, 8)
+    with pytest.raises(ArgumentError, match=r"^src: expected the shape"):
+        layer(**placed)
 
 
 def test_every_array_is_exported_for_the_stream_of_the_launch(matmul, monkeypatch):
@@ -230,6 +276,14 @@ def test_hosts_that_cannot_run_the_target(name, value, message, monkeypatch):
     monkeypatch.setattr(gpu.variable(f"mock_{name}"), "value", value)
     with pytest.raises(LoadError, match=message):
         kernel.load(gpu.build(gpu.recipe(CONFIG, "sm_80")).manifest | {"target": "sm_90"}, b"", None)
+
+
+def test_hoppers_own_target_runs_on_no_later_gpu(monkeypatch):
+    monkeypatch.setattr(driver, "_driver", driver.Driver)
+    monkeypatch.setattr(gpu.variable("mock_capabilities"), "value", 100)
+    assert list(driver.devices_for("sm_90")) == [0]
+    with pytest.raises(LoadError, match=r"compute capability exactly 9\.0; found 10\.0, 8\.0"):
+        driver.devices_for("sm_90a")
 
 
 @pytest.mark.parametrize(("library", "message"), [("libcuda.so.none", "there is none"), ("libc.so.6", "older than")])

@@ -3,57 +3,20 @@
 import ctypes
 import os
 import re
-import subprocess
-from pathlib import Path
 from random import Random
 
-import numpy as np
 import pytest
 
-from kernelgen import compiler, reference
+from kernelgen import compiler
 from kernelgen.config import parse
 from kernelgen.recipe import Recipe, Unsupported
-from support import configs, gpu, needs
-from support.guard import blank
+from support import configs, gpu
+from support.gpu import assemble, check, operand
 
 pytestmark = pytest.mark.usefixtures("mock_driver")
 
 ANY = {"op": "matmul", "m": None, "n": None, "k": None}
 RANDOM_CASES = int(os.environ.get("KERNELGEN_GPU_CASES", "3"))
-
-
-def assemble(recipe, folder):
-    """The PTX, once ptxas has taken it without spills and without a stack."""
-    ptxas = Path(needs.module("nvidia").__path__[0], "cuda_nvcc", "bin", "ptxas")
-    (folder / "kernel.ptx").write_bytes(image := gpu.build(recipe).image)
-    command = [needs.program(str(ptxas)), "-v", "-arch", recipe.target.name, "kernel.ptx"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    memory = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", done.stderr)
-    assert memory == [("0", "0")] * len(gpu.build(recipe).manifest["launches"]), done.stderr
-    return image.decode()
-
-
-def check(config, target, tilings, multiple=16, **sizes):
-    """Twice, with the warps in either order. The rows of strided arrays start at multiples of `multiple` elements."""
-    parsed, kernel, results = parse(config), gpu.load(config, target, tilings), []
-    arguments = reference.example(parsed, **sizes)
-    shape = reference.evaluate(parsed, arguments)["dst"].shape
-    for backwards in (0, 1):
-        gpu.variable("ptx_warps_backwards").value = backwards
-        placed = {}
-        for argument in parsed.signature().arguments:
-            dtype = reference.NUMPY_TYPES[argument.dtype]
-            array = np.array(arguments[argument.name], dtype) if argument.name in arguments else blank(shape, dtype)
-            spaced = (gpu.spaced(array, multiple), 0, multiple) if argument.strided else (array,)
-            placed[argument.name] = gpu.DeviceArray(*spaced)
-        results.append(kernel(**placed).download())
-    assert reference.mismatch(parsed, arguments, {"dst": results[0]}) is None
-    assert results[0].tobytes() == results[1].tobytes()
-
-
-def operand(dtype, orientation, **others):
-    return {"dtype": dtype, "transposed": orientation == "T", "strided": True, **others}
 
 
 @pytest.mark.parametrize(

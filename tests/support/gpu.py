@@ -1,4 +1,4 @@
-"""GPU kernels without a GPU: the IR that becomes PTX is also built for the CPU, against ptx.c and behind cuda.c."""
+"""GPU kernels without a GPU: their IR is also built for the CPU, against ptx.c and hopper.c, behind cuda.c."""
 
 import atexit
 import ctypes
@@ -14,7 +14,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from kernelgen import compiler, ops
+from kernelgen import compiler, ops, reference
 from kernelgen.config import parse
 from kernelgen.recipe import Recipe
 from kernelgen.targets import TARGETS
@@ -22,6 +22,7 @@ from kernelgen_client import kernel
 from kernelgen_client.calling import dlpack
 from kernelgen_client.cuda import driver
 from support import needs
+from support.guard import blank
 from support.machines import BEST
 
 HERE = Path(__file__).parent
@@ -32,7 +33,7 @@ HOST = TARGETS[BEST]
 def _folder():
     folder = Path(tempfile.mkdtemp(prefix="kernelgen-gpu-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    sources = [HERE / "cuda.c", HERE / "ptx.c", f'-DFOLDER="{folder}"', "-ldl", "-lm"]
+    sources = [HERE / "cuda.c", HERE / "ptx.c", HERE / "hopper.c", f'-DFOLDER="{folder}"', "-ldl", "-lm"]
     subprocess.run([needs.program("gcc"), "-O2", "-shared", "-fPIC", *sources, "-o", folder / "libmock.so"], check=True)
     return folder
 
@@ -45,20 +46,44 @@ def variable(name, kind=ctypes.c_int):
     return kind.in_dll(ctypes.CDLL(library()), name)
 
 
-def _intrinsic(match):
-    """A definition that passes the operands, eight bytes each, to the C function of the intrinsic's name."""
-    returns, name, parameters = match.groups()
-    types = [re.sub(r' %"\.\d+"', "", parameter) for parameter in parameters.split(", ") if parameter]
-    callee = f"@ptx_{name.replace('.', '_')}"
+def _wrapper(name, returns, types, call):
+    """A function that lays its operands out at `%in`, eight bytes each, makes the call, and returns `%out`."""
     lines = [
-        f"declare void {callee}(ptr, ptr)",
-        f'define internal {returns} @"nvvm.{name}"({", ".join(f"{t} %a{i}" for i, t in enumerate(types))}) noinline {{',
-        "%in = alloca [10 x i64]\n%out = alloca [2 x i64]",
+        f'define internal {returns} @"{name}"({", ".join(f"{t} %a{i}" for i, t in enumerate(types))}) noinline {{',
+        f"%in = alloca [{len(types)} x i64]\n%out = alloca [{returns.count(',') + 1} x i64]",
         *(f"%p{i} = getelementptr i64, ptr %in, i64 {i}\nstore {t} %a{i}, ptr %p{i}" for i, t in enumerate(types)),
-        f"call void {callee}(ptr %in, ptr %out)",
+        call,
         "ret void" if returns == "void" else f"%result = load {returns}, ptr %out\nret {returns} %result",
     ]
     return "\n".join(lines) + "\n}"
+
+
+def _intrinsic(match):
+    """A definition that calls the C function of the intrinsic's name."""
+    returns, name, parameters = match.groups()
+    types = [re.sub(r' %"\.\d+"', "", parameter) for parameter in parameters.split(", ") if parameter]
+    callee = f"@ptx_{name.replace('.', '_')}"
+    call = f"call void {callee}(ptr %in, ptr %out)"
+    return f"declare void {callee}(ptr, ptr)\n" + _wrapper(f"nvvm.{name}", returns, types, call)
+
+
+def _without_assembly(source):
+    """Inline PTX becomes a call of hopper.c with its text."""
+    names, definitions = {}, ["declare void @ptx_asm(ptr, ptr, i32, ptr, i32)"]
+
+    def replace(match):
+        returns, text, constraints, operands = match.groups()
+        if (text, constraints) not in names:
+            name = names[text, constraints] = f"asm{len(names)}"
+            types = [operand.split()[0] for operand in operands.split(", ") if operand]
+            results = constraints.count("=")
+            call = f"call void @ptx_asm(ptr @{name}.text, ptr %in, i32 {len(types)}, ptr %out, i32 {results})"
+            definitions.append(f'@{name}.text = private constant [{len(text) + 1} x i8] c"{text}\\00"')
+            definitions.append(_wrapper(name, returns, types, call))
+        return f"call {returns} @{names[text, constraints]}({operands})"
+
+    source = re.sub(r'call (.+) asm (?:sideeffect)? ?"([^"]*)", "([^"]*)"\s*\((.*)\)', replace, source)
+    return "\n".join([source, *definitions])
 
 
 def _watched(match):
@@ -66,23 +91,31 @@ def _watched(match):
     return f"call void @ptx_{'shared_' if space else ''}access(ptr {pointer}, i32 {alignment})\n{match[0]}"
 
 
-def _entry(name, parameters, threads):
-    """What cuda.c takes for a function: code that unpacks the parameters, the block's size and its shared memory."""
-    types = [parameter.split()[0] for parameter in parameters.split(", ")]
+def _entry(name, parameters, attributes):
+    """What cuda.c takes for a function: code that unpacks the parameters, and the sizes of a block and a cluster."""
+    threads = re.search(r'"nvvm.reqntid"="(\d+)', attributes)[1]
+    cluster = re.search(r'"nvvm.cluster_dim"="(\d+)', attributes)
+    numbers = f"i32 {threads}, i32 {cluster[1] if cluster else 1}, i32 49152"
     lines = [
-        f"@function_{name} = global {{ptr, i32, i32}} {{ptr @launch_{name}, i32 {threads}, i32 49152}}",
+        f"@function_{name} = global {{ptr, i32, i32, i32}} {{ptr @launch_{name}, {numbers}}}",
         f"define internal void @launch_{name}(ptr %all) {{",
-        *(
-            f"%e{i} = getelementptr ptr, ptr %all, i64 {i}\n%p{i} = load ptr, ptr %e{i}\n%v{i} = load {t}, ptr %p{i}"
-            for i, t in enumerate(types)
-        ),
-        f"call void @{name}({', '.join(f'{t} %v{i}' for i, t in enumerate(types))})\nret void\n}}",
     ]
-    return "\n".join(lines)
+    values = []
+    for i, parameter in enumerate(parameters.split(", ")):
+        dtype = parameter.split()[0]
+        lines.append(f"%e{i} = getelementptr ptr, ptr %all, i64 {i}\n%p{i} = load ptr, ptr %e{i}")
+        lines.append(f"%v{i} = load {dtype}, ptr %p{i}")
+        values.append(f"ptr %p{i}" if "byval" in parameter else f"{dtype} %v{i}")
+    return "\n".join([*lines, f"call void @{name}({', '.join(values)})\nret void\n}}"])
 
 
 def for_cpu(source):
-    kernels = re.findall(r'define ptx_kernel void @"(\w+)"\((.*)\).*"nvvm.reqntid"="(\d+)"', source)
+    kernels = re.findall(r'define ptx_kernel void @"(\w+)"\((.*)\)(.*)', source)
+    source = _without_assembly(source).replace(' byval([128 x i8]) align 64 "nvvm.grid_constant"', "")
+    source = re.sub(
+        r'getelementptr i8, ptr addrspace\(3\) @"shared_memory", (.*)', r"call ptr @ptx_shared_at(\1)", source
+    )
+    source = re.sub(r'@"shared_memory" = .*', "declare ptr @ptx_shared_at(i32)", source)
     access = r'^.* (?:load|store) .*, ptr( addrspace\(3\))? (%"[^"]+"), align (\d+)$'
     source = re.sub(access, _watched, source, flags=re.MULTILINE)
     source = re.sub(r" addrspace\(\d\)", "", source).replace("addrspacecast", "bitcast")
@@ -170,3 +203,38 @@ def spaced(array, multiple):
     wide = np.full((*outer, (last // multiple + 1) * multiple * array.itemsize), 0xFF, np.uint8).view(array.dtype)
     wide[..., :last] = array
     return wide[..., :last]
+
+
+def assemble(recipe, folder):
+    """The PTX, once ptxas has taken it without spills and without a stack."""
+    ptxas = Path(needs.module("nvidia").__path__[0], "cuda_nvcc", "bin", "ptxas")
+    (folder / "kernel.ptx").write_bytes(image := build(recipe).image)
+    command = [needs.program(str(ptxas)), "-v", "-arch", recipe.target.name, "kernel.ptx"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Potential Performance Loss" not in done.stderr, done.stderr  # as when it serialises `wgmma`
+    memory = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", done.stderr)
+    assert memory == [("0", "0")] * len(build(recipe).manifest["launches"]), done.stderr
+    return image.decode()
+
+
+def check(config, target, tilings, multiple=16, **sizes):
+    """Twice, with the warps in either order. The rows of strided arrays start at multiples of `multiple` elements."""
+    parsed, loaded, results = parse(config), load(config, target, tilings), []
+    arguments = reference.example(parsed, **sizes)
+    shape = reference.evaluate(parsed, arguments)["dst"].shape
+    for backwards in (0, 1):
+        variable("ptx_warps_backwards").value = backwards
+        placed = {}
+        for argument in parsed.signature().arguments:
+            dtype = reference.NUMPY_TYPES[argument.dtype]
+            array = np.array(arguments[argument.name], dtype) if argument.name in arguments else blank(shape, dtype)
+            layout = (spaced(array, multiple), 0, multiple) if argument.strided else (array,)
+            placed[argument.name] = DeviceArray(*layout)
+        results.append(loaded(**placed).download())
+    assert reference.mismatch(parsed, arguments, {"dst": results[0]}) is None
+    assert results[0].tobytes() == results[1].tobytes()
+
+
+def operand(dtype, orientation, **others):
+    return {"dtype": dtype, "transposed": orientation == "T", "strided": True, **others}

@@ -3,42 +3,27 @@
  * Threads are coroutines. Each warp runs as far as it can before the next starts, so that a missing barrier shows. An
  * asynchronous copy spoils its destination at once and completes as late as it may.
  */
-#undef _FORTIFY_SOURCE /* it refuses a jump between stacks */
+#include "ptx.h"
+
 #include <math.h>
-#include <setjmp.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <ucontext.h>
 
-enum { WARP = 32, MAX_THREADS = 256, STACK = 1 << 17, MAX_COPIES = 1024, MAX_ACCESSES = 1024, MAX_SHARED = 99 << 10 };
-typedef union { char *pointer; uint32_t word; int32_t number; float real; } Operand;
-typedef struct { char *to; const char *from; int size, valid, group; } Copy;
-typedef struct {
-    jmp_buf resume;
-    enum { READY, IN_WARP, AT_BARRIER, DONE } state;
-    const Operand *in; /* of the warp-wide instruction that it waits in */
-    Operand *out;
-    Copy copies[MAX_COPIES];
-    int copy_count, groups, access_count;
-    int accesses[MAX_ACCESSES]; /* the 16-byte accesses to shared memory since the last barrier */
-} Thread;
+enum { STACK = 1 << 18 };
 
-_Alignas(128) char shared_memory[MAX_SHARED];
+char (*ptx_shared)[SHARED_SPACE];
 long ptx_faults, ptx_bank_conflicts, ptx_wide_copies;
 int ptx_warps_backwards;
+Thread *self;
 
-static Thread threads[MAX_THREADS], *self;
-static char stacks[MAX_THREADS][STACK];
+static Thread threads[MAX_CLUSTER * MAX_THREADS];
+static char stacks[MAX_CLUSTER * MAX_THREADS][STACK];
 static jmp_buf scheduler;
-static int block, shared_bytes;
+static int first_block, block_count, shared_bytes;
 static void (*body)(void **), **arguments;
 
-#define REQUIRE(condition) ((condition) || (ptx_faults++ < 5 && fprintf(stderr, "ptx.c: not %s\n", #condition), 0))
 #define DEFINE(name) void ptx_##name(const Operand *in, Operand *out)
 
-static void pause_as(int state) {
+void pause_as(int state) {
     self->state = state;
     if (!_setjmp(self->resume)) _longjmp(scheduler, 1);
 }
@@ -50,7 +35,7 @@ static void start(void) {
 }
 
 /* The lanes of a warp, for the last of them to arrive; NULL for the others, once that one has done the work. */
-static Thread *gather(const Operand *in, Operand *out) {
+Thread *gather(const Operand *in, Operand *out) {
     self->in = in, self->out = out;
     if ((self - threads) % WARP < WARP - 1) return pause_as(IN_WARP), NULL;
     Thread *warp = self - (WARP - 1);
@@ -82,44 +67,72 @@ static void run_warp(Thread *warp) {
     }
 }
 
-void ptx_launch(void (*kernel)(void **), void **parameters, int blocks, int thread_count, int shared) {
-    body = kernel, arguments = parameters, shared_bytes = shared;
-    for (block = 0; block < blocks; block++) {
-        memset(shared_memory, 0xFF, shared);
-        for (self = threads; self < threads + thread_count; self++) {
+/* Lets these threads go on, if all of them are in that state. */
+static int release(Thread *first, int count, int state) {
+    for (int i = 0; i < count; i++)
+        if (first[i].state != state) return 0;
+    for (int i = 0; i < count; i++) first[i].state = READY;
+    return 1;
+}
+
+/* Once every warp has run as far as it can: whether some thread can go on. */
+static int wake(int block_size, int count) {
+    int woken = release(threads, count, AT_CLUSTER_BARRIER);
+    for (int first = 0; first < count; first += block_size) woken |= release(threads + first, block_size, AT_BARRIER);
+    while (!woken && !(woken = phases_ended()))
+        if (!finish_a_box()) return 0;
+    for (int i = 0; i < count; i++) release(threads + i, 1, AWAITING_PHASE);
+    return 1;
+}
+
+void ptx_launch(const Function *function, void **parameters, int blocks, int shared, int is_early) {
+    const int count = function->threads * function->cluster;
+    if (!ptx_shared) ptx_shared = aligned_alloc(SHARED_SPACE, MAX_CLUSTER * SHARED_SPACE);
+    body = function->kernel, arguments = parameters, shared_bytes = shared, block_count = blocks;
+    for (first_block = 0; first_block < blocks; first_block += function->cluster) {
+        for (int rank = 0; rank < function->cluster; rank++) memset(ptx_shared[rank], 0xFF, shared);
+        for (self = threads; self < threads + count; self++) {
             ucontext_t context;
             getcontext(&context);
             context.uc_stack = (stack_t){.ss_sp = stacks[self - threads], .ss_size = STACK};
             makecontext(&context, start, 0);
-            self->copy_count = self->groups = self->access_count = 0;
+            self->rank = (self - threads) / function->threads, self->id = (self - threads) % function->threads;
+            self->copy_count = self->groups = self->access_count = 0, self->may_be_early = is_early;
             if (!_setjmp(scheduler)) setcontext(&context);
         }
-        while (threads->state != DONE) {
-            for (int first = 0; first < thread_count; first += WARP)
-                run_warp(threads + (ptx_warps_backwards ? thread_count - WARP - first : first));
-            count_conflicts(thread_count);
-            int state = threads->state;
-            for (Thread *thread = threads; thread < threads + thread_count; thread++) {
-                if (!REQUIRE(thread->state == state && state != IN_WARP)) abort();
-                if (state == AT_BARRIER) thread->state = READY;
-                else REQUIRE(!thread->copy_count);
-            }
+        do {
+            for (int first = 0; first < count; first += WARP)
+                run_warp(threads + (ptx_warps_backwards ? count - WARP - first : first));
+            count_conflicts(count);
+        } while (wake(function->threads, count));
+        for (Thread *thread = threads; thread < threads + count; thread++) {
+            if (!REQUIRE(thread->state == DONE)) abort(); /* a deadlock */
+            REQUIRE(!thread->copy_count);
         }
     }
 }
+
+char *ptx_shared_at(int offset) { return ptx_shared[self->rank] + offset; }
 
 /* Called before every plain load and store, with the alignment that the instruction assumes. */
 void ptx_access(char *address, int size) { REQUIRE((uintptr_t)address % size == 0); }
 
 void ptx_shared_access(char *address, int size) {
-    long offset = address - shared_memory;
+    long offset = address - ptx_shared[self->rank];
     if (!REQUIRE(offset >= 0 && offset + size <= shared_bytes && offset % size == 0)) abort();
     if (size == 16 && self->access_count < MAX_ACCESSES) self->accesses[self->access_count++] = offset;
 }
 
-DEFINE(read_ptx_sreg_tid_x) { out->number = self - threads; }
-DEFINE(read_ptx_sreg_ctaid_x) { out->number = block; }
+DEFINE(read_ptx_sreg_tid_x) { out->number = self->id; }
+DEFINE(read_ptx_sreg_ctaid_x) { out->number = first_block + self->rank; }
+DEFINE(read_ptx_sreg_nctaid_x) { out->number = block_count; }
+DEFINE(bar_warp_sync) { gather(in, out); }
 DEFINE(barrier_cta_sync_aligned_all) { pause_as(AT_BARRIER); }
+
+DEFINE(shfl_sync_idx_i32) {
+    Thread *warp = gather(in, out);
+    for (int lane = 0; warp && lane < WARP; lane++) warp[lane].out->word = warp[warp[lane].in[2].word].in[1].word;
+}
 
 DEFINE(prmt) {
     uint64_t bytes = in[0].word | (uint64_t)in[1].word << 32;
@@ -131,6 +144,7 @@ DEFINE(prmt) {
 static void copy_async(const Operand *in, int size) {
     ptx_shared_access(in[0].pointer, size);
     ptx_access(in[1].pointer, size);
+    REQUIRE(!self->may_be_early);
     if (!REQUIRE(in[2].word <= (unsigned)size && self->copy_count < MAX_COPIES)) abort();
     memset(in[0].pointer, 0xFF, size);
     self->copies[self->copy_count++] = (Copy){in[0].pointer, in[1].pointer, size, in[2].word, self->groups};
@@ -164,11 +178,10 @@ static void load_matrices(const Operand *in, Operand *out, int transposed) {
 DEFINE(ldmatrix_sync_aligned_m8n8_x4_b16_p3) { load_matrices(in, out, 0); }
 DEFINE(ldmatrix_sync_aligned_m8n8_x4_trans_b16_p3) { load_matrices(in, out, 1); }
 
-typedef float Decode(uint32_t bits);
-static float s8(uint32_t bits) { return (int8_t)bits; }
-static float u8(uint32_t bits) { return (uint8_t)bits; }
-static float bf16(uint32_t bits) { return (Operand){.word = bits << 16}.real; }
-static float f16(uint32_t bits) {
+float s8(uint32_t bits) { return (int8_t)bits; }
+float u8(uint32_t bits) { return (uint8_t)bits; }
+float bf16(uint32_t bits) { return (Operand){.word = bits << 16}.real; }
+float f16(uint32_t bits) {
     int exponent = bits >> 10 & 31, fraction = bits & 1023;
     float magnitude = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
     if (exponent == 31) magnitude = fraction ? NAN : INFINITY;
@@ -210,3 +223,9 @@ DEFINE(mma_m16n8k32_row_col_s8) { multiply(in, out, 4, s8, s8); }
 DEFINE(mma_m16n8k32_row_col_u8) { multiply(in, out, 4, u8, u8); }
 DEFINE(mma_m16n8k32_row_col_s8_u8) { multiply(in, out, 4, s8, u8); }
 DEFINE(mma_m16n8k32_row_col_u8_s8) { multiply(in, out, 4, u8, s8); }
+
+/* LLVM calls this for `cvt.rn.bf16.f32`, and takes the result from the low half of a float's register. */
+float __truncsfbf2(float x) {
+    uint32_t bits = (Operand){.real = x}.word;
+    return (Operand){.word = isnan(x) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16}.real;
+}

@@ -1,7 +1,9 @@
 """What the client asks of the libraries whose arrays live on a GPU. It never imports one itself."""
 
 import sys
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, cast
 
 from kernelgen_client.calling import dlpack
@@ -14,6 +16,17 @@ def device_of(value: Any) -> int | None:
     """The ordinal of the GPU that holds the value, if one does."""
     kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (dlpack.CPU, 0)
     return int(ordinal) if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
+
+
+def identity(value: Any) -> Hashable | None:
+    """All that the checks of an argument depend on, for a plain array of PyTorch or CuPy on a GPU."""
+    kind, torch, cupy = type(value), sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and kind in (torch.Tensor, torch.nn.Parameter) and value.is_cuda and value.layout is torch.strided:
+        is_plain = not (value.requires_grad or value.is_neg() or value.is_nested)
+        return (value.data_ptr(), value.shape, value.stride(), value.dtype, value.get_device()) if is_plain else None
+    if cupy and kind is cupy.ndarray:
+        return value.data.ptr, value.shape, value.strides, value.dtype, value.data.device_id, "cupy"
+    return None
 
 
 def current_streams(ordinal: int) -> list[int]:
@@ -63,6 +76,12 @@ class Library:
             raise parameter.error(f"cannot use this {type(value).__name__}: {error}") from error
 
 
+@cache
+def _name_of(dtype: Any) -> str:
+    """NumPy takes microseconds to spell it."""
+    return str(dtype.name)
+
+
 class _PyTorch(Library):
     def stream(self) -> int:
         return int(sys.modules["torch"].cuda.current_stream(self.ordinal).cuda_stream) or LEGACY_STREAM
@@ -75,7 +94,7 @@ class _PyTorch(Library):
 
     def empty(self, parameter: Parameter, shape: tuple[int, ...]) -> Any:
         torch = sys.modules["torch"]
-        return torch.empty(shape, dtype=getattr(torch, parameter.dtype.name), device=f"cuda:{self.ordinal}")
+        return torch.empty(shape, dtype=getattr(torch, _name_of(parameter.dtype)), device=self.ordinal)
 
 
 class _CuPy(Library):

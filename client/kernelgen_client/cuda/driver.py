@@ -1,6 +1,7 @@
 """The few calls of the CUDA driver that a kernel needs. No toolkit is used: the driver compiles the PTX itself."""
 
 import ctypes
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,10 +15,11 @@ from kernelgen_client.errors import LoadError
 
 LIBRARY = "libcuda.so.1"
 # Each target's compute capability, and the CUDA version of the first driver with its PTX and stream-ordered memory.
-TARGETS = {"sm_80": ((8, 0), (11, 2)), "sm_90": ((9, 0), (11, 8))}
+# As in NVIDIA's own names, a target that ends in "a" runs on that capability alone.
+TARGETS = {"sm_80": ((8, 0), (11, 2)), "sm_90": ((9, 0), (11, 8)), "sm_90a": ((9, 0), (12, 4))}
 
 _OUT_OF_MEMORY = 2
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MEMORY_POOLS_SUPPORTED = 75, 76, 115
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MEMORY_POOLS_SUPPORTED = 16, 75, 76, 115
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
@@ -27,6 +29,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGet": (c_void_p, c_int),
     "cuDeviceGetAttribute": (c_void_p, c_int, c_int),
     "cuDevicePrimaryCtxRetain": (c_void_p, c_int),
+    "cuCtxGetCurrent": (c_void_p,),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (c_void_p,),
     "cuCtxSynchronize": (),
@@ -45,23 +48,50 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuStreamSynchronize": (c_void_p,),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
 }
+_SINCE_CUDA_12: dict[str, tuple[Any, ...]] = {
+    "cuLaunchKernelEx": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "cuTensorMapEncodeTiled": (c_void_p, c_int, c_uint, c_uint64, *[c_void_p] * 4, *[c_int] * 4),
+}
+
+
+class LaunchAttribute(ctypes.Structure):
+    """`CUlaunchAttribute`, whose value is a union of 64 bytes."""
+
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int), ("rest", c_int * 15))
+
+
+class LaunchConfig(ctypes.Structure):
+    """`CUlaunchConfig`."""
+
+    _fields_ = (
+        *((name, c_uint) for name in ("grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "shared_bytes")),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
 
 
 class Driver:
     def __init__(self, library: str) -> None:
         try:
-            loaded = ctypes.CDLL(library)
-            self._functions = {name: loaded[name] for name in _SIGNATURES}
+            self._library = ctypes.CDLL(library)
+            self._functions = self._declare(_SIGNATURES)
         except OSError as error:
             raise LoadError(f"a GPU target needs NVIDIA's CUDA driver, and there is none: {error}") from error
         except AttributeError as error:
             raise LoadError(f"the CUDA driver is older than CUDA 11.2: {error}") from error
-        for name, function in self._functions.items():
-            function.argtypes = _SIGNATURES[name]
         self.call("cuInit", 0)
         version = self.get(c_int, "cuDriverGetVersion")
         self.version = version // 1000, version % 1000 // 10
+        if self.version >= (12, 0):
+            self._functions |= self._declare(_SINCE_CUDA_12)
         self.devices = [Device(self, ordinal) for ordinal in range(self.get(c_int, "cuDeviceGetCount"))]
+
+    def _declare(self, signatures: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+        functions = {name: self._library[name] for name in signatures}
+        for name, function in functions.items():
+            function.argtypes = signatures[name]
+        return functions
 
     def call(self, name: str, *args: Any) -> None:
         if status := self._functions[name](*args):
@@ -85,10 +115,12 @@ def devices_for(target: str) -> dict[int, "Device"]:
     driver, (capability, version) = _driver(LIBRARY), TARGETS[target]
     if driver.version < version:
         raise LoadError(f"{target} needs a driver for CUDA {_dotted(version)}; this one has {_dotted(driver.version)}")
-    if able := {device.ordinal: device for device in driver.devices if device.capability >= capability}:
+    suits = operator.eq if target.endswith("a") else operator.ge
+    if able := {device.ordinal: device for device in driver.devices if suits(device.capability, capability)}:
         return able
+    wanted = f"exactly {_dotted(capability)}" if target.endswith("a") else f"{_dotted(capability)} or later"
     found = ", ".join(_dotted(device.capability) for device in driver.devices) or "no device"
-    raise LoadError(f"{target} needs a GPU of compute capability {_dotted(capability)} or later; found {found}")
+    raise LoadError(f"{target} needs a GPU of compute capability {wanted}; found {found}")
 
 
 def _dotted(version: tuple[int, int]) -> str:
@@ -104,6 +136,7 @@ class Device:
             for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
         self.capability = major, minor
+        self.multiprocessors = driver.get(c_int, "cuDeviceGetAttribute", _MULTIPROCESSORS, self._handle)
         # Some virtual GPUs have no stream-ordered memory.
         self._has_pools = bool(driver.get(c_int, "cuDeviceGetAttribute", _MEMORY_POOLS_SUPPORTED, self._handle))
         self._unused: deque[Callable[[], None]] = deque()  # each frees a resource whose owner is gone
@@ -117,6 +150,14 @@ class Device:
             yield
         finally:
             self.driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def call(self, name: str, *args: Any) -> None:
+        """Call the driver in the context. A thread that uses PyTorch or CuPy is there already, which is quicker."""
+        if self._context and self.driver.get(c_void_p, "cuCtxGetCurrent") == self._context:
+            self.driver.call(name, *args)
+            return
+        with self.current():
+            self.driver.call(name, *args)
 
     def is_capturing(self, stream: int) -> bool:
         """Whether the stream's work is being recorded into a graph. Like the next two, call it in the context."""

@@ -1,11 +1,10 @@
 """Binding and calling a GPU kernel. Device arrays are used in place; host arrays are copied at every call."""
 
 import copy
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
-from ctypes import c_void_p
-from typing import Any, Self, cast
+from functools import partial
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -20,11 +19,12 @@ from kernelgen_client.calling.arguments import (
 )
 from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
 from kernelgen_client.calling.sizes import Sizes
-from kernelgen_client.cuda.device_arrays import LEGACY_STREAM, Library, current_streams, device_of
+from kernelgen_client.cuda import launches
+from kernelgen_client.cuda.device_arrays import LEGACY_STREAM, Library, current_streams, device_of, identity
 from kernelgen_client.cuda.driver import Device, Module, devices_for
 from kernelgen_client.errors import ArgumentError
 
-_MAX_BLOCKS = 2**31 - 1
+_REMEMBERED = 256  # launches of one kernel
 
 
 class _OnDevice:
@@ -87,8 +87,10 @@ class GpuBinding(Binding):
 
     def function(self) -> Callable[..., Any]:
         """With every argument bound and on the device, all that a call has left to do is the launch."""
-        if self.free or not all(isinstance(argument.storage, _OnDevice) for argument in self.checked.values()):
+        if not all(isinstance(argument.storage, _OnDevice) for argument in self.checked.values()):
             return self.call
+        if self.free:
+            return _RepeatedCalls(self).call
         (device, library), result = self._place(), self.result()
         assert library  # dst is a bound device array, so it belongs to a library
         launch, foreign = self._launcher(device), self._foreign(library)
@@ -99,21 +101,28 @@ class GpuBinding(Binding):
             stream = library.stream()
             device.release_unused()
             _wait_for(foreign, stream)
-            with device.current():
-                launch(stream)
+            launch(stream)
             return result
 
         return call
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        arguments, caller = self.name_arguments(args, kwargs), copy.copy(self)
+        return self._run(self._complete(self.name_arguments(args, kwargs)))
+
+    def _complete(self, arguments: Mapping[str, Any]) -> Self:
+        """The binding of one call, in which outputs that were not given have been allocated."""
+        caller = copy.copy(self)
         caller._leader = self._leader_with(arguments)
         bound = caller.bind(arguments, lasting=False)
-        device, library = bound._place()
+        _, library = bound._place()
         for name, parameter in bound.free.items():
             shape = parameter.concrete_shape(bound.sizes)
             output = library.empty(parameter, shape) if library else np.empty(shape, parameter.dtype)
             bound.checked[name] = self.check(parameter, output, bound.sizes, lasting=False)
+        return bound
+
+    def _run(self, bound: Self) -> Any:
+        device, library = bound._place()
         driver, stream = device.driver, library.stream() if library else LEGACY_STREAM
         device.release_unused()
         _wait_for(self._foreign(library), stream)
@@ -143,28 +152,71 @@ class GpuBinding(Binding):
         return bound.result()
 
     def _launcher(self, device: Device) -> Callable[[int], None]:
-        """A function that launches the kernel on a given stream. Call it in the device's context."""
-        sizes = {name: size.value for name, size in self.sizes.items()}
-        for launch in self.manifest["launches"]:
-            blocks = math.prod(-(-sizes.get(size, size) // step) for size, step in launch["grid"])
-            if blocks >= launch["least_blocks"] and all(sizes[name] >= n for name, n in launch["least_sizes"].items()):
-                break
-        if blocks > _MAX_BLOCKS:
-            raise self.outputs[0].error(f"too large: it takes {blocks} blocks, and a GPU runs {_MAX_BLOCKS}")
+        """A function that launches the kernel on a given stream."""
+        choice = launches.choose(self.manifest["launches"], self.checked, self.sizes)
+        if choice.tiles > launches.MAX_BLOCKS:
+            problem = f"too large: it takes {choice.tiles} blocks, and a GPU runs {launches.MAX_BLOCKS}"
+            raise self.outputs[0].error(problem)
         if device.ordinal not in self._modules:
             self._modules.setdefault(device.ordinal, Module(device, self._ptx, self.manifest["launches"]))
-        function, block = self._modules[device.ordinal].functions[launch["entry"]], self.block()
-        # The driver takes the address of each slot. They share an array with the slots, which keeps those alive.
-        words = np.concatenate([block, block])
-        words[len(block) :] = address_of(words) + 8 * np.arange(len(block))
-        pointers = words[len(block) :].ctypes.data_as(c_void_p)
-        shape = blocks, 1, 1, launch["threads"], 1, 1, launch["shared_bytes"]
+        function = self._modules[device.ordinal].functions[choice.launch["entry"]]
+        return launches.starter(device, function, choice, self.block())
 
-        def start(stream: int) -> None:
-            if blocks:
-                device.driver.call("cuLaunchKernel", function, *shape, stream, pointers, None)
 
-        return start
+class _CheckedCall(NamedTuple):
+    device: Device
+    library: Library
+    allocate: Callable[[], Any] | None  # dst, unless it is given or bound
+    launchers: dict[Hashable, Callable[[int], None]]  # by the identity of that
+
+
+class _RepeatedCalls:
+    """Calls that skip the checks for arrays that lie exactly as those of an earlier call did.
+
+    PyTorch and CuPy hand out the same few addresses again and again, so in a loop that is nearly every call.
+    """
+
+    def __init__(self, binding: GpuBinding) -> None:
+        self._binding = binding
+        self._known: dict[Hashable, _CheckedCall] = {}
+        self._launchers = 0
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        binding = self._binding
+        identities = tuple(map(identity, (*args, *kwargs.values())))
+        if None in identities:
+            return binding.call(*args, **kwargs)
+        key = *kwargs, *identities
+        known = self._known.get(key)
+        new = known.allocate() if known and known.allocate else None
+        launch = known and known.launchers.get(identity(new))
+        if not known or not launch:
+            arguments = binding.name_arguments(args, kwargs)
+            return self._learn(key, arguments if new is None else arguments | {"dst": new}, new is not None)
+        known.device.release_unused()
+        launch(known.library.stream())
+        if new is not None:
+            return new
+        return kwargs["dst"] if "dst" in kwargs else binding.result()
+
+    def _learn(self, key: Hashable, arguments: Mapping[str, Any], was_allocated: bool) -> Any:
+        bound = self._binding._complete(arguments)
+        device, library = bound._place()
+        storages = [argument.storage for argument in bound.checked.values()]
+        in_place = all(isinstance(storage, _OnDevice) and not storage.is_copy for storage in storages)
+        if not library or not in_place or bound._foreign(library):
+            return self._binding._run(bound)
+        if self._launchers >= _REMEMBERED:
+            self._known, self._launchers = {}, 0
+        dst, launch = bound.checked["dst"], bound._launcher(device)
+        is_new = was_allocated or "dst" in bound.free
+        allocate = partial(library.empty, dst.parameter, dst.views[0].shape) if is_new else None
+        known = self._known.setdefault(key, _CheckedCall(device, library, allocate, {}))
+        known.launchers[identity(dst.given) if is_new else None] = launch
+        self._launchers += 1
+        device.release_unused()
+        launch(library.stream())
+        return dst.given
 
 
 def _wait_for(bound: list[tuple[Library, CheckedArgument]], stream: int) -> None:

@@ -3,31 +3,46 @@
 from typing import Any
 
 from kernelgen.lang import Module
-from kernelgen.ops.gpu import matmul
-from kernelgen.schedules.gpu import THRESHOLDS, grid, tiling
+from kernelgen.ops.gpu import matmul, warpgroups
+from kernelgen.schedules import gpu as schedules
+from kernelgen.schedules.gpu import WarpgroupTiling, grid, threshold, tiling
 from kernelgen.targets import Target
 
 
 def generate(config: Any, target: Target, schedule: Any, prefix: str) -> str:
     module = Module(target)
     for name in schedule.tilings.split("+"):
-        matmul.define(module, f"{prefix}_{name}", config, tiling(name, config, target))
+        tile = tiling(name, config, target)
+        if isinstance(tile, WarpgroupTiling):
+            warpgroups.define(module, f"{prefix}_{name}", config, tile)
+        else:
+            matmul.define(module, f"{prefix}_{name}", config, tile)
     return module.text()
 
 
 def launches(config: Any, target: Target, schedule: Any, prefix: str) -> list[dict[str, Any]]:
-    """For the manifest. A call takes the first launch whose least sizes and least blocks it has, or else the last."""
+    """For the manifest.
+
+    A call takes the first launch whose least sizes and least blocks it has and whose tensor maps can describe its
+    arrays, or else the last.
+    """
     described = []
     for name in schedule.tilings.split("+"):
-        tile, (rows, blocks) = tiling(name, config, target), THRESHOLDS[name]
-        described.append(
-            {
-                "entry": f"{prefix}_{name}",
-                "threads": tile.threads,
-                "shared_bytes": matmul.shared_bytes(config, tile),
-                "grid": [list(axis) for axis in grid(config, tile)],
-                "least_sizes": {"m": rows} if config.m is None else {},
-                "least_blocks": blocks,
-            }
-        )
+        tile, (rows, blocks) = tiling(name, config, target), threshold(name, schedule)
+        launch = {
+            "entry": f"{prefix}_{name}",
+            "threads": tile.threads,
+            "grid": [list(axis) for axis in grid(config, tile)],
+            "least_sizes": {"m": rows} if config.m is None else {},
+            "least_blocks": blocks,
+        }
+        if isinstance(tile, WarpgroupTiling):
+            launch["shared_bytes"] = warpgroups.Layout(config, tile).bytes
+            launch["tensor_maps"] = warpgroups.tensor_maps(config)
+            launch["resident_cluster"] = tile.cluster
+        else:
+            launch["shared_bytes"] = matmul.shared_bytes(config, tile)
+        if target.has("sm_90a") and schedules.EARLY:
+            launch["starts_early"] = True
+        described.append(launch)
     return described

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kernelgen.config import Matmul
-from kernelgen.dtypes import DTYPES, POINTER, S32, S64
-from kernelgen.lang import Int, Module, Value, View, ceil_div, gpu, minimum, select
+from kernelgen.dtypes import DTYPES, S32, S64
+from kernelgen.lang import Int, Module, Value, gpu, hopper, minimum, select
+from kernelgen.ops.gpu.arguments import define_kernel
+from kernelgen.ops.gpu.places import TileOrder
 from kernelgen.ops.gpu.store import SharedSums, finish
 from kernelgen.ops.gpu.tiles import Loader, SharedTile
 from kernelgen.ops.gpu.units import FmaUnits, Side, TensorCores, Unit
 from kernelgen.ops.operands import Operands
 from kernelgen.ops.program import Arguments
 from kernelgen.schedules.gpu import Tiling, uses_tensor_cores
-
-BAND = 8  # rows of tiles that are walked together, so that the blocks that run at one time share operands in L2
 
 
 def tiles(config: Matmul, tiling: Tiling) -> tuple[SharedTile, SharedTile]:
@@ -27,19 +27,17 @@ def tiles(config: Matmul, tiling: Tiling) -> tuple[SharedTile, SharedTile]:
     return src, tile(config.weights.dtype, tiling.n, config.weights.transposed, src.end)
 
 
+def _shared_sums(config: Matmul, tiling: Tiling) -> SharedSums:
+    return SharedSums(tiling.m, tiling.n, config.dst.transposed, tiling.warps_k)
+
+
 def shared_bytes(config: Matmul, tiling: Tiling) -> int:
-    return max(tiling.stages * tiles(config, tiling)[1].end, SharedSums(tiling, config.dst.transposed).bytes)
+    return max(tiling.stages * tiles(config, tiling)[1].end, _shared_sums(config, tiling).bytes)
 
 
 def define(module: Module, name: str, config: Matmul, tiling: Tiling) -> None:
-    """The kernel's parameters are the slots of the argument block."""
-    signature = config.signature()
-    types = [POINTER if slot in signature.slots.values() else S64 for slot in range(signature.packed_slot)]
-    f = gpu.kernel(module, name, types, tiling.threads)
-    slots = View(f.stack(8 * len(types)), S64)  # optimised away
-    for slot, value in enumerate(f.args):
-        slots.set(slot, value)
-    ThreadBlock(Arguments(slots.pointer, signature), config, tiling).compute()
+    args, _ = define_kernel(module, name, config, tiling.threads)
+    ThreadBlock(args, config, tiling).compute()
 
 
 class ThreadBlock:
@@ -47,16 +45,13 @@ class ThreadBlock:
         self.args, self.f, self.config, self.tiling = args, args.f, config, tiling
         self.operands = Operands(config)
         m, n, self.k = (self.f.value(args.size(name, getattr(config, name))) for name in "mnk")
-        down, across = (self.f.value(ceil_div(size, step)).to(S32) for size, step in ((m, tiling.m), (n, tiling.n)))
-        index = gpu.block_id(self.f)
-        self.batch, index = (index // (down * across)).to(S64), index % (down * across)
-        band = index // across // BAND * BAND
-        index, height = index - band * across, minimum(down - band, BAND)
-        self.row, self.column = (band + index % height).to(S64) * tiling.m, (index // height).to(S64) * tiling.n
+        self.batch, self.row, self.column = TileOrder(m, n, tiling.m, tiling.n).place(gpu.block_id(self.f))
         self.rows, self.columns = minimum(m - self.row, tiling.m).to(S32), minimum(n - self.column, tiling.n).to(S32)
 
     def compute(self) -> None:
         f, config, tiling, (src, weights) = self.f, self.config, self.tiling, tiles(self.config, self.tiling)
+        if f.target.has("sm_90a"):
+            hopper.await_earlier_kernels(f)
         loaders = [
             Loader(src, self.operands.src(self.args, self.batch).at(self.row), self.rows, self.k, tiling.threads),
             Loader(
@@ -91,11 +86,11 @@ class ThreadBlock:
 
         gpu.await_copies(f, 0)
         gpu.barrier(f)
-        shared = SharedSums(tiling, config.dst.transposed)
+        shared = _shared_sums(config, tiling)
         dtype = shared.write(part, unit.sums(self.k))
         gpu.barrier(f)
         fetcher = self.operands.fetcher(self.args, self.batch, self.column).at(self.row)
-        finish(shared, dtype, fetcher, self.rows, self.columns)
+        finish(shared, dtype, fetcher, self.rows, self.columns, tiling.threads)
 
     def _pipeline(self, unit: Unit, copies: list[Callable[[Value, Int], None]], stage_bytes: int) -> None:
         """While one stage is multiplied the others are on their way, and so are the next fragments.

@@ -12,26 +12,28 @@ from operator import add
 
 from kernelgen.dtypes import F32, S32, S64, DType
 from kernelgen.epilogue import Fetcher
-from kernelgen.lang import Value, View, concatenate, gpu, load, minimum, widen
-from kernelgen.schedules.gpu import Tiling
+from kernelgen.lang import Value, View, ceil_div, concatenate, gpu, load, minimum, widen
 
 RUN = 4  # neighbouring elements that a thread takes
 
 
 @dataclass(frozen=True)
 class SharedSums:
-    """The tile of sums in shared memory, once for each warp along k. Its lines are those of dst."""
+    """A tile of sums in shared memory, once for each of the `parts` that share k. Its lines are those of dst."""
 
-    tiling: Tiling
+    rows: int
+    columns: int
     transposed: bool
+    parts: int = 1
+    start: Value | int = 0
 
     @property
     def lines(self) -> int:
-        return self.tiling.n if self.transposed else self.tiling.m
+        return self.columns if self.transposed else self.rows
 
     @property
     def length(self) -> int:
-        return self.tiling.m if self.transposed else self.tiling.n
+        return self.rows if self.transposed else self.columns
 
     @property
     def pitch(self) -> int:
@@ -40,12 +42,12 @@ class SharedSums:
 
     @property
     def bytes(self) -> int:
-        return 4 * self.tiling.warps_k * self.lines * self.pitch
+        return 4 * self.parts * self.lines * self.pitch
 
     def offset(self, part: Value | int, line: Value, position: Value) -> Value:
-        return (line * self.pitch + position + part * self.lines * self.pitch) * 4
+        return (line * self.pitch + position + part * self.lines * self.pitch) * 4 + self.start
 
-    def write(self, part: Value, sums: Iterable[tuple[Value, Value, Value]]) -> DType:
+    def write(self, part: Value | int, sums: Iterable[tuple[Value, Value, Value]]) -> DType:
         for row, column, total in sums:
             gpu.store_shared(self.offset(part, *((column, row) if self.transposed else (row, column))), total)
         return total.dtype
@@ -98,16 +100,19 @@ def _vector(elements: list[Value]) -> Value:
     return vector
 
 
-def finish(shared: SharedSums, dtype: DType, fetcher: Fetcher, rows: Value, columns: Value) -> None:
-    """The fetcher's views begin at the tile's corner, from where `rows` and `columns` exist."""
+def finish(shared: SharedSums, dtype: DType, fetcher: Fetcher, rows: Value, columns: Value, threads: int) -> None:
+    """The fetcher's views begin at the tile's corner, from where `rows` and `columns` exist.
+
+    The tile belongs to a group of `threads` consecutive threads.
+    """
     epilogue, fetcher = fetcher.epilogue, fetcher.T if shared.transposed else fetcher
-    f, thread = rows.f, gpu.thread_id(rows.f)
+    f, thread = rows.f, gpu.thread_id(rows.f) % threads
     line_count, length = (columns, rows) if shared.transposed else (rows, columns)
     runs = shared.length // RUN
-    at_once = shared.tiling.threads // runs
+    at_once = threads // runs
     # Several lines at a time keep more loads in flight, where the epilogue leaves registers for them.
     is_short = len(epilogue.reads) <= 6 and epilogue.cost <= 100
-    depth = min(4, shared.lines // at_once) if is_short else 1
+    depth = min(4, ceil_div(shared.lines, at_once)) if is_short else 1
 
     for first in f.loop(thread // runs, line_count, depth * at_once):
         portion = Portion([f.value(first) + i * at_once for i in range(depth)], thread % runs * RUN, line_count, length)
@@ -115,6 +120,6 @@ def finish(shared: SharedSums, dtype: DType, fetcher: Fetcher, rows: Value, colu
             concatenate(
                 [gpu.load_shared(shared.offset(part, line, portion.position), dtype, RUN) for line in portion.lines]
             )
-            for part in range(shared.tiling.warps_k)
+            for part in range(shared.parts)
         )
         portion.store(fetcher.dst, epilogue.stored(fetcher.finish(reduce(add, parts), portion.load)))

@@ -1,0 +1,33 @@
+"""Which tile of dst has which number."""
+
+from typing import NamedTuple
+
+from kernelgen.dtypes import S32, S64
+from kernelgen.lang import Value, ceil_div, minimum
+
+BAND = 8  # rows of tiles that are walked together, so that the blocks that run at one time share operands in L2
+
+
+class Place(NamedTuple):
+    """A tile's entry in the batch, and its first row and column."""
+
+    entry: Value
+    row: Value
+    column: Value
+
+
+class TileOrder:
+    def __init__(self, m: Value, n: Value, tile_m: int, tile_n: int) -> None:
+        self._tile_m, self._tile_n = tile_m, tile_n
+        self._down = m.f.value(ceil_div(m, tile_m)).to(S32)
+        self._across = n.f.value(ceil_div(n, tile_n)).to(S32)
+        self.per_entry = self._down * self._across
+
+    def place(self, number: Value) -> Place:
+        entry = number // self.per_entry
+        number = number - entry * self.per_entry
+        first = number // self._across // BAND * BAND
+        height = minimum(self._down - first, BAND)
+        within = number - first * self._across
+        row = (first + within % height).to(S64) * self._tile_m
+        return Place(entry.to(S64), row, (within // height).to(S64) * self._tile_n)
