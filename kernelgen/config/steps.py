@@ -71,13 +71,14 @@ class Attention(Nest):
     """dst = formula(queries @ keys) @ values. The last parallel axis counts queries, and the row counts keys."""
 
     op: Literal["attention"]  # type: ignore[assignment]
-    depth: int  # of a query
-    width: int  # of a value
+    depth: Extent  # of a query
+    width: Extent  # of a value
     queries: Strided
     keys: Strided
     values: Strided
     dst: Strided
     last_key: int | None = None  # a term: no later key has any weight in that row
+    live_values: int | None = None  # a term: the values from this key on count as zeros, and are not read
 
 
 class Fused(Model):

@@ -6,7 +6,7 @@ entry, and passes its queries by a block of them that fits L1. Values that are d
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernelgen.config.steps import Attention, Strided
@@ -25,14 +25,13 @@ from kernelgen.ops.product import (
     Region,
     Scratch,
     pack,
-    pack_matrix,
 )
 from kernelgen.ops.product.formats import spread_over_sets
 from kernelgen.ops.product.weights import Block, Prefetcher, column_tiles
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.attention import AttentionSchedule
+from kernelgen.schedules.attention import USUAL_HEAD, AttentionSchedule, fixed_keys, fixed_size
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.targets import Target
 
@@ -52,20 +51,26 @@ class Scratches(NamedTuple):
     end: Int
 
 
-def _product(
-    target: Target, schedule: AttentionSchedule, n: int | None, k: int | None, prefetches: bool = False
-) -> Product:
-    """The scoring if `k` is given, and else the mixing."""
-    arithmetic, s = Arithmetic.floats(target), schedule
-    rows, vectors = (s.mixing_rows, s.mixing_vectors) if k is None else (s.scoring_rows, s.scoring_vectors)
-    columns, elements = vectors * target.lanes, schedule.block
-    if k is None:
-        block_n = round_up(n or columns, columns)
-        block_k = max(elements // block_n, 32)
-    else:
-        block_k, block_n = k, round_up(max(elements // k, 1), columns)
-    blocking = Blocking(rows, vectors, block_k, block_n, tile.unroll(target), prefetches)
-    return Product(Factors(arithmetic, n, k), blocking, schedule.queries, (1, 2**31))
+def _product(target: Target, schedule: AttentionSchedule, blocking: Blocking, n: int | None, k: int | None) -> Product:
+    return Product(Factors(Arithmetic.floats(target), n, k), blocking, schedule.queries, (1, 2**31))
+
+
+def _scoring(target: Target, schedule: AttentionSchedule, keys: int | None, depth: int | None) -> Product:
+    """Q·Kᵀ."""
+    rows, vectors = schedule.scoring_rows, schedule.scoring_vectors
+    block_k = depth or USUAL_HEAD
+    block_n = round_up(max(schedule.block // block_k, 1), vectors * target.lanes)
+    return _product(
+        target, schedule, Blocking(rows, vectors, block_k, block_n, tile.unroll(target), False), keys, depth
+    )
+
+
+def _mixing(target: Target, schedule: AttentionSchedule, width: int | None, prefetches: bool) -> Product:
+    """P·V."""
+    rows, vectors = schedule.mixing_rows, schedule.mixing_vectors
+    block_n = round_up(width or USUAL_HEAD, vectors * target.lanes)
+    blocking = Blocking(rows, vectors, max(schedule.block // block_n, 32), block_n, tile.unroll(target), prefetches)
+    return _product(target, schedule, blocking, width, None)
 
 
 def _read_ahead(start: Value, offset: Int, size: int) -> None:
@@ -74,6 +79,19 @@ def _read_ahead(start: Value, offset: Int, size: int) -> None:
     for line in (offset // CACHE_LINE + i for i in range(ceil_div(size, CACHE_LINE))):
         lines = (line // group + 1) * group + line % group // PAGES
         prefetch(start + (lines * CACHE_LINE + line % PAGES * PAGE), 2)
+
+
+def _panel_columns(panels: Panels, count: Int, product: Product) -> Iterator[Columns]:
+    lanes = panels.format.arithmetic.lanes
+    return column_tiles(panels.pointer.f, 0, count, product.factors.n, panels.format.width // lanes, lanes)
+
+
+def _clear_last_tile(panels: Panels, count: Int, product: Product) -> None:
+    """The last tile reads whole panels beyond `count` columns. Scratch may hold subnormals there, which are slow."""
+    f, lanes = panels.pointer.f, panels.format.arithmetic.lanes
+    end = panels.format.size(panels.k, round_up(count, product.blocking.vectors * lanes))
+    for offset in f.loop(panels.format.size(panels.k, count), end, 4 * lanes):
+        View(panels.pointer + offset, F32).store(f.const(0, F32, lanes))
 
 
 class _Streamed(InPlace):
@@ -101,10 +119,10 @@ class _UpTo(Evaluation):
 class Attend(Program[Attention, AttentionSchedule]):
     def __init__(self, config: Attention, target: Target, schedule: AttentionSchedule) -> None:
         super().__init__(config, target, schedule)
-        keys, self.width = config.extents[config.row[0]], width(config, target, schedule.registers)
-        self.scoring = _product(target, schedule, keys if isinstance(keys, int) else None, config.depth)
+        self.width = width(config, target, schedule.registers)
+        self.scoring = _scoring(target, schedule, fixed_keys(config), fixed_size(config.depth))
         self.packs_values = (config.values.rows, config.values.columns) != (config.width, 1)
-        self.mixing = _product(target, schedule, config.width, None, prefetches=not self.packs_values)
+        self.mixing = _mixing(target, schedule, fixed_size(config.width), prefetches=not self.packs_values)
         self.unit = math.lcm(self.scoring.blocking.rows, self.mixing.blocking.rows)  # whole tiles for both products
         # A last factor that holds for the whole row, as a softmax's does, is applied to the shorter row of the result.
         self.weight, self.factor = len(config.terms) - 1, None
@@ -116,8 +134,11 @@ class Attend(Program[Attention, AttentionSchedule]):
         # Weights that the last reduction computes go straight to the place of their scores.
         self.in_place = self.factor is not None and self.kept.get(self.weight) == len(passes(config, self.weight)) - 2
         self.has_dense_keys = (config.keys.rows, config.keys.columns) == (1, config.depth)
-        self.last_key = config.last_key if isinstance(keys, str) else None  # a fixed row's code has its length built in
-        self.sums_pitch = round_up(config.width, self.mixing.blocking.vectors * target.lanes)
+        self.last_key = config.last_key if fixed_keys(config) is None else None
+        self.row_program = config
+        if self.last_key is not None:  # its loops over the keys end at a number that is known only at run time
+            extents = tuple("seen" if axis in config.row else extent for axis, extent in enumerate(config.extents))
+            self.row_program = config.model_copy(update={"extents": extents})
 
     def _lengths(self, args: Arguments) -> tuple[Int, Int]:
         config = self.config
@@ -129,6 +150,9 @@ class Attend(Program[Attention, AttentionSchedule]):
         widest = max(self.width, self.scoring.blocking.vectors * lanes)
         return spread_over_sets(4 * (round_up(keys, lanes) + widest)) // 4
 
+    def _sums_pitch(self, args: Arguments) -> Int:
+        return round_up(size(args, self.config.width), self.mixing.blocking.vectors * self.target.lanes)
+
     def _block(self, args: Arguments) -> Int:
         """The queries whose scores stay in L2."""
         queries, keys = self._lengths(args)
@@ -137,11 +161,12 @@ class Attend(Program[Attention, AttentionSchedule]):
 
     def _scratches(self, args: Arguments) -> Scratches:
         config, keys, block = self.config, self._lengths(args)[1], self._block(args)
+        columns = round_up(keys, self.scoring.blocking.vectors * self.target.lanes)
         sizes = [
-            self.scoring.format.size(config.depth, round_up(keys, self.scoring.blocking.vectors * self.target.lanes)),
-            self.mixing.format.size(keys, self.sums_pitch) if self.packs_values else 0,
+            self.scoring.format.size(size(args, config.depth), columns),
+            self.mixing.format.size(keys, self._sums_pitch(args)) if self.packs_values else 0,
             4 * block * self._pitch(keys),
-            4 * block * self.sums_pitch,
+            4 * block * self._sums_pitch(args),
             4 * block,
             len(self.kept) * row_bytes(args, config, self.width),
         ]
@@ -152,7 +177,8 @@ class Attend(Program[Attention, AttentionSchedule]):
 
     def plan(self, args: Arguments) -> Plan:
         config, (queries, keys) = self.config, self._lengths(args)
-        products = self.scoring.cycles(queries, keys, config.depth) + self.mixing.cycles(queries, config.width, keys)
+        products = self.scoring.cycles(queries, keys, size(args, config.depth))
+        products += self.mixing.cycles(queries, size(args, config.width), keys)
         work = count(args, config, config.parallel[:-1]) * products + cycles(args, config, self.target.lanes)
         return Plan(work, thread_bytes=self._scratches(args).end)
 
@@ -173,25 +199,30 @@ class Attend(Program[Attention, AttentionSchedule]):
 
     def _panels(self, args: Arguments, local: Value) -> tuple[Panels, Panels]:
         parts = self._scratches(args)
-        keys = Panels(self.scoring.format, local + parts.keys, self.config.depth)
+        keys = Panels(self.scoring.format, local + parts.keys, size(args, self.config.depth))
         return keys, Panels(self.mixing.format, local + parts.values, self._lengths(args)[1])
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         f, config, queries, block = args.f, self.config, self._lengths(args)[0], self._block(args)
         for (*entry, first), blocks in runs(begin, end, self._counts(args)):
-            args.call(self._pack, local, *entry)
-            for top in f.loop(first * block, minimum((first + blocks) * block, queries), block):
+            start, stop = first * block, minimum((first + blocks) * block, queries)
+            most, live = self._keys_seen(args, entry, start, stop - start), self._live_values(args, entry)
+            args.call(self._pack_keys, self._matrix(args, "keys", entry).pointer, most, local)
+            values = self._matrix(args, "values", entry).pointer
+            if self.packs_values:
+                args.call(self._pack_values, values, minimum(most, live), local)
+            for top in f.loop(start, stop, block):
                 rows = minimum(queries - top, block)
                 keys = self._keys_seen(args, entry, top, rows)
                 args.call(self._score, self._matrix(args, "queries", entry).at(top).pointer, rows, keys, local)
                 args.call(self._weigh, top, rows, keys, local, *entry)
-                args.call(self._mix, self._matrix(args, "values", entry).pointer, rows, keys, local)
+                args.call(self._mix, values, rows, minimum(keys, live), local)
                 parts, dst = self._scratches(args), self._matrix(args, "dst", entry).at(top)
-                sums = View(local + parts.sums, F32, (self.sums_pitch, 1))
+                sums = View(local + parts.sums, F32, (self._sums_pitch(args), 1))
                 factors = View(local + parts.factors, F32)
                 for i in f.loop(rows):
                     factor = factors.get(i)
-                    for j, length in f.pieces(0, config.width, self.target.lanes):
+                    for j, length in f.pieces(0, size(args, config.width), self.target.lanes):
                         dst.at(i, j).store(sums.at(i, j).load(self.target.lanes) * factor, length)
 
     def _keys_seen(self, args: Arguments, entry: Sequence[Int], top: Int, rows: Int) -> Int:
@@ -207,21 +238,36 @@ class Attend(Program[Attention, AttentionSchedule]):
     def _seen(self, args: Arguments, keys: Value) -> Int:
         return self._lengths(args)[1] if self.last_key is None else keys
 
-    def _pack(self, args: Arguments, local: Value, *entry: Value) -> None:
-        config, length, (keys, values) = self.config, self._lengths(args)[1], self._panels(args, local)
-        matrix, lanes = self._matrix(args, "keys", entry), self.target.lanes
-        original, step = Original(matrix, along_k=known(matrix.strides[0], 1)), PAGES * CACHE_LINE
-        for columns in column_tiles(args.f, 0, length, self.scoring.factors.n, keys.format.width // lanes, lanes):
-            for offset in args.f.loop(0, 4 * keys.format.width * config.depth, step) if self.has_dense_keys else ():
-                _read_ahead(matrix.pointer, 4 * columns.first * config.depth + offset, step)
-            pack(keys, columns, 0, config.depth, original, 0, columns.first)
-        # The last tile reads whole panels beyond these. What scratch holds there may be subnormal, which is slow.
-        end = keys.format.size(config.depth, round_up(length, self.scoring.blocking.vectors * lanes))
-        for offset in args.f.loop(keys.format.size(config.depth, length), end, 4 * lanes):
-            View(keys.pointer + offset, F32).store(args.f.const(0, F32, lanes))
-        if self.packs_values:
-            matrix = self._matrix(args, "values", entry)
-            pack_matrix(values, config.width, 0, length, Original(matrix, along_k=known(matrix.strides[0], 1)))
+    def _live_values(self, args: Arguments, entry: Sequence[Int]) -> Int:
+        if self.config.live_values is None:
+            return self._lengths(args)[1]
+        point = Point(dict(zip(self.config.parallel, entry, strict=False)))
+        return maximum(Evaluation(args, self.config, self.width, {}).value(self.config.live_values, point), 0)
+
+    def _mixed(self, args: Arguments, count: Value) -> Int:
+        """The number of values that take part, as a plain int if it is always all of them."""
+        return self._seen(args, count) if self.config.live_values is None else count
+
+    def _original(self, args: Arguments, layout: Strided, pointer: Value) -> Original:
+        view = View(pointer, F32, (size(args, layout.rows), size(args, layout.columns)))
+        return Original(view, along_k=known(view.strides[0], 1))
+
+    def _pack_keys(self, args: Arguments, pointer: Value, seen: Value, local: Value) -> None:
+        length, depth, keys = self._seen(args, seen), size(args, self.config.depth), self._panels(args, local)[0]
+        original, step = self._original(args, self.config.keys, pointer), PAGES * CACHE_LINE
+        for columns in _panel_columns(keys, length, self.scoring):
+            for offset in args.f.loop(0, 4 * keys.format.width * depth, step) if self.has_dense_keys else ():
+                _read_ahead(pointer, 4 * columns.first * depth + offset, step)
+            pack(keys, columns, 0, depth, original, 0, columns.first)
+        _clear_last_tile(keys, length, self.scoring)
+
+    def _pack_values(self, args: Arguments, pointer: Value, count: Value, local: Value) -> None:
+        length, values = size(args, self.config.width), self._panels(args, local)[1]
+        original = self._original(args, self.config.values, pointer)
+        for columns in _panel_columns(values, length, self.mixing):
+            pack(values, columns, 0, self._mixed(args, count), original, 0, columns.first)
+        if self.mixing.factors.n is None:
+            _clear_last_tile(values, length, self.mixing)
 
     def _scores(self, args: Arguments, local: Value) -> View:
         return View(local + self._scratches(args).scores, F32, (self._pitch(self._lengths(args)[1]), 1))
@@ -232,7 +278,7 @@ class Attend(Program[Attention, AttentionSchedule]):
         queries, panels = Matrix(view, product.cut(None)), self._panels(args, local)[0]
         for left in args.f.loop(0, keys, product.blocking.block_n):
             region = Region(0, rows, left, minimum(left + product.blocking.block_n, keys))
-            product.multiply(queries, panels, region, Scratch(self._scores(args, local)), config.depth)
+            product.multiply(queries, panels, region, Scratch(self._scores(args, local)), size(args, config.depth))
 
     def _weigh(self, args: Arguments, top: Value, rows: Value, seen: Value, local: Value, *entry: Value) -> None:
         """Scores become weights, in place."""
@@ -246,7 +292,7 @@ class Attend(Program[Attention, AttentionSchedule]):
                 for matrix, column in following:
                     prefetch(matrix.at(top + i, column).pointer, 2)
             places = kept | {self.weight: scores[i]} if self.in_place else kept
-            evaluation = _UpTo(args, config, self.width, places, scores[i])
+            evaluation = _UpTo(args, self.row_program, self.width, places, scores[i])
             evaluation.keys, point = keys, Point(dict(zip(config.parallel, (*entry, top + i), strict=True)))
             for _ in f.when(keys > 0):
                 for index, term in enumerate(config.terms):  # in this order, as the last may overwrite the scores
@@ -263,13 +309,15 @@ class Attend(Program[Attention, AttentionSchedule]):
         lines = []
         for name in ("queries", "keys", "values", "dst") if entry else ():
             matrix = self._matrix(args, name, [*entry[:-1], entry[-1] + 1])
-            columns = range(0, self.config.depth if name in ("queries", "keys") else self.config.width, CACHE_LINE // 4)
+            length = fixed_size(self.config.depth if name in ("queries", "keys") else self.config.width)
+            columns = range(0, length or 0, CACHE_LINE // 4)
             lines += [(matrix.T if name == "keys" else matrix, column) for column in columns]
         return lines
 
-    def _mix(self, args: Arguments, pointer: Value, rows: Value, seen: Value, local: Value) -> None:
-        product, dense = self.mixing, View(pointer, F32, (self.config.width, 1))
+    def _mix(self, args: Arguments, pointer: Value, rows: Value, count: Value, local: Value) -> None:
+        product, length = self.mixing, size(args, self.config.width)
+        dense = View(pointer, F32, (length, 1))
         values = self._panels(args, local)[1] if self.packs_values else _Streamed(lambda _: dense, self.target.lanes)
-        sums = Scratch(View(local + self._scratches(args).sums, F32, (self.sums_pitch, 1)))
+        sums = Scratch(View(local + self._scratches(args).sums, F32, (self._sums_pitch(args), 1)))
         weights = Matrix(self._scores(args, local), product.cut(None))
-        product.multiply(weights, values, Region(0, rows, 0, self.config.width), sums, self._seen(args, seen))
+        product.multiply(weights, values, Region(0, rows, 0, length), sums, self._mixed(args, count))

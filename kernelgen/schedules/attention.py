@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from kernelgen.config.steps import Attention
+from kernelgen.config.steps import Attention, Extent
 from kernelgen.schedules import nest, tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.targets import Target
 
 MOST_QUERIES = 96
+USUAL_HEAD = 128  # the size for which a free or a very wide head is blocked
+WIDEST_BLOCK = 1024  # a wider head is cut into blocks
+FEWEST_SKIPPED = 128  # a shorter fixed row is computed whole, even where a mask hides its end
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,22 @@ class AttentionSchedule:
     registers: int  # for each value of the row program
 
 
+def fixed_size(extent: Extent) -> int | None:
+    """The size of a head, if the products' code has it built in."""
+    return extent if isinstance(extent, int) and extent <= WIDEST_BLOCK else None
+
+
+def fixed_keys(config: Attention) -> int | None:
+    """The number of keys, if the code has it built in. Otherwise each block of queries stops at its last key."""
+    keys = config.extents[config.row[0]]
+    return keys if isinstance(keys, int) and (config.last_key is None or keys < FEWEST_SKIPPED) else None
+
+
 def candidates(config: Attention, target: Target) -> list[AttentionSchedule]:
-    keys, arithmetic = config.extents[config.row[0]], Arithmetic.floats(target)
+    arithmetic = Arithmetic.floats(target)
     scoring, mixing = (
-        tile.shapes(arithmetic, target, None, n or 1024, tile.VARIED_ROWS)
-        for n in (keys if isinstance(keys, int) else None, config.width)
+        tile.shapes(arithmetic, target, None, n, tile.VARIED_ROWS)
+        for n in (fixed_keys(config) or 1024, fixed_size(config.width) or USUAL_HEAD)
     )
     width, *widths = nest.registers(config, target)
     first = AttentionSchedule(*scoring[0], *mixing[0], target.l1 // 8, MOST_QUERIES, target.l2 // 8, width)

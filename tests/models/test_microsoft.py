@@ -5,6 +5,7 @@ import pytest
 
 from kernelgen.graph.operators import microsoft
 from kernelgen_client import ConfigError
+from support import needs
 from support.graphs import MICROSOFT, Net, assert_close, by_onnxruntime, floats, run_guarded, session, single, thorough
 
 BATCH, LENGTH, PAST, HEADS, SIZE = 2, 5, 3, 2, 16
@@ -81,6 +82,7 @@ CASES = [
     case("QuickGelu", X, alpha=1.3),
     case("FusedMatMul", X, K, transB=1, alpha=0.5),
     case("FusedMatMul", floats(4, 2, 3), floats(4, 2, 5), transA=1, transBatchA=1, transBatchB=1),
+    case("TransposeMatMul", X, K, transA=1),
     case("FusedGemm", X[0], QKV, QKV_BIAS, beta=0.5, activation="LeakyRelu", activation_alpha=0.2),
     case("FusedGemm", X[0], K[0], transB=1, activation="HardSigmoid", activation_alpha=0.2, activation_beta=0.4),
     case("FusedConv", IMAGE, floats(4, 2, 3, 3), floats(4), IMAGE * 2, group=2, pads=[1] * 4, activation="Relu"),
@@ -160,9 +162,38 @@ def test_a_quantised_lstm_is_the_lstm_of_its_real_weights(columns):
 
 
 def test_every_operator_has_a_case():
-    assert {each.id for each in CASES} | {"DynamicQuantizeLSTM"} == microsoft._OPERATORS.keys()
+    assert {each.id for each in CASES} | {"DynamicQuantizeLSTM"} == microsoft.SCHEMAS.keys()
 
 
-def test_an_attribute_that_is_not_honoured_is_refused():
-    with pytest.raises(ConfigError, match="its attribute 'do_rotary' is not supported"):
-        session(one_node("Attention", (X, QKV, QKV_BIAS), 1, ATTENDS | {"do_rotary": 1})[0])
+def test_the_table_has_every_input_and_attribute_of_the_schemas():
+    every = needs.module("onnxruntime").capi._pybind_state.get_all_operator_schema()
+    theirs = {x.name: x for x in every if x.domain == ("" if x.name in microsoft.IN_ONNX_DOMAIN else MICROSOFT)}
+    for op, ours in microsoft.SCHEMAS.items():
+        assert len(microsoft.fields(ours.inputs)) == len(theirs[op].inputs), op
+        kinds = {name: (x.type.name.lower(), x.required) for name, x in theirs[op].attributes.items()}
+        assert {x.name: (x.detail or "int", x.is_required) for x in microsoft.fields(ours.attributes)} == kinds, op
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "reason"),
+    [
+        ("Attention", (X, QKV), ATTENDS | {"do_rotary": 1}, "do_rotary is not supported"),
+        ("Attention", (X, QKV), ATTENDS | {"window": 0}, "it has no attribute 'window'"),
+        ("Attention", (X, QKV), {}, "it lacks the attribute num_heads"),
+        ("Attention", (X,), ATTENDS, "it lacks the input weights"),
+        ("Attention", (X[0], QKV), ATTENDS, "its input input must have 3 axes"),
+        ("Attention", (X, QKV), {"num_heads": 5}, "a width of 32 is not divisible by 5 heads"),
+        ("Gelu", (X, X), {}, "it has 2 inputs, and takes: X"),
+        ("MultiHeadAttention", (X, K, V, None, None, None, PAST_K), ATTENDS, "both past_key and past_value"),
+        (
+            "GroupQueryAttention",
+            (X, *ONE_HEAD, None, None, IDS[:, 4] // 2, np.int32(5)),
+            GROUPS | {"do_rotary": 1},
+            "cos_",
+        ),
+        ("MatMulNBits", (X, A, X), {"K": 32, "N": 1, "block_size": 16, "weight_prepacked": 1}, "packed for a GPU"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(op, inputs, attributes, reason):
+    with pytest.raises(ConfigError, match=reason):
+        session(one_node(op, inputs, 1, attributes)[0])

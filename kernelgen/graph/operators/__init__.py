@@ -6,6 +6,7 @@ from kernelgen.config.base import quoted
 from kernelgen.config.graph import Node
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
+    attention,
     dropout,
     elementwise,
     flow,

@@ -1,28 +1,91 @@
-"""Attention and rotary embeddings as `com.microsoft` has them. Heads are `[batch, heads, length, size]`."""
+"""Scaled dot-product attention and rotary embeddings, for the operators of every domain.
+
+Heads are `[batch, heads, length, size]`.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size
-from kernelgen.graph.compression import linear
 from kernelgen.graph.errors import Refused
-from kernelgen.graph.operators.call import Call
+from kernelgen.graph.halves import converted
 from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.reductions import precise, softmax
-from kernelgen.graph.operators.shapes import shape_from, split
-from kernelgen.graph.primitives import concat, iota, pad, resized, scatter, take_along, where
+from kernelgen.graph.operators.shapes import split
+from kernelgen.graph.primitives import concat, iota, reduce, resized, scatter, take_along, where
 from kernelgen.graph.products import matmul
+from kernelgen.graph.rewrites import as_logits
+from kernelgen.graph.slots import cleared
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, expand_to, flip, move_axis, narrow, pick, replaced, reshape, unsqueeze
+from kernelgen.graph.views import along, expand_to, flip, move_axis, replaced, reshape, unsqueeze
 
 
-def _as_heads(x: Tensor, heads: Size) -> Tensor:
-    return x if x.rank == 4 else move_axis(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
+class Mask(NamedTuple):
+    """Which keys a query sees. Each tensor broadcasts to `[batch, heads, queries, keys]`.
+
+    The limits are compared inside the attention step, so no array of queries by keys is ever stored for them.
+    """
+
+    biases: Sequence[Tensor] = ()  # added to the scores
+    allowed: Tensor | None = None  # bool; or floats, which hide a key where they are minus infinity
+    first: Tensor | None = None  # each query's first key
+    last: Tensor | None = None  # each query's last key
+    end: Tensor | None = None  # each entry's number of keys. Later slots may hold anything
 
 
-def _side_by_side(x: Tensor) -> Tensor:
+class Attended(NamedTuple):
+    """The result, and its stages as `[batch, heads, queries, keys]`. Only those that a model uses are computed."""
+
+    result: Tensor
+    scaled: Tensor
+    capped: Tensor
+    masked: Tensor
+    weights: Tensor
+
+
+def as_heads(x: Tensor, heads: Size | None) -> Tensor:
+    """Splits `[batch, length, heads * size]`. A tensor of four axes is heads already."""
+    if x.rank == 4:
+        return x
+    if x.rank != 3 or heads is None or (isinstance(heads, int) and heads < 1):
+        raise Refused(f"{x!r} must have four axes, or three and a positive number of heads")
+    x.graph.require_natural(-(x.shape[2] % heads), "a width of ", x.shape[2], " is not divisible by ", heads, " heads")
+    return move_axis(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
+
+
+def side_by_side(x: Tensor) -> Tensor:
+    """The inverse of `as_heads`."""
     return reshape(move_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
+
+
+def fitted(x: Tensor, shape: Sequence[Size], what: str) -> Tensor:
+    """The same tensor, after a check that it has this shape."""
+    if x.rank != len(shape):
+        raise Refused(f"{what} must have {len(shape)} axes, and is {x!r}")
+    for axis, (own, size) in enumerate(zip(x.shape, shape, strict=True)):
+        x.graph.require_equal(own, size, f"axis {axis} of {what} does not fit")
+    return resized(x, tuple(shape))
+
+
+def per_entry(x: Tensor, batch: Size, what: str) -> Tensor:
+    """One integer for each entry of the batch, as s64 `[batch, 1, 1, 1]`."""
+    x.graph.require_equal(x.count, batch, f"{what} needs a number for each entry of the batch")
+    return reshape(x.to("s64"), (batch, 1, 1, 1))
+
+
+def extended(past: Tensor, new: Tensor) -> Tensor:
+    """A cache with new keys or values joined to its end."""
+    if past.rank != 4:
+        raise Refused(f"a cache must have four axes, and is {past!r}")
+    return concat([past, new], 2)
+
+
+def written(cache: Tensor, new: Tensor, start: Tensor | Size) -> Tensor:
+    """A cache with new keys or values in the slots from `start` on. The caller checks that they fit."""
+    slots = iota(new.graph, new.shape[2], 2, 4) + start
+    return scatter(cache, [0, 1, slots, 3], converted(new, new.dtype), checked=False)
 
 
 def _default_scale(scores: Tensor, depth: Size) -> Tensor | float:
@@ -32,69 +95,94 @@ def _default_scale(scores: Tensor, depth: Size) -> Tensor | float:
     return 1 / scores.graph.scalar(algebra.larger(depth, 1), scores.dtype).apply("sqrt")
 
 
-def _attend(n: Call, q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor | None], seen: Tensor | None) -> Tensor:
-    """A key that is not `seen` gets no weight at all. The heads of queries that share one of keys become its rows."""
-    batch, heads, length, depth = q.shape
-
-    def by_keys(x: Tensor, last: Size) -> Tensor:
-        rows = heads // k.shape[1] * length
-        return reshape(expand_to(x, (batch, heads, length, last)), (batch, k.shape[1], rows, last))
-
-    scores = matmul(by_keys(precise(q), depth), transposed(precise(k)))
-    scores = scores * (n["scale"] or _default_scale(scores, depth))
-    scores = (scores / n["softcap"]).apply("tanh") * n["softcap"] if n["softcap"] else scores
-    for bias in filter(None, biases):
-        scores = scores + by_keys(bias.to(scores.dtype), k.shape[2])
-    y = matmul(softmax(where(by_keys(seen, k.shape[2]), scores, -math.inf) if seen else scores, [3]), precise(v))
-    return _side_by_side(reshape(y, (batch, heads, length, y.shape[3]))).to(q.dtype)
+def _softmax_or_zeros(scores: Tensor, sink: Tensor | None) -> Tensor:
+    """A row of minus infinity gives zeros. A sink is one more score in each row, whose weight goes to no value."""
+    scores = as_logits(scores)
+    top = reduce("larger", scores, [3])
+    if sink:
+        top = top.apply("max", sink)
+    top = where(top.eq(-math.inf), 0, top)
+    terms = (scores - top).apply("exp_of_negative")
+    total = reduce("add", terms, [3])
+    if sink:
+        total += (sink - top).apply("exp_of_negative")
+    return terms * (1 / total.apply("max", 1))  # the terms of any other row add up to at least 1
 
 
-def _masked_attention(n: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
-    """A mask has 0 for each key that is padding or, with one axis, the ends and perhaps the starts of the keys."""
-    batch, _, queries, _ = q.shape
-    key, padding = iota(n.graph, k.shape[2], 3, 4), None
-    if mask and mask.rank == 1:
-        ends = (
-            along(narrow(mask, 0, 0, batch), 0, 4).to("s64") if mask.count == 2 * batch else along(mask, 0, 4).to("s64")
-        )
-        starts = along(narrow(mask, 0, batch, batch), 0, 4).to("s64") if mask.count == 2 * batch else 0
-        padding = (key >= ends) | (key < starts)
-    elif mask and mask.rank < 4:
-        padding = unsqueeze(mask, *range(1, 5 - mask.rank)).eq(0)
-    elif mask:
-        raise Refused("a mask with four axes is not supported")
-    filtered = padding and where(padding, n.graph.scalar(n.get("mask_filter_value", -10000.0), "f32"), 0)
-    seen = key <= iota(n.graph, queries, 2, 4) + (k.shape[2] - queries) if n["unidirectional"] else None
-    return _attend(n, q, k, v, [bias, filtered], seen)
+class _Rows(NamedTuple):
+    """The heads of queries that share one head of keys become its rows, so that keys are never repeated."""
+
+    queries: Tensor
+    shared: Size  # the heads of keys
+
+    def of(self, x: Tensor, columns: Size) -> Tensor:
+        batch, heads, length, _ = self.queries.shape
+        whole = expand_to(x, (batch, heads, length, columns))
+        return reshape(whole, (batch, self.shared, heads // self.shared * length, columns))
+
+    def as_heads(self, x: Tensor) -> Tensor:
+        return reshape(x, replaced(self.queries.shape, 3, x.shape[3]))
 
 
-def attention(n: Call, x: Tensor, weights: Tensor, *more: Tensor | None) -> tuple[Tensor, ...]:
-    bias, mask, past, added = (*more, None, None, None, None)[:4]
-    sizes = n["qkv_hidden_sizes"] or [weights.shape[1] // 3] * 3
-    parts = zip(split(weights, 1, sizes), split(bias, 0, sizes) if bias else [0] * 3, strict=True)
-    return projected_attention(n, [linear(x, part) + shift for part, shift in parts], mask, past, added)
+def _masked(scores: Tensor, mask: Mask, rows: _Rows) -> Tensor:
+    graph, keys = scores.graph, scores.shape[3]
+    for bias in mask.biases:
+        scores += rows.of(bias.to(scores.dtype), keys)
+    if mask.allowed and mask.allowed.dtype == "bool":
+        scores = where(rows.of(mask.allowed, keys), scores, -math.inf)
+    elif mask.allowed:
+        # Made at the scores' own shape, since a comparison that is then broadcast would be stored.
+        operands = [rows.of(x, keys) for x in (mask.allowed.to(scores.dtype), graph.like(-math.inf, scores))]
+        scores = where(graph.make("map", operands, ("equal", 0, 0), scores.shape, "bool"), -math.inf, scores)
+    key, last = iota(graph, keys, 3, 4), mask.last
+    if mask.end:
+        last = last.apply("min", mask.end - 1) if last else mask.end - 1
+    if mask.first:
+        scores = where(rows.of(key >= mask.first, keys), scores, -math.inf)
+    if last:  # outermost, where the planner looks for the keys that it can skip
+        scores = where(rows.of(key <= last, keys), scores, -math.inf)
+    return scores
 
 
-def projected_attention(n: Call, projections: Sequence[Tensor], *more: Tensor | None) -> tuple[Tensor, ...]:
-    (q, k, v), (mask, past, added) = (_as_heads(x, n["num_heads"]) for x in projections), more
-    if past:
-        k, v = concat([pick(past, 0, 0), k], 2), concat([pick(past, 0, 1), v], 2)
-    present = [concat([unsqueeze(k, 0), unsqueeze(v, 0)], 0)] if n.wants(1) else []
-    return _masked_attention(n, q, k, v, mask, added), *present
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    *,
+    scale: float | None = None,
+    softcap: float = 0,
+    sink: Tensor | None = None,
+    precision: str | None = None,
+    empty_rows_are_nan: bool = False,
+) -> Attended:
+    """softmax(mask(cap(Q·Kᵀ × scale)))·V. A `sink` has a score for each head, and `precision` is the softmax's type.
 
+    The result has the queries' type.
+    """
+    if not all(x.is_float for x in (q, k, v)):
+        raise Refused(f"its queries, keys and values must be floats, and are {q.dtype}, {k.dtype} and {v.dtype}")
+    batch, heads, _, depth = q.shape
+    shared, keys = k.shape[1:3]
+    q.graph.require_natural(shared - 1, "the keys have no heads")
+    q.graph.require_natural(-(heads % shared), heads, " heads of queries cannot share ", shared, " heads of keys")
+    k = fitted(k, (k.shape[0], shared, keys, depth), "the keys")
+    v = fitted(v, (v.shape[0], shared, keys, v.shape[3]), "the values")
+    k, v = (expand_to(x, replaced(x.shape, 0, batch)) for x in (k, v))
+    rows = _Rows(q, shared)
 
-def multi_head_attention(n: Call, query: Tensor, *more: Tensor | None) -> tuple[Tensor, ...]:
-    key, value, bias, mask, added, past_key, past_value = (*more, *[None] * 7)[:7]
-    if not key or not value:
-        raise Refused("packed queries, keys and values are not supported")
-    q, k, v = (_as_heads(x, n["num_heads"]) for x in (query, key, value))
-    if bias:
-        shifts = split(bias, 0, [x.shape[1] * x.shape[3] for x in (q, k, v)])
-        shifted = [x + reshape(shift, (x.shape[1], 1, x.shape[3])) for x, shift in zip((q, k, v), shifts, strict=True)]
-        q, k, v = (shifted[0], k, v) if key.rank == 4 else shifted
-    if past_key and past_value:
-        k, v = concat([past_key, k], 2), concat([past_value, v], 2)
-    return _masked_attention(n, q, k, v, mask, added), k, v
+    scaled = matmul(rows.of(precise(q), depth), transposed(precise(k)))
+    scaled *= _default_scale(scaled, depth) if scale is None else scale
+    capped = (scaled * (1 / softcap)).apply("tanh") * softcap if softcap > 0 else scaled
+    masked = _masked(capped, mask, rows)
+    logits = precise(masked.to(precision or masked.dtype))
+    if empty_rows_are_nan:
+        weights = softmax(logits, [3])
+    else:
+        weights = _softmax_or_zeros(logits, sink and rows.of(along(sink.to(logits.dtype), 1, 4), 1))
+    v = precise(cleared(v, mask.end) if mask.end else v)
+    result = matmul(weights.to(precision or v.dtype).to(v.dtype), v)
+    return Attended(*(rows.as_heads(x).to(q.dtype) for x in (result, scaled, capped, masked, weights)))
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: object) -> Tensor:
@@ -102,66 +190,17 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: object) -> Tensor:
     half, axis = cos.shape[-1], x.rank if interleaved else x.rank - 1
     x.graph.require_natural(x.shape[-1] - 2 * half, "the rotated part is longer than a head")
     turning, rest = split(x, x.rank - 1, [2 * half, x.shape[-1] - 2 * half])
-    pairs = reshape(turning, (*x.shape[:-1], *((half, 2) if interleaved else (2, half))))
-    cos, sin = (unsqueeze(table, axis - x.rank - 1) for table in (cos, sin))
-    signs = along(x.graph.literal([-1, 1], x.dtype), axis, pairs.rank)
-    return concat([reshape(pairs * cos + flip(pairs, axis) * signs * sin, turning.shape), rest], -1)
+    pairs = reshape(precise(turning), (*x.shape[:-1], *((half, 2) if interleaved else (2, half))))
+    cos, sin = (expand_to(unsqueeze(precise(table), axis - x.rank - 1), pairs.shape) for table in (cos, sin))
+    signs = along(x.graph.literal([-1, 1], pairs.dtype), axis, pairs.rank)
+    turned = pairs * cos + flip(pairs, axis) * signs * sin
+    return concat([reshape(turned.to(x.dtype), turning.shape), rest], -1)
 
 
-def _turned(x: Tensor, positions: Tensor, tables: Sequence[Tensor], interleaved: object) -> Tensor:
-    """Heads, by the positions of each entry of the batch."""
-    cos, sin = (take_along(table, 0, unsqueeze(positions, 1), checked=True) for table in tables)
+def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: object) -> Tensor:
+    """Rotates heads by the tables' rows at `positions`, which is `[batch or 1, length]`. The caller checks those."""
+    if cos.rank != 2 or positions.rank != 2:
+        raise Refused(f"the table {cos!r} and the positions {positions!r} must have two axes")
+    tables = cos, fitted(sin, cos.shape, "sin_cache")
+    cos, sin = (take_along(table, 0, unsqueeze(positions, 1)) for table in tables)
     return rotated(x, cos, sin, interleaved)
-
-
-def rotary_embedding(n: Call, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    heads = _as_heads(x, n["num_heads"] or x.shape[-1] // (2 * cos.shape[1]))
-    if positions.rank < 2:  # the first one
-        positions = iota(n.graph, heads.shape[2], 1, 2) + reshape(positions, ())
-    half = (n["rotary_embedding_dim"] or 2 * cos.shape[1]) // 2
-    y = _turned(
-        heads, positions, [split(table, 1, [half, table.shape[1] - half])[0] for table in (cos, sin)], n["interleaved"]
-    )
-    return y if x.rank == 4 else _side_by_side(y)
-
-
-def _like(past: Tensor, new: Tensor) -> Tensor:
-    for axis in (0, 1, 3):
-        past.graph.require_equal(past.shape[axis], new.shape[axis], "the cache does not fit the keys and values")
-    return resized(past, replaced(new.shape, 2, past.shape[2]))
-
-
-def group_query_attention(n: Call, query: Tensor, *more: Tensor | None) -> tuple[Tensor, ...]:
-    key, value, past_key, past_value, last, total, cos, sin, given, bias = (*more, *[None] * 10)[:10]
-    if not last or not total:
-        raise Refused("it lacks seqlens_k or total_sequence_length")
-    counts, length = (n["num_heads"], n["kv_num_heads"], n["kv_num_heads"]), query.shape[1]
-    q, k, v = (
-        map(_as_heads, (query, key, value), counts)
-        if key and value
-        else split(_as_heads(query, sum(counts)), 1, counts)
-    )
-    (keys,) = shape_from(total.to("s64"), "total_sequence_length")
-    # In a first prompt every entry begins at 0, and shorter ones are padded at their end.
-    is_first = n.graph.scalar(keys, "s64").eq(length)
-    positions = where(is_first, 0, along(last.to("s64"), 0, 2) + 1 - length) + iota(n.graph, length, 1, 2)
-    if n["do_rotary"] and cos and sin:
-        if not given:
-            n.graph.require_natural(
-                cos.shape[0] - keys, "a context of ", keys, " tokens passes the limit of ", cos.shape[0]
-            )
-        q, k = (_turned(x, given or positions, (cos, sin), n["rotary_interleaved"]) for x in (q, k))
-    places = unsqueeze(positions, 1, 3)
-    if past_key and past_value:
-        room = [0, 0, algebra.larger(keys - past_key.shape[2], 0), 0]
-        k, v = (
-            scatter(pad(_like(past, new), [0] * 4, room), [0, 1, places, 3], new)
-            for past, new in ((past_key, k), (past_value, v))
-        )
-    place = iota(n.graph, k.shape[2], 3, 4)
-    seen = (
-        (place <= places) & (place > places - n["local_window_size"])
-        if n.get("local_window_size", -1) > 0
-        else place <= places
-    )
-    return _attend(n, q, k, v, [bias], seen), k, v

@@ -8,27 +8,30 @@ from kernelgen.graph.planning.indexing import Index
 from kernelgen.graph.planning.nests import Arrangement
 from kernelgen.graph.planning.steps import Address, Run
 from kernelgen.graph.planning.storage import Layout, item_bytes
+from kernelgen.graph.slots import as_cleared
 from kernelgen.graph.tensors import Tensor
 
-WIDEST = 1024  # of a query or a value
+WIDEST = 1024  # with wider queries or values, and no more keys than this, separate products are the better plan
 
 
 def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
     """Adds the step that stores `result`, if its left factor is a row program of `scores`."""
-    storage, loops, (weights, values), (queries, keys) = (
-        formula.storage,
-        formula.loops,
-        result.operands,
-        scores.operands[:2],
-    )
+    storage, loops = formula.storage, formula.loops
+    weights, values = result.operands
+    queries, keys = scores.operands[:2]
     depth, width = queries.shape[-1], values.shape[-1]
-    if {queries.dtype, keys.dtype} != {"f32"} or not all(
-        isinstance(size, int) and size <= WIDEST for size in (depth, width)
-    ):
+    if {queries.dtype, keys.dtype} != {"f32"}:
+        return False
+    is_wide = algebra.at_least(depth, WIDEST + 1) or algebra.at_least(width, WIDEST + 1)
+    if is_wide and algebra.at_least(WIDEST, weights.shape[-1]):  # the scores are then smaller than the operands
         return False
     batch = loops.over(weights.shape[:-2])
     i, j = (loops.whole(size) for size in weights.shape[-2:])
     formula.begin(scores)
+    live_values = None
+    if parts := as_cleared(values):
+        values = parts.cache
+        live_values = formula.value(parts.end, (0 if parts.end.shape[0] == 1 else batch[0], 0, 0, 0))
     last = formula.value(weights, (*batch, i if weights.shape[-2] != 1 else 0, j))
     *outer, rows, columns = sorted(formula.outer)
     if len(formula.product_indices) != 1 or formula.row != {columns} or last != len(formula.terms) - 1:
@@ -40,13 +43,15 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
     inner, across = len(loops.extents) - 2, len(loops.extents) - 1
 
     def matrix(x: Tensor, index: Index, down: int, right: int) -> Layout | None:
-        buffer, place, _ = storage.element(x, index[len(index) - x.rank :], loops)
-        loops.split_for(place)
-        offset, strides, rest = loops.strides(place)
-        layout = Layout(
-            Address(buffer, offset * item_bytes("f32")), tuple(strides[loop] for loop in (*outer, down, right))
-        )
-        return layout if rest == 0 else None
+        """What no strides describe is copied first, since that takes less memory than the scores would."""
+        for source in (x, x.graph.make("concat", [x], 0, x.shape, x.dtype)):
+            buffer, place, _ = storage.element(source, index[len(index) - x.rank :], loops)
+            loops.split_for(place)
+            offset, strides, rest = loops.strides(place)
+            if rest == 0:
+                address = Address(buffer, offset * item_bytes("f32"))
+                return Layout(address, tuple(strides[loop] for loop in (*outer, down, right)))
+        return None
 
     found = {
         "queries": matrix(queries, (*entry, row, d), rows, inner),
@@ -66,7 +71,8 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
 
     arrangement = Arrangement(formula)
     arrangement.vector = columns
-    config: dict[str, Any] = {"depth": depth, "width": width, "last_key": _last_key(formula, columns)}
+    config: dict[str, Any] = {"last_key": _last_key(formula, columns), "live_values": live_values}
+    config |= {"depth": arrangement.extent(depth), "width": arrangement.extent(width)}
     for name, (address, all_strides) in operands.items():
         arrangement.array(address, name)
         *others, down, right = map(arrangement.extent, all_strides)
@@ -74,9 +80,7 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
     kernel = storage.kernel(arrangement.fields("attention") | config)
     nodes, flops = sorted({result.node, scores.node, *formula.nodes}), 2 * weights.count * (depth + width)
     traffic = arrangement.traffic + 4 * (queries.count + keys.count + values.count + result.count)
-    storage.add(
-        Run(kernel, arrangement.block, dst, "attention", nodes, flops, traffic, (), arrangement.checks_indices), dst
-    )
+    storage.add(Run(kernel, arrangement.block, dst, "attention", nodes, flops, traffic), dst)
     return True
 
 
@@ -95,13 +99,19 @@ def _last_key(formula: Formula, keys: int) -> int | None:
             last if (terms[key].op, terms[key].axes) == ("index", (keys,)) and keys not in formula.needs[last] else None
         )
 
-    try:
-        weight, factor = operands(len(terms) - 1, "mul")
-        (shifted,), (_, total) = operands(weight, "exp_of_negative"), operands(factor, "div")
-        score, top = operands(shifted, "sub")
-        condition, _, masked = operands(score, "where")
-    except ValueError:
+    def exponent(weight: int) -> int | None:
+        """The score s, if the weight is exp(s - c) for a c that holds for the whole row."""
+        for shifted in operands(weight, "exp_of_negative"):
+            match operands(shifted, "sub"):
+                case (score, shift) if keys not in formula.needs[shift]:
+                    return score
         return None
-    is_softmax = operands(total, "reduce", "add") == (weight,) and operands(top, "reduce", "larger") == (score,)
-    reductions = sum(term.op == "reduce" for term in terms)
-    return limit(condition) if is_softmax and reductions == 2 and terms[masked].text == "-inf" else None
+
+    match operands(len(terms) - 1, "mul"):
+        case (weight, factor) if keys not in formula.needs[factor] and (score := exponent(weight)) is not None:
+            # Neither of a softmax's reductions is changed by a score of minus infinity.
+            reductions = {(term.text, *term.operands) for term in terms if term.op == "reduce"}
+            masked = operands(score, "where")
+            if reductions == {("larger", score), ("add", weight)} and masked and terms[masked[2]].text == "-inf":
+                return limit(masked[0])
+    return None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kernelgen.graph import algebra
 from kernelgen.graph.planning.steps import Buffer
 from kernelgen.graph.planning.storage import Storage, item_bytes
+from kernelgen.graph.slots import as_cleared
 from kernelgen.graph.tensors import Tensor, in_order
 from kernelgen.graph.views import narrow, replaced
 
@@ -35,6 +36,8 @@ def find_caches(outputs: Sequence[Tensor]) -> Iterator[Cache]:
         if joined.op != "concat" or outputs.count(present) > 1 or (joined is not present and users[joined] > 1):
             continue
         first, axis = joined.operands[0], joined.data
+        if users[first] == 1 and (parts := as_cleared(first)):
+            first = parts.cache
         is_whole = first.op == "slice" and first.data == ((0,) * first.rank, (1,) * first.rank)
         past = first.operands[0] if is_whole else first  # a slice gives it the sizes that the other parts have
         is_free = past.op == "input" and algebra.as_atom(past.shape[axis]) and past.shape[axis] == first.shape[axis]

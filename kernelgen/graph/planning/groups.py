@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kernelgen.graph.algebra import typical
+from kernelgen.graph.slots import as_cleared
 from kernelgen.graph.tensors import VIEWS, Tensor
 from kernelgen.graph.views import permute
 
@@ -129,3 +130,5 @@ class Groups:
         if weights.op == "map" and self.users[weights] == 1 and "reduce" in group and "matmul" in group:
             self.attention[x] = weights
             self.roots.discard(weights)
+            if as_cleared(x.operands[1]):
+                self.roots.discard(x.operands[1])

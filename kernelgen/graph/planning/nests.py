@@ -19,8 +19,6 @@ SCATTERED = 1.5  # the cost of an element that is loaded or stored alone, where 
 class Arrangement:
     """A formula's loops as a kernel's axes. With `any_size` none is fixed, so that more steps share the code."""
 
-    checks_indices = False
-
     def __init__(self, formula: Formula, any_size: bool = False) -> None:
         self.formula, self.extents, self._any_size = formula, list(formula.loops.extents), any_size
         parts = {i: formula.loops.strides(term.size) for i, term in enumerate(formula.terms) if term.buffer}

@@ -39,7 +39,6 @@ class Run:
     flops: Size = 0
     traffic: Size = 0  # the bytes that it must read and write
     may_overwrite: Sequence[Buffer] = ()  # each element of these is read just before that of dst is written
-    checks_indices: bool = False
 
 
 class Pack(NamedTuple):

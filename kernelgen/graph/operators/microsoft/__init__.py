@@ -1,0 +1,196 @@
+"""The operators of `com.microsoft` that ONNX Runtime's optimisers and quantisers leave in published files.
+
+ONNX Runtime defines them. The table names every input and attribute of its schemas, and any other is refused.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from kernelgen.config.base import quoted
+from kernelgen.graph.errors import Refused
+from kernelgen.graph.operators import quantised
+from kernelgen.graph.operators.call import OPERATORS, Call, Item
+from kernelgen.graph.operators.microsoft import attention, blocks, fused, grouped, qlinear
+from kernelgen.graph.operators.reductions import layer_norm, rms_norm
+from kernelgen.graph.operators.schemas import typed
+from kernelgen.graph.tensors import Tensor
+
+DOMAIN = "com.microsoft"
+IN_ONNX_DOMAIN = ("LayerNormalization", "SimplifiedLayerNormalization")  # the first in opsets before ONNX had it
+ANY_NUMBER = "..."  # of further inputs
+
+
+class Field(NamedTuple):
+    name: str
+    detail: str  # the ranks that an input may have, or the type of an attribute that is no int
+    is_required: bool
+
+
+class Schema(NamedTuple):
+    """Each field is spelled `name`, `name:detail`, or either with `?` if it is optional.
+
+    The translation gets an argument for every input, which is None for one that is absent.
+    """
+
+    translate: Callable[..., Any]
+    inputs: str
+    attributes: str = ""
+
+
+@functools.cache
+def fields(spelling: str) -> tuple[Field, ...]:
+    parts = ((word.removesuffix("?").partition(":"), word.endswith("?")) for word in spelling.split())
+    return tuple(Field(name, detail, not is_optional) for (name, _, detail), is_optional in parts)
+
+
+_EPSILON = "epsilon:float?"
+_NORM = f"{_EPSILON} axis? stash_type?"
+_MASKED = "num_heads scale:float? mask_filter_value:float? unidirectional?"
+_MATMUL = "alpha:float? transA? transB?"
+_WINDOW = "pads:ints? strides:ints? auto_pad:string?"
+_CONV = f"{_WINDOW} kernel_shape:ints? dilations:ints? group?"
+_UNARY = "X X_scale X_zero_point? Y_scale Y_zero_point?"
+_BINARY = "A A_scale A_zero_point? B B_scale B_zero_point? C_scale C_zero_point?"
+
+SCHEMAS = {
+    "Attention": Schema(
+        attention.attention,
+        "input:3 weights:2 bias:1? mask_index:1234? past:5? attention_bias:4? past_sequence_length?",
+        f"{_MASKED} qkv_hidden_sizes:ints? past_present_share_buffer? do_rotary? rotary_embedding_dim?",
+    ),
+    "MultiHeadAttention": Schema(
+        attention.multi_head_attention,
+        "query:35 key:345? value:34? bias:1? key_padding_mask:123? attention_bias:4? past_key:4? past_value:4?"
+        " past_sequence_length? cache_indirection:3?",
+        _MASKED,
+    ),
+    "GroupQueryAttention": Schema(
+        grouped.group_query_attention,
+        "query:3 key:3? value:3? past_key:4? past_value:4? seqlens_k total_sequence_length cos_cache:2? sin_cache:2?"
+        " position_ids:2? attention_bias:4? head_sink:1? k_scale? v_scale? q_norm_weight:1? k_norm_weight:1?"
+        " query_seqlens?",
+        "num_heads kv_num_heads scale:float? softcap:float? causal? local_window_size? sliding_window_cache? do_rotary?"
+        " rotary_interleaved? smooth_softmax? qk_output? k_quant_type:string? v_quant_type:string? kv_cache_bit_width?"
+        " qk_norm_epsilon:float? q_norm_epsilon:float? k_norm_epsilon:float?",
+    ),
+    "RotaryEmbedding": Schema(
+        attention.rotary_embedding,
+        "input:34 position_ids:012 cos_cache:2 sin_cache:2",
+        "num_heads? rotary_embedding_dim? interleaved? scale:float? is_packed_batching?",
+    ),
+    "LayerNormalization": Schema(layer_norm, "X Scale B?", _NORM),
+    "SimplifiedLayerNormalization": Schema(rms_norm, "X scale", _NORM),
+    "SkipLayerNormalization": Schema(fused.skip_layer_norm, "input skip gamma beta? bias?", _EPSILON),
+    "SkipSimplifiedLayerNormalization": Schema(fused.skip_rms_norm, "input skip gamma bias?", _EPSILON),
+    "EmbedLayerNormalization": Schema(
+        fused.embed_layer_norm,
+        "input_ids:2 segment_ids:2? word_embedding:2 position_embedding:2 segment_embedding:2? gamma beta mask:2?"
+        " position_ids:2?",
+        f"{_EPSILON} mask_index_type?",
+    ),
+    "Gelu": Schema(fused.bias_gelu, "X"),
+    "BiasGelu": Schema(fused.bias_gelu, "A B"),
+    "FastGelu": Schema(fused.fast_gelu, "X bias?"),
+    "QuickGelu": Schema(fused.quick_gelu, "X", "alpha:float?"),
+    "FusedMatMul": Schema(fused.matmul, "A B", f"{_MATMUL} transBatchA? transBatchB?"),
+    "TransposeMatMul": Schema(fused.matmul, "A B", _MATMUL),
+    "FusedGemm": Schema(
+        fused.gemm,
+        "A B C?",
+        f"{_MATMUL} beta:float? activation:string? activation_alpha:float? activation_beta:float?"
+        " activation_gamma:float?",
+    ),
+    "FusedConv": Schema(fused.conv, "X W B? Z?", f"{_CONV} activation:string? activation_params:floats?"),
+    "QuantizeLinear": Schema(quantised.quantize, "x y_scale y_zero_point?", "axis?"),
+    "DequantizeLinear": Schema(quantised.dequantize, "x x_scale x_zero_point?", "axis?"),
+    "QLinearAdd": Schema(qlinear.on_real_values("Add"), _BINARY),
+    "QLinearMul": Schema(qlinear.on_real_values("Mul"), _BINARY),
+    "QLinearSigmoid": Schema(qlinear.on_real_values("Sigmoid"), _UNARY),
+    "QLinearLeakyRelu": Schema(qlinear.on_real_values("LeakyRelu", alpha=0.01), _UNARY, "alpha:float?"),
+    "QLinearSoftmax": Schema(qlinear.on_real_values("Softmax", axis=-1), _UNARY, "axis? opset"),
+    "QLinearGlobalAveragePool": Schema(qlinear.on_real_values("GlobalAveragePool"), _UNARY, "channels_last?"),
+    "QLinearAveragePool": Schema(
+        qlinear.on_real_values("AveragePool", auto_pad="NOTSET"),
+        _UNARY,
+        f"{_WINDOW} kernel_shape:ints ceil_mode? count_include_pad? channels_last?",
+    ),
+    "QLinearConcat": Schema(qlinear.concatenate, f"Y_scale Y_zero_point {ANY_NUMBER}", "axis"),
+    "QLinearWhere": Schema(
+        qlinear.select, "condition X x_scale x_zero_point Y y_scale y_zero_point z_scale z_zero_point"
+    ),
+    "QLinearConv": Schema(
+        qlinear.conv, "x x_scale x_zero_point w w_scale w_zero_point y_scale y_zero_point B?", f"{_CONV} channels_last?"
+    ),
+    "NhwcMaxPool": Schema(qlinear.max_pool, "x", f"{_WINDOW} kernel_shape:ints dilations:ints? ceil_mode?"),
+    "QGemm": Schema(
+        qlinear.gemm, "A:2 a_scale a_zero_point B:2 b_scale b_zero_point? C? y_scale? y_zero_point?", _MATMUL
+    ),
+    "MatMulIntegerToFloat": Schema(qlinear.matmul, "A B a_scale b_scale a_zero_point? b_zero_point? bias?"),
+    "DynamicQuantizeMatMul": Schema(qlinear.dynamic_matmul, "A B b_scale b_zero_point? bias?"),
+    "DynamicQuantizeLSTM": Schema(
+        qlinear.lstm,
+        "X:3 W:3 R:3 B? sequence_lens? initial_h? initial_c? P? W_scale W_zero_point R_scale R_zero_point",
+        "activations:strings? activation_alpha:floats? activation_beta:floats? clip:float? direction:string?"
+        " hidden_size? input_forget?",
+    ),
+    "QAttention": Schema(
+        qlinear.attention,
+        "input:3 weight:2 bias:1 input_scale weight_scale mask_index:1234? input_zero_point? weight_zero_point?"
+        " past:5?",
+        f"{_MASKED} past_present_share_buffer? do_rotary?",
+    ),
+    "QEmbedLayerNormalization": Schema(
+        qlinear.embed_layer_norm,
+        "input_ids:2 segment_ids:2? word_embedding_quant:2 position_embedding_quant:2 segment_embedding:2? gamma_quant"
+        " beta_quant mask:2? word_embedding_scale position_embedding_scale segment_embedding_scale? gamma_scale"
+        " beta_scale word_embedding_zero_point position_embedding_zero_point segment_embedding_zero_point?"
+        " gamma_zero_point beta_zero_point",
+        _EPSILON,
+    ),
+    "MatMulNBits": Schema(
+        blocks.matmul_n_bits,
+        "A B scales zero_points? g_idx:1? bias?",
+        "K N block_size bits? accuracy_level? weight_prepacked?",
+    ),
+    "MatMulBnb4": Schema(blocks.matmul_bnb4, "A B absmax", "K N block_size quant_type transB? training_mode?"),
+    "GatherBlockQuantized": Schema(
+        blocks.gather_block_quantized,
+        "data indices scales zero_points?",
+        "bits? block_size? gather_axis? quantize_axis?",
+    ),
+}
+OPERATORS.update({f"{DOMAIN}.{name}": schema.translate for name, schema in SCHEMAS.items()})
+
+
+def _attributes(given: dict[str, Any], known: Sequence[Field]) -> dict[str, Any]:
+    kinds = {field.name: field.detail.upper() or "INT" for field in known}
+    for name in sorted(given.keys() - kinds.keys()):
+        raise Refused(f"it has no attribute {quoted(name)}; it has: {', '.join(sorted(kinds)) or 'none'}")
+    for field in known:
+        if field.is_required and field.name not in given:
+            raise Refused(f"it lacks the attribute {field.name}")
+    return {name: typed(name, value, kinds[name]) for name, value in given.items()}
+
+
+def _inputs(given: Sequence[Item], known: Sequence[Field]) -> list[Item]:
+    if not all(x is None or isinstance(x, Tensor) for x in given):
+        raise Refused("its inputs must be tensors")
+    if known[-1].name == ANY_NUMBER:
+        known = [*known[:-1], *(Field(f"number {place}", "", True) for place in range(len(known) - 1, len(given)))]
+    if any(given[len(known) :]):
+        raise Refused(f"it has {len(given)} inputs, and takes: {', '.join(field.name for field in known)}")
+    inputs = [given[place] if place < len(given) else None for place in range(len(known))]
+    for field, x in zip(known, inputs, strict=True):
+        if field.is_required and not x:
+            raise Refused(f"it lacks the input {field.name}")
+        if x and field.detail and x.rank not in map(int, field.detail):
+            raise Refused(f"its input {field.name} must have {' or '.join(field.detail)} axes, and is {x!r}")
+    return inputs
+
+
+def prepare(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
+    """Checks the node against its schema, fills in its attributes, and gives an argument for each input."""
+    schema = SCHEMAS[call.node.op]
+    call.attributes = _attributes(call.node.attributes, fields(schema.attributes))
+    return _inputs(inputs, fields(schema.inputs))
