@@ -12,7 +12,7 @@ from kernelgen.lang import Value, clamp, fma, maximum, minimum, rint, select
 ROUNDER = 1.5 * 2**23  # added to a small number, it rounds that to an integer and keeps it in the low bits
 LN2_HIGH, LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # a multiple of the first is exact
 EXP_LOWEST, EXP_HIGHEST = -87.33654, 88.72283  # between these, exp is a normal f32
-EXP_ZERO = -104.0  # below this, it rounds to 0
+EXP_ZERO = -104.0  # from here down, it rounds to 0
 SMALLEST_NORMAL = 2.0**-126
 
 # (exp(r) - 1 - r) / r², |r| <= ln(2) / 2: 1.4e-8
@@ -57,9 +57,11 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
 
 def exp(x: Value) -> Value:
     """A subnormal result is put together as an integer, as arithmetic that gives one is slow on many CPUs."""
-    q, rounded = _split_exp(x)
-    steps = (_times_power_of_two(q + 1.0, rounded + 149.0) + 2.0**23).bitcast(S32) - x.like(2.0**23).bitcast(S32)
-    return select(x < EXP_LOWEST, select(x < EXP_ZERO, 0, steps.bitcast(F32)), _normal_exp(x))
+    q, rounded = _split_exp(maximum(x, EXP_ZERO))
+    normal = _times_power_of_two(q + 1.0, rounded)
+    steps = (normal.bitcast(S32) + (149 << 23)).bitcast(F32)  # of 2**-149 each
+    subnormal = (steps + 2.0**23).bitcast(S32) - x.like(2.0**23).bitcast(S32)
+    return select(x < EXP_LOWEST, subnormal.bitcast(F32), select(x <= EXP_HIGHEST, normal, x + math.inf))
 
 
 def _normal_exp(x: Value) -> Value:

@@ -467,5 +467,5 @@ def _extremes(x: Tensor, low: Size) -> list[Size]:
         return [0, x.count - 1]
     if x.value is not None:
         return folding.sizes_of(x.value) if folding.is_symbolic(x.value) else [int(x.value.min()), int(x.value.max())]
-    least, most = (reduce(function, x, range(x.rank)).to("s64") for function in ("min", "max"))
-    return [read(where(least < low, least, most), 0, ANY_VALUE)]
+    offsets = (x.to("s64") - low).to("u64")  # what is below the range wraps round to above it
+    return [read(reduce("max", offsets, range(x.rank)).to("s64") + low, 0, ANY_VALUE)]
