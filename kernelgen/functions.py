@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from kernelgen import doubles, maths
 from kernelgen.dtypes import BOOL, DTYPES, F32, F64, S32, S64, U64, DType, unsigned
-from kernelgen.lang import Value, clamp, fma, maximum, minimum, narrow, rint, select, widen
+from kernelgen.lang import Value, clamp, fma, maximum, minimum, narrow, narrow_exactly, rint, select, widen
 
 CONVERSIONS = ("cast", "bitcast", "saturate")
 
@@ -19,7 +19,7 @@ def cast(x: Value, name: str) -> Value:
     """Floats round towards zero on their way to an integer. NaN gives 0, and the range of s32 or a wider type holds."""
     dtype = working_type(name)
     if name in ("f16", "bf16"):
-        return widen(narrow(x.to(F32), DTYPES[name]))
+        return widen(narrow_exactly(x.to(F32), DTYPES[name]))
     if x.dtype.is_float and dtype.is_integer:
         wide = dtype if dtype == U64 else S32 if dtype.high <= S32.high else S64
         highest = wide.high + 1 - max((wide.high + 1) >> (24 if x.dtype == F32 else 53), 1)  # that the float holds
@@ -38,7 +38,7 @@ def convert(op: str, x: Value, source: str, name: str) -> Value:
 
 
 def bitcast(x: Value, source: str, name: str) -> Value:
-    bits = (narrow(x, DTYPES[source]) if source in ("f16", "bf16") else x).bitcast(DTYPES[name])
+    bits = (narrow_exactly(x, DTYPES[source]) if source in ("f16", "bf16") else x).bitcast(DTYPES[name])
     return widen(bits) if name in ("f16", "bf16") else bits
 
 

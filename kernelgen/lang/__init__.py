@@ -1,6 +1,6 @@
 """The vector language that every kernel is written in, and the only code that knows LLVM's IR."""
 
-from kernelgen.lang.convert import narrow, rint, widen
+from kernelgen.lang.convert import narrow, narrow_exactly, rint, widen
 from kernelgen.lang.dot import dot, matrix_dot, small_dot
 from kernelgen.lang.function import CACHE_LINE, Function, Module, Var
 from kernelgen.lang.lanes import any_lane, concatenate, interleave, reduce, split, transpose
@@ -64,6 +64,7 @@ __all__ = [
     "maximum",
     "minimum",
     "narrow",
+    "narrow_exactly",
     "permute",
     "prefetch",
     "reduce",

@@ -89,9 +89,16 @@ def narrow(x: Value, dtype: DType) -> Value:
     if native.get(dtype):
         llvm = x.f.builder.fptrunc(x.ir, _native_type(dtype, x.lanes))
         return Value(x.f, x.f.builder.bitcast(llvm, llvm_type(dtype, x.lanes)), dtype, x.lanes)
-    if dtype == BF16:
-        return select(x.is_nan(), F32_NAN >> 16, _round_off(x.bitcast(U32), 16)).to(U16).bitcast(BF16)
-    return _narrow_float(x, dtype)
+    return _narrow_to_bf16(x) if dtype == BF16 else _narrow_float(x, dtype)
+
+
+def narrow_exactly(x: Value, dtype: DType) -> Value:
+    """As `narrow`, but never by x86's instruction for bf16, which makes 0 of a subnormal number."""
+    return _narrow_to_bf16(x) if dtype == BF16 and x.f.target.arch == "x86_64" else narrow(x, dtype)
+
+
+def _narrow_to_bf16(x: Value) -> Value:
+    return select(x.is_nan(), F32_NAN >> 16, _round_off(x.bitcast(U32), 16)).to(U16).bitcast(BF16)
 
 
 def _packs(x: Value) -> bool:

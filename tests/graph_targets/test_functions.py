@@ -8,9 +8,10 @@ import pytest
 
 from kernelgen import compiler
 from kernelgen.config import parse
+from kernelgen.graph import linking, planning
 from kernelgen.recipe import Recipe
 from support import walker
-from support.graphs import Net, config_of, thorough
+from support.graphs import Net, config_of, single, thorough
 from support.machines import BEST, CONVERTING, machine
 
 WIDE = np.longdouble
@@ -97,3 +98,9 @@ def test_functions_of_two_operands(dtype, on):
     assert_within(0, power[is_whole], np.power(a, b)[is_whole], "a whole power")
     for y, result in zip(exponents, fixed, strict=True):
         assert_within(2, result, np.power(a, np.full_like(a, y)), f"Pow by {y}")
+
+
+def test_bf16_is_not_rounded_by_the_instruction_that_drops_subnormals():
+    recipe = Recipe.of(parse(config_of(single("Neg", {"x": np.ones(64, ml_dtypes.bfloat16)}))), "avx512_bf16")
+    nest = linking.recipes(recipe, planning.plan(recipe.config))[0]
+    assert b"vcvtneps2bf16" not in compiler.render(nest, "asm")

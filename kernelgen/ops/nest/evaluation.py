@@ -19,7 +19,7 @@ from kernelgen.lang import (
     first_lanes,
     known,
     minimum,
-    narrow,
+    narrow_exactly,
     prefetch,
     reduce,
     select,
@@ -226,7 +226,7 @@ class Evaluation:
     def store(self, term: Term, point: Point, x: Value) -> None:
         offsets = [self.value(operand, point) for operand in _offsets(term)]
         view, x = self._view(term, point, offsets), x.splat(point.lanes)
-        x = narrow(x, view.dtype) if term.dtype in ("f16", "bf16") else x.to(view.dtype)
+        x = narrow_exactly(x, view.dtype) if term.dtype in ("f16", "bf16") else x.to(view.dtype)
         if offsets and offsets[0].lanes > 1:
             for lane, place in enumerate(self._lane_by_lane(view, point, offsets[0])):
                 for _ in self.f.when(lane < point.count):
