@@ -3,11 +3,19 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
+from kernelgen.standalone.records import Status
+from kernelgen.targets import TARGETS
 from kernelgen_client import ArgumentError, ConfigError
-from support.graphs import Net, assert_close, by_onnxruntime, floats, session, thorough
+from kernelgen_client.onnx import InferenceSession
+from kernelgen_service.cli import main
+from support.c_model import converse, link
+from support.graphs import Net, assert_close, by_onnxruntime, check, floats, session, thorough
+from support.machines import BEST
+from support.services import isolated, shared  # noqa: F401
 
 I64 = np.int64
 
@@ -53,14 +61,15 @@ RANGES = {
     "LSTM": (recurrent("LSTM", 4), 0, 3),
     "NegativeLogLikelihoodLoss": (losses("NegativeLogLikelihoodLoss"), 0, 3),
     "SoftmaxCrossEntropyLoss": (losses("SoftmaxCrossEntropyLoss"), 0, 3),
+    "RoiAlign": (roi_align, 0, 3),
     "MaxUnpool": (unpool, 0, 9),
 }
-RARER = ("GRU", "LSTM", "SoftmaxCrossEntropyLoss")
+RARER = ("GRU", "LSTM", "SoftmaxCrossEntropyLoss", "RoiAlign")
 
 
 @pytest.mark.parametrize("op", [thorough(op) if op in RARER else op for op in RANGES])
 def test_a_value_out_of_range_names_its_node_and_itself(op):
-    (make, low, high), net = RANGES[op], Net(24)
+    (make, low, high), net = RANGES[op], Net(24 if op == "TensorScatter" else 21)
     model = net.model(net.Neg(net.Relu(make(net, net.input("i", [5], I64)))))
     own, good = session(model), {"i": np.array([low, 1, 2, high, 1])}
     for value in (high + 1, low - 1):
@@ -117,4 +126,72 @@ def test_a_branch_that_is_not_taken_raises_nothing(index):
         net.model(net.If(net.input("c", [], bool), then_branch=then, else_branch=no.graph(no.Neg(floats(2)))))
     )
     assert own.run(None, {"i": np.arange(300), "c": np.array(False)})[0].shape == (2,)
-    refuses(own, {"i": np.arange(300), "c": np.array(True)}, "the index 299 is out of range")
+    refuses(own, {"i": np.arange(300), "c": np.array(True)}, "If #0: in its Gather 'n', the index 299 is")
+
+
+def test_a_loop_checks_only_the_turns_that_it_takes():
+    net, body = Net(), Net(prefix="body")
+    turn, going = body.input("turn", [], I64), body.input("going", [], bool)
+    quotient = body.Div(np.int64(6), body.Gather(net.input("divisors", [3], I64), turn), name="n")
+    own = session(
+        net.model(net.Loop(net.input("turns", [], I64), None, body=body.graph(body.Identity(going), quotient)))
+    )
+    assert own.run(None, {"divisors": [2, 3, 0], "turns": np.array(2)})[0].tolist() == [3, 2]
+    refuses(own, {"divisors": [2, 3, 0], "turns": np.array(3)}, "Loop #0: in its Div 'n', an integer is divided by 0")
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "attributes"), [("Div", np.int32, {}), ("Mod", np.int64, {}), ("Mod", np.uint8, {"fmod": 1})]
+)
+def test_an_integer_division_by_0(op, dtype, attributes):
+    """The lanes beyond a vector's end hold zeros, which must not count."""
+    net = Net()
+    a, b = (net.input(name, ["n"], dtype) for name in "ab")
+    model = net.model(net.Abs(net.node(op, a, b, name="n", **attributes)))
+    own = session(model)
+    for length in (0, 1, 7, 100):
+        feeds = {"a": np.full(length, 77, dtype), "b": np.arange(1, length + 1, dtype=dtype)}
+        assert_close(own.run(None, feeds), by_onnxruntime(model, feeds))
+        if length:
+            feeds["b"][-1] = 0
+            refuses(own, feeds, f"{op} 'n': an integer is divided by 0")
+
+
+def test_a_divisor_that_is_a_size_a_weight_or_a_constant():
+    net = Net()
+    x, i = net.input("x", ["n"]), net.input("i", [100], I64)
+    own = session(
+        net.model(net.Mod(net.Shape(i), net.Shape(x), name="size"), net.Div(i, np.arange(100), name="weight"))
+    )
+    refuses(own, {"x": floats(0), "i": np.arange(100)}, "Mod 'size': an integer is divided by 0")
+    refuses(own, {"x": floats(1), "i": np.arange(100)}, "Div 'weight': an integer is divided by 0")
+    with pytest.raises(ConfigError, match="Div 'constant': an integer is divided by 0"):
+        session(net.model(net.Div(net.Constant(value_int=1), net.Constant(value_int=0), name="constant")))
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), thorough("LSTM", 4)])
+def test_a_sequence_of_length_0_ends_in_zeros(op, gates):
+    net, states = Net(), [floats(1, 2, 2)] * (1 + (op == "LSTM"))
+    inputs = floats(3, 2, 3), floats(1, 2 * gates, 3), floats(1, 2 * gates, 2), None, net.input("n", [2], np.int32)
+    model = net.model(*net.node(op, *inputs, *states, hidden_size=2, outputs=1 + len(states)))
+    check(model, {"n": np.int32([0, 2])}, oracle=by_onnxruntime)
+
+
+@pytest.mark.thorough
+def test_a_compiled_file_and_a_c_program_say_the_same(tmp_path):
+    net = Net()
+    rows = net.Gather(np.arange(100), net.input("i", ["n"], I64), name="rows")
+    onnx.save(net.model(net.Div(np.int64(60), rows, name="share")), tmp_path / "net.onnx")
+    files = [f"--output={tmp_path}/net.{suffix}" for suffix in ("o", "h", "kgm")]
+    service = ["--url", shared().url, "--cache-dir", str(tmp_path / "cache")]
+    assert main(["build", str(tmp_path / "net.onnx"), "--target", BEST, "--prefix", "net", *files, *service]) == 0
+    messages = {
+        -(2**63): f"Gather 'rows': the index {-(2**63)} is out of range: it must be from -100 to 99",
+        0: "Div 'share': an integer is divided by 0",
+    }
+    own = InferenceSession(tmp_path / "net.kgm")
+    for value, message in messages.items():
+        refuses(own, {"i": [1, value]}, message)
+    command = [link(tmp_path, TARGETS[BEST].arch), tmp_path / "net.kgm", 1, "included"]
+    *errors, (y,) = converse(command, [[np.array([1, value])] for value in (*messages, 2)], [I64]).results
+    assert (errors, y.tolist()) == ([(Status.BAD_INPUT, message) for message in messages.values()], [60, 30])
