@@ -10,7 +10,7 @@ from kernelgen_client.errors import LoadError
 from kernelgen_client.models.source import Source, Weight, read_into
 
 SMALLEST_ON_DISK = 1024  # bytes
-MOST_AS_A_PRECAUTION = 256 << 20  # bytes of a file's weights that are copied for a build that is unlikely
+MOST_AS_A_PRECAUTION = 32 << 20  # bytes of a file's weights that are copied for a build that is unlikely
 
 
 class _Copies:

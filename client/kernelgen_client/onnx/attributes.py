@@ -50,7 +50,7 @@ def is_setting(node: onnx.NodeProto, name: str, kind: int, value: Any) -> bool:
     if kind == Kind.STRING:
         return len(value) <= LONGEST_TEXT and node.op_type not in ("Constant", "EPContext")
     if kind == Kind.INTS:
-        return len(value) <= TRAVELLING_ELEMENTS or (node.op_type, name) == ("Split", "split")
+        return len(value) <= TRAVELLING_ELEMENTS or node.op_type in ("Split", "Scan")  # one for each of its parts
     if kind in (Kind.FLOATS, Kind.STRINGS):
         return name in _SETTING_LISTS and len(value) <= TRAVELLING_ELEMENTS
     return kind in (Kind.INT, Kind.FLOAT, Kind.GRAPH)
