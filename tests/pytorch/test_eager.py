@@ -203,3 +203,11 @@ def test_a_wrong_index_raises_pytorchs_error(torch, nn, optimized):
     for index in (5, -1):
         with pytest.raises(IndexError, match="out of range"):
             fast(torch.tensor([0, index]))
+
+
+def test_integer_sums_wrap_and_a_power_of_a_half_is_a_root(torch, module, optimized):
+    def forward(self, x, counts):
+        return x**0.5, x**-0.5, counts.sum(dtype=torch.int32), counts.prod(dtype=torch.int32)
+
+    arguments = torch.tensor([-math.inf, -0.0, 4]), torch.tensor([2_000_000_000] * 3, dtype=torch.int32)
+    assert not optimized(module(forward), arguments)[1].left

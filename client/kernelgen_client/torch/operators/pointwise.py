@@ -153,6 +153,9 @@ rules({
 def _power(g: Builder, base: Any, exponent: Any) -> Value:
     if g.dtype == torch.bool:
         raise Untranslatable("it is a power of bools")
+    if isinstance(exponent, float) and abs(exponent) == 0.5 and g.dtype != torch.float16:
+        root = g.cast(base, precise(g.dtype)).apply("Sqrt")  # as in PyTorch, which differs from `pow` at -inf and -0
+        return root if exponent > 0 else 1 / root
     return g.op("Pow", *(g.cast(x, precise(g.dtype)) for x in (base, exponent)))
 
 

@@ -22,10 +22,15 @@ def reduced(op: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
 
 
 def _reduction(op: str) -> Rule:
-    """The elements first take the result's type. Bools are reduced as integers."""
+    """The elements first take the result's type. Bools are reduced as integers.
+
+    Sums and products of integers wrap in PyTorch. Those of int64 do so in a graph too, where narrower ones saturate.
+    """
 
     def translate(g: Builder, x: Value, dims: Dims = None, keep: bool = False, *_: Any) -> Value:
         dtype = torch.int32 if g.dtype == torch.bool else precise(g.dtype)
+        if op in ("Sum", "Prod") and not dtype.is_floating_point:
+            dtype = torch.int64
         return reduced(op, x.to(g.dtype).to(dtype), _axes(x, dims), keep)
 
     return translate
