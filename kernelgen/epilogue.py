@@ -215,8 +215,8 @@ def of_formula(config: Fused, post_ops: Iterable[PostOp], dst: Operand) -> Epilo
     nodes: list[Node] = []
     for term in config.formula:
         operands = tuple(nodes[i] for i in term.operands)
-        if term.op == "cast" and isinstance(inner := operands[0], Apply) and inner.operands == (RESULT,):
-            operands = inner.operands if inner.function == "cast" else operands
+        if term.op == "cast" and config.formula[term.operands[0]].op == "result":
+            operands = (RESULT,)  # in whichever type the kernel holds it
         if term.op == "load":
             read = Read(term.text, broadcasts[term.text])
             nodes.append(Apply("widen", (read,), dtype="f32") if term.dtype in ("f16", "bf16") else read)

@@ -133,6 +133,16 @@ def test_arithmetic_after_a_product_is_rounded_as_written(product):
     assert_same(run(net, cases, x=x), cases.values())
 
 
+@pytest.mark.parametrize(
+    ("through", "dtype"),
+    [(TensorProto.INT32, np.int32), (TensorProto.FLOAT16, np.float16), thorough(TensorProto.BOOL, bool)],
+)
+def test_a_cast_there_and_back_after_a_product(through, dtype):
+    net, x = Net(), floats(3, 8) * 100
+    y = net.Cast(net.Cast(net.MatMul(net.input("x", x.shape), np.eye(8, dtype="f")), to=through), to=TensorProto.FLOAT)
+    assert_same(run(net, [y], x=x), [x.astype(dtype)])
+
+
 def test_adding_zero_removes_the_sign_of_zero():
     net = Net()
     x = net.input("x", [1])
