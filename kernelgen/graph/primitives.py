@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from kernelgen.config.steps import identity
-from kernelgen.dtypes import S32
 from kernelgen.graph import algebra, folding
 from kernelgen.graph.algebra import Shape, Size
 from kernelgen.graph.codes import coded
 from kernelgen.graph.errors import NeedsValues, Refused
-from kernelgen.graph.halves import LOOSE_CAST, unrounded
-from kernelgen.graph.rewrites import by_reciprocal, is_moderate
+from kernelgen.graph.halves import unrounded
+from kernelgen.graph.simplifying import folded, has_not_wrapped, simplified
 from kernelgen.graph.tensors import Graph, Tensor, in_order
 from kernelgen.graph.views import (
     along,
@@ -36,8 +35,6 @@ from kernelgen.instructions import ANY_VALUE, LARGEST_READ
 PREDICATES = ("equal", "less", "at_most")
 TRAVELLING_ELEMENTS = 64  # the most that a weight or an input may have, for its value to be asked for
 CONVERSIONS = ("cast", "bitcast", "saturate")
-_MODULAR = ("add", "sub", "mul", "neg", "where")  # these give the same whether an operand has wrapped or not
-_LARGEST_FACTOR = 2**24  # an s32 formula with a larger coefficient may be meant to wrap, as a hash is
 _ANY_TYPE = ("where", "cast", "equal")
 _KINDS = {  # other functions take floats
     **dict.fromkeys(("add", "sub", "mul", "div", "mod", "remainder", "neg", "abs", "min", "max"), ("float", "integer")),
@@ -45,7 +42,6 @@ _KINDS = {  # other functions take floats
     **dict.fromkeys(("not", "and", "or", "xor"), ("bool", "integer")),
     **dict.fromkeys(("shift_left", "shift_right"), ("integer",)),
 }
-_IDENTITIES = {"add": -0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}  # x + 0.0 is not x if that is -0.0
 
 
 def apply(function: str, *operands: Any, dtype: str | None = None, alpha: float = 0, beta: float = 0) -> Tensor:
@@ -71,64 +67,15 @@ def apply(function: str, *operands: Any, dtype: str | None = None, alpha: float 
     if inner != shape:
         cores = [expand(x.core, inner) for x in tensors]
         return expand(apply(function, *cores, dtype=dtype, alpha=alpha, beta=beta), shape)
+    if function == "sub" and (axes := _axes_of_mean(tensors[1].core, tensors[0])):
+        return _centred(tensors[0], tensors[1], axes)
     data = function, alpha, beta
-    return (
-        _folded(data, tensors, dtype)
-        or _simplified(function, tensors)
-        or graph.make("map", tensors, data, shape, dtype)
-    )
-
-
-def _folded(data: tuple[str, float, float], operands: list[Tensor], dtype: str) -> Tensor | None:
-    function, values = data[0], [x.value for x in operands if x.value is not None]
-    if len(values) < len(operands) or (value := folding.fold(function, values, dtype)) is None:
-        return None
-    if dtype == "f16" and data == LOOSE_CAST and np.isinf(value).any():  # its users must see the wider value
-        return None
-    if function not in _MODULAR and not all(map(_has_not_wrapped, operands)):
-        return None
-    return operands[0].graph.literal(value, dtype)
-
-
-def _has_not_wrapped(x: Tensor) -> bool:
-    """Sizes that are held in s32 are folded as if it had no limits. A check makes that safe, unless this is false."""
-    if x.dtype != "s32" or x.value is None or not folding.is_symbolic(x.value):
-        return True
-    sizes = [size for size in folding.sizes_of(x.value) if max(map(abs, algebra.bounds(size))) > S32.high]
-    if any(abs(factor) > _LARGEST_FACTOR for size in sizes for _, factor in algebra.terms(size)):
-        return False
-    for size in sizes:
-        room = algebra.smaller(size - int(S32.low), int(S32.high) - size)
-        x.graph.require_natural(room, "the size ", size, " does not fit into 32 bits")
-    return True
+    simpler = folded(data, tensors, dtype) or simplified(function, tensors)
+    return simpler or graph.make("map", tensors, data, shape, dtype)
 
 
 def _function(x: Tensor) -> str | None:
     return x.data[0] if x.op in ("map", "reduce") else None
-
-
-def _simplified(function: str, operands: list[Tensor]) -> Tensor | None:
-    x, y = operands[0], operands[-1]
-    if _is_identity(function, y):
-        return x
-    if function in ("add", "mul") and _is_identity(function, x):
-        return y
-    if function == "where" and x.number is not None:
-        return operands[1] if x.number else y
-    if function == "div" and is_moderate(y) and abs(math.frexp(y.number)[0]) == 0.5:
-        return x * (1 / y.number)
-    if function in ("erf", "tanh") and (product := by_reciprocal(x)) is not x:  # as in GELU
-        return product.apply(function)
-    if function == "sub" and (axes := _axes_of_mean(y.core, x)):
-        return _centred(x, y, axes)
-    return None
-
-
-def _is_identity(function: str, x: Tensor) -> bool:
-    number = _IDENTITIES.get(function)
-    if number is None or x.number != number:
-        return False
-    return not x.is_float or math.copysign(1, x.number) == math.copysign(1, number)
 
 
 def _centred(x: Tensor, middle: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -383,7 +330,7 @@ def known_integers(x: Tensor, what: str) -> list[int]:
 def as_sizes(x: Tensor, what: str) -> list[Size]:
     """A short tensor's elements as sizes. Those that depend on data are read during the call."""
     known_if_constant(x)
-    if x.value is not None and _has_not_wrapped(x):
+    if x.value is not None and has_not_wrapped(x):
         return folding.sizes_of(x.value)
     if not (isinstance(x.count, int) and x.count <= TRAVELLING_ELEMENTS):
         raise Refused(f"the length of {what} must be known when the model is built, and at most {TRAVELLING_ELEMENTS}")
