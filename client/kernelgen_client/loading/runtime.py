@@ -55,7 +55,7 @@ class Runtime:
         functions = {name: function_address(libc, name) for name in self.layout["libc"]}
         functions |= {name: function_address(ctypes.pythonapi, name) for name in self.layout["python"]}
         if self.version < 3:
-            functions["sigfillset"] = ctypes.cast(_fill_without_bus_errors, ctypes.c_void_p).value or 0
+            functions["sigfillset"] = ctypes.cast(_native_fill, ctypes.c_void_p).value or 0
         numbers = {
             "pool": self._pool,
             "scratch_key": key.value,
@@ -122,11 +122,13 @@ class Runtime:
             ctypes.memset(team, 0, ctypes.sizeof(team))
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _fill_without_bus_errors(signals: int) -> None:
     """`sigfillset` for the runtimes in stored files, whose workers would block SIGBUS and so die of a truncation."""
     memory.libc().sigfillset(ctypes.c_void_p(signals))
     memory.libc().sigdelset(ctypes.c_void_p(signals), memory.SIGBUS)
+
+
+_native_fill = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_fill_without_bus_errors)
 
 
 def function_address(library: ctypes.CDLL, name: str) -> int:
