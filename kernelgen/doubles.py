@@ -85,12 +85,13 @@ def exact_power(x: Value, y: Value) -> Value:
     count = abs(y).apply("floor")
     is_root = (abs(y) - count).eq(0.5)
     bits = select(count < 2**_MOST_SQUARINGS, count, 0).to(S32)
-    product, square = select(is_root, x.apply("sqrt"), 1), x
+    product: Value = select(is_root, x.apply("sqrt"), 1)
+    square = x
     for bit in range(_MOST_SQUARINGS):
         product, square = select((bits & 1 << bit).eq(0), product, product * square), square * square
     is_normal = (abs(product) >= 2.0**-1022) & (abs(product) < math.inf)
     applies = (count < 2**_MOST_SQUARINGS) & (is_root | count.eq(abs(y))) & is_normal
-    return select(applies, select(y < 0, 1.0 / product, product), power(x, y))
+    return select(applies, select(y < 0, product.like(1) / product, product), power(x, y))
 
 
 def power(x: Value, y: Value) -> Value:

@@ -1,4 +1,4 @@
-"""What an elementwise function becomes while the graph is made: a literal, one of its operands, or a cheaper function."""
+"""What an elementwise function may become while the graph is made: a literal, an operand, or a cheaper function."""
 
 import math
 
@@ -49,7 +49,7 @@ def simplified(function: str, operands: list[Tensor]) -> Tensor | None:
     if function == "where" and x.number is not None:
         return operands[1] if x.number else y
     if function == "div" and is_moderate(y) and abs(math.frexp(y.number)[0]) == 0.5:
-        return x * (1 / y.number)
+        return x * (1 / float(y.number))
     if function in ("erf", "tanh") and (product := by_reciprocal(x)) is not x:  # as in GELU
         return product.apply(function)
     return None

@@ -76,7 +76,8 @@ def test_run(kernelgen):
 def test_explain(kernelgen, monkeypatch):
     monkeypatch.setattr(limits, "_IN_MEMORY", 512)
     report = json.loads(kernelgen("explain", "m.onnx", "--size", "length=5", "--json", *QUICKLY))
-    gather, product = report["steps"]
+    check, gather, product = report["steps"]
+    assert (check["kind"], check["nodes"]) == ("reduce", gather["nodes"])
     assert report["inputs"] == {"ids": [1, 5]} and gather["nodes"] == [{"index": 0, "op": "Gather", "name": RUDE}]
     assert (product["kind"], product["flops"]) == ("matmul", 2 * 5 * 8 * 4)
     assert [node["op"] for node in product["nodes"]][:2] == ["MatMul", "Relu"]

@@ -24,7 +24,7 @@ def literal(net, value, dtype):
 # Sums and means
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, thorough(np.float64)])
 def test_a_mean_is_taken_off_exactly(dtype):
     net = Net()
     x = net.input("x", ["rows", "n"], dtype)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kernelgen.graph.algebra import Size
-from kernelgen.graph.control import Turn, loop
+from kernelgen.graph.control import loop
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import elu, leaky, softplus
@@ -98,7 +98,7 @@ def _sequence(
 ) -> list[Tensor]:
     """The last state, and then all outputs."""
 
-    def turn(step: Size, old: list[Tensor]) -> Turn:
+    def turn(step: Size, old: list[Tensor]) -> tuple[Size, list[Tensor], list[Tensor]]:
         new = cell(pick(x, 0, step), *old)
         if not lengths:
             return 1, new, new[:1]
