@@ -31,7 +31,7 @@ def tensor_maps(config: Matmul) -> list[dict[str, Any]]:
 
 
 class Layout:
-    """Of shared memory: the stages, then each consumer warp's sums, two barriers for each stage and one for each team."""
+    """Of shared memory: the stages, each consumer warp's sums, and barriers: two a stage and one a team."""
 
     def __init__(self, config: Matmul, tiling: WarpgroupTiling) -> None:
         self.src_bytes = tiling.m // BOX_LINES * BOX_BYTES
