@@ -337,7 +337,7 @@ def as_sizes(x: Tensor, what: str) -> list[Size]:
     if x.op == "concat" and x.rank == 1:
         return [size for part in x.operands for size in as_sizes(part, what)]
     is_cast = _function(x) == "cast" and {x.dtype, x.operands[0].dtype} == {"s32", "s64"}
-    if x.op == "reshape" or (is_cast and x.operands[0].value is None):
+    if (x.op == "reshape" and isinstance(x.operands[0].count, int)) or (is_cast and x.operands[0].value is None):
         return as_sizes(x.operands[0], what)
     return [read(x.to("s64"), index) for index in range(x.count)]
 

@@ -16,7 +16,7 @@ from kernelgen.dtypes import S32
 from kernelgen.graph import algebra
 from kernelgen.graph.codes import Coded, coded, viewed
 from kernelgen.graph.errors import Refused
-from kernelgen.graph.halves import as_factor
+from kernelgen.graph.halves import as_factor, unrounded
 from kernelgen.graph.primitives import concat, full, is_zero, reduce, resized
 from kernelgen.graph.tensors import VIEWS, Tensor, in_order
 from kernelgen.graph.views import (
@@ -130,16 +130,22 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's."""
     if not a.rank or not b.rank or a.dtype != b.dtype:
         raise Refused(f"{a!r} and {b!r} are not matrices of one type")
-    if a.dtype == "f16":
-        return matmul(as_factor(a), as_factor(b)).to(a.dtype)
+    if a.dtype != "f16":
+        return _multiply(a, b)
+    is_stored = not b.constant and not unrounded(b)  # such as a cache, which is then read as it lies
+    return _multiply(as_factor(a), b if is_stored else as_factor(b)).to(a.dtype)
+
+
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    """`b` has the type of `a`, or is f16 where that is f32."""
     if a.rank == 1:
-        return squeeze(matmul(unsqueeze(a, 0), b), -2 if b.rank > 1 else -1)
+        return squeeze(_multiply(unsqueeze(a, 0), b), -2 if b.rank > 1 else -1)
     if b.rank == 1:
-        return squeeze(matmul(a, unsqueeze(b, 1)), -1)
+        return squeeze(_multiply(a, unsqueeze(b, 1)), -1)
     if not b.constant and (scaled := _scaled_slice(a)):
-        return matmul(scaled[0], b) * scaled[1]
+        return _multiply(scaled[0], b) * scaled[1]
     if not b.constant and (scaled := _scaled_slice(b)):
-        return matmul(a, scaled[0]) * scaled[1]
+        return _multiply(a, scaled[0]) * scaled[1]
     graph, k = a.graph, b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1]
     graph.require_equal(a.shape[-1], b.shape[-2], "the inner sizes of a matrix product differ")
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]], a)

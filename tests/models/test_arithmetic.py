@@ -235,11 +235,13 @@ def test_weights_and_caches_of_f16_keep_their_type():
     net = Net()
     x, past = net.input("x", ["n", 32], np.float16), net.input("past", ["p", 32], np.float16)
     keys = net.Concat(past, net.MatMul(net.Relu(x), floats(32, 32, dtype=np.float16)), axis=0)
-    model = net.model(keys, net.MatMul(x, net.Transpose(keys)))
+    weights = net.Softmax(net.MatMul(x, net.Transpose(net.Neg(keys))))
+    model = net.model(keys, net.MatMul(weights, keys))
     planned = plan(model)
     assert planned["model"]["caches"] == [{"input": 1, "output": 0, "axis": 0}]
     assert [k["weights"]["dtype"] for k in planned["kernels"] if k["op"] == "matmul" and k["weights"]["const"]] == [
         "f16"
     ]
-    feeds = {"x": floats(3, 32, dtype=np.float16), "past": floats(5, 32, dtype=np.float16)}
+    assert [k for k in planned["kernels"] if k["op"] == "matmul"][-1]["weights"]["dtype"] == "f16"
+    feeds = {"x": floats(3, 32, dtype=np.float16) / 8, "past": floats(5, 32, dtype=np.float16)}
     check(model, feeds, oracle=by_onnxruntime, tolerance=2e-3)

@@ -129,6 +129,13 @@ def test_a_branch_that_is_not_taken_raises_nothing(index):
     refuses(own, {"i": np.arange(300), "c": np.array(True)}, "If #0: in its Gather 'n', the index 299 is")
 
 
+def test_a_size_from_a_tensor_that_must_have_one_element():
+    net = Net()
+    own = session(net.model(net.ConstantOfShape(net.Reshape(net.input("i", ["n"], I64), [1], name="n"))))
+    assert own.run(None, {"i": [3]})[0].shape == (3,)
+    refuses(own, {"i": [3, 4]}, "Reshape 'n': ")
+
+
 def test_a_loop_checks_only_the_turns_that_it_takes():
     net, body = Net(), Net(prefix="body")
     turn, going = body.input("turn", [], I64), body.input("going", [], bool)
