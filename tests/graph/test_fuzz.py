@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import random
+from unittest import mock
 
 import pytest
 from onnx import defs
@@ -14,7 +15,8 @@ from kernelgen.errors import Unsupported
 from kernelgen.graph import linking, planning
 from kernelgen.graph.operators.call import OPERATORS
 from kernelgen.graph.operators.schemas import NEWEST_OPSET
-from support.graphs import config_of
+from support.graphs import config_of, floats, plan, single
+from support.operators.draw import GENERATORS, case
 from support.random_graphs import random_graph
 
 INTEGERS = [0, 0, 1, 1, 1, 2, 2, 3, 4, -1, -1, -2, 7, 1000, 2**31 - 1, 2**40, 2**63 - 1, -(2**63)]
@@ -51,7 +53,10 @@ def places(data):
 
 
 def mutated(seed):
-    rng, data = random.Random(seed), copy.deepcopy(valid(seed // 25))
+    return changed(random.Random(seed), copy.deepcopy(valid(seed // 25)))
+
+
+def changed(rng, data):
     for _ in range(rng.randint(1, 2)):
         everywhere = list(places(data))
         holder, key = rng.choice(everywhere)
@@ -115,7 +120,41 @@ def lone_node(seed):
     }
 
 
-@pytest.mark.parametrize("make", [mutated, lone_node])
+def near_miss(seed):
+    """A valid use of an operator, but for one input that is absent, free, or of another kind, type or rank."""
+    rng = random.Random(seed)
+    data = config_of(case(rng.choice(sorted(GENERATORS)), seed).model)
+    node = rng.choice(data["nodes"] or [{}])  # a `Constant` becomes a weight
+    inputs = node.setdefault("inputs", [])
+    if not inputs or rng.random() < 0.25:
+        return changed(rng, data)
+    place = rng.randrange(len(inputs) + (rng.random() < 0.2))
+    old = inputs[min(place, len(inputs) - 1)]
+    shape = [rng.choice([0, 1, 2, 3, "n", "n", None]) for _ in range(rng.randint(0, 4))]
+    data["inputs"].append({"name": "other", "dtype": rng.choice(TYPES[5:]), "shape": shape})
+    makers = [
+        {"op": "Identity", "inputs": ["other"]},
+        {"op": "CastLike", "inputs": ["other", old]},
+        {"op": "Expand", "inputs": [old, "free"]},
+        {"op": "SplitToSequence", "inputs": ["other"]},
+        {"op": "SequenceConstruct", "inputs": [old]},
+        {"op": "SequenceEmpty"},
+        {"op": "Optional"},
+    ]
+    data["inputs"].append({"name": "free", "dtype": "s64", "shape": [rng.randint(1, 4)]})
+    data["nodes"].append(rng.choices(makers, [2, 4, 4, 1, 1, 1, 1])[0] | {"outputs": ["new"], "opset": 21})
+    inputs[place : place + 1] = ["" if rng.random() < 0.2 else "new"]
+    return data
+
+
+@pytest.mark.parametrize("error", [TypeError, AttributeError, KeyError])
+def test_a_fault_of_a_translation_is_not_blamed_on_the_model(error, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Relu", mock.Mock(side_effect=error))
+    with pytest.raises(error):
+        plan(single("Relu", {"x": floats(3)}))
+
+
+@pytest.mark.parametrize("make", [mutated, lone_node, near_miss])
 def test_any_config_gives_a_plan_or_a_refusal(make, request):
     seeds = range(20_000 if request.config.getoption("all") else 400)
     assert {outcome(make(seed)) for seed in seeds} == {"invalid", "refused", "planned"}

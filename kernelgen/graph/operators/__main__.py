@@ -1,6 +1,7 @@
-"""Writes docs/operators.md."""
+"""Writes the list of operators at the head of docs/operators.md, whose path is the argument."""
 
 import sys
+from pathlib import Path
 
 from onnx import defs
 
@@ -9,7 +10,8 @@ from kernelgen.graph.operators import microsoft, pytorch, refusal, schemas
 from kernelgen.graph.operators.call import OPERATORS
 
 
-def page() -> str:
+def page(old: str) -> str:
+    """The sections that follow the list are kept as they are."""
     names = sorted({schema.name for schema in defs.get_all_schemas() if not schema.domain})
     refused = [name for name in names if refusal(Node(op=name, outputs=()), {"": schemas.NEWEST_OPSET})]
     rows = {
@@ -25,7 +27,7 @@ def page() -> str:
         "# Operators",
         "",
         f"Opsets {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}.",
-        "`python -m kernelgen.graph.operators` writes this page.",
+        "`python -m kernelgen.graph.operators docs/operators.md` writes this list.",
         "Every other domain is refused, `ai.onnx.ml` and training among them.",
         "[Models](models.md#what-is-refused) lists the forms of supported operators that are refused too.",
         "Those of the domain `pytorch` are ONNX's, but `MaxPool` keeps NaN, and `Softmax` gives zeros for a row of −∞.",
@@ -34,8 +36,10 @@ def page() -> str:
         "|---|---|",
         *(f"| {kind} | {', '.join(operators)} |" for kind, operators in rows.items()),
     ]
-    return "\n".join(lines) + "\n"
+    _, heading, sections = old.partition("\n## ")
+    return "\n".join(lines) + "\n" + heading + sections
 
 
 if __name__ == "__main__":
-    sys.stdout.write(page())
+    path = Path(sys.argv[1])
+    path.write_text(page(path.read_text(encoding="utf-8")), encoding="utf-8")

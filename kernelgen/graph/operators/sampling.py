@@ -251,7 +251,8 @@ def _affine_grid(n: Call, theta: Tensor, size: Tensor) -> Tensor:
     grid = pick(matrices, -1, rank)
     for axis, length in enumerate(sizes):
         steps = iota(n.graph, length, 1 + axis, rank + 2).to(grid.dtype)
-        place = (steps * 2 + (1 - length)) / algebra.larger(length - corners, 1)
+        span = algebra.larger(length - corners, 1)  # a lone aligned element lies at 1, as in ONNX Runtime
+        place = (steps * 2 + (span + 1 + corners - 2 * length)) / span
         grid += pick(matrices, -1, rank - 1 - axis) * place
     return expand(grid, (batch, *sizes, rank)).to(theta.dtype)
 

@@ -121,7 +121,10 @@ def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], o
             node.op, *names, **{k: v for k, v in attributes.items() if k in node.attributes and v != ()}
         )
         types = [_type(x).SerializeToString() for x in inputs]
-        data = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
+        except onnx.shape_inference.InferenceError as error:
+            raise Refused(f"ONNX does not define it for these inputs and attributes: {quoted(str(error))}") from None
     function = onnx.FunctionProto.FromString(data)
     if not function.node:
         raise Refused("ONNX does not define it for these inputs and attributes")
