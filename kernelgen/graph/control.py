@@ -90,7 +90,7 @@ def truth(x: Tensor) -> Size:
 
 
 def _ranked_like(x: Tensor, other: Tensor) -> Tensor:
-    """Exporters mix up a scalar and a vector of one element. Where two such meet, the higher rank holds."""
+    """Exporters mix up a scalar and a vector of one element. Where two meet in a loop, the higher rank holds."""
     return reshape(x, other.shape) if x.count == other.count == 1 and x.rank < other.rank else x
 
 
@@ -131,7 +131,8 @@ def branch(
         graph.require_natural(-condition if side else condition - 1, f"the branch that it takes cannot run: {problem}")
         return translate(not side)
     yes, no = bodies.values()
-    for body, other in ((yes, no), (no, yes)) if len(yes.results) == len(no.results) else ():
+    is_in_loop = len(graph.counters) > 1  # where the side may change from turn to turn, so no program has exact ranks
+    for body, other in ((yes, no), (no, yes)) if is_in_loop and len(yes.results) == len(no.results) else ():
         body.results = list(map(_ranked_like, body.results, other.results))
     if [x.dtype for x in yes.results] != [x.dtype for x in no.results]:
         raise Refused(f"its branches' results differ in type: {yes.results[:4]} and {no.results[:4]}")

@@ -147,3 +147,11 @@ def test_a_dropout_that_is_left_on():
 def test_an_affine_grid_for_a_batch_of_one():
     theta = {"theta": floats(1, 2, 3)}
     check(single("AffineGrid", theta, [1, 3, 1, 4], align_corners=1), theta, oracle=by_onnxruntime)
+
+
+def test_a_clip_with_one_limit_has_the_largest_number_as_the_other():
+    assert result("Clip", np.float32([-np.inf, np.inf]), 0.0).tolist() == [0, np.finfo(np.float32).max]
+
+
+def test_an_empty_list_of_axes_squeezes_all():
+    assert result("Squeeze", floats(1, 3, 1), np.int64([])).shape == (3,)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kernelgen_client import ArgumentError, ConfigError
+from support.compiled import compiled, opened
 from support.graphs import Local, Net, assert_close, branches, by_onnxruntime, check, floats, loop_body, session
 
 
@@ -89,3 +90,24 @@ def test_a_rank_that_changes_from_turn_to_turn_is_an_error():
     assert_close(own.run(None, {"x": floats(5), "count": 1}), [floats(5)[:1]])
     with pytest.raises(ArgumentError, match="a size of 2, and this code was built for another rank"):
         own.run(None, {"x": floats(5), "count": 2})
+
+
+def test_a_scalar_and_a_vector_of_one_element_keep_their_ranks_outside_a_loop():
+    net = Net()
+    x, flag = net.input("x", [1]), net.input("flag", [], bool)
+    model = net.model(branches(net, flag, lambda b: b.Squeeze(x, [0]), lambda b: b.Neg(x)))
+    check(model, *({"x": floats(1), "flag": np.array(flag)} for flag in (True, False)), oracle=by_onnxruntime)
+
+
+def test_a_compiled_file_holds_each_rank_without_samples(tmp_path):
+    net, y = pooled("batch", 3, 2, 2)
+    model = net.model(net.MatMul(y, floats(3, 5)))
+    own = opened(compiled(model, tmp_path / "m.kgm"))
+    for feeds in ({"x": floats(batch, 3, 2, 2)} for batch in (2, 1, 7)):
+        assert_close(own.run(None, feeds), by_onnxruntime(model, feeds))
+
+
+def test_a_linear_layer_after_a_squeeze_takes_a_vector_as_one_row():
+    net, y = pooled("batch", 3, 2, 2)
+    model = net.model(net.Gemm(y, floats(5, 3), floats(5), transB=1))
+    check(model, {"x": floats(2, 3, 2, 2)}, {"x": floats(1, 3, 2, 2)}, oracle=by_onnxruntime)

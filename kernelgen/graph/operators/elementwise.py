@@ -5,8 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+
 from kernelgen.dtypes import DTYPES
 from kernelgen.graph.errors import Refused
+from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.halves import converted
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.primitives import apply, as_divisor, clip, where
@@ -152,7 +155,10 @@ def _bit_cast(n: Call, x: Tensor) -> Tensor:
 
 @operator("Clip")
 def _clip(n: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    for function, limit in (("max", low or n["min"]), ("min", high or n["max"])):
+    """A limit that is absent is the type's largest finite number, so an infinity does not pass."""
+    largest = float(ml_dtypes.finfo(NUMPY_TYPES[x.dtype]).max) if x.is_float else None
+    lowest = largest and -largest
+    for function, limit in (("max", low or n.get("min", lowest)), ("min", high or n.get("max", largest))):
         x = x if limit is None else x.apply(function, reshape(limit, ()) if isinstance(limit, Tensor) else limit)
     return x
 

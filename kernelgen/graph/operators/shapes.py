@@ -134,7 +134,8 @@ def _is_one(n: Call, x: Tensor, axis: int) -> bool:
 
 @operator("Squeeze")
 def _squeeze(n: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    if (chosen := n.integers("axes", axes)) is None:
+    """An empty list of axes is as good as none, as in ONNX Runtime."""
+    if not (chosen := n.integers("axes", axes)):
         chosen = [axis for axis in range(x.rank) if _is_one(n, x, axis)]
     return squeeze(x, *chosen)
 
