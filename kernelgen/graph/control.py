@@ -10,7 +10,7 @@ from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Atom, Shape, Size
 from kernelgen.graph.cases import Cases
 from kernelgen.graph.errors import Refused
-from kernelgen.graph.primitives import as_sizes
+from kernelgen.graph.primitives import as_sizes, resized
 from kernelgen.graph.tensors import Graph, Scope, Tensor, in_order
 from kernelgen.graph.views import reshape
 from kernelgen.instructions import LARGEST_READ
@@ -85,8 +85,7 @@ def is_local(size: Size, first: int) -> bool:
 
 def truth(x: Tensor) -> Size:
     x.graph.require_equal(x.count, 1, "a condition must have one element")
-    single = x if x.count == 1 else reshape(x, ())
-    return algebra.clamp(as_sizes(single.to("bool"), "a condition")[0], 0, 1)
+    return algebra.clamp(as_sizes(resized(x.to("bool"), (1,) * x.rank), "a condition")[0], 0, 1)
 
 
 def _ranked_like(x: Tensor, other: Tensor) -> Tensor:

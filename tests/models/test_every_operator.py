@@ -1,7 +1,7 @@
 """Every supported operator of ONNX beside ONNX Runtime: over its attributes and opsets, free sizes and extreme values.
 
 `support/operators` draws the cases, and its `differences` lists where a result differs on purpose. Without --all, an
-operator gets one case in its newest opset and one in its oldest.
+operator gets one case in its newest opset, and one in its oldest if its form has changed since.
 """
 
 import itertools
@@ -47,6 +47,11 @@ def test_the_manual_lists_the_kept_differences():
     assert page.partition("| operators | difference |\n|---|---|\n")[2].splitlines() == rows
 
 
+def form(op, opset):
+    schema = defs.get_schema(op, opset)
+    return len(schema.inputs), {name: x.default_value for name, x in schema.attributes.items()}
+
+
 def judged(op, seeds):
     return ((seed, each, calls) for seed in seeds if (calls := list(judged_calls(each := case(op, seed)))))
 
@@ -58,7 +63,8 @@ def test_an_operator_agrees_with_onnx_runtime(op, request):
         assert len(chosen) >= CASES_AT_LENGTH // 4
     else:
         count = len(versions(op))  # a seed's remainder chooses the opset
-        chosen = [next(judged(op, range(first, CASES_AT_LENGTH * count, count))) for first in {0, count - 1}]
+        firsts = [0] if form(op, versions(op)[0]) == form(op, versions(op)[-1]) else [0, count - 1]
+        chosen = [next(judged(op, range(first, CASES_AT_LENGTH * count, count))) for first in firsts]
     for seed, each, calls in chosen:
         try:
             compare(each, calls)

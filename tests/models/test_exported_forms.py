@@ -8,7 +8,18 @@ from kernelgen.graph import algebra
 from kernelgen.graph.operators.sampling import _scaled
 from kernelgen.graph.tensors import Graph
 from kernelgen_client import ArgumentError
-from support.graphs import Net, assert_close, by_onnxruntime, check, floats, loop_body, run_guarded, session, single
+from support.graphs import (
+    Net,
+    assert_close,
+    branches,
+    by_onnxruntime,
+    check,
+    floats,
+    loop_body,
+    run_guarded,
+    session,
+    single,
+)
 
 
 def result(op, x, *more, **attributes):
@@ -155,3 +166,12 @@ def test_a_clip_with_one_limit_has_the_largest_number_as_the_other():
 
 def test_an_empty_list_of_axes_squeezes_all():
     assert result("Squeeze", floats(1, 3, 1), np.int64([])).shape == (3,)
+
+
+def test_a_condition_whose_one_element_only_the_call_shows():
+    net = Net()
+    x = net.input("x", ["n"])
+    y = branches(net, net.Less(net.Slice(x, [2], [3]), 0.0), lambda b: b.Neg(x), lambda b: b.Relu(x))
+    check(net.model(y), {"x": np.float32([1, 2, -3, 4])}, {"x": np.float32([-1, 2, 3])}, oracle=by_onnxruntime)
+    with pytest.raises(ArgumentError, match="a condition must have one element"):
+        session(net.model(y)).run(None, {"x": floats(2)})

@@ -13,11 +13,16 @@ FORWARDS = {
     "repeat_interleave": lambda torch, x, repeats: x.repeat_interleave(repeats, dim=2),
     "tensor_split": lambda torch, x, repeats: torch.tensor_split(x, 2, 2)[1],
     "interpolate": lambda torch, x, repeats: torch.nn.functional.interpolate(x.repeat(1, 1, 10), scale_factor=0.7),
+    "embedding_bag": lambda torch, x, repeats: torch.nn.functional.embedding_bag(
+        repeats, x[0], torch.arange(0, repeats.shape[0], 2)
+    ),
     "batch_norm": lambda torch, x, repeats: torch.nn.functional.batch_norm(x, None, None, training=True),
 }
 CALLS = (2, [2, 0, 1, 3, 2]), (1, [1, 2, 0]), (3, [3, 3])
-# TorchScript exports that batch norm only for fixed sizes, and Dynamo exports squeeze(0) only for a batch of 1.
-EXPORTS = [(name, False) for name in FORWARDS] + [thorough(name, True) for name in FORWARDS if name != "squeeze(0)"]
+# TorchScript exports that batch norm only for fixed sizes. Dynamo's squeeze(0) holds only for a batch of 1, and its
+# tensor_split only for an odd length.
+EXPORTS = [(name, False) for name in FORWARDS]
+EXPORTS += [thorough(name, True) for name in FORWARDS if name not in ("squeeze(0)", "tensor_split")]
 
 
 @pytest.mark.filterwarnings("ignore")

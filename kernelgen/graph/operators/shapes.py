@@ -7,7 +7,7 @@ from kernelgen.graph import algebra
 from kernelgen.graph.algebra import Size, choose, less
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, literal, operator
-from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, require_all, take_along, where
+from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, require_all, resized, take_along, where
 from kernelgen.graph.tensors import Graph, Tensor
 from kernelgen.graph.views import (
     broadcast_shape,
@@ -166,11 +166,22 @@ def _end(graph: Graph, index: Size, size: Size, low: int, high: Size) -> Size:
     return algebra.smaller(index if graph.is_natural(index) else algebra.larger(index, low), high)
 
 
+def _places(x: Tensor, axes: Sequence[int] | None, what: str) -> list[Size]:
+    """A list whose length only the call shows, such as a slice of offsets, is for the given axes, or else the first."""
+    if not isinstance(x.count, int):
+        count = len(axes) if axes else 1
+        x.graph.require_equal(x.count, count, f"the length of {what} must be that of the axes")
+        x = resized(reshape(x, (x.count,)), (count,))
+    return as_sizes(x, what)
+
+
 @operator("Slice")
 def _slice(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
     first, last, axes, steps = (*inputs, None, None, None, None)[:4]
-    starts, ends = (as_sizes(first, "starts"), as_sizes(last, "ends")) if first and last else (n["starts"], n["ends"])
-    chosen = normal_axes(n.integers("axes", axes) or range(len(starts)), x.rank)
+    given = n.integers("axes", axes)
+    starts = _places(first, given, "starts") if first else n["starts"]
+    ends = _places(last, given, "ends") if last else n["ends"]
+    chosen = normal_axes(given or range(len(starts)), x.rank)
     for axis, start, end, step in zip(
         chosen, starts, ends, known_integers(steps, "steps") if steps else [1] * len(starts), strict=True
     ):

@@ -10,7 +10,7 @@ from support.graphs import by_reference, run_guarded
 from support.operators.differences import KEPT, is_nearest
 
 TOLERANCES = {2: 4e-3, 4: 2e-5, 8: 1e-6}  # by a float's bytes. Attributes and some of the peer's f64 are only f32
-INCOMPLETE_OPSETS = range(26, 29)
+COMPLETE_OPSETS, PEERS_NEWEST_OPSET = (25, 21), 28
 NO_KERNEL = ("NOT_IMPLEMENTED", "ValidateOpsetForDomain", "layout == 1")
 
 
@@ -24,10 +24,9 @@ def _peer(model):
     options = peer.SessionOptions()
     options.graph_optimization_level = peer.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    earlier, errors = copy.deepcopy(model), []
-    if model.opset_import[0].version in INCOMPLETE_OPSETS:
-        earlier.opset_import[0].version = INCOMPLETE_OPSETS.start - 1
-    for each in (model, earlier):
+    each, own, errors = copy.deepcopy(model), model.opset_import[0].version, []
+    for opset in [own, *(x for x in COMPLETE_OPSETS if x < own <= PEERS_NEWEST_OPSET)]:
+        each.opset_import[0].version = opset
         try:
             return functools.partial(peer.InferenceSession(each.SerializeToString(), options).run, None)
         except Exception as error:  # its errors share no other base class

@@ -98,7 +98,7 @@ def dft(d):
 
 @generator("STFT")
 def stft(d):
-    frame, onesided, dtype = d.between(1, 20), d.flag(), d.dtype()
+    frame, onesided, dtype = d.between(1, 20, 0.05), d.flag(), d.dtype()
     x = d.tensor([d.size(1, 2), frame + d.size(0, 30), d.number(1, 2) if onesided == 0 else 1], dtype, extreme=False)
     weights, length = d.weight([frame], dtype), np.array(frame)
     return d.apply(
