@@ -56,6 +56,22 @@ def test_kernel_shape_fixes_a_free_window():
         session(model).run(None, feeds(((1, 3, 8, 8), (5, 3, 3, 3)))[0])
 
 
+@pytest.mark.parametrize(
+    ("window", "attributes"),
+    [
+        ((3, 2), {"strides": [2, 3], "pads": [1, 0, 1, 0], "output_padding": [1, 0]}),
+        thorough((7, 3), {"strides": [5, 2], "pads": [9, 0, 0, 4], "group": 2}),
+        thorough((3, 4), {"strides": [2, 3], "dilations": [4, 2], "pads": [1, 2, 3, 0]}),
+    ],
+    ids=str,
+)
+def test_a_transposed_convolution_takes_an_infinity_only_where_its_taps_reach(window, attributes):
+    net, x = Net(), floats(2, 4, 5, 6)
+    x[1, 3, 2, 3] = np.inf
+    y = net.ConvTranspose(net.input("x", ["n", 4, "h", "w"]), floats(4, 3, *window), **attributes)
+    check(net.model(y), {"x": x}, oracle=by_onnxruntime)
+
+
 def test_a_convolution_in_f64():
     net, x = Net(), floats(1, 2, 5, 6, dtype=np.float64)
     y = net.Conv(net.input("x", x.shape, x.dtype), floats(5, 2, 3, 3, dtype=np.float64), pads=[1] * 4)

@@ -14,18 +14,16 @@ from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import power
 from kernelgen.graph.operators.reductions import norm, precise
 from kernelgen.graph.operators.shapes import natural, shape_from
-from kernelgen.graph.primitives import clip, full, iota, known_integers, pad, reduce, resized, scatter, take, where
+from kernelgen.graph.primitives import clip, full, iota, known_integers, reduce, resized, scatter, take, where
 from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.transposed import Axis, convolve_transposed
 from kernelgen.graph.views import (
     along,
     expand_to,
-    fixed,
-    flip,
     move_axis,
     narrow,
     permute,
     pick,
-    replaced,
     reshape,
     squeeze,
     unsqueeze,
@@ -93,50 +91,20 @@ def _conv(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Te
     return biased(convolution(n, x, weights), bias)
 
 
-def _spread(x: Tensor, axis: int, step: int, length: Size) -> Tensor:
-    """With zeros between the elements of an axis, and after them up to that length."""
-    x = unsqueeze(x, axis + 1)
-    x = pad(x, [0] * x.rank, replaced((0,) * x.rank, axis + 1, step - 1))
-    x = reshape(x, (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 2 :]))
-    x = pad(x, [0] * x.rank, replaced((0,) * x.rank, axis, algebra.larger(length - x.shape[axis], 0)))
-    return narrow(x, axis, 0, length)
-
-
 @operator("ConvTranspose")
 def _conv_transpose(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    """One convolution makes all the phases of the stride as channels, and those are then interleaved."""
-    weights = with_kernel_shape(n, weights)
-    n.graph.require_equal(x.shape[1], weights.shape[0], "the input's channels do not fit the weights")
-    rank, groups, (inputs, each) = x.rank - 2, n["group"], weights.shape[:2]
-    axes, extras = slides(n, x.shape[2:], weights.shape[2:]), n["output_padding"] or (0,) * rank
-    wanted, phases, pads, crops = (n["output_shape"] or ())[-rank:], list[Size](), list[Size](), []
-    for axis, (slide, size, extra) in enumerate(zip(axes, x.shape[2:], extras, strict=True)):
+    weights, rank, axes = with_kernel_shape(n, weights), x.rank - 2, []
+    window, extras = slides(n, x.shape[2:], weights.shape[2:]), n["output_padding"] or (0,) * rank
+    wanted = (n["output_shape"] or ())[-rank:]
+    for axis, (slide, size, extra) in enumerate(zip(window, x.shape[2:], extras, strict=True)):
         whole = (size - 1) * slide.stride + slide.reach + extra
         if wanted or n["auto_pad"].startswith("SAME"):
             total = whole - (wanted[axis] if wanted else size * slide.stride)
             slide = _shared(slide, algebra.larger(total, 0), n["auto_pad"] == "SAME_UPPER")
             slide = slide._replace(after=total - slide.before)
         length = natural(n.graph, whole - slide.before - slide.after, "a size of the result")
-        dilation = slide.dilation if slide.stride == 1 else 1
-        taps = slide.taps if slide.stride == 1 else algebra.ceil_div(slide.reach, slide.stride)
-        weights = _spread(weights, 2 + axis, slide.dilation // dilation, taps * slide.stride)
-        skipped = algebra.smaller(slide.before // slide.stride, (taps - 1) * dilation)
-        beyond = (slide.before + length - 1) // slide.stride - (size - 1)
-        pads += [(taps - 1) * dilation - skipped, algebra.larger(beyond, 0), dilation]
-        phases += [taps, slide.stride]
-        crops.append((slide.before - skipped * slide.stride, length))
-    weights = reshape(weights, (groups, inputs // groups, each, *phases))
-    weights = functools.reduce(flip, range(3, weights.rank, 2), weights)
-    weights = permute(weights, [0, *range(4, weights.rank, 2), 2, 1, *range(3, weights.rank, 2)])
-    weights = reshape(weights, (groups * algebra.product(phases[1::2]) * each, inputs // groups, *phases[::2]))
-    y = convolve(x, weights, [1] * rank, fixed(pads[2::3]) or (), pads[::3] + pads[1::3], groups)
-    sizes = [size * stride for size, stride in zip(y.shape[2:], phases[1::2], strict=True)]
-    y = reshape(y, (y.shape[0], groups, *phases[1::2], each, *y.shape[2:]))
-    y = permute(y, [0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i))])
-    y = reshape(y, (y.shape[0], groups * each, *sizes))
-    for axis, (start, length) in enumerate(crops, 2):
-        y = narrow(y, axis, start, length)
-    return biased(y, bias)
+        axes.append(Axis(slide.stride, slide.dilation, slide.before, length))
+    return biased(convolve_transposed(x, weights, axes, n["group"]), bias)
 
 
 def _shaped(x: Tensor, shape: Shape, name: str) -> Tensor:
@@ -156,7 +124,7 @@ def _neighbours(tap: Tensor, offset: Tensor, size: Size) -> list[tuple[Tensor, T
 
 def _sampled(image: Tensor, axes: Sequence[Sequence[tuple[Tensor, Tensor]]], shape: Shape) -> Tensor:
     """Interpolates `[n, *pixels, group, channel]` linearly. A pixel outside is 0, whatever the nearest one holds."""
-    parts = []
+    parts = list[Tensor]()
     for corner in itertools.product(*axes):
         places, weights = zip(*corner, strict=True)
         inside = ((place >= 0) & (place < size) for place, size in zip(places, image.shape[1:], strict=False))

@@ -11,7 +11,7 @@ from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.operators.reductions import precise
 from kernelgen.graph.primitives import iota, reduce, take
 from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import expand, expand_to, move_axis, permute, reshape, squeeze
+from kernelgen.graph.views import expand, expand_to, move_axis, permute, reshape, squeeze, unsqueeze
 
 OPERATORS["MatMul"] = lambda n, a, b: linear(a, b)
 
@@ -28,7 +28,9 @@ def _times(x: Tensor, factor: float) -> Tensor:
 def gemm(n: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     if b.rank != 2:
         raise Refused(f"{b!r} is not a matrix")
-    y = _times(linear(transposed(a, n["transA"] and a.rank > 1), transposed(b, n["transB"])), n.get("alpha", 1))
+    if a.rank == 1:  # as in ONNX Runtime; PyTorch exports this for a linear layer after a squeeze
+        a = unsqueeze(a, 0)
+    y = _times(linear(transposed(a, n["transA"]), transposed(b, n["transB"])), n.get("alpha", 1))
     return y + expand_to(_times(c, n.get("beta", 1)), y.shape) if c and n.get("beta", 1) else y
 
 
