@@ -19,12 +19,6 @@ PRODUCTS = ("matmul", "conv")
 LARGEST_GROUP = 64
 CHEAP_DEPTH = 6  # so short a chain of integer operations is computed wherever it is needed
 CHANNELS_LAST = (0, 2, 3, 1)
-# Functions for which Winograd's noise is no small error where the exact value is 0, with the operands that matter.
-_SENSITIVE = {
-    **dict.fromkeys(("sqrt", "log", "power", "pow", "floor", "ceil"), (0,)),
-    **dict.fromkeys(("less", "at_most", "equal"), (0, 1)),
-    "div": (1,),
-}
 
 
 class Use(NamedTuple):
@@ -48,7 +42,6 @@ class Groups:
         self.layouts: dict[Tensor, Tensor] = {}  # for a tensor, the view of it that a user needs dense
         self.users = Counter(operand for tensor in order for operand in tensor.operands)
         self.attention: dict[Tensor, Tensor] = {}  # for a product, the row program that it may take in
-        self.needs_exact_zeros: set[Tensor] = set()
         self._depths: dict[Tensor, int] = {}
         self._statistics: set[Tensor] = set()
         self._uses: dict[Tensor, set[Use]] = defaultdict(set)
@@ -82,7 +75,6 @@ class Groups:
 
     def _place(self, x: Tensor) -> None:
         uses = self._uses.pop(x, set())
-        self._note_sensitivity(x)
         if x.op in VIEWS:
             self._uses[x.operands[0]] |= {Use(root, again or x.op in ("expand", "slice")) for root, again in uses}
             return
@@ -112,13 +104,6 @@ class Groups:
         if len(roots) > 1 or any(x.constant != root.constant for root in roots):
             return False
         return x in self._statistics or not any(use.repeated for use in uses)
-
-    def _note_sensitivity(self, x: Tensor) -> None:
-        if x in self.needs_exact_zeros and x.op in ("map", *VIEWS):
-            self.needs_exact_zeros.update(x.operands)
-        elif x.op == "map":
-            places = (0,) if x.data[0] == "cast" and not x.is_float else _SENSITIVE.get(x.data[0], ())
-            self.needs_exact_zeros.update(x.operands[place] for place in places)
 
     def _find_attention(self, x: Tensor) -> None:
         if x.op != "matmul" or x.operands[1].constant or x.dtype != "f32" or len(x.operands) > 2:

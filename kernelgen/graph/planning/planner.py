@@ -15,6 +15,7 @@ from kernelgen.graph.planning.epilogues import as_argument, epilogue
 from kernelgen.graph.planning.formula import Draft, Formula, drafted
 from kernelgen.graph.planning.groups import PRODUCTS, Groups
 from kernelgen.graph.planning.layers import Products
+from kernelgen.graph.planning.sensitivity import sensitive
 from kernelgen.graph.planning.steps import Address, Branch, Buffer, Read, Run, Step
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.tensors import Check, Graph, Tensor
@@ -24,9 +25,8 @@ from kernelgen.graph.views import inverse, narrow, permute, reshape_unchecked
 class Planner:
     def __init__(self, graph: Graph, winograd: bool, caches: Sequence[Cache], unfused: Collection[int] = ()) -> None:
         self.storage, self._groups = Storage(graph, self._compute), Groups((), ())
-        self._products = Products(
-            self.storage, self.dense, lambda x: winograd and x not in self._groups.needs_exact_zeros
-        )
+        self._sensitive: set[Tensor] = set()
+        self._products = Products(self.storage, self.dense, lambda x: winograd and x not in self._sensitive)
         self._copies: dict[Tensor, Address] = {}
         self._caches = {cache.joined for cache in caches}
         self.storage.views |= {cache.past: with_room(self.storage, cache.past, cache.axis) for cache in caches}
@@ -38,6 +38,7 @@ class Planner:
         scope = body.scope
         order = sorted((x for x in body.tensors() if x.serial > scope.first), key=lambda x: x.serial)
         self._groups = Groups(order, [*body.results, *scope.reads])
+        self._sensitive |= sensitive(order)
         roots = [x for x in order if x in self._groups.roots]
         events: set[Tensor | Check] = {*roots, *scope.reads, *scope.checks.values()}
         for event in sorted(events, key=lambda event: event.serial):

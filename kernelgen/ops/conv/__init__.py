@@ -7,7 +7,8 @@ the layout, unless those are too few.
 
 `base` has what all algorithms share, `images` says where a layout's elements lie, `patches` divides the output and
 stages src, and `windows` gives the product its rows. `direct`, `depthwise`, `winograd` and `compact` are the
-algorithms. `dots` is `direct` for few outputs, and `seven_bits` chooses between two kinds of `direct`.
+algorithms, and `evenness` tells the last two which tiles they may take. `dots` is `direct` for few outputs, and
+`seven_bits` chooses between two kinds of `direct`.
 """
 
 from typing import Any

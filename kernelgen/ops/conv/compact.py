@@ -7,8 +7,6 @@ The weights stay 3×3, and are transformed in registers on their way into the pr
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from kernelgen.config import Conv2d
 from kernelgen.dtypes import F32
 from kernelgen.lang import Int, Value, View, equal, fma, minimum, select
@@ -58,9 +56,7 @@ class CompactWinograd(Winograd):
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
         super().__init__(config, target, schedule)
         size, lanes, product = self.transform.inputs, self.lanes, self.product
-        self.input_scales, self.weights_map, self.packed_steps = self.transform.scales(), np.eye(9), (1, 9)
-        self.format = replace(self.format, width=lanes)
-        self.packed_format = f"windows {self.format.name}"
+        self.input_scales = self.transform.scales()
         # A register tile is the positions of one row, side by side.
         factors = replace(
             product.factors, arithmetic=replace(product.factors.arithmetic, instruction="diagonal"), n=size * lanes
@@ -89,7 +85,9 @@ class CompactWinograd(Winograd):
         depth = chunk if self.channels and self.channels % chunk == 0 else minimum(self.channels - first, chunk)
         rows = Matrix(View(inputs, F32, (tile, 1, position)).at(0, 0, i * size), self.cut)
         vector, sums = Columns(column, lanes, 1, lanes), Scratch(View(products, F32, self.product_strides)[i, 0])
-        weights = TransformedRow(self.panels(args.packed), vector, self.transform, i, None if is_plain else point)
+        weights = TransformedRow(
+            self.weights.windows(args.packed), vector, self.transform, i, None if is_plain else point
+        )
         self.product.multiply(
             rows, weights, Region(0, count, 0, size * lanes), sums, depth, first=first, resumes=first > 0
         )

@@ -3,16 +3,16 @@
 Tiles are numbered through the whole batch, and go through these steps a *band* at a time, in the thread's own scratch.
 A task takes one band through a register tile's width of output channels, and consecutive tasks share the band's input
 transform. Threads that divide a band each transform it: that is quicker than reading the result from another core.
+
+Each tile also gets a verdict from `evenness`, and one that is not even takes the direct sum.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-import numpy as np
-
 from kernelgen.config import Conv2d
-from kernelgen.dtypes import F32, F64
+from kernelgen.dtypes import F32, S32, S64, U32
 from kernelgen.lang import (
     CACHE_LINE,
     Bool,
@@ -22,15 +22,18 @@ from kernelgen.lang import (
     View,
     ceil_div,
     equal,
+    fma,
     maximum,
     minimum,
     round_up,
-    widen,
+    select,
 )
 from kernelgen.ops.conv.base import Convolution
+from kernelgen.ops.conv.evenness import COLUMN, DIRECT, EVEN, empty_bit
 from kernelgen.ops.conv.images import Channels, Image, both, sweep, within
 from kernelgen.ops.conv.transforms import Transform, on_both_axes
-from kernelgen.ops.product import Columns, Matrix, Original, Panels, Product, Region, Scratch, Staging, even_tiles, pack
+from kernelgen.ops.conv.winograd_weights import WinogradWeights
+from kernelgen.ops.product import Columns, Matrix, Product, Region, Scratch, Staging, even_tiles
 from kernelgen.ops.program import Arguments, Plan
 from kernelgen.schedules import conv_geometry, conv_winograd
 from kernelgen.schedules.arithmetic import Arithmetic
@@ -58,16 +61,27 @@ def _odd_lines(elements: int) -> int:
     return (ceil_div(elements, line) | 1) * line
 
 
+def _square(f: Function, size: int) -> Iterator[tuple[Int, Int]]:
+    """Loops over the rows and columns of a square."""
+    return ((i, j) for i in f.loop(size) for j in f.loop(size))
+
+
+def _end_of_run(verdicts: View, start: Int, count: Int, verdict: int) -> Value:
+    """The first tile from `start` on that has another verdict, or else `count`."""
+    f = verdicts.pointer.f
+    index = f.var(start)
+    for leave_if in f.repeat(lambda: index.value < count):
+        leave_if(verdicts.get(index.value).ne(verdict))
+        index.value += 1
+    return index.value
+
+
 class Winograd(Convolution[WinogradSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
         super().__init__(config, target, schedule, target.lanes, config.out_channels)
         self.transform, lanes, band = Transform(schedule.outputs), self.lanes, schedule.band
         size, self.width = self.transform.inputs, schedule.vectors * lanes
-        self.input_scales, self.weights_map = [1.0] * size, np.kron(*[self.transform.weights()] * 2)
-        self.packed_steps = (
-            self.channels,
-            1,
-        )  # in the packed weights' k: from position to position, and between channels
+        self.input_scales = [1.0] * size
 
         tiles, arithmetic = conv_winograd.tiles(config, schedule.outputs), Arithmetic.floats(target)
         blocking = Blocking(
@@ -76,7 +90,8 @@ class Winograd(Convolution[WinogradSchedule]):
         typical = min(band, conv_geometry.typical(config, tiles))
         self.product = Product(Factors(arithmetic, config.out_channels, self.channels), blocking, typical, (band, band))
         self.cut = even_tiles({band, tiles % band} if isinstance(tiles, int) else None)
-        self.format, self.packed_format = self.product.format, f"{schedule.algorithm} {self.product.format.name}"
+        self.weights = WinogradWeights(config, self.constants, self.transform, self.product.format, not schedule.chunk)
+        self.packed_format = self.weights.name
         self.staging = Staging(
             Factors(arithmetic, None, self.channels, config.src.model_copy(update={"transposed": True}))
         )
@@ -92,35 +107,13 @@ class Winograd(Convolution[WinogradSchedule]):
         across = ceil_div(config.out_hw[1], schedule.outputs) if isinstance(config.out_hw[1], int) else band
         self.pitch = min(band, across) * schedule.outputs + 2 + lanes
         self.buffer_bytes = round_up(4 * size * self.pitch * lanes, CACHE_LINE)
+        self.verdict_bytes = round_up(4 * band, CACHE_LINE)
 
     def packed_size(self, args: Arguments) -> Int:
-        return self.constants.bytes + self.format.size(len(self.weights_map) * self.channels, self.config.out_channels)
-
-    def panels(self, packed: Value) -> Panels:
-        return Panels(self.format, packed + self.constants.bytes, len(self.weights_map) * self.channels)
+        return self.weights.bytes
 
     def pack(self, args: Arguments, packed: Value) -> None:
-        """Each window goes through `weights_map`, in f64."""
-        f, lanes, total, zero_point = args.f, self.lanes, self.config.out_channels, self.config.weights.zero_point
-        self.constants.pack(args, packed)
-        factors = View(f.table(self.weights_map.ravel().tolist(), F64), F64, (9, 1))
-        weights = replace(args.view("weights"), strides=(9, 1, 9 * self.channels))
-        taps, result = (View(f.stack(4 * rows * lanes), F32, (lanes, 1)) for rows in (9, 1))
-        for column in f.loop(0, total, lanes):
-            centre = f.const(0, F32, lanes)
-            if zero_point:
-                values = replace(args.view("weights_zero_point"), strides=(int(zero_point == "channel"),))
-                centre = widen(values.at(column).load(lanes, total - column))
-            for channel in f.loop(self.channels):
-                for tap in f.loop(9):
-                    taps.at(tap).store(widen(weights.at(channel, tap, column).load(lanes, total - column)) - centre)
-                for position in f.loop(len(self.weights_map)):
-                    exact = f.var(f.const(0, F64, lanes))
-                    for tap in f.loop(9):
-                        exact.value += taps.at(tap).load(lanes).to(F64) * factors.get(position, tap)
-                    result.store(exact.value.to(F32))
-                    k = position * self.packed_steps[0] + channel * self.packed_steps[1]
-                    pack(self.panels(packed), Columns(column, lanes, 1, lanes), k, 1, Original(result))
+        self.weights.pack(args, packed)
 
     def _tiles(self, args: Arguments) -> tuple[Int, Int]:
         """Of the whole batch, and of a band."""
@@ -131,7 +124,7 @@ class Winograd(Convolution[WinogradSchedule]):
         tiles, columns, positions = self._tiles(args)[0], self.config.out_channels, self.transform.inputs**2
         transforms = tiles * (ceil_div(self.channels + columns, self.lanes) * conv_winograd.TRANSFORM_CYCLES)
         work = positions * (self.product.cycles(tiles, columns, self.channels) + transforms)
-        return Plan(work, thread_bytes=self.input_bytes + self.product_bytes + self.buffer_bytes)
+        return Plan(work, thread_bytes=self.input_bytes + self.product_bytes + self.buffer_bytes + self.verdict_bytes)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return ceil_div(*self._tiles(args)) * ceil_div(self.config.out_channels, self.width)
@@ -140,13 +133,24 @@ class Winograd(Convolution[WinogradSchedule]):
         f, (tiles, band), each = args.f, self._tiles(args), max(ceil_div(self.config.out_channels, self.width), 1)
         inputs, products = local, local + self.input_bytes
         buffer = products + self.product_bytes
+        verdicts = View(buffer + self.buffer_bytes, S32)
         for task in f.loop(begin, end):
             first, column = task // each * band, task % each * self.width
             count = minimum(tiles - first, band)
             for _ in f.when(begin.eq(task) | equal(column, 0)):
-                args.call(self._transform, first, count, inputs, buffer)
-            args.call(self._multiply, count, column, inputs, products)
-            args.call(self._transform_back, first, count, column, products, buffer)
+                args.call(self._transform, first, count, inputs, buffer, verdicts.pointer)
+            for _ in f.when(_end_of_run(verdicts, 0, count, DIRECT) < count):
+                args.call(self._multiply, count, column, inputs, products)
+            done, sums = f.var(0), View(products, F32, self.product_strides)
+            for _ in f.repeat(lambda: done.value < count):  # noqa: B023 (it is called at once)
+                start, stop = done.value, _end_of_run(verdicts, done.value, count, EVEN)
+                args.call(
+                    self._transform_back, first + start, stop - start, column, sums.at(0, 0, start).pointer, buffer
+                )
+                for _ in f.when(stop < count):
+                    tile = first + stop, verdicts.get(stop)
+                    args.call(self._finish_apart, *tile, column, sums.at(0, 0, stop).pointer, buffer)
+                done.value = stop + 1
 
     def _strips(self, args: Arguments, first: Int, count: Int) -> Iterator[Strip]:
         done, size = args.f.var(0), self.schedule.outputs
@@ -176,25 +180,46 @@ class Winograd(Convolution[WinogradSchedule]):
 
     # The input transform
 
-    def _transform(self, args: Arguments, first: Value, count: Value, inputs: Value, buffer: Value) -> None:
-        f, lanes, layout, (down, across) = args.f, self.lanes, self.config.layout, self.axes(args)
+    def _transform(
+        self, args: Arguments, first: Value, count: Value, inputs: Value, buffer: Value, verdicts: Value
+    ) -> None:
         for strip in self._strips(args, first, count):
-            to, src = View(inputs, F32, self.input_strides).at(0, strip.index), self.image(args, "src", strip.image)
-            if layout != "nchw":
-                for channel, length, tile in sweep(f, layout, self.channels, self.channels % lanes, lanes, strip.count):
-                    vector = src.vector(channel, length, lanes)
-                    self._transform_tile(args, strip, tile, vector, across.size, to.at(0, tile, channel))
-                continue
-            y, x = strip.y - down.padding, maximum(strip.x - across.padding, 0)
-            stop = minimum(strip.x - across.padding + strip.count * self.schedule.outputs + 2, across.size)
-            staged = Image(buffer, F32, "nhwc", lanes)
-            for channel in f.loop(0, self.channels, lanes):
-                for row in f.loop(maximum(y, 0), minimum(y + self.transform.inputs, down.size)):
-                    place = strip.image, channel, row * across.size + x, maximum(stop - x, 0)
-                    args.call(self._stage, *place, staged.view().at((row - y) * self.pitch).pointer)
-                for tile in f.loop(strip.count):
-                    vector = staged.vector(0, lanes, lanes).at(-(y * self.pitch + x))
-                    self._transform_tile(args, strip, tile, vector, self.pitch, to.at(0, tile, channel))
+            to = View(inputs, F32, self.input_strides).at(0, strip.index)
+            for tile, channel, vector, pitch in self._sources(args, strip, buffer):
+                self._transform_tile(args, strip, tile, vector, pitch, to.at(0, tile, channel))
+            place = strip.count, strip.image, strip.y, strip.x
+            args.call(self._judge, *place, buffer, View(verdicts, S32).at(strip.index).pointer)
+
+    def _judge(self, args: Arguments, *parameters: Value) -> None:
+        """Gives a verdict to each tile of a strip, while its pixels are still in a cache."""
+        count, image, y, x, buffer, verdicts = parameters
+        size, (down, across), evenness = self.schedule.outputs, self.axes(args), self.weights.evenness(args.packed)
+        magnitudes, corner = View(buffer, U32, (COLUMN, 1)), (y - down.padding, x - across.padding)
+        src = self.image(args, "src", image)
+        is_all_even = evenness.measure(src, (down.size, across.size), corner, count * size + 2, magnitudes)
+        for is_settled in args.f.branch(max(self.config.padding) < 3 and is_all_even):
+            for tile in args.f.loop(count):
+                existing = down.outputs - y, across.outputs - x - tile * size
+                verdict = EVEN if is_settled else evenness.verdict(magnitudes.at(tile * size), *existing)
+                View(verdicts, S32).set(tile, verdict)
+
+    def _sources(self, args: Arguments, strip: Strip, buffer: Value) -> Iterator[tuple[Int, Int, Channels, Int]]:
+        """For each tile of a strip and each vector of channels: both their numbers, the pixels, and their row pitch."""
+        f, lanes, layout, (down, across) = args.f, self.lanes, self.config.layout, self.axes(args)
+        if layout != "nchw":
+            src = self.image(args, "src", strip.image)
+            for channel, length, tile in sweep(f, layout, self.channels, self.channels % lanes, lanes, strip.count):
+                yield tile, channel, src.vector(channel, length, lanes), across.size
+            return
+        y, x = strip.y - down.padding, maximum(strip.x - across.padding, 0)
+        stop = minimum(strip.x - across.padding + strip.count * self.schedule.outputs + 2, across.size)
+        staged = Image(buffer, F32, "nhwc", lanes)
+        for channel in f.loop(0, self.channels, lanes):
+            for row in f.loop(maximum(y, 0), minimum(y + self.transform.inputs, down.size)):
+                place = strip.image, channel, row * across.size + x, maximum(stop - x, 0)
+                args.call(self._stage, *place, staged.view().at((row - y) * self.pitch).pointer)
+            for tile in f.loop(strip.count):
+                yield tile, channel, staged.vector(0, lanes, lanes).at(-(y * self.pitch + x)), self.pitch
 
     def _stage(self, args: Arguments, image: Value, channel: Value, pixel: Value, pixels: Value, to: Value) -> None:
         """One vector of channels at some pixels of a row of nchw."""
@@ -222,7 +247,7 @@ class Winograd(Convolution[WinogradSchedule]):
 
     def _multiply(self, args: Arguments, count: Value, column: Value, inputs: Value, products: Value) -> None:
         """The weights of each position are a stretch of the packed k."""
-        total, weights = self.config.out_channels, self.panels(args.packed)
+        total, weights = self.config.out_channels, self.weights.transformed(args.packed)
         region = Region(
             0, count, column, minimum(column + self.width, total) if total % self.width else column + self.width
         )
@@ -237,12 +262,10 @@ class Winograd(Convolution[WinogradSchedule]):
     def _transform_back(
         self, args: Arguments, first: Value, count: Value, column: Value, products: Value, buffer: Value
     ) -> None:
-        f, lanes, size, output = args.f, self.lanes, self.schedule.outputs, self.output
-        (height, width), total = (axis.outputs for axis in self.axes(args)), self.config.out_channels
+        f, lanes, size, total = args.f, self.lanes, self.schedule.outputs, self.config.out_channels
         channels = minimum(total - column, self.width)
         for strip in self._strips(args, first, count):
             sums = View(products, F32, self.product_strides).at(0, 0, strip.index)
-            corner = strip.y * width + strip.x
             if self.from_registers:
                 for start, length, tile in sweep(f, self.config.layout, channels, total % lanes, lanes, strip.count):
                     self._store_tile(args, strip, tile, column + start, length, sums.at(0, 0, tile, start))
@@ -253,9 +276,14 @@ class Winograd(Convolution[WinogradSchedule]):
                     for i, row in enumerate(self._result(sums.at(0, 0, tile, start))):
                         for j, x in enumerate(row):
                             results.at(i, tile * size + j).store(x)
-                live, across = minimum(channels - start, lanes), minimum(strip.count * size, width - strip.x)
-                for y in f.loop(minimum(height - strip.y, size)):
-                    output.flush(args, strip.image, corner + y * width, across, column + start, live, results[y])
+                self._flush(args, strip, column + start, minimum(channels - start, lanes), results)
+
+    def _flush(self, args: Arguments, strip: Strip, channel: Int, count: Int, results: View) -> None:
+        """Takes one vector of a strip's results, by row and column, through the epilogue to dst."""
+        size, (height, width) = self.schedule.outputs, (axis.outputs for axis in self.axes(args))
+        corner, pixels = strip.y * width + strip.x, minimum(strip.count * size, width - strip.x)
+        for y in args.f.loop(minimum(height - strip.y, size)):
+            self.output.flush(args, strip.image, corner + y * width, pixels, channel, count, results[y])
 
     def _store_tile(self, args: Arguments, strip: Strip, tile: Int, channel: Int, count: int, sums: View) -> None:
         size, (down, across) = self.schedule.outputs, self.axes(args)
@@ -269,3 +297,65 @@ class Winograd(Convolution[WinogradSchedule]):
 
     def _result(self, sums: View) -> Iterator[list[Value]]:
         return on_both_axes(self.transform.backward, self.transform.inputs, lambda i, j: sums.at(i, j).load(self.lanes))
+
+    # Tiles that are not even
+
+    def _finish_apart(self, args: Arguments, *parameters: Value) -> None:
+        """Writes one tile's outputs: its direct sums, or else Winograd's with exact zeros for its empty windows."""
+        tile, verdict, column, products, buffer = parameters
+        f, lanes, size = args.f, self.lanes, self.schedule.outputs
+        sums, results = View(products, F32, self.product_strides), View(buffer, F32, (self.pitch * lanes, lanes, 1))
+        channels = minimum(self.config.out_channels - column, self.width)
+        for strip in self._strips(args, tile, 1):
+            for _ in f.when(verdict.eq(DIRECT)):
+                self._sum_directly(args, replace(strip, count=1), column, channels, sums, buffer)
+            for start in f.loop(0, channels, lanes):
+                cells, empty = sums.at(0, 0, 0, start), select(verdict.eq(DIRECT), 0, verdict).to(S64)
+                for _ in f.when(verdict.ne(DIRECT)):
+                    self._transform_in_place(cells)
+                for i, j in _square(f, size):
+                    is_empty = (empty >> empty_bit(i, j) & 1).ne(0)
+                    results.at(i, j).store(select(is_empty, 0, cells.at(i, j).load(lanes)))
+                self._flush(args, strip, column + start, minimum(channels - start, lanes), results)
+
+    def _transform_in_place(self, cells: View) -> None:
+        """The output transform as loops, which is slower than `_result` and a fraction of its code."""
+        f, size, (down, across, *_) = cells.pointer.f, self.transform.inputs, cells.strides
+        for strides, count in (((across, down, 1), size), ((down, across, 1), self.schedule.outputs)):
+            for index in f.loop(count):
+                line = replace(cells, strides=strides)[index]
+                for i, x in enumerate(self.transform.backward([line[i].load(self.lanes) for i in range(size)])):
+                    line[i].store(x)
+
+    def _sum_directly(
+        self, args: Arguments, strip: Strip, column: Value, channels: Int, sums: View, buffer: Value
+    ) -> None:
+        """The sums of a strip of one tile take the place of its products."""
+        f, lanes, size, (down, across) = args.f, self.lanes, self.transform.inputs, self.axes(args)
+        pixels = View(f.stack(4 * size**2 * lanes), F32, (size * lanes, lanes, 1))
+        for i, j in _square(f, self.schedule.outputs):
+            for start in f.loop(0, channels, lanes):
+                sums.at(i, j, 0, start).store(f.const(0, F32, lanes))
+        for _, channel, vector, pitch in self._sources(args, strip, buffer):
+            for i, j in _square(f, size):
+                y, x = strip.y - down.padding + i, strip.x - across.padding + j
+                inside = both(within(y, down.size, -1, y), within(x, across.size, -1, x))
+                pixels.at(i, j).store(vector.load(y * pitch + x, inside))
+            for start in f.loop(0, channels, lanes):
+                args.call(self._add_channels, channel, column + start, pixels.pointer, sums.at(0, 0, 0, start).pointer)
+
+    def _add_channels(self, args: Arguments, channel: Value, column: Value, staged: Value, cells: Value) -> None:
+        """Adds one vector of input channels to a tile's direct sums for one vector of output channels."""
+        f, lanes, size = args.f, self.lanes, self.schedule.outputs
+        pixels, sums = View(staged, F32, ((size + 2) * lanes, lanes, 1)), View(cells, F32, self.product_strides)
+        read = self.weights.windows(args.packed).reader(Columns(column, lanes, 1, lanes), 9 * channel)
+        for top in f.loop(0, size, 2):
+            totals = {(i, j): f.var(sums.at(top + i, j).load(lanes)) for i in range(2) for j in range(size)}
+            for c in f.loop(minimum(self.channels - channel, lanes)):
+                for row in f.loop(3):
+                    weights = [x for tap in range(3) for x in read(9 * c + 3 * row + tap, 0)]
+                    for (i, j), total in totals.items():
+                        for tap, weight in enumerate(weights):
+                            total.value = fma(weight, pixels.get(top + row + i, j + tap, c), total.value)
+            for (i, j), total in totals.items():
+                sums.at(top + i, j).store(total.value)
