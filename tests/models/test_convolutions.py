@@ -19,7 +19,8 @@ def feeds(*shapes):
     ("op", "outputs", "attributes"),
     [
         ("Conv", 2, {"group": 2}),
-        ("ConvTranspose", "o", {"strides": [2, 1], "pads": [1, 0, 0, 1], "output_padding": [1, 0]}),
+        ("ConvTranspose", 2, {"pads": [1, 0, 0, 1]}),
+        thorough("ConvTranspose", "o", {"strides": [2, 1], "pads": [1, 0, 0, 1], "output_padding": [1, 0]}),
         thorough("Conv", "o", {"group": 2, "strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 2, 3]}),
         thorough("Conv", 2, {"group": 2, "strides": [2, 3], "auto_pad": "SAME_LOWER"}),
         thorough("ConvTranspose", 2, {"group": 2, "strides": [3, 1], "dilations": [2, 2]}),
@@ -59,7 +60,8 @@ def test_kernel_shape_fixes_a_free_window():
 @pytest.mark.parametrize(
     ("window", "attributes"),
     [
-        ((3, 2), {"strides": [2, 3], "pads": [1, 0, 1, 0], "output_padding": [1, 0]}),
+        ((1, 2), {"strides": [2, 3], "output_padding": [1, 0]}),
+        thorough((3, 2), {"strides": [2, 3], "pads": [1, 0, 1, 0], "output_padding": [1, 0]}),
         thorough((7, 3), {"strides": [5, 2], "pads": [9, 0, 0, 4], "group": 2}),
         thorough((3, 4), {"strides": [2, 3], "dilations": [4, 2], "pads": [1, 2, 3, 0]}),
     ],
@@ -101,6 +103,7 @@ def test_deformable_convolution(sizes, masked, attributes):
         session(model).run(None, given | {"offset": given["offset"][:, :, :3]})
 
 
+@pytest.mark.thorough
 def test_a_deformable_convolution_with_no_offsets_is_a_plain_one_in_three_dimensions():
     net, weights = Net(), floats(3, 2, 2, 1, 3)
     x, offset = net.input("x", [1, 2, 4, 3, 5]), np.zeros((1, 18, 3, 3, 3), "f")
@@ -126,7 +129,7 @@ def test_offset_groups_must_divide_the_channels():
     [
         (3, 0),
         thorough(0, 0),
-        (7, [1, 7, 200, 255]),
+        thorough(7, [1, 7, 200, 255]),
         thorough(0, 255),
         thorough(9, 9),
         thorough(1, [5] * 4),

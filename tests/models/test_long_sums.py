@@ -1,10 +1,10 @@
-"""Products that a model defines in floats run on bytes, and their integer sums must not wrap."""
+"""Long products: sums of bytes must not wrap where the model has floats, and sums of floats must not drift."""
 
 import numpy as np
 import pytest
 
 from support import kernels
-from support.graphs import Net, assert_close, check, floats, plan, session
+from support.graphs import Net, assert_close, check, floats, plan, session, thorough
 
 U8, S8 = np.uint8, np.int8
 
@@ -27,7 +27,7 @@ def test_a_matmul_of_dequantised_bytes_runs_in_parts():
     assert_close(session(model).run(None, {"x": x}), [each.astype("f") for each in expected], 1e-6)
 
 
-@pytest.mark.parametrize(("depth", "side"), [(8000, 3), (1, 270)], ids=["many_channels", "one_large_window"])
+@pytest.mark.parametrize(("depth", "side"), [(8000, 3), thorough(1, 270)], ids=["many_channels", "one_large_window"])
 def test_a_convolution_of_dequantised_bytes(depth, side):
     net, x, w = Net(), np.full((1, 2 * depth, side, side), 255, U8), nearly(127, 2, depth, side, side)
     x[:, depth:] = 250
@@ -57,6 +57,18 @@ def test_a_quantised_block_longer_than_s32_allows():
     config = {"op": "matmul", "m": 1, "n": 16, "k": k, "src": {"quantize": k}, "weights": weights}
     y = kernels.load(config)(np.ones((1, k), "f"), weights=np.full((k, 16), 127, S8), weights_scale=np.float32(1))
     np.testing.assert_allclose(y, 127 * k, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"m": 8, "n": 32, "k": None}, {"m": 1, "n": 1}, thorough({"m": 1, "n": 32, "weights": {"const": True}})],
+    ids=str,
+)
+def test_a_long_sum_of_equal_floats(fields):
+    k = 2**18 + 5
+    kernel = kernels.load({"op": "matmul", "k": k} | fields)
+    y = kernel(np.full((fields["m"], k), 0.7, "f"), weights=np.full((k, fields["n"]), 2**-18, "f"))
+    np.testing.assert_allclose(y, 0.7 * k / 2**18, 2e-5)
 
 
 def test_a_factor_that_keeps_a_product_in_range_is_not_moved_behind_it():

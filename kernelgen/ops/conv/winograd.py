@@ -141,16 +141,20 @@ class Winograd(Convolution[WinogradSchedule]):
                 args.call(self._transform, first, count, inputs, buffer, verdicts.pointer)
             for _ in f.when(_end_of_run(verdicts, 0, count, DIRECT) < count):
                 args.call(self._multiply, count, column, inputs, products)
-            done, sums = f.var(0), View(products, F32, self.product_strides)
-            for _ in f.repeat(lambda: done.value < count):  # noqa: B023 (it is called at once)
-                start, stop = done.value, _end_of_run(verdicts, done.value, count, EVEN)
-                args.call(
-                    self._transform_back, first + start, stop - start, column, sums.at(0, 0, start).pointer, buffer
-                )
-                for _ in f.when(stop < count):
-                    tile = first + stop, verdicts.get(stop)
-                    args.call(self._finish_apart, *tile, column, sums.at(0, 0, stop).pointer, buffer)
-                done.value = stop + 1
+            self._finish(args, first, count, column, View(products, F32, self.product_strides), buffer, verdicts)
+
+    def _finish(
+        self, args: Arguments, first: Int, count: Int, column: Int, products: View, buffer: Value, verdicts: View
+    ) -> None:
+        """Writes a band's outputs: each run of even tiles together, and then the tile that ends the run."""
+        done = args.f.var(0)
+        for _ in args.f.repeat(lambda: done.value < count):
+            start, stop = done.value, _end_of_run(verdicts, done.value, count, EVEN)
+            run, apart = (products.at(0, 0, tile).pointer for tile in (start, stop))
+            args.call(self._transform_back, first + start, stop - start, column, run, buffer)
+            for _ in args.f.when(stop < count):
+                args.call(self._finish_apart, first + stop, verdicts.get(stop), column, apart, buffer)
+            done.value = stop + 1
 
     def _strips(self, args: Arguments, first: Int, count: Int) -> Iterator[Strip]:
         done, size = args.f.var(0), self.schedule.outputs
@@ -339,7 +343,7 @@ class Winograd(Convolution[WinogradSchedule]):
         for _, channel, vector, pitch in self._sources(args, strip, buffer):
             for i, j in _square(f, size):
                 y, x = strip.y - down.padding + i, strip.x - across.padding + j
-                inside = both(within(y, down.size, -1, y), within(x, across.size, -1, x))
+                inside = both(both(y >= 0, y < down.size), both(x >= 0, x < across.size))
                 pixels.at(i, j).store(vector.load(y * pitch + x, inside))
             for start in f.loop(0, channels, lanes):
                 args.call(self._add_channels, channel, column + start, pixels.pointer, sums.at(0, 0, 0, start).pointer)

@@ -16,7 +16,8 @@ four values:
 
 Any of them may lie in scratch. In return the product promises that:
 
-- each sum runs in the order of k, so its bits depend on neither the region nor the blocking;
+- each sum runs in the order of k, so its bits depend on neither the region nor the blocking. Only beyond `LONG_SUM`
+  terms are floats added a block of k at a time, which keeps their error small, and then `block_k` counts too;
 - it reads no element outside the rows and weights, and gives each element of the region to the sink once;
 - it writes only to the sink and to the scratch that it was given, and keeps nothing between calls.
 

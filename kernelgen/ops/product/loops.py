@@ -11,7 +11,7 @@ from kernelgen.ops.product.packing import expand
 from kernelgen.ops.product.rows import Cut, Rows, RowTile, Share, any_tiles, whole_tiles
 from kernelgen.ops.product.sinks import Sink
 from kernelgen.ops.product.staging import Notes
-from kernelgen.ops.product.tiles import TileJob
+from kernelgen.ops.product.tiles import LONG_SUM, TileJob
 from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Region, Weights, column_tiles
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.schedules.tile import LATENCY, PER_CYCLE, most_rows
@@ -87,6 +87,8 @@ class Product:
         """
         f, size = sink.f, self.blocking.block_k
         backlog = amx.Backlog(f, self.factors, sink.flush) if self.on_amx and sink.flush else None
+        is_short = isinstance(length, int) and (length - 1) // size * size < LONG_SUM
+        can_be_late = self.factors.total.is_float and not is_short
         for offset in f.loop(0, maximum(length, 1), size):
             whole = isinstance(length, int) and length > 0 and length % size == 0
             block = Block(first + offset, size if whole else minimum(length - offset, size), region.left, region.right)
@@ -98,6 +100,7 @@ class Product:
                     job = TileJob(
                         f, self.factors, tile, columns, block, ready, elements, sink,
                         resumes=True if resumes is True else resumes | (offset > 0),
+                        is_late=can_be_late and offset >= LONG_SUM,
                         is_last=offset + size >= length,
                         notes=Notes(rows.notes, self.factors.span),
                         src_zero_point=src_zero_point,

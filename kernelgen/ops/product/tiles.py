@@ -28,6 +28,9 @@ from kernelgen.ops.product.staging import Notes
 from kernelgen.ops.product.weights import Block, Columns, InPlace, Prefetcher, Weights
 from kernelgen.schedules.product import Factors
 
+# Beyond so many terms, a float sum grows by whole blocks. Added one by one, equal terms would all round the same way.
+LONG_SUM = 4096
+
 
 @dataclass(frozen=True)
 class TileJob:
@@ -40,6 +43,7 @@ class TileJob:
     elements: Weights  # the same, or their expanded copy
     sink: Sink
     resumes: Bool  # whether the sink's cells hold sums to go on from
+    is_late: Bool  # whether the block begins beyond `LONG_SUM`, so that it is summed from 0 and then added to the cells
     is_last: Bool
     notes: Notes
     src_zero_point: Value | None
@@ -77,6 +81,9 @@ class TileJob:
         lanes, rows = self.factors.arithmetic.lanes, (self.cell(i) for i in range(self._height))
         return [[row.at(vector * lanes) for vector in range(self.columns.vectors)] for row in rows]
 
+    def _waiting_sums(self) -> Tile:
+        return [[cell.load(self.factors.arithmetic.lanes) for cell in row] for row in self._cells()]
+
     def cell(self, i: Int) -> View:
         return self.sink.cell(self.rows, i, self.columns.first)
 
@@ -101,10 +108,11 @@ class TileJob:
             acc.multiply([row.at(i * step) for row in rows], lambda word, k=i * step: read(k, word), self.words)  # type: ignore[misc]
 
     def _in_registers(self) -> None:
-        factors, lanes = self.factors, self.factors.arithmetic.lanes
+        factors = self.factors
         acc = Accumulator.of(self.f, factors.arithmetic, self._height, self.columns.vectors)
         for _ in self.f.when(self.resumes):
-            acc.write([[cell.load(lanes) for cell in row] for row in self._cells()])
+            for _ in self.f.when(equal(self.is_late, False)):
+                acc.write(self._waiting_sums())
         if (factors.row_sums or factors.column_sums) and not factors.span:
             acc.add(self._corrections())
         for _ in self.f.when(self.is_last):
@@ -115,6 +123,8 @@ class TileJob:
                 if factors.row_sums and factors.span:
                     acc.add(self._span_corrections(span))
                 self._multiply(acc, span)
+        for _ in self.f.when(self.is_late):
+            acc.add(self._waiting_sums())
         for last in self.f.branch(self.is_last):
             (self.sink.from_registers if last else self.sink.keep)(self.rows, self.columns, acc.read())
 
@@ -184,22 +194,34 @@ class TileJob:
 
     def _along_k(self) -> None:
         """For a few rows by weights that are contiguous along k: each sum fills a vector, which is reduced at last."""
+        f, shape = self.f, (self.factors.arithmetic, self._height, self.columns.vectors)
+        totals = Accumulator(f, *shape)
+        for run in self.runs():
+            if (self.factors.k or 2**31) <= LONG_SUM:
+                totals.write(self._dots(run, totals.read()))
+                continue
+            for offset in f.loop(0, run.length, LONG_SUM):
+                part = run.part(offset, minimum(run.length - offset, LONG_SUM))
+                totals.add(self._dots(part, Accumulator(f, *shape).read()))
+        for i, row in enumerate(totals.read()):
+            for j, total in enumerate(row):
+                self.cell(i).set(j, reduce(total))
+        self._finish_in_memory()
+
+    def _dots(self, run: Run, start: Tile) -> Tile:
+        """Adds a run's products, lane by lane, to these vectors."""
         f, lanes, columns = self.f, self.factors.arithmetic.lanes, self.columns
         assert isinstance(self.weights, InPlace)
-        totals = [[f.var(f.const(0, F32, lanes)) for _ in range(columns.vectors)] for _ in range(self._height)]
-        for run in self.runs():
-            matrix = self.weights.matrix(run.entry).at(run.k, columns.first).T
-            sides = (
-                [row.at(run.start) for row in run.rows],
-                [matrix[minimum(j, columns.count - 1)] for j in range(columns.vectors)],
-            )
-            for k, count in f.pieces(0, run.length, lanes):
-                # Where the other axis has one element, a transposed array is contiguous along k too.
-                a, b = ([widen(replace(x, strides=(1,)).at(k).load(lanes, count)) for x in side] for side in sides)
-                for x, row in zip(a, totals, strict=True):
-                    for y, total in zip(b, row, strict=True):
-                        total.value = fma(x, y, total.value)
-        for i, row in enumerate(totals):
-            for j, total in enumerate(row):
-                self.cell(i).set(j, reduce(total.value))
-        self._finish_in_memory()
+        totals = [[f.var(x) for x in row] for row in start]
+        matrix = self.weights.matrix(run.entry).at(run.k, columns.first).T
+        sides = (
+            [row.at(run.start) for row in run.rows],
+            [matrix[minimum(j, columns.count - 1)] for j in range(columns.vectors)],
+        )
+        for k, count in f.pieces(0, run.length, lanes):
+            # Where the other axis has one element, a transposed array is contiguous along k too.
+            a, b = ([widen(replace(x, strides=(1,)).at(k).load(lanes, count)) for x in side] for side in sides)
+            for x, row in zip(a, totals, strict=True):
+                for y, total in zip(b, row, strict=True):
+                    total.value = fma(x, y, total.value)
+        return [[total.value for total in row] for row in totals]
