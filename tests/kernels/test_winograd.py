@@ -79,7 +79,7 @@ def test_an_outlier_stays_in_its_window(algorithm, layout):
     check_outliers(layer(algorithm, layout))
 
 
-@pytest.mark.covering
+@pytest.mark.thorough
 @pytest.mark.parametrize("on", DISTINCT)
 @pytest.mark.parametrize(
     ("algorithm", "layout", "padding"),
@@ -120,6 +120,7 @@ def test_sums_of_short_numbers_are_exact():
     np.testing.assert_array_equal(convolved(layer(ALGORITHMS[1]), x, weights), exactly(x, weights))
 
 
+@pytest.mark.thorough
 def test_a_residual_in_dst_is_added_once_to_every_kind_of_tile():
     x, weights, residual = uneven_images(), ordinary_weights(), normal(1, HEIGHT, WIDTH, OUTPUTS)
     arguments = {"src": to_layout(x, "nhwc"), "weights": weights, "dst": residual.repeat(len(x), 0)}

@@ -74,6 +74,7 @@ def test_a_transposed_convolution_takes_an_infinity_only_where_its_taps_reach(wi
     check(net.model(y), {"x": x}, oracle=by_onnxruntime)
 
 
+@pytest.mark.thorough
 def test_a_convolution_in_f64():
     net, x = Net(), floats(1, 2, 5, 6, dtype=np.float64)
     y = net.Conv(net.input("x", x.shape, x.dtype), floats(5, 2, 3, 3, dtype=np.float64), pads=[1] * 4)
