@@ -119,7 +119,7 @@ def test_functions_become_the_nodes_that_onnx_makes_of_them():
             """F (p) => (q, unused) {
                 [call] t = own.G(p)  [neg] unused = Neg(t)  c = Cast<to = 9>(t)
                 [if] q = If(c) <
-                    then_branch = a () => (r) { [neg] r = own.G(t) },
+                    then_branch = a () => (r) { u = Abs(t)  [neg] r = own.G(u) },
                     else_branch = b () => (r) <float w = {1.0}> { u = Neg(t)  r = Add(u, w) }
                 >
             }""",

@@ -136,8 +136,7 @@ class _Call:
         graph, scope = attribute.g, scope.new_child()
         made = [name for node in graph.node for name in node.output]
         given = [x.name for x in (*graph.input, *graph.initializer)]
-        results = [x.name for x in graph.output if x.name in made]
-        for name in dict.fromkeys([*given, *results, *made]):
+        for name in dict.fromkeys([*given, *made]):
             scope[name] = self._new(name)
         for value in (*graph.input, *graph.initializer, *graph.output):
             value.name = self._renamed(value.name, scope)
