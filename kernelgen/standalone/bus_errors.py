@@ -15,10 +15,8 @@ from kernelgen.standalone.records import MAP_PRIVATE, PROT_READ, Mapping, libc
 
 _SA_SIGINFO, _SA_ONSTACK, _SIG_IGN = 4, 0x08000000, 1
 _MAP_FIXED_ANONYMOUS = 0x30
-_CODE, _ADDRESS = (
-    8,
-    16,
-)  # offsets in `siginfo_t`. The code is positive for a fault, as opposed to a signal that was sent
+# Offsets in `siginfo_t`. The code is positive for a fault, as opposed to a signal that was sent.
+_CODE, _ADDRESS = 8, 16
 
 
 class Action(Record):

@@ -7,11 +7,11 @@ have changed.
 from collections.abc import Sequence
 
 from kernelgen.dtypes import POINTER, S32, S64, U64
-from kernelgen.lang import Function, Module, Value, View, atomic_load, atomic_store, load, store
+from kernelgen.lang import Function, Module, Value, View, atomic_load, atomic_store, load, select, store
 from kernelgen.lang.system import text
 from kernelgen.runtime import system
 from kernelgen.runtime.checksum import define_checksum
-from kernelgen.runtime.layout import is_null
+from kernelgen.runtime.layout import WORD, is_null
 from kernelgen.standalone.bus_errors import BusErrors
 from kernelgen.standalone.records import (
     MAP_PRIVATE,
@@ -29,6 +29,8 @@ from kernelgen.standalone.records import (
 OVERWRITTEN = -(2**63)  # in place of a time
 _READ_ONLY_NO_WAIT_CLOSE_ON_EXEC = 0o4000 | 0o2000000
 _STAT_BYTES, _SIZE, _MTIME, _CTIME = 144, 48, 88, 104  # the offsets in `struct stat` are the same on both architectures
+_CLOCK_REALTIME = 0
+_TICK_NS = 20_000_000  # twice the longest tick of the clock from which Linux takes a file's times
 
 
 class Weights:
@@ -109,13 +111,19 @@ class Weights:
 
 
 def _size_and_times(mapping: Mapping) -> tuple[Value, Value, Value]:
-    """The file's size, which is -1 if `fstat` fails, and its mtime and ctime in nanoseconds."""
+    """The file's size, which is -1 if `fstat` fails, and its mtime and ctime in nanoseconds.
+
+    A write may leave a recent ctime as it is. The present time then takes its place, so that it equals no later one.
+    """
     f = mapping.f
-    status = f.stack(_STAT_BYTES)
+    status, clock = f.stack(_STAT_BYTES), f.stack(2 * WORD)
     libc(f, "memset", status, -1, _STAT_BYTES)
     libc(f, "fstat", mapping["descriptor"], status)
     mtime, ctime = (system.in_nanoseconds(status + offset) for offset in (_MTIME, _CTIME))
-    return load(status + _SIZE, S64), mtime, ctime
+    libc(f, "clock_gettime", _CLOCK_REALTIME, clock)
+    now = system.in_nanoseconds(clock)
+    is_recent = (ctime > now - _TICK_NS) & (ctime < now + _TICK_NS)
+    return load(status + _SIZE, S64), mtime, select(is_recent, now, ctime)
 
 
 def _give_up_if(has_failed: Value, mapping: Mapping) -> None:

@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -259,6 +260,23 @@ def test_overwriting_an_open_file_is_an_error(load, path, folder, change, during
                 model.run()
 
     assert in_a_child(scenario) == 0
+
+
+def test_a_write_that_leaves_recent_times_as_they_are(load, path):
+    """Here that is a second write through a shared mapping. With a coarse clock it is any write that follows soon."""
+    offset, _ = weights_in(path.read_bytes())
+    for _ in range(50):  # until the machine is quick enough
+        content = np.memmap(path, np.uint8, "r+")
+        start = time.monotonic()
+        content[offset] += 0
+        model = load(path)
+        if time.monotonic() - start < 0.01:
+            break
+    else:
+        pytest.skip("opening the file takes too long on this machine")
+    content[offset] ^= 1
+    with pytest.raises(Refused, match="overwritten"):
+        model.run()
 
 
 def test_copying_over_a_busy_model_neither_crashes_nor_changes_a_result(load, path, folder):

@@ -1,12 +1,14 @@
-"""Private folders and whole-file writes."""
+"""Private folders, whole-file writes, and how far a file's times can be trusted."""
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
 _DESCRIPTORS = "/proc/self/fd"
+_TICK_NS = 20_000_000  # twice the longest tick of the clock from which Linux takes a file's times
 
 
 def default_cache_dir() -> str:
@@ -23,6 +25,11 @@ def make_private(folder: StrPath) -> None:
         raise PermissionError(f"{os.fspath(folder)} belongs to another user")
     if status.st_mode & 0o077:
         os.chmod(folder, 0o700)
+
+
+def is_recent(ctime_ns: int) -> bool:
+    """Whether another write to a file with that time of change might leave its times as they are."""
+    return abs(time.time_ns() - ctime_ns) < _TICK_NS
 
 
 def write_whole(path: StrPath, data: bytes, mode: int = 0o600) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from kernelgen_client.errors import ConfigError
+from kernelgen_client.fetching.files import is_recent
 from kernelgen_client.kgm.index import Entry
 from kernelgen_client.kgm.layout import Reader
 from kernelgen_client.loading.runtime import Runtime
@@ -20,9 +21,13 @@ class Watch:
 
     def check_weights(self) -> None:
         """The runtime's checksum is the quick way. Where there is none, or it differs, the blob's SHA-256 decides."""
+        times = self._reader.file.times() if self._reader.file else None
+        if times and is_recent(times[1]):  # they would not show a write that follows, so the next call checks again
+            times = None
         for number, expected in sorted(self._checksums.items()):
             if expected is None or self._runtime.checksum(self._reader.view(number)) != expected:
                 self._reader.check(number, "weights")
+        self._sound_times = times
 
     def around(self, call: Callable[[], None]) -> None:
         """Makes a call that reads the weights. If the file is overwritten before or during it, raises ConfigError."""
@@ -45,5 +50,4 @@ class Watch:
                 self.check_weights()
             except ConfigError:
                 raise self._reader.file.overwritten() from None
-            self._sound_times = times
         return times[0]
