@@ -1,6 +1,8 @@
 """An optimised model follows a write to its weights through any alias, and keeps them private."""
 
 import copy
+import os
+import time
 
 import numpy as np
 import pytest
@@ -122,6 +124,34 @@ def test_the_backend_follows_mapped_weights_and_an_array_from_before_it_compiled
         for alias in (array, layer.weight.data, layer.weight.data):
             alias[-1] += 1
             assert_follows(torch, fast, layer, x)
+
+
+def test_a_checkpoint_that_changes_under_its_mapping(torch, nn, optimized, tmp_path, checksums):
+    fast, _ = optimized(nn.Linear(128, 67), x := torch.randn(3, 128))
+    torch.save(nn.Linear(128, 67).state_dict(), path := tmp_path / "weights.pt")
+    fast.load_state_dict(torch.load(path, mmap=True), assign=True)
+    for pause in (0.03, 0):  # so that the file's times are no longer recent, and then so that they are
+        time.sleep(pause)
+        assert_follows(torch, fast, fast, x)
+        torch.save(nn.Linear(128, 67).state_dict(), path)
+    time.sleep(0.03)
+    assert_follows(torch, fast, fast, x)
+    checksums.clear()
+    assert_follows(torch, fast, fast, x)
+    assert not checksums
+
+    words = np.memmap(path, np.float32, "r+", shape=path.stat().st_size // 4)
+    for _ in range(3):  # only the first of these writes changes the file's times
+        words[words.size // 2] += 1
+        time.sleep(0.03)
+        assert_follows(torch, fast, fast, x)
+    del words
+
+    os.link(path, other := tmp_path / "other.pt")
+    path.unlink()
+    assert_follows(torch, fast, fast, x)
+    torch.save(nn.Linear(128, 67).state_dict(), other)
+    assert_follows(torch, fast, fast, x)
 
 
 def test_no_parameter_buffer_or_input_goes_to_the_service(torch, nn, module, optimized, client, monkeypatch):

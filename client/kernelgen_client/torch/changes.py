@@ -4,7 +4,7 @@ A tensor's version misses most writes, so each storage is watched in the cheapes
 
 - It is marked as copy-on-write, with no second owner. PyTorch clears that mark, and copies nothing, when anything asks
   for an address to write to. That is enough unless an array or another tensor may hold such an address already.
-- A file that is mapped privately cannot be marked, but the system knows whether its pages have been written to.
+- A file that is mapped privately cannot be marked, but the system knows whether it or its pages have been written to.
 - Any other weight is read at each call, for a checksum.
 
 A digest then tells whether the values did change.
@@ -26,7 +26,7 @@ from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.torch import pages
 
 _CACHE_LINE = 64
-_MARKED, _UNWRITTEN = "marked", "unwritten"  # in place of a checksum, for the first two ways
+_MARKED = "marked"  # in place of a checksum, for the first way
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 address: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]  # which keeps the mark
 _counter, _epoch = itertools.count(1), 0
@@ -36,6 +36,13 @@ def _next_epoch() -> None:
     """After a storage is marked anew, or an address may have a new owner, every stamp is out of date."""
     global _epoch
     _epoch = next(_counter)
+
+
+class _Unwritten(NamedTuple):
+    """In place of a checksum, for the second way. Nothing else can write to an offloaded file, which has no path."""
+
+    path: bytes | None = None
+    revision: object = None
 
 
 class _Seen(NamedTuple):
@@ -51,6 +58,7 @@ class _Storage:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensors: dict[object, _Seen] = {}  # by their places in it
+        self.is_offloaded = False
         self.is_exposed = self.can_be_marked = True  # exposed: it can be written to without losing its mark
         try:
             torch._lazy_clone(tensor.detach())
@@ -95,6 +103,11 @@ def digest(tensor: Tensor) -> bytes:
     return hashlib.sha256(bytes_of(dense)).digest()
 
 
+def is_offloaded(tensor: Tensor) -> bool:
+    known = _storages.get(tensor.untyped_storage())
+    return known is not None and known.is_offloaded
+
+
 def is_unwritten(tensor: Tensor) -> bool:
     """Of one that is mapped privately."""
     return pages.are_unwritten(pages.pages_of([_span(tensor)]))
@@ -113,28 +126,37 @@ def _checksum(span: range, runtime: Runtime) -> object:
     return lines, zlib.crc32((data if lines is None else data[len(span) - len(span) % _CACHE_LINE :]).data)
 
 
+def _private_file(tensor: Tensor, mappings: pages.Mappings) -> _Unwritten | None:
+    """None unless the tensor is mapped privately from a file that can be watched."""
+    if is_offloaded(tensor):
+        return _Unwritten()
+    path = mappings.private_file(_span(tensor))
+    revision = pages.revision(path) if path else None
+    return _Unwritten(path, revision) if revision else None
+
+
 def _look_at(tensor: Tensor, runtime: Runtime, mappings: pages.Mappings) -> _Seen:
     known = _storages.get(storage := tensor.untyped_storage())
     if known is None or (known.can_be_marked and not _is_marked(tensor)):
         known = _storages[storage] = _Storage(tensor)
     if known.can_be_marked and not _has_other_owners(tensor):
         known.is_exposed = False
-    span = _span(tensor)
     checksum: object = _MARKED
-    if not known.can_be_marked and mappings.is_private(span) and is_unwritten(tensor):
-        checksum = _UNWRITTEN
+    if not known.can_be_marked and (file := _private_file(tensor, mappings)) and is_unwritten(tensor):
+        checksum = file
     elif known.is_exposed:
-        checksum = _checksum(span, runtime)
+        checksum = _checksum(_span(tensor), runtime)
     seen = known.tensors.get(_place(tensor))
     if not seen or (seen.version, seen.checksum) != (_version(tensor), checksum):
         seen = known.tensors[_place(tensor)] = _Seen(_version(tensor), checksum, digest(tensor))
     return seen
 
 
-def note_mapped(tensor: Tensor, values: bytes) -> None:
+def note_offloaded(tensor: Tensor, values: bytes) -> None:
     """It has just moved to a private mapping, which need not be read to learn that it has this digest."""
     known = _storages[tensor.untyped_storage()] = _Storage(tensor)
-    known.tensors[_place(tensor)] = _Seen(_version(tensor), _UNWRITTEN, values)
+    known.is_offloaded = True
+    known.tensors[_place(tensor)] = _Seen(_version(tensor), _Unwritten(), values)
 
 
 def _outline(tensors: Sequence[Tensor]) -> object:
@@ -150,18 +172,23 @@ class Stamp:
         mappings = pages.Mappings()
         seen = [_look_at(tensor, runtime, mappings) for tensor in tensors]
         self.digests, self._outline, self._runtime = [x.digest for x in seen], _outline(tensors), runtime
-        self._pages = pages.pages_of(_span(tensors[i]) for i, x in enumerate(seen) if x.checksum == _UNWRITTEN)
+        unwritten = {index: x.checksum for index, x in enumerate(seen) if isinstance(x.checksum, _Unwritten)}
+        self._pages = pages.pages_of(_span(tensors[index]) for index in unwritten)
+        self._files = {(path, revision) for path, revision in unwritten.values() if path}
         self._faults: object = None  # when those pages were last found unwritten
         self._summed = [
             (index, _span(tensors[index]), x.checksum)
             for index, x in enumerate(seen)
-            if x.checksum not in (_MARKED, _UNWRITTEN)
+            if x.checksum != _MARKED and index not in unwritten
         ]
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         """False if any of the same tensors may have changed, or can now be watched in a cheaper way."""
         if _outline(tensors) != self._outline:
             return False
+        for path, revision in self._files:
+            if pages.revision(path) != revision:
+                return False
         if self._pages and (faults := pages.faults()) != self._faults:
             if not pages.are_unwritten(self._pages):
                 return False

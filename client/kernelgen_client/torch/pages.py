@@ -1,4 +1,7 @@
-"""Whether memory that is mapped privately from a file has been written to. Linux tells that without reading it."""
+"""Whether memory that is mapped privately from a file has changed. Linux tells that without reading it.
+
+A page changes when the process writes to it, and until then also when anyone writes to the file.
+"""
 
 import bisect
 import mmap
@@ -7,29 +10,60 @@ import resource
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+
+from kernelgen_client.fetching.files import is_recent
 
 _ENTRY = 8  # bytes of /proc/self/pagemap for each page
 # An entry's top three bits: the page is present, it is swapped out, and it is the file's own.
 _SHIFT, _WRITTEN = 61, (0b100, 0b010)
 
 
+class _Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: bytes  # such as `rw-p`, where the last letter stands for private or shared
+    path: bytes
+
+
 class Mappings:
     """The process's, which are read when they are first needed."""
 
     @cached_property
-    def _private(self) -> list[tuple[int, int]]:
+    def _all(self) -> list[_Mapping]:
+        found = []
         with suppress(OSError), open("/proc/self/maps", "rb") as file:
-            rows = [line.split(maxsplit=2) for line in file]
-            spans = (span.split(b"-") for span, permissions, _ in rows if permissions.endswith(b"p"))
-            return [(int(start, 16), int(end, 16)) for start, end in spans]
-        return []
+            for line in file:
+                span, permissions, _, _, _, *path = line.rstrip(b"\n").split(maxsplit=5)
+                start, end = (int(x, 16) for x in span.split(b"-"))
+                found.append(_Mapping(start, end, permissions, b"".join(path)))
+        return found
 
-    def is_private(self, span: range) -> bool:
-        """Whether a write to these addresses gives the process its own copy of the page."""
-        place = bisect.bisect(self._private, span.start, key=lambda mapping: mapping[0])
-        return place > 0 and span.stop <= self._private[place - 1][1]
+    @cached_property
+    def _written_through_memory(self) -> set[bytes]:
+        """The files that have a shared, writable mapping. A write to that does not always change their times."""
+        return {x.path for x in self._all if x.permissions[1:2] == b"w" and x.permissions.endswith(b"s")}
+
+    def private_file(self, span: range) -> bytes | None:
+        """The path of the file that is mapped privately at these addresses, if its times will show a write to it."""
+        place = bisect.bisect(self._all, span.start, key=lambda mapping: mapping.start)
+        if not place:
+            return None
+        _, end, permissions, path = self._all[place - 1]
+        is_private = span.stop <= end and permissions.endswith(b"p")
+        has_name = path.startswith(b"/") and not path.endswith(b" (deleted)")
+        return path if is_private and has_name and path not in self._written_through_memory else None
+
+
+def revision(path: bytes) -> object:
+    """It differs from all earlier ones if the file may have changed. None if the file cannot be found."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return object() if is_recent(status.st_ctime_ns) else (status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def pages_of(spans: Iterable[range]) -> list[range]:

@@ -21,7 +21,6 @@ from kernelgen_client.torch.changes import address
 
 SMALLEST_OFFLOADED = 4 * mmap.PAGESIZE
 _packed: weakref.WeakValueDictionary[bytes, Array] = weakref.WeakValueDictionary()
-_offloaded: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def write(tensor: Tensor, destination: int) -> None:
@@ -53,7 +52,7 @@ def _can_move(tensor: Tensor) -> bool:
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.nbytes < SMALLEST_OFFLOADED:
         return False
     storage = tensor.untyped_storage()
-    is_own = storage.resizable() or (storage in _offloaded and not changes.is_unwritten(tensor))
+    is_own = storage.resizable() or (changes.is_offloaded(tensor) and not changes.is_unwritten(tensor))
     return is_own and tensor.nbytes == storage.nbytes()
 
 
@@ -74,5 +73,4 @@ def move_to_file(tensors: Iterable[Tensor], folder: str) -> None:
         digest = changes.digest(tensor)
         flat = torch.frombuffer(pages, dtype=tensor.dtype, count=tensor.numel(), offset=start)
         tensor.data = flat.as_strided(tensor.shape, tensor.stride())
-        changes.note_mapped(tensor, digest)
-        _offloaded.add(tensor.untyped_storage())
+        changes.note_offloaded(tensor, digest)
