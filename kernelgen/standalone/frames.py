@@ -164,7 +164,11 @@ class Frames:
                 )
             workspace.value = system.contents(context.pointer("workspace"))
         frame.set(HOST.index("workspace"), workspace.value.to(S64))
-        frame.set(HOST.index("calls"), atomic_update("add", context.model.address("calls"), f.const(1), "monotonic"))
+        if self._code.needs_random_calls:
+            call = system.random_word(context.state) % LARGEST_READ
+        else:
+            call = atomic_update("add", context.model.address("calls"), f.const(1), "monotonic")
+        frame.set(HOST.index("calls"), call)
         self._place_outputs(context, workspace.value)
         self._section(context, "run")
         for index, output in enumerate(self._model["outputs"]):

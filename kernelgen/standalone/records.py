@@ -58,6 +58,7 @@ class Code(NamedTuple):
     manifest: dict[str, Any]
     image: bytes
     buffers: list[Packed]  # one for each entry of the manifest's `arena`
+    needs_random_calls: bool  # whether it draws no seed of its own, and takes a random number as that of the call
 
 
 class File(NamedTuple):

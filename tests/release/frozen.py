@@ -33,12 +33,12 @@ TUNED = {
 }
 
 
-def unpack_source(folder):
+def unpack_source(folder, commit=COMMIT):
     """Writes the release's three packages under `folder`, and returns the PYTHONPATH that selects them."""
-    command = [needs.program("git"), "-C", ROOT, "archive", COMMIT, "kernelgen", "service", "client"]
+    command = [needs.program("git"), "-C", ROOT, "archive", commit, "kernelgen", "service", "client"]
     archive = subprocess.run(command, capture_output=True)
     if archive.returncode:
-        needs.missing(f"this checkout's history lacks the release, commit {COMMIT}")
+        needs.missing(f"this checkout's history lacks the release, commit {commit}")
     subprocess.run([needs.program("tar"), "-x", "-C", folder], input=archive.stdout, check=True)
     return os.pathsep.join(str(folder / part) for part in ("", "service", "client"))
 

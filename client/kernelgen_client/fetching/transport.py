@@ -1,6 +1,7 @@
 """HTTP to a service: retries, and refusals as exceptions. httpx is imported at the first request."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ LONGEST_PAUSE = 5.0
 REFRESH_TIMEOUT = 2.0  # the wait for a newer answer when an expired one is at hand
 _TRANSIENT = (429, 502, 503, 504)
 _FINAL = ("build_crashed", "build_timeout")  # problems that another try would only repeat
+_NODES_OPSET = re.compile(r"nodes\[\d+\]\.opset$")
 _SECONDS_A_MODEL, _SECONDS_A_NODE = 900.0, 0.25
 
 
@@ -149,6 +151,8 @@ class Transport:
 
     def _refused(self, response: "httpx.Response") -> KernelgenError:
         problems = _problems_of(response)
+        if any(kind == "extra_forbidden" and _NODES_OPSET.search(place) for place, _, kind in problems):
+            return ServiceError(f"{self.origin} is too old for a function or a node with its own opset; upgrade it")
         causes = "; ".join(f"{place}: {message}" if place else message for place, message, _ in problems)
         if response.status_code in (413, 422) and problems and not has_problem(response, "build_failed"):
             return ConfigError(causes)

@@ -17,6 +17,7 @@ from kernelgen_client.loading.buffers import aligned_buffer
 from kernelgen_client.loading.memory import Code
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.frames import WANTS_WEIGHT, Frame
+from kernelgen_client.models.seeds import needs_random_calls, random_call
 from kernelgen_client.models.tensors import as_feed, dtype_of
 
 Tensors = Sequence[Mapping[str, Any]]  # as the manifest describes them
@@ -57,7 +58,8 @@ class Program:
             raise LoadError(
                 f"the model has ABI {self.manifest['abi']} and this client ABI {ABI}; upgrade the older side"
             )
-        self._code, self._calls = Code(artifact.image), itertools.count()
+        self._code = Code(artifact.image)
+        self._next_call = random_call if needs_random_calls(self.manifest) else itertools.count().__next__
         self._registers = {"execute": runtime.entries["execute"], "state": runtime.state_for(threads)}
         self._registers |= {"team": team} if team else {}
         self._offsets: dict[int, int] = {}  # by their registers, where they are not those that `start` sets
@@ -106,6 +108,7 @@ class Program:
 
     def fix_seeds(self) -> None:
         """From the next call on, random operators without a seed repeat as if they had one."""
+        self._next_call = itertools.count().__next__
         if "seed" in self.model["host"]:
             self._registers["seed"] = 1
             self.release()
@@ -145,7 +148,7 @@ class Program:
         for output, result in zip(outputs, results, strict=True):
             if result is not None:
                 words[output["address"]] = address_of(result)
-        words[frame.host["calls"]] = next(self._calls)
+        words[frame.host["calls"]] = self._next_call()
         if timings is None:
             self._around(lambda: frame.walk("run"))
         else:

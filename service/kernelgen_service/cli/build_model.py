@@ -18,6 +18,7 @@ from kernelgen_client.kgm.index import Entry
 from kernelgen_client.kgm.layout import Reader
 from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.loading import runtime
+from kernelgen_client.models.seeds import needs_random_calls
 from kernelgen_client.onnx.sources import Settings
 
 from .inputs import UsageError, client_of
@@ -52,7 +53,11 @@ def from_compiled(path: Path, forms: Mapping[Path, str], options: Namespace) -> 
     ]
     compiled.check_weights(entries)
     packed = _packed(compiled.reader, {number for entry in entries for number in entry.buffers})
-    codes = [Code(TARGETS[x.target], *compiled.graph(x), [packed[number] for number in x.buffers]) for x in entries]
+    codes = []
+    for entry in entries:
+        manifest, image = compiled.graph(entry)
+        buffers = [packed[number] for number in entry.buffers]
+        codes.append(Code(TARGETS[entry.target], manifest, image, buffers, needs_random_calls(manifest)))
     data, fixed = compiled.reader.data, [name for name, _, _ in entries[0].variant.values]
     file = File(data[: compiled.reader.blobs[0].offset].tobytes(), data.size)
     return {path: compiler.render_model(codes, file, fixed, form, options.prefix) for path, form in forms.items()}
