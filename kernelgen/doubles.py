@@ -91,7 +91,8 @@ def exact_power(x: Value, y: Value) -> Value:
         product, square = select((bits & 1 << bit).eq(0), product, product * square), square * square
     is_normal = (abs(product) >= 2.0**-1022) & (abs(product) < math.inf)
     applies = (count < 2**_MOST_SQUARINGS) & (is_root | count.eq(abs(y))) & is_normal
-    return select(applies, select(y < 0, product.like(1) / product, product), power(x, y))
+    result: Value = select(applies, select(y < 0, 1.0 / product, product), power(x, y))
+    return result
 
 
 def power(x: Value, y: Value) -> Value:

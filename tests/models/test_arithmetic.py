@@ -162,7 +162,8 @@ def test_attention_and_gelu_need_no_division_for_each_element():
 
 def test_a_cast_gives_the_same_whether_it_is_folded_or_not():
     net, x = Net(), np.float32([np.nan, np.inf, -np.inf, 3e9, -3e9, 300.7, -1.5])
-    given, known = net.input("x", x.shape), literal(net, x, "f")
+    given = net.input("x", x.shape)
+    known = net.Concat(*(net.Unsqueeze(literal(net, value, "f"), [0]) for value in x), axis=0)
     types = TensorProto.INT64, TensorProto.INT32, TensorProto.UINT8, TensorProto.UINT64
     results = run(net, [net.Cast(source, to=to) for source in (given, known) for to in types], x=x)
     assert_same(results[:4], results[4:])
