@@ -21,8 +21,8 @@ ALONE = """
 import sys
 from kernelgen_client.onnx import InferenceSession
 (y,) = InferenceSession(sys.argv[1]).run(None, {"ids": [[1, 2]]})
-heavy = "onnx google httpx tqdm ml_dtypes zipfile subprocess socket concurrent kernelgen kernelgen_service".split()
-print(y.shape, [name for name in heavy if name in sys.modules])
+heavy = "onnx google httpx tqdm ml_dtypes zipfile tempfile subprocess socket concurrent kernelgen kernelgen_service"
+print(y.shape, [name for name in heavy.split() if name in sys.modules])
 """
 FEEDS = {"ids": np.array([[5, 69, 0], [1, 1, 2]])}
 

@@ -1,6 +1,5 @@
 """Weights that are set aside for a later build, where nothing that the caller does can change them."""
 
-import tempfile
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +16,8 @@ class _Copies:
     """A file with no name, which goes with the last of its weights."""
 
     def __init__(self, folder: str | None) -> None:
+        import tempfile  # which is slow to import, and of no use to a compiled model
+
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close).atexit = False
 
