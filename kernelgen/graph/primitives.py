@@ -187,7 +187,8 @@ def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: b
     graph = x.graph
     if checked:
         _require_inside(x, indices)
-    if 0 in shape:
+    if 0 in shape or 0 in x.shape:
+        graph.require_valid(-algebra.smaller(algebra.product(shape), 1), "an empty axis is indexed")
         return full(graph, shape, 0, x.dtype)
     if unrounded(x) and not x.constant:
         return take(x.to("f32"), indices, shape).to(x.dtype)
@@ -380,7 +381,7 @@ def require_within(x: Tensor, low: Size, high: Size, what: str = "the index") ->
     for value in [] if has_elements == 0 else _extremes(_unordered(x), low):
         near = algebra.clamp(value, -LARGEST_READ, LARGEST_READ)
         message = what, " ", value, " is out of range: it must be from ", low, " to ", high
-        x.graph.require_natural(algebra.smaller(near - low, high - near) * has_elements, *message)
+        x.graph.require_valid(algebra.smaller(near - low, high - near) * has_elements, *message)
 
 
 def require_all(condition: Tensor, *message: str | Size) -> None:
@@ -391,7 +392,7 @@ def require_all(condition: Tensor, *message: str | Size) -> None:
     else:
         truths = folding.sizes_of(condition.value)
     for truth in dict.fromkeys(truths):
-        condition.graph.require_natural((truth - 1) * has_elements, *message)
+        condition.graph.require_valid((truth - 1) * has_elements, *message)
 
 
 def as_divisor(x: Tensor) -> Tensor:

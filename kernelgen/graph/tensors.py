@@ -201,6 +201,10 @@ class Graph:
         self.rank_follows_data = False  # what is made from now on takes a condition on data for granted
         self._serials = itertools.count()
 
+    @property
+    def is_in_loop(self) -> bool:
+        return len(self.counters) > 1
+
     def serial(self) -> int:
         if (serial := next(self._serials)) > MAX_TENSORS:
             raise Refused(f"the graph has more than {MAX_TENSORS:,} primitives")
@@ -268,6 +272,9 @@ class Graph:
             return
         if high < 0 or (is_zero and low > 0):
             raise Refused("".join(map(str, message)))
+        self._add_check(size, is_zero, message)
+
+    def _add_check(self, size: Size, is_zero: bool, message: Iterable[str | Size]) -> None:
         placed = (self.place, *message) if self.place else tuple(message)
         check = Check(size, is_zero, placed, self.serial(), self.node, self.rank_follows_data)
         self.scope.checks.setdefault((size, is_zero), check)
@@ -276,6 +283,16 @@ class Graph:
         self._check(size, False, message)
         if not isinstance(size, int):
             self.natural[size] = None
+
+    def require_valid(self, size: Size, *message: str | Size) -> None:
+        """As `require_natural`, for a value on which no shape depends.
+
+        A loop may take no turn, so in its body even a sure failure is left to the call.
+        """
+        if self.is_in_loop and algebra.at_least(-1, size):
+            self._add_check(size, False, message)
+        else:
+            self.require_natural(size, *message)
 
     def require_equal(self, a: Size, b: Size, *message: str | Size) -> None:
         self._notice(a, b)

@@ -13,7 +13,7 @@ from kernelgen_client import ArgumentError, ConfigError
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_service.cli import main
 from support.c_model import converse, link
-from support.graphs import Net, assert_close, by_onnxruntime, check, floats, session, thorough
+from support.graphs import Net, assert_close, by_onnxruntime, check, floats, loop_body, session, thorough
 from support.machines import BEST
 from support.services import isolated, shared  # noqa: F401
 
@@ -145,6 +145,24 @@ def test_a_loop_checks_only_the_turns_that_it_takes():
     )
     assert own.run(None, {"divisors": [2, 3, 0], "turns": np.array(2)})[0].tolist() == [3, 2]
     refuses(own, {"divisors": [2, 3, 0], "turns": np.array(3)}, "Loop #0: in its Div 'n', an integer is divided by 0")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda body, x, turn: body.Gather(x, I64(7)), "the index 7 is out of range"),
+        (lambda body, x, turn: body.GatherElements(x, [0, -4]), "the index -4 is out of range"),
+        (lambda body, x, turn: body.Gather(np.zeros((0, 2), I64), turn), "the index 0 is out of range"),
+        (lambda body, x, turn: body.Div(x, I64(0)), "an integer is divided by 0"),
+        (lambda body, x, turn: body.Mod(I64(1), I64(0)), "an integer is divided by 0"),
+    ],
+)
+def test_a_body_that_always_fails_may_take_no_turn(make, message):
+    net, (body, turn, going) = Net(), loop_body("body")
+    graph = body.graph(body.Identity(going), make(body, net.input("x", [3], I64), turn))
+    own = session(net.model(net.Loop(net.input("turns", [], I64), None, body=graph)))
+    assert len(own.run(None, {"x": [1, 2, 3], "turns": np.array(0)})[0]) == 0
+    refuses(own, {"x": [1, 2, 3], "turns": np.array(1)}, message)
 
 
 @pytest.mark.parametrize(
