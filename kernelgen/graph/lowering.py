@@ -123,9 +123,9 @@ def lower(config: GraphConfig) -> Lowered:
     for given, x in zip(config.inputs, lowered.inputs, strict=True):
         for axis, (declared, size) in enumerate(zip(given.shape, x.shape, strict=True)):
             if atom := algebra.as_atom(size):
-                hint = config.sizes.get(declared) if isinstance(declared, str) else None
+                hint = config.sizes.get(declared, SizeHint()) if isinstance(declared, str) else SizeHint()
                 default = 1 if axis == 0 else 128 if x.rank < 4 else 224
-                atom.usual = hint.typical or default if hint else default
+                atom.usual = hint.typical or default
     return lowered
 
 

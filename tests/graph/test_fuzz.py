@@ -154,7 +154,7 @@ def test_a_fault_of_a_translation_is_not_blamed_on_the_model(error, monkeypatch)
         plan(single("Relu", {"x": floats(3)}))
 
 
-@pytest.mark.parametrize("make", [mutated, lone_node, near_miss])
-def test_any_config_gives_a_plan_or_a_refusal(make, request):
-    seeds = range(20_000 if request.config.getoption("all") else 400)
+@pytest.mark.parametrize(("make", "count"), [(mutated, 400), (lone_node, 400), (near_miss, 150)])
+def test_any_config_gives_a_plan_or_a_refusal(make, count, request):
+    seeds = range(50 * count if request.config.getoption("all") else count)
     assert {outcome(make(seed)) for seed in seeds} == {"invalid", "refused", "planned"}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from kernelgen.dtypes import DTYPES
 from kernelgen.graph.errors import Refused
@@ -156,7 +156,7 @@ def _bit_cast(n: Call, x: Tensor) -> Tensor:
 @operator("Clip")
 def _clip(n: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A limit that is absent is the type's largest finite number, so an infinity does not pass."""
-    largest = float(ml_dtypes.finfo(NUMPY_TYPES[x.dtype]).max) if x.is_float else None
+    largest = float(np.nextafter(*np.array([np.inf, 0], NUMPY_TYPES[x.dtype]))) if x.is_float else None
     lowest = largest and -largest
     for function, limit in (("max", low or n.get("min", lowest)), ("min", high or n.get("max", largest))):
         x = x if limit is None else x.apply(function, reshape(limit, ()) if isinstance(limit, Tensor) else limit)
