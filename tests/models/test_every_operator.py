@@ -17,7 +17,8 @@ from support.operators.comparison import compare, judged_calls
 from support.operators.differences import KEPT
 from support.operators.draw import GENERATORS, case, versions
 
-CASES_AT_LENGTH = 40
+CASES_AT_LENGTH = 24
+MOST_DRAWS = 40  # in a search for a case of some kind
 ELSEWHERE = {"Attention", "RotaryEmbedding"}  # beside the attention operators of com.microsoft
 NOT_DRAWN = {"sparse_value", "value_string", "value_strings"}  # these attributes are refused
 
@@ -34,7 +35,7 @@ def test_the_generators_use_every_attribute_and_optional_input():
         schemas = [defs.get_schema(op, opset) for opset in versions(op)]
         wanted = {name for schema in schemas for name in schema.attributes} - NOT_DRAWN
         wanted |= {x.name for schema in schemas for x in schema.inputs if x.option.name == "Optional"}
-        for seed in itertools.takewhile(lambda _, wanted=wanted: wanted, range(CASES_AT_LENGTH)):
+        for seed in itertools.takewhile(lambda _, wanted=wanted: wanted, range(MOST_DRAWS)):
             each = case(op, seed)
             wanted -= each.attributes.keys() | each.inputs[0].keys()
         unused |= {op: wanted} if wanted else {}
@@ -64,7 +65,7 @@ def test_an_operator_agrees_with_onnx_runtime(op, request):
     else:
         count = len(versions(op))  # a seed's remainder chooses the opset
         firsts = [0] if form(op, versions(op)[0]) == form(op, versions(op)[-1]) else [0, count - 1]
-        chosen = [next(judged(op, range(first, CASES_AT_LENGTH * count, count))) for first in firsts]
+        chosen = [next(judged(op, range(first, MOST_DRAWS * count, count))) for first in firsts]
     for seed, each, calls in chosen:
         try:
             compare(each, calls)

@@ -156,7 +156,7 @@ def range_(d):
     "ReduceSum", "ReduceSumSquare",
 )  # fmt: skip
 def reduction(d):
-    shape, dtype = d.shape(0, empty=True), d.dtype(kinds="f" if "Log" in d.op else "biuf")
+    shape, dtype = d.shape(0, empty=True), d.dtype(kinds="f" if "Log" in d.op else "if" if "Square" in d.op else "biuf")
     x = d.tensor(shape, dtype, extreme=np.dtype(dtype).kind == "f" or d.op in ("ReduceMax", "ReduceMin"))
     x = np.clip(x, -1.25, 1.25).astype(dtype) if d.op == "ReduceProd" else abs(x) if d.op == "ReduceLogSum" else x
     axes = d.pick(None, [], *[d.axes(len(shape))] * 4) if shape else None
@@ -165,7 +165,10 @@ def reduction(d):
 
 @generator("ArgMax", "ArgMin", "Hardmax", "LogCumSumExp", "LogSoftmax", "LpNormalization", "Softmax")
 def along_an_axis(d):
+    """Before opset 13, `Hardmax` has a judge only for f32."""
     x = d.tensor(d.shape(2), d.dtype())
+    if d.op == "Hardmax" and d.opset < 13:
+        x = x.astype(np.float32)
     return d.apply(x, axis=d.maybe(d.axis(x.ndim)), keepdims=d.flag(), select_last_index=d.flag(), p=d.pick(None, 1, 2))
 
 

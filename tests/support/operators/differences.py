@@ -65,8 +65,8 @@ def nan_has_an_order(attributes, inputs):
 
 @kept("GeGLU Gelu Mish", with_the_limit)
 def minus_infinity(attributes, inputs):
-    """−∞ gives 0, which is the function's limit. ONNX Runtime gives NaN."""
-    return (first(inputs) == -np.inf).any()
+    """In f32 and f16, −∞ gives 0, which is the function's limit. ONNX Runtime gives NaN."""
+    return first(inputs).dtype != np.float64 and (first(inputs) == -np.inf).any()
 
 
 @kept("GroupNormalization InstanceNormalization LayerNormalization", reference)
@@ -87,6 +87,14 @@ def same_with_dilations(attributes, inputs):
     return is_same(attributes) and is_dilated(attributes)
 
 
+@kept("AveragePool Conv ConvInteger LpPool MaxPool QLinearConv", None)
+def stride_far_beyond_the_window(attributes, inputs):
+    """`SAME` padding is never negative, as in ONNX's shape inference. Where a stride exceeds the window by 2 or more,
+    ONNX Runtime may skip the first elements, or fail."""
+    taps = attributes.get("kernel_shape") or inputs.get("W", inputs.get("w")).shape[2:]
+    return is_same(attributes) and (np.add(taps, 2) <= attributes.get("strides", 1)).any()
+
+
 @kept("AveragePool LpPool MaxPool", None)
 def valid_with_ceil_mode(attributes, inputs):
     """With `VALID`, `ceil_mode` adds no window, as specified."""
@@ -105,6 +113,30 @@ def stride_beyond_the_window(attributes, inputs):
     taps = np.array(inputs["W"].shape[2:])
     reach = (taps - 1) * attributes.get("dilations", 1) + 1 + attributes.get("output_padding", 0)
     return is_same(attributes) and (reach < attributes.get("strides", 1)).any()
+
+
+@kept("Col2Im", reference)
+def dilated_columns(attributes, inputs):
+    """Dilations hold for images of one or three axes too, as in ONNX's reference. ONNX Runtime misplaces those."""
+    return is_dilated(attributes) and len(inputs["block_shape"]) != 2
+
+
+@kept("MatMulInteger QLinearMatMul", reference)
+def empty_sums(attributes, inputs):
+    """A sum of no terms is 0. ONNX Runtime leaves it unwritten."""
+    return first(inputs).shape[-1] == 0
+
+
+@kept("ReduceMean", reference)
+def empty_mean(attributes, inputs):
+    """The mean of no floats, which ONNX leaves undefined, is NaN as in PyTorch. ONNX Runtime gives 0."""
+    return first(inputs).size == 0 and first(inputs).dtype.kind == "f"
+
+
+@kept("LogSoftmax", None)
+def infinite_logit(attributes, inputs):
+    """A row with +∞ or NaN is all NaN, as in PyTorch. In f64, ONNX Runtime gives −∞ for its other elements."""
+    return first(inputs).dtype == np.float64 and not (first(inputs) < np.inf).all()
 
 
 @kept("Resize Upsample", reference)
