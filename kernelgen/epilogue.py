@@ -10,7 +10,7 @@ from functools import cached_property
 
 from kernelgen import functions
 from kernelgen.config import Binary, Operand, PostOp, Sum
-from kernelgen.config.steps import Fused
+from kernelgen.config.steps import CONVERSIONS, Fused
 from kernelgen.dtypes import DTYPES, F32, S32, DType
 from kernelgen.lang import Function, Int, Value, View, known, narrow, widen
 
@@ -53,7 +53,7 @@ def _compute(f: Function, node: Apply, operands: list[Value]) -> Value:
     if node.dtype:
         if node.function in ("number", "widen"):
             return widen(operands[0]) if operands else f.const(node.alpha, functions.working_type(node.dtype))
-        if node.function in functions.CONVERSIONS:
+        if node.function in CONVERSIONS:
             return functions.convert(node.function, operands[0], "", node.dtype)
         return functions.compute(node.function, operands, node.alpha, node.beta)
     if node.function == "add_exactly" and all(x.dtype == S32 for x in operands):

@@ -7,8 +7,6 @@ from kernelgen import doubles, maths
 from kernelgen.dtypes import BOOL, DTYPES, F32, F64, S32, S64, U64, DType, unsigned
 from kernelgen.lang import Value, clamp, fma, maximum, minimum, narrow, narrow_exactly, rint, select, widen
 
-CONVERSIONS = ("cast", "bitcast", "saturate")
-
 
 def working_type(name: str) -> DType:
     """In which values of a type are held between operations."""
@@ -33,7 +31,7 @@ def saturate(x: Value, name: str) -> Value:
 
 
 def convert(op: str, x: Value, source: str, name: str) -> Value:
-    """One of CONVERSIONS, from a value of the type `source`."""
+    """A cast, a bitcast or a saturation, from a value of the type `source`."""
     return bitcast(x, source, name) if op == "bitcast" else cast(x, name) if op == "cast" else saturate(x, name)
 
 

@@ -11,6 +11,7 @@ from kernelgen.dtypes import DTYPES
 from kernelgen.signature import Argument, Signature
 
 Extent = int | str  # a number, or the name of a size that each call passes
+CONVERSIONS = ("cast", "bitcast", "saturate")
 
 
 class Term(Model):

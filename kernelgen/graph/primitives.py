@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen.config.steps import identity
+from kernelgen.config.steps import CONVERSIONS, identity
 from kernelgen.graph import algebra, folding
 from kernelgen.graph.algebra import Shape, Size
 from kernelgen.graph.codes import coded
@@ -34,7 +34,6 @@ from kernelgen.instructions import ANY_VALUE, LARGEST_READ
 
 PREDICATES = ("equal", "less", "at_most")
 TRAVELLING_ELEMENTS = 64  # the most that a weight or an input may have, for its value to be asked for
-CONVERSIONS = ("cast", "bitcast", "saturate")
 _ANY_TYPE = ("where", "cast", "equal")
 _KINDS = {  # other functions take floats
     **dict.fromkeys(("add", "sub", "mul", "div", "mod", "remainder", "neg", "abs", "min", "max"), ("float", "integer")),

@@ -4,6 +4,8 @@
 itself approximate, or where ONNX Runtime does the same.
 """
 
+import numpy as np
+
 from kernelgen.graph.codes import viewed
 from kernelgen.graph.tensors import Tensor
 
@@ -17,6 +19,14 @@ def _operands(x: Tensor, function: str) -> tuple[Tensor, ...]:
 def is_moderate(x: Tensor) -> bool:
     """Whether it is a number whose reciprocal, and whose product with another such, are normal in f32."""
     return x.number is not None and x.dtype == "f32" and 2**-60 < abs(x.number) < 2**60
+
+
+def close_reciprocal(x: Tensor) -> float | None:
+    """The reciprocal of a number such as 6, which f32 holds so closely that a product with it keeps exact quotients."""
+    if not is_moderate(x):
+        return None
+    reciprocal = float(np.float32(1 / x.number))
+    return reciprocal if abs(reciprocal * x.number - 1) <= 2**-25 else None
 
 
 def by_reciprocal(x: Tensor) -> Tensor:

@@ -181,6 +181,16 @@ def test_sizes_in_int32_wrap_or_are_refused():
         own.run(None, {"x": floats(46341)})
 
 
+def test_a_quotient_after_a_convolution_is_a_product_only_where_that_is_harmless():
+    net, whole = Net(), np.arange(1, 4097, dtype=np.float32).reshape(1, 16, 16, 16)
+    feeds = {"sixes": whole * 6, "others": whole * 41, "short": np.nextafter(whole * 6, np.float32(0))}
+    sixes, others, short = (net.Conv(x, np.eye(16, dtype="f")[..., None, None]) for x in net.inputs_like(feeds))
+    outputs = net.Div(sixes, 6.0), net.Div(others, 41.0), net.Floor(net.Div(short, 6.0))
+    assert_same(run(net, outputs, **feeds), [whole, whole, np.floor(feeds["short"] / 6)])
+    formulas = [kernel["formula"] for kernel in plan(net.model(*outputs))["kernels"] if "formula" in kernel]
+    assert [any(term["op"] == "div" for term in formula) for formula in formulas] == [False, True, True]
+
+
 # Halves
 
 

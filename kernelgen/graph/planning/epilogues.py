@@ -36,9 +36,9 @@ def as_argument(term: Draft) -> Draft:
     return Draft("load", "f32", buffer=Buffer("literal", 4, np.float32(term.text).tobytes()))
 
 
-def epilogue(formula: Formula, root: Tensor, product: Tensor) -> Epilogue | None:
+def epilogue(formula: Formula, root: Tensor, product: Tensor, is_loose: bool) -> Epilogue | None:
     """If the root is an elementwise function of the product, and of arrays that a product's kernel can fetch."""
-    formula.product, loops = product, formula.loops
+    formula.product, formula.is_loose, loops = product, is_loose, formula.loops
     last = formula.value(root, formula.over(root))
     if len(formula.product_indices) != 1 or root.count != product.count or last != len(formula.terms) - 1:
         return None

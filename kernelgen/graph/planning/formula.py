@@ -13,7 +13,7 @@ from kernelgen.graph.planning.groups import Groups
 from kernelgen.graph.planning.indexing import Index, Loops, Split, Splits, flatten, linear, nesting, varies
 from kernelgen.graph.planning.steps import Buffer
 from kernelgen.graph.planning.storage import Element, Storage
-from kernelgen.graph.rewrites import is_affine_in_sums
+from kernelgen.graph.rewrites import close_reciprocal, is_affine_in_sums
 from kernelgen.graph.tensors import VIEWS, Tensor
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ class Formula:
         self.needs: list[frozenset[int]] = []  # the loops on which each term depends
         self.row: frozenset[int] = frozenset()  # the result's loops that reductions run over too
         self.product: Tensor | None = None  # the one whose sums are at hand
+        self.is_loose = False  # the last bits of its result do not matter
         self.product_indices: set[Index] = set()
         self.nodes: set[int] = set()
         self._own = own
@@ -166,6 +167,8 @@ class Formula:
         (function, alpha, beta), operands = x.data, x.operands
         if function in ("sub", "cast") and (requantised := self._requantised(x, index)) is not None:
             return requantised
+        if function == "div" and self.is_loose and (reciprocal := close_reciprocal(operands[1])):
+            return self.add(Draft("mul", x.dtype, (self.value(operands[0], index), self._number(reciprocal, x.dtype))))
         if function in ("min", "max") and any(map(_is_number, operands)):
             function = "smaller" if function == "min" else "larger"  # one instruction, as only the first can be NaN
             operands = tuple(sorted(operands, key=_is_number))

@@ -161,7 +161,9 @@ class Planner:
     def _fuse(self, root: Tensor, product: Tensor) -> bool:
         if root is not product and product.node in self._unfused:
             return False
-        if found := drafted(self.storage, self._groups, root, partial(epilogue, root=root, product=product)):
+        is_loose = product.op == "conv" and product not in self._sensitive
+        write = partial(epilogue, root=root, product=product, is_loose=is_loose)
+        if found := drafted(self.storage, self._groups, root, write):
             self._products.emit(root, product, found)
         return found is not None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from kernelgen import functions
-from kernelgen.config.steps import Extent, Nest, Term, identity
+from kernelgen.config.steps import CONVERSIONS, Extent, Nest, Term, identity
 from kernelgen.dtypes import BOOL, DTYPES, F32, F64, U8
 from kernelgen.lang import (
     CACHE_LINE,
@@ -178,7 +178,7 @@ class Evaluation:
                 return x.to(BOOL) if dtype == BOOL else x if x.dtype == dtype else widen(x)
             case "inside":
                 return functions.compute("larger", [minimum(operands[0], operands[1] - 1), f.const(0)])
-            case op if op in functions.CONVERSIONS:
+            case op if op in CONVERSIONS:
                 return functions.convert(op, operands[0], self.terms[term.operands[0]].dtype, term.dtype)
         return functions.compute(term.op, operands, term.alpha, term.beta)
 
