@@ -92,7 +92,8 @@ def test_outliers_on_every_target(algorithm, layout, padding, on):
 
 @pytest.mark.thorough
 def test_outliers_with_weights_that_stay_untransformed():
-    config = layer(ALGORITHMS[1], channels=1000)
+    one_tile = {"shape": [None, 501, None, None], "sizes": {"h": {"typical": 4}, "w": {"typical": 4}}}
+    config = layer(ALGORITHMS[1]) | one_tile
     check_outliers(config, schedule=next(schedule for schedule in schedules(config) if schedule["chunk"]))
 
 

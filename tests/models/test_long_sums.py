@@ -71,6 +71,13 @@ def test_a_long_sum_of_equal_floats(fields):
     np.testing.assert_allclose(y, 0.7 * k / 2**18, 2e-5)
 
 
+def test_a_long_depthwise_window_of_equal_floats():
+    config = {"op": "conv2d", "shape": [1, 2, 8, 2**15], "out_channels": 2, "groups": 2, "layout": "nhwc"}
+    kernel = kernels.load(config | {"kernel": [8, 2**15]})
+    y = kernel(np.full((1, 8, 2**15, 2), 0.7, "f"), weights=np.ones((2, 1, 8, 2**15), "f"))
+    np.testing.assert_allclose(y, 0.7 * 2**18, 2e-5)
+
+
 def test_a_factor_that_keeps_a_product_in_range_is_not_moved_behind_it():
     net = Net()
     x = net.input("x", [2, 8])

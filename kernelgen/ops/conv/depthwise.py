@@ -30,6 +30,7 @@ from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.images import both, sweep
 from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch, taps_inside
 from kernelgen.ops.product import Columns, Format, Panels, Staging, expand
+from kernelgen.ops.product.tiles import LONG_SUM
 from kernelgen.ops.program import Arguments, Plan
 from kernelgen.schedules import conv_depthwise, conv_geometry
 from kernelgen.schedules.arithmetic import Arithmetic
@@ -39,6 +40,7 @@ from kernelgen.targets import Target
 
 TILES_AHEAD = 2  # of the prefetches
 UNROLLED_TAPS = 32  # the most vectors of weights for one row of the window that are written out
+PARTIAL_TAPS = 512  # a window longer than `LONG_SUM` is summed so many taps at a time, and those sums are then added
 INLINE_COST = 12  # an epilogue of so few instructions is repeated for each register of a tile
 
 Spread = Callable[[Value, int], Value]  # from a vector of inputs, to each lane's k-th input of its group
@@ -216,6 +218,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         inputs = grid.channel + channel // self.multiplier - task.first // self.multiplier
         src = grid.image.vector(inputs, lanes if self.stages_src else count, lanes).at(grid.pixel(y, x))
         totals = [f.var(f.const(0, F32, lanes)) for _ in range(size)]
+        earlier = [f.var(f.const(0, F32, lanes)) for _ in range(size if self.k > LONG_SUM else 0)]
         together = axis.kernel if axis.kernel * self.depth <= UNROLLED_TAPS else 1
         # The products, by where they read src. Each place is loaded once, where its first pixel finds it.
         uses: dict[int, list[tuple[int, int]]] = {}
@@ -224,6 +227,10 @@ class Depthwise(Convolution[DepthwiseSchedule]):
                 uses.setdefault(i * axis.stride + tap * axis.dilation, []).append((i, tap))
         for row in f.loop(*taps_inside(task.patches.y, y)):
             for column in f.loop(0, axis.kernel, together):
+                for _ in f.when(bool(earlier) and (row * axis.kernel + column) % PARTIAL_TAPS < together):
+                    for kept, total in zip(earlier, totals, strict=True):
+                        kept.value += total.value
+                        total.value = 0
                 read = task.weights.reader(Columns(channel, lanes, 1, lanes), (row * axis.kernel + column) * self.depth)
                 factors = [factor for k in range(together * self.depth) for factor in read(k, 0)]
                 line, origin = src.at(grid.shift(row, column)), x * axis.stride + column * axis.dilation - axis.padding
@@ -238,4 +245,6 @@ class Depthwise(Convolution[DepthwiseSchedule]):
                         spread_out = spread(vector, k)
                         for i, tap in uses[offset]:
                             totals[i].value = fma(spread_out, factors[tap * self.depth + k], totals[i].value)
+        for kept, total in zip(earlier, totals, strict=False):
+            total.value += kept.value
         return [total.value.to(self._total) for total in totals]
