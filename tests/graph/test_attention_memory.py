@@ -1,0 +1,109 @@
+"""Attention's memory is linear in the length: no array of queries by keys is stored."""
+
+import numpy as np
+import pytest
+
+from kernelgen.config import parse
+from kernelgen.graph import planning
+from support.graphs import MICROSOFT, Net, check, config_of, floats
+
+LENGTH = 8192
+TYPICAL = {"length": LENGTH, "keys": LENGTH, "size": 64, "width": 256, "heads": 4, "shared": 2}
+HEADS, FREE = ["batch", 4, "length", 64], ["batch", "heads", "length", "size"]
+
+
+def inputs(net, queries, keys=None, dtype=np.float32):
+    return [net.input(name, queries if name == "q" else keys or queries, dtype) for name in "qkv"]
+
+
+def standard(queries, keys=None, dtype=np.float32, mask=None, **attributes):
+    def build(net):
+        given = mask and net.input("mask", ["batch", 1, 1, "keys"], mask)
+        return net.Attention(*inputs(net, queries, keys, dtype), given, is_causal=1, **attributes)
+
+    return build
+
+
+def static_cache(net):
+    lengths = net.input("lengths", ["batch"], np.int64)
+    return net.Attention(*inputs(net, HEADS, ["batch", 2, "keys", 64]), None, None, None, lengths, is_causal=1)
+
+
+def multi_head(net):
+    q, k, v = inputs(net, ["batch", "length", "width"], ["batch", "keys", "width"])
+    mask = net.input("mask", ["batch"], np.int32)
+    return net.MultiHeadAttention(q, k, v, None, mask, num_heads=4, unidirectional=1, domain=MICROSOFT)
+
+
+def grouped(net):
+    lengths = net.input("lengths", ["batch"], np.int32), net.input("total", [], np.int32)
+    x, sinks = net.input("x", ["batch", "length", "width"]), floats(4)
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": 9, "domain": MICROSOFT}
+    return net.GroupQueryAttention(x, None, None, None, None, *lengths, None, None, None, None, sinks, **attributes)
+
+
+def spelled_out(shape, bias=None, dtype=np.float32):
+    def build(net):
+        q, k, v = inputs(net, shape, dtype=dtype)
+        scores, length = net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), net.Shape(q, start=2, end=3)
+        scores = net.Add(scores, bias(net, net.Concat(length, length, axis=0))) if bias else scores
+        return net.MatMul(net.Softmax(scores), v)
+
+    return build
+
+
+def upper_triangle(net, square):
+    return net.Trilu(net.Expand(-np.inf, square), 1)
+
+
+def as_pytorch_exports_it(net, square):
+    return net.Where(net.Equal(net.Trilu(net.Expand(1.0, square), upper=0), 0.0), -np.inf, 0.0)
+
+
+MODELS = {
+    "causal": standard(HEADS),
+    "fixed": standard([1, 4, LENGTH, 64]),
+    "free heads": standard(FREE, ["batch", "shared", "keys", "size"]),
+    "side by side": standard(["batch", "length", 256], ["batch", "keys", 128], q_num_heads=4, kv_num_heads=2),
+    "wide": standard([1, 1, "length", 1100]),
+    "halves": standard(HEADS, dtype=np.float16),
+    "window": standard(HEADS, left_window_size=9, softcap=2.0),
+    "padding": standard(HEADS, mask=bool),
+    "bias": standard(HEADS, mask=np.float32),
+    "static cache": static_cache,
+    "multi-head": multi_head,
+    "grouped": grouped,
+    "spelled out": spelled_out(FREE),
+    "spelled out in halves": spelled_out(HEADS, dtype=np.float16),
+    "a triangle": spelled_out(HEADS, upper_triangle),
+    "a fixed triangle": spelled_out([1, 4, LENGTH, 64], upper_triangle),
+    "exported": spelled_out(HEADS, as_pytorch_exports_it),
+}
+
+
+def model_of(name):
+    net = Net(25)
+    return net.model(MODELS[name](net))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_no_buffer_grows_with_the_square_of_the_length(name):
+    config = config_of(model_of(name))
+    named = {size for x in config["inputs"] for size in x["shape"]}
+    config["sizes"] = {size: {"typical": value} for size, value in TYPICAL.items() if size in named}
+    planned = planning.plan(parse(config))
+    assert [step["kind"] for step in planned["model"]["steps"]].count("attention") == 1
+    assert sum(size for *_, size in planned["model"]["memory"]["buffers"]) < LENGTH**2
+    assert not planned["at_load"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "shape"), [("wide", (1, 1, 150, 1100)), ("exported", (2, 4, 150, 64))])
+def test_the_result_is_right(name, shape):
+    check(model_of(name), {x: floats(*shape, seed=seed) / 2 for seed, x in enumerate("qkv")})
+
+
+@pytest.mark.thorough
+def test_a_fixed_length_skips_hidden_keys_and_is_right():
+    net, feeds = Net(25), {x: floats(1, 2, 301, 24, seed=seed) for seed, x in enumerate("qkv")}
+    check(net.model(net.Attention(*net.inputs_like(feeds), is_causal=1)), feeds)
