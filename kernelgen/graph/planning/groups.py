@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kernelgen.graph.algebra import typical
+from kernelgen.graph.algebra import at_least, typical
 from kernelgen.graph.slots import as_cleared
 from kernelgen.graph.tensors import VIEWS, Tensor
 from kernelgen.graph.views import permute
@@ -17,6 +17,8 @@ LEAVES = ("input", "weight", "literal", "buffer", "iota", "parameter")
 FUSIBLE = ("map", "reduce", "take", "concat")
 PRODUCTS = ("matmul", "conv")
 LARGEST_GROUP = 64
+SMALL_MASK = 2**18  # the elements of a mask of floats that is better read than computed
+_MASKING = ("where", "cast", "equal", "less", "at_most", "not", "and", "or", "add", "sub", "mul", "min", "max")
 CHEAP_DEPTH = 6  # so short a chain of integer operations is computed wherever it is needed
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -44,6 +46,7 @@ class Groups:
         self.attention: dict[Tensor, Tensor] = {}  # for a product, the row program that it may take in
         self._depths: dict[Tensor, int] = {}
         self._statistics: set[Tensor] = set()
+        self._masks: set[Tensor] = set()
         self._uses: dict[Tensor, set[Use]] = defaultdict(set)
         for tensor in results:
             self._want(tensor)
@@ -70,8 +73,20 @@ class Groups:
             # A mask that is larger than all it is made of is better computed than read.
             operands = [] if all(operand.op == "expand" for operand in x.operands) else x.operands
             self._depths[x] = 1 + sum(self._depths.get(operand.base, 0) for operand in operands)
+        if self._is_large_mask(x):
+            self._masks.add(x)
+            self._depths.setdefault(x, 1 + sum(self._depths.get(operand.base, 0) for operand in x.operands))
         if x.op in PRODUCTS:
             self._want(x.operands[0] if x.op == "matmul" else permute(x.operands[0], CHANNELS_LAST))
+
+    def _is_large_mask(self, x: Tensor) -> bool:
+        """True for a table of integers along two axes, such as queries by keys, and for cheap functions of one."""
+        if x.op != "map" or x.data[0] not in _MASKING or at_least(SMALL_MASK, x.count):
+            return False
+        others = [operand for operand in x.operands if operand.base not in self._masks]
+        if not all(operand.op == "expand" for operand in others):
+            return False
+        return len(others) < len(x.operands) or (x in self._depths and all(each.core.count != 1 for each in others))
 
     def _place(self, x: Tensor) -> None:
         uses = self._uses.pop(x, set())
