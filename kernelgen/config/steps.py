@@ -66,6 +66,7 @@ class Strided(Model):
     batch: tuple[Extent, ...]  # the stride of each parallel axis but the last
     rows: Extent
     columns: Extent
+    dtype: Literal["f32", "f16"] = "f32"  # keys and values may be f16
 
 
 class Attention(Nest):

@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kernelgen.config.operand import Operand
 from kernelgen.config.steps import Attention, Strided
-from kernelgen.dtypes import F32
+from kernelgen.dtypes import DTYPES, F32
 from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, known, maximum, minimum, prefetch, round_up
 from kernelgen.ops.nest.evaluation import Evaluation, Point, width
 from kernelgen.ops.nest.program import count, cycles, row_bytes, row_views, runs, size
@@ -35,6 +36,7 @@ from kernelgen.schedules.attention import USUAL_HEAD, AttentionSchedule, fixed_k
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.targets import Target
 
+ANY_ROWS = (1, 2**31)
 PAGE, PAGES = 4096, 4  # a cache is prefetched from so many pages at once
 FEW_KEYS = 320  # with no more, waiting for the next entry would take much of the time, so it is prefetched
 
@@ -48,29 +50,29 @@ class Scratches(NamedTuple):
     sums: Int
     factors: Int
     rows: Int
+    widened: Int  # a block of f16 keys or values, as f32
     end: Int
 
 
-def _product(target: Target, schedule: AttentionSchedule, blocking: Blocking, n: int | None, k: int | None) -> Product:
-    return Product(Factors(Arithmetic.floats(target), n, k), blocking, schedule.queries, (1, 2**31))
+def _factors(target: Target, right: Strided, n: int | None, k: int | None) -> Factors:
+    return Factors(Arithmetic.floats(target), n, k, weights=Operand(dtype=right.dtype))
 
 
-def _scoring(target: Target, schedule: AttentionSchedule, keys: int | None, depth: int | None) -> Product:
+def _scoring(config: Attention, target: Target, schedule: AttentionSchedule) -> Product:
     """Q·Kᵀ."""
-    rows, vectors = schedule.scoring_rows, schedule.scoring_vectors
+    rows, vectors, depth = schedule.scoring_rows, schedule.scoring_vectors, fixed_size(config.depth)
     block_k = depth or USUAL_HEAD
     block_n = round_up(max(schedule.block // block_k, 1), vectors * target.lanes)
-    return _product(
-        target, schedule, Blocking(rows, vectors, block_k, block_n, tile.unroll(target), False), keys, depth
-    )
+    blocking = Blocking(rows, vectors, block_k, block_n, tile.unroll(target), False)
+    return Product(_factors(target, config.keys, fixed_keys(config), depth), blocking, schedule.queries, ANY_ROWS)
 
 
-def _mixing(target: Target, schedule: AttentionSchedule, width: int | None, prefetches: bool) -> Product:
+def _mixing(config: Attention, target: Target, schedule: AttentionSchedule, prefetches: bool) -> Product:
     """P·V."""
-    rows, vectors = schedule.mixing_rows, schedule.mixing_vectors
+    rows, vectors, width = schedule.mixing_rows, schedule.mixing_vectors, fixed_size(config.width)
     block_n = round_up(width or USUAL_HEAD, vectors * target.lanes)
     blocking = Blocking(rows, vectors, max(schedule.block // block_n, 32), block_n, tile.unroll(target), prefetches)
-    return _product(target, schedule, blocking, width, None)
+    return Product(_factors(target, config.values, width, None), blocking, schedule.queries, ANY_ROWS)
 
 
 def _read_ahead(start: Value, offset: Int, size: int) -> None:
@@ -120,9 +122,9 @@ class Attend(Program[Attention, AttentionSchedule]):
     def __init__(self, config: Attention, target: Target, schedule: AttentionSchedule) -> None:
         super().__init__(config, target, schedule)
         self.width = width(config, target, schedule.registers)
-        self.scoring = _scoring(target, schedule, fixed_keys(config), fixed_size(config.depth))
-        self.packs_values = (config.values.rows, config.values.columns) != (config.width, 1)
-        self.mixing = _mixing(target, schedule, fixed_size(config.width), prefetches=not self.packs_values)
+        self.scoring = _scoring(config, target, schedule)
+        self.packs_values = (config.values.rows, config.values.columns, config.values.dtype) != (config.width, 1, "f32")
+        self.mixing = _mixing(config, target, schedule, prefetches=not self.packs_values)
         self.unit = math.lcm(self.scoring.blocking.rows, self.mixing.blocking.rows)  # whole tiles for both products
         # A last factor that holds for the whole row, as a softmax's does, is applied to the shorter row of the result.
         self.weight, self.factor = len(config.terms) - 1, None
@@ -169,6 +171,7 @@ class Attend(Program[Attention, AttentionSchedule]):
             4 * block * self._sums_pitch(args),
             4 * block,
             len(self.kept) * row_bytes(args, config, self.width),
+            max(self.scoring.scratch_bytes, self.mixing.scratch_bytes),
         ]
         offsets: list[Int] = [0]
         for each in sizes:
@@ -195,7 +198,7 @@ class Attend(Program[Attention, AttentionSchedule]):
     def _matrix(self, args: Arguments, name: str, entry: Sequence[Int]) -> View:
         layout: Strided = getattr(self.config, name)
         strides = tuple(size(args, stride) for stride in (*layout.batch, layout.rows, layout.columns))
-        return View(args.pointer(name), F32, strides)[entry]
+        return View(args.pointer(name), DTYPES[layout.dtype], strides)[entry]
 
     def _panels(self, args: Arguments, local: Value) -> tuple[Panels, Panels]:
         parts = self._scratches(args)
@@ -249,15 +252,16 @@ class Attend(Program[Attention, AttentionSchedule]):
         return self._seen(args, count) if self.config.live_values is None else count
 
     def _original(self, args: Arguments, layout: Strided, pointer: Value) -> Original:
-        view = View(pointer, F32, (size(args, layout.rows), size(args, layout.columns)))
+        view = View(pointer, DTYPES[layout.dtype], (size(args, layout.rows), size(args, layout.columns)))
         return Original(view, along_k=known(view.strides[0], 1))
 
     def _pack_keys(self, args: Arguments, pointer: Value, seen: Value, local: Value) -> None:
         length, depth, keys = self._seen(args, seen), size(args, self.config.depth), self._panels(args, local)[0]
         original, step = self._original(args, self.config.keys, pointer), PAGES * CACHE_LINE
+        key_bytes = depth * original.view.dtype.bytes
         for columns in _panel_columns(keys, length, self.scoring):
-            for offset in args.f.loop(0, 4 * keys.format.width * depth, step) if self.has_dense_keys else ():
-                _read_ahead(pointer, 4 * columns.first * depth + offset, step)
+            for offset in args.f.loop(0, keys.format.width * key_bytes, step) if self.has_dense_keys else ():
+                _read_ahead(pointer, columns.first * key_bytes + offset, step)
             pack(keys, columns, 0, depth, original, 0, columns.first)
         _clear_last_tile(keys, length, self.scoring)
 
@@ -276,9 +280,10 @@ class Attend(Program[Attention, AttentionSchedule]):
         config, product, keys = self.config, self.scoring, self._seen(args, seen)
         view = View(pointer, F32, (size(args, config.queries.rows), size(args, config.queries.columns)))
         queries, panels = Matrix(view, product.cut(None)), self._panels(args, local)[0]
+        scores, widened = Scratch(self._scores(args, local)), local + self._scratches(args).widened
         for left in args.f.loop(0, keys, product.blocking.block_n):
             region = Region(0, rows, left, minimum(left + product.blocking.block_n, keys))
-            product.multiply(queries, panels, region, Scratch(self._scores(args, local)), size(args, config.depth))
+            product.multiply(queries, panels, region, scores, size(args, config.depth), scratch=widened)
 
     def _weigh(self, args: Arguments, top: Value, rows: Value, seen: Value, local: Value, *entry: Value) -> None:
         """Scores become weights, in place."""
@@ -320,4 +325,8 @@ class Attend(Program[Attention, AttentionSchedule]):
         values = self._panels(args, local)[1] if self.packs_values else _Streamed(lambda _: dense, self.target.lanes)
         sums = Scratch(View(local + self._scratches(args).sums, F32, (self._sums_pitch(args), 1)))
         weights = Matrix(self._scores(args, local), product.cut(None))
-        product.multiply(weights, values, Region(0, rows, 0, length), sums, self._mixed(args, count))
+        widened = local + self._scratches(args).widened
+        most = fixed_size(self.config.width) or product.blocking.block_n  # the columns for which `widened` has room
+        for left in args.f.loop(0, length, most):
+            region = Region(0, rows, left, minimum(left + most, length))
+            product.multiply(weights, values, region, sums, self._mixed(args, count), scratch=widened)

@@ -5,7 +5,7 @@ import pytest
 
 from kernelgen.config import parse
 from kernelgen.graph import planning
-from support.graphs import MICROSOFT, Net, check, config_of, floats
+from support.graphs import MICROSOFT, Net, by_onnxruntime, check, config_of, floats, step_kinds
 
 LENGTH = 8192
 TYPICAL = {"length": LENGTH, "keys": LENGTH, "size": 64, "width": 256, "heads": 4, "shared": 2}
@@ -101,6 +101,16 @@ def test_no_buffer_grows_with_the_square_of_the_length(name):
 @pytest.mark.parametrize(("name", "shape"), [("wide", (1, 1, 150, 1100)), ("exported", (2, 4, 150, 64))])
 def test_the_result_is_right(name, shape):
     check(model_of(name), {x: floats(*shape, seed=seed) / 2 for seed, x in enumerate("qkv")})
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_free", [False, True])
+def test_halves_are_read_where_they_lie(is_free):
+    net = Net(24)
+    model = net.model(standard(["batch", 2, "length", "size" if is_free else 136], dtype=np.float16)(net))
+    assert step_kinds(model).count("map") <= 2 + is_free  # the queries, the result and the scale
+    feeds = [{x: floats(2, 2, n, 136, seed=seed, dtype=np.float16) for seed, x in enumerate("qkv")} for n in (1, 301)]
+    check(model, *feeds, oracle=by_onnxruntime, tolerance=4e-3)
 
 
 @pytest.mark.thorough

@@ -253,6 +253,6 @@ def test_weights_and_caches_of_f16_keep_their_type():
     assert [k["weights"]["dtype"] for k in planned["kernels"] if k["op"] == "matmul" and k["weights"]["const"]] == [
         "f16"
     ]
-    assert [k for k in planned["kernels"] if k["op"] == "matmul"][-1]["weights"]["dtype"] == "f16"
+    assert [k["values"]["dtype"] for k in planned["kernels"] if k["op"] == "attention"] == ["f16"]
     feeds = {"x": floats(3, 32, dtype=np.float16) / 8, "past": floats(5, 32, dtype=np.float16)}
     check(model, feeds, oracle=by_onnxruntime, tolerance=2e-3)

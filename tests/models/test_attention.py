@@ -14,7 +14,7 @@ def fed_node(op, *inputs, outputs=1, domain=MICROSOFT, is_free=False, **attribut
     """A node whose inputs are all fed. Gives the model and the feeds."""
     net, feeds = Net(24), {f"x{place}": np.asarray(x) for place, x in enumerate(inputs) if x is not None}
     for name, x in feeds.items():
-        net.input(name, [None] * x.ndim if is_free else x.shape, x.dtype)
+        net.input(name, [*x.shape[:-1], "width"] if is_free and x.ndim == 3 else x.shape, x.dtype)
     names = [None if x is None else f"x{place}" for place, x in enumerate(inputs)]
     return net.model(*net.node(op, *names, outputs=outputs, domain=domain, name="culprit", **attributes)), feeds
 

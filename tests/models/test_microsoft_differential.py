@@ -1,27 +1,14 @@
 """Random nodes of com.microsoft, and ONNX's `Attention` and `RotaryEmbedding`, against ONNX Runtime.
 
-These differences are kept:
-
-- A result of 8 bits may be the neighbouring code, since a value near a half rounds either way.
-- `DynamicQuantizeLSTM` keeps its activations in f32, and `MatMulNBits` at `accuracy_level` 4 rounds them in its own
-  way. Both are held to ONNX Runtime only as closely as that rounding allows.
-- The rows of `GroupQueryAttention`'s padding, and the unused slots after `query_seqlens` or in a sliding cache, are
-  unspecified.
-- A key that ONNX's `Attention` hides has the score minus infinity, as specified, and not the lowest finite one. So a
-  mask of that finite number hides nothing, and NaN in a hidden key has no effect. ONNX's reference code is the judge of
-  opset 25 and of short masks, which ONNX Runtime lacks.
-- A length in a mask that passes the last key is an error, where ONNX Runtime clamps it.
-- `MatMulBnb4` honours `transB=0`, and an attention operator uses a past whose present is not asked for. ONNX Runtime
-  reads outside its arrays in both cases.
-- Forms that ONNX Runtime has only on GPUs follow their schemas. Packed inputs are compared with the unpacked node here;
-  `test_attention.py` has the others.
+docs/operators.md lists the differences that are kept, each with its reason.
 """
 
 import numpy as np
 import pytest
 
+from kernelgen.graph.operators import microsoft
 from support import attention_nodes, fused_nodes
-from support.draws import drawn, model_of
+from support.draws import Draw, drawn, model_of
 from support.graphs import assert_close, by_onnxruntime, by_reference, run_guarded, thorough
 
 GENERATORS = attention_nodes.GENERATORS + fused_nodes.GENERATORS
@@ -37,8 +24,10 @@ def compare(generator, seed):
         if node.defined:
             results, rights = node.defined(results), node.defined(rights)
         if node.op.startswith("Q") and rights[0].dtype.kind in "iu":
+            # A value near a half rounds either way.
             assert (results[0].dtype, results[0].shape) == (rights[0].dtype, rights[0].shape)
             np.testing.assert_allclose(results[0].astype(int), rights[0], rtol=0, atol=1)
+            assert np.sum(results[0] != rights[0]) <= 2 + rights[0].size / 4
         else:
             assert_close(results, rights, node.tolerance)
 
@@ -47,3 +36,37 @@ def compare(generator, seed):
 @pytest.mark.parametrize("generator", GENERATORS, ids=lambda generator: generator.__name__)
 def test_a_node_gives_what_onnx_runtime_gives(generator, seed):
     compare(generator, seed)
+
+
+FORMS = {
+    "head_sink": (attention_nodes.group_query_attention, lambda node: node.inputs[11] is not None),
+    "packed": (attention_nodes.multi_head_attention, lambda node: node.inputs[0].ndim == 5),
+    "g_idx": (fused_nodes.n_bits, lambda node: node.inputs[4] is not None),
+    "Selu": (fused_nodes.fused_gemm, lambda node: node.attributes["activation"] == "Selu"),
+    "HardSwish": (fused_nodes.fused_conv, lambda node: node.attributes["activation"] == "HardSwish"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_rarer_form(form):
+    generator, is_wanted = FORMS[form]
+    compare(generator, next(seed for seed in range(200) if is_wanted(generator(Draw(seed, 0)))))
+
+
+def test_the_draws_reach_every_attribute_and_input():
+    """Apart from those that ONNX Runtime has only on GPUs."""
+    names = {op: [x.name for x in microsoft.fields(schema.inputs)] for op, schema in microsoft.SCHEMAS.items()}
+    missing = {
+        (op, field.name)
+        for op, schema in microsoft.SCHEMAS.items()
+        for field in microsoft.fields(f"{schema.inputs} {schema.attributes}")
+    }
+    for node in (generator(Draw(seed, 0)) for generator in GENERATORS for seed in range(60)):
+        if node.domain or node.op in microsoft.IN_ONNX_DOMAIN:
+            given = [*zip(names[node.op], node.inputs, strict=False), *node.attributes.items()]
+            missing -= {(node.op, name) for name, value in given if value is not None}
+    assert {name for _, name in missing} == {
+        *("do_rotary", "rotary_embedding_dim", "past_present_share_buffer", "past_sequence_length"),
+        *("q_norm_weight", "k_norm_weight", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+    }
+    assert {op for op, _ in missing} == {"Attention", "QAttention", "GroupQueryAttention"}

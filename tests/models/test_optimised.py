@@ -9,7 +9,20 @@ from support import needs
 from support.graphs import Net, assert_close, by_onnxruntime, floats, plan, run_guarded, thorough
 
 X = floats(2, 4, 6, 32)
-ACTIVATIONS = "Relu Tanh Sigmoid Softplus Softsign Elu Selu Celu LeakyRelu ThresholdedRelu HardSigmoid HardSwish".split()
+ACTIVATIONS = [
+    "Relu",
+    "Tanh",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Elu",
+    "Selu",
+    "Celu",
+    "LeakyRelu",
+    "ThresholdedRelu",
+    "HardSigmoid",
+    "HardSwish",
+]
 
 
 def activations(net, x):

@@ -168,11 +168,11 @@ def group_query_attention(d):
     }  # fmt: skip
 
     def defined(outputs):
-        """Not the rows of padding. After chunks and in a sliding cache, not the slots beyond the tokens either."""
+        """Not a chunk's rows of padding. After chunks and in a sliding cache, not the slots beyond the tokens."""
         y, *presents = (x.copy() for x in outputs[:3])
         scores = [x.copy() for x in outputs[3:]]
         for entry, (count, end) in enumerate(zip(counts, ends, strict=True)):
-            for x in (y, *scores):
+            for x in (y, *scores) if form == "chunks" else ():
                 x[entry, ..., count:, :] = 0
             if form == "sliding" and end > capacity:
                 end = capacity - (capacity - end) % (capacity - window + 1)

@@ -257,7 +257,12 @@ def n_bits(d):
     level = d.choice(None, 0, 1, 4)
     attributes = {"K": k, "N": n, "bits": bits, "block_size": block, "accuracy_level": level}
     attributes["weight_prepacked"] = d.maybe(0)
-    return Node("MatMulNBits", inputs, attributes, tolerance=3e-2 if level == 4 else 1e-4)
+    node = Node("MatMulNBits", inputs, attributes, tolerance=3e-2 if level == 4 else 1e-4)
+    if form != "ordered":
+        return node
+    # With g_idx, ONNX Runtime's CPU kernel ignores zero points unless they are floats.
+    as_floats = np.stack([zero.array & 15, zero.array >> 4], 2).reshape(n, -1)[:, :blocks].astype(np.float32)
+    return node._replace(peer=node._replace(inputs=[*inputs[:3], Weight(as_floats), *inputs[4:]]))
 
 
 def bnb4(d):

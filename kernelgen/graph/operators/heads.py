@@ -95,6 +95,13 @@ def _default_scale(scores: Tensor, depth: Size) -> Tensor | float:
     return 1 / scores.graph.scalar(algebra.larger(depth, 1), scores.dtype).apply("sqrt")
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """In f32 or f64. Keys or values of f16 are read where they lie."""
+    if b.dtype == "f16":
+        return precise(matmul(a.to("f16"), b))
+    return matmul(a.to(precise(b).dtype), precise(b))
+
+
 def _softmax_or_zeros(scores: Tensor, sink: Tensor | None) -> Tensor:
     """A row of minus infinity gives zeros. A sink is one more score in each row, whose weight goes to no value."""
     scores = as_logits(scores)
@@ -171,7 +178,7 @@ def attend(
     k, v = (expand_to(x, replaced(x.shape, 0, batch)) for x in (k, v))
     rows = _Rows(q, shared)
 
-    scaled = matmul(rows.of(precise(q), depth), transposed(precise(k)))
+    scaled = _product(rows.of(precise(q), depth), transposed(k))
     scaled *= _default_scale(scaled, depth) if scale is None else scale
     capped = (scaled * (1 / softcap)).apply("tanh") * softcap if softcap > 0 else scaled
     masked = _masked(capped, mask, rows)
@@ -180,8 +187,7 @@ def attend(
         weights = softmax(logits, [3])
     else:
         weights = _softmax_or_zeros(logits, sink and rows.of(along(sink.to(logits.dtype), 1, 4), 1))
-    v = precise(cleared(v, mask.end) if mask.end else v)
-    result = matmul(weights.to(precision or v.dtype).to(v.dtype), v)
+    result = _product(weights.to(precision or weights.dtype), cleared(v, mask.end) if mask.end else v)
     return Attended(*(rows.as_heads(x).to(q.dtype) for x in (result, scaled, capped, masked, weights)))
 
 

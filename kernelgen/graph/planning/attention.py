@@ -20,7 +20,7 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
     weights, values = result.operands
     queries, keys = scores.operands[:2]
     depth, width = queries.shape[-1], values.shape[-1]
-    if {queries.dtype, keys.dtype} != {"f32"}:
+    if queries.dtype != "f32" or not {keys.dtype, values.dtype} <= {"f32", "f16"}:
         return False
     is_wide = algebra.at_least(depth, WIDEST + 1) or algebra.at_least(width, WIDEST + 1)
     if is_wide and algebra.at_least(WIDEST, weights.shape[-1]):  # the scores are then smaller than the operands
@@ -49,7 +49,7 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
             loops.split_for(place)
             offset, strides, rest = loops.strides(place)
             if rest == 0:
-                address = Address(buffer, offset * item_bytes("f32"))
+                address = Address(buffer, offset * item_bytes(x.dtype))
                 return Layout(address, tuple(strides[loop] for loop in (*outer, down, right)))
         return None
 
@@ -77,15 +77,16 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
         arrangement.array(address, name)
         *others, down, right = map(arrangement.extent, all_strides)
         config[name] = {"batch": others, "rows": down, "columns": right}
+    config["keys"]["dtype"], config["values"]["dtype"] = keys.dtype, values.dtype
     kernel = storage.kernel(arrangement.fields("attention") | config)
     nodes, flops = sorted({result.node, scores.node, *formula.nodes}), 2 * weights.count * (depth + width)
-    traffic = arrangement.traffic + 4 * (queries.count + keys.count + values.count + result.count)
+    traffic = arrangement.traffic + sum(x.count * item_bytes(x.dtype) for x in (queries, keys, values, result))
     storage.add(Run(kernel, arrangement.block, dst, "attention", nodes, flops, traffic), dst)
     return True
 
 
 def _last_key(formula: Formula, keys: int) -> int | None:
-    """Of a softmax whose scores are minus infinity beyond some key, as under a causal mask: the term for that key."""
+    """The term for the key beyond which a softmax's scores are minus infinity, as under a causal mask."""
     terms = formula.terms
 
     def operands(index: int, op: str, text: str = "") -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 Both lie with room for `CAPACITY` along that axis. In a plain call that is 0, so they are dense and the input is copied.
 A stream gives a capacity and one buffer for both, and then only the new part is written.
+Unused slots that the copy would have `cleared` then stay as they are.
 """
 
 from collections import Counter

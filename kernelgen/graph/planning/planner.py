@@ -153,7 +153,7 @@ class Planner:
 
     def _attend(self, x: Tensor) -> bool:
         weights = self._groups.attention.get(x)
-        if weights is None or weights in self.storage.views or x.node in self._unfused or x.operands[1].dtype != "f32":
+        if weights is None or weights in self.storage.views or x.node in self._unfused:
             return False
         scores = next(member for member in self._groups.members[weights] if member.op == "matmul")
         return drafted(self.storage, self._groups, weights, partial(attend, result=x, scores=scores))
