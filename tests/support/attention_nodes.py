@@ -244,6 +244,8 @@ def standard_attention(d):
         "qk_matmul_output_mode": stage, "softmax_precision": d.choice(None, None, 1, 11),
     }  # fmt: skip
     if opset == 25:
+        if stage == 0:  # ONNX's reference code caps these scores, against the specification
+            attributes["softcap"] = None
         attributes["left_window_size"] = d.choice(None, -1, 0, 2)
         attributes["right_window_size"] = None if attributes["is_causal"] else d.choice(None, 0, 3)
     outputs = ["y", *(("key", "value") if form == "past" else ("", "")), "" if stage is None else "scores"]
