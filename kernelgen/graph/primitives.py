@@ -187,7 +187,7 @@ def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: b
     if checked:
         _require_inside(x, indices)
     if 0 in shape or 0 in x.shape:
-        graph.require_valid(-algebra.smaller(algebra.product(shape), 1), "an empty axis is indexed")
+        _require_no_places(graph, shape)
         return full(graph, shape, 0, x.dtype)
     if unrounded(x) and not x.constant:
         return take(x.to("f32"), indices, shape).to(x.dtype)
@@ -213,6 +213,9 @@ def scatter(
         return x
     if checked:
         _require_inside(x, indices)
+    if 0 in x.shape:
+        _require_no_places(x.graph, updates.shape)
+        return x
     if x.dtype == "f16" and not _is_cache(x) and (function or unrounded(x) or unrounded(updates)):
         return scatter(x.to("f32"), indices, updates.to("f32"), function, checked=False).to(x.dtype)
     tensors, follows = _indices(x, indices, updates.shape)
@@ -224,6 +227,10 @@ def _require_inside(x: Tensor, indices: Sequence[Tensor | int]) -> None:
     for size, index in zip(x.shape, indices, strict=True):
         if isinstance(index, Tensor):
             require_within(index, 0, size - 1)
+
+
+def _require_no_places(graph: Graph, shape: Shape) -> None:
+    graph.require_valid(-algebra.smaller(algebra.product(shape), 1), "an empty axis is indexed")
 
 
 def _indices(x: Tensor, indices: Sequence[Tensor | int], shape: Shape) -> tuple[list[Tensor], tuple[int | None, ...]]:

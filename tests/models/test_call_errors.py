@@ -153,6 +153,7 @@ def test_a_loop_checks_only_the_turns_that_it_takes():
         (lambda body, x, turn: body.Gather(x, I64(7)), "the index 7 is out of range"),
         (lambda body, x, turn: body.GatherElements(x, [0, -4]), "the index -4 is out of range"),
         (lambda body, x, turn: body.Gather(np.zeros((0, 2), I64), turn), "the index 0 is out of range"),
+        (lambda body, x, turn: body.ScatterElements(np.zeros(0, I64), x, x), "the index 3 is out of range"),
         (lambda body, x, turn: body.Div(x, I64(0)), "an integer is divided by 0"),
         (lambda body, x, turn: body.Mod(I64(1), I64(0)), "an integer is divided by 0"),
     ],
