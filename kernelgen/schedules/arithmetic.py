@@ -78,6 +78,12 @@ class Arithmetic:
         return cls(target.lanes, temporaries=1 + _overwrites(target))
 
     @classmethod
+    def halfwords(cls, target: Target) -> "Arithmetic":
+        """For integers on any target. There is room to subtract zero points first."""
+        temporaries = 1 + _overwrites(target) if target.arch == "x86_64" else 6
+        return cls(target.lanes if target.has("avx2") else 4, S16, S16, temporaries=temporaries)
+
+    @classmethod
     def of(cls, src: Operand, weights: Operand, target: Target, *, tiles: bool = False) -> "Arithmetic":
         """`tiles` allows AMX where the operands do."""
         a, b = S8 if src.quantize else DTYPES[src.dtype], DTYPES[weights.dtype]
@@ -100,4 +106,4 @@ class Arithmetic:
                 return cls(lanes, a, other, best)
             if b.bits == 4 and target.arch == "x86_64":
                 return cls(lanes, a, other, "small_dot", temporaries=4)
-        return cls(lanes, S16, S16, temporaries=1 + _overwrites(target) if target.arch == "x86_64" else 6)
+        return cls.halfwords(target)

@@ -9,7 +9,7 @@ from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights
 from kernelgen.schedules.fields import added, remark
-from kernelgen.schedules.product import Blocking, Factors
+from kernelgen.schedules.product import LONGEST_EXACT, Blocking, Factors, outgrows_s32
 from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.targets import Target
 
@@ -43,7 +43,9 @@ def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
     tiles = repays_tiles(config.src, depth, columns)
     arithmetic = arithmetic or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
-    plain = Factors(arithmetic, columns, 0, config.src, config.weights)
+    if is_long := outgrows_s32(config, config.kernel[0] * config.kernel[1] * depth):
+        arithmetic = Arithmetic.halfwords(target)
+    plain = Factors(arithmetic, columns, 0, config.src, config.weights, is_long=is_long)
     tap = round_up(depth, plain.step)
     return replace(plain, k=config.kernel[0] * config.kernel[1] * tap, skippable=tap or None)
 
@@ -136,10 +138,14 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
 
 def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int = 4) -> DirectSchedule:
     """A block of weights takes one `share` of L2. The next block, src and dst need the rest."""
-    arithmetic, taps = factors(config, target).arithmetic, config.kernel[0] * config.kernel[1]
+    product, taps = factors(config, target), config.kernel[0] * config.kernel[1]
+    arithmetic = product.arithmetic
     width, room = vectors * arithmetic.lanes, target.l2 // share // arithmetic.b.bytes
     depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
-    chunk = evenly(depth, room * 5 // 4 // (taps * width), CHUNK_UNIT)
+    block_k = room * 5 // 4 // width
+    if product.is_long:
+        block_k = min(block_k, LONGEST_EXACT // 2)
+    chunk = evenly(depth, block_k // taps, CHUNK_UNIT)
     block = width if depth > chunk else evenly(columns, min(room // max(taps * depth, 1), 4 * 64), width)
     return DirectSchedule(rows, vectors, block, chunk, 1, prefetch=config.out_channels * taps * depth > room)
 

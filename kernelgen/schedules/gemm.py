@@ -8,7 +8,7 @@ from kernelgen.config.steps import Fused
 from kernelgen.dtypes import DTYPES, F32
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
-from kernelgen.schedules.product import K_UNIT, Blocking, Factors
+from kernelgen.schedules.product import K_UNIT, Blocking, Factors, outgrows_s32
 from kernelgen.sizes import evenly, round_up, size_of
 from kernelgen.targets import Target
 
@@ -47,6 +47,7 @@ class Problem:
     typical: Mapping[str, int]  # the value of each size, or its typical one
     hinted: frozenset[str]  # the runtime sizes whose typical value the config gives, or limits
     row_range: tuple[int, int]
+    is_long: bool  # see `Factors`
 
     @classmethod
     def of(cls, config: Matmul | Brgemm, swapped: bool) -> "Problem":
@@ -60,13 +61,16 @@ class Problem:
         src, weights = config.src, config.weights
         if swapped:
             src, weights = (x.model_copy(update={"transposed": not x.transposed}) for x in (weights, src))
-        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range)
+        is_long = outgrows_s32(config, config.k)
+        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range, is_long)
 
     def factors(self, target: Target, method: str) -> Factors:
         arithmetic = Arithmetic.of(self.src, self.weights, target, tiles=method == "tiles")
         if method == "dots":
             arithmetic = Arithmetic(target.lanes, instruction="along_k")
-        return Factors(arithmetic, self.n, self.k, self.src, self.weights)
+        if self.is_long:
+            arithmetic = Arithmetic.halfwords(target)
+        return Factors(arithmetic, self.n, self.k, self.src, self.weights, is_long=self.is_long)
 
 
 def _is_plain(config: Matmul | Brgemm) -> bool:

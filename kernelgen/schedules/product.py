@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 from kernelgen.config import Operand
+from kernelgen.config.product import ProductConfig
+from kernelgen.config.steps import Fused
 from kernelgen.dtypes import DTYPES, F32, DType
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.sizes import round_up
@@ -11,6 +13,14 @@ from kernelgen.sizes import round_up
 K_UNIT = 16  # groups and quantised stretches of k are multiples of this
 LONGEST_SECTION = 512  # a longer group repeats its header, so that a block of k need not hold all of it
 LONGEST_SPAN = 2**16  # so many products of a quantised src (±127) and centred weights (±255) fit in s32
+LONGEST_EXACT = 33025  # and so many of two centred bytes
+
+
+def outgrows_s32(config: ProductConfig, k: int | None) -> bool:
+    """Whether an integer sum could overflow although dst could hold it. A model cuts up its own long sums."""
+    is_exact = config.dst.dtype == "s32" and not (config.src.scale or config.weights.scale)
+    is_long = k is not None and k > LONGEST_EXACT
+    return is_long and DTYPES[config.src.dtype].is_integer and not is_exact and not isinstance(config, Fused)
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Factors:
     src: Operand = Operand()  # noqa: RUF009 (it is frozen)
     weights: Operand = Operand()  # noqa: RUF009
     skippable: int | None = None  # the rows may leave out whole stretches of k of this length, as a window does padding
+    is_long: bool = False  # all of k could overflow s32, but no block of it can. The arithmetic must not compensate
 
     @property
     def words(self) -> int:
@@ -54,8 +65,9 @@ class Factors:
 
     @property
     def folds(self) -> bool:
-        """Whether a scale changes along k, so that each span is summed in integers and then added to an f32 total."""
-        return not self.arithmetic.a.is_float and bool(self.src.quantize or self.weights.scale == "group")
+        """Whether each span is summed in integers and then added to an f32 total, as when a scale changes along k."""
+        scale_changes = bool(self.src.quantize or self.weights.scale == "group")
+        return not self.arithmetic.a.is_float and (scale_changes or self.is_long)
 
     @property
     def total(self) -> DType:

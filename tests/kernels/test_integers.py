@@ -36,6 +36,26 @@ def test_sums_beyond_the_precision_of_f32(src, weights, on):
         np.testing.assert_array_equal(got["dst"], expected)
 
 
+@pytest.mark.covering
+@pytest.mark.parametrize("on", EVERY)
+@pytest.mark.parametrize(("op", "const"), [("matmul", False), ("matmul", True), ("conv2d", True)])
+def test_a_sum_beyond_s32_reaches_a_float_dst(op, const, on):
+    m, n, k = 9, 19, 70_000
+    config = {"op": op, "src": {"dtype": "u8", "zero_point": "tensor"}, "dst": "f32"}
+    config["weights"] = {"dtype": "s8", "zero_point": "channel", "const": const}
+    a, b, b_zero = extremes("u8", (m, k), 0), extremes("s8", (n, k), 1), np.arange(n) - 9
+    expected = (a - 3) @ (b.T - b_zero)
+    assert abs(expected).max() > 2**31
+    if op == "matmul":
+        config |= {"m": m, "n": n, "k": k}
+        b = b.T
+    else:
+        config |= {"shape": [m, k // 4, 2, 2], "out_channels": n, "kernel": [2, 2], "layout": "nchw"}
+        a, b = a.reshape(m, -1, 2, 2), b.reshape(n, -1, 2, 2)
+    got = run(config, on, {"src": a, "weights": b, "src_zero_point": 3, "weights_zero_point": b_zero})
+    np.testing.assert_allclose(got["dst"].reshape(m, n), expected, rtol=2**-20, atol=2**4)
+
+
 def test_brgemm_adds_to_its_accumulator_exactly():
     config = {"op": "brgemm", "m": 3, "n": 5, "k": 7, "src": "s8", "weights": "s8", "dst": "s32", "beta": 1}
     a, b, acc = extremes("s8", (4, 3, 7), 0), extremes("s8", (4, 7, 5), 1), np.arange(15).reshape(3, 5) + 2**30 + 1

@@ -33,7 +33,8 @@ def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> Program[Co
         if schedule.dots:
             return Dots(config, target, schedule, conv_direct.dot_factors(config, target))
         factors = conv_direct.factors(config, target)
-        if small := factors.arithmetic.for_seven_bits(config.src, config.weights, target):
+        small = factors.arithmetic.for_seven_bits(config.src, config.weights, target)
+        if small and not factors.is_long:
             return SevenOrEightBits(config, target, schedule, small)
         return Direct(config, target, schedule, factors)
     if isinstance(schedule, DepthwiseSchedule):
