@@ -29,13 +29,13 @@ def checked_index(index: Tensor, size: algebra.Size) -> Tensor:
     return wrapped(index, size)
 
 
-def _is_surely_outside(index: Tensor, size: algebra.Size) -> bool:
-    return any(algebra.at_least(given, size) or algebra.at_least(-size - 1, given) for given in sizes_of(index.value))
+def _is_surely_outside(index: algebra.Size, size: algebra.Size) -> bool:
+    return algebra.at_least(index, size) or algebra.at_least(-size - 1, index)
 
 
 def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
     size = x.shape[axis]
-    if index.value is None or index.count != 1 or index.is_float or _is_surely_outside(index, size):
+    if index.value is None or index.count != 1 or index.is_float or _is_surely_outside(sizes_of(index.value)[0], size):
         index = checked_index(index, size)
         if x.constant and (x.rank, axis) == (2, 0) and (rows := tied_rows(fingerprint(x), index)):
             return rows.to(x.dtype)
