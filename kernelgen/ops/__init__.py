@@ -6,15 +6,15 @@ from typing import Any
 from kernelgen import runtime
 from kernelgen.config import Config
 from kernelgen.config.steps import Walker
-from kernelgen.ops import attention, brgemm, columns, conv, gpu, matmul, nest, ranking, rnn, rnn_postgemm, shuffle
+from kernelgen.ops import attention, columns, conv, gpu, long_sums, nest, ranking, rnn, rnn_postgemm, shuffle
 from kernelgen.ops.program import Program
 from kernelgen.runtime import walker
 from kernelgen.schedules import Schedule
 from kernelgen.targets import Target
 
 _PROGRAMS: dict[str, Callable[[Any, Target, Any], Program[Any, Any]]] = {
-    "matmul": matmul.Multiplication,
-    "brgemm": brgemm.BatchReduce,
+    "matmul": long_sums.gemm,
+    "brgemm": long_sums.gemm,
     "conv2d": conv.conv2d,
     "shuffle": shuffle.shuffle,
     "rnn_postgemm": rnn_postgemm.Postgemm,

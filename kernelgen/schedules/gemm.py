@@ -20,7 +20,7 @@ FEW = 4  # with so few rows or columns, dot products along k can beat the tile
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    method: str  # "vectors" or "tiles" (AMX) for the register tile, or "dots"
+    method: str  # "vectors" or "tiles" (AMX) for the register tile; "long" for byte sums beyond s32; or "dots"
     swapped: bool  # computes the transposed product, weightsᵀ × srcᵀ
     rows: int  # of the register tile
     vectors: int
@@ -47,7 +47,6 @@ class Problem:
     typical: Mapping[str, int]  # the value of each size, or its typical one
     hinted: frozenset[str]  # the runtime sizes whose typical value the config gives, or limits
     row_range: tuple[int, int]
-    is_long: bool  # see `Factors`
 
     @classmethod
     def of(cls, config: Matmul | Brgemm, swapped: bool) -> "Problem":
@@ -61,16 +60,15 @@ class Problem:
         src, weights = config.src, config.weights
         if swapped:
             src, weights = (x.model_copy(update={"transposed": not x.transposed}) for x in (weights, src))
-        is_long = outgrows_s32(config, config.k)
-        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range, is_long)
+        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range)
 
     def factors(self, target: Target, method: str) -> Factors:
         arithmetic = Arithmetic.of(self.src, self.weights, target, tiles=method == "tiles")
         if method == "dots":
             arithmetic = Arithmetic(target.lanes, instruction="along_k")
-        if self.is_long:
+        if method == "long":
             arithmetic = Arithmetic.halfwords(target)
-        return Factors(arithmetic, self.n, self.k, self.src, self.weights, is_long=self.is_long)
+        return Factors(arithmetic, self.n, self.k, self.src, self.weights, is_long=method == "long")
 
 
 def _is_plain(config: Matmul | Brgemm) -> bool:
@@ -85,9 +83,17 @@ def _pads(config: Matmul | Brgemm) -> bool:
 
 def candidates(config: Matmul | Brgemm, target: Target) -> list[GemmSchedule]:
     swapped = config.dst.transposed and _is_plain(config) and not config.weights.const and not _pads(config)
+    if outgrows_s32(config, config.k):
+        return [for_long_sums(config, target)]
     dots = list(_dots(config, target))
     # The two methods keep const weights in different forms, and all schedules of a layer must share one.
     return dots if dots and config.weights.const else [*dots, *_tiled(config, target, swapped)]
+
+
+def for_long_sums(config: Matmul | Brgemm, target: Target) -> GemmSchedule:
+    p = Problem.of(config, swapped=False)
+    arithmetic = p.factors(target, "long").arithmetic
+    return _blocked(config, p, target, arithmetic, "long", False, *_shapes(config, p, target, arithmetic)[0])
 
 
 def _dots(config: Matmul | Brgemm, target: Target) -> Iterator[GemmSchedule]:

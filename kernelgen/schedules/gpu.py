@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelgen.config import Config, Matmul
 from kernelgen.dtypes import DTYPES
 from kernelgen.errors import Unsupported
+from kernelgen.schedules.product import LONGEST_EXACT, outgrows_s32
 from kernelgen.targets import Target
 
 # For each tiling, largest first: the least m and the least number of blocks for which it is the best guess. A large
@@ -41,6 +42,7 @@ class Tiling:
     warps_n: int
     warps_k: int  # more than 1 where the tile is too small to share out: the warps' partial sums are added at the end
     stages: int  # the steps along k that shared memory holds, all but one of them in flight
+    span: int | None = None  # if an integer sum could overflow: the stretches of k whose sums are added in f32
 
     @property
     def threads(self) -> int:
@@ -111,6 +113,7 @@ def tiling(name: str, config: Matmul, target: Target) -> Tiling | WarpgroupTilin
         "large": Tiling(128, 128, depth, warps_m=2, warps_n=warps_n, warps_k=1, stages=stages),
         "medium": Tiling(64, 64, line, warps_m=2, warps_n=2, warps_k=1, stages=3),
         "small": Tiling(16, 32, 4 * line, warps_m=1, warps_n=1, warps_k=4, stages=3),
+        "long": Tiling(64, 64, line, warps_m=2, warps_n=2, warps_k=1, stages=3, span=LONGEST_EXACT // line * line),
     }[name]
 
 
@@ -147,11 +150,27 @@ def _reachable(config: Matmul, target: Target, thresholds: Mapping[str, tuple[in
     return names
 
 
-def threshold(name: str, schedule: GpuSchedule) -> tuple[int, int]:
-    """The least m and the least blocks of a tiling. One that a schedule names alone serves every size."""
-    if schedule.tilings == f"{name}+medium" and name in WARPGROUP_THRESHOLDS:
-        return 0, 0
-    return (THRESHOLDS | WARPGROUP_THRESHOLDS)[name]
+class Kernel(NamedTuple):
+    """A tiling in a module, and the least runtime sizes and blocks of a call that takes it."""
+
+    name: str
+    least_sizes: dict[str, int]
+    least_blocks: int
+
+
+def kernels(config: Matmul, schedule: GpuSchedule) -> list[Kernel]:
+    """In the order in which a call tries them."""
+    if outgrows_s32(config, config.k):
+        return [Kernel("long", {}, 0)]
+    found = []
+    if config.k is None and outgrows_s32(config, config.bounds("k")[1]):
+        found.append(Kernel("long", {"k": LONGEST_EXACT + 1}, 0))
+    for name in schedule.tilings.split("+"):
+        rows, blocks = (THRESHOLDS | WARPGROUP_THRESHOLDS)[name]
+        if name in WARPGROUP_THRESHOLDS and schedule.tilings == f"{name}+medium":  # alone, it serves every size
+            rows = blocks = 0
+        found.append(Kernel(name, {"m": rows} if config.m is None else {}, blocks))
+    return found
 
 
 def _supported(config: Config, target: Target) -> Matmul:

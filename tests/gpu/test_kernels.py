@@ -5,6 +5,7 @@ import os
 import re
 from random import Random
 
+import numpy as np
 import pytest
 
 from kernelgen import compiler
@@ -58,6 +59,16 @@ def test_zero_points_are_exact(tilings, tmp_path):
     config = {"op": "matmul", "m": 19, "n": 37, "k": 600, "src": src, "weights": weights, "dst": "s32"}
     assemble(gpu.recipe(config, "sm_90", tilings), tmp_path)
     check(config, "sm_90", tilings)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_sum_beyond_s32_reaches_a_float_dst(fixed, tmp_path):
+    k, src = 40_000, {"dtype": "u8", "zero_point": "tensor"}
+    config = {"op": "matmul", "m": 2, "n": 16, "k": k if fixed else None, "src": src, "weights": "u8", "dst": "f32"}
+    assemble(gpu.recipe(config), tmp_path)
+    weights = np.tile(np.arange(240, 256, dtype=np.uint8), (k, 1))
+    dst = gpu.load(config)(np.full((2, k), 255, np.uint8), weights, src_zero_point=3)
+    np.testing.assert_allclose(dst, np.tile(252 * k * np.arange(240, 256), (2, 1)), rtol=2**-22)
 
 
 def test_blocks_cover_a_batch_of_tall_matrices():

@@ -38,8 +38,18 @@ def test_sums_beyond_the_precision_of_f32(src, weights, on):
 
 @pytest.mark.covering
 @pytest.mark.parametrize("on", EVERY)
-@pytest.mark.parametrize(("op", "const"), [("matmul", False), ("matmul", True), ("conv2d", True)])
-def test_a_sum_beyond_s32_reaches_a_float_dst(op, const, on):
+@pytest.mark.parametrize(
+    ("op", "const", "fixed"),
+    [
+        ("matmul", False, True),
+        ("matmul", True, True),
+        ("matmul", False, False),
+        ("brgemm", False, True),
+        ("brgemm", True, True),
+        ("conv2d", True, True),
+    ],
+)
+def test_a_sum_beyond_s32_reaches_a_float_dst(op, const, fixed, on):
     m, n, k = 9, 19, 70_000
     config = {"op": op, "src": {"dtype": "u8", "zero_point": "tensor"}, "dst": "f32"}
     config["weights"] = {"dtype": "s8", "zero_point": "channel", "const": const}
@@ -47,8 +57,11 @@ def test_a_sum_beyond_s32_reaches_a_float_dst(op, const, on):
     expected = (a - 3) @ (b.T - b_zero)
     assert abs(expected).max() > 2**31
     if op == "matmul":
-        config |= {"m": m, "n": n, "k": k}
+        config |= {"m": m, "n": n, "k": k if fixed else None}
         b = b.T
+    elif op == "brgemm":
+        config |= {"m": m, "n": n, "k": k // 20}
+        a, b = a.reshape(m, 20, -1).swapaxes(0, 1), b.T.reshape(20, -1, n)
     else:
         config |= {"shape": [m, k // 4, 2, 2], "out_channels": n, "kernel": [2, 2], "layout": "nchw"}
         a, b = a.reshape(m, -1, 2, 2), b.reshape(n, -1, 2, 2)

@@ -12,7 +12,8 @@ from kernelgen.config import Conv2d
 from kernelgen.dtypes import S8, S32
 from kernelgen.lang import CACHE_LINE, Int, Value, View, maximum, reduce
 from kernelgen.ops.conv.direct import Direct
-from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.ops.either import Either
+from kernelgen.ops.program import Arguments, Plan
 from kernelgen.schedules import conv_direct, tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_direct import DirectSchedule
@@ -21,7 +22,7 @@ from kernelgen.targets import Target
 LARGEST = 64  # 2 × 255 × 64 fits in s16
 
 
-class SevenOrEightBits(Program[Conv2d, DirectSchedule]):
+class SevenOrEightBits(Either[Conv2d, DirectSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: DirectSchedule, small: Arithmetic) -> None:
         super().__init__(config, target, schedule)
         rows = min(schedule.rows, tile.most_rows(small, target, schedule.vectors))
@@ -42,6 +43,9 @@ class SevenOrEightBits(Program[Conv2d, DirectSchedule]):
         for way in self._chosen(packed):
             way.pack(args, packed)
 
+    def chosen(self, args: Arguments) -> Iterator[Direct]:
+        return self._chosen(args.packed)
+
     def _chosen(self, packed: Value) -> Iterator[Direct]:
         for is_small in packed.f.branch(View(packed + self._choice_at, S32).get() <= LARGEST):
             yield self.small if is_small else self.wide
@@ -50,13 +54,3 @@ class SevenOrEightBits(Program[Conv2d, DirectSchedule]):
         """For either way, so that it may come before packing."""
         small, wide = self.small.plan(args), self.wide.plan(args)
         return replace(wide, thread_bytes=maximum(small.thread_bytes, wide.thread_bytes))
-
-    def tasks(self, args: Arguments, phase: Value) -> Int:
-        count = args.f.var(0)
-        for way in self._chosen(args.packed):
-            count.value = way.tasks(args, phase)
-        return count.value
-
-    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        for way in self._chosen(args.packed):
-            way.run(args, phase, begin, end, shared, local)

@@ -5,13 +5,13 @@ from typing import Any
 from kernelgen.lang import Module
 from kernelgen.ops.gpu import matmul, warpgroups
 from kernelgen.schedules import gpu as schedules
-from kernelgen.schedules.gpu import WarpgroupTiling, grid, threshold, tiling
+from kernelgen.schedules.gpu import WarpgroupTiling, grid, kernels, tiling
 from kernelgen.targets import Target
 
 
 def generate(config: Any, target: Target, schedule: Any, prefix: str) -> str:
     module = Module(target)
-    for name in schedule.tilings.split("+"):
+    for name, _, _ in kernels(config, schedule):
         tile = tiling(name, config, target)
         if isinstance(tile, WarpgroupTiling):
             warpgroups.define(module, f"{prefix}_{name}", config, tile)
@@ -27,14 +27,14 @@ def launches(config: Any, target: Target, schedule: Any, prefix: str) -> list[di
     arrays, or else the last.
     """
     described = []
-    for name in schedule.tilings.split("+"):
-        tile, (rows, blocks) = tiling(name, config, target), threshold(name, schedule)
+    for name, least_sizes, least_blocks in kernels(config, schedule):
+        tile = tiling(name, config, target)
         launch = {
             "entry": f"{prefix}_{name}",
             "threads": tile.threads,
             "grid": [list(axis) for axis in grid(config, tile)],
-            "least_sizes": {"m": rows} if config.m is None else {},
-            "least_blocks": blocks,
+            "least_sizes": least_sizes,
+            "least_blocks": least_blocks,
         }
         if isinstance(tile, WarpgroupTiling):
             launch["shared_bytes"] = warpgroups.Layout(config, tile).bytes

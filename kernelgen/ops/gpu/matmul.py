@@ -1,10 +1,10 @@
 """One kernel of the GPU matmul: a block computes one tile of dst, in a pipeline of steps along k."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernelgen.config import Matmul
-from kernelgen.dtypes import DTYPES, S32, S64
+from kernelgen.dtypes import DTYPES, F32, S32, S64
 from kernelgen.lang import Int, Module, Value, gpu, hopper, minimum, select
 from kernelgen.ops.gpu.arguments import define_kernel
 from kernelgen.ops.gpu.places import TileOrder
@@ -49,50 +49,62 @@ class ThreadBlock:
         self.rows, self.columns = minimum(m - self.row, tiling.m).to(S32), minimum(n - self.column, tiling.n).to(S32)
 
     def compute(self) -> None:
-        f, config, tiling, (src, weights) = self.f, self.config, self.tiling, tiles(self.config, self.tiling)
+        f, tiling = self.f, self.tiling
         if f.target.has("sm_90a"):
             hopper.await_earlier_kernels(f)
-        loaders = [
-            Loader(src, self.operands.src(self.args, self.batch).at(self.row), self.rows, self.k, tiling.threads),
-            Loader(
-                weights,
-                self.operands.weights(self.args, self.batch).T.at(self.column),
-                self.columns,
-                self.k,
-                tiling.threads,
-            ),
-        ]
-        warp = gpu.thread_id(f) // gpu.WARP
-        part = warp // (tiling.warps_m * tiling.warps_n)
-        first_k, rows, columns = (
-            part * (tiling.k // tiling.warps_k),
-            tiling.m // tiling.warps_m,
-            tiling.n // tiling.warps_n,
-        )
-        unit = (TensorCores if uses_tensor_cores(config) else FmaUnits)(
-            Side(src, warp % tiling.warps_m * rows, rows, first_k, self._zero_point("src")),
-            Side(
-                weights,
-                warp // tiling.warps_m % tiling.warps_n * columns,
-                columns,
-                first_k,
-                self._zero_point("weights"),
-            ),
-        )
-        for aligned in f.branch(loaders[0].is_aligned(16) & loaders[1].is_aligned(16)):
-            self._pipeline(
-                unit, [loader.copy_aligned if aligned else loader.copy_any for loader in loaders], weights.end
-            )
+        unit = self._unit()
+        if tiling.span:
+            totals = [f.var(0.0) for _ in unit.places()]
+            for first in f.loop(0, self.k, tiling.span):
+                sums = self._sums(self._unit(), first, minimum(self.k - first, tiling.span))
+                for total, x in zip(totals, sums, strict=True):
+                    total.value += x.to(F32)
+            sums = [total.value for total in totals]
+        else:
+            sums = self._sums(unit, 0, self.k)
 
-        gpu.await_copies(f, 0)
-        gpu.barrier(f)
-        shared = _shared_sums(config, tiling)
-        dtype = shared.write(part, unit.sums(self.k))
+        shared = _shared_sums(self.config, tiling)
+        shared.write(self._part, unit.places(), sums)
         gpu.barrier(f)
         fetcher = self.operands.fetcher(self.args, self.batch, self.column).at(self.row)
-        finish(shared, dtype, fetcher, self.rows, self.columns, tiling.threads)
+        finish(shared, sums[0].dtype, fetcher, self.rows, self.columns, tiling.threads)
 
-    def _pipeline(self, unit: Unit, copies: list[Callable[[Value, Int], None]], stage_bytes: int) -> None:
+    @property
+    def _part(self) -> Value:
+        """Which share of each step along k this warp has."""
+        return gpu.thread_id(self.f) // gpu.WARP // (self.tiling.warps_m * self.tiling.warps_n)
+
+    def _unit(self) -> Unit:
+        """This warp's, with sums of zero."""
+        tiling, (src, weights) = self.tiling, tiles(self.config, self.tiling)
+        warp = gpu.thread_id(self.f) // gpu.WARP
+        first_k = self._part * (tiling.k // tiling.warps_k)
+        rows, columns = tiling.m // tiling.warps_m, tiling.n // tiling.warps_n
+        first_column = warp // tiling.warps_m % tiling.warps_n * columns
+        return (TensorCores if uses_tensor_cores(self.config) else FmaUnits)(
+            Side(src, warp % tiling.warps_m * rows, rows, first_k, self._zero_point("src")),
+            Side(weights, first_column, columns, first_k, self._zero_point("weights")),
+        )
+
+    def _sums(self, unit: Unit, first: Int, length: Value) -> list[Value]:
+        """This lane's, over a stretch of k. Shared memory is free afterwards."""
+        f, threads, (src, weights) = self.f, self.tiling.threads, tiles(self.config, self.tiling)
+        src_array = self.operands.src(self.args, self.batch).at(self.row, first)
+        weights_array = self.operands.weights(self.args, self.batch).T.at(self.column, first)
+        loaders = [
+            Loader(src, src_array, self.rows, length, threads),
+            Loader(weights, weights_array, self.columns, length, threads),
+        ]
+        for aligned in f.branch(loaders[0].is_aligned(16) & loaders[1].is_aligned(16)):
+            copies = [loader.copy_aligned if aligned else loader.copy_any for loader in loaders]
+            self._pipeline(unit, copies, weights.end, length)
+        gpu.await_copies(f, 0)
+        gpu.barrier(f)
+        return unit.sums(length)
+
+    def _pipeline(
+        self, unit: Unit, copies: Sequence[Callable[[Value, Int], None]], stage_bytes: int, length: Value
+    ) -> None:
         """While one stage is multiplied the others are on their way, and so are the next fragments.
 
         Steps beyond k are copied like the others, as zeros, which keeps branches out of the loop.
@@ -114,7 +126,7 @@ class ThreadBlock:
         await_next_stage()
         current, vacant = f.var(f.const(0, S32)), f.var(f.const(ahead * stage_bytes, S32))
         carried = [[f.var(word) for word in words] for words in unit.read(current.value, 0)]
-        for k in f.loop(0, self.k, tiling.k):
+        for k in f.loop(0, length, tiling.k):
             fragments = [word.value for word in carried[0]], [word.value for word in carried[1]]
             fill(vacant.value, k + ahead * tiling.k)
             for following in range(unit.step, depth + 1, unit.step):

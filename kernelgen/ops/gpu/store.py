@@ -47,10 +47,9 @@ class SharedSums:
     def offset(self, part: Value | int, line: Value, position: Value) -> Value:
         return (line * self.pitch + position + part * self.lines * self.pitch) * 4 + self.start
 
-    def write(self, part: Value | int, sums: Iterable[tuple[Value, Value, Value]]) -> DType:
-        for row, column, total in sums:
+    def write(self, part: Value | int, places: Iterable[tuple[Value, Value]], sums: Iterable[Value]) -> None:
+        for (row, column), total in zip(places, sums, strict=True):
             gpu.store_shared(self.offset(part, *((column, row) if self.transposed else (row, column))), total)
-        return total.dtype
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The two ways in which a warp multiplies its part of the tiles: on the tensor cores, or on the FMA units."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -40,8 +40,12 @@ class Unit(ABC):
     def multiply(self, fragments: Fragments) -> None: ...
 
     @abstractmethod
-    def sums(self, k: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """This lane's results, each after its row and its column in the tile."""
+    def places(self) -> list[tuple[Value, Value]]:
+        """The row and the column in the tile of each of this lane's results."""
+
+    @abstractmethod
+    def sums(self, k: Value) -> list[Value]:
+        """Those results, once so much of k has been multiplied."""
 
 
 class TensorCores(Unit):
@@ -107,12 +111,20 @@ class TensorCores(Unit):
         for total, value in zip(sums, gpu.multiply_matrices(self.types, a, b, [x.value for x in sums]), strict=True):
             total.value = value
 
-    def sums(self, k: Value) -> Iterator[tuple[Value, Value, Value]]:
+    def places(self) -> list[tuple[Value, Value]]:
+        return [
+            (
+                self._place(self.src, i, index // 2, self.lane // 4),
+                self._place(self.weights, j // 2, j % 2, self.lane % 4 * 2 + index % 2),
+            )
+            for (i, j), index in product(self.products, range(4))
+        ]
+
+    def sums(self, k: Value) -> list[Value]:
         k_once = select(self.src.first_k.eq(0), k.to(S32), 0)  # where warps share k, one adds that term
-        for ((i, j), sums), index in product(self.products.items(), range(4)):
-            row = self._place(self.src, i, index // 2, self.lane // 4)
-            column = self._place(self.weights, j // 2, j % 2, self.lane % 4 * 2 + index % 2)
-            total = sums[index].value
+        results = []
+        for ((i, j), index), (row, column) in zip(product(self.products, range(4)), self.places(), strict=True):
+            total = self.products[i, j][index].value
             if self.weights.zero_point:
                 total -= self.weights.zero_point(column) * self.row_sums[i][index].value
             if self.src.zero_point:
@@ -120,7 +132,8 @@ class TensorCores(Unit):
                 if self.weights.zero_point:
                     column_sum -= self.weights.zero_point(column) * k_once
                 total -= self.src.zero_point(row) * column_sum
-            yield row, column, total
+            results.append(total)
+        return results
 
     @staticmethod
     def _place(side: Side, fragment: int, half: int, line: Value) -> Value:
@@ -177,6 +190,8 @@ class FmaUnits(Unit):
             for j, total in enumerate(row):
                 total.value = fma(src[4 * i + step], weights[4 * j + step], total.value)
 
-    def sums(self, k: Value) -> Iterator[tuple[Value, Value, Value]]:
-        for (i, row), (j, column) in product(enumerate(self.rows), enumerate(self.columns)):
-            yield row, column, self.products[i][j].value
+    def places(self) -> list[tuple[Value, Value]]:
+        return list(product(self.rows, self.columns))
+
+    def sums(self, k: Value) -> list[Value]:
+        return [total.value for row in self.products for total in row]

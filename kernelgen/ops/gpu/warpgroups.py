@@ -221,13 +221,13 @@ class ResidentBlock:
         rows = minimum(self.m - place.row, WARP_ROWS).to(S32)
         columns = minimum(self.n - place.column, self.tiling.n).to(S32)
         fetcher = Operands(self.config).fetcher(self.args, place.entry, place.column).at(place.row)
+        count = STORED_COLUMNS // 2
+        places = [(lane // 4 + i // 2 % 2 * 8, lane % 4 * 2 + (i // 4 * 8 + i % 2)) for i in range(count)]
         for column in f.loop(f.const(0, S32), select(rows > 0, columns, 0), STORED_COLUMNS):
             column = f.value(column)
-            for first in f.switch(column, range(0, self.tiling.n, STORED_COLUMNS)):
-                part = sums[first // 2 : (first + STORED_COLUMNS) // 2]
-                places = ((lane // 4 + i // 2 % 2 * 8, lane % 4 * 2 + (i // 4 * 8 + i % 2)) for i in range(len(part)))
-                dtype = shared.write(0, ((*where, total.value) for where, total in zip(places, part, strict=True)))
+            for first in f.switch(column // 2, range(0, len(sums), count)):
+                shared.write(0, places, [total.value for total in sums[first : first + count]])
             gpu.warp_barrier(f)
             width = minimum(columns - column, STORED_COLUMNS)
-            finish(shared, dtype, fetcher.at(0, column.to(S64)), rows, width, gpu.WARP)
+            finish(shared, sums[0].value.dtype, fetcher.at(0, column.to(S64)), rows, width, gpu.WARP)
             gpu.warp_barrier(f)
