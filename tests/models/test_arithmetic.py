@@ -226,6 +226,13 @@ def test_intermediates_of_f16_do_not_overflow():
     assert_close(results, by_onnxruntime(net.model(*outputs), {"x": x}), 1e-3)
 
 
+def test_an_absent_limit_does_not_clip_an_intermediate_of_f16():
+    net = Net()
+    x = net.input("x", [2], np.float16)
+    y = net.Sqrt(net.Clip(net.Mul(x, x), np.float16(1)))
+    assert_same(run(net, [y], x=np.float16([600, 0])), [[600, 1]])
+
+
 def test_outputs_and_casts_of_f16_do_round():
     net = Net()
     x, y = net.input("x", [2], np.float16), net.input("y", [2])

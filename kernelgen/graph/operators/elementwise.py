@@ -10,7 +10,7 @@ import numpy as np
 from kernelgen.dtypes import DTYPES
 from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import NUMPY_TYPES
-from kernelgen.graph.halves import converted
+from kernelgen.graph.halves import converted, unrounded
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.primitives import apply, as_divisor, clip, where
 from kernelgen.graph.tensors import Tensor
@@ -156,7 +156,8 @@ def _bit_cast(n: Call, x: Tensor) -> Tensor:
 @operator("Clip")
 def _clip(n: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A limit that is absent is the type's largest finite number, so an infinity does not pass."""
-    largest = float(np.nextafter(*np.array([np.inf, 0], NUMPY_TYPES[x.dtype]))) if x.is_float else None
+    held = NUMPY_TYPES[(unrounded(x) or x).dtype]
+    largest = float(np.nextafter(*np.array([np.inf, 0], held))) if x.is_float else None
     lowest = largest and -largest
     for function, limit in (("max", low or n.get("min", lowest)), ("min", high or n.get("max", largest))):
         x = x if limit is None else x.apply(function, reshape(limit, ()) if isinstance(limit, Tensor) else limit)
