@@ -130,9 +130,9 @@ def branch(
         graph.require_natural(-condition if side else condition - 1, f"the branch that it takes cannot run: {problem}")
         return translate(not side)
     yes, no = bodies.values()
-    is_in_loop = len(graph.counters) > 1  # where the side may change from turn to turn, so no program has exact ranks
-    for body, other in ((yes, no), (no, yes)) if is_in_loop and len(yes.results) == len(no.results) else ():
-        body.results = list(map(_ranked_like, body.results, other.results))
+    if graph.is_in_loop and len(yes.results) == len(no.results):
+        for body, other in ((yes, no), (no, yes)):  # the side may change with each turn, so no program has exact ranks
+            body.results = list(map(_ranked_like, body.results, other.results))
     if [x.dtype for x in yes.results] != [x.dtype for x in no.results]:
         raise Refused(f"its branches' results differ in type: {yes.results[:4]} and {no.results[:4]}")
     if [x.rank for x in yes.results] != [x.rank for x in no.results]:

@@ -178,14 +178,12 @@ def scan(function: str, x: Tensor, axis: int) -> Tensor:
     return x.graph.make("scan", [x], (_for_type(function, x), (axis,)), x.shape, x.dtype)
 
 
-def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: bool = False) -> Tensor:
+def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape) -> Tensor:
     """`x[indices]`. Each is a tensor that broadcasts to `shape`, or the axis of `shape` whose own index it is.
 
-    An index out of range ends the call with an error if `checked`, and is otherwise clamped.
+    An index out of range is clamped. Those that a model gives go through `require_within` first.
     """
     graph = x.graph
-    if checked:
-        _require_inside(x, indices)
     if 0 in shape or 0 in x.shape:
         _require_no_places(graph, shape)
         return full(graph, shape, 0, x.dtype)
@@ -203,30 +201,20 @@ def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape, *, checked: b
     return graph.make("take", [x, *tensors], (follows,), shape, x.dtype)
 
 
-def scatter(
-    x: Tensor, indices: Sequence[Tensor | int], updates: Tensor, function: str | None = None, *, checked: bool = True
-) -> Tensor:
+def scatter(x: Tensor, indices: Sequence[Tensor | int], updates: Tensor, function: str | None = None) -> Tensor:
     """`x` after `x[indices] = updates`, in order, with indices as for `take`. A function combines old and new."""
     if updates.dtype != x.dtype:
         raise Refused(f"the updates are {updates.dtype}, and the tensor {x.dtype}")
     if updates.count == 0:
         return x
-    if checked:
-        _require_inside(x, indices)
     if 0 in x.shape:
         _require_no_places(x.graph, updates.shape)
         return x
     if x.dtype == "f16" and not _is_cache(x) and (function or unrounded(x) or unrounded(updates)):
-        return scatter(x.to("f32"), indices, updates.to("f32"), function, checked=False).to(x.dtype)
+        return scatter(x.to("f32"), indices, updates.to("f32"), function).to(x.dtype)
     tensors, follows = _indices(x, indices, updates.shape)
     data = follows, function and _for_type(function, x)
     return x.graph.make("scatter", [x, updates, *tensors], data, x.shape, x.dtype)
-
-
-def _require_inside(x: Tensor, indices: Sequence[Tensor | int]) -> None:
-    for size, index in zip(x.shape, indices, strict=True):
-        if isinstance(index, Tensor):
-            require_within(index, 0, size - 1)
 
 
 def _require_no_places(graph: Graph, shape: Shape) -> None:
@@ -243,12 +231,12 @@ def _indices(x: Tensor, indices: Sequence[Tensor | int], shape: Shape) -> tuple[
     return tensors, tuple(None if isinstance(index, Tensor) else index for index in indices)
 
 
-def take_along(x: Tensor, axis: int, index: Tensor, *, checked: bool = False) -> Tensor:
+def take_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """The axis gives way to those of the index."""
     after = x.rank - axis - 1
     shape = replaced(x.shape, axis, *index.shape)
     index = reshape_unchecked(index, index.shape + (1,) * after)
-    return take(x, [*range(axis), index, *range(len(shape) - after, len(shape))], shape, checked=checked)
+    return take(x, [*range(axis), index, *range(len(shape) - after, len(shape))], shape)
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:

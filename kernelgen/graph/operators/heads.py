@@ -85,7 +85,7 @@ def extended(past: Tensor, new: Tensor) -> Tensor:
 def written(cache: Tensor, new: Tensor, start: Tensor | Size) -> Tensor:
     """A cache with new keys or values in the slots from `start` on. The caller checks that they fit."""
     slots = iota(new.graph, new.shape[2], 2, 4) + start
-    return scatter(cache, [0, 1, slots, 3], converted(new, new.dtype), checked=False)
+    return scatter(cache, [0, 1, slots, 3], converted(new, new.dtype))
 
 
 def _default_scale(scores: Tensor, depth: Size) -> Tensor | float:

@@ -14,7 +14,18 @@ from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import power
 from kernelgen.graph.operators.reductions import norm, precise
 from kernelgen.graph.operators.shapes import natural, shape_from
-from kernelgen.graph.primitives import clip, full, iota, known_integers, reduce, resized, scatter, take, where
+from kernelgen.graph.primitives import (
+    clip,
+    full,
+    iota,
+    known_integers,
+    reduce,
+    require_within,
+    resized,
+    scatter,
+    take,
+    where,
+)
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.transposed import Axis, convolve_transposed
 from kernelgen.graph.views import (
@@ -253,7 +264,9 @@ def _max_unpool(n: Call, x: Tensor, index: Tensor, given: Tensor | None = None) 
     axes = zip(x.shape[2:], slides(n, x.shape[2:], n["kernel_shape"]), strict=True)
     sizes = [natural(n.graph, (size - 1) * s.stride + s.taps - s.before - s.after, "a size") for size, s in axes]
     shape = shape_from(given) if given else [*x.shape[:2], *sizes]
-    return reshape(scatter(full(n.graph, [algebra.product(shape)], 0, x.dtype), [index], x), shape)
+    y = full(n.graph, [algebra.product(shape)], 0, x.dtype)
+    require_within(index, 0, y.count - 1)
+    return reshape(scatter(y, [index], x), shape)
 
 
 @operator("LRN")
@@ -277,9 +290,7 @@ def _col2im(n: Call, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
         + iota(n.graph, counts[axis], 2 + len(kernel) + axis, rank) * s.stride
         for axis, s in enumerate(axes)
     ]
-    y = scatter(
-        full(n.graph, (*columns.shape[:2], *padded), 0, x.dtype), [0, 1, *places], columns, "add", checked=False
-    )
+    y = scatter(full(n.graph, (*columns.shape[:2], *padded), 0, x.dtype), [0, 1, *places], columns, "add")
     for axis, (slide, size) in enumerate(zip(axes, sizes, strict=True), 2):
         y = narrow(y, axis, slide.before, size)
     return y

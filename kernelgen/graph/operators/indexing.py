@@ -93,11 +93,11 @@ def _fitted(updates: Tensor, shape: algebra.Shape) -> Tensor:
 
 def _scatter(n: Call, x: Tensor, indices: list[Tensor | int], updates: Tensor) -> Tensor:
     if n["reduction"] != "mean":
-        return scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"), checked=False)
+        return scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"))
     wide = "f64" if x.is_float else "s64"
-    result = scatter(x.to(wide), indices, updates.to(wide), "add", checked=False)
+    result = scatter(x.to(wide), indices, updates.to(wide), "add")
     ones = full(n.graph, updates.shape, 1, "s64")
-    counts = scatter(full(n.graph, x.shape, 1, "s64"), indices, ones, "add", checked=False)
+    counts = scatter(full(n.graph, x.shape, 1, "s64"), indices, ones, "add")
     return (result / counts.to(wide) if x.is_float else (result - result % counts) / counts).to(x.dtype)
 
 
@@ -122,7 +122,7 @@ def _tensor_scatter(n: Call, cache: Tensor, update: Tensor, starts: Tensor | Non
     if starts:
         require_within(starts, 0, LARGEST_READ if is_circular else size - length, "the write index")
         index += along(starts, 0, cache.rank)
-    return scatter(cache, along_axis(cache, axis, index % size if is_circular else index), update, checked=False)
+    return scatter(cache, along_axis(cache, axis, index % size if is_circular else index), update)
 
 
 @operator("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")

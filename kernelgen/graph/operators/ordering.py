@@ -7,7 +7,20 @@ from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.indexing import along_axis
 from kernelgen.graph.operators.reductions import precise
 from kernelgen.graph.operators.shapes import shape_from
-from kernelgen.graph.primitives import concat, full, iota, pad, read, reduce, scan, scatter, take, take_along, where
+from kernelgen.graph.primitives import (
+    concat,
+    full,
+    iota,
+    pad,
+    read,
+    reduce,
+    require_within,
+    scan,
+    scatter,
+    take,
+    take_along,
+    where,
+)
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import move_axis, narrow, normal_axis, pick, reshape, squeeze, unsqueeze
 
@@ -39,7 +52,7 @@ def true_places(mask: Tensor) -> Tensor:
     flat = reshape(mask, (mask.count,))
     count = _count(reduce("add", flat.to("s64"), [0]), mask.count)
     ranks = where(flat, scan("add", flat.to("s64"), 0) - 1, count)
-    places = scatter(full(mask.graph, [count + 1], 0, "s64"), [ranks], iota(mask.graph, mask.count), checked=False)
+    places = scatter(full(mask.graph, [count + 1], 0, "s64"), [ranks], iota(mask.graph, mask.count))
     return narrow(places, 0, 0, count)
 
 
@@ -60,7 +73,9 @@ def _non_zero(n: Call, x: Tensor) -> Tensor:
 @operator("Compress")
 def _compress(n: Call, x: Tensor, condition: Tensor) -> Tensor:
     x, axis = (reshape(x, (x.count,)), 0) if n["axis"] is None else (x, normal_axis(n["axis"], x.rank))
-    return take_along(x, axis, true_places(condition), checked=True)
+    places = true_places(condition)
+    require_within(places, 0, x.shape[axis] - 1)
+    return take_along(x, axis, places)
 
 
 @operator("TopK")
@@ -96,11 +111,11 @@ def _unique(n: Call, x: Tensor) -> tuple[Tensor, ...]:
     begins = squeeze(reduce("max", differs, [1]), 1) | step.eq(0)
     starts = true_places(begins)
     first, counts = take_along(order, 0, starts), narrow(pad(starts, [0], [1], count), 0, 1, starts.count) - starts
-    inverse = scatter(step, [order], scan("add", begins.to("s64"), 0) - 1, checked=False)
+    inverse = scatter(step, [order], scan("add", begins.to("s64"), 0) - 1)
     if not n["sorted"]:
         again, groups = lowest(first, first.count), iota(n.graph, first.count)
         first, counts = take_along(first, 0, again), take_along(counts, 0, again)
-        inverse = take_along(scatter(groups, [again], groups, checked=False), 0, inverse)
+        inverse = take_along(scatter(groups, [again], groups), 0, inverse)
     return take_along(x, axis, first), first, inverse, counts
 
 

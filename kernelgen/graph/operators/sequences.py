@@ -101,7 +101,7 @@ def _rows_of_pieces(lengths: Tensor, outer: Size, total: Size) -> Tensor:
     """For each place of `[outer, total]`, its row once the second axis is cut into pieces that each lie together."""
     graph, offsets = lengths.graph, _offsets(lengths)
     ones = full(graph, offsets.shape, 1, "s64")
-    beginning = scatter(full(graph, [total + 1], 0, "s64"), [offsets], ones, "add", checked=False)
+    beginning = scatter(full(graph, [total + 1], 0, "s64"), [offsets], ones, "add")
     piece = scan("add", narrow(beginning, 0, 0, total), 0) - 1
     start, length = take_along(offsets, 0, piece), take_along(pad(lengths, [0], [1]), 0, piece)
     return start * outer + iota(graph, outer, 0, 2) * length + iota(graph, total) - start
@@ -115,7 +115,7 @@ def _pieces(x: Tensor, axis: int, lengths: Tensor) -> Ragged:
     rows = reshape(x, (outer * total, inner))
     if outer != 1:
         places = reshape(_rows_of_pieces(lengths, outer, total), (outer * total, 1))
-        rows = scatter(rows, [places, 1], rows, checked=False)
+        rows = scatter(rows, [places, 1], rows)
     shapes = where(iota(x.graph, x.rank).eq(axis), unsqueeze(lengths, 1), x.graph.sizes(x.shape))
     common = tuple(None if each == axis else size for each, size in enumerate(x.shape))
     return Ragged(reshape(rows, (x.count,)), shapes, common)
