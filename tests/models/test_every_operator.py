@@ -45,7 +45,8 @@ def test_the_generators_use_every_attribute_and_optional_input():
 def test_the_manual_lists_the_kept_differences():
     page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text(encoding="utf-8")
     rows = [f"| {', '.join(x.operators)} | {x.reason} |" for x in KEPT]
-    assert page.partition("| operators | difference |\n|---|---|\n")[2].splitlines() == rows
+    table = page.partition("| operators | difference |\n|---|---|\n")[2].partition("\n\n")[0]
+    assert table.splitlines() == rows
 
 
 def form(op, opset):

@@ -175,3 +175,25 @@ def test_a_condition_whose_one_element_only_the_call_shows():
     check(net.model(y), {"x": np.float32([1, 2, -3, 4])}, {"x": np.float32([-1, 2, 3])}, oracle=by_onnxruntime)
     with pytest.raises(ArgumentError, match="a condition must have one element"):
         session(net.model(y)).run(None, {"x": floats(2)})
+
+
+def test_lists_whose_lengths_are_declared_free():
+    net = Net()
+    x, scales = net.input("x", [2, 3]), net.input("scales", [None])
+    counts, pads = (net.input(name, [None], np.int64) for name in ("counts", "pads"))
+    model = net.model(
+        net.Resize(x, None, scales), net.Resize(x, None, None, counts), net.Tile(x, counts), net.Pad(x, pads)
+    )
+    feeds = {
+        "x": floats(2, 3),
+        "scales": np.float32([2, 0.7]),
+        "counts": np.array([4, 3]),
+        "pads": np.array([1, 0, 2, 1]),
+    }
+    check(model, feeds)
+    with pytest.raises(ArgumentError, match="the length of pads does not fit the axes"):
+        session(model).run(None, feeds | {"pads": np.array([1, 1])})
+
+
+def test_from_opset_29_a_gemm_of_a_vector_is_a_vector():
+    assert [result("Gemm", floats(3), floats(3, 5), opset=opset).shape for opset in (21, 29)] == [(1, 5), (5,)]

@@ -28,9 +28,11 @@ def _times(x: Tensor, factor: float) -> Tensor:
 def gemm(n: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     if b.rank != 2:
         raise Refused(f"{b!r} is not a matrix")
-    if a.rank == 1:  # as in ONNX Runtime; PyTorch exports this for a linear layer after a squeeze
+    # Opset 29 defines a vector's product as a vector. Before it, ONNX Runtime takes a vector as one row, which
+    # PyTorch's export of a linear layer after a squeeze relies on.
+    if a.rank == 1 and n.opset < 29:
         a = unsqueeze(a, 0)
-    y = _times(linear(transposed(a, n["transA"]), transposed(b, n["transB"])), n.get("alpha", 1))
+    y = _times(linear(transposed(a, n["transA"] and a.rank > 1), transposed(b, n["transB"])), n.get("alpha", 1))
     return y + expand_to(_times(c, n.get("beta", 1)), y.shape) if c and n.get("beta", 1) else y
 
 

@@ -12,7 +12,7 @@ from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.reductions import precise
-from kernelgen.graph.operators.shapes import shape_from, tiled
+from kernelgen.graph.operators.shapes import of_length, shape_from, tiled
 from kernelgen.graph.primitives import clip, elements, iota, reduce, require_all, require_within, take, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, expand, normal_axes, pick, replaced, reshape, squeeze, unsqueeze
@@ -76,7 +76,9 @@ class _Axis(NamedTuple):
 def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None) -> dict[int, _Axis]:
     graph, chosen = n.graph, normal_axes(n["axes"] or range(x.rank), x.rank)
     old, stretches = [x.shape[axis] for axis in chosen], False
-    if sizes and sizes.count != 0:
+    has_scales = scales and isinstance(scales.count, int) and scales.count > 0
+    if sizes and sizes.count != 0 and (isinstance(sizes.count, int) or not has_scales):
+        sizes = of_length(sizes, len(chosen), "sizes")
         policies = {"stretch": "", "not_larger": "min", "not_smaller": "max"}
         new, function = shape_from(sizes, "sizes"), n.choice("keep_aspect_ratio_policy", policies, "stretch")
         stretches, dtype = not function, "f32" if function else "f64"
@@ -87,12 +89,14 @@ def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: 
             factors = [functools.reduce(lambda a, b: a.apply(function, b), factors)] * len(old)
             new = [shape_from(floor((factors[0] * size).to("f64") + 0.5).to("s64"))[0] for size in old]
     elif scales or n["scales"]:
-        factors = [each.to("f32") for each in elements(scales or graph.literal(n["scales"], "f32"), "scales")]
+        scales = of_length(scales, len(chosen), "scales") if scales else graph.literal(n["scales"], "f32")
+        factors = [each.to("f32") for each in elements(scales, "scales")]
         new = [_scaled(size, factor) for size, factor in zip(old, factors, strict=True)]
     else:
         raise Refused("it needs either scales or sizes")
     crops = n["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    ends = [each.to(factors[0].dtype) for each in elements(roi, "roi")] if roi and crops else []
+    given = elements(of_length(roi, 2 * len(chosen), "roi"), "roi") if roi and crops else []
+    ends = [each.to(factors[0].dtype) for each in given]
     return {axis: _Axis(old[i], new[i], factors[i], ends[i :: len(chosen)], stretches) for i, axis in enumerate(chosen)}
 
 

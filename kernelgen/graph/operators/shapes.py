@@ -45,6 +45,14 @@ def shape_from(x: Tensor, what: str = "the shape") -> list[Size]:
     return [natural(x.graph, size, f"a size in {what}") for size in as_sizes(x, what)]
 
 
+def of_length(x: Tensor, length: int, what: str) -> Tensor:
+    """A list whose length only the call shows is checked to have the one that its operator needs."""
+    if isinstance(x.count, int):
+        return x
+    x.graph.require_equal(x.count, length, f"the length of {what} does not fit the axes")
+    return resized(reshape(x, (x.count,)), (length,))
+
+
 def from_end(graph: Graph, index: Size, size: Size) -> Size:
     """A negative index counts from the end."""
     return index if graph.is_natural(index) else index + less(index, 0) * size
@@ -156,7 +164,8 @@ def tiled(x: Tensor, counts: Sequence[Size], *, each: bool = False) -> Tensor:
 
 @operator("Tile")
 def _tile(n: Call, x: Tensor, repeats: Tensor) -> Tensor:
-    return tiled(x, [count for count, _ in zip(shape_from(repeats, "repeats"), x.shape, strict=True)])
+    counts = shape_from(of_length(repeats, x.rank, "repeats"), "repeats")
+    return tiled(x, [count for count, _ in zip(counts, x.shape, strict=True)])
 
 
 def _end(graph: Graph, index: Size, size: Size, low: int, high: Size) -> Size:
@@ -166,21 +175,13 @@ def _end(graph: Graph, index: Size, size: Size, low: int, high: Size) -> Size:
     return algebra.smaller(index if graph.is_natural(index) else algebra.larger(index, low), high)
 
 
-def _places(x: Tensor, axes: Sequence[int] | None, what: str) -> list[Size]:
-    """A list whose length only the call shows, such as a slice of offsets, is for the given axes, or else the first."""
-    if not isinstance(x.count, int):
-        count = len(axes) if axes else 1
-        x.graph.require_equal(x.count, count, f"the length of {what} must be that of the axes")
-        x = resized(reshape(x, (x.count,)), (count,))
-    return as_sizes(x, what)
-
-
 @operator("Slice")
 def _slice(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
     first, last, axes, steps = (*inputs, None, None, None, None)[:4]
     given = n.integers("axes", axes)
-    starts = _places(first, given, "starts") if first else n["starts"]
-    ends = _places(last, given, "ends") if last else n["ends"]
+    count = len(given) if given else 1  # of a list whose length is free, such as a slice of offsets
+    starts = as_sizes(of_length(first, count, "starts"), "starts") if first else n["starts"]
+    ends = as_sizes(of_length(last, count, "ends"), "ends") if last else n["ends"]
     chosen = normal_axes(given or range(len(starts)), x.rank)
     for axis, start, end, step in zip(
         chosen, starts, ends, known_integers(steps, "steps") if steps else [1] * len(starts), strict=True
@@ -234,7 +235,8 @@ def _cropped(x: Tensor, axis: int, head: Size, tail: Size) -> tuple[Tensor, Size
 def _pad(
     n: Call, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
-    margins, chosen = as_sizes(pads, "pads") if pads else n["pads"], n.integers("axes", axes) or range(x.rank)
+    chosen = n.integers("axes", axes) or range(x.rank)
+    margins = as_sizes(of_length(pads, 2 * len(chosen), "pads"), "pads") if pads else n["pads"]
     ends = dict(
         zip(normal_axes(chosen, x.rank), zip(margins[: len(chosen)], margins[len(chosen) :], strict=True), strict=True)
     )
