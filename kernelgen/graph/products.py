@@ -54,7 +54,7 @@ class Factors(NamedTuple):
 
 
 def _before_widening(x: Tensor) -> Tensor | None:
-    """Weights that a model widens stay as it keeps them."""
+    """The narrower tensor that this one is a cast of, with the same views."""
     if x.op in VIEWS:
         narrower = _before_widening(x.operands[0])
         return narrower and viewed(x, narrower)
@@ -162,6 +162,9 @@ def _multiply(a: Tensor, b: Tensor) -> Tensor:
         return sum_of_parts(k, factors.most_terms, lambda *part: matmul(narrow(a, -1, *part), narrow(b, -2, *part)))
     if not factors.scale and a.dtype not in PRODUCT_TYPES:
         return squeeze(reduce("add", unsqueeze(a, -1) * unsqueeze(b, -3), [-2]), -2)
+    halves = _before_widening(a)
+    if b.constant and halves and halves.dtype == factors.operands[1].dtype == "f16":  # the kernel widens it
+        factors = factors._replace(operands=[halves, *factors.operands[1:]])
     sums = graph.make("matmul", factors.operands, factors.coding, shape, factors.dtype)
     return sums.to(a.dtype) * factors.scale if factors.scale else sums
 
