@@ -15,15 +15,8 @@ from kernelgen.targets import Target
 # tile is the most efficient, but only once there is about one for each of the GPU's multiprocessors.
 THRESHOLDS = {"large": (65, 96), "medium": (33, 0), "small": (0, 0)}
 # The same for the tilings of `sm_90a`, which come before those. For a tiling in clusters, it counts clusters.
-WARPGROUP_THRESHOLDS = {
-    "wide": (129, 48),
-    "turns": (129, 10**6),
-    "square": (65, 80),
-    "short": (17, 80),
-    "narrow": (17, 0),
-}
+WARPGROUP_THRESHOLDS = {"wide": (129, 48), "square": (65, 80), "short": (17, 80), "narrow": (17, 0)}
 BOX_LINES = 64  # the rows or columns that the copy engine fetches at once, and the rows of a warpgroup
-EARLY = True
 
 
 @dataclass(frozen=True)
@@ -58,11 +51,10 @@ class WarpgroupTiling:
     k: int
     stages: int
     cluster: int = 1  # the blocks that take tiles below each other, and share the copies of the weights
-    teams: int = 1  # the sets of warpgroups in a block. They take turns: one multiplies while another stores its tile
 
     @property
     def threads(self) -> int:
-        return 128 * (self.teams * self.m // BOX_LINES + 1)
+        return 128 * (self.m // BOX_LINES + 1)
 
 
 def uses_tensor_cores(config: Matmul) -> bool:
@@ -87,7 +79,6 @@ def warpgroup_tiling(name: str, config: Matmul) -> WarpgroupTiling:
     line = 128 // DTYPES[config.src.dtype].bytes
     return {
         "wide": WarpgroupTiling(128, 256, line, stages=4, cluster=2),
-        "turns": WarpgroupTiling(64, 256, line, stages=5, cluster=2, teams=2),
         "square": WarpgroupTiling(128, 128, line, stages=6),
         "short": WarpgroupTiling(64, 128, line, stages=8),
         "narrow": WarpgroupTiling(64, 64, line, stages=12),

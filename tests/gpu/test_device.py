@@ -54,7 +54,7 @@ def test_random_configs(target, first):
         check(config, target, random.choice(["large", "medium", "small"]), **configs.runtime_sizes(random, config))
 
 
-@pytest.mark.parametrize("name", ["wide", "turns", "square", "short", "narrow"])
+@pytest.mark.parametrize("name", ["wide", "square", "short", "narrow"])
 @pytest.mark.parametrize("first", range(0, 24, 6))
 def test_random_configs_on_warpgroups(name, first):
     for seed in range(first, first + 6):

@@ -23,7 +23,6 @@ def boxes_copied(config, tilings, **options):
     ("src", "weights", "orientations", "name", "m", "n", "k"),
     [
         ("bf16", "bf16", "NTN", "wide", 300, 260, 200),
-        ("bf16", "bf16", "NTN", "turns", 400, 260, 200),
         ("f16", "f16", "TNT", "square", 131, 300, 300),
         ("u8", "s8", "NTN", "short", 130, 131, 700),
         ("bf16", "bf16", "NNN", "narrow", 70, 129, 900),
@@ -50,3 +49,26 @@ def test_a_batch_with_an_epilogue(weights, tmp_path):
     }  # fmt: skip
     assemble(gpu.recipe(config, "sm_90a", "wide+medium"), tmp_path)
     assert boxes_copied(config, "wide+medium", batch=3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "tilings"),
+    [
+        ({"m": 4096}, "wide+medium"),
+        ({"m": 64}, "narrow+medium"),
+        ({"m": 1}, "small"),
+        ({"m": None}, "wide+square+short+narrow+medium+small"),
+        ({"m": 4096, "k": 70}, "large"),  # no row but the first is aligned
+        ({"m": 4096, "src": "f32"}, "large"),
+        ({"m": 4096, "src": "s8", "weights": "s8"}, "large"),  # the weights do not lie along k
+    ],
+)
+def test_which_tilings_are_built(fields, tilings):
+    config = {"op": "matmul", "n": 4096, "k": 64, "src": "bf16", "weights": "bf16"} | fields
+    assert gpu.recipe(config, "sm_90a").schedule.tilings == tilings
+
+
+def test_a_call_takes_the_tiling_for_its_size():
+    config = {"op": "matmul", "m": None, "n": 40, "k": 16, "src": "bf16", "weights": "bf16"}
+    assert not boxes_copied(config, None, m=16)
+    assert boxes_copied(config, None, m=17) == 4  # one of each operand, in each of two runs

@@ -4,7 +4,6 @@ from typing import Any
 
 from kernelgen.lang import Module
 from kernelgen.ops.gpu import matmul, warpgroups
-from kernelgen.schedules import gpu as schedules
 from kernelgen.schedules.gpu import WarpgroupTiling, grid, kernels, tiling
 from kernelgen.targets import Target
 
@@ -42,7 +41,7 @@ def launches(config: Any, target: Target, schedule: Any, prefix: str) -> list[di
             launch["resident_cluster"] = tile.cluster
         else:
             launch["shared_bytes"] = matmul.shared_bytes(config, tile)
-        if target.has("sm_90a") and schedules.EARLY:
+        if target.has("sm_90a"):
             launch["starts_early"] = True
         described.append(launch)
     return described

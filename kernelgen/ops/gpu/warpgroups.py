@@ -31,19 +31,17 @@ def tensor_maps(config: Matmul) -> list[dict[str, Any]]:
 
 
 class Layout:
-    """Of shared memory: the stages, each consumer warp's sums, and barriers: two a stage and one a team."""
+    """Of shared memory: the stages, each consumer warp's sums, and two barriers for each stage."""
 
     def __init__(self, config: Matmul, tiling: WarpgroupTiling) -> None:
         self.src_bytes = tiling.m // BOX_LINES * BOX_BYTES
         self.stage_bytes = self.src_bytes + tiling.n // BOX_LINES * BOX_BYTES
-        self.team_warps = tiling.m // WARP_ROWS
-        self.consumer_warps = tiling.teams * self.team_warps
+        self.consumer_warps = tiling.m // WARP_ROWS
         self.sums = tiling.stages * self.stage_bytes
         self.sums_bytes = SharedSums(WARP_ROWS, STORED_COLUMNS, config.dst.transposed).bytes
         self.filled = self.sums + self.consumer_warps * self.sums_bytes
         self.emptied = self.filled + tiling.stages * hopper.BARRIER_BYTES
-        self.turns = self.emptied + tiling.stages * hopper.BARRIER_BYTES
-        self.bytes = self.turns + tiling.teams * hopper.BARRIER_BYTES
+        self.bytes = self.emptied + tiling.stages * hopper.BARRIER_BYTES
 
 
 class Ring:
@@ -65,11 +63,6 @@ class Ring:
     @property
     def emptied(self) -> Value:
         return self._index.value * hopper.BARRIER_BYTES + self._layout.emptied
-
-    def skip(self, steps: Value) -> None:
-        index = self._index.value + steps
-        self._index.value = index % self._stages
-        self.parity.value ^= index // self._stages % 2
 
     def advance(self) -> None:
         wraps = self._index.value.eq(self._stages - 1)
@@ -102,9 +95,7 @@ class ResidentBlock:
                 hopper.prefetch_map(tensor_map)
             for offset in range(0, tiling.stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES):
                 hopper.init_barrier(f.const(layout.filled + offset, S32), 1)
-                hopper.init_barrier(f.const(layout.emptied + offset, S32), layout.team_warps * tiling.cluster)
-            for team in range(tiling.teams):
-                hopper.init_barrier(f.const(layout.turns + team * hopper.BARRIER_BYTES, S32), layout.team_warps)
+                hopper.init_barrier(f.const(layout.emptied + offset, S32), layout.consumer_warps * tiling.cluster)
             hopper.publish_barriers(f)
         if tiling.cluster > 1:
             hopper.cluster_barrier(f)
@@ -122,14 +113,14 @@ class ResidentBlock:
                 for _ in f.when(self.thread.eq(consumers)):
                     self._produce()
 
-    def _places(self, team: Value | int = 0, teams: int = 1) -> Iterator[Place]:
-        """A loop over this block's tiles, or one team's. In a cluster, one may lie wholly below dst."""
+    def _places(self) -> Iterator[Place]:
+        """A loop over this block's tiles. In a cluster, one may lie wholly below dst."""
         f, config, tiling = self.f, self.config, self.tiling
         order = TileOrder(self.m, self.n, tiling.m * tiling.cluster, tiling.n)
         entries = f.value(self.args.size("batch", config.batch) if config.batched else 1).to(S32)
         count = (entries * order.per_entry).to(S64)
         first, clusters = gpu.block_id(f) // tiling.cluster, gpu.block_count(f) // tiling.cluster
-        for number in f.loop((first + clusters * team).to(S64), count, clusters.to(S64) * teams):
+        for number in f.loop(first.to(S64), count, clusters.to(S64)):
             place = order.place(f.value(number).to(S32))
             yield place._replace(row=place.row + self.rank.to(S64) * tiling.m)
 
@@ -163,33 +154,23 @@ class ResidentBlock:
         return [k, first, outermost] if self.along_k[operand] else [first, k, outermost]
 
     def _consume(self, warp: Value) -> None:
-        f, tiling, layout = self.f, self.tiling, self.layout
-        ring = Ring(f, layout, tiling.stages)
+        f, tiling = self.f, self.tiling
+        ring = Ring(f, self.layout, tiling.stages)
         dtype = F32 if DTYPES[self.config.src.dtype].is_float else S32
-        team, member = warp // layout.team_warps, warp % layout.team_warps
-        ring.skip(team * self.steps)
-        turn_parity = f.var(team.eq(0).to(S32))  # the first team need not wait for its first turn
-        for place in self._places(team, tiling.teams):
+        for place in self._places():
             sums = [f.var(f.const(0, dtype)) for _ in range(tiling.n // 2)]
             in_use = f.var(ring.emptied)  # the barrier of the stage whose products are under way
-            if tiling.teams > 1:
-                hopper.await_phase(team * hopper.BARRIER_BYTES + layout.turns, turn_parity.value)
-                turn_parity.value ^= 1
             for step in f.loop(f.const(0, S32), self.steps):
                 hopper.await_phase(ring.filled, ring.parity.value)
-                self._multiply(sums, ring.stage, member * gpu.WARP // hopper.WARPGROUP)
+                self._multiply(sums, ring.stage, warp * gpu.WARP // hopper.WARPGROUP)
                 hopper.await_products(sums, 1)
                 for _ in f.when(step > 0):
                     self._release(in_use.value)
                 in_use.value = ring.emptied
                 ring.advance()
-            if tiling.teams > 1:
-                for _ in f.when((self.thread % gpu.WARP).eq(0)):
-                    hopper.arrive((team + 1) % tiling.teams * hopper.BARRIER_BYTES + layout.turns)
-                ring.skip(self.steps * (tiling.teams - 1))
             hopper.await_products(sums, 0)
             self._release(in_use.value)
-            self._store(sums, place._replace(row=place.row + (member * WARP_ROWS).to(S64)), warp)
+            self._store(sums, place._replace(row=place.row + (warp * WARP_ROWS).to(S64)), warp)
 
     def _multiply(self, sums: list[Var], stage: Value, warpgroup: Value) -> None:
         types = DTYPES[self.config.src.dtype], DTYPES[self.config.weights.dtype]
