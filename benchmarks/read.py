@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks.timing import in_turns
 from kernelgen.backend.emit import to_object
 from kernelgen.backend.link import link
-from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.building.recipe import find_target
+from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import CACHE_LINE, Module, load, prefetch, reduce
-from kernelgen.recipe import find_target
 from kernelgen.reference.formats import Array
 from kernelgen_client import host_targets
 from kernelgen_client.loading.memory import Code

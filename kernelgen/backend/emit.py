@@ -6,7 +6,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from kernelgen.targets import Target
+from kernelgen.hardware.targets import Target
 
 # The CPU and features of each architecture's baseline. Every function names the features that it may use, and
 # nothing is asked of the host, so the bytes are the same wherever they are built.

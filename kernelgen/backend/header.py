@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from string import Template
 
-from kernelgen.errors import Unsupported
-from kernelgen.recipe import ABI, Recipe
-from kernelgen.signature import Argument, Signature
+from kernelgen.building.recipe import ABI, Recipe
+from kernelgen.config.errors import Unsupported
+from kernelgen.config.signature import Argument, Signature
 
 # The floats that C lacks are passed as their bits.
 C_TYPES = {

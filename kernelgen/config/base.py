@@ -11,8 +11,8 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Signature
+from kernelgen.config.signature import Signature
+from kernelgen.hardware.dtypes import DTYPES
 
 MAX_SIZE = 2**31 - 1
 MAX_ARRAY_BYTES = 2**48  # leaves room for any padding and widening within a 64-bit byte count

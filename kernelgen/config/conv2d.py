@@ -10,9 +10,9 @@ from kernelgen.config.layout import Layout, stored_shape
 from kernelgen.config.operand import Operand, OperandField
 from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
-from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Argument
-from kernelgen.sizes import Size, size_of
+from kernelgen.config.signature import Argument
+from kernelgen.config.sizes import Size, size_of
+from kernelgen.hardware.dtypes import DTYPES
 
 MAX_WINDOW = 2**15
 _LEADING_FIELDS = ("op", "shape", "out_channels", "kernel", "stride", "dilation", "padding", "groups")

@@ -9,9 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainVa
 
 from kernelgen.config.base import TYPE_ALIASES, WHOLE, Dimension, Flag, Model, OpConfig, quoted, refuse, spelled
 from kernelgen.config.operand import BlockSize
+from kernelgen.config.signature import Signature
 from kernelgen.config.sized import SizeHint
-from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Signature
+from kernelgen.hardware.dtypes import DTYPES
 
 MAX_NODES = 50_000
 MAX_NESTING = 8  # of graphs inside nodes

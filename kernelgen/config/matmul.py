@@ -10,8 +10,8 @@ from kernelgen.config.base import Dimension, Flag, dim, refuse
 from kernelgen.config.operand import Shape
 from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
-from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Argument
+from kernelgen.config.signature import Argument
+from kernelgen.hardware.dtypes import DTYPES
 
 EXAMPLES: list[Any] = [
     {"op": "matmul", "m": 128, "n": 768, "k": 768},

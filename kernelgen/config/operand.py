@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from kernelgen.config.base import MAX_SIZE, TYPE_ALIASES, WHOLE, AnyType, Flag, Loc, Model, refuse, spelled
-from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Argument, Role
+from kernelgen.config.signature import Argument, Role
+from kernelgen.hardware.dtypes import DTYPES
 
 Shape = tuple[int | str, ...]
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, mode
 
 from kernelgen.config.base import F32_MAX, WHOLE, ByteType, Flag, Model, Number, choose, quoted, refuse, spelled
 from kernelgen.config.operand import Shape
-from kernelgen.signature import Argument
+from kernelgen.config.signature import Argument
 
 MAX_POST_OPS = 36
 IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]{0,63}"

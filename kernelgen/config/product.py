@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from kernelgen.config.base import BiasType, refuse
 from kernelgen.config.operand import Operand, OperandField, Shape, check_dst
 from kernelgen.config.post_ops import PostOp, PostOps, check_post_ops, has_sum, in_place_arguments, post_op_arguments
+from kernelgen.config.signature import Argument, Role
 from kernelgen.config.sized import SizedConfig
-from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Argument, Role
+from kernelgen.hardware.dtypes import DTYPES
 
 
 class ProductConfig(SizedConfig):

@@ -6,8 +6,8 @@ from pydantic import ConfigDict
 
 from kernelgen.config.base import Dimension, Flag, dim, refuse, spelled
 from kernelgen.config.post_ops import Activation
+from kernelgen.config.signature import Argument
 from kernelgen.config.sized import SizedConfig
-from kernelgen.signature import Argument
 
 Cell = Literal["vanilla", "lstm", "gru"]
 

@@ -7,8 +7,8 @@ from pydantic import ConfigDict, Field
 from kernelgen.config.base import BiasType, Dimension, Flag, dim, refuse
 from kernelgen.config.operand import Operand, OperandField, Shape, check_dst
 from kernelgen.config.post_ops import Activation, Eltwise, PostOp
+from kernelgen.config.signature import Argument
 from kernelgen.config.sized import SizedConfig
-from kernelgen.signature import Argument
 
 EXAMPLES: list[Any] = [{"op": "rnn_postgemm", "batch": None, "hidden": 512, "activation": {"op": "relu"}}]
 

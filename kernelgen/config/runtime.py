@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from kernelgen.config.base import WHOLE, OpConfig
-from kernelgen.signature import Signature
+from kernelgen.config.signature import Signature
 
 
 class Runtime(OpConfig):

@@ -6,8 +6,8 @@ from pydantic import ConfigDict
 
 from kernelgen.config.base import ByteType, Count, Dimension, Flag, dim, refuse
 from kernelgen.config.layout import Layout, stored_shape
+from kernelgen.config.signature import Argument
 from kernelgen.config.sized import SizedConfig
-from kernelgen.signature import Argument
 
 SPATIAL_NAMES = "dhw"  # the last spatial size is always w
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, model_validator
 
-from kernelgen import sizes as expressions
+from kernelgen.config import sizes as expressions
 from kernelgen.config.base import MAX_SIZE, Dimension, Model, OpConfig, quoted, refuse, suggestion
-from kernelgen.signature import Argument, Signature
+from kernelgen.config.signature import Argument, Signature
 
 UNBOUNDED = (0, MAX_SIZE)
 MAX_HINTS = 8  # more than any op has runtime sizes

@@ -7,15 +7,15 @@ from kernelgen.config.base import Model, OpConfig
 from kernelgen.config.conv2d import Conv2d
 from kernelgen.config.matmul import Matmul
 from kernelgen.config.post_ops import Binary
-from kernelgen.dtypes import DTYPES
-from kernelgen.signature import Argument, Signature
+from kernelgen.config.signature import Argument, Signature
+from kernelgen.hardware.dtypes import DTYPES
 
 Extent = int | str  # a number, or the name of a size that each call passes
 CONVERSIONS = ("cast", "bitcast", "saturate")
 
 
 class Term(Model):
-    """One operation of a formula, on the values of earlier terms. `op` is one of these, or of `kernelgen.functions`:
+    """One operation of a formula, on the values of earlier terms. `op` is one of these, or of `maths.functions`:
 
     - number, size, index: the literal `text`, the runtime size `text`, or the counter of the one axis in `axes`;
     - load, store: an element of the array `text`, by `strides`. A further operand is added to its index;

@@ -8,9 +8,9 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.tensors import Check, Graph
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
 
 
 class Cases:

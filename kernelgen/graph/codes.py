@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from kernelgen.dtypes import DTYPES
 from kernelgen.graph.tensors import VIEWS, Tensor
 from kernelgen.graph.views import expand, permute, reshape_unchecked, strided
+from kernelgen.hardware.dtypes import DTYPES
 
 BYTES = ("u8", "s8")
 

@@ -4,12 +4,12 @@ import itertools
 from typing import Any, NamedTuple
 
 from kernelgen.config.graph import Compression
-from kernelgen.dtypes import CODE_VALUES, DTYPES, DType
 from kernelgen.graph.halves import unrounded
 from kernelgen.graph.primitives import clip, pad, reduce, take_along, where
 from kernelgen.graph.products import PRODUCT_TYPES, Coding, matmul
 from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import fixed, move_axis, narrow, pick, reshape, unsqueeze
+from kernelgen.hardware.dtypes import CODE_VALUES, DTYPES, DType
 
 SMALLEST = 32  # of either side. A smaller matrix is rather a table, such as rotary frequencies, than a layer
 SPAN = 64  # of the activations that share a scale, if the weights have no groups

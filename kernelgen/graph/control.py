@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Atom, Shape, Size
 from kernelgen.graph.cases import Cases
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.primitives import as_sizes, resized
 from kernelgen.graph.tensors import Graph, Scope, Tensor, in_order
 from kernelgen.graph.views import reshape
-from kernelgen.instructions import LARGEST_READ
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Atom, Shape, Size
+from kernelgen.ir.errors import Refused
+from kernelgen.runtime.instructions import LARGEST_READ
 
 
 @dataclass(frozen=True)

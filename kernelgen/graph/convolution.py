@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelgen.config.conv2d import MAX_WINDOW
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.halves import as_factor
 from kernelgen.graph.primitives import iota, is_zero, pad, reduce, resized, take
 from kernelgen.graph.products import PRODUCT_TYPES, Coding, Factors, factors_of, matmul, sum_of_parts
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, fixed, move_axis, narrow, pick, replaced, reshape, squeeze, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 
 FEW_OUTPUTS = 4  # for so few output channels in a group, gathered windows are multiplied without being stored
 

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size, choose, differs, larger, less, smaller
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size, choose, differs, larger, less, smaller
 
 Array = NDArray[Any]
 NUMPY_TYPES: Mapping[str, Any] = {

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen.building.recipe import Built, Recipe
 from kernelgen.config import Config, Conv2d, Matmul, parse_step
-from kernelgen.errors import Unsupported
-from kernelgen.recipe import Built, Recipe
+from kernelgen.config.errors import Unsupported
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules.graph import GraphSchedule, kernel_name
-from kernelgen.targets import Target
 
 
 def configs(plan: Mapping[str, Any]) -> list[Config]:

@@ -9,13 +9,14 @@ from kernelgen.config import Graph as GraphConfig
 from kernelgen.config.base import quoted
 from kernelgen.config.graph import Body, Input, Node, all_nodes
 from kernelgen.config.sized import SizeHint
-from kernelgen.graph import algebra, operators
+from kernelgen.graph import operators
 from kernelgen.graph.cases import Cases
-from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.operators.call import Call, Item, literal
 from kernelgen.graph.primitives import TRAVELLING_ELEMENTS
 from kernelgen.graph.tables import tied_layers
 from kernelgen.graph.tensors import VIEWS, Graph, SameName, Tensor
+from kernelgen.ir import algebra
+from kernelgen.ir.errors import NeedsValues, Refused
 
 MOST_REASONS = 100  # in one message
 MOST_NAMES = 20  # for one reason

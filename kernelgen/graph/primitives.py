@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from kernelgen.config.steps import CONVERSIONS, identity
-from kernelgen.graph import algebra, folding
-from kernelgen.graph.algebra import Shape, Size
+from kernelgen.graph import folding
 from kernelgen.graph.codes import coded
-from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.halves import unrounded
 from kernelgen.graph.simplifying import folded, has_not_wrapped, simplified
 from kernelgen.graph.tensors import Graph, Tensor, in_order
@@ -30,7 +28,10 @@ from kernelgen.graph.views import (
     reshape_unchecked,
     strided,
 )
-from kernelgen.instructions import ANY_VALUE, LARGEST_READ
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Shape, Size
+from kernelgen.ir.errors import NeedsValues, Refused
+from kernelgen.runtime.instructions import ANY_VALUE, LARGEST_READ
 
 PREDICATES = ("equal", "less", "at_most")
 TRAVELLING_ELEMENTS = 64  # the most that a weight or an input may have, for its value to be asked for

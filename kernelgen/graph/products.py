@@ -12,10 +12,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kernelgen.dtypes import S32
-from kernelgen.graph import algebra
 from kernelgen.graph.codes import Coded, coded, viewed
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.halves import as_factor, unrounded
 from kernelgen.graph.primitives import concat, full, is_zero, reduce, resized
 from kernelgen.graph.tensors import VIEWS, Tensor, in_order
@@ -29,6 +26,9 @@ from kernelgen.graph.views import (
     squeeze,
     unsqueeze,
 )
+from kernelgen.hardware.dtypes import S32
+from kernelgen.ir import algebra
+from kernelgen.ir.errors import Refused
 
 PRODUCT_TYPES = ("f32", "f16", "bf16")
 MOVABLE_SCALE = 256  # a factor between this and its reciprocal may be applied after a product instead of before it

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from kernelgen.dtypes import S32
-from kernelgen.graph import algebra, folding
+from kernelgen.graph import folding
 from kernelgen.graph.halves import LOOSE_CAST
 from kernelgen.graph.rewrites import by_reciprocal, is_moderate
 from kernelgen.graph.tensors import Tensor
+from kernelgen.hardware.dtypes import S32
+from kernelgen.ir import algebra
 
 _MODULAR = ("add", "sub", "mul", "neg", "where")  # these give the same whether an operand has wrapped or not
 _LARGEST_FACTOR = 2**24  # an s32 formula with a larger coefficient may be meant to wrap, as a hash is

@@ -6,9 +6,9 @@ lookup, so such a graph is lowered twice, and the second time knows the layers o
 
 from collections.abc import Hashable
 
-from kernelgen.graph import algebra
 from kernelgen.graph.tensors import Graph, Tensor, in_order
 from kernelgen.graph.views import reshape
+from kernelgen.ir import algebra
 
 SMALLEST = 1 << 16  # the elements of a table that is worth a kernel of its own
 FEWEST_ROWS = 16  # fewer are not packed in panels

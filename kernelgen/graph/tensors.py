@@ -26,10 +26,10 @@ from typing import Any
 import numpy as np
 
 from kernelgen.config.graph import Compression
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Shape, Size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import NUMPY_TYPES, Array, from_sizes, is_symbolic, sizes_of
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Shape, Size
+from kernelgen.ir.errors import Refused
 
 FLOATS = ("f32", "f16", "bf16", "f64")
 VIEWS = ("reshape", "expand", "permute", "slice")

@@ -10,12 +10,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.convolution import convolve
 from kernelgen.graph.primitives import full, iota, pad, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand, flip, narrow, permute, replaced, reshape
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
 
 
 class Axis(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Any
 
 from kernelgen import schedules
 from kernelgen.config import Config
+from kernelgen.config.errors import Unsupported
 from kernelgen.config.steps import Attention, Fused
-from kernelgen.errors import Unsupported
 from kernelgen.graph.linking import configs
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules.graph import UNFUSED, GraphSchedule, kernel_name
-from kernelgen.targets import Target
 
 Plan = Mapping[str, Any]  # of the default schedule
 

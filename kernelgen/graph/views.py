@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Shape, Size, product
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.tensors import FOLDED_ELEMENTS, Tensor
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Shape, Size, product
+from kernelgen.ir.errors import Refused
 
 
 def fixed(sizes: Iterable[Size]) -> tuple[int, ...] | None:

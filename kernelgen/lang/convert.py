@@ -6,7 +6,7 @@ relies on subnormal f32 values, so results do not change when the caller flushes
 
 from llvmlite import ir
 
-from kernelgen.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, S8, S16, S32, U8, U16, U32, DType, unsigned
+from kernelgen.hardware.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, S8, S16, S32, U8, U16, U32, DType, unsigned
 from kernelgen.lang.lanes import concatenate, split
 from kernelgen.lang.value import Value, clamp, llvm_type, maximum, minimum, select
 

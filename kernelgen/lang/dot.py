@@ -1,6 +1,6 @@
 """Dot-product instructions, each with a portable definition for targets that lack it."""
 
-from kernelgen.dtypes import BF16, F32, S8, S16, S32, U8, U32
+from kernelgen.hardware.dtypes import BF16, F32, S8, S16, S32, U8, U32
 from kernelgen.lang.convert import as_native, widen
 from kernelgen.lang.lanes import concatenate, split
 from kernelgen.lang.value import Value, fma

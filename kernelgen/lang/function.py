@@ -11,9 +11,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from kernelgen.dtypes import BOOL, F32, POINTER, S64, DType
+from kernelgen.hardware.dtypes import BOOL, F32, POINTER, S64, DType
+from kernelgen.hardware.targets import Target
 from kernelgen.lang.value import Bool, Int, Numeric, Value, constant, holds, llvm_constant, llvm_type, maximum
-from kernelgen.targets import Target
 
 CACHE_LINE = 64
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from kernelgen.dtypes import BF16, F16, F32, POINTER, S32, DType
+from kernelgen.hardware.dtypes import BF16, F16, F32, POINTER, S32, DType
 from kernelgen.lang.function import Function, Module
 from kernelgen.lang.value import I32, Int, Value, llvm_type
 

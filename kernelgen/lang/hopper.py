@@ -5,7 +5,7 @@ Places in shared memory are offsets, as in `gpu.py`.
 
 from collections.abc import Sequence
 
-from kernelgen.dtypes import F32, S32, S64, U16, DType
+from kernelgen.hardware.dtypes import F32, S32, S64, U16, DType
 from kernelgen.lang.function import Function, Var
 from kernelgen.lang.gpu import shared_address
 from kernelgen.lang.value import Value

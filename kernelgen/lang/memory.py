@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
-from kernelgen.dtypes import S32, DType
+from kernelgen.hardware.dtypes import S32, DType
 from kernelgen.lang.function import Function
 from kernelgen.lang.lanes import concatenate
 from kernelgen.lang.value import Int, Numeric, Value, known, llvm_type, maximum, minimum

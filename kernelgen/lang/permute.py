@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelgen.dtypes import F32, S32, U8
+from kernelgen.hardware.dtypes import F32, S32, U8
 from kernelgen.lang.lanes import concatenate, split
 from kernelgen.lang.value import Value, select
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from kernelgen.dtypes import POINTER, DType
+from kernelgen.hardware.dtypes import POINTER, DType
 from kernelgen.lang.function import Function
 from kernelgen.lang.value import Numeric, Value, llvm_type
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kernelgen.dtypes import BF16, F32, S32, S64, U8, U32, DType
+from kernelgen.hardware.dtypes import BF16, F32, S32, S64, U8, U32, DType
 from kernelgen.lang.dot import dot
 from kernelgen.lang.function import Function
 from kernelgen.lang.lanes import reduce

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard, overload
 import numpy as np
 from llvmlite import ir
 
-from kernelgen.dtypes import BOOL, F32, F64, POINTER, S64, DType
+from kernelgen.hardware.dtypes import BOOL, F32, F64, POINTER, S64, DType
 
 if TYPE_CHECKING:
     from kernelgen.lang.function import Function

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from kernelgen import runtime
 from kernelgen.config import Config
 from kernelgen.config.steps import Walker
+from kernelgen.hardware.targets import Target
 from kernelgen.ops import attention, columns, conv, gpu, long_sums, nest, ranking, rnn, rnn_postgemm, shuffle
 from kernelgen.ops.program import Program
-from kernelgen.runtime import walker
+from kernelgen.runtime import library, walker
 from kernelgen.schedules import Schedule
-from kernelgen.targets import Target
 
 _PROGRAMS: dict[str, Callable[[Any, Target, Any], Program[Any, Any]]] = {
     "matmul": long_sums.gemm,
@@ -35,7 +34,7 @@ def packed_format(config: Config, target: Target, schedule: Schedule) -> str | N
 
 def generate(config: Config, target: Target, schedule: Schedule, prefix: str = "kernel") -> str:
     if config.op == "runtime":
-        return runtime.generate(target, prefix)
+        return library.generate(target, prefix)
     if isinstance(config, Walker):
         return walker.generate(target, prefix)
     if target.is_gpu:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from kernelgen.config.operand import Operand
 from kernelgen.config.steps import Attention, Strided
-from kernelgen.dtypes import DTYPES, F32
+from kernelgen.hardware.dtypes import DTYPES, F32
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, known, maximum, minimum, prefetch, round_up
 from kernelgen.ops.nest.evaluation import Evaluation, Point, width
 from kernelgen.ops.nest.program import count, cycles, row_bytes, row_views, runs, size
@@ -34,7 +35,6 @@ from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.attention import USUAL_HEAD, AttentionSchedule, fixed_keys, fixed_size
 from kernelgen.schedules.product import Blocking, Factors
-from kernelgen.targets import Target
 
 ANY_ROWS = (1, 2**31)
 PAGE, PAGES = 4096, 4  # a cache is prefetched from so many pages at once

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelgen.config import Brgemm
-from kernelgen.dtypes import S64
+from kernelgen.hardware.dtypes import S64
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Bool, Int, Value, View, ceil_div, maximum, minimum
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
 from kernelgen.ops.product import Matrices, Matrix, Region, Scratch
 from kernelgen.ops.program import Arguments, Plan
 from kernelgen.schedules.gemm import GemmSchedule
-from kernelgen.targets import Target
 
 STAGED_BYTES = 1 << 20  # of src, for each thread
 

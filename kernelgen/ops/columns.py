@@ -1,6 +1,6 @@
 """Columns of a matmul's packed weights, decoded: how a tied embedding's rows are looked up. A task is one column."""
 
-from kernelgen.dtypes import F32
+from kernelgen.hardware.dtypes import F32
 from kernelgen.lang import Int, Value, View, clamp, minimum, widen
 from kernelgen.ops.matmul import Multiplication
 from kernelgen.ops.product import Panels

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kernelgen.config import Brgemm, Conv2d, Matmul
-from kernelgen.dtypes import DTYPES
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.lang import CACHE_LINE, Value, View, round_up
 from kernelgen.ops.program import Arguments
 

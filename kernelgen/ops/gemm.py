@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from kernelgen.config import Brgemm, Matmul
-from kernelgen.dtypes import F32
+from kernelgen.hardware.dtypes import F32
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, ceil_div
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.operands import Operands
@@ -24,7 +25,6 @@ from kernelgen.ops.product import (
 )
 from kernelgen.ops.program import Arguments, Program
 from kernelgen.schedules.gemm import GemmSchedule, Problem
-from kernelgen.targets import Target
 
 C = TypeVar("C", bound=Matmul | Brgemm)
 SUMS_BYTES = 1 << 19  # of a region whose sums wait in scratch

@@ -9,6 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from kernelgen.config import Brgemm, Matmul
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Bool, Int, Value
 from kernelgen.ops.brgemm import BatchReduce
 from kernelgen.ops.either import Either
@@ -16,7 +17,6 @@ from kernelgen.ops.matmul import Multiplication
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules.gemm import GemmSchedule, for_long_sums
 from kernelgen.schedules.product import LONGEST_EXACT, outgrows_s32
-from kernelgen.targets import Target
 
 
 def gemm(config: Matmul | Brgemm, target: Target, schedule: GemmSchedule) -> Program[Any, GemmSchedule]:

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelgen.config import Matmul
-from kernelgen.dtypes import S64
+from kernelgen.hardware.dtypes import S64
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Bool, Int, Value, View, ceil_div, equal, known, maximum, minimum, select
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
 from kernelgen.ops.product import Matrix, Region
 from kernelgen.ops.program import Arguments, Plan
 from kernelgen.schedules.gemm import GemmSchedule
-from kernelgen.targets import Target
 
 SLAB_BYTES = 8 << 20
 SLAB_ROWS = 1024  # the fewest in a slab that is not staged, since weights that are not const are packed for each slab

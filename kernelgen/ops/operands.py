@@ -5,8 +5,10 @@ from functools import cached_property
 
 from kernelgen.config import Brgemm, Matmul
 from kernelgen.config.steps import Fused
-from kernelgen.dtypes import DTYPES, POINTER
-from kernelgen.epilogue import (
+from kernelgen.hardware.dtypes import DTYPES, POINTER
+from kernelgen.lang import Int, View
+from kernelgen.ops.constants import Constants
+from kernelgen.ops.epilogue import (
     RESULT,
     Apply,
     Epilogue,
@@ -20,8 +22,6 @@ from kernelgen.epilogue import (
     scale_of,
     stepwise,
 )
-from kernelgen.lang import Int, View
-from kernelgen.ops.constants import Constants
 from kernelgen.ops.program import Arguments
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from kernelgen.dtypes import DType
-from kernelgen.epilogue import Epilogue, Fetcher
+from kernelgen.hardware.dtypes import DType
 from kernelgen.lang import (
     CACHE_LINE,
     Bool,
@@ -21,6 +20,7 @@ from kernelgen.lang import (
     split,
     transpose,
 )
+from kernelgen.ops.epilogue import Epilogue, Fetcher
 from kernelgen.ops.program import Arguments
 
 JOINED_LANES = 16  # narrower vectors are finished together: that stores whole cache lines, and packs bytes cheaply

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, TypeVar
 
-from kernelgen import sizes
+from kernelgen.config import sizes
 from kernelgen.config.base import OpConfig
-from kernelgen.dtypes import DTYPES, POINTER, S32, S64
+from kernelgen.config.signature import Signature
+from kernelgen.hardware.dtypes import DTYPES, POINTER, S32, S64
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Module, Value, View, equal, load, maximum, minimum, round_up
 from kernelgen.ops import supported
-from kernelgen.signature import Signature
-from kernelgen.targets import Target
 
 C = TypeVar("C", bound=OpConfig)
 S = TypeVar("S")

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from kernelgen.config.steps import Sort, Suppress
-from kernelgen.dtypes import F32, S32, S64
+from kernelgen.hardware.dtypes import F32, S32, S64
 from kernelgen.lang import Bool, Int, Value, View, first_lanes, maximum, minimum, reduce, round_up, select
 from kernelgen.ops.program import Arguments, Plan, Program
 

@@ -3,11 +3,11 @@
 from functools import partial
 
 from kernelgen.config import RnnPostgemm
-from kernelgen.epilogue import RESULT, Fetcher, scale_of, stepwise
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, ceil_div, known, maximum, minimum
+from kernelgen.ops.epilogue import RESULT, Fetcher, scale_of, stepwise
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules import Fixed
-from kernelgen.targets import Target
 
 TASK_COLUMNS = 4096
 

@@ -1,9 +1,9 @@
 """The entry that tells a C program whether this CPU can run the kernel. It uses baseline instructions only."""
 
-from kernelgen.dtypes import S32, S64
+from kernelgen.hardware.dtypes import S32, S64
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Function, Module, Value, tiles
 from kernelgen.lang.system import call_machine_code
-from kernelgen.targets import Target
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 # CPUID's leaf and subleaf, and the register and bit there.

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelgen.config import Operand
 from kernelgen.config.product import ProductConfig
-from kernelgen.dtypes import DTYPES
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.reference.bounds import EPS, TINY
 from kernelgen.reference.epilogue import Reader
 from kernelgen.reference.formats import Array

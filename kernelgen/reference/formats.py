@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from kernelgen.config import Operand
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.dtypes import CODE_VALUES, DTYPES, S4, U4
+from kernelgen.hardware.dtypes import CODE_VALUES, DTYPES, S4, U4
 
 Array = NDArray[Any]
 Arguments = Mapping[str, Any]  # arrays, numbers for shape (), and lists of arrays

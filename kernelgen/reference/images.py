@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
 
 from kernelgen.config import Conv2d, Shuffle
-from kernelgen.dtypes import DTYPES
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.reference import epilogue
 from kernelgen.reference.bounds import Output
 from kernelgen.reference.factors import Factor, rounding_error, sums_are_exact

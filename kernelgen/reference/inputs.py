@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from kernelgen.config import Binary, Brgemm, Config, Conv2d, Matmul, Operand, Rnn, RnnPostgemm, Shuffle
-from kernelgen.dtypes import DTYPES
+from kernelgen.config.signature import Argument
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.reference.formats import NUMPY_TYPES, Array, from_layout, oriented, store, to_layout
-from kernelgen.signature import Argument
 
 # They differ from one another, so that a mix-up shows.
 DEFAULT_SIZES = {"m": 5, "n": 7, "k": 26, "batch": 2, "steps": 4, "hidden": 37, "count": 3, "d": 3, "h": 11, "w": 13}

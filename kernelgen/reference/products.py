@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kernelgen.config import Brgemm, Matmul
-from kernelgen.dtypes import DTYPES
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.reference import epilogue
 from kernelgen.reference.bounds import EPS, Output
 from kernelgen.reference.factors import Factor, rounding_error, sums_are_exact

@@ -4,7 +4,7 @@ A new thread inherits its creator's affinity, so without this one pinned caller 
 process that confines its main thread, as `taskset` does, confines the workers too.
 """
 
-from kernelgen.dtypes import POINTER, S64
+from kernelgen.hardware.dtypes import POINTER, S64
 from kernelgen.lang import Function, Module, Value, Var, View, atomic_load, atomic_store
 from kernelgen.runtime import system
 from kernelgen.runtime.layout import APART, WORD, Pool, State

@@ -6,7 +6,7 @@ change within one 32-bit half changes the sum. The keys and the products keep mo
 cancelling. It detects damage, and is no defence against forgery.
 """
 
-from kernelgen.dtypes import POINTER, S64, U64
+from kernelgen.hardware.dtypes import POINTER, S64, U64
 from kernelgen.lang import CACHE_LINE, Function, Module, load, prefetch
 
 _GOLDEN = 0x9E3779B97F4A7C15

@@ -5,7 +5,7 @@ It accepts only arguments that can be used as they are, and hands any other call
 
 from collections.abc import Callable
 
-from kernelgen.dtypes import BOOL, F32, POINTER, S32, S64
+from kernelgen.hardware.dtypes import BOOL, F32, POINTER, S32, S64
 from kernelgen.lang import Bool, Function, Int, Module, Value, View, load, maximum, minimum, select, store
 from kernelgen.runtime.layout import (
     MAX_ARGUMENTS,

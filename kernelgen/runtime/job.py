@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kernelgen.dtypes import S64
+from kernelgen.hardware.dtypes import S64
 from kernelgen.lang import Int, Value, maximum, minimum
 from kernelgen.runtime.layout import Kernel, Plan, Record, State, is_null
 

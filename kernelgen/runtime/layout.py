@@ -12,7 +12,7 @@ Clients and runtimes of any age meet, so the records that clients fill have vers
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from kernelgen.dtypes import F64, POINTER, S32, S64, DType
+from kernelgen.hardware.dtypes import F64, POINTER, S32, S64, DType
 from kernelgen.lang import Int, Numeric, Value, load, store
 
 VERSION = 3

@@ -6,7 +6,7 @@ Nothing here can fail, since by now part of the result may be written. A thread 
 takes turns with the caller's.
 """
 
-from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import Function, Module, Value, Var, atomic_store, ceil_div, compare_exchange, minimum, store
 from kernelgen.runtime import system
 from kernelgen.runtime.job import Job, Phase

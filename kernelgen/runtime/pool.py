@@ -1,6 +1,6 @@
 """The caller's side of the pool: plan a call, choose its threads, find its scratch and run its phases."""
 
-from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import (
     Function,
     Module,

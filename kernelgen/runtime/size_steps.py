@@ -6,9 +6,9 @@ argument block, which it extends with constants and with room for intermediate r
 
 from collections.abc import Callable
 
+from kernelgen.config.sizes import OPERATORS
 from kernelgen.lang import Bool, Value, View, maximum, minimum
 from kernelgen.runtime.layout import SIZE_OPERATIONS, SizeStep
-from kernelgen.sizes import OPERATORS
 
 # Arithmetic on larger numbers could overflow, so it is left to Python.
 _LARGEST_OPERAND = 2**31

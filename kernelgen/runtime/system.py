@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import CACHE_LINE, Function, Numeric, Value, load, round_up, select, store
 from kernelgen.runtime.layout import WORD, State, is_null
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from kernelgen.dtypes import F64, POINTER, S32, S64, U8
-from kernelgen.instructions import HOST, LARGEST_READ, MAX_BLOCK, WORDS, Op, Status
+from kernelgen.hardware.dtypes import F64, POINTER, S32, S64, U8
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Module, Value, Var, View, load, maximum, minimum, select
 from kernelgen.runtime import system
+from kernelgen.runtime.instructions import HOST, LARGEST_READ, MAX_BLOCK, WORDS, Op, Status
 from kernelgen.runtime.layout import State, is_null
-from kernelgen.targets import Target
 
 PAUSE_AFTER_NS = 50_000_000  # of a loop
 _TURNS_A_LOOK = 16  # between readings of the clock

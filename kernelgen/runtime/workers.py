@@ -10,7 +10,7 @@ its tasks are done, whoever ran them, so nobody waits for a thread that has not 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import (
     Function,
     Int,

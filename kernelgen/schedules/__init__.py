@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelgen.config import Config
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules import attention, conv, gemm, gpu, nest, rnn, shuffle
 from kernelgen.schedules.fields import Schedule, decisions, is_named_by
 from kernelgen.schedules.graph import GraphSchedule
-from kernelgen.targets import Target
 
 __all__ = ["GraphSchedule", "Schedule", "candidates", "decisions", "is_named_by"]
 

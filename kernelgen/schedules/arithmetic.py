@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kernelgen.config import Operand
-from kernelgen.dtypes import BF16, DTYPES, F8_E4M3, F8_E5M2, F32, S8, S16, S32, U8, DType
-from kernelgen.targets import Target
+from kernelgen.hardware.dtypes import BF16, DTYPES, F8_E4M3, F8_E5M2, F32, S8, S16, S32, U8, DType
+from kernelgen.hardware.targets import Target
 
 TILE_ROWS = 16  # of an AMX tile, each of 16 words
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from kernelgen.config.steps import Attention, Extent
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules import nest, tile
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.targets import Target
 
 MOST_QUERIES = 96
 USUAL_HEAD = 128  # the size for which a free or a very wide head is blocked

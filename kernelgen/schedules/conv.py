@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelgen.config import Conv2d
-from kernelgen.dtypes import DTYPES
+from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules import conv_depthwise, conv_direct, conv_winograd
 from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
 from kernelgen.schedules.conv_direct import DirectSchedule
 from kernelgen.schedules.conv_winograd import WinogradSchedule
-from kernelgen.targets import Target
 
 ConvSchedule = DirectSchedule | DepthwiseSchedule | WinogradSchedule
 WORTH_TRYING = 2  # an algorithm within this factor of the best estimate is a candidate too

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.dtypes import DTYPES
+from kernelgen.config.sizes import Size, ceil_div, evenly, larger, round_up, smaller
+from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, typical
 from kernelgen.schedules.fields import added, remark
-from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
-from kernelgen.targets import Target
 
 FEWEST_TASKS = 8  # each patch reads the rows at its edges again
 WIDEST_PATCH = 256

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.dtypes import DTYPES, F32
+from kernelgen.config.sizes import Size, ceil_div, evenly, larger, round_up, smaller
+from kernelgen.hardware.dtypes import DTYPES, F32
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights
 from kernelgen.schedules.fields import added, remark
 from kernelgen.schedules.product import LONGEST_EXACT, Blocking, Factors, outgrows_s32
-from kernelgen.sizes import Size, ceil_div, evenly, larger, round_up, smaller
-from kernelgen.targets import Target
 
 CHUNK_UNIT = 16  # chunks of input channels hold whole blocks of every layout
 PATCH_PIXELS = 256

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
+from kernelgen.config.sizes import Size, ceil_div, evenly
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_geometry import batch, typical, with_weights
 from kernelgen.schedules.fields import remark
-from kernelgen.sizes import Size, ceil_div, evenly
-from kernelgen.targets import Target
 
 OUTPUTS = {"winograd_2x3": 2, "winograd_4x3": 4}  # along each side of a tile
 BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles

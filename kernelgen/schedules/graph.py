@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelgen.config import Config
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
 
 UNFUSED = {"fused": False}  # in place of a kernel's schedule: its products and the rest become steps of their own
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kernelgen.config.steps import Nest
-from kernelgen.targets import Target
+from kernelgen.hardware.targets import Target
 
 WHOLE_ELEMENTS = 2048
 

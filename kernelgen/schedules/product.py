@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from kernelgen.config import Operand
 from kernelgen.config.product import ProductConfig
+from kernelgen.config.sizes import round_up
 from kernelgen.config.steps import Fused
-from kernelgen.dtypes import DTYPES, F32, DType
+from kernelgen.hardware.dtypes import DTYPES, F32, DType
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.sizes import round_up
 
 K_UNIT = 16  # groups and quantised stretches of k are multiples of this
 LONGEST_SECTION = 512  # a longer group repeats its header, so that a block of k need not hold all of it

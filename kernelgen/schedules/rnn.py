@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from kernelgen.config import Rnn
-from kernelgen.dtypes import F32
+from kernelgen.config.sizes import ceil_div, evenly, round_up, size_of
+from kernelgen.hardware.dtypes import F32
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import K_UNIT, Blocking
 from kernelgen.schedules.tile import LATENCY, PER_CYCLE, VARIED_ROWS, step_cycles, unroll
-from kernelgen.sizes import ceil_div, evenly, round_up, size_of
-from kernelgen.targets import Target
 
 USUAL_SIZES = {"batch": 24, "steps": 24}  # for a runtime size with no typical value
 CHUNK_ROWS = 192

@@ -1,8 +1,8 @@
 """The shape of the register tile: `rows` of src, each broadcast, times `vectors` of weights."""
 
+from kernelgen.config.sizes import ceil_div, evenly
+from kernelgen.hardware.targets import Target
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.sizes import ceil_div, evenly
-from kernelgen.targets import Target
 
 LATENCY, PER_CYCLE = 4, 2  # of a multiply-add; as many loads start in a cycle
 VARIED_ROWS = 8  # where any number of rows may be left over, each has its own code; general registers end here too

@@ -6,7 +6,7 @@ that the call ends, and finds afterwards that the file's header is gone. Any oth
 
 from collections.abc import Iterator
 
-from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import Function, Module, Value, atomic_store, compare_exchange, load, store
 from kernelgen.lang.system import variable
 from kernelgen.runtime import system

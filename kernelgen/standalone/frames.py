@@ -5,12 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kernelgen import instructions
-from kernelgen.dtypes import DTYPES, F64, POINTER, S32, S64
-from kernelgen.instructions import HOST, LARGEST_READ
+from kernelgen.hardware.dtypes import DTYPES, F64, POINTER, S32, S64
 from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Module, Value, View, atomic_update, round_up, select
 from kernelgen.lang.system import text
-from kernelgen.runtime import system
+from kernelgen.runtime import instructions, system
+from kernelgen.runtime.instructions import HOST, LARGEST_READ
 from kernelgen.runtime.layout import WORD, is_null
 from kernelgen.standalone.messages import template
 from kernelgen.standalone.records import MEANINGS, MESSAGE_BYTES, Code, Context, Status, Tensor, libc

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from kernelgen.dtypes import POINTER, S32, S64, DType
+from kernelgen.building.recipe import Built
+from kernelgen.hardware.dtypes import POINTER, S32, S64, DType
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Function, Module, atomic_load, atomic_store, maximum
 from kernelgen.lang.system import text, variable
-from kernelgen.recipe import Built
 from kernelgen.standalone.targets import image_address, is_supported, plain_module
-from kernelgen.targets import Target
 
 _ENTRIES: dict[str, tuple[list[DType], DType | None]] = {
     "packed_size": ([POINTER], S64),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kernelgen.dtypes import POINTER, S32, S64, U8, U64
+from kernelgen.hardware.dtypes import POINTER, S32, S64, U8, U64
 from kernelgen.lang import Function, Module, Value, View, load, select
 from kernelgen.standalone.records import MESSAGE_BYTES, Context
 

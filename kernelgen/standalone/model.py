@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import CACHE_LINE, Function, Module, Value, load, select, store
 from kernelgen.lang.system import text
 from kernelgen.runtime import system

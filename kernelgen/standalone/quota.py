@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelgen.dtypes import POINTER, S64, U8
+from kernelgen.hardware.dtypes import POINTER, S64, U8
 from kernelgen.lang import Function, Module, Numeric, Value, View, ceil_div, load, minimum, select, store
 from kernelgen.lang.system import text
 from kernelgen.runtime.layout import MAX_THREADS, WORD, is_null

@@ -4,11 +4,11 @@ from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
 from kernelgen.config.graph import MAX_RANK
-from kernelgen.dtypes import POINTER, S32, S64, DType
+from kernelgen.hardware.dtypes import POINTER, S32, S64, DType
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Function, Numeric, Value
 from kernelgen.lang.system import external
 from kernelgen.runtime.layout import APART, LIBC, Record, State, is_null
-from kernelgen.targets import Target
 
 MESSAGE_BYTES = 512
 PROT_READ, MAP_PRIVATE = 1, 2

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
+from kernelgen.hardware.targets import TARGETS, Target
 from kernelgen.lang import Function, Module, Value
 from kernelgen.lang.system import machine_code
 from kernelgen.ops import supported
-from kernelgen.targets import TARGETS, Target
 
 
 def best_first(targets: Iterable[Target]) -> list[Target]:

@@ -1,6 +1,6 @@
 """The threads of a model in a C program: the runtime's pool, which the model owns, or the caller's."""
 
-from kernelgen.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import Function, Module, atomic_update, ceil_div, clamp, load, minimum, store
 from kernelgen.lang.system import external
 from kernelgen.runtime import affinity, pool, system, workers

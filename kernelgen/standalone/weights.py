@@ -6,7 +6,7 @@ have changed.
 
 from collections.abc import Sequence
 
-from kernelgen.dtypes import POINTER, S32, S64, U64
+from kernelgen.hardware.dtypes import POINTER, S32, S64, U64
 from kernelgen.lang import Function, Module, Value, View, atomic_load, atomic_store, load, select, store
 from kernelgen.lang.system import text
 from kernelgen.runtime import system

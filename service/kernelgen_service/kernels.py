@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kernelgen import config
+from kernelgen.building.recipe import Built, Recipe, Unsupported
 from kernelgen.graph import linking, tuning
-from kernelgen.recipe import Built, Recipe, Unsupported
 from kernelgen.schedules import GraphSchedule, decisions
 from kernelgen_client.fetching.artifact import Artifact
 

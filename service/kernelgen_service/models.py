@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kernelgen.config import Config
 from kernelgen.config.base import Model
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 
 Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$", description="Opaque. It changes with upgrades and tuning.")]
 TargetName = Annotated[str, Field(json_schema_extra={"enum": list(TARGETS)}, description="A fixed feature set.")]

@@ -11,8 +11,8 @@ from asyncio.subprocess import PIPE, Process
 from dataclasses import asdict
 from typing import Any
 
+from kernelgen.building.recipe import Recipe, compiler_digest
 from kernelgen.config.graph import Graph, all_nodes
-from kernelgen.recipe import Recipe, compiler_digest
 
 from . import metrics
 from .logs import event

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from kernelgen.recipe import Recipe
+from kernelgen.building.recipe import Recipe
 from kernelgen_client.fetching.files import make_private, write_whole
 from kernelgen_client.fetching.protocol import serialise, sha256
 

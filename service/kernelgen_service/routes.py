@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from cachetools import LRUCache, TTLCache
 from fastapi import FastAPI, Path, Query, Request, Response
 
-from kernelgen.recipe import Recipe
+from kernelgen.building.recipe import Recipe
+from kernelgen.hardware.targets import TARGETS
 from kernelgen.schedules import GraphSchedule
-from kernelgen.targets import TARGETS
 from kernelgen_client.fetching.artifact import MEDIA_TYPE
 from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise, sha256
 

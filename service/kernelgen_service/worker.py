@@ -16,8 +16,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _run(job: dict[str, Any]) -> bytes | dict[str, Any]:
-    from kernelgen import compiler, config
-    from kernelgen.recipe import Recipe, Unsupported, compiler_digest
+    from kernelgen import config
+    from kernelgen.building import compiler
+    from kernelgen.building.recipe import Recipe, Unsupported, compiler_digest
     from kernelgen_client.fetching.artifact import Artifact
 
     if job["compiler"] != compiler_digest():
@@ -46,8 +47,8 @@ def main(memory: int) -> None:
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
 
-    import kernelgen.compiler  # noqa: F401  (loaded while no job waits)
-    from kernelgen.recipe import compiler_digest
+    import kernelgen.building.compiler  # noqa: F401  (loaded while no job waits)
+    from kernelgen.building.recipe import compiler_digest
 
     compiler_digest()
     os.nice(5)  # hits are served first

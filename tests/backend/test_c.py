@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from kernelgen import compiler
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
+from kernelgen.hardware.targets import TARGETS
 from kernelgen.ops import supported
-from kernelgen.recipe import Recipe
-from kernelgen.targets import TARGETS
 from kernelgen_service.cli import main
 from support import needs
 from support.c_model import STRICT

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kernelgen.hardware.targets import TARGETS
 from kernelgen.standalone.records import Status
-from kernelgen.targets import TARGETS
 from kernelgen_client import ArgumentError, Client
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_service.cli import main

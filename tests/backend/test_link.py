@@ -7,7 +7,7 @@ import pytest
 
 from kernelgen.backend import emit
 from kernelgen.backend.link import LinkError, link
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 from kernelgen_client import host
 from kernelgen_client.loading import memory
 from support import needs

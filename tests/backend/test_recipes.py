@@ -11,10 +11,10 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from kernelgen import compiler, recipe
+from kernelgen.building import compiler, recipe
+from kernelgen.building.recipe import Recipe, Unsupported
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe, Unsupported
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 
 CONFIG = {"op": "matmul", "m": None, "n": 40, "k": 24, "post_ops": [{"op": "tanh"}, {"op": "add", "arg": "skip"}]}
 RUNTIME = {"op": "runtime", "abi": 1}
@@ -61,10 +61,10 @@ def test_another_process_builds_the_same_bytes_and_needs_no_llvm_for_the_key():
     script = f"""if True:
         import hashlib, sys
         from kernelgen.config import parse
-        from kernelgen.recipe import Recipe
+        from kernelgen.building.recipe import Recipe
         recipes = [Recipe.of(parse(config), target) for config, target in {requests[::-1]}]
         assert all(recipe.key for recipe in recipes) and "llvmlite" not in sys.modules
-        from kernelgen.compiler import build
+        from kernelgen.building.compiler import build
         print(*(hashlib.sha256(repr(build(recipe)).encode()).hexdigest() for recipe in recipes))
     """
     environment = os.environ | {"PYTHONHASHSEED": "12345"}

@@ -13,7 +13,7 @@ import pytest
 
 from kernelgen import reference
 from kernelgen.config import parse
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 from kernelgen_client import Client, ServiceError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_service.cli import COMMANDS, bench

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 from kernelgen_client import ArgumentError, KernelgenError, LoadError, host, set_num_threads
 from kernelgen_client.calling import native_entry
 from kernelgen_client.loading import memory, thread_count

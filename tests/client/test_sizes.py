@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernelgen import sizes
-from kernelgen.signature import Argument, Signature
+from kernelgen.config import sizes
+from kernelgen.config.signature import Argument, Signature
 from kernelgen_client import ArgumentError, LoadError, kernel
 from kernelgen_client.tuning import workload
 from support import probe

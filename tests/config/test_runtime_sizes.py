@@ -3,12 +3,12 @@
 import pytest
 
 from kernelgen.backend.header import header
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe
+from kernelgen.config.sizes import Named
+from kernelgen.hardware.targets import TARGETS
 from kernelgen.reference import example
 from kernelgen.schedules import Fixed
-from kernelgen.sizes import Named
-from kernelgen.targets import TARGETS
 
 MATMUL = {"op": "matmul", "m": None, "n": None, "k": None}
 CONV = {"op": "conv2d", "shape": [None, 4, None, None], "out_channels": 6, "kernel": [7, 3], "stride": [2, 1]}

@@ -8,9 +8,9 @@ from random import Random
 import numpy as np
 import pytest
 
-from kernelgen import compiler
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe, Unsupported
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe, Unsupported
 from support import configs, gpu
 from support.gpu import assemble, check, operand
 

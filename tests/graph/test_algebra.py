@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import ceil_div, divide_exactly, larger, smaller, unknown
-from kernelgen.graph.errors import Refused
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import ceil_div, divide_exactly, larger, smaller, unknown
+from kernelgen.ir.errors import Refused
 
 RANGES = {"a": (0, 40), "b": (1, 9), "c": (-12, 12)}
 a, b, c = (unknown("input", name, bounds, 4, name) for name, bounds in RANGES.items())

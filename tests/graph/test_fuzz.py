@@ -11,7 +11,7 @@ from onnx import defs
 from pydantic import ValidationError
 
 from kernelgen.config import parse
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
 from kernelgen.graph import linking, planning
 from kernelgen.graph.operators.call import OPERATORS
 from kernelgen.graph.operators.schemas import NEWEST_OPSET

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
 from support.graphs import Net, floats, plan
 
 

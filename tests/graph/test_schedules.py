@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from kernelgen import compiler
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen.graph import linking, tuning
-from kernelgen.recipe import Recipe
 from kernelgen_client.fetching.artifact import Artifact
 from support.graphs import Local, Net, build, config_of, floats, session, thorough
 from support.machines import BEST, HOST

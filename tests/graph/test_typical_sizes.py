@@ -8,8 +8,9 @@ import pytest
 
 import kernelgen.graph
 from kernelgen.config import parse
-from kernelgen.graph import algebra, lowering
+from kernelgen.graph import lowering
 from kernelgen.graph.operators.call import OPERATORS
+from kernelgen.ir import algebra
 from kernelgen_client import ArgumentError
 from support.graphs import Net, assert_close, check, config_of, floats, session, thorough
 from support.operators.comparison import compare, judged_calls

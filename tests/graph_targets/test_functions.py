@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernelgen import compiler
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen.graph import linking, planning
-from kernelgen.recipe import Recipe
 from support import walker
 from support.graphs import Net, config_of, single, thorough
 from support.machines import BEST, CONVERTING, machine

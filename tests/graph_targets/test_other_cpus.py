@@ -5,9 +5,9 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from kernelgen import compiler
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe
 from kernelgen_client.onnx.translate import read_model
 from support import walker
 from support.machines import FOREIGN, OLDER, machine

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kernelgen.config import parse
+from kernelgen.hardware.targets import TARGETS
 from kernelgen.reference import example
-from kernelgen.targets import TARGETS
 from support import configs, needs
 from support.abi import Entries, aligned_bytes
 from support.kernels import assembly, build, check, load, recipe, schedules

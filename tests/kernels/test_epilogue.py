@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from kernelgen.dtypes import POINTER
-from kernelgen.epilogue import RESULT, Epilogue, Fetcher, Read, apply
+from kernelgen.config.signature import Signature
+from kernelgen.hardware.dtypes import POINTER
+from kernelgen.ops.epilogue import RESULT, Epilogue, Fetcher, Read, apply
 from kernelgen.ops.program import Arguments
-from kernelgen.signature import Signature
 from support.functions import execute, unbuilt
 from support.guard import blank
 from support.machines import DISTINCT

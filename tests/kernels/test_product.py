@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from kernelgen.config import Operand
-from kernelgen.dtypes import F32
+from kernelgen.config.sizes import round_up
+from kernelgen.hardware.dtypes import F32
 from kernelgen.lang import View
 from kernelgen.ops import product as package
 from kernelgen.ops.product import (
@@ -26,7 +27,6 @@ from kernelgen.ops.product import (
 )
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import Blocking, Factors
-from kernelgen.sizes import round_up
 from support.functions import execute
 from support.guard import blank
 from support.machines import WIDTHS

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from kernelgen.maths import ELTWISE
+from kernelgen.maths.singles import ELTWISE
 from support.configs import activation
 from support.kernels import check
 from support.machines import CONVERTING

@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen.ops.shuffle import shuffle as mover
-from kernelgen.recipe import Recipe
 from kernelgen.reference import example
 from support import needs
 from support.kernels import build, check, load, recipe, schedules

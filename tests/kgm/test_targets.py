@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from kernelgen import compiler
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe
 from kernelgen_client import ConfigError, LoadError, ServiceError, host
 from kernelgen_client.fetching.protocol import Request
 from kernelgen_client.kgm.opening import CompiledFile

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from kernelgen.dtypes import S32, S64, U8
+from kernelgen.hardware.dtypes import S32, S64, U8
 from kernelgen.lang import View, equal
 from support.functions import execute, unbuilt
 from support.guard import blank

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from kernelgen.dtypes import F32, S32
+from kernelgen.hardware.dtypes import F32, S32
 from kernelgen.lang import look_up, permute
 from support.functions import assembly, execute, unbuilt
 from support.guard import blank

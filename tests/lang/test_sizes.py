@@ -6,9 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from kernelgen import sizes
+from kernelgen.config import sizes
+from kernelgen.config.sizes import OPERATORS, Named, ceil_div, evaluate, evenly, larger, round_up, smaller, to_json
 from kernelgen.lang import maximum, minimum
-from kernelgen.sizes import OPERATORS, Named, ceil_div, evaluate, evenly, larger, round_up, smaller, to_json
 from support.functions import execute
 from support.guard import blank
 

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from kernelgen.dtypes import BF16, BOOL, F32, POINTER, S8, S32, S64, U8, U32
+from kernelgen.hardware.dtypes import BF16, BOOL, F32, POINTER, S8, S32, S64, U8, U32
 from kernelgen.lang import View, ceil_div, clamp, equal, fma, known, maximum, minimum, round_up, select
 from support.functions import assembly, execute, unbuilt
 from support.guard import blank

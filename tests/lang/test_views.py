@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernelgen.dtypes import S64
+from kernelgen.hardware.dtypes import S64
 from kernelgen.lang import atomic_load, atomic_store, atomic_update, compare_exchange, prefetch
 from support.functions import compiled, execute
 from support.guard import blank

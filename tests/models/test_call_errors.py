@@ -7,8 +7,8 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+from kernelgen.hardware.targets import TARGETS
 from kernelgen.standalone.records import Status
-from kernelgen.targets import TARGETS
 from kernelgen_client import ArgumentError, ConfigError
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_service.cli import main

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from kernelgen.graph import algebra
 from kernelgen.graph.operators.sampling import _scaled
 from kernelgen.graph.tensors import Graph
+from kernelgen.ir import algebra
 from kernelgen_client import ArgumentError
 from support.graphs import (
     Net,

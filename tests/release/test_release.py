@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from kernelgen import compiler, reference
+from kernelgen import reference
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe
 from kernelgen_client import Client, kernel
 from kernelgen_client.fetching.artifact import Artifact
 from release import frozen, public_names

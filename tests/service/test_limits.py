@@ -5,9 +5,9 @@ import asyncio
 import numpy as np
 import pytest
 
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen.config.graph import MAX_NODES
-from kernelgen.recipe import Recipe
 from kernelgen_client import Client, ConfigError, ServiceError
 from kernelgen_client.fetching.protocol import Request
 from kernelgen_client.onnx import InferenceSession

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 from kernelgen_client.fetching.artifact import Artifact
 from support.services import ARTIFACT, eventually, matmul, shared
 

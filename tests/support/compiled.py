@@ -8,11 +8,11 @@ import struct
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import ValidationError
 
-from kernelgen import compiler
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
 from kernelgen.graph import linking
-from kernelgen.recipe import Recipe
 from kernelgen_client import Client, ConfigError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import Answer, sha256

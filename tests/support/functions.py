@@ -10,11 +10,11 @@ import numpy as np
 
 from kernelgen.backend import emit
 from kernelgen.backend.link import link
-from kernelgen.compiler import Built
-from kernelgen.dtypes import DTYPES, POINTER, S32, S64
+from kernelgen.building.compiler import Built
+from kernelgen.hardware.dtypes import DTYPES, POINTER, S32, S64
+from kernelgen.hardware.targets import TARGETS
 from kernelgen.lang import Module, View
 from kernelgen.reference import NUMPY_TYPES
-from kernelgen.targets import TARGETS
 from support import driver
 from support.guard import fence
 from support.machines import BEST, machine

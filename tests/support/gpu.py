@@ -14,10 +14,11 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from kernelgen import compiler, ops, reference
+from kernelgen import ops, reference
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 from kernelgen_client import kernel
 from kernelgen_client.calling import dlpack
 from kernelgen_client.cuda import driver

@@ -18,11 +18,11 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from pydantic import ValidationError
 
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
 from kernelgen.graph import linking, planning
 from kernelgen.graph.planning.assembler import Assembler
-from kernelgen.recipe import Recipe
 from kernelgen_client import ConfigError, host
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.loading import runtime
@@ -128,7 +128,7 @@ _built = {}
 
 
 def build(recipe):
-    from kernelgen import compiler
+    from kernelgen.building import compiler
 
     if recipe.key not in _built:
         _built[recipe.key] = compiler.build(recipe)
@@ -138,7 +138,7 @@ def build(recipe):
 @functools.cache
 def _eager_runtime():
     """It shares out even the least work, so that small models run on several threads."""
-    from kernelgen import compiler
+    from kernelgen.building import compiler
     from kernelgen.runtime import job, pool, workers
 
     with (

@@ -11,10 +11,11 @@ from dataclasses import asdict
 
 import numpy as np
 
-from kernelgen import compiler, reference
+from kernelgen import reference
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 from kernelgen_client import host, kernel
 from kernelgen_client.loading import runtime
 from support import driver

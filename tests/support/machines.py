@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from kernelgen.targets import TARGETS, Target
+from kernelgen.hardware.targets import TARGETS, Target
 from kernelgen_client.host import host_targets
 from support import needs
 

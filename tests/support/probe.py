@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelgen import runtime as generator
 from kernelgen.backend import emit
 from kernelgen.backend.link import link
-from kernelgen.signature import Argument, Signature
-from kernelgen.targets import TARGETS
+from kernelgen.config.signature import Argument, Signature
+from kernelgen.hardware.targets import TARGETS
+from kernelgen.runtime import layout, library
 from kernelgen_client import host, kernel
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.bundle import Bundle
@@ -28,7 +28,7 @@ MUCH = 10**9  # work that is worth every thread
 
 
 def runtime_object(target):
-    return emit.to_object(generator.generate(TARGETS[target], "runtime"), TARGETS[target])
+    return emit.to_object(library.generate(TARGETS[target], "runtime"), TARGETS[target])
 
 
 def _artifact(elf_object, prefix, **manifest):
@@ -39,7 +39,7 @@ def _artifact(elf_object, prefix, **manifest):
 
 @functools.cache
 def runtime_artifact():
-    return _artifact(runtime_object(host.base_target()), "runtime", layout=generator.describe())
+    return _artifact(runtime_object(host.base_target()), "runtime", layout=layout.describe())
 
 
 def released_runtime():

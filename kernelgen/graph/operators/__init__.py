@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from kernelgen.config.base import quoted
 from kernelgen.config.graph import Node
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
     attention,
     dropout,
@@ -27,6 +26,7 @@ from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
     signals,
 )
 from kernelgen.graph.operators.call import OPERATORS, Call, Item
+from kernelgen.ir.errors import Refused
 
 LEFT_OUT = ("SequenceMap",)  # although they have a function body
 

@@ -2,8 +2,6 @@
 
 import math
 
-from kernelgen.graph import algebra
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.heads import (
     Mask,
@@ -19,6 +17,8 @@ from kernelgen.graph.operators.heads import (
 from kernelgen.graph.primitives import iota, pad, require_within
 from kernelgen.graph.tensors import FLOATS, Tensor
 from kernelgen.graph.views import narrow, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.errors import Refused
 
 LONGEST_WINDOW = 2**60  # a longer one hides no more keys, and would overflow
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from kernelgen.config.graph import Body, Node, Values
 from kernelgen.graph.cases import Cases
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.primitives import known_integers
 from kernelgen.graph.tensors import Graph, Tensor
 from kernelgen.graph.views import expand
+from kernelgen.ir.errors import Refused
 
 F = TypeVar("F", bound=Callable[..., Any])
 Item = Any  # a tensor; a sequence, as in `flow.py`; or None for an optional that is absent

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen.dtypes import DTYPES
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.halves import converted, unrounded
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.primitives import apply, as_divisor, clip, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand_to, reshape
+from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir.errors import Refused
 
 _SAME = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs", "Sqrt": "sqrt", "Exp": "exp",

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import Joined, Turn, branch, is_local, loop, truth
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, Item, operator
 from kernelgen.graph.operators.sequences import Appended, Common, Ragged, Stack, common_sizes, joined
 from kernelgen.graph.primitives import as_sizes, concat
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import flip, move_axis, normal_axis, pick, reshape, unsqueeze
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 
 
 def _tensors(items: Sequence[Item]) -> list[Tensor]:

@@ -7,9 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.halves import converted
 from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.reductions import precise, softmax
@@ -20,6 +17,9 @@ from kernelgen.graph.rewrites import as_logits
 from kernelgen.graph.slots import cleared
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, expand_to, flip, move_axis, replaced, reshape, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 
 
 class Mask(NamedTuple):

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelgen.config.steps import identity
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Shape, Size
 from kernelgen.graph.convolution import convolve, fitted, output_size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import power
 from kernelgen.graph.operators.reductions import norm, precise
@@ -39,6 +36,9 @@ from kernelgen.graph.views import (
     squeeze,
     unsqueeze,
 )
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Shape, Size
+from kernelgen.ir.errors import Refused
 
 
 class Slide(NamedTuple):

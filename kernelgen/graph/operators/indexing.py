@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from kernelgen.graph import algebra
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import sizes_of
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.shapes import from_end, shape_from
@@ -11,7 +9,9 @@ from kernelgen.graph.primitives import full, iota, require_within, resized, scat
 from kernelgen.graph.tables import tied_rows
 from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import along, narrow, normal_axis, pick, replaced, reshape, unsqueeze
-from kernelgen.instructions import LARGEST_READ
+from kernelgen.ir import algebra
+from kernelgen.ir.errors import Refused
+from kernelgen.runtime.instructions import LARGEST_READ
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max", "mean": "add"}
 

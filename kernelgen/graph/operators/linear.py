@@ -4,14 +4,14 @@ import string
 from collections import Counter
 from typing import NamedTuple
 
-from kernelgen.graph import algebra
 from kernelgen.graph.compression import linear
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.operators.reductions import precise
 from kernelgen.graph.primitives import iota, reduce, take
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand, expand_to, move_axis, permute, reshape, squeeze, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.errors import Refused
 
 OPERATORS["MatMul"] = lambda n, a, b: linear(a, b)
 

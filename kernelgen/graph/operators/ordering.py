@@ -1,7 +1,5 @@
 """Sorting and selecting: the operators whose results' sizes or order depend on the data."""
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import loop
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.indexing import along_axis
@@ -23,6 +21,8 @@ from kernelgen.graph.primitives import (
 )
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import move_axis, narrow, normal_axis, pick, reshape, squeeze, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
 
 _HIGHEST = 2**63 - 1
 

@@ -2,10 +2,7 @@
 
 from collections.abc import Callable
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import branch
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.halves import converted
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.images import biased, convolution
@@ -15,6 +12,9 @@ from kernelgen.graph.products import matmul
 from kernelgen.graph.rewrites import in_steps
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, expand_to, narrow, normal_axis, replaced, reshape
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 
 EXACT_TERMS = (2**31 - 1) // 255**2  # so many products of any two bytes, less their zero points, fit in s32
 

@@ -6,13 +6,13 @@ A node without a seed takes one that the walker draws from the system at each ca
 import math
 import struct
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Shape
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.reductions import precise, softmax
 from kernelgen.graph.primitives import iota, reduce, scan
 from kernelgen.graph.tensors import ENTROPY, Tensor
 from kernelgen.graph.views import reshape, squeeze, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Shape
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # SplitMix64's

@@ -6,9 +6,7 @@ For the others, one product serves all steps' inputs, and a loop has each step's
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.control import loop
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import elu, leaky, softplus
 from kernelgen.graph.operators.indexing import reversed_sequences
@@ -18,6 +16,8 @@ from kernelgen.graph.primitives import clip, concat, full, require_within, where
 from kernelgen.graph.products import matmul, recur
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, fixed, flip, move_axis, permute, pick, reshape, unsqueeze
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 
 Activation = Callable[[Tensor], Tensor]
 # name: the function of x and its parameters, and their defaults

@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Shape, Size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.reductions import precise
@@ -16,6 +13,9 @@ from kernelgen.graph.operators.shapes import of_length, shape_from, tiled
 from kernelgen.graph.primitives import clip, elements, iota, reduce, require_all, require_within, take, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, expand, normal_axes, pick, replaced, reshape, squeeze, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Shape, Size
+from kernelgen.ir.errors import Refused
 
 FINEST_EXACT_SCALE = 16  # a multiple of its reciprocal gives a product that f32 holds exactly, up to a size of 2**20
 NEAR_HALF = 1e-6  # a place that is so near the middle of two elements is taken to be on it, as in ONNX Runtime

@@ -7,9 +7,6 @@ One whose length is known while compiling is a list. Otherwise it is a `Stack` i
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, Item, operator
 from kernelgen.graph.operators.shapes import from_end, natural, shape_from, split
 from kernelgen.graph.primitives import (
@@ -30,7 +27,10 @@ from kernelgen.graph.primitives import (
 )
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand, move_axis, narrow, normal_axis, pick, replaced, reshape, squeeze, unsqueeze
-from kernelgen.instructions import LARGEST_READ
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
+from kernelgen.runtime.instructions import LARGEST_READ
 
 MOST_PIECES = 4096
 Common = tuple[Size | None, ...]  # for each axis, the size that all tensors of a sequence are known to have

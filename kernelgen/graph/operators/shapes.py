@@ -3,9 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size, choose, less
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import OPERATORS, Call, literal, operator
 from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, require_all, resized, take_along, where
 from kernelgen.graph.tensors import Graph, Tensor
@@ -21,7 +18,10 @@ from kernelgen.graph.views import (
     squeeze,
     unsqueeze,
 )
-from kernelgen.instructions import LARGEST_READ
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size, choose, less
+from kernelgen.ir.errors import Refused
+from kernelgen.runtime.instructions import LARGEST_READ
 
 OPERATORS.update(
     Shape=lambda n, x: n.graph.sizes(x.shape[n["start"] : n["end"]]),

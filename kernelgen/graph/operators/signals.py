@@ -2,9 +2,6 @@
 
 import math
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.reductions import precise
@@ -13,6 +10,9 @@ from kernelgen.graph.primitives import concat, full, iota, is_zero, known_intege
 from kernelgen.graph.products import matmul
 from kernelgen.graph.tensors import Graph, Tensor
 from kernelgen.graph.views import expand_to, move_axis, narrow, normal_axis, pick, reshape, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 
 LARGEST_RADIX = 64
 Complex = tuple[Tensor, Tensor]

@@ -11,11 +11,8 @@ from collections.abc import Collection
 from typing import Any
 
 from kernelgen.config import Graph as GraphConfig
-from kernelgen.errors import Unsupported
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
+from kernelgen.config.errors import Unsupported
 from kernelgen.graph.control import Body
-from kernelgen.graph.errors import NeedsValues, Refused
 from kernelgen.graph.lowering import Lowered, lower
 from kernelgen.graph.planning.assembler import Assembler
 from kernelgen.graph.planning.caches import CAPACITY, find_caches
@@ -24,7 +21,10 @@ from kernelgen.graph.planning.planner import Planner
 from kernelgen.graph.planning.steps import Address, Branch, Buffer, Fetch, Grow, Repeat, Run, Step, nested
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.tensors import Tensor
-from kernelgen.instructions import HOST, Op
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import NeedsValues, Refused
+from kernelgen.runtime.instructions import HOST, Op
 
 
 def plan(config: GraphConfig, unfused: Collection[int] = ()) -> dict[str, Any]:

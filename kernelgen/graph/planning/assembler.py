@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Atom, Size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.planning import steps
 from kernelgen.graph.planning.memory import Slot
 from kernelgen.graph.planning.steps import Address, Block, Buffer, Step
 from kernelgen.graph.tensors import CALLS, ENTROPY, Check
-from kernelgen.instructions import ANY_VALUE, HOST, LARGEST_READ, WORDS, Op
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Atom, Size
+from kernelgen.ir.errors import Refused
+from kernelgen.runtime.instructions import ANY_VALUE, HOST, LARGEST_READ, WORDS, Op
 
 SECTIONS = ("start", "load", "sizes", "run")
 RECORD = ("plan", "tasks", "run", "call", "team", "work")  # the runtime's `Kernel`

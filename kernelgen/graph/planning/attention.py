@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from kernelgen.graph import algebra
 from kernelgen.graph.planning.formula import Formula
 from kernelgen.graph.planning.indexing import Index
 from kernelgen.graph.planning.nests import Arrangement
@@ -10,6 +9,7 @@ from kernelgen.graph.planning.steps import Address, Run
 from kernelgen.graph.planning.storage import Layout, item_bytes
 from kernelgen.graph.slots import as_cleared
 from kernelgen.graph.tensors import Tensor
+from kernelgen.ir import algebra
 
 WIDEST = 1024  # with wider queries or values, and no more keys than this, separate products are the better plan
 

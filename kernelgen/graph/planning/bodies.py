@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Atom, Shape
 from kernelgen.graph.control import Body, Branching, Looping
 from kernelgen.graph.planning.steps import Assign, Branch, Buffer, Grow, Repeat, Step, Swap
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import narrow, pick
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Atom, Shape
 
 Write = Callable[[Tensor, Tensor], None]  # to a view of a buffer, a tensor
 Inside = Callable[[Body, list[Step]], AbstractContextManager[Write]]  # plans a body, and adds all steps to that list

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kernelgen.graph import algebra
 from kernelgen.graph.planning.steps import Buffer
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.slots import as_cleared
 from kernelgen.graph.tensors import Tensor, in_order
 from kernelgen.graph.views import narrow, replaced
+from kernelgen.ir import algebra
 
 CAPACITY = algebra.Atom("input", (), (0, 2**31 - 1), 0, "capacity", "capacity")
 IS_COPIED = 1 - algebra.smaller(CAPACITY.size, 1)

@@ -7,14 +7,14 @@ import numpy as np
 
 from kernelgen.config.post_ops import MAX_POST_OPS
 from kernelgen.config.steps import declare
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.planning.formula import Draft, Formula
 from kernelgen.graph.planning.groups import CHANNELS_LAST
 from kernelgen.graph.planning.indexing import flatten
 from kernelgen.graph.planning.steps import Address, Buffer
 from kernelgen.graph.planning.storage import item_bytes
 from kernelgen.graph.tensors import Tensor
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
 
 STORED = ("f32", "f16", "bf16", "s32", "s8", "u8")
 FEW_COLUMNS, LIGHT_TERMS = 4, 8  # on vectors that are mostly empty, a longer formula is better left to a nest

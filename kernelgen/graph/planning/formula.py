@@ -4,9 +4,6 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeVar
 
-from kernelgen.dtypes import DTYPES
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Atom, Size
 from kernelgen.graph.codes import BYTES
 from kernelgen.graph.folding import sizes_of
 from kernelgen.graph.planning.groups import Groups
@@ -15,6 +12,9 @@ from kernelgen.graph.planning.steps import Buffer
 from kernelgen.graph.planning.storage import Element, Storage
 from kernelgen.graph.rewrites import close_reciprocal, is_affine_in_sums
 from kernelgen.graph.tensors import VIEWS, Tensor
+from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Atom, Size
 
 T = TypeVar("T")
 MOST_TERMS = 400

@@ -8,10 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kernelgen.graph.algebra import at_least, typical
 from kernelgen.graph.slots import as_cleared
 from kernelgen.graph.tensors import VIEWS, Tensor
 from kernelgen.graph.views import permute
+from kernelgen.ir.algebra import at_least, typical
 
 LEAVES = ("input", "weight", "literal", "buffer", "iota", "parameter")
 FUSIBLE = ("map", "reduce", "take", "concat")

@@ -4,10 +4,10 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Atom, Shape, Size
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import groups
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Atom, Shape, Size
 
 Index = tuple[Size, ...]
 Splits = dict[Hashable, list[Size]]  # for some axes, the extents of the loops that they are cut into

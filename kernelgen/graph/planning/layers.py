@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 from kernelgen.config import parse_step
 from kernelgen.config.base import MAX_SIZE
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.planning.epilogues import Epilogue
 from kernelgen.graph.planning.groups import CHANNELS_LAST
 from kernelgen.graph.planning.steps import Address, Buffer, Pack, Run
@@ -14,6 +12,8 @@ from kernelgen.graph.planning.storage import Layout, Storage, dense_strides, ite
 from kernelgen.graph.products import Coding, Fields
 from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import permute, reshape_unchecked
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
 from kernelgen.schedules.gemm import FEW
 
 _RNN_INPUTS = ("src", "weights_ih", "weights_hh", "bias_ih", "bias_hh", "h0", "c0")

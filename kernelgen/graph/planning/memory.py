@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.planning.steps import Buffer, Run, Step, buffers_of
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
 
 
 @dataclass(eq=False)

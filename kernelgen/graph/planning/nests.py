@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelgen.config.steps import Extent
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.planning.formula import Formula
 from kernelgen.graph.planning.steps import Address, Block, Buffer, Run
 from kernelgen.graph.planning.storage import item_bytes
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
 
 LANES = 16  # the choice of the vector axis is the same for every target
 SCATTERED = 1.5  # the cost of an element that is loaded or stored alone, where a whole vector's is 1

@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.codes import BYTES
 from kernelgen.graph.control import Body
 from kernelgen.graph.planning import bodies, nests
@@ -20,6 +18,8 @@ from kernelgen.graph.planning.steps import Address, Branch, Buffer, Read, Run, S
 from kernelgen.graph.planning.storage import Storage, item_bytes
 from kernelgen.graph.tensors import Check, Graph, Tensor
 from kernelgen.graph.views import inverse, narrow, permute, reshape_unchecked
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
 
 
 class Planner:

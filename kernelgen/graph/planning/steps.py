@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from kernelgen.graph.algebra import Atom, Size
 from kernelgen.graph.tensors import Check
+from kernelgen.ir.algebra import Atom, Size
 
 # work: in the workspace, for its lifetime. constant: written at load, and kept if a call reads it. literal: in the
 # image. sizes: registers of the frame. growing: allocated during the call, as its size is not known before

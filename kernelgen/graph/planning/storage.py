@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernelgen.dtypes import DTYPES
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Shape, Size
 from kernelgen.graph.folding import NUMPY_TYPES, is_symbolic, sizes_of
 from kernelgen.graph.planning.indexing import Index, Loops, flatten
 from kernelgen.graph.planning.steps import Address, Buffer, Fetch, Grow, Kind, Step
 from kernelgen.graph.tensors import VIEWS, Graph, Tensor
 from kernelgen.graph.views import inverse, permute, reshape_unchecked
+from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Shape, Size
 
 
 def item_bytes(dtype: str) -> int:

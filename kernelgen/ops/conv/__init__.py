@@ -14,6 +14,7 @@ algorithms, and `evenness` tells the last two which tiles they may take. `dots` 
 from typing import Any
 
 from kernelgen.config import Conv2d
+from kernelgen.hardware.targets import Target
 from kernelgen.ops.conv.compact import CompactWinograd
 from kernelgen.ops.conv.depthwise import Depthwise
 from kernelgen.ops.conv.direct import Direct
@@ -25,7 +26,6 @@ from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv import ConvSchedule
 from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
 from kernelgen.schedules.conv_direct import DirectSchedule
-from kernelgen.targets import Target
 
 
 def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> Program[Conv2d, Any]:

@@ -7,17 +7,17 @@ from typing import TypeVar, cast
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.config.steps import Fused
-from kernelgen.dtypes import DTYPES
-from kernelgen.epilogue import RESULT, Fetcher, folded, of_formula, scale_of
+from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, View, round_up
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.conv.images import Image
+from kernelgen.ops.epilogue import RESULT, Fetcher, folded, of_formula, scale_of
 from kernelgen.ops.output import Output
 from kernelgen.ops.product import Original, Panels, pack_matrix
 from kernelgen.ops.program import Arguments, Program
 from kernelgen.schedules import conv_geometry
 from kernelgen.schedules.conv_geometry import Axis
-from kernelgen.targets import Target
 
 S = TypeVar("S")
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
-from kernelgen.dtypes import F32
+from kernelgen.hardware.dtypes import F32
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, equal, fma, minimum, select
 from kernelgen.ops.conv.transforms import Transform
 from kernelgen.ops.conv.winograd import Winograd
@@ -17,7 +18,6 @@ from kernelgen.ops.product.rows import Share
 from kernelgen.ops.product.weights import Block, Prefetcher, Reader
 from kernelgen.ops.program import Arguments
 from kernelgen.schedules.conv_winograd import WinogradSchedule
-from kernelgen.targets import Target
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kernelgen.config import Conv2d
-from kernelgen.dtypes import DTYPES, F32, S32, DType
+from kernelgen.hardware.dtypes import DTYPES, F32, S32, DType
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import (
     Function,
     Int,
@@ -36,7 +37,6 @@ from kernelgen.schedules import conv_depthwise, conv_geometry
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
 from kernelgen.schedules.product import Factors
-from kernelgen.targets import Target
 
 TILES_AHEAD = 2  # of the prefetches
 UNROLLED_TAPS = 32  # the most vectors of weights for one row of the window that are written out

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, ceil_div, equal, maximum, minimum, round_up
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.conv.base import Convolution
@@ -22,7 +23,6 @@ from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv_direct import DirectSchedule
 from kernelgen.schedules.conv_geometry import is_pointwise, typical
 from kernelgen.schedules.product import Factors
-from kernelgen.targets import Target
 
 
 class Direct(Convolution[DirectSchedule]):

@@ -3,7 +3,7 @@
 Vectors run along a row of the window instead, and each output is a dot product.
 """
 
-from kernelgen.dtypes import F32
+from kernelgen.hardware.dtypes import F32
 from kernelgen.lang import Int, Value, View, widen
 from kernelgen.ops.conv.direct import Direct
 from kernelgen.ops.product import InPlace, Weights

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import reduce as fold
 from typing import TypeVar
 
-from kernelgen.dtypes import F32, S32, S64, U32
+from kernelgen.hardware.dtypes import F32, S32, S64, U32
 from kernelgen.lang import (
     CACHE_LINE,
     Int,

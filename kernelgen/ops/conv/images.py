@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.dtypes import F32, DType
+from kernelgen.hardware.dtypes import F32, DType
 from kernelgen.lang import Bool, Function, Int, Value, View, concatenate, prefetch, round_up, select, widen
 from kernelgen.ops.output import runs_within_blocks
 

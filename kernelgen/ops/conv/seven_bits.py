@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelgen.config import Conv2d
-from kernelgen.dtypes import S8, S32
+from kernelgen.hardware.dtypes import S8, S32
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import CACHE_LINE, Int, Value, View, maximum, reduce
 from kernelgen.ops.conv.direct import Direct
 from kernelgen.ops.either import Either
@@ -17,7 +18,6 @@ from kernelgen.ops.program import Arguments, Plan
 from kernelgen.schedules import conv_direct, tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_direct import DirectSchedule
-from kernelgen.targets import Target
 
 LARGEST = 64  # 2 × 255 × 64 fits in s16
 

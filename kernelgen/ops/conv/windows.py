@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from kernelgen.dtypes import S64
+from kernelgen.hardware.dtypes import S64
 from kernelgen.lang import Function, Int, View, ceil_div, known, maximum, minimum, select
 from kernelgen.ops.conv.patches import Grid, Patch, Patches, crossing, taps_inside
 from kernelgen.ops.product import RowTile, Run

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from kernelgen.config import Conv2d
-from kernelgen.dtypes import F32, S32, S64, U32
+from kernelgen.hardware.dtypes import F32, S32, S64, U32
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import (
     CACHE_LINE,
     Bool,
@@ -39,7 +40,6 @@ from kernelgen.schedules import conv_geometry, conv_winograd
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_winograd import WinogradSchedule
 from kernelgen.schedules.product import Blocking, Factors
-from kernelgen.targets import Target
 
 INLINE_COST = 8  # an epilogue of so few instructions is repeated for each pixel of a tile
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
-from kernelgen.dtypes import DTYPES, F32, F64
+from kernelgen.hardware.dtypes import DTYPES, F32, F64
 from kernelgen.lang import Int, Value, View, first_lanes, select, widen
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.conv.evenness import Evenness

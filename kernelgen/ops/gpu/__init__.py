@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Module
 from kernelgen.ops.gpu import matmul, warpgroups
 from kernelgen.schedules.gpu import WarpgroupTiling, grid, kernels, tiling
-from kernelgen.targets import Target
 
 
 def generate(config: Any, target: Target, schedule: Any, prefix: str) -> str:

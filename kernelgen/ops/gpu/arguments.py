@@ -1,7 +1,7 @@
 """A GPU kernel's parameters: any tensor maps, and then the slots of the argument block."""
 
 from kernelgen.config import Matmul
-from kernelgen.dtypes import POINTER, S64
+from kernelgen.hardware.dtypes import POINTER, S64
 from kernelgen.lang import Module, Value, View, gpu
 from kernelgen.ops.program import Arguments
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernelgen.config import Matmul
-from kernelgen.dtypes import DTYPES, F32, S32, S64
+from kernelgen.hardware.dtypes import DTYPES, F32, S32, S64
 from kernelgen.lang import Int, Module, Value, gpu, hopper, minimum, select
 from kernelgen.ops.gpu.arguments import define_kernel
 from kernelgen.ops.gpu.places import TileOrder

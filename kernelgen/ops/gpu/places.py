@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kernelgen.dtypes import S32, S64
+from kernelgen.hardware.dtypes import S32, S64
 from kernelgen.lang import Value, ceil_div, minimum
 
 BAND = 8  # rows of tiles that are walked together, so that the blocks that run at one time share operands in L2

@@ -10,9 +10,9 @@ from functools import reduce
 from itertools import product
 from operator import add
 
-from kernelgen.dtypes import F32, S32, S64, DType
-from kernelgen.epilogue import Fetcher
+from kernelgen.hardware.dtypes import F32, S32, S64, DType
 from kernelgen.lang import Value, View, ceil_div, concatenate, gpu, load, minimum, widen
+from kernelgen.ops.epilogue import Fetcher
 
 RUN = 4  # neighbouring elements that a thread takes
 

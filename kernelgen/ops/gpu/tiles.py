@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kernelgen.dtypes import S32, S64, DType
+from kernelgen.hardware.dtypes import S32, S64, DType
 from kernelgen.lang import Int, Value, View, clamp, gpu, select
 
 CHUNK = 16  # bytes that a thread copies, or gives the address of, at once

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from kernelgen.dtypes import F32, S32
+from kernelgen.hardware.dtypes import F32, S32
 from kernelgen.lang import Value, Var, fma, gpu, select, widen
 from kernelgen.ops.gpu.tiles import CHUNK, SharedTile
 

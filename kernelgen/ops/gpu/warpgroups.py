@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelgen.config import Matmul
-from kernelgen.dtypes import DTYPES, F32, S32, S64
+from kernelgen.hardware.dtypes import DTYPES, F32, S32, S64
 from kernelgen.lang import Function, Module, Value, Var, ceil_div, gpu, hopper, minimum, select
 from kernelgen.ops.gpu.arguments import define_kernel
 from kernelgen.ops.gpu.places import Place, TileOrder

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from kernelgen import functions
 from kernelgen.config.steps import CONVERSIONS, Extent, Nest, Term, identity
-from kernelgen.dtypes import BOOL, DTYPES, F32, F64, U8
+from kernelgen.hardware.dtypes import BOOL, DTYPES, F32, F64, U8
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import (
     CACHE_LINE,
     Bool,
@@ -25,10 +25,10 @@ from kernelgen.lang import (
     select,
     widen,
 )
+from kernelgen.maths import functions
 from kernelgen.ops.nest.rows import axes_needed
 from kernelgen.ops.nest.totals import BLOCK, LongSum, Total
 from kernelgen.ops.program import Arguments
-from kernelgen.targets import Target
 
 UNROLLED = 9  # a loop or a window of so few turns is written out
 FAR, AHEAD = 512, 8  # a loop whose steps have so many bytes escapes the hardware's prefetcher; the turns to look ahead

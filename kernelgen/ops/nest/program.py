@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from kernelgen import functions
 from kernelgen.config.steps import Extent, Nest
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, ceil_div, maximum, minimum, round_up
+from kernelgen.maths import functions
 from kernelgen.ops.nest.evaluation import Evaluation, Point, width
 from kernelgen.ops.nest.rows import axes_needed, kept_terms
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules.nest import NestSchedule
-from kernelgen.targets import Target
 
 N = TypeVar("N", bound=Nest)
 MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come from L2 or beyond

@@ -2,8 +2,8 @@
 
 import math
 
-from kernelgen import functions
 from kernelgen.lang import Value, select
+from kernelgen.maths import functions
 
 BLOCK = 64  # so many floats are added up plainly
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from kernelgen.dtypes import F32, U32, U64
+from kernelgen.hardware.dtypes import F32, U32, U64
 from kernelgen.lang import Function, Value, View, dot, load, matrix_dot, small_dot
 from kernelgen.schedules.arithmetic import Arithmetic
 

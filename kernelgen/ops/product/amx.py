@@ -6,7 +6,7 @@ take the last tile's sums through the epilogue, a few rows at each step.
 
 from dataclasses import dataclass, replace
 
-from kernelgen.dtypes import S32, S64
+from kernelgen.hardware.dtypes import S32, S64
 from kernelgen.lang import Function, Int, View, maximum, minimum, round_up
 from kernelgen.lang.tiles import Tiles
 from kernelgen.ops.product.formats import Panels

@@ -8,7 +8,7 @@ Elements keep their size until they are in registers. A byte of 4-bit weights ho
 from dataclasses import dataclass, replace
 from typing import overload
 
-from kernelgen.dtypes import BF16, CODE_VALUES, DTYPES, F32, S4, S8, S32, U4, U8, U16, U32, DType
+from kernelgen.hardware.dtypes import BF16, CODE_VALUES, DTYPES, F32, S4, S8, S32, U4, U8, U16, U32, DType
 from kernelgen.lang import (
     CACHE_LINE,
     Int,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgen.dtypes import S32, U32, DType, unsigned
+from kernelgen.hardware.dtypes import S32, U32, DType, unsigned
 from kernelgen.lang import (
     CACHE_LINE,
     Int,

@@ -6,7 +6,7 @@ After its elements, a staged row may have two *notes* for each span of k: minus 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelgen.dtypes import DTYPES, F32, S32, DType
+from kernelgen.hardware.dtypes import DTYPES, F32, S32, DType
 from kernelgen.lang import (
     Function,
     Int,
@@ -25,7 +25,7 @@ from kernelgen.lang import (
     transpose,
     widen,
 )
-from kernelgen.maths import ROUNDER, SMALLEST_NORMAL
+from kernelgen.maths.singles import ROUNDER, SMALLEST_NORMAL
 from kernelgen.ops.output import COLUMN_AHEAD
 from kernelgen.ops.product.formats import as_multiplied, spread_over_sets
 from kernelgen.schedules.product import Factors

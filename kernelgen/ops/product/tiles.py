@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgen.dtypes import F32, S32
+from kernelgen.hardware.dtypes import F32, S32
 from kernelgen.lang import (
     Bool,
     Function,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kernelgen.config import Rnn
 from kernelgen.lang import Value, fma
-from kernelgen.maths import ELTWISE, logistic, tanh
+from kernelgen.maths.singles import ELTWISE, logistic, tanh
 
 INSTRUCTIONS = {"vanilla": 25, "lstm": 110, "gru": 70}  # about, for one vector
 

@@ -7,15 +7,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from kernelgen.config import Operand, Rnn
-from kernelgen.dtypes import F32
+from kernelgen.config.sizes import round_up
+from kernelgen.hardware.dtypes import F32
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, minimum
 from kernelgen.ops.product import Columns, Matrix, Original, Panels, Product, Region, Scratch, pack, whole_tiles
 from kernelgen.ops.program import Arguments
 from kernelgen.schedules import rnn
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import Factors
-from kernelgen.sizes import round_up
-from kernelgen.targets import Target
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ A large batch goes through all the steps a *slab* of sequences at a time, which 
 from typing import NamedTuple
 
 from kernelgen.config import Rnn
-from kernelgen.dtypes import F32
+from kernelgen.hardware.dtypes import F32
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, ceil_div, equal, maximum, minimum, select
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.ops.rnn import cells
 from kernelgen.ops.rnn.gates import Gates
 from kernelgen.schedules.rnn import RnnSchedule, block_columns
-from kernelgen.targets import Target
 
 SLAB_ROWS = 384  # more than a chunk has, so that a chunk of several steps has the whole batch
 

@@ -4,12 +4,12 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from kernelgen.config import Shuffle
-from kernelgen.dtypes import F32, S64, U64, unsigned
+from kernelgen.config.sizes import evaluate
+from kernelgen.hardware.dtypes import F32, S64, U64, unsigned
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import Function, Int, Value, View, maximum, minimum, select
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules.shuffle import Geometry, ShuffleSchedule, fewest_pixels
-from kernelgen.sizes import evaluate
-from kernelgen.targets import Target
 
 BYTES_A_CYCLE = 16
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from kernelgen.dtypes import S64
+from kernelgen.hardware.dtypes import S64
 from kernelgen.lang import Function, Int, Value, View, equal, select
 from kernelgen.ops.program import Arguments
 from kernelgen.ops.shuffle.base import Mover, count_pieces, divide

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
 from kernelgen_client import KernelgenError
 
 from .inputs import UsageError

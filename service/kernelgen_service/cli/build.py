@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
 from kernelgen_client import ConfigError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.kgm.layout import has_magic, has_suffix
@@ -60,7 +60,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    from kernelgen import compiler
+    from kernelgen.building import compiler
 
     from . import build_model
 
@@ -98,8 +98,8 @@ def main(options: Namespace) -> None:
 
 
 def _built_here(source: Any, forms: Mapping[Path, str], options: Namespace) -> dict[Path, bytes]:
-    from kernelgen import compiler
-    from kernelgen.recipe import Recipe, find_target
+    from kernelgen.building import compiler
+    from kernelgen.building.recipe import Recipe, find_target
     from kernelgen.standalone.targets import best_first
 
     schedule = read_json(options.schedule) if options.schedule else None

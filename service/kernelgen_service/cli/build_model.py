@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kernelgen import compiler
+from kernelgen.building import compiler
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.recipe import Recipe
+from kernelgen.hardware.targets import TARGETS
 from kernelgen.standalone.records import Code, File, Packed
 from kernelgen.standalone.targets import best_first
-from kernelgen.targets import TARGETS
 from kernelgen_client import host
 from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
 from kernelgen_client.kgm.index import Entry

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from kernelgen.recipe import find_target
+from kernelgen.building.recipe import find_target
 from kernelgen_client import Client, ConfigError, host
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.bundle import write_bundle

@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from kernelgen.targets import TARGETS
+from kernelgen.hardware.targets import TARGETS
 from kernelgen_client import LoadError, host, host_targets
 
 

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
 from kernelgen.graph.compression import linear
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call
 from kernelgen.graph.operators.heads import (
     Attended,
@@ -25,6 +22,9 @@ from kernelgen.graph.operators.shapes import shape_from, split
 from kernelgen.graph.primitives import concat, iota, require_within, take, take_along, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import move_axis, narrow, pick, replaced, reshape, unsqueeze
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 
 
 def one_size(x: Tensor, what: str) -> Size:

@@ -2,10 +2,7 @@
 
 from collections.abc import Hashable
 
-from kernelgen.dtypes import CODE_VALUES, DTYPES
-from kernelgen.graph import algebra
 from kernelgen.graph.codes import BYTES
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators.call import Call
 from kernelgen.graph.operators.indexing import wrapped
 from kernelgen.graph.operators.linear import transposed
@@ -15,6 +12,9 @@ from kernelgen.graph.products import grouped_matmul, matmul
 from kernelgen.graph.tables import tied_rows
 from kernelgen.graph.tensors import Tensor, fingerprint
 from kernelgen.graph.views import flip, narrow, normal_axis, reshape, unsqueeze
+from kernelgen.hardware.dtypes import CODE_VALUES, DTYPES
+from kernelgen.ir import algebra
+from kernelgen.ir.errors import Refused
 
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)  # the magnitudes of bitsandbytes' 4-bit floats
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgen.graph.compression import linear
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators import linear as products
 from kernelgen.graph.operators.call import OPERATORS, Call
 from kernelgen.graph.operators.elementwise import elu, gelu, leaky, softplus
@@ -15,6 +14,7 @@ from kernelgen.graph.operators.reductions import layer_norm, precise, rms_norm
 from kernelgen.graph.primitives import clip, full, iota, reduce, require_within, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand_to, move_axis, squeeze
+from kernelgen.ir.errors import Refused
 
 # name: the function of x and its parameters, and the names that those have in `FusedGemm`
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {

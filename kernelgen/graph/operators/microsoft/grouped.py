@@ -3,9 +3,6 @@
 import math
 from typing import NamedTuple
 
-from kernelgen.graph import algebra
-from kernelgen.graph.algebra import Size
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators import quantised
 from kernelgen.graph.operators.call import Call
 from kernelgen.graph.operators.heads import Mask, as_heads, attend, fitted, per_entry, rotated_at, side_by_side, written
@@ -17,6 +14,9 @@ from kernelgen.graph.primitives import clip, iota, pad, require_within, take, wh
 from kernelgen.graph.slots import cleared
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand_to, narrow, pick, replaced, reshape, strided
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 
 
 class Inputs(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from kernelgen.graph.errors import Refused
 from kernelgen.graph.operators import quantised
 from kernelgen.graph.operators.call import Call
 from kernelgen.graph.operators.linear import transposed
@@ -14,6 +13,7 @@ from kernelgen.graph.operators.shapes import split
 from kernelgen.graph.primitives import concat, where
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import expand_to, move_axis, reshape
+from kernelgen.ir.errors import Refused
 
 
 def _real(n: Call, triples: tuple[Any, ...]) -> list[Tensor]:

@@ -4,16 +4,17 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, assert_never
 
-from kernelgen import ops, runtime
+from kernelgen import ops
 from kernelgen.backend import emit
 from kernelgen.backend.header import header
 from kernelgen.backend.link import link
 from kernelgen.backend.model_header import model_header
+from kernelgen.building.recipe import Built, Recipe
 from kernelgen.config import Graph
-from kernelgen.errors import Unsupported
+from kernelgen.config.errors import Unsupported
 from kernelgen.graph import linking, tuning
 from kernelgen.ops import gpu
-from kernelgen.recipe import Built, Recipe
+from kernelgen.runtime import layout
 from kernelgen.schedules import GraphSchedule
 from kernelgen.standalone import kernel, model
 from kernelgen.standalone.records import Code, File
@@ -33,7 +34,7 @@ def build(recipe: Recipe) -> Built:
     if packed_format := ops.packed_format(recipe.config, target, recipe.schedule):
         manifest["packed_format"] = packed_format
     if recipe.config.op == "runtime":
-        manifest["layout"] = runtime.describe()
+        manifest["layout"] = layout.describe()
     if target.is_gpu:
         manifest["launches"] = gpu.launches(recipe.config, target, recipe.schedule, PREFIX)
     return Built(manifest, image)

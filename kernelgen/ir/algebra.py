@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
-from kernelgen.graph.errors import Refused
+from kernelgen.ir.errors import Refused
 
 MAX_TERMS, MAX_DEGREE = 512, 256
 MAX_BOUND = 2**65536  # squaring a size again and again would make its bounds too long to compute

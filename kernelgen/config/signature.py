@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from kernelgen.sizes import Size, evaluate, to_json
+from kernelgen.config.sizes import Size, evaluate, to_json
 
 Role = Literal["input", "const", "output", "inout"]
 

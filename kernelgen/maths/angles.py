@@ -3,7 +3,7 @@
 import functools
 import math
 
-from kernelgen.dtypes import F64, S64, U8
+from kernelgen.hardware.dtypes import F64, S64, U8
 from kernelgen.lang import Value, View, any_lane, fma, load
 
 _ROUNDER = 1.5 * 2**52

@@ -2,10 +2,10 @@
 
 import math
 
-from kernelgen import angles
-from kernelgen.dtypes import F64, S32, S64
+from kernelgen.hardware.dtypes import F64, S32, S64
 from kernelgen.lang import Value, any_lane, clamp, fma, minimum, rint, select
-from kernelgen.maths import polynomial
+from kernelgen.maths import angles
+from kernelgen.maths.singles import polynomial
 
 _ROUNDER = 1.5 * 2**52
 _LN2 = (0.6931471803691238, 1.9082149292705877e-10)  # the first has 21 zeros at its end, so its multiples are exact

@@ -6,7 +6,7 @@ The polynomials are minimax fits, lowest power first, each with its largest erro
 import math
 from collections.abc import Callable, Sequence
 
-from kernelgen.dtypes import F32, S32
+from kernelgen.hardware.dtypes import F32, S32
 from kernelgen.lang import Value, clamp, fma, maximum, minimum, rint, select
 
 ROUNDER = 1.5 * 2**23  # added to a small number, it rounds that to an integer and keeps it in the low bits

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kernelgen import functions
 from kernelgen.config import Binary, Operand, PostOp, Sum
 from kernelgen.config.steps import CONVERSIONS, Fused
-from kernelgen.dtypes import DTYPES, F32, S32, DType
+from kernelgen.hardware.dtypes import DTYPES, F32, S32, DType
 from kernelgen.lang import Function, Int, Value, View, known, narrow, widen
+from kernelgen.maths import functions
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Read:
 
 @dataclass(frozen=True, eq=False)
 class Apply:
-    """One of `kernelgen.functions` with its alpha and beta, or `add_exactly`."""
+    """One of `kernelgen.maths.functions` with its alpha and beta, or `add_exactly`."""
 
     function: str
     operands: tuple["Node", ...]

@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Callable, Sequence
 
-from kernelgen import doubles, maths
-from kernelgen.dtypes import BOOL, DTYPES, F32, F64, S32, S64, U64, DType, unsigned
+from kernelgen.hardware.dtypes import BOOL, DTYPES, F32, F64, S32, S64, U64, DType, unsigned
 from kernelgen.lang import Value, clamp, fma, maximum, minimum, narrow, narrow_exactly, rint, select, widen
+from kernelgen.maths import doubles, singles
 
 
 def working_type(name: str) -> DType:
@@ -82,7 +82,7 @@ def _by_type(single: Callable[..., Value], double: Callable[..., Value]) -> Call
     return lambda *operands: single(*operands) if operands[0].dtype == F32 else double(*operands)
 
 
-# name: the function, and about how many instructions it takes. `maths.ELTWISE` has more, for f32 alone.
+# name: the function, and about how many instructions it takes. `singles.ELTWISE` has more, for f32 alone.
 _FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     "add": (operator.add, 1),
     "sub": (operator.sub, 1),
@@ -112,12 +112,12 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     "ceil": (lambda x: x.apply("ceil"), 1),
     "round": (rint, 1),
     "sqrt": (lambda x: x.apply("sqrt"), 4),
-    "exp": (_by_type(maths.exp, doubles.exp), 18),
-    "exp_of_negative": (_by_type(maths.exp_of_negative, doubles.exp), 11),
-    "log": (_by_type(maths.log, doubles.log), 22),
-    "tanh": (_by_type(maths.tanh, doubles.tanh), 20),
-    "logistic": (_by_type(maths.logistic, lambda x: 1.0 / (doubles.exp(-x) + 1.0)), 22),
-    "erf": (_by_type(maths.erf, doubles.erf), 20),
+    "exp": (_by_type(singles.exp, doubles.exp), 18),
+    "exp_of_negative": (_by_type(singles.exp_of_negative, doubles.exp), 11),
+    "log": (_by_type(singles.log, doubles.log), 22),
+    "tanh": (_by_type(singles.tanh, doubles.tanh), 20),
+    "logistic": (_by_type(singles.logistic, lambda x: 1.0 / (doubles.exp(-x) + 1.0)), 22),
+    "erf": (_by_type(singles.erf, doubles.erf), 20),
     "sin": (_in_doubles(doubles.sin), 60),
     "cos": (_in_doubles(lambda x: doubles.sin(x, 1)), 60),
     "atan": (_in_doubles(doubles.atan), 200),
@@ -132,7 +132,7 @@ def compute(name: str, operands: Sequence[Value], alpha: float = 0, beta: float 
     operands = [x.splat(lanes) for x in operands]
     if name in _FUNCTIONS:
         return _FUNCTIONS[name][0](*operands)
-    return maths.ELTWISE[name][0](operands[0], alpha, beta)
+    return singles.ELTWISE[name][0](operands[0], alpha, beta)
 
 
 def cost(name: str) -> int:
@@ -141,5 +141,5 @@ def cost(name: str) -> int:
         if name == "number"
         else 4
         if name == "saturate"
-        else (_FUNCTIONS.get(name) or maths.ELTWISE.get(name) or (None, 1))[1]
+        else (_FUNCTIONS.get(name) or singles.ELTWISE.get(name) or (None, 1))[1]
     )

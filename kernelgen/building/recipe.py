@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from kernelgen import schedules
 from kernelgen.config import Config
-from kernelgen.errors import Unsupported
-from kernelgen.targets import TARGETS, Target
+from kernelgen.config.errors import Unsupported
+from kernelgen.hardware.targets import TARGETS, Target
 
 __all__ = ["ABI", "Built", "Recipe", "Unsupported", "compiler_digest", "find_target"]
 
@@ -22,7 +22,7 @@ ABI = 1
 
 @cache
 def _digests() -> tuple[str, str]:
-    root = Path(__file__).parent
+    root = Path(__file__).parents[1]
     kernels, graphs = (hashlib.sha256(version(package).encode()) for package in ("llvmlite", "onnx"))
     for name in sorted(path.relative_to(root).as_posix() for path in root.rglob("*.py")):
         source = (root / name).read_text(encoding="utf-8")  # text mode: a checkout's line ends do not count

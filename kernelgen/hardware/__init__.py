@@ -1,0 +1,1 @@
+"""What the machines offer: element types, and targets."""

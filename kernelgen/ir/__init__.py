@@ -1,0 +1,1 @@
+"""The intermediate representation: sizes, tensors and formulas as typed nodes."""

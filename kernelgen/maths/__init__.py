@@ -1,0 +1,1 @@
+"""Elementwise functions as plain arithmetic in the vector language."""
