@@ -4,9 +4,10 @@ A `Size` is a plain int or a `Polynomial` over *atoms*: the unknowns, and the qu
 simplify. Every size knows bounds on its value. `==` asks whether two sizes are provably equal.
 """
 
+import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from kernelgen.ir.errors import Refused
@@ -276,7 +277,12 @@ def broadcast_members(size: Size) -> Shape:
 
 def broadcast(a: Size, b: Size) -> Size:
     """Of sizes that are equal, apart from those that are 1: 0 if any is, and else the largest."""
-    members = _ordered([*broadcast_members(a), *broadcast_members(b)])
+    members = _ordered(size for size in (*broadcast_members(a), *broadcast_members(b)) if size != 1)
+    if len(members) < 2:
+        return members[0] if members else 1
+    for member in sorted(members, key=lambda size: not isinstance(size, int)):
+        if differs(member, 1) == 1:
+            return member
     lows, highs = zip(*map(bounds, members), strict=True)
     return Atom("broadcast", members, (max(min(lows), 0), max(highs))).size
 
@@ -325,6 +331,40 @@ def _floor_divide(a: Size, b: Size) -> Size:
         return whole + (inner.operands[0] + constant * by) // (by * b)
     low, high = bounds(rest)
     return whole + Atom("//", (rest, b), (low // b, high // b)).size
+
+
+def _bottom_up(size: Size) -> Iterator[Atom]:
+    """Yields each atom once, after those of its operands. It does not recurse, as chains of atoms can be long."""
+    seen = set[Atom]()
+    pending = [(atom, False) for atoms, _ in terms(size) for atom in atoms]
+    while pending:
+        atom, is_ready = pending.pop()
+        if is_ready:
+            yield atom
+        elif atom not in seen:
+            seen.add(atom)
+            pending.append((atom, True))
+            pending += [(inner, False) for operand in atom.operands for atoms, _ in terms(operand) for inner in atoms]
+
+
+def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
+    """Rebuilds `size` with some of its atoms replaced, and simplifies it again. A replacement is taken as it is."""
+    builders: dict[str, Callable[[Size, Size], Size]] = {
+        "//": _floor_divide, "min": smaller, "max": larger, "broadcast": broadcast,
+    }  # fmt: skip
+    changed: dict[Atom, Size] = {}
+
+    def rebuild(part: Size) -> Size:
+        if not any(atom in changed for atoms, _ in terms(part) for atom in atoms):
+            return part
+        return sum(product(changed.get(x, monomial([x])) for x in atoms) * factor for atoms, factor in terms(part))
+
+    for atom in _bottom_up(size):
+        if atom in replacements:
+            changed[atom] = replacements[atom]
+        elif (operands := tuple(map(rebuild, atom.operands))) != atom.operands:
+            changed[atom] = functools.reduce(builders[atom.op], operands)
+    return rebuild(size)
 
 
 def spell(size: Size, depth: int = 3) -> str:

@@ -68,6 +68,34 @@ def test_equal_sizes_compare_equal(left, right):
     assert left == right and hash(left) == hash(right)
 
 
+@pytest.mark.parametrize(
+    ("size", "replacement", "expected"),
+    [
+        (a * c - b * c + 2, b, 2),
+        (ceil_div(a, 4) + c, 8 * b, 2 * b + c),
+        (smaller(a, b) // b, b, 1),
+        (larger(a, c) * 3, 20, 60),
+        (algebra.broadcast(a, b), b, b),
+        (algebra.broadcast(a, b), 1, b),
+        (algebra.broadcast(a, b), 7, 7),
+        (b // 2 + c, 5, b // 2 + c),
+    ],
+    ids=str,
+)
+def test_substitution_simplifies_again(size, replacement, expected):
+    assert algebra.substitute(size, {algebra.as_atom(a): replacement}) == expected
+
+
+def test_substitution_follows_a_long_chain():
+    def chain(size):
+        for _ in range(1100):
+            size = smaller(size + 1, b * c + 30)
+        return size
+
+    other = unknown("input", "other", RANGES["a"], 4, "other")
+    assert algebra.substitute(chain(a), {algebra.as_atom(a): other}) == chain(other)
+
+
 def test_exact_division():
     assert divide_exactly((a + 1) * (b + c), a + 1) == b + c
     assert [divide_exactly(a * b + 1, a), divide_exactly(a, 2), divide_exactly(a, 0)] == [None] * 3
