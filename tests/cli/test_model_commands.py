@@ -218,7 +218,7 @@ def test_a_command_replaces_its_own_files(kernelgen):
 
 
 def test_the_local_key_signs_for_whoever_has_exported_its_public_half(kernelgen, monkeypatch):
-    monkeypatch.setattr("kernelgen_client.client.Embedded", lambda *_: Transport(shared().url, None, 60))
+    monkeypatch.setattr("kernelgen_client.base_client.Embedded", lambda *_: Transport(shared().url, None, 60))
     monkeypatch.delenv("KERNELGEN_URL")
     monkeypatch.setenv("KERNELGEN_PUBLIC_KEY", kernelgen("key").strip())
     kernelgen("compile", "m.onnx", "-o", "compiled.kgm")

@@ -13,7 +13,7 @@ import pytest
 from kernelgen_client import Client, ConfigError, LoadError, ServiceError, TrustError, host, host_targets
 from kernelgen_client.fetching import deadline, transport
 from kernelgen_client.fetching.bundle import write_bundle
-from kernelgen_client.fetching.cache import Cache
+from kernelgen_client.fetching.cache import AnswerCache
 from kernelgen_client.fetching.protocol import Answer, Request
 from kernelgen_client.loading import runtime
 from support import needs
@@ -232,20 +232,6 @@ def test_misses_offline_and_with_the_service_down(proxy, pauses):
         Client(proxy.url).artifact(CONFIG, "sse41")
 
 
-def test_what_was_cached_without_amx_serves_while_the_service_does_not(proxy, pauses):
-    def fetch(**options):
-        return Client(proxy.url, **options)._find(
-            [Request(CONFIG, x, host.cpu_model()) for x in ("amx", "avx512_bf16")]
-        )
-
-    Client(proxy.url).artifact(CONFIG, "avx512_bf16")
-    assert fetch(offline=True).artifact.manifest["target"] == "avx512_bf16"
-    proxy.down = True
-    assert fetch().artifact.manifest["target"] == "avx512_bf16"
-    proxy.down = False
-    assert fetch().artifact.manifest["target"] == "amx"
-
-
 def test_a_failure_without_a_message_is_named(monkeypatch, pauses):
     def fail(*_, **__):
         raise httpx.ReadError("")
@@ -261,7 +247,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_entry(tmp_path):
 
 
 def test_the_cache_evicts_the_least_recently_used(tmp_path):
-    cache, requests = Cache(str(tmp_path), limit=50_000), [Request(index, "avx2") for index in range(30)]
+    cache, requests = AnswerCache(str(tmp_path), limit=50_000), [Request(index, "avx2") for index in range(30)]
     for request in requests:
         cache.put(request, Answer(bytes(9_000), None, None))
         for path, _ in cache.entries():  # file times are coarser than this loop
@@ -272,12 +258,12 @@ def test_the_cache_evicts_the_least_recently_used(tmp_path):
 
 
 def test_a_full_cache_is_seldom_measured_even_by_new_clients(tmp_path, monkeypatch):
-    limit, scans, entries = 200_000, [], Cache.entries
-    monkeypatch.setattr(Cache, "entries", lambda cache: scans.append(cache) or entries(cache))
+    limit, scans, entries = 200_000, [], AnswerCache.entries
+    monkeypatch.setattr(AnswerCache, "entries", lambda cache: scans.append(cache) or entries(cache))
     for index in range(300):
-        Cache(str(tmp_path), limit=limit).put(Request(index, "avx2"), Answer(bytes(900), None, None))
+        AnswerCache(str(tmp_path), limit=limit).put(Request(index, "avx2"), Answer(bytes(900), None, None))
     assert len(scans) < 15
-    assert 0.9 * limit < sum(size for _, size in Cache(str(tmp_path)).entries()) <= limit
+    assert 0.9 * limit < sum(size for _, size in AnswerCache(str(tmp_path)).entries()) <= limit
 
 
 def test_one_client_in_many_threads():

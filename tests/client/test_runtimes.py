@@ -6,7 +6,7 @@ import os
 import pytest
 
 from kernelgen.runtime import layout
-from kernelgen_client import Client, ServiceError, TrustError, client, host, kernel
+from kernelgen_client import Client, ServiceError, TrustError, base_client, host, kernel
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.bundle import write_bundle
 from kernelgen_client.fetching.protocol import Request, sha256
@@ -70,7 +70,7 @@ def test_the_thread_count_and_forks_reach_every_loaded_runtime():
 @pytest.fixture
 def bundled(tmp_path, monkeypatch):
     """Makes offline clients with bundles of their own, in a process in which no client has a runtime yet."""
-    monkeypatch.setattr(client, "_runtime_answers", {})
+    monkeypatch.setattr(base_client, "_runtime_answers", {})
     answers = {request.digest(): Client(shared().url).service.fetch(request) for request in (KERNEL, RUNTIME)}
 
     def answer(request, signer, padding=b""):

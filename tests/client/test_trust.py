@@ -9,7 +9,7 @@ import pytest
 from kernelgen_client import Client, ServiceError, TrustError, host
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.bundle import write_bundle
-from kernelgen_client.fetching.cache import Cache
+from kernelgen_client.fetching.cache import AnswerCache
 from kernelgen_client.fetching.protocol import Request, sha256
 from support.services import Proxy, assert_multiplies, isolated, matmul, shared  # noqa: F401
 
@@ -65,7 +65,7 @@ def test_forgeries_from_the_network(kind, tmp_path):
 @FORGERIES
 def test_forgeries_in_the_cache_are_refused_and_replaced(kind, tmp_path):
     url, key = shared().url, shared().public_key
-    Cache(str(tmp_path / "cache"), url).put(REQUEST, forged(kind))
+    AnswerCache(str(tmp_path / "cache"), url).put(REQUEST, forged(kind))
     with pytest.raises(TrustError, match="not signed"):
         Client(url, public_key=key, offline=True).artifact(CONFIG, "sse41")
     for offline in (False, True):

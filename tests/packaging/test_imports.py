@@ -1,7 +1,10 @@
 """Who may import whom."""
 
 import ast
+import functools
+import graphlib
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -12,17 +15,35 @@ ROOT = Path(__file__).parents[2]
 COMPILER, SERVICE, CLIENT = "kernelgen", "service/kernelgen_service", "client/kernelgen_client"
 
 
+def module_name(path, package):
+    return ".".join(path.relative_to((ROOT / package).parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+@functools.cache
 def imports(package):
-    """Each file of the package, with each name that it imports, at any depth."""
+    """Each file of the package, with each absolute name that it imports, in functions and for type checking too."""
+    found = []
     for path in (ROOT / package).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 names = [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                names = [f"{node.module}.{alias.name}" for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                origin = resolve_name("." * node.level + (node.module or ""), module_name(path.parent, package))
+                names = [f"{origin}.{alias.name}" for alias in node.names]
             else:
                 continue
-            yield from ((path.relative_to(ROOT).as_posix(), name) for name in names)
+            found += [(path.relative_to(ROOT).as_posix(), name) for name in names]
+    return found
+
+
+@pytest.mark.parametrize("package", [SERVICE, CLIENT])
+def test_no_import_cycles(package):
+    needs = {module_name(path, package): set() for path in (ROOT / package).rglob("*.py")}
+    for file, name in imports(package):
+        imported = name if name in needs else name.rpartition(".")[0]  # a module, or a name in one
+        needs[module_name(ROOT / file, package)].add(imported)
+    assert any(needs.keys() & each for each in needs.values())
+    graphlib.TopologicalSorter(needs).prepare()  # a CycleError lists the modules
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def _object(name, value):
     elif dataclasses.is_dataclass(value):
         yield from (f"{name} has {field.name}" for field in dataclasses.fields(value))
     else:
-        for member, item in vars(value).items():
+        for member, item in inspect.getmembers_static(value):
             if member in ("__enter__", "__call__") or not member.startswith("_"):
                 yield f"{name} has {member}"
                 yield from _callable(f"{name}.{member}", item) if inspect.isfunction(item) else ()

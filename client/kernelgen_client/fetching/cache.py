@@ -17,7 +17,7 @@ _TALLY = "tally"
 _UNIT = 1024
 
 
-class Cache:
+class AnswerCache:
     def __init__(self, cache_dir: str, service: str = "", limit: int = DEFAULT_LIMIT, *, signed: bool = False) -> None:
         """`signed` says that the caller checks signatures, so it does not matter who could have written a file."""
         self.folder = os.path.join(cache_dir, "client")

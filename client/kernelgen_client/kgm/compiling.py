@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kernelgen_client import host
-from kernelgen_client.client import Client
+from kernelgen_client.base_client import BaseClient
 from kernelgen_client.errors import ArgumentError, ConfigError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.files import StrPath, replacing
 from kernelgen_client.fetching.progress import progress_bar
 from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.fetching.trust import Verified
-from kernelgen_client.kgm.index import Entry, Index, Signed
+from kernelgen_client.kgm.index import Index, Signed, StoredProgram
 from kernelgen_client.kgm.layout import SUFFIX, Writer, has_suffix
 from kernelgen_client.kgm.packing import host_runtime, packed_weights
 from kernelgen_client.loading import runtime
@@ -43,7 +43,7 @@ def cpu_targets(given: str | Iterable[str] | None) -> list[str]:
 
 
 class Compilation:
-    def __init__(self, client: Client, cpu: Cpus, sign: Sign | None) -> None:
+    def __init__(self, client: BaseClient, cpu: Cpus, sign: Sign | None) -> None:
         """`sign` replaces the service's signatures."""
         self._client, self._cpu, self._sign = client, cpu, sign
         self._answers: dict[str, tuple[Request, Verified]] = {}  # by the artifact's key
@@ -89,7 +89,9 @@ class Compilation:
             writer = Writer(file)
             runtimes = {base: self._add_code(writer, artifact) for base, artifact in bases.items()}
             programs = [
-                Entry(target, variant, self._add_code(writer, artifact), *self._add_weights(writer, artifact, source))
+                StoredProgram(
+                    target, variant, self._add_code(writer, artifact), *self._add_weights(writer, artifact, source)
+                )
                 for target, artifacts in built.items()
                 for variant, artifact in artifacts.items()
             ]

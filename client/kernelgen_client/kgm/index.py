@@ -4,13 +4,13 @@ from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
 from kernelgen_client.kgm.layout import Reader
-from kernelgen_client.kgm.shapes import Either, Whole, check_shape, optional
-from kernelgen_client.models.dialogue import Inputs, Variant
+from kernelgen_client.kgm.shapes import OneOf, Whole, check_shape, optional
+from kernelgen_client.models.dialogue import ModelInputs, Variant
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
 from kernelgen_client.models.tensors import TYPES
 
 _GRAPH = ("op", "opset", "inputs", "constants", "nodes")  # the other fields of a config are its outputs and settings
-_SHAPE = [Either(Whole, (str, type(None)))]
+_SHAPE = [OneOf(Whole, (str, type(None)))]
 _CODE = {"blob": Whole, "request": str, "signature": optional(str)}
 _VARIANT = {"apart": [str], "fed": [str], "ranks": [(str, Whole)], "values": [(str, [Whole], str)]}
 _METADATA = {x.name: str for x in fields(ModelMetadata)} | {"custom_metadata_map": {str: str}, "version": int}
@@ -36,7 +36,7 @@ class Signed(NamedTuple):
     signature: str | None
 
 
-class Entry(NamedTuple):
+class StoredProgram(NamedTuple):
     """One program."""
 
     target: str
@@ -47,16 +47,18 @@ class Entry(NamedTuple):
 
 
 class Index(NamedTuple):
-    inputs: Inputs
+    inputs: ModelInputs
     outputs: list[str]
     settings: dict[str, Any]
     declared: dict[str, NodeArg]
     metadata: ModelMetadata
     runtimes: dict[str, Signed]  # by each architecture's base target
-    programs: list[Entry]
+    programs: list[StoredProgram]
 
     @classmethod
-    def of(cls, source: Source, inputs: Inputs, runtimes: dict[str, Signed], programs: list[Entry]) -> "Index":
+    def of(
+        cls, source: Source, inputs: ModelInputs, runtimes: dict[str, Signed], programs: list[StoredProgram]
+    ) -> "Index":
         outputs = list(source.config["outputs"])
         settings = {name: x for name, x in source.config.items() if name not in (*_GRAPH, "outputs")}
         declared = {name: source.declared[name] for name in (*inputs.declared, *outputs) if name in source.declared}
@@ -90,12 +92,12 @@ class Index(NamedTuple):
         except ValueError as error:
             raise reader.damaged(str(error)) from None
         named = [frozenset(index[name]) for name in ("required", "by_rank", "by_value")]
-        inputs = Inputs({x["name"]: x for x in index["inputs"]}, *named)
+        inputs = ModelInputs({x["name"]: x for x in index["inputs"]}, *named)
         declared = {x["name"]: NodeArg(x["name"], x["type"], x["shape"]) for x in index["declared"]}
         metadata = ModelMetadata(**{name: index["metadata"][name] for name in _METADATA})
         runtimes = {target: _signed(code) for target, code in index["runtimes"].items()}
         programs = [
-            Entry(
+            StoredProgram(
                 x["target"],
                 Variant(*(_frozen(x["variant"][name]) for name in Variant._fields)),
                 _signed(x["code"]),

@@ -7,9 +7,9 @@ from kernelgen_client import host
 from kernelgen_client.errors import LoadError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.trust import Trust
-from kernelgen_client.kgm.index import Entry, Index, Signed
+from kernelgen_client.kgm.index import Index, Signed, StoredProgram
 from kernelgen_client.kgm.layout import SUFFIX, Reader, has_suffix
-from kernelgen_client.kgm.watching import Watch
+from kernelgen_client.kgm.watching import FileWatch
 from kernelgen_client.loading import runtime
 from kernelgen_client.models.dialogue import Feeds, Findings, Variant
 from kernelgen_client.models.program import Mapped, Program
@@ -36,7 +36,7 @@ class CompiledFile:
             raise self.reader.damaged(f"it has no runtime for {target!r:.40}")
         return self.artifact(self.index.runtimes[base], "runtime", base)
 
-    def graph(self, entry: Entry) -> Artifact:
+    def graph(self, entry: StoredProgram) -> Artifact:
         artifact, index = self.artifact(entry.code, "graph", entry.target), self.index
         inputs, outputs = ([x["name"] for x in artifact.manifest["model"][side]] for side in ("inputs", "outputs"))
         if outputs != index.outputs or not set(inputs) <= {*index.inputs.required, *entry.variant.fed}:
@@ -45,7 +45,7 @@ class CompiledFile:
             raise self.reader.damaged(f"its code for {entry.target} needs other weights than it has")
         return artifact
 
-    def check_weights(self, entries: Iterable[Entry]) -> None:
+    def check_weights(self, entries: Iterable[StoredProgram]) -> None:
         for number in sorted({number for entry in entries for number in entry.buffers}):
             self.reader.check(number, "weights")
 
@@ -84,7 +84,7 @@ class StoredVariants(Variants):
         self.target = self.file.choose(target)
         self._entries = {entry.variant: entry for entry in self.file.index.programs if entry.target == self.target}
         self._runtime = runtime.load(*self.file.runtime(self.target))
-        self._watch = Watch(self.file.reader, self._entries.values(), self._runtime)
+        self._watch = FileWatch(self.file.reader, self._entries.values(), self._runtime)
         if verify:
             self._watch.check_weights()
         first = next(iter(self._entries))

@@ -7,15 +7,15 @@ class Whole:
     """Stands for an integer that is not negative."""
 
 
-class Either(NamedTuple):
+class OneOf(NamedTuple):
     """`shape`, or one of the plain `types`."""
 
     shape: Any
     types: tuple[type, ...]
 
 
-def optional(shape: Any) -> Either:
-    return Either(shape, (type(None),))
+def optional(shape: Any) -> OneOf:
+    return OneOf(shape, (type(None),))
 
 
 def check_shape(value: Any, shape: Any, place: str) -> None:
@@ -25,7 +25,7 @@ def check_shape(value: Any, shape: Any, place: str) -> None:
     `{"a": x}` one with at least those keys. A set holds the texts that are allowed, and a type stands for itself.
     """
     parts: list[tuple[Any, Any, Any]] = []
-    if isinstance(shape, Either):
+    if isinstance(shape, OneOf):
         return None if type(value) in shape.types else check_shape(value, shape.shape, place)
     if isinstance(shape, list | tuple):
         shapes = shape * len(value) if isinstance(shape, list) and isinstance(value, list) else shape

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable
 
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.fetching.files import is_recent
-from kernelgen_client.kgm.index import Entry
+from kernelgen_client.kgm.index import StoredProgram
 from kernelgen_client.kgm.layout import Reader
 from kernelgen_client.loading.runtime import Runtime
 
 
-class Watch:
+class FileWatch:
     """Over the weights of these programs."""
 
-    def __init__(self, reader: Reader, entries: Iterable[Entry], runtime: Runtime) -> None:
+    def __init__(self, reader: Reader, entries: Iterable[StoredProgram], runtime: Runtime) -> None:
         self._reader, self._runtime = reader, runtime
         self._checksums: dict[int, str | None] = {}  # by blob
         for entry in entries:

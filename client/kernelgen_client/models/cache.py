@@ -13,7 +13,7 @@ from kernelgen_client.models.tensors import dtype_of
 FIRST_CAPACITY = 256
 
 
-class Cache:
+class KvCache:
     def __init__(self, program: Program, pasts: Mapping[str, Array]) -> None:
         """For all of the program's caches, which begin as these arrays. The first call copies them."""
         self.program, self._frame, model = program, program.new_frame(), program.model

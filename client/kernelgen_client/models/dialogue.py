@@ -17,7 +17,7 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ArgumentError, ConfigError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.models.program import SizesDiffer, match_sizes
-from kernelgen_client.models.source import TRAVELLING_ELEMENTS, Source, Weight
+from kernelgen_client.models.source import TRAVELLING_ELEMENTS, Initializer, Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
 
 Ask = Callable[[Mapping[str, Any]], Artifact]  # the answer to a config
@@ -58,7 +58,7 @@ PLAIN = Variant()
 
 
 @dataclass
-class Inputs:
+class ModelInputs:
     """A model's inputs, and which of them choose the program."""
 
     declared: Mapping[str, Mapping[str, Any]]
@@ -96,7 +96,7 @@ class Dialogue:
         self._source, self._ask = source, ask
         declared = {x["name"]: x for x in source.config["inputs"]}
         required = frozenset(declared.keys() - source.weights.keys())
-        self.inputs = Inputs(declared, required, frozenset(x for x in required if declared[x]["shape"] is None))
+        self.inputs = ModelInputs(declared, required, frozenset(x for x in required if declared[x]["shape"] is None))
         self._known: set[str] = set()  # the weights and inputs whose values the service has asked for
         if source.problems:
             self._refuse()
@@ -184,11 +184,11 @@ class Dialogue:
         fed = (x for name, x in self.inputs.declared.items() if name in self.inputs.required or name in feeds)
         return [{**x, "shape": shape(x)} for x in fed]
 
-    def _constant(self, name: str, feeds: Feeds) -> Weight:
+    def _constant(self, name: str, feeds: Feeds) -> Initializer:
         array, declared = self.inputs.array(name, feeds), self.inputs.declared[name]
         if array.size > TRAVELLING_ELEMENTS or not _fits(array.shape, declared["shape"]):
             raise ArgumentError(f"input {name!r}: expected the shape {declared['shape']}, got {list(array.shape)}")
-        return Weight.of(array, declared["dtype"])
+        return Initializer.of(array, declared["dtype"])
 
 
 class NeedsSample(ArgumentError):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from kernelgen_client.errors import LoadError
-from kernelgen_client.models.source import Source, Weight, read_into
+from kernelgen_client.models.source import Initializer, Source, read_into
 
 SMALLEST_ON_DISK = 1024  # bytes
 MOST_AS_A_PRECAUTION = 32 << 20  # bytes of a file's weights that are copied for a build that is unlikely
@@ -21,22 +21,22 @@ class _Copies:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close).atexit = False
 
-    def add(self, weight: Weight) -> Weight:
+    def add(self, weight: Initializer) -> Initializer:
         offset = self._file.tell()
         self._file.write(weight.array().reshape(-1).view("u1").data)
         self._file.flush()
-        return Weight(weight.dtype, weight.shape, partial(self._read, offset, weight.size))
+        return Initializer(weight.dtype, weight.shape, partial(self._read, offset, weight.size))
 
     def _read(self, offset: int, size: int, address: int) -> None:
         if not read_into(address, size, self._file.fileno(), offset):
             raise LoadError("the session's copy of its weights is cut short")
 
 
-def _in_memory(weight: Weight) -> Weight:
-    return Weight.of(weight.array(), weight.dtype)
+def _in_memory(weight: Initializer) -> Initializer:
+    return Initializer.of(weight.array(), weight.dtype)
 
 
-def _on_disk(weights: Mapping[str, Weight], folder: str | None) -> dict[str, Weight] | None:
+def _on_disk(weights: Mapping[str, Initializer], folder: str | None) -> dict[str, Initializer] | None:
     """Copies in that folder, or else in the system's temporary one. None if neither has room."""
     if all(x.size < SMALLEST_ON_DISK for x in weights.values()):
         return {name: _in_memory(x) for name, x in weights.items()}

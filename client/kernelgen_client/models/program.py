@@ -17,8 +17,8 @@ from kernelgen_client.loading.buffers import aligned_buffer
 from kernelgen_client.loading.memory import Code
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.frames import WANTS_WEIGHT, Frame
-from kernelgen_client.models.seeds import needs_random_calls, random_call
 from kernelgen_client.models.tensors import as_feed, dtype_of
+from kernelgen_client.old_formats.seeds import needs_random_calls, random_call
 
 Tensors = Sequence[Mapping[str, Any]]  # as the manifest describes them
 Supply = Callable[[str, int], object]  # writes the weight of that name to that address

@@ -38,13 +38,13 @@ class ModelMetadata:
 
 
 @dataclass(frozen=True)
-class Weight:
+class Initializer:
     dtype: str
     shape: tuple[int, ...]
     write: Callable[[int], object]  # its bytes, to that address
 
     @classmethod
-    def of(cls, array: Array, dtype: str) -> "Weight":
+    def of(cls, array: Array, dtype: str) -> "Initializer":
         return cls(dtype, array.shape, lambda address: ctypes.memmove(address, address_of(array), array.nbytes))
 
     @property
@@ -66,12 +66,12 @@ def read_into(address: int, size: int, descriptor: int, offset: int) -> bool:
     return not room
 
 
-def travels(weight: Weight) -> bool:
+def travels(weight: Initializer) -> bool:
     """Whether its values go into the config unasked: it is a scalar, or looks like a shape, axes or a flag."""
     return not weight.shape or (weight.dtype in ("s64", "bool") and math.prod(weight.shape) <= TRAVELLING_ELEMENTS)
 
 
-def _as_one_value(weight: Weight) -> dict[str, Any] | None:
+def _as_one_value(weight: Initializer) -> dict[str, Any] | None:
     """Bytes that are all equal, as the zero points of symmetric weights are, travel as that one number."""
     if weight.dtype not in ("s8", "u8") or not 0 < math.prod(weight.shape) <= MOST_ZERO_POINTS:
         return None
@@ -89,7 +89,7 @@ def as_values(array: Array, dtype: str) -> dict[str, Any]:
 @dataclass
 class Source:
     config: dict[str, Any]  # with no weights. An input's shape is None if its rank is not known
-    weights: dict[str, Weight]
+    weights: dict[str, Initializer]
     declared: Mapping[str, NodeArg]
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
     problems: Sequence[str] = ()  # the parts that no config can express
@@ -111,7 +111,7 @@ class Source:
                 raise ArgumentError(
                     f"initializers: {name!r} has the shape {list(array.shape)}, not {declared['shape']}"
                 )
-            weights[name] = Weight.of(array, dtype)
+            weights[name] = Initializer.of(array, dtype)
         return cls(
             config,
             weights,
@@ -123,7 +123,7 @@ class Source:
         self.weights[name].write(address)
 
     def completed(
-        self, inputs: Sequence[Mapping[str, Any]], known: Collection[str], given: Mapping[str, Weight]
+        self, inputs: Sequence[Mapping[str, Any]], known: Collection[str], given: Mapping[str, Initializer]
     ) -> dict[str, Any]:
         """The config with these inputs. The `known` weights are constants in it, and so are the inputs in `given`."""
         fed, weights, constants = {x["name"] for x in inputs}, [], list(self.config.get("constants", ()))

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ArgumentError
-from kernelgen_client.models.cache import Cache
+from kernelgen_client.models.cache import KvCache
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.models.variants import Variants
 
@@ -35,7 +35,7 @@ class Stream:
             )
         self._grows = state is None
         self._state: dict[str, Array] = {}  # that passes through arrays, by the names of the inputs
-        self._cache: Cache | None = None
+        self._cache: KvCache | None = None
 
     def reset(self) -> None:
         self._state, self._cache = {}, None
@@ -89,7 +89,7 @@ class Stream:
         given = {x: results[x].copy() if x in self._pairs else results[x] for x in names if x in results}
         return [cache.copy_of(name) if cache and name not in given else given[name] for name in names]
 
-    def _begin(self, given: Mapping[str, Any]) -> tuple[Cache | None, dict[str, Any]]:
+    def _begin(self, given: Mapping[str, Any]) -> tuple[KvCache | None, dict[str, Any]]:
         """The model's caches stay inside, if all are state. Gives the feeds that are left, with the first state."""
         guessed = self._zeros(given)
         feeds = {**guessed, **given}
@@ -110,7 +110,7 @@ class Stream:
                 sizes = [a if isinstance(a, int) else b for a, b in zip(present["shape"], guess, strict=True)]
                 sizes[each["axis"]] = 0
                 pasts[name] = np.zeros(sizes, pasts[name].dtype)
-        return Cache(program, pasts) if pasts else None, {k: x for k, x in feeds.items() if k not in pasts}
+        return KvCache(program, pasts) if pasts else None, {k: x for k, x in feeds.items() if k not in pasts}
 
     def _guess(self, name: str, feeds: Mapping[str, Any]) -> list[int]:
         """A free size is that of the same name in the feed, or else the batch."""

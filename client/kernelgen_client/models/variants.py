@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from kernelgen_client.base_client import BaseClient
 from kernelgen_client.calling.arguments import Array
-from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.models.dialogue import USUAL, Dialogue, Feeds, Findings, Inputs, Variant
+from kernelgen_client.models.dialogue import USUAL, Dialogue, Feeds, Findings, ModelInputs, Variant
 from kernelgen_client.models.frames import RankDiffers
 from kernelgen_client.models.keeping import keep_weights
 from kernelgen_client.models.program import Program, SizesDiffer, Timing
@@ -24,7 +24,7 @@ class NoProgram(ArgumentError):
 
 
 class Variants(ABC):
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: ModelInputs) -> None:
         self._inputs, self.inputs, self.required = inputs, inputs.declared, inputs.required
         self.programs: dict[Variant, Program] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that is held
@@ -77,7 +77,7 @@ class Variants(ABC):
 class _Service:
     """Apart from the variants, so that no cycle of references keeps a dropped session's weights."""
 
-    def __init__(self, client: Client, target: str | None) -> None:
+    def __init__(self, client: BaseClient, target: str | None) -> None:
         self._client, self._target = client, target
 
     def ask(self, config: Mapping[str, Any]) -> Artifact:
@@ -93,7 +93,7 @@ def _has_cases(artifact: Artifact) -> bool:
 class BuiltVariants(Variants):
     """One is built at once if it can be, and any other when a call first needs it."""
 
-    def __init__(self, source: Source, client: Client, target: str | None, threads: int | None) -> None:
+    def __init__(self, source: Source, client: BaseClient, target: str | None, threads: int | None) -> None:
         self._source, self._threads, self._service = source, threads, _Service(client, target)
         self._dialogue = Dialogue(source, self._service.ask)
         super().__init__(self._dialogue.inputs)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from kernelgen_client.client import Client
+from kernelgen_client.base_client import BaseClient
 from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.compiling import Compilation, Cpus, check_path, cpu_targets
 from kernelgen_client.kgm.opening import CompiledFile
-from kernelgen_client.onnx.sources import Settings, Sizes, source_of
+from kernelgen_client.onnx.sources import BuildOptions, Sizes, source_of
 
 
 def compile_model(
@@ -17,7 +17,7 @@ def compile_model(
     path: StrPath,
     *,
     targets: str | Iterable[str] | None = None,
-    client: Client | None = None,
+    client: BaseClient | None = None,
     cpu: Cpus = None,
     feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]] = (),
     sign: Callable[[str, str], str] | None = None,
@@ -35,13 +35,13 @@ def compile_model(
     unless `sign` makes others from the digests of a request and an artifact.
     """
     check_path(path)
-    targets, compilation = cpu_targets(targets), Compilation(client or Client(), cpu, sign)
+    targets, compilation = cpu_targets(targets), Compilation(client or BaseClient(), cpu, sign)
     source = source_of(model, partial(compilation.ask, target=targets[0]), initializers)
     samples = [feeds] if isinstance(feeds, Mapping) else list(feeds)
-    compilation.write(path, Settings(sizes, weights, outputs, winograd).of(source), targets, samples)
+    compilation.write(path, BuildOptions(sizes, weights, outputs, winograd).of(source), targets, samples)
 
 
-def verify_model(path: StrPath, *, client: Client | None = None) -> list[str]:
+def verify_model(path: StrPath, *, client: BaseClient | None = None) -> list[str]:
     """Checks every byte of a compiled file and, if the client has a public key, every signature. Gives its targets."""
     file = CompiledFile(path, client.trust if client else Trust.of())
     file.check_all()

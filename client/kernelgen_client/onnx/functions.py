@@ -76,7 +76,7 @@ class _Names:
         return name
 
 
-class _Call:
+class _FunctionCall:
     """One call of a function. `nodes` is a copy of its body, with the call's values and attributes."""
 
     def __init__(
@@ -172,7 +172,9 @@ class _Inliner:
             raise ConfigError(f"the function {function.name!r} lies more than {MAX_DEPTH} calls deep")
         self._call_count += 1
         opset = _onnx_opset(function)
-        return _Call(call, function, self._names, self._call_count, None if opset == self._opset else opset).nodes
+        return _FunctionCall(
+            call, function, self._names, self._call_count, None if opset == self._opset else opset
+        ).nodes
 
 
 def write_out_functions(model: onnx.ModelProto) -> None:

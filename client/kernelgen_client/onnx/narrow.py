@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from kernelgen_client.models.source import Weight
+from kernelgen_client.models.source import Initializer
 from kernelgen_client.onnx.files import ModelFile
 from kernelgen_client.onnx.messages import onnx
 
@@ -13,7 +13,7 @@ NARROW = {21: (4, False), 22: (4, True), 25: (2, False), 26: (2, True)}
 READERS = ("DequantizeLinear", "GatherBlockQuantized")  # whose results follow from the codes' values, not their type
 
 
-def widened(file: ModelFile, tensor: onnx.TensorProto) -> Weight:
+def widened(file: ModelFile, tensor: onnx.TensorProto) -> Initializer:
     (bits, is_signed), shape, packed = NARROW[tensor.data_type], tuple(tensor.dims), onnx.TensorProto()
     size = -(-math.prod(shape) * bits // 8)
     packed.CopyFrom(tensor)
@@ -21,9 +21,9 @@ def widened(file: ModelFile, tensor: onnx.TensorProto) -> Weight:
     file.check(packed)
 
     def write(address: int) -> None:
-        data = Weight("u8", (size, 1), lambda address: file.write(packed, address)).array()
+        data = Initializer("u8", (size, 1), lambda address: file.write(packed, address)).array()
         at_the_top = data << np.arange(8 - bits, -1, -bits, dtype=np.uint8)  # the first code has the lowest bits
         codes = at_the_top.view(np.int8 if is_signed else np.uint8) >> 8 - bits
-        Weight.of(codes.ravel()[: math.prod(shape)], "s8").write(address)
+        Initializer.of(codes.ravel()[: math.prod(shape)], "s8").write(address)
 
-    return Weight("s8", shape, write)
+    return Initializer("s8", shape, write)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kernelgen_client.base_client import BaseClient
 from kernelgen_client.calling.arguments import Array
-from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ConfigError
 from kernelgen_client.fetching.protocol import serialise
 from kernelgen_client.fetching.trust import Trust
@@ -18,7 +18,7 @@ from kernelgen_client.models.tensors import type_text
 from kernelgen_client.models.variants import BuiltVariants, Variants
 from kernelgen_client.onnx.binding import IOBinding, OrtValue
 from kernelgen_client.onnx.options import PROVIDER, SessionOptions
-from kernelgen_client.onnx.sources import Settings, Sizes, source_of
+from kernelgen_client.onnx.sources import BuildOptions, Sizes, source_of
 
 
 class InferenceSession:
@@ -37,7 +37,7 @@ class InferenceSession:
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Any] | None = None,
         *,
-        client: Client | None = None,
+        client: BaseClient | None = None,
         target: str | None = None,
         sizes: Sizes | None = None,
         weights: str | Mapping[str, Any] | None = None,
@@ -52,7 +52,7 @@ class InferenceSession:
             raise TypeError(f"InferenceSession has no argument {name!r}")
         self._options = sess_options or SessionOptions()
         model, threads = path_or_bytes if model is None else model, max(self._options.intra_op_num_threads, 0) or None
-        settings = Settings(sizes, weights, outputs, winograd)
+        settings = BuildOptions(sizes, weights, outputs, winograd)
         self.variants: Variants
         self.source: Source | None = None  # a compiled model has none
         if is_compiled(model):
@@ -65,7 +65,7 @@ class InferenceSession:
         else:
             if verify:
                 raise ArgumentError("verify: only a compiled model has checksums")
-            client = client or Client()
+            client = client or BaseClient()
             source = source_of(model, lambda config: client.graph(config, target)[0], initializers)
             named = {size for given in source.config["inputs"] for size in given["shape"] or ()}
             overridden = {name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named}
@@ -147,7 +147,7 @@ class InferenceSession:
         raise TypeError("a session cannot be pickled or copied; pass the model's path, and make another from the cache")
 
 
-def _check_compiled_with(settings: Settings, file: CompiledFile, initializers: object) -> None:
+def _check_compiled_with(settings: BuildOptions, file: CompiledFile, initializers: object) -> None:
     """A file's code is fixed, so a setting may only repeat what it was compiled with."""
     if initializers:
         raise ArgumentError("initializers: they are for a graph config, and a compiled model has its own")

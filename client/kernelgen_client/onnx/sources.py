@@ -21,7 +21,7 @@ def _hint(size: object) -> object:
 
 
 @dataclass(frozen=True)
-class Settings:
+class BuildOptions:
     """As `InferenceSession` describes them."""
 
     sizes: Sizes | None = None

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 from kernelgen_client.errors import ConfigError
-from kernelgen_client.models.source import ModelMetadata, NodeArg, Source, Weight, as_values, travels
+from kernelgen_client.models.source import Initializer, ModelMetadata, NodeArg, Source, as_values, travels
 from kernelgen_client.models.tensors import TYPES, type_text
 from kernelgen_client.onnx.attributes import ONNX_DOMAINS, WITHHELD, Kind, is_setting, typed_value
 from kernelgen_client.onnx.files import ModelFile
@@ -44,7 +44,7 @@ def _held_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:
 
 class _Translation:
     def __init__(self, file: ModelFile) -> None:
-        self.file, self.weights, self.problems = file, dict[str, Weight](), list[str]()
+        self.file, self.weights, self.problems = file, dict[str, Initializer](), list[str]()
         self.narrow: dict[str, int] = {}  # the types of the tensors that were widened
 
     def dtype(self, number: int, what: str) -> str:
@@ -55,7 +55,7 @@ class _Translation:
             )
         return TYPES.get(number, TYPES[1])[0]
 
-    def weight(self, tensor: onnx.TensorProto, name: str, *, is_named: bool = True) -> Weight:
+    def weight(self, tensor: onnx.TensorProto, name: str, *, is_named: bool = True) -> Initializer:
         if min(tensor.dims, default=0) < 0:
             raise ConfigError(f"{self.file.name} is damaged: the tensor {name!r} has the shape {list(tensor.dims)}")
         if tensor.data_type in NARROW and is_named:
@@ -63,7 +63,7 @@ class _Translation:
         dtype = self.dtype(tensor.data_type, f"the tensor {name!r}")
         if tensor.data_type in TYPES:
             self.file.check(tensor)
-        return Weight(dtype, tuple(tensor.dims), partial(self.file.write, tensor))
+        return Initializer(dtype, tuple(tensor.dims), partial(self.file.write, tensor))
 
     def graph(self, graph: onnx.GraphProto, renamed: dict[str, str], depth: int) -> dict[str, Any]:
         """The weights of a graph inside a node join the model's, under a new name if theirs is taken."""

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_unflatten
 
 from kernelgen_client.errors import ConfigError
-from kernelgen_client.models.source import NodeArg, Source, Weight
+from kernelgen_client.models.source import Initializer, NodeArg, Source
 from kernelgen_client.models.tensors import type_text
 from kernelgen_client.torch import guards, weights
 from kernelgen_client.torch.builder import TYPES, Untranslatable, Value
@@ -132,7 +132,7 @@ def source_of(model: nn.Module, arguments: Arguments) -> Source:
     if not given:
         raise ConfigError("example_inputs: a model file needs at least one tensor as its input")
     samples = [x.detach().clone(memory_format=torch.contiguous_format) for x in given.values()]
-    program, translation, table = _program(_Flat(model, arguments), samples), Translation(), dict[str, Weight]()
+    program, translation, table = _program(_Flat(model, arguments), samples), Translation(), dict[str, Initializer]()
     stored, inputs = program.state_dict | program.constants, list[Node]()
     *nodes, last = program.graph.nodes
     needed, seen = ancestors(last.all_input_nodes, set(nodes)), dict[int, str]()
@@ -146,7 +146,9 @@ def source_of(model: nn.Module, arguments: Arguments) -> Source:
         elif node in needed:
             tensor: Any = stored[str(spec.target)]
             translation.weight(node, name := seen.setdefault(id(tensor), f"/{spec.target}"), tensor.shape)
-            table[name] = Weight(TYPES[tensor.dtype][0], tuple(tensor.shape), functools.partial(weights.write, tensor))
+            table[name] = Initializer(
+                TYPES[tensor.dtype][0], tuple(tensor.shape), functools.partial(weights.write, tensor)
+            )
     for node in work:
         first = len(translation.graph.nodes)
         translation.add(node)

@@ -10,8 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 from kernelgen_client import host
+from kernelgen_client.base_client import BaseClient
 from kernelgen_client.calling.arguments import Array
-from kernelgen_client.client import Client
 from kernelgen_client.errors import ArgumentError, ServiceError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import Request
@@ -53,7 +53,9 @@ class ModelTuning:
 class Scheduling:
     """Stands in for a session's client. The model's last config gets a schedule; earlier ones only learn its needs."""
 
-    def __init__(self, client: Client, config: Mapping[str, Any] | None = None, choice: Choice | None = None) -> None:
+    def __init__(
+        self, client: BaseClient, config: Mapping[str, Any] | None = None, choice: Choice | None = None
+    ) -> None:
         self._client, self.config, self._choice = client, config, choice
 
     def graph(self, config: Mapping[str, Any], target: str | None = None) -> tuple[Artifact, Runtime]:
@@ -117,11 +119,11 @@ def _feeds(source: Source, given: Sequence[Feed], sizes: Sizes) -> list[Feed]:
 
 
 def tune(
-    client: Client, model: Any, target: str | None, sizes: Sizes, given: Sequence[Feed], options: Mapping[str, Any],
+    client: BaseClient, model: Any, target: str | None, sizes: Sizes, given: Sequence[Feed], options: Mapping[str, Any],
     budget: float, report: bool, progress: bool,
 ) -> ModelTuning:  # fmt: skip
-    def open_with(own: Client | Scheduling) -> InferenceSession:
-        return InferenceSession(model, client=cast(Client, own), target=target, **options)
+    def open_with(own: BaseClient | Scheduling) -> InferenceSession:
+        return InferenceSession(model, client=cast(BaseClient, own), target=target, **options)
 
     if has_suffix(model) or has_magic(model):
         raise ArgumentError("a compiled model cannot be tuned: tune its ONNX file, and compile that again")
@@ -132,7 +134,7 @@ def tune(
     manifest = [*session.variants.programs.values()][-1].manifest
     del session
     request = Request(listener.config, manifest["target"], host.cpu_model())
-    offer = client._offer(request, report)
+    offer = client.tuning_candidates(request, report)
     if offer.get("kernels") is None:
         raise ServiceError(f"{client.service.origin} cannot tune models; upgrade it")
 
@@ -155,5 +157,7 @@ def tune(
         rejected=outcome.rejected,
     )
     if report:
-        client._report(request, tuning.schedule, tuning.speedup, {manifest["key"], offer["current"]} - {tuning.key})
+        client.report_winner(
+            request, tuning.schedule, tuning.speedup, {manifest["key"], offer["current"]} - {tuning.key}
+        )
     return tuning

@@ -13,7 +13,7 @@ from kernelgen.config.errors import Unsupported
 from kernelgen_client import ConfigError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.kgm.layout import has_magic, has_suffix
-from kernelgen_client.onnx.sources import Settings
+from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import (
     MODEL_HELP,
@@ -123,7 +123,7 @@ def _built_here(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     def artifact() -> Artifact:
         if is_model(source):
             model = Model(source, options.input)
-            return model.artifact(model.prepared(build, Settings(dict(options.size))), build)
+            return model.artifact(model.prepared(build, BuildOptions(dict(options.size))), build)
         return build(source)
 
     def content_of(form: str) -> bytes:

@@ -14,12 +14,12 @@ from kernelgen.standalone.records import Code, File, Packed
 from kernelgen.standalone.targets import best_first
 from kernelgen_client import host
 from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
-from kernelgen_client.kgm.index import Entry
+from kernelgen_client.kgm.index import StoredProgram
 from kernelgen_client.kgm.layout import Reader
 from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.loading import runtime
-from kernelgen_client.models.seeds import needs_random_calls
-from kernelgen_client.onnx.sources import Settings
+from kernelgen_client.old_formats.seeds import needs_random_calls
+from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import UsageError, client_of
 from .key import signer_unless_served
@@ -40,7 +40,7 @@ def from_source(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     client = client_of(options)
     signer = signer_unless_served(client, None) if client.trust.keys else None
     compilation = Compilation(client, None, signer.sign if signer else None)
-    prepared = model.prepared(partial(compilation.ask, target=targets[0]), Settings(dict(options.size)))
+    prepared = model.prepared(partial(compilation.ask, target=targets[0]), BuildOptions(dict(options.size)))
     with model.explained():
         compilation.write(weights[0], prepared, targets, [model.feeds] if model.feeds else [], BUILT)
     return from_compiled(weights[0], {path: form for path, form in forms.items() if form != "weights"}, options)
@@ -82,7 +82,7 @@ def _targets(compiled: CompiledFile, options: Namespace) -> list[str]:
     return wanted
 
 
-def _entry(compiled: CompiledFile, target: str) -> Entry:
+def _entry(compiled: CompiledFile, target: str) -> StoredProgram:
     """A later program takes calls that the first does not."""
     entries = [entry for entry in compiled.index.programs if entry.target == target]
     if len({(entry.variant.ranks, entry.variant.values) for entry in entries}) > 1:

@@ -15,7 +15,7 @@ from kernelgen_client.fetching.bundle import write_bundle
 from kernelgen_client.fetching.progress import progress_bar
 from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.loading import runtime
-from kernelgen_client.onnx.sources import Settings
+from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import (
     MODEL_HELP,
@@ -98,7 +98,7 @@ def _requests_of(source: Any, target: str, client: Client, options: Namespace) -
             return Artifact.decode(client.service.fetch(request).artifact)
 
     try:
-        model.artifact(model.prepared(answer, Settings(dict(options.size))), answer)
+        model.artifact(model.prepared(answer, BuildOptions(dict(options.size))), answer)
     except ConfigError as error:
         raise ConfigError(f"{model.name} for {target}: {error}") from None
     return requests

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.fetching.cache import Cache
+from kernelgen_client.fetching.cache import AnswerCache
 from kernelgen_client.fetching.files import default_cache_dir
 
 from ..disk import DiskTier
@@ -23,7 +23,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> None:
     root = Path(os.path.expanduser(options.cache_dir or default_cache_dir())).absolute()
-    client = Cache(str(root))
+    client = AnswerCache(str(root))
     stores = {name: DiskTier(root / name) for name in ("embedded", "service") if (root / name / "cache.db").exists()}
     if options.action == "list":
         for place, m in _manifests(client, stores):
@@ -42,7 +42,7 @@ def main(options: Namespace) -> None:
     print(f"{'tuning':9}{len(list(root.glob('tuning/*.json'))):7} records")
 
 
-def _manifests(client: Cache, stores: dict[str, DiskTier]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _manifests(client: AnswerCache, stores: dict[str, DiskTier]) -> Iterator[tuple[str, dict[str, Any]]]:
     yield from (("client", manifest) for _, manifest in client.manifests())
     for place, store in stores.items():
         for key in filter(is_kernel, store.names()):

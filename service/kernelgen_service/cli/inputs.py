@@ -11,7 +11,7 @@ from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
 from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.formats import HEAD, other_format
-from kernelgen_client.onnx.sources import Settings
+from kernelgen_client.onnx.sources import BuildOptions
 
 if TYPE_CHECKING:
     from kernelgen.config import Config
@@ -181,8 +181,8 @@ def add_settings_options(group: _ActionsContainer, sizes_flag: str) -> None:
     group.add_argument("--no-winograd", action="store_true", help="keep convolutions to the direct algorithm")
 
 
-def settings_of(options: Namespace) -> Settings:
-    return Settings(dict(options.fixed), compression(options.weights), options.expose, not options.no_winograd)
+def settings_of(options: Namespace) -> BuildOptions:
+    return BuildOptions(dict(options.fixed), compression(options.weights), options.expose, not options.no_winograd)
 
 
 def client_of(options: Namespace) -> Client:

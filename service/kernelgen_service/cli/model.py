@@ -19,7 +19,7 @@ from kernelgen_client.models.dialogue import Ask, Dialogue, NeedsSample
 from kernelgen_client.models.source import Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.onnx import InferenceSession
-from kernelgen_client.onnx.sources import Settings, source_of
+from kernelgen_client.onnx.sources import BuildOptions, source_of
 
 from . import npy
 from .inputs import UsageError, parse_config
@@ -81,7 +81,7 @@ class Model:
         self.feeds = made_up.feeds(self._inputs, self.feeds, sizes, self.config, self._tables)
         self.make_up_weights()
 
-    def prepared(self, ask: Ask, settings: Settings) -> Source:
+    def prepared(self, ask: Ask, settings: BuildOptions) -> Source:
         """For code alone. A graph's weights that were not given are made up, and must not decide the code."""
         self.make_up_weights()
         return settings.of(source_of(self.source, ask, self.weights))

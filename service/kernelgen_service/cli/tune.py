@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kernelgen_client import Client
-from kernelgen_client.onnx.sources import Settings
+from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import (
     MODEL_HELP,
@@ -52,7 +52,7 @@ def main(options: Namespace) -> None:
     configs = read_configs(options.configs)
     jobs = [Model(config, options.input) if is_model(config) else config for config in configs]
     has_model = any(isinstance(job, Model) for job in jobs)
-    if not has_model and (options.input or settings_of(options) != Settings({}, None, [])):
+    if not has_model and (options.input or settings_of(options) != BuildOptions({}, None, [])):
         raise UsageError("--input, --fix, --weights, --expose and --no-winograd are for a model")
     free = [job.free_sizes if isinstance(job, Model) else parse_config(job).free_sizes for job in jobs]
     sizes: dict[str, list[int]] = {}
