@@ -7,8 +7,8 @@ from benchmarks.footprint import footprint
 from benchmarks.problem import Problem
 from benchmarks.record import Row
 from benchmarks.suites import Case, compressed
-from benchmarks.timing import in_turns
 from kernelgen_client import Client, Kernel
+from kernelgen_client.timing import in_turns
 
 BEYOND_CACHES = 256 << 20
 CASES = [

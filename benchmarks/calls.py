@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.record import Row
-from benchmarks.timing import in_turns
 from kernelgen_client import Client, set_num_threads
+from kernelgen_client.timing import in_turns
 
 
 def matrices(size: int) -> dict[str, Any]:

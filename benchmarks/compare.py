@@ -6,8 +6,8 @@ from benchmarks import peers
 from benchmarks.problem import Contender, Problem
 from benchmarks.record import OURS, WRONG, Row
 from benchmarks.suites import SUITES
-from benchmarks.timing import in_turns
 from kernelgen_client import Client, get_num_threads
+from kernelgen_client.timing import in_turns
 
 
 def measure(client: Client, suite: str) -> Iterator[Row]:

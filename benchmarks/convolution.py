@@ -6,8 +6,8 @@ from statistics import geometric_mean
 from benchmarks.problem import Problem
 from benchmarks.record import Row
 from benchmarks.suites import SUITES, int8_conv
-from benchmarks.timing import in_turns
 from kernelgen_client import Client
+from kernelgen_client.timing import in_turns
 
 INT8 = [
     int8_conv("int8", 128, 28, 128, 3),

@@ -16,10 +16,10 @@ from benchmarks.models import lasting_client
 from benchmarks.problem import WrongResult
 from benchmarks.record import OURS, Row
 from benchmarks.startup import new_process
-from benchmarks.timing import in_turns, steady, wait_for_idle
 from kernelgen_client import Client, get_num_threads
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.onnx import InferenceSession
+from kernelgen_client.timing import in_turns, steady, wait_for_idle
 from kernelgen_service.cli.peers import difference, onnx_runtime
 
 Append = Callable[[Array], Any]  # tokens to a text. Ours gives the logits

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from benchmarks.problem import Problem
 from benchmarks.record import Row
 from benchmarks.suites import matmul
-from benchmarks.timing import in_turns
 from kernelgen_client import Client
+from kernelgen_client.timing import in_turns
 
 SIZES = 128, 768, 768
 

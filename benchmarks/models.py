@@ -7,9 +7,9 @@ from functools import partial
 from benchmarks import survey, zoo
 from benchmarks.problem import WrongResult
 from benchmarks.record import OURS, WRONG, Row
-from benchmarks.timing import in_turns
 from kernelgen_client import Client, get_num_threads
 from kernelgen_client.onnx import InferenceSession
+from kernelgen_client.timing import in_turns
 from kernelgen_service.cli.peers import PEERS, Run, difference, onnx_runtime
 
 ROUNDS = 5

@@ -14,8 +14,8 @@ from benchmarks import zoo
 from benchmarks.mobilenet import mobilenet_v3
 from benchmarks.problem import WrongResult
 from benchmarks.record import OURS, Row
-from benchmarks.timing import in_turns, steady
 from kernelgen_client import Client, get_num_threads
+from kernelgen_client.timing import in_turns, steady
 from kernelgen_client.torch import optimize, report
 from kernelgen_service.cli.peers import difference, onnx_runtime
 

@@ -9,7 +9,6 @@ from itertools import product
 
 import numpy as np
 
-from benchmarks.timing import in_turns
 from kernelgen.backend.emit import to_object
 from kernelgen.backend.link import link
 from kernelgen.building.recipe import find_target
@@ -18,6 +17,7 @@ from kernelgen.lang import CACHE_LINE, Module, load, prefetch, reduce
 from kernelgen.reference.formats import Array
 from kernelgen_client import host_targets
 from kernelgen_client.loading.memory import Code
+from kernelgen_client.timing import in_turns
 
 STREAMS, PREFETCH_BYTES = (1, 2, 4, 8), (0, 1024, 4096)
 LINES_A_STEP = 8

@@ -23,10 +23,10 @@ from benchmarks.models import lasting_client
 from benchmarks.problem import WrongResult
 from benchmarks.record import Row, Unavailable
 from benchmarks.startup import new_process
-from benchmarks.timing import in_turns
 from kernelgen_client import Client, host_targets
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.onnx import compile_model
+from kernelgen_client.timing import in_turns
 from kernelgen_service.cli.peers import difference
 from kernelgen_service.signing import Signer
 

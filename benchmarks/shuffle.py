@@ -7,8 +7,8 @@ from functools import partial
 from benchmarks.problem import Problem
 from benchmarks.record import Row
 from benchmarks.suites import Case
-from benchmarks.timing import in_turns, steady
 from kernelgen_client import Client, Kernel
+from kernelgen_client.timing import in_turns, steady
 
 PLACEMENTS = 7  # where two arrays lie can change the time of a copy threefold
 

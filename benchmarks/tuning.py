@@ -10,9 +10,9 @@ from benchmarks import suites, zoo
 from benchmarks.models import lasting_client
 from benchmarks.problem import Problem
 from benchmarks.record import Row
-from benchmarks.timing import in_turns
 from kernelgen_client import Client
 from kernelgen_client.onnx import InferenceSession
+from kernelgen_client.timing import in_turns
 from kernelgen_client.tuning.model import Scheduling
 
 BUDGET_SECONDS, MODEL_SECONDS = 5, 30

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import chart, compare, models, peers, read, record, suites, tables, timing, zoo
+from benchmarks import chart, compare, models, peers, read, record, suites, tables, zoo
 from benchmarks.parts import PARTS
 from benchmarks.problem import Contender, Problem, WrongResult
 from kernelgen.config import parse
@@ -105,11 +105,6 @@ def test_cases_are_valid_and_named_apart(suite):
     assert len({case.name for case in suite.cases}) == len(suite.cases)
     for case in suite.cases:
         assert parse(case.config).signature().sizes.keys() == case.sizes.keys()
-
-
-def test_a_slow_spell_changes_no_ratio():
-    rounds = [{"a": pace, "b": 3 * pace} for pace in (1, 1, 5, 1)] + [{"a": 9, "b": 3}]
-    assert timing.steady(rounds) == pytest.approx({"a": 1, "b": 3})
 
 
 @pytest.mark.parametrize("streams", read.STREAMS)

@@ -11,8 +11,8 @@ import pytest
 from kernelgen_client import ArgumentError, Client, ConfigError, ServiceError
 from kernelgen_client.fetching.protocol import Request
 from kernelgen_client.onnx import InferenceSession, compile_model
-from kernelgen_client.tuning import search, workload
-from kernelgen_client.tuning.search import UNFUSED, Search, Step
+from kernelgen_client.tuning import budget, search, workload
+from kernelgen_client.tuning.search import UNFUSED, KernelCall, Search
 from kernelgen_service.cli import main
 from support.graphs import Net, config_of, floats
 from support.services import isolated, shared  # noqa: F401
@@ -23,7 +23,7 @@ class Fake:
 
     def __init__(self, monkeypatch, offered, whole=sum):
         self.offered, self.whole, self.now, self.choices = offered, whole, 0.0, []
-        monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: self.now))
 
     def build(self, choice):
         self.now += len(choice)
@@ -34,7 +34,7 @@ class Fake:
         for node, (name, (default, *_)) in enumerate(self.offered.items()):
             schedule = choice.get(name, default)
             parts = [("product", [0.3, 0.3]), ("rest", [0.4, 0.4])] if schedule == UNFUSED else [(name, schedule["s"])]
-            steps += [Step(kernel, "kind", [node]) for kernel, _ in parts]
+            steps += [KernelCall(kernel, "kind", [node]) for kernel, _ in parts]
             costs += [cost for _, cost in parts]
 
         def time_steps():
@@ -83,7 +83,7 @@ def test_unfusing_a_kernel_makes_its_neighbour_look_no_faster(neighbour, expecte
     def build(choice):
         built = plain(choice)
         *steps, _ = built.steps
-        built.steps = [*steps, Step(neighbour if "a" in choice else "b", "kind", [0, 1])]
+        built.steps = [*steps, KernelCall(neighbour if "a" in choice else "b", "kind", [0, 1])]
         return built
 
     fake.build = build
@@ -191,9 +191,8 @@ def test_a_graphs_record_and_key_follow_its_kernels_schedules():
 @pytest.fixture
 def every_candidate_wins(monkeypatch):
     """Which schedule is faster depends on the machine."""
-    monkeypatch.setattr(search, "MIN_GAIN", -1)
     monkeypatch.setattr(search, "speedup_beyond_noise", lambda *_: 1.5)
-    monkeypatch.setattr(search, "leads", lambda *_: True)
+    monkeypatch.setattr(search, "_median_speedup", lambda *_: 1.5)
     monkeypatch.setattr(search, "model_wins", lambda default, _: [1.25] * len(default[0]))
 
 

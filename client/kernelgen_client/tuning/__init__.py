@@ -1,7 +1,4 @@
-"""Choosing the fastest schedules on this CPU: `contest` for a kernel, `model` and `search` for a whole model.
-
-Imported only when something is tuned.
-"""
+"""Chooses the fastest schedules on this CPU: `contest` for a kernel, `model` and `search` for a whole model."""
 
 from kernelgen_client.tuning.contest import Tuning
 

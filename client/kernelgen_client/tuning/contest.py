@@ -1,26 +1,23 @@
-"""Choosing the fastest of a kernel's candidate schedules on this CPU."""
+"""Chooses the fastest of a kernel's candidate schedules on this CPU."""
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any
-
-from tqdm import tqdm
 
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ServiceError
 from kernelgen_client.kernel import Kernel
+from kernelgen_client.timing import medians, take_turns, time_call
+from kernelgen_client.tuning.budget import TimeBudget
 from kernelgen_client.tuning.workload import Sizes, agree, random_arguments, size_sets
 
 MIN_GAIN = 1.03  # a smaller win keeps the default, however steady it is
 MAX_LOSS = 0.98  # and so does a win that is slower than this at any one size
-_SAMPLE_SECONDS = 0.002
+_BURST_SECONDS = 0.001
 _MIN_ROUNDS = 3
 _MIN_FINAL_ROUNDS = 9
-_MAX_ROUNDS = 200
 _PACKED_BYTES = 2 << 30  # each candidate holds its own copy of the const arguments
 
 Schedule = dict[str, Any]
@@ -29,7 +26,7 @@ Round = Sequence[float]  # seconds a call, for each set of sizes
 
 @dataclass(frozen=True)
 class Tuning:
-    """What `Client.tune` found."""
+    """The result of `Client.tune`."""
 
     key: str
     target: str
@@ -50,25 +47,25 @@ class Entrant:
     calls: list[Callable[[], object]]
     rounds: list[Round] = field(default_factory=list)
 
+    def time_round(self) -> Round:
+        return [time_call(call, _BURST_SECONDS) for call in self.calls]
+
     def score(self) -> float:
-        return statistics.geometric_mean(map(statistics.median, zip(*self.rounds, strict=True)))
+        return statistics.geometric_mean(medians(self.rounds))
 
 
-def time_calls(call: Callable[[], object], count: int) -> float:
-    call()  # brings its own data back into the caches
-    start = time.perf_counter()
-    for _ in repeat(None, count):
-        call()
-    return (time.perf_counter() - start) / count
+def speedups_by_round(default: Sequence[Round], challenger: Sequence[Round]) -> list[list[float]]:
+    """Return the challenger's speedup in each round and at each size."""
+    return [[a / b for a, b in zip(*pair, strict=True)] for pair in zip(default, challenger, strict=True)]
 
 
 def speedup_beyond_noise(default: Sequence[Round], challenger: Sequence[Round]) -> float | None:
-    """The challenger's speedup from rounds timed in turns, if it is large and steady enough and costs no size."""
-    ratios = [[a / b for a, b in zip(*pair, strict=True)] for pair in zip(default, challenger, strict=True)]
-    overall = [statistics.geometric_mean(row) for row in ratios]
-    lower_quartile, median, _ = statistics.quantiles(overall, n=4)
-    worst_size = min(map(statistics.median, zip(*ratios, strict=True)))
-    return median if median >= MIN_GAIN and lower_quartile > 1 and worst_size >= MAX_LOSS else None
+    """Return the challenger's speedup if it is large and steady enough, and no size is slower for it."""
+    speedups = speedups_by_round(default, challenger)
+    lower_quartile, median, _ = statistics.quantiles(map(statistics.geometric_mean, speedups), n=4)
+    if median >= MIN_GAIN and lower_quartile > 1 and min(medians(speedups)) >= MAX_LOSS:
+        return median
+    return None
 
 
 class Contest:
@@ -80,51 +77,41 @@ class Contest:
 
     def __init__(self, fetch: Callable[[Schedule], Kernel], budget: float, progress: bool) -> None:
         self._fetch = fetch
-        self._budget = budget
+        self._seconds = budget
         self._progress = progress
 
     def run(self, schedules: list[Schedule], sizes: Sizes, cpu: str) -> Tuning:
         """The first schedule is the default. The second is tried whatever the budget."""
-        self._start = time.monotonic()
-        first = self._fetch(schedules[0])
-        sets = size_sets(first.manifest, sizes)
-        self._roles = {argument["name"]: argument["role"] for argument in first.manifest["arguments"]}
-        self._workloads = [random_arguments(first.manifest, each) for each in sets]
-        self._scratch = [self._outputs(workload) for workload in self._workloads]
-        default, expected = self._enter(schedules[0], first)
-        self._counts = [math.ceil(_SAMPLE_SECONDS / max(time_calls(call, 1), 1e-7)) for call in default.calls]
-
-        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
-        with tqdm(total=self._budget, bar_format=shape, disable=not self._progress, leave=False) as self._bar:
+        with TimeBudget(self._seconds, self._progress) as self._budget:
+            first = self._fetch(schedules[0])
+            sets = size_sets(first.manifest, sizes)
+            self._roles = {argument["name"]: argument["role"] for argument in first.manifest["arguments"]}
+            self._workloads = [random_arguments(first.manifest, each) for each in sets]
+            self._scratch = [self._outputs(workload) for workload in self._workloads]
+            default, expected = self._enter(schedules[0], first)
             rivals, rejected = self._recruit(schedules[1:], expected)
-            tried = 1 + len(rivals) + len(rejected)
-            winner, speedup = default, None
-            if rivals:
-                challenger = self._heats(rivals)
-                challenger.rounds.clear()  # it won the heats on these timings, so they are biased in its favour
-                self._time([default, challenger], self._budget, _MIN_FINAL_ROUNDS)
-                if speedup := speedup_beyond_noise(default.rounds, challenger.rounds):
-                    winner = challenger
+            winner, speedup = self._final(default, self._heats(rivals)) if rivals else (default, 1.0)
         return Tuning(
             key=winner.key,
             target=first.target,
             cpu=cpu,
             schedule=winner.schedule,
             improved=winner is not default,
-            speedup=speedup or 1.0,
+            speedup=speedup,
             sizes=sets,
-            tried=tried,
+            tried=1 + len(rivals) + len(rejected),
             candidates=len(schedules),
             rejected=rejected,
         )
 
     def _enter(self, schedule: Schedule, kernel: Kernel) -> tuple[Entrant, list[Array]]:
-        """The kernel bound to each workload, and its results."""
+        """Bind the kernel to each workload, and run it once for its results."""
         entrant = Entrant(schedule, kernel.key, [])
         results: list[Array] = []
         packed: dict[object, Kernel] = {}
         for workload, scratch in zip(self._workloads, self._scratch, strict=True):
-            consts, inputs = self._having(workload, "const"), self._having(workload, "input")
+            consts = self._having(workload, "const")
+            inputs = self._having(workload, "input")
             shapes = tuple(array.shape for array in consts.values())
             if shapes not in packed:
                 packed[shapes] = kernel.bind(**consts)
@@ -135,7 +122,7 @@ class Contest:
         return entrant, results
 
     def _outputs(self, workload: Mapping[str, Any]) -> dict[str, Array]:
-        """Copies, since a kernel that adds to its output must find the same values there as every other."""
+        """Copy the outputs, since every kernel that adds to its output must find the same values there."""
         return {name: array.copy() for name, array in self._having(workload, "output", "inout").items()}
 
     def _having(self, workload: Mapping[str, Any], *roles: str) -> dict[str, Any]:
@@ -144,11 +131,14 @@ class Contest:
     def _recruit(
         self, schedules: list[Schedule], expected: list[Array]
     ) -> tuple[list[Entrant], list[tuple[Schedule, str]]]:
-        rivals, rejected = [], []
+        """Build candidates while time and memory last. Return those that agree with the default, and the others."""
+        rivals = []
+        rejected = []
         packed_bytes = sum(array.nbytes for array in self._having(self._workloads[-1], "const").values())
         for index, schedule in enumerate(schedules):
-            spent = self._show(f"building {index + 1} of {len(schedules)}")
-            if index and (spent > self._budget / 2 or (index + 2) * packed_bytes > _PACKED_BYTES):
+            self._budget.show(f"building {index + 1} of {len(schedules)}")
+            is_late = self._budget.spent() > self._seconds / 2
+            if index > 0 and (is_late or (index + 2) * packed_bytes > _PACKED_BYTES):
                 break
             try:
                 entrant, results = self._enter(schedule, self._fetch(schedule))
@@ -164,22 +154,21 @@ class Contest:
     def _heats(self, rivals: list[Entrant]) -> Entrant:
         while len(rivals) > 1:
             stages = math.ceil(math.log2(len(rivals))) + 2  # a share of the time for each heat, two for the final
-            spent = self._show(f"timing {len(rivals)}")
-            self._time(rivals, spent + (self._budget - spent) / stages, _MIN_ROUNDS)
+            self._time(rivals, self._budget.left() / stages, _MIN_ROUNDS)
             rivals = sorted(rivals, key=Entrant.score)[: (len(rivals) + 1) // 2]
         return rivals[0]
 
-    def _time(self, entrants: list[Entrant], until: float, least: int) -> None:
-        """In turns, and in alternating order, so that a noisy neighbour slows all alike."""
-        for number in range(_MAX_ROUNDS):
-            if self._show(f"timing {len(entrants)}") > until and len(entrants[0].rounds) >= least:
-                break
-            for entrant in entrants[:: -1 if number % 2 else 1]:
-                entrant.rounds.append(list(map(time_calls, entrant.calls, self._counts)))
+    def _final(self, default: Entrant, challenger: Entrant) -> tuple[Entrant, float]:
+        """Return the winner and its speedup."""
+        challenger.rounds.clear()  # it won the heats on these timings, so they are biased in its favour
+        self._time([default, challenger], self._budget.left(), _MIN_FINAL_ROUNDS)
+        speedup = speedup_beyond_noise(default.rounds, challenger.rounds)
+        return (challenger, speedup) if speedup else (default, 1.0)
 
-    def _show(self, activity: str) -> float:
-        """Update the progress bar, and return the seconds spent so far."""
-        spent = time.monotonic() - self._start
-        self._bar.set_description_str(activity, refresh=False)
-        self._bar.update(min(spent, self._budget) - self._bar.n)
-        return spent
+    def _time(self, entrants: list[Entrant], seconds: float, least: int) -> None:
+        """Add rounds for this long, and until each entrant has `least`."""
+        self._budget.show(f"timing {len(entrants)}")
+        measures = [entrant.time_round for entrant in entrants]
+        results = take_turns(measures, self._budget.allow(seconds), least - len(entrants[0].rounds))
+        for entrant, rounds in zip(entrants, results, strict=True):
+            entrant.rounds += rounds

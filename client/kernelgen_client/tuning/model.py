@@ -1,10 +1,10 @@
-"""Tuning a whole model: its sessions with other schedules, their feeds, and the report to the service."""
+"""Tunes a whole model: opens sessions with other schedules, makes their feeds, and reports to the service."""
 
 import math
 import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from kernelgen_client import host
 from kernelgen_client.base_client import BaseClient
 from kernelgen_client.calling.arguments import Array
-from kernelgen_client.errors import ArgumentError, ServiceError
+from kernelgen_client.errors import ArgumentError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import Request
 from kernelgen_client.kgm.layout import has_magic, has_suffix
@@ -22,8 +22,9 @@ from kernelgen_client.models.program import Timing
 from kernelgen_client.models.source import Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.onnx import InferenceSession
+from kernelgen_client.timing import medians, time_call
 from kernelgen_client.tuning.contest import Round, Schedule
-from kernelgen_client.tuning.search import Choice, KernelTuning, Search, Step
+from kernelgen_client.tuning.search import Choice, KernelCall, KernelTuning, Search
 from kernelgen_client.tuning.workload import Sizes, in_step
 
 Feed = Mapping[str, Any]
@@ -34,7 +35,7 @@ _WARM_SECONDS = 0.05  # a shorter call finds some of its weights in the caches, 
 
 @dataclass(frozen=True)
 class ModelTuning:
-    """What `Client.tune_model` found."""
+    """The result of `Client.tune_model`."""
 
     key: str
     target: str
@@ -56,7 +57,9 @@ class Scheduling:
     def __init__(
         self, client: BaseClient, config: Mapping[str, Any] | None = None, choice: Choice | None = None
     ) -> None:
-        self._client, self.config, self._choice = client, config, choice
+        self._client = client
+        self.config = config
+        self._choice = choice
 
     def graph(self, config: Mapping[str, Any], target: str | None = None) -> tuple[Artifact, Runtime]:
         if self._choice is None:
@@ -67,7 +70,8 @@ class Scheduling:
 
 class _Build:
     def __init__(self, session: InferenceSession, feeds: Sequence[Feed]) -> None:
-        self._session, self._feeds = session, feeds
+        self._session = session
+        self._feeds = feeds
         session.run(None, feeds[0])
         programs = list(session.variants.programs.values())
         programs[-1].fix_seeds()  # so that the builds' results can be compared
@@ -77,42 +81,45 @@ class _Build:
         program = programs[-1]
         self.key: str = program.manifest["key"]
         names = [kernel["name"] for kernel in program.model["kernels"]]
-        self.steps: Sequence[Step] = [Step(names[x["kernel"]], x["kind"], x["nodes"]) for x in program.model["steps"]]
+        self.steps: Sequence[KernelCall] = [
+            KernelCall(names[step["kernel"]], step["kind"], step["nodes"]) for step in program.model["steps"]
+        ]
 
     def time_calls(self) -> Round:
-        def once(feed: Feed) -> list[float]:
-            start = time.perf_counter()
-            self._session.run(None, feed)
-            return [time.perf_counter() - start]
-
-        return [self._sample(once, feed)[0] for feed in self._feeds]
+        return [time_call(partial(self._session.run, None, feed)) for feed in self._feeds]
 
     def time_steps(self) -> Sequence[Sequence[float]]:
-        def once(feed: Feed) -> list[float]:
-            timings: list[Timing] = []
-            self._session.variants.run(feed, timings)
-            return [timing.seconds for timing in timings]
+        return [self._median_steps(feed) for feed in self._feeds]
 
-        return [self._sample(once, feed) for feed in self._feeds]
+    def _median_steps(self, feed: Feed) -> list[float]:
+        def once() -> list[float]:
+            return [timing.seconds for timing in step_timings(self._session, feed)]
 
-    def _sample(self, once: Callable[[Feed], list[float]], feed: Feed) -> list[float]:
-        first = once(feed)
+        first = once()
         if sum(first) > _WARM_SECONDS:
             return first
         count = math.ceil(_SAMPLE_SECONDS / max(sum(first), _SAMPLE_SECONDS / 100))
-        return list(map(statistics.median, zip(*(once(feed) for _ in range(count)), strict=True)))
+        return medians(once() for _ in range(count))
+
+
+def step_timings(session: InferenceSession, feed: Feed) -> list[Timing]:
+    """Run the model once, and time each of its steps."""
+    timings: list[Timing] = []
+    session.variants.run(feed, timings)
+    return timings
 
 
 def _feeds(source: Source, given: Sequence[Feed], sizes: Sizes) -> list[Feed]:
     """`given` and the lists in `sizes` are read in step, and the inputs that are not given are made up."""
-    sets, inputs = in_step(sizes), {x["name"]: x for x in source.config["inputs"]}
+    sets = in_step(sizes)
+    inputs = {x["name"]: x for x in source.config["inputs"]}
     tables = {name: weight.shape for name, weight in source.weights.items()}
     required = {name: x for name, x in inputs.items() if name not in tables}
     feeds: list[Feed] = []
     for index in range(max(len(given), len(sets))):
         feed = given[min(index, len(given) - 1)]
-        for name in feed.keys() - inputs.keys():
-            raise ArgumentError(f"feeds: the model has no input {name!r}")
+        if unknown := feed.keys() - inputs.keys():
+            raise ArgumentError(f"feeds: the model has no input {unknown.pop()!r}")
         arrays = {name: as_feed(name, x, dtype_of(inputs[name]["dtype"])) for name, x in feed.items()}
         feeds.append(made_up.feeds(required, arrays, sets[min(index, len(sets) - 1)], source.config, tables))
     return feeds
@@ -127,7 +134,8 @@ def tune(
 
     if has_suffix(model) or has_magic(model):
         raise ArgumentError("a compiled model cannot be tuned: tune its ONNX file, and compile that again")
-    session = open_with(listener := Scheduling(client))
+    listener = Scheduling(client)
+    session = open_with(listener)
     assert session.source
     feeds = _feeds(session.source, given, sizes)
     session.run(None, feeds[0])
@@ -135,8 +143,6 @@ def tune(
     del session
     request = Request(listener.config, manifest["target"], host.cpu_model())
     offer = client.tuning_candidates(request, report)
-    if offer.get("kernels") is None:
-        raise ServiceError(f"{client.service.origin} cannot tune models; upgrade it")
 
     def build(choice: Choice) -> _Build:
         return _Build(open_with(Scheduling(client, request.config, choice)), feeds)

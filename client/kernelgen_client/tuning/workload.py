@@ -1,4 +1,4 @@
-"""Random arguments for a kernel, from its manifest alone, and a comparison of two kernels' results."""
+"""Makes random arguments for a kernel from its manifest, and compares two kernels' results."""
 
 import math
 import sys
@@ -18,16 +18,18 @@ _FLOAT_TOLERANCE = {8: 1e-6, 4: 1e-3, 2: 2**-6, 1: 2**-2}
 
 
 def size_sets(manifest: Mapping[str, Any], sizes: Sizes) -> list[dict[str, int]]:
-    """Values for the runtime sizes. Lists are read in step, and a shorter one repeats its last value."""
+    """Return the sets of runtime sizes to tune at: those given, and usual values for the others."""
     config = manifest["config"]
     rules = SizeRules(manifest)
     free = [name for name in manifest["sizes"] if not name.endswith("_size") and name not in rules.derived]
-    for name in sizes.keys() - free:
-        raise ArgumentError(f"{name}: not a runtime size of this config, which has {', '.join(free) or 'none'}")
+    if unknown := sizes.keys() - free:
+        known = ", ".join(free) or "none"
+        raise ArgumentError(f"{unknown.pop()}: not a runtime size of this config, which has {known}")
     return in_step({name: sizes.get(name, _usual_values(config, rules, name)) for name in free})
 
 
 def in_step(sizes: Sizes) -> list[dict[str, int]]:
+    """Zip the lists of values. A shorter list repeats its last value."""
     values = {name: np.atleast_1d(each).tolist() for name, each in sizes.items()}
     for name, row in values.items():
         if not row or not all(type(value) is int and value > 0 for value in row):
@@ -37,7 +39,7 @@ def in_step(sizes: Sizes) -> list[dict[str, int]]:
 
 
 def _usual_values(config: Mapping[str, Any], rules: SizeRules, name: str) -> list[int]:
-    """The config's typical value, or else a guess that is moved inside the size's bounds."""
+    """Return the config's typical value, or else a guess that is moved inside the size's bounds."""
     if typical := config.get("sizes", {}).get(name, {}).get("typical"):
         return [typical]
     guesses = {"m": [1, 16, 128], "k": [256], "hidden": [256], "h": [56], "w": [56]}
@@ -47,7 +49,7 @@ def _usual_values(config: Mapping[str, Any], rules: SizeRules, name: str) -> lis
 
 
 def random_arguments(manifest: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Every argument of a call, outputs included. Const ones are the same for all sizes."""
+    """Make every argument of a call, outputs included. Const ones are the same for all sizes."""
     config = manifest["config"]
     blocks = {}  # the elements of one block, in the flat arrays that offsets point into
     if config.get("addressing") == "offset":
@@ -80,18 +82,20 @@ def _draw(rng: np.random.Generator, parameter: Parameter, shape: tuple[int, ...]
 
 
 def agree(expected: Array, got: Array) -> bool:
-    """Whether the two differ only as two orders of summation may."""
-    integer, itemsize = expected.dtype.kind in "iu", expected.itemsize
+    """True if the two differ only as two orders of summation may."""
+    dtype = expected.dtype
     expected, got = expected.astype(np.float64), got.astype(np.float64)
-    if integer:
+    if dtype.kind in "iu":
         return bool(np.allclose(got, expected, rtol=1e-5, atol=1))
     finite = expected[np.isfinite(expected)]
     rms = math.sqrt(np.mean(finite**2)) if finite.size else 0
-    return bool(np.allclose(got, expected, _FLOAT_TOLERANCE[itemsize], _FLOAT_TOLERANCE[4] * rms, equal_nan=True))
+    relative = _FLOAT_TOLERANCE[dtype.itemsize]
+    absolute = _FLOAT_TOLERANCE[4] * rms
+    return bool(np.allclose(got, expected, relative, absolute, equal_nan=True))
 
 
 def outputs_agree(expected: Sequence[Array], got: Sequence[Array]) -> bool:
-    """Of two builds of a model. Bytes may be rounded codes, but its other integers are indices, counts and flags."""
+    """Compare two builds of a model. Bytes may be rounded codes; other integers and booleans must be equal."""
 
     def alike(a: Array, b: Array) -> bool:
         is_exact = a.dtype.kind == "b" or (a.dtype.kind in "iu" and a.itemsize > 1)

@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from kernelgen import reference
 from kernelgen.config import Config, Eltwise, Matmul
 from kernelgen_client import get_num_threads
+from kernelgen_client.timing import in_turns
 
 from .inputs import (
     MODEL_HELP,
@@ -27,7 +28,6 @@ from .inputs import (
     seconds,
     tolerance,
 )
-from .timing import in_turns
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -72,18 +72,19 @@ def _bench_kernel(value: Any, options: Namespace) -> None:
     threads = get_num_threads()
     blas = _blas(config, arguments, outputs["dst"])
     with threadpool_limits(threads):
-        calls: list[Callable[[], object]] = [
-            kernel.bind(**arguments | outputs),
-            blas or partial(reference.evaluate, config, arguments, np.float32),
-        ]
-        ours, numpy = in_turns(calls, options.seconds, settle=threads > 1)
+        calls: dict[str, Callable[[], object]] = {
+            "kernelgen": kernel.bind(**arguments | outputs),
+            "NumPy": blas or partial(reference.evaluate, config, arguments, np.float32),
+        }
+        times = in_turns(calls, rounds=5, seconds=options.seconds, settle=threads > 1)
+    ours, numpy = times.values()
     if options.json:
         figures = {"key": kernel.key, "target": kernel.target, "threads": threads}
         print(json.dumps(figures | {"seconds": ours, "numpy_seconds": numpy, "blas": blas is not None}))
         return
     print(f"{describe(config.canonical() | sizes)} on {kernel.target}, {threads} thread(s): the result is correct")
     products = outputs["dst"].size * (config.k or sizes.get("k", 0)) if isinstance(config, Matmul) else 0
-    for name, took in (("kernelgen", ours), ("NumPy", numpy)):
+    for name, took in times.items():
         rate = f"{2e-9 * products / took:10.1f} GFLOP/s" if products else ""
         print(f"{name:10}{took * 1e6:12.2f} us{rate}")
     caveat = "" if blas else "  over the NumPy reference, which is written for clarity and not for speed"

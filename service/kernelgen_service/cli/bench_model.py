@@ -10,20 +10,20 @@ from typing import Any
 
 from kernelgen_client import get_num_threads
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.timing import in_turns
 
 from . import peers
 from .as_onnx import as_onnx
 from .inputs import UsageError, client_of
-from .model import Model
+from .model import GivenModel
 from .text import printable, shapes, table
-from .timing import in_turns
 
 _JUDGE = "ONNX Runtime"
 _LONGEST_CAUSE = 200
 
 
 def bench(source: Any, options: Namespace) -> None:
-    model = Model(source, options.inputs)
+    model = GivenModel(source, options.inputs)
     model.make_up_rest(dict(options.size))
     client, start = client_of(options), time.perf_counter()
     session = model.open(client, options.target)
@@ -43,10 +43,10 @@ def bench(source: Any, options: Namespace) -> None:
                 f"{options.tolerance:g}. A model that draws random numbers, or quantises, needs a larger one"
             )
     runs, left_out = _contenders(file, model, results, options.tolerance)
-    own: peers.Run = partial(session.run, None)
-    calls = [partial(run, model.feeds) for run in (own, *runs.values())]
-    ours, *times = in_turns(calls, options.seconds, settle=threads > 1)
-    theirs = dict(zip(runs, times, strict=True))
+    runs = {"kernelgen": partial(session.run, None), **runs}
+    calls = {name: partial(run, model.feeds) for name, run in runs.items()}
+    theirs = in_turns(calls, rounds=5, seconds=options.seconds, settle=threads > 1)
+    ours = theirs.pop("kernelgen")
 
     if options.json:
         figures = {"key": manifest["key"], "target": manifest["target"], "threads": threads, "seconds": ours}
@@ -66,7 +66,7 @@ def bench(source: Any, options: Namespace) -> None:
 
 
 def _contenders(
-    file: Path | bytes, model: Model, results: Sequence[Array], tolerance: float
+    file: Path | bytes, model: GivenModel, results: Sequence[Array], tolerance: float
 ) -> tuple[dict[str, peers.Run], dict[str, str]]:
     """The peers that give these results, and why each other one is left out."""
     runs, left_out = {}, {}

@@ -25,7 +25,7 @@ from .inputs import (
     read_json,
     read_source,
 )
-from .model import Model
+from .model import GivenModel
 from .outputs import check_default_output, check_output
 
 _WHOLE = ("artifact", "manifest")
@@ -122,7 +122,7 @@ def _built_here(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     @cache
     def artifact() -> Artifact:
         if is_model(source):
-            model = Model(source, options.input)
+            model = GivenModel(source, options.input)
             return model.artifact(model.prepared(build, BuildOptions(dict(options.size))), build)
         return build(source)
 

@@ -23,7 +23,7 @@ from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import UsageError, client_of
 from .key import signer_unless_served
-from .model import Model
+from .model import GivenModel
 from .outputs import BUILT
 from .text import printable
 
@@ -35,7 +35,7 @@ def from_source(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     if len(weights) != 1:
         raise UsageError("a model's object and header go with one file of weights: name it with -o FILE.kgm")
     check_path(weights[0])
-    model = Model(source, options.input)
+    model = GivenModel(source, options.input)
     model.require_weights()
     client = client_of(options)
     signer = signer_unless_served(client, None) if client.trust.keys else None

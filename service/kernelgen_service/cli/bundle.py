@@ -28,7 +28,7 @@ from .inputs import (
     read_configs,
 )
 from .key import signer_unless_served
-from .model import Model
+from .model import GivenModel
 from .outputs import check_output
 
 _BASE_TARGETS = {"x86_64": "sse41", "aarch64": "neon"}
@@ -89,7 +89,7 @@ def main(options: Namespace) -> None:
 
 def _requests_of(source: Any, target: str, client: Client, options: Namespace) -> list[Request]:
     """All that a session of this model makes."""
-    model, requests = Model(source, options.input), list[Request]()
+    model, requests = GivenModel(source, options.input), list[Request]()
 
     def answer(config: Any) -> Artifact:
         if (request := Request(config, target)) not in requests:

@@ -21,7 +21,7 @@ from .inputs import (
     settings_of,
 )
 from .key import signer_unless_served
-from .model import Model
+from .model import GivenModel
 from .verify import summary
 
 
@@ -63,7 +63,7 @@ def main(options: Namespace) -> None:
     check_path(path)
     if options.key_file and not Path(options.key_file).expanduser().exists():  # no client would trust a new key
         raise UsageError(f"{options.key_file}: there is no such key; `kernelgen key --key-file` makes one")
-    model, *others = (Model(given, sample) for sample in _samples(options.input))
+    model, *others = (GivenModel(given, sample) for sample in _samples(options.input))
     model.require_weights()
     settings = settings_of(options)
 

@@ -4,10 +4,10 @@ import json
 import shutil
 import statistics
 import sys
-import time
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kernelgen_client import get_num_threads
@@ -15,7 +15,8 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.models.frames import describe_node
 from kernelgen_client.models.program import Timing
 from kernelgen_client.onnx import InferenceSession
-from kernelgen_client.tuning.contest import time_calls
+from kernelgen_client.timing import medians, take_turns, time_call, time_limit
+from kernelgen_client.tuning.model import step_timings
 
 from . import limits
 from .inputs import (
@@ -29,12 +30,12 @@ from .inputs import (
     read_source,
     seconds,
 )
-from .model import Model
+from .model import GivenModel
 from .text import printable, shapes, table
 
 Figures = dict[str, Any]
 
-_FEWEST_RUNS, _MOST_RUNS = 3, 200
+_FEWEST_ROUNDS = 3
 _COLUMNS = ["ms", "share", "GFLOP/s", "GB/s", "of limit"]
 
 
@@ -49,49 +50,59 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    if not is_model(source := read_source(options.model)):
+    source = read_source(options.model)
+    if not is_model(source):
         raise UsageError("only an ONNX model or a graph config has steps; `kernelgen bench` times a kernel")
-    model = Model(source, options.inputs)
+    model = GivenModel(source, options.inputs)
     model.make_up_rest(dict(options.size))
+    _explain_steps(model, options)
+
+
+def _explain_steps(model: GivenModel, options: Namespace) -> None:
     client = client_of(options)
     session = model.open(client, options.target, weights=compression(options.weights))
     whole, timings = _time(session, model.feeds, options.seconds)
     manifest = session.variants.serving(model.feeds).manifest
     machine = limits.measure(client, manifest["target"], map(_multiplied, manifest["model"]["kernels"]))
     steps = [_step(manifest, number, timing, machine) for number, timing in enumerate(timings)]
-    total = sum(step["seconds"] for step in steps)
     kinds = _kinds(steps)
+    total = sum(step["seconds"] for step in steps)
     for figures in (*steps, *kinds):
-        least, took = figures["limit_seconds"], figures["seconds"]
-        figures |= {"share": took and took / total, "of_limit": least / took if least is not None and took else None}
-    report = {"key": manifest["key"], "target": manifest["target"], "threads": get_num_threads(), "seconds": whole}
-    report |= {"inputs": {name: x.shape for name, x in model.feeds.items()}, "limits": machine._asdict()}
-    listed = sorted(steps, key=lambda step: -step["seconds"])[: options.top] if options.top else steps
-    report |= {"steps": listed, "kinds": kinds, "remarks": _remarks(manifest)}
+        _add_shares(figures, total)
+    report = {
+        "key": manifest["key"],
+        "target": manifest["target"],
+        "threads": get_num_threads(),
+        "seconds": whole,
+        "inputs": {name: x.shape for name, x in model.feeds.items()},
+        "limits": machine._asdict(),
+        "steps": sorted(steps, key=lambda step: -step["seconds"])[: options.top] if options.top else steps,
+        "kinds": kinds,
+        "remarks": _remarks(manifest),
+    }
     if options.json:
         print(json.dumps(report))
         return
     _print_tables(report)
-    for text, labels in report["remarks"].items():
-        print(printable(f"{len(labels)} layer(s) {text}: {', '.join(labels)}"))
-    nodes, idle = len(manifest["config"]["nodes"]), sum(not step["turns"] for step in steps)
-    print(f"\n{model.name}: {nodes} nodes in {len(steps)} steps" + f", of which {idle} did not run" * bool(idle))
+    idle = [step for step in steps if not step["turns"]]
+    of_which = f", of which {len(idle)} did not run" if idle else ""
+    print(f"\n{model.name}: {len(manifest['config']['nodes'])} nodes in {len(steps)} steps{of_which}")
     print(f"{shapes(model.feeds)}; {report['target']}, {report['threads']} thread(s)")
     print(f"a call takes {whole * 1e3:.3f} ms, and its steps {total * 1e3:.3f} ms when each is timed")
     narrow = "".join(f", {flops / 1e9:.0f} in {dtype}" for dtype, flops in machine.narrow_flops.items())
-    print(
-        f"the limits here are {machine.flops / 1e9:.0f} GFLOP/s{narrow}, and {machine.bytes / 1e9:.1f} GB/s from memory"
-    )
+    arithmetic = f"{machine.flops / 1e9:.0f} GFLOP/s{narrow}"
+    print(f"the limits here are {arithmetic}, and {machine.bytes / 1e9:.1f} GB/s from memory")
 
 
-def _time(session: InferenceSession, feeds: Mapping[str, Array], budget: float) -> tuple[float, list[Timing]]:
-    """The medians of a whole call and of each step."""
-    wholes, runs, end = list[float](), list[list[Timing]](), time.perf_counter() + budget
-    while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < end):
-        wholes.append(time_calls(lambda: session.run(None, feeds), 1))
-        runs.append([])
-        session.variants.run(feeds, runs[-1])
-    steps = [step[0]._replace(seconds=statistics.median(x.seconds for x in step)) for step in zip(*runs, strict=True)]
+def _time(session: InferenceSession, feeds: Mapping[str, Array], seconds: float) -> tuple[float, list[Timing]]:
+    """Return the median times of a whole call and of each step."""
+    measures: list[Callable[[], Any]] = [
+        partial(time_call, partial(session.run, None, feeds), burst_seconds=0),
+        partial(step_timings, session, feeds),
+    ]
+    wholes, runs = take_turns(measures, time_limit(seconds), _FEWEST_ROUNDS)
+    step_seconds = medians([timing.seconds for timing in run] for run in runs)
+    steps = [timing._replace(seconds=took) for timing, took in zip(runs[0], step_seconds, strict=True)]
     return statistics.median(wholes), steps
 
 
@@ -100,13 +111,14 @@ def _multiplied(kernel: Mapping[str, Any] | None) -> str:
 
 
 def _step(manifest: Mapping[str, Any], number: int, timing: Timing, machine: limits.Limits) -> Figures:
-    model, nodes = manifest["model"], manifest["config"]["nodes"]
-    step = model["steps"][number]
-    flops, traffic = (None if work is None else work * timing.turns for work in (timing.flops, timing.bytes))
-    kernel = model["kernels"][step["kernel"]]
-    least, bound = (
-        (None, None) if flops is None or traffic is None else machine.seconds(flops, traffic, _multiplied(kernel))
-    )
+    nodes = manifest["config"]["nodes"]
+    step = manifest["model"]["steps"][number]
+    kernel = manifest["model"]["kernels"][step["kernel"]]
+    flops = None if timing.flops is None else timing.flops * timing.turns
+    traffic = None if timing.bytes is None else timing.bytes * timing.turns
+    least = bound = None
+    if flops is not None and traffic is not None:
+        least, bound = machine.seconds(flops, traffic, _multiplied(kernel))
     return {
         "step": number,
         "kind": step["kind"],
@@ -121,8 +133,16 @@ def _step(manifest: Mapping[str, Any], number: int, timing: Timing, machine: lim
     }
 
 
+def _add_shares(figures: Figures, total: float) -> None:
+    """Add the share of all steps' time, and of the machine's limit."""
+    took = figures["seconds"]
+    least = figures["limit_seconds"]
+    figures["share"] = took / total if took else 0.0
+    figures["of_limit"] = least / took if took and least is not None else None
+
+
 def _remarks(manifest: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The layers that are not compressed as asked, by the reason."""
+    """Group the layers that are not compressed as asked by the reason."""
     layers = defaultdict[str, list[str]](list)
     for remark in manifest["model"]["remarks"]:
         layers[remark["text"]].append(describe_node(manifest["config"], remark["node"]))
@@ -130,7 +150,7 @@ def _remarks(manifest: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _kinds(steps: Sequence[Figures]) -> list[Figures]:
-    """Sums over the steps that ran, slowest first. Work that is unknown in one step is unknown in the sum."""
+    """Sum the steps that ran by kind, slowest first. Work that is unknown in one step is unknown in the sum."""
     groups = defaultdict[str, list[Figures]](list)
     for step in steps:
         if step["turns"]:
@@ -150,16 +170,23 @@ def _print_tables(report: Figures) -> None:
     print(table([["step", "kind", *_COLUMNS, "nodes"], *rows], "><>>>>><", width), end="\n\n")
     rows = [[str(x["steps"]), x["kind"], *_cells(x)] for x in report["kinds"]]
     print(table([["steps", "kind", *_COLUMNS], *rows], "><>>>>>"))
+    for text, labels in report["remarks"].items():
+        print(printable(f"{len(labels)} layer(s) {text}: {', '.join(labels)}"))
 
 
 def _cells(figures: Figures) -> list[str]:
-    took, near = figures["seconds"], figures["of_limit"]
+    took = figures["seconds"]
+    near = figures["of_limit"]
     rates = [f"{figures[work] / took / 1e9:.1f}" if figures[work] and took else "" for work in ("flops", "bytes")]
     return [f"{took * 1e3:.3f}", f"{figures['share']:.1%}", *rates, "" if near is None else f"{near:.0%}"]
 
 
 def _nodes(step: Figures) -> str:
-    """Their operators, and the last one's name."""
-    ops, last = " ".join(node["op"] for node in step["nodes"]), step["nodes"][-1:]
-    names = [f"({node['name'] or '#' + str(node['index'])})" for node in last]
-    return printable(" ".join([f"{step['turns']} times:"] * (step["turns"] > 1) + [ops, *names]))
+    """List the operators of a step's nodes, and the last node's name."""
+    words = [node["op"] for node in step["nodes"]]
+    if step["nodes"]:
+        last = step["nodes"][-1]
+        words.append(f"({last['name']})" if last["name"] else f"(#{last['index']})")
+    if step["turns"] > 1:
+        words.insert(0, f"{step['turns']} times:")
+    return printable(" ".join(words))

@@ -26,7 +26,7 @@ from .inputs import UsageError, parse_config
 from .text import printable
 
 
-class Model:
+class GivenModel:
     """Nothing is built before `open`, so that a mistake in the command shows at once."""
 
     def __init__(self, source: Path | dict[str, Any], given: Sequence[tuple[str, str]] = ()) -> None:

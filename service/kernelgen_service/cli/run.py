@@ -9,7 +9,7 @@ from kernelgen_client.kgm.layout import is_compiled
 
 from . import npy
 from .inputs import MODEL_HELP, UsageError, add_running_options, client_of, is_model, pair, read_source
-from .model import Model
+from .model import GivenModel
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def main(options: Namespace) -> None:
 
 
 def _run_model(source: Any, options: Namespace) -> None:
-    model = Model(source, options.inputs)
+    model = GivenModel(source, options.inputs)
     files = npy.destinations(options.output, model.outputs, options.config)
     model.require_all()
     results = model.open(client_of(options), options.target).run([name for name, _ in files], model.feeds)

@@ -25,7 +25,7 @@ from .inputs import (
     seconds,
     settings_of,
 )
-from .model import Model
+from .model import GivenModel
 from .text import printable, table
 
 KERNEL_SECONDS, MODEL_SECONDS = 10, 60
@@ -50,11 +50,11 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> None:
     configs = read_configs(options.configs)
-    jobs = [Model(config, options.input) if is_model(config) else config for config in configs]
-    has_model = any(isinstance(job, Model) for job in jobs)
+    jobs = [GivenModel(config, options.input) if is_model(config) else config for config in configs]
+    has_model = any(isinstance(job, GivenModel) for job in jobs)
     if not has_model and (options.input or settings_of(options) != BuildOptions({}, None, [])):
         raise UsageError("--input, --fix, --weights, --expose and --no-winograd are for a model")
-    free = [job.free_sizes if isinstance(job, Model) else parse_config(job).free_sizes for job in jobs]
+    free = [job.free_sizes if isinstance(job, GivenModel) else parse_config(job).free_sizes for job in jobs]
     sizes: dict[str, list[int]] = {}
     for name, value in options.size:
         if not any(name in names for names in free):
@@ -64,7 +64,10 @@ def main(options: Namespace) -> None:
     owns = [{name: values for name, values in sizes.items() if name in names} for names in free]
     client = client_of(options)
     for job, own in zip(jobs, owns, strict=True):
-        _tune_model(client, job, own, options) if isinstance(job, Model) else _tune_kernel(client, job, own, options)
+        if isinstance(job, GivenModel):
+            _tune_model(client, job, own, options)
+        else:
+            _tune_kernel(client, job, own, options)
 
 
 def _tune_kernel(client: Client, config: Any, sizes: Mapping[str, Sequence[int]], options: Namespace) -> None:
@@ -78,7 +81,7 @@ def _tune_kernel(client: Client, config: Any, sizes: Mapping[str, Sequence[int]]
     _print_schedules(tuning.schedule, tuning.rejected)
 
 
-def _tune_model(client: Client, model: Model, sizes: Mapping[str, Sequence[int]], options: Namespace) -> None:
+def _tune_model(client: Client, model: GivenModel, sizes: Mapping[str, Sequence[int]], options: Namespace) -> None:
     model.make_up_weights()
     tuning = client.tune_model(
         model.source,
