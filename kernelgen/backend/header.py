@@ -109,7 +109,7 @@ def header(recipes: Sequence[Recipe], prefix: str) -> str:
 
 def _size_comment(signature: Signature, name: str) -> str:
     if name in signature.derived:
-        formula = str(signature.derived[name]).replace("//", "/")  # C's division agrees: nothing here is negative
+        formula = str(signature.derived[name]).replace("//", "/")  # C's division agrees: no dividend is negative
         return f"a derived size: set it to {formula}"
     if name in signature.bounds:
         return "a runtime size, from {} to {}".format(*signature.bounds[name])

@@ -11,8 +11,8 @@ from kernelgen.config.operand import Operand, OperandField
 from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument
-from kernelgen.config.sizes import Size, size_of
 from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir.algebra import Size, size_of
 
 MAX_WINDOW = 2**15
 _LEADING_FIELDS = ("op", "shape", "out_channels", "kernel", "stride", "dilation", "padding", "groups")

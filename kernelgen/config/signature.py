@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
-from kernelgen.config.sizes import Size, evaluate, to_json
+from kernelgen.ir.algebra import OPERATORS, Size, evaluate
 
 Role = Literal["input", "const", "output", "inout"]
+
+
+def to_json(size: Size) -> Any:
+    """Writes a size as a manifest has it: a number, a name, or `[operator, left, right]`."""
+    return evaluate(size, str, {op: partial(lambda *parts: list(parts), op) for op in OPERATORS})
 
 
 @dataclass(frozen=True)

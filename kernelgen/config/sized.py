@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, model_validator
 
-from kernelgen.config import sizes as expressions
 from kernelgen.config.base import MAX_SIZE, Dimension, Model, OpConfig, quoted, refuse, suggestion
 from kernelgen.config.signature import Argument, Signature
+from kernelgen.ir.algebra import Size, evaluate
 
 UNBOUNDED = (0, MAX_SIZE)
 MAX_HINTS = 8  # more than any op has runtime sizes
@@ -64,7 +64,7 @@ class SizedConfig(OpConfig):
     def _arguments(self) -> tuple[Argument, ...]:
         raise NotImplementedError
 
-    def _derived(self) -> dict[str, expressions.Size]:
+    def _derived(self) -> dict[str, Size]:
         """The runtime sizes that follow from others."""
         return {}
 
@@ -86,7 +86,7 @@ class SizedConfig(OpConfig):
         hint = self._hint(name)
         return max(hint.min, self._least(name)), hint.max
 
-    def typical(self, size: expressions.Size, defaults: Mapping[str, int]) -> int:
+    def typical(self, size: Size, defaults: Mapping[str, int]) -> int:
         """`size` with each runtime size at its typical value, or else as near to its default as its bounds allow."""
         derived = self._derived()
 
@@ -96,7 +96,7 @@ class SizedConfig(OpConfig):
             typical, (low, high) = self._hint(name).typical, self.bounds(name)
             return min(max(defaults[name], low), high) if typical is None else typical
 
-        return expressions.evaluate(size, value_of)
+        return evaluate(size, value_of)
 
     def _hint(self, name: str) -> SizeHint:
         return dict(self.sizes).get(name, _NO_HINT)

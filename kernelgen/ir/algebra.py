@@ -1,41 +1,64 @@
-"""A graph's sizes and indices: polynomials in a normal form, so that equal sizes compare equal.
+"""Sizes and indices, for graphs and kernels alike: polynomials in a normal form, so that equal sizes compare equal.
 
 A `Size` is a plain int or a `Polynomial` over *atoms*: the unknowns, and the quotients, minima and maxima that do not
-simplify. Every size knows bounds on its value. `==` asks whether two sizes are provably equal.
+simplify. Both have Python's integer operators and the functions below, so one formula serves fixed and runtime sizes.
+Every size knows bounds on its value. `==` asks whether two sizes are provably equal. `fold` computes a size.
 """
 
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, Literal, TypeVar, overload
 
 from kernelgen.ir.errors import Refused
 
-MAX_TERMS, MAX_DEGREE = 512, 256
+T = TypeVar("T")
+
+MAX_TERMS = 512
+MAX_DEGREE = 256
 MAX_BOUND = 2**65536  # squaring a size again and again would make its bounds too long to compute
 
-# An input's size; the bytes of packed weights; a number read from a tensor during the call; a kernel's loop counter; or
-# a value computed in a kernel
-Kind = Literal["input", "packed", "read", "loop", "term"]
+Kind = Literal[
+    "argument",  # a runtime size in a kernel's argument block
+    "input",  # the length of an axis of a model's input
+    "packed",  # the bytes of a kernel's packed weights
+    "read",  # a number that is read from a tensor during the call
+    "loop",  # a kernel's loop counter
+    "term",  # a value that a kernel computes
+]
+Operation = Literal["//", "min", "max", "broadcast"]
+
+Operators = Mapping[str, Callable[[Any, Any], Any]]
+
+# What `fold` needs, for Python's integers. Division rounds down.
+OPERATORS: Operators = {
+    "+": operator.add, "*": operator.mul, "//": operator.floordiv, "min": min, "max": max,
+}  # fmt: skip
 
 
 class Atom:
-    """`op` is a `Kind`, or one of `//`, `min`, `max` and `broadcast` applied to `operands`.
+    """An unknown of the kind `op`, or the operation `op` on `operands`.
 
-    An unknown's `usual` is the size whose typical value it shares.
+    `name` tells an unknown from the others of its kind, and `of` is what it stands for. It has the typical value of
+    the size `usual`.
     """
 
     def __init__(
         self,
-        op: str,
+        op: Kind | Operation,
         operands: "tuple[Size, ...]",
         bounds: tuple[int, int],
         usual: "Size | None" = None,
         name: str = "",
         of: Any = None,
     ) -> None:
-        self.op, self.operands, (self.low, self.high), self.name, self.of = op, operands, bounds, name, of
+        self.op = op
+        self.operands = operands
+        self.low, self.high = bounds
+        self.name = name
+        self.of = of
         if max(-self.low, self.high) > MAX_BOUND:
             raise Refused("a size's formula is too long")
         self.usual = usual
@@ -55,22 +78,26 @@ class Atom:
 
     @property
     def size(self) -> "Size":
-        return self.low if self.low == self.high else Polynomial({(self,): 1})
+        return self.low if self.low == self.high else Polynomial([((self,), 1)])
 
 
 Monomial = tuple[Atom, ...]
+Terms = Sequence[tuple[Monomial, int]]
 
 
 class Polynomial:
     __array_priority__ = 1  # so that NumPy's integers defer to it
 
-    def __init__(self, terms: dict[Monomial, int]) -> None:
-        if len(terms) > MAX_TERMS or max(map(len, terms)) > MAX_DEGREE:
+    def __init__(self, terms: Terms) -> None:
+        if len(terms) > MAX_TERMS or max(len(atoms) for atoms, _ in terms) > MAX_DEGREE:
             raise Refused("a size's formula is too long")
-        self.terms = dict(sorted(terms.items(), key=lambda term: (len(term[0]), term[0]), reverse=True))
-        self.key: tuple[Any, ...] = tuple(
-            (tuple(atom.key for atom in atoms), factor) for atoms, factor in self.terms.items()
-        )
+        # The highest degree comes first. No two terms have the same keys, so the sort looks no further.
+        ranked = [(len(atoms), tuple([atom.key for atom in atoms]), factor, atoms) for atoms, factor in terms]
+        ranked.sort(reverse=True)
+        self.terms = tuple([(atoms, factor) for _, _, factor, atoms in ranked])
+        self.key = tuple([(keys, factor) for _, keys, factor, _ in ranked])
+        self.kinds: frozenset[str] = frozenset().union(*[atom.kinds for atoms, _ in terms for atom in atoms])
+        self.bounds: tuple[int, int] | None = None  # once they have been asked for
         self._hash = hash(self.key)
 
     def __eq__(self, other: object) -> bool:
@@ -80,19 +107,13 @@ class Polynomial:
         return self._hash
 
     def __bool__(self) -> bool:
-        raise TypeError("this size is known only at run time")
+        raise TypeError(f"{self} is known only at run time")
 
     def __add__(self, other: "Size") -> "Size":
-        if not isinstance(other, int | Polynomial):
-            return NotImplemented
-        return _collect([*self.terms.items(), *terms(other)])
+        return _add(self, other) if isinstance(other, int | Polynomial) else NotImplemented
 
     def __mul__(self, other: "Size") -> "Size":
-        if not isinstance(other, int | Polynomial):
-            return NotImplemented
-        if len(self.terms) * len(terms(other)) > 16 * MAX_TERMS:
-            raise Refused("a size's formula is too long")
-        return _collect((tuple(sorted(a + b)), x * y) for a, x in self.terms.items() for b, y in terms(other))
+        return _multiply(self, other) if isinstance(other, int | Polynomial) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -126,21 +147,63 @@ Shape = tuple[Size, ...]
 
 
 def unknown(kind: Kind, name: str, bounds: tuple[int, int], usual: Size | None, of: Any = None) -> Size:
-    """`name` tells it from the other unknowns of its kind, and `of` is what it stands for."""
+    """Makes an unknown, or gives the one value that its bounds allow."""
     return Atom(kind, (), bounds, usual, name, of).size
 
 
-def terms(size: Size) -> list[tuple[Monomial, int]]:
-    """The highest degree first."""
-    return list(size.terms.items()) if isinstance(size, Polynomial) else [((), size)] if size else []
+@functools.cache
+def argument(name: str) -> Size:
+    """A kernel's runtime size. It has no bounds but its slot's, since the kernel's own checks are made from it."""
+    return unknown("argument", name, (0, 2**63 - 1), None, name)
+
+
+def size_of(fixed: int | None, name: str) -> Size:
+    """The size that a config's field stands for. The field is null if each call passes the size."""
+    return argument(name) if fixed is None else fixed
+
+
+def terms(size: Size) -> Terms:
+    """Lists each product of atoms with its factor, the highest degree first."""
+    if isinstance(size, Polynomial):
+        return size.terms
+    return (((), size),) if size else ()
 
 
 def _collect(parts: Iterable[tuple[Monomial, int]]) -> Size:
     total: dict[Monomial, int] = {}
     for atoms, factor in parts:
         total[atoms] = total.get(atoms, 0) + factor
-    total = {atoms: factor for atoms, factor in total.items() if factor}
-    return Polynomial(total) if any(total) else total.get((), 0)
+    left = [term for term in total.items() if term[1]]
+    return Polynomial(left) if any(atoms for atoms, _ in left) else total.get((), 0)
+
+
+_ARGUMENTS = frozenset(["argument"])
+
+
+def _memoized(operation: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
+    """Caches results for kernels' sizes, whose formulas every candidate schedule repeats.
+
+    Graphs' sizes are not cached, since unknowns of two graphs may have one name and differ in their bounds.
+    """
+    cached = functools.lru_cache(maxsize=4096, typed=True)(operation)
+
+    def apply(a: Size, b: Size) -> Size:
+        is_kernels = (isinstance(a, int) or kinds(a) == _ARGUMENTS) and (isinstance(b, int) or kinds(b) == _ARGUMENTS)
+        return cached(a, b) if is_kernels else operation(a, b)
+
+    return apply
+
+
+@_memoized
+def _add(a: Size, b: Size) -> Size:
+    return a if b == 0 else _collect([*terms(a), *terms(b)])
+
+
+@_memoized
+def _multiply(a: Size, b: Size) -> Size:
+    if len(terms(a)) * len(terms(b)) > 16 * MAX_TERMS:
+        raise Refused("a size's formula is too long")
+    return a if b == 1 else _collect((tuple(sorted(p + q)), x * y) for p, x in terms(a) for q, y in terms(b))
 
 
 def monomial(atoms: Iterable[Atom], factor: int = 1) -> Size:
@@ -148,10 +211,7 @@ def monomial(atoms: Iterable[Atom], factor: int = 1) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return functools.reduce(operator.mul, sizes, 1)
 
 
 def as_atom(size: Size) -> Atom | None:
@@ -161,23 +221,85 @@ def as_atom(size: Size) -> Atom | None:
     return None
 
 
-def unknowns(size: Size) -> Iterator[Atom]:
-    """Each once."""
-    seen, pending = set[Atom](), [size]
+def _atoms(sizes: Iterable[Size]) -> list[Atom]:
+    return [atom for size in sizes if isinstance(size, Polynomial) for atoms, _ in size.terms for atom in atoms]
+
+
+def _bottom_up(size: Size, sources: Callable[[Atom], Iterable[Size]]) -> Iterator[Atom]:
+    """Yields each atom once, after those of its sources. It does not recurse, as chains of atoms can be long."""
+    seen = set[Atom]()
+    pending = [(atom, False) for atom in _atoms([size])]
     while pending:
-        for atom in (atom for atoms, _ in terms(pending.pop()) for atom in atoms if atom not in seen):
+        atom, is_ready = pending.pop()
+        if is_ready:
+            yield atom
+        elif atom not in seen:
             seen.add(atom)
-            pending += atom.operands
-            if not atom.operands:
-                yield atom
+            pending.append((atom, True))
+            pending += [(inner, False) for inner in _atoms(sources(atom))]
+
+
+def unknowns(size: Size) -> Iterator[Atom]:
+    """Yields each of the size's unknowns once."""
+    return (atom for atom in _bottom_up(size, lambda atom: atom.operands) if not atom.operands)
 
 
 def kinds(size: Size) -> frozenset[str]:
-    return frozenset().union(*(atom.kinds for atoms, _ in terms(size) for atom in atoms))
+    return size.kinds if isinstance(size, Polynomial) else frozenset()
 
 
-def evaluate(size: Size, value_of: Callable[[Atom], int]) -> int:
-    return sum(factor * math.prod(map(value_of, atoms)) for atoms, factor in terms(size))
+def fold(
+    size: Size,
+    value_of: Callable[[Atom], T],
+    operators: Mapping[str, Callable[[T, T], T]] = OPERATORS,
+    number: Callable[[int], Any] = int,
+    known: MutableMapping[Atom, T] | None = None,
+) -> T:
+    """Computes a size from its unknowns' values, which may be ints, generated code, registers, JSON or other sizes.
+
+    `operators` has the keys of OPERATORS, and may have "broadcast". `number` makes a constant. Each atom is computed
+    once and added to `known`, and one that is already there is not looked into.
+    """
+    values = {} if known is None else known
+
+    def polynomial(part: Size) -> T:
+        products: list[T] = []
+        for atoms, factor in terms(part):
+            factors = [values[atom] for atom in atoms]
+            if factor != 1 or not atoms:
+                factors.append(number(factor))
+            products.append(functools.reduce(operators["*"], factors))
+        return functools.reduce(operators["+"], products or [number(0)])
+
+    def spelled_out_broadcast(a: T, b: T) -> T:
+        is_not_empty = operators["min"](operators["min"](a, b), number(1))
+        return operators["*"](is_not_empty, operators["max"](a, b))
+
+    operations = {"broadcast": spelled_out_broadcast, **operators}
+    for atom in _bottom_up(size, lambda atom: () if atom in values else atom.operands):
+        if atom in values:
+            continue
+        if atom.operands:
+            values[atom] = functools.reduce(operations[atom.op], map(polynomial, atom.operands))
+        else:
+            values[atom] = value_of(atom)
+    return polynomial(size)
+
+
+def evaluate(size: Size, value_of: Callable[[str], T], operators: Operators = OPERATORS) -> T | int:
+    """Folds a size whose unknowns are given by name."""
+    return size if isinstance(size, int) else fold(size, lambda atom: value_of(atom.name), operators)
+
+
+def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
+    """Rebuilds `size` with some of its atoms replaced, and simplifies it again. A replacement is taken as it is."""
+    if not any(atom in replacements for atom in _bottom_up(size, lambda atom: atom.operands)):
+        return size
+    operators = {**OPERATORS, "//": _floor_divide, "min": smaller, "max": larger, "broadcast": broadcast}
+    return fold(size, lambda atom: atom.size, operators, known=dict(replacements))
+
+
+_ESTIMATORS: Operators = {**OPERATORS, "//": lambda a, b: a // (b or 1), "broadcast": max}
 
 
 def typical(size: Size) -> int:
@@ -185,45 +307,58 @@ def typical(size: Size) -> int:
 
     The inputs' sizes get their typical values only after lowering, so none can decide a value, a rank or an error.
     """
-    return evaluate(size, _estimate)
+    if isinstance(size, int):
+        return size
+    estimates: dict[Atom, int] = {}
 
+    def sources(atom: Atom) -> Shape:
+        if atom.estimate is not None:
+            return ()
+        return atom.operands if atom.usual is None else (atom.usual,)
 
-def _estimate(root: Atom) -> int:
-    """It keeps its own stack, since a deep network's sizes are long chains of atoms."""
-    pending = [root]
-    while root.estimate is None:
-        atom = pending[-1]
-        sources = atom.operands if atom.usual is None else (atom.usual,)
-        assert sources, "an input's size has no typical value during lowering"
-        if missing := [x for size in sources for atoms, _ in terms(size) for x in atoms if x.estimate is None]:
-            pending.append(missing[0])
-            continue
-        values = list(map(typical, sources))
-        value = values[0] // (values[1] or 1) if atom.op == "//" else min(values) if atom.op == "min" else max(values)
-        pending.pop().estimate = min(max(value, atom.low), atom.high)
-    return root.estimate
+    def usual(atom: Atom) -> int:
+        assert atom.usual is not None, "an input's size has no typical value during lowering"
+        return fold(atom.usual, usual, known=estimates)
+
+    for atom in _bottom_up(size, sources):
+        if atom.estimate is None:
+            value = fold(monomial([atom]), usual, _ESTIMATORS, known=estimates)
+            atom.estimate = min(max(value, atom.low), atom.high)
+        estimates[atom] = atom.estimate
+    return fold(size, usual, known=estimates)
 
 
 def bounds(size: Size) -> tuple[int, int]:
-    lowest = highest = 0
-    for atoms, factor in terms(size):
-        low = high = factor
-        for atom in atoms:
-            corners = [x * y for x in (low, high) for y in (atom.low, atom.high)]
-            low, high = min(corners), max(corners)
-        lowest, highest = lowest + low, highest + high
-    return lowest, highest
+    if not isinstance(size, Polynomial):
+        return size, size
+    if size.bounds is None:
+        lowest = highest = 0
+        for atoms, factor in size.terms:
+            low = high = factor
+            for atom in atoms:
+                corners = low * atom.low, low * atom.high, high * atom.low, high * atom.high
+                low, high = min(corners), max(corners)
+            lowest += low
+            highest += high
+        size.bounds = lowest, highest
+    return size.bounds
 
 
 def at_least(a: Size, b: Size) -> bool:
-    """Whether a ≥ b is provable."""
-    if bounds(a - b)[0] >= 0:
+    """True if a ≥ b is provable."""
+    if _exceeds(a, b):
         return True
     most, least = as_atom(a), as_atom(b)
-    return bool(
-        (least and least.op == "min" and any(bounds(a - x)[0] >= 0 for x in least.operands))
-        or (most and most.op == "max" and any(bounds(x - b)[0] >= 0 for x in most.operands))
-    )
+    if least and least.op == "min" and any(_exceeds(a, x) for x in least.operands):
+        return True
+    return most is not None and most.op == "max" and any(_exceeds(x, b) for x in most.operands)
+
+
+def _exceeds(a: Size, b: Size) -> bool:
+    """True if the bounds of a - b show that a ≥ b."""
+    if isinstance(a, int) or isinstance(b, int):  # nothing can cancel, so there is no need to subtract
+        return bounds(a)[0] >= bounds(b)[1]
+    return bounds(a - b)[0] >= 0
 
 
 def _ordered(sizes: Iterable[Size]) -> Shape:
@@ -234,15 +369,16 @@ def _extreme(op: Literal["min", "max"], a: Size, b: Size) -> Size:
     for large, small in ((a, b), (b, a)):
         if at_least(large, small):
             return small if op == "min" else large
-    pick = min if op == "min" else max
-    low, high = map(pick, bounds(a), bounds(b))
+    low, high = map(OPERATORS[op], bounds(a), bounds(b))
     return Atom(op, _ordered((a, b)), (low, high)).size
 
 
+@_memoized
 def smaller(a: Size, b: Size) -> Size:
     return _extreme("min", a, b)
 
 
+@_memoized
 def larger(a: Size, b: Size) -> Size:
     return _extreme("max", a, b)
 
@@ -251,9 +387,32 @@ def clamp(size: Size, low: Size, high: Size) -> Size:
     return smaller(larger(size, low), high)
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Size, b: Size) -> Size: ...
 def ceil_div(a: Size, b: Size) -> Size:
-    """For a positive divisor."""
-    return (a + b - 1) // b
+    """The divisor must be positive."""
+    return (a + (b - 1)) // b
+
+
+@overload
+def round_up(size: int, unit: int) -> int: ...
+@overload
+def round_up(size: Size, unit: Size) -> Size: ...
+def round_up(size: Size, unit: Size) -> Size:
+    return ceil_div(size, unit) * unit
+
+
+@overload
+def evenly(size: int, most: int, unit: int = 1) -> int: ...
+@overload
+def evenly(size: Size, most: Size, unit: int = 1) -> Size: ...
+def evenly(size: Size, most: Size, unit: int = 1) -> Size:
+    """The length, a multiple of `unit`, of the fewest nearly equal pieces of `size` that are about `most` or less."""
+    size = larger(size, 1)
+    count = ceil_div(size, larger(most // unit, 1) * unit)
+    return ceil_div(size, count * unit) * unit
 
 
 def less(a: Size, b: Size) -> Size:
@@ -276,7 +435,7 @@ def broadcast_members(size: Size) -> Shape:
 
 
 def broadcast(a: Size, b: Size) -> Size:
-    """Of sizes that are equal, apart from those that are 1: 0 if any is, and else the largest."""
+    """The length to which two axes broadcast, given that they are equal or one is 1."""
     members = _ordered(size for size in (*broadcast_members(a), *broadcast_members(b)) if size != 1)
     if len(members) < 2:
         return members[0] if members else 1
@@ -309,6 +468,7 @@ def divide_exactly(a: Size, b: Size) -> Size | None:
     return None
 
 
+@_memoized
 def _floor_divide(a: Size, b: Size) -> Size:
     """During a call, a division by 0 gives 0."""
     if b == 0:
@@ -333,46 +493,12 @@ def _floor_divide(a: Size, b: Size) -> Size:
     return whole + Atom("//", (rest, b), (low // b, high // b)).size
 
 
-def _bottom_up(size: Size) -> Iterator[Atom]:
-    """Yields each atom once, after those of its operands. It does not recurse, as chains of atoms can be long."""
-    seen = set[Atom]()
-    pending = [(atom, False) for atoms, _ in terms(size) for atom in atoms]
-    while pending:
-        atom, is_ready = pending.pop()
-        if is_ready:
-            yield atom
-        elif atom not in seen:
-            seen.add(atom)
-            pending.append((atom, True))
-            pending += [(inner, False) for operand in atom.operands for atoms, _ in terms(operand) for inner in atoms]
-
-
-def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
-    """Rebuilds `size` with some of its atoms replaced, and simplifies it again. A replacement is taken as it is."""
-    builders: dict[str, Callable[[Size, Size], Size]] = {
-        "//": _floor_divide, "min": smaller, "max": larger, "broadcast": broadcast,
-    }  # fmt: skip
-    changed: dict[Atom, Size] = {}
-
-    def rebuild(part: Size) -> Size:
-        if not any(atom in changed for atoms, _ in terms(part) for atom in atoms):
-            return part
-        return sum(product(changed.get(x, monomial([x])) for x in atoms) * factor for atoms, factor in terms(part))
-
-    for atom in _bottom_up(size):
-        if atom in replacements:
-            changed[atom] = replacements[atom]
-        elif (operands := tuple(map(rebuild, atom.operands))) != atom.operands:
-            changed[atom] = functools.reduce(builders[atom.op], operands)
-    return rebuild(size)
-
-
 def spell(size: Size, depth: int = 3) -> str:
-    """For people. Deep parts are left out."""
+    """Writes a size for people, as Python reads it. What is nested more than `depth` deep is left out."""
 
     def of(atom: Atom, is_alone: bool) -> str:
         if not atom.operands:
-            return str(atom.of) if atom.op == "input" else "?"
+            return str(atom.of) if atom.op in ("input", "argument") else "?"
         inner = [spell(x, depth - 1) if depth else "…" for x in atom.operands]
         if atom.op != "//":
             return f"{atom.op}({', '.join(inner)})"
@@ -381,6 +507,8 @@ def spell(size: Size, depth: int = 3) -> str:
 
     parts = []
     for atoms, factor in terms(size):
-        number = [str(factor)] * (factor != 1 or not atoms)
-        parts.append("*".join([*number, *(of(atom, len(number) + len(atoms) == 1) for atom in atoms)]))
+        factors = [of(atom, is_alone=factor == 1 and len(atoms) == 1) for atom in atoms]
+        if factor != 1 or not atoms:
+            factors.insert(0, str(factor))
+        parts.append("*".join(factors))
     return "+".join(parts).replace("+-", "-") or "0"

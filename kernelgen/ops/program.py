@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, TypeVar
 
-from kernelgen.config import sizes
 from kernelgen.config.base import OpConfig
 from kernelgen.config.signature import Signature
 from kernelgen.hardware.dtypes import DTYPES, POINTER, S32, S64
 from kernelgen.hardware.targets import Target
+from kernelgen.ir import algebra
 from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Module, Value, View, equal, load, maximum, minimum, round_up
 from kernelgen.ops import supported
 
 C = TypeVar("C", bound=OpConfig)
 S = TypeVar("S")
-_SIZE_OPERATORS = {**sizes.OPERATORS, "min": minimum, "max": maximum}
+_SIZE_OPERATORS = {**algebra.OPERATORS, "min": minimum, "max": maximum}
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Arguments:
         """`fixed` is the config's value, if it has one."""
         return View(self.block, S64).get(self.signature.sizes[name]) if fixed is None else fixed
 
-    def evaluate(self, size: sizes.Size) -> Int:
-        return sizes.evaluate(size, self.size, _SIZE_OPERATORS)
+    def evaluate(self, size: algebra.Size) -> Int:
+        return algebra.evaluate(size, self.size, _SIZE_OPERATORS)
 
     def pointer(self, name: str) -> Value:
         return View(self.block, POINTER).get(self.signature.slots[name])

@@ -6,7 +6,7 @@ argument block, which it extends with constants and with room for intermediate r
 
 from collections.abc import Callable
 
-from kernelgen.config.sizes import OPERATORS
+from kernelgen.ir.algebra import OPERATORS
 from kernelgen.lang import Bool, Value, View, maximum, minimum
 from kernelgen.runtime.layout import SIZE_OPERATIONS, SizeStep
 
@@ -36,5 +36,5 @@ def _arithmetic(operation: str, left: Value, right: Value, refuse: Callable[[Boo
     refuse((maximum(left, right) > _LARGEST_OPERAND) | (minimum(left, right) < -_LARGEST_OPERAND))
     if operation == "//":
         refuse(right.eq(0))
-    result: Value = OPERATORS[operation](left, right)
+    result: Value = left - right if operation == "-" else OPERATORS[operation](left, right)
     return result

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.config.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, typical
 from kernelgen.schedules.fields import added, remark
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.config.sizes import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from kernelgen.config import Conv2d
-from kernelgen.config.sizes import Size, evaluate, size_of
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import Size, evaluate, size_of
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
-from kernelgen.config.sizes import Size, ceil_div, evenly
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import Size, ceil_div, evenly
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_geometry import batch, typical, with_weights

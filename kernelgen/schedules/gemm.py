@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Brgemm, Matmul, Operand
-from kernelgen.config.sizes import evenly, round_up, size_of
 from kernelgen.config.steps import Fused
 from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import evenly, round_up, size_of
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.product import K_UNIT, Blocking, Factors, outgrows_s32

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from kernelgen.config import Operand
 from kernelgen.config.product import ProductConfig
-from kernelgen.config.sizes import round_up
 from kernelgen.config.steps import Fused
 from kernelgen.hardware.dtypes import DTYPES, F32, DType
+from kernelgen.ir.algebra import round_up
 from kernelgen.schedules.arithmetic import Arithmetic
 
 K_UNIT = 16  # groups and quantised stretches of k are multiples of this

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from kernelgen.config import Rnn
-from kernelgen.config.sizes import ceil_div, evenly, round_up, size_of
 from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import ceil_div, evenly, round_up, size_of
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import K_UNIT, Blocking
 from kernelgen.schedules.tile import LATENCY, PER_CYCLE, VARIED_ROWS, step_cycles, unroll

@@ -6,9 +6,9 @@ from typing import Literal
 
 from kernelgen.config import Shuffle
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.config.sizes import Size, evaluate, size_of
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import Size, evaluate, size_of
 
 FEW = 16  # a matrix with at most this many rows or columns is moved by constant permutations
 LARGEST_SQUARE = 16

@@ -1,7 +1,7 @@
 """The shape of the register tile: `rows` of src, each broadcast, times `vectors` of weights."""
 
-from kernelgen.config.sizes import ceil_div, evenly
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import ceil_div, evenly
 from kernelgen.schedules.arithmetic import Arithmetic
 
 LATENCY, PER_CYCLE = 4, 2  # of a multiply-add; as many loads start in a cycle

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kernelgen.config import sizes
 from kernelgen.config.signature import Argument, Signature
+from kernelgen.ir.algebra import argument
 from kernelgen_client import ArgumentError, LoadError, kernel
 from kernelgen_client.tuning import workload
 from support import probe
 
-H, W = sizes.Named("h"), sizes.Named("w")
+H, W = argument("h"), argument("w")
 WINDOW = {"out_h": (H - 3) // 2 + 1, "out_w": W + 2}
 BOUNDS = {"h": (3, 100), "out_w": (0, 50)}
 ARGUMENTS = (
@@ -81,40 +81,48 @@ def test_a_size_outside_its_bounds_is_refused_in_any_order(src, dst, message):
 
 
 def random_expression(rng, depth):
+    """As a manifest has it, and as Python reads it."""
     if not depth:
-        return rng.choice([H, W, rng.randint(-9, 9)])
-    left, right = (random_expression(rng, rng.randrange(depth)) for _ in range(2))
-    return sizes.Operation(rng.choice(list(sizes.OPERATORS)), left, right)
+        leaf = rng.choice(["h", "w", rng.randint(-9, 9)])
+        return leaf, f"({leaf})"
+    (left, a), (right, b) = (random_expression(rng, rng.randrange(depth)) for _ in range(2))
+    op = rng.choice(["+", "-", "*", "//", "min", "max"])
+    return [op, left, right], f"{op}({a}, {b})" if op.isalpha() else f"({a} {op} {b})"
 
 
-def test_both_paths_compute_any_expression_as_the_compiler_does():
+def load_expression(expression):
+    manifest, code = artifact(bounds={})
+    return kernel.load(manifest | {"derived": {"out_h": expression, "out_w": 0}}, code, probe.runtime_artifact)
+
+
+def test_both_paths_compute_any_expression_as_python_does():
     rng, outcomes = random.Random(0), set()
     for _ in range(400):
-        expression, known = random_expression(rng, 4), {"h": rng.randrange(12), "w": rng.randrange(12)}
-        echo, src = load({"out_h": expression, "out_w": 0}, {}), image(known["h"], known["w"])
+        (expression, text), known = random_expression(rng, 4), {"h": rng.randrange(12), "w": rng.randrange(12)}
+        echo, src = load_expression(expression), image(known["h"], known["w"])
         try:
-            expected = sizes.evaluate(expression, known.__getitem__)
+            expected = eval(text, known)
         except ZeroDivisionError:
             expected = -1
         outcomes.add(expected < 0)
-        for argument in (src, src.view(np.recarray)):  # a subclass takes the path through Python
+        for array in (src, src.view(np.recarray)):  # a subclass takes the path through Python
             if expected < 0:
                 with pytest.raises(ArgumentError, match=r"^src: out_h "):
-                    echo(argument)
+                    echo(array)
             else:
-                assert echo(argument)[1][2] == expected, expression
+                assert echo(array)[1][2] == expected, expression
     assert outcomes == {False, True}
 
 
 def test_the_native_entry_rounds_negative_quotients_down(slow_calls):
-    echo = load({"out_h": (H - 7) // 3 + 5, "out_w": 0}, {})
+    echo = load_expression(["+", ["//", ["-", "h", 7], 3], 5])
     assert [echo(image(h, 1))[1][2] for h in range(12)] == [(h - 7) // 3 + 5 for h in range(12)]
     assert not slow_calls
 
 
 def test_arithmetic_does_not_wrap_around():
     huge = image(2**32, 0)
-    assert load({"out_h": H * H // H, "out_w": 0}, {})(huge)[1][2] == 2**32
+    assert load_expression(["//", ["*", "h", "h"], "h"])(huge)[1][2] == 2**32
     with pytest.raises(ArgumentError, match=f"^src: out_h is {2**64} .* no array has such a size"):
         load({"out_h": H * H, "out_w": 0}, {})(huge)
 

@@ -22,11 +22,7 @@ OPERATIONS = [
 
 
 def value_of(size, values):
-    def of(atom):
-        operands = [value_of(x, values) for x in atom.operands]
-        return {"//": operator.floordiv, "min": min, "max": max}[atom.op](*operands) if operands else values[atom.name]
-
-    return algebra.evaluate(size, of)
+    return algebra.evaluate(size, values.__getitem__)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -28,7 +28,7 @@ def test_only_planning_asks_for_a_typical_value():
         if isinstance(node, ast.Attribute | ast.alias)
         and (node.attr if isinstance(node, ast.Attribute) else node.name) in ("typical", "usual", "estimate")
     }
-    assert {name for name in users if not name.startswith("planning/")} == {"algebra.py", "lowering.py"}
+    assert {name for name in users if not name.startswith("planning/")} == {"lowering.py"}
 
 
 def test_there_is_no_typical_value_while_nodes_are_translated(monkeypatch):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kernelgen.config import Operand
-from kernelgen.config.sizes import round_up
 from kernelgen.hardware.dtypes import F32
+from kernelgen.ir.algebra import round_up
 from kernelgen.lang import View
 from kernelgen.ops import product as package
 from kernelgen.ops.product import (

@@ -6,13 +6,24 @@ import json
 import numpy as np
 import pytest
 
-from kernelgen.config import sizes
-from kernelgen.config.sizes import OPERATORS, Named, ceil_div, evaluate, evenly, larger, round_up, smaller, to_json
+from kernelgen.config.signature import to_json
+from kernelgen.ir.algebra import (
+    OPERATORS,
+    argument,
+    ceil_div,
+    evaluate,
+    evenly,
+    larger,
+    round_up,
+    size_of,
+    smaller,
+    spell,
+)
 from kernelgen.lang import maximum, minimum
 from support.functions import execute
 from support.guard import blank
 
-M, N = Named("m"), Named("n")
+M, N = argument("m"), argument("n")
 FORMULAS = [
     lambda m, n: (m + 2 - 7) // 2 + 1,
     lambda m, n: 3 * (2 * m) - (5 - n) * n,
@@ -38,7 +49,7 @@ def test_an_expression_has_the_value_of_its_formula(formula):
         for size in (formula(M, N), formula(m, N), formula(M, n)):
             assert evaluate(size, values.__getitem__) == expected
             assert from_json(json.loads(json.dumps(to_json(size))), values) == expected
-            assert eval(str(size), values.copy()) == expected
+            assert eval(spell(size, depth=9), values.copy()) == expected
 
 
 def test_generated_code_computes_the_same():
@@ -55,11 +66,11 @@ def test_generated_code_computes_the_same():
 def test_constants_fold():
     assert (M + 0, 1 * M, M // 1, M + 3 - 3) == (M, M, M, M)
     assert [to_json(size) for size in (M + 1 + 2, 2 * M * 4)] == [["+", "m", 3], ["*", "m", 8]]
-    assert (sizes.size_of(0, "m"), sizes.size_of(None, "m")) == (0, M)
+    assert (size_of(0, "m"), size_of(None, "m")) == (0, M)
 
 
 def test_an_expression_is_neither_true_nor_false():
-    with pytest.raises(TypeError, match=r"\(m - 1\) is known only at run time"):
+    with pytest.raises(TypeError, match=r"m-1 is known only at run time"):
         bool(M - 1)
 
 

@@ -29,14 +29,10 @@ def result(op, x, *more, **attributes):
 def test_a_scaled_size_is_the_floor_of_the_product_in_f32():
     size, rng = algebra.unknown("input", "n", (0, 2**31 - 1), None), np.random.default_rng(0)
 
-    def value(atom, n):
-        operands = [algebra.evaluate(x, lambda inner: value(inner, n)) for x in atom.operands]
-        return {"//": lambda a, b: a // b, "min": min, "max": max, "input": lambda: n}[atom.op](*operands)
-
     for scale in np.float32([0.7, 0.9, 1 / 3, 1.3, 0.01, 5 / 7, 2.3, 0.75, 100.1]):
         formula = _scaled(size, Graph().scalar(float(scale), "f32"))
         for n in [*range(0, 700, 10), *(rng.integers(1, 300, 30) * 210).tolist()]:
-            assert algebra.evaluate(formula, lambda atom, n=n: value(atom, n)) == int(scale * np.float32(n))
+            assert algebra.evaluate(formula, {"n": n}.get) == int(scale * np.float32(n))
 
 
 @pytest.mark.parametrize("known", ["sizes", "scales"])

@@ -7,7 +7,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelgen.graph.planning import steps
 from kernelgen.graph.planning.memory import Slot
@@ -21,7 +21,12 @@ from kernelgen.runtime.instructions import ANY_VALUE, HOST, LARGEST_READ, WORDS,
 SECTIONS = ("start", "load", "sizes", "run")
 RECORD = ("plan", "tasks", "run", "call", "team", "work")  # the runtime's `Kernel`
 ALIGNMENT = 64
-_OPERATIONS = {"//": Op.DIV, "min": Op.MIN, "max": Op.MAX}
+_OPERATIONS = {"+": Op.ADD, "*": Op.MUL, "//": Op.DIV, "min": Op.MIN, "max": Op.MAX}
+
+
+class _Computed(NamedTuple):
+    register: int
+    section: str  # the one that sets it
 
 
 class Assembler:
@@ -38,7 +43,8 @@ class Assembler:
         self.arena: list[tuple[int, int]] = []  # the registers of each of its buffers' offset and size
         self._section = "run"
         self._known: dict[Any, int] = {}  # the registers that keep their value through a call
-        self._in_call: ChainMap[Any, int] = ChainMap()  # those that `run` has set, in each enclosing body
+        self._in_call: ChainMap[Any, Any] = ChainMap()  # those that `run` has set or used, in each enclosing body
+        self._operators = {name: functools.partial(self._combine, op) for name, op in _OPERATIONS.items()}
 
     def new(self, count: int = 1) -> int:
         self.registers += count
@@ -47,11 +53,6 @@ class Assembler:
     def _emit(self, section: str, op: Op, a: int = 0, b: int = 0, c: int = 0) -> int:
         self.code[section] += [op, a, b, c]
         return a
-
-    def _section_for(self, size: Size) -> str:
-        """Inside a branch that is not taken, a size may be anything, so it is computed only there."""
-        kinds = algebra.kinds(size)
-        return "start" if kinds <= {"packed"} else "run" if "read" in kinds or len(self._in_call.maps) > 1 else "sizes"
 
     def _operate(self, section: str, op: Op, b: int, c: int) -> int:
         known = self._in_call if section == "run" else self._known
@@ -72,32 +73,29 @@ class Assembler:
         """The register that holds it."""
         if isinstance(size, int):
             return self.number(size)
-        section = self._section_for(size)
-        known = self._in_call if section == "run" else self._known
-        if (found := self._known.get(size) or known.get(size)) is None:
-            parts = []
-            for atoms, factor in algebra.terms(size):
-                factors = [*map(self._atom, atoms), *([] if factor == 1 and atoms else [self.number(factor)])]
-                parts.append(self._fold(section, Op.MUL, factors))
-            found = known[size] = self._fold(section, Op.ADD, parts)
-        return found
+        if size not in self._in_call:
+            self._in_call[size] = algebra.fold(size, self._unknown, self._operators, self._constant, self._in_call)
+        computed: _Computed = self._in_call[size]
+        return computed.register
 
-    def _fold(self, section: str, op: Op, registers: Iterable[int]) -> int:
-        return functools.reduce(functools.partial(self._operate, section, op), registers)
+    def _constant(self, number: int) -> _Computed:
+        return _Computed(self.number(number), "start")
 
-    def _atom(self, atom: Atom) -> int:
+    def _unknown(self, atom: Atom) -> _Computed:
         if atom.op == "packed" and atom not in self.variables:
             self.variables[atom] = self._emit("start", Op.CALL, self.new(), self._entry(atom.of, "packed_size"), 0)
             self.code["start"].append(0)
         if atom == ENTROPY and atom not in self.variables:
             self.variables[atom] = self.new()
-        if not atom.operands:
-            return self.variables[atom]
-        section, operands = self._section_for(algebra.monomial([atom])), list(map(self.size, atom.operands))
-        if atom.op != "broadcast":
-            return self._fold(section, _OPERATIONS[atom.op], operands)
-        least = self._fold(section, Op.MIN, [self.number(1), *operands])
-        return self._operate(section, Op.MUL, least, self._fold(section, Op.MAX, operands))
+        return _Computed(self.variables[atom], {"packed": "start", "input": "sizes", "read": "run"}[atom.op])
+
+    def _combine(self, op: Op, b: _Computed, c: _Computed) -> _Computed:
+        """Computes in the earliest section that has both operands."""
+        section = max(b.section, c.section, key=SECTIONS.index)
+        in_body = len(self._in_call.maps) > 1
+        if section == "sizes" and in_body and (section, op, b.register, c.register) not in self._known:
+            section = "run"  # inside a branch that is not taken, a size may be anything, so it is computed only there
+        return _Computed(self._operate(section, op, b.register, c.register), section)
 
     def _in_image(self, kernel: int | None, what: Any, register: int) -> int:
         self.relocations.append((len(self.code["start"]) + 2, kernel, what))
@@ -124,7 +122,8 @@ class Assembler:
         offsets, end, unit = dict[Slot, int](), self.number(0), self.number(ALIGNMENT)
         for buffer, slot in slots.items():
             if slot not in offsets:
-                size = self._fold(section, Op.MAX, [self.number(0), *map(self.size, slot.sizes)])
+                larger = functools.partial(self._operate, section, Op.MAX)
+                size = functools.reduce(larger, map(self.size, slot.sizes), self.number(0))
                 lines = self._operate(
                     section, Op.DIV, self._operate(section, Op.ADD, size, self.number(ALIGNMENT - 1)), unit
                 )
@@ -177,7 +176,7 @@ class Assembler:
     def checked_early(self, step: Step) -> bool:
         """Puts a check on the inputs' sizes alone before everything that is computed from those."""
         sizes = [x for x in (step.size, *step.message) if not isinstance(x, str)] if isinstance(step, Check) else []
-        if not isinstance(step, Check) or step.waits or any(self._section_for(size) == "run" for size in sizes):
+        if not isinstance(step, Check) or step.waits or any("read" in algebra.kinds(size) for size in sizes):
             return False
         self._check("sizes", step)
         return True

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from kernelgen.config import Operand, Rnn
-from kernelgen.config.sizes import round_up
 from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import round_up
 from kernelgen.lang import Int, Value, View, minimum
 from kernelgen.ops.product import Columns, Matrix, Original, Panels, Product, Region, Scratch, pack, whole_tiles
 from kernelgen.ops.program import Arguments

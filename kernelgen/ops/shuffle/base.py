@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from kernelgen.config import Shuffle
-from kernelgen.config.sizes import evaluate
 from kernelgen.hardware.dtypes import F32, S64, U64, unsigned
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Function, Int, Value, View, maximum, minimum, select
@@ -42,10 +41,10 @@ class Mover(Program[Shuffle, ShuffleSchedule]):
         return 0
 
     def images(self, args: Arguments) -> Int:
-        return evaluate(self.shape.images, args.size)
+        return args.evaluate(self.shape.images)
 
     def pixels(self, args: Arguments) -> Int:
-        return evaluate(self.shape.pixels, args.size)
+        return args.evaluate(self.shape.pixels)
 
     def plan(self, args: Arguments) -> Plan:
         size = self.images(args) * self.pixels(args) * (self.shape.padded * self.shape.element)
