@@ -11,7 +11,10 @@ from PIL import Image, ImageOps
 from kernelgen_client.onnx import InferenceSession
 
 MODEL = "microsoft/resnet-50"
-SIDE, MARGIN, MEAN, DEVIATION = 224, 0.0625, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+SIDE = 224
+MARGIN = 0.0625  # the share that is cropped from each edge
+MEAN = (0.485, 0.456, 0.406)
+DEVIATION = (0.229, 0.224, 0.225)
 
 
 def exported() -> Path:
@@ -20,15 +23,17 @@ def exported() -> Path:
         import torch
         from transformers import AutoModelForImageClassification
 
-        model, images = AutoModelForImageClassification.from_pretrained(MODEL), torch.zeros(2, 3, SIDE, SIDE)
+        model = AutoModelForImageClassification.from_pretrained(MODEL)
+        images = torch.zeros(2, 3, SIDE, SIDE)
         program = torch.onnx.export(model, (images,), dynamic_shapes=({0: "batch"},), verbose=False)
-        program.save(unfinished := path.with_name("unfinished.onnx"))
+        unfinished = path.with_name("unfinished.onnx")
+        program.save(unfinished)
         unfinished.rename(path)
     return path
 
 
 def pixels(pictures: list[Image.Image]) -> np.ndarray:
-    """Each picture's central part, scaled and normalised."""
+    """Crop the centre of each picture, resize and normalise it, and stack them as NCHW."""
     squares = np.stack([ImageOps.fit(picture.convert("RGB"), (SIDE, SIDE), bleed=MARGIN) for picture in pictures])
     return ((squares / 255 - MEAN) / DEVIATION).transpose(0, 3, 1, 2).astype(np.float32)
 

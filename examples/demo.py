@@ -17,7 +17,9 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 
 def made_up(layers: int = 6, width: int = 384) -> onnx.ModelProto:
     """A transformer's feed-forward blocks, with random weights."""
-    random, nodes, weights = np.random.default_rng(0), [], []
+    random = np.random.default_rng(0)
+    nodes = []
+    weights = []
 
     def weight(*shape: int) -> str:
         array = random.standard_normal(shape, np.float32) / shape[0] ** 0.5
@@ -35,9 +37,8 @@ def made_up(layers: int = 6, width: int = 384) -> onnx.ModelProto:
     for _ in range(layers):
         hidden = node("Gelu", linear(node("LayerNormalization", x, weight(width)), width, 4 * width))
         x = node("Add", x, linear(hidden, 4 * width, width))
-    first, last = (
-        helper.make_tensor_value_info(end, TensorProto.FLOAT, ["batch", "length", width]) for end in ("x", x)
-    )
+    first = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", "length", width])
+    last = helper.make_tensor_value_info(x, TensorProto.FLOAT, ["batch", "length", width])
     graph = helper.make_graph(nodes, "blocks", [first], [last], weights)
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
 
@@ -46,11 +47,13 @@ def main(options: list[str]) -> int:
     """`options` are those of `kernelgen bench`."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         print(f"Fetching {MODEL} (90 MB) from the Hugging Face hub.", flush=True)
+        name = "minilm.onnx"
         try:
-            Path(name := "minilm.onnx").symlink_to(hf_hub_download(MODEL, "onnx/model.onnx"))
-        except Exception as error:  # the hub, its HTTP library and its storage each have their own
+            Path(name).symlink_to(hf_hub_download(MODEL, "onnx/model.onnx"))
+        except Exception as error:  # the hub, its HTTP library and its storage each raise their own kinds
             print(f"It cannot be downloaded ({type(error).__name__}), so this uses a model with random weights.")
-            onnx.save(made_up(), name := "made-up.onnx")
+            name = "made-up.onnx"
+            onnx.save(made_up(), name)
         print(f"$ kernelgen bench {name}", *options, flush=True)
         return cli.main(["bench", name, *options])
 

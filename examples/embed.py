@@ -17,17 +17,18 @@ SENTENCES = [
 
 
 def embed(session: InferenceSession, tokenizer: Tokenizer, sentences: list[str]) -> np.ndarray:
-    """The mean over each sentence's tokens, at unit length."""
+    """Mean-pool each sentence's token states, and normalise the result to unit length."""
     tokenizer.enable_padding()  # to the longest: any batch and any length run on the same code
     encoded = tokenizer.encode_batch(sentences)
-    ids, mask = np.array([x.ids for x in encoded]), np.array([x.attention_mask for x in encoded])
-    states = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})[0]
+    ids = np.array([x.ids for x in encoded])
+    mask = np.array([x.attention_mask for x in encoded])
+    states = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})[0]
     sums = (states * mask[..., None]).sum(1)
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
 def main() -> None:
-    from huggingface_hub import hf_hub_download  # which serve_embeddings.py does without
+    from huggingface_hub import hf_hub_download  # imported here, since serve_embeddings.py does not need it
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)

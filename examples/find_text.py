@@ -10,8 +10,11 @@ from PIL import Image, ImageDraw, ImageOps
 from kernelgen_client.onnx import InferenceSession
 
 MODEL = "SWHL/RapidOCR", "PP-OCRv4/ch_PP-OCRv4_det_infer.onnx"
-LONGEST_SIDE, STEP = 1600, 32  # the detector takes any height and width that are multiples of the step
-PIXEL_THRESHOLD, BOX_THRESHOLD, GROWTH = 0.3, 0.5, 1.6
+LONGEST_SIDE = 1600
+STEP = 32  # the detector takes any height and width that are multiples of this
+PIXEL_THRESHOLD = 0.3
+BOX_THRESHOLD = 0.5
+GROWTH = 1.6
 
 
 def text_map(session: InferenceSession, picture: Image.Image) -> np.ndarray:
@@ -23,13 +26,15 @@ def text_map(session: InferenceSession, picture: Image.Image) -> np.ndarray:
 
 
 def regions(mask: np.ndarray) -> Iterator[np.ndarray]:
-    """The rows and columns of each set of pixels that touch, topmost first."""
+    """Yield the rows and columns of each connected component, topmost first."""
     pixels = list(map(tuple, np.argwhere(mask).tolist()))
     left = set(pixels)
-    for first in filter(left.__contains__, pixels):
+    for first in pixels:
+        if first not in left:
+            continue
         left.remove(first)
         region = [first]
-        for y, x in region:  # which grows meanwhile
+        for y, x in region:  # a breadth-first search: the list grows as it is read
             near = left & {(y - 1, x), (y + 1, x), (y, x - 1), (y, x + 1)}
             left.difference_update(near)
             region.extend(near)
@@ -37,14 +42,18 @@ def regions(mask: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def boxes(chances: np.ndarray, size: tuple[int, int]) -> list[list[int]]:
-    """Left, top, right and bottom in a picture of this size: each core, grown by its area over its perimeter."""
-    scale, found = np.tile(np.divide(size, chances.shape[::-1]), 2), []
+    """Return [left, top, right, bottom] for each line: its core, grown in proportion to area / perimeter."""
+    width_and_height = np.array(size)
+    scale = width_and_height / chances.shape[::-1]
+    found = []
     for rows, columns in regions(chances > PIXEL_THRESHOLD):
         height, width = np.ptp(rows) + 1, np.ptp(columns) + 1
         if min(height, width) >= 3 and chances[rows, columns].mean() > BOX_THRESHOLD:
             margin = GROWTH * height * width / (2 * (height + width))
-            edges = [columns.min() - margin, rows.min() - margin, columns.max() + 1 + margin, rows.max() + 1 + margin]
-            found.append((edges * scale).clip(0, size * 2).round().astype(int).tolist())
+            top_left = np.array([columns.min(), rows.min()]) - margin
+            bottom_right = np.array([columns.max(), rows.max()]) + 1 + margin
+            corners = (np.stack([top_left, bottom_right]) * scale).clip(0, width_and_height)
+            found.append(corners.round().astype(int).ravel().tolist())
     return found
 
 

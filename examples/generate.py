@@ -15,14 +15,17 @@ from kernelgen_client import ArgumentError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "<|im_start|>system\nYou are a helpful assistant."
-TURN, END = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"
+TURN = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+END = "<|im_end|>"
 
 
 def answer(stream, tokenizer: Tokenizer, prompt: str, most: int) -> Iterator[str]:
-    """A piece of text for each token. The stream remembers the chat so far, so only what is new goes in."""
-    (logits,), text = stream.run(["logits"], {"input_ids": [tokenizer.encode(prompt).ids]}), DecodeStream()
+    """Decode greedily, and yield each token's text. The stream caches the chat so far, so `prompt` is the new part."""
+    text = DecodeStream()
+    (logits,) = stream.run(["logits"], {"input_ids": [tokenizer.encode(prompt).ids]})
     for _ in range(most):
-        if (token := int(logits.argmax())) == tokenizer.token_to_id(END):
+        token = int(logits.argmax())
+        if token == tokenizer.token_to_id(END):
             return
         yield text.step(tokenizer, token) or ""
         (logits,) = stream.run(["logits"], {"input_ids": [[token]]})
@@ -35,14 +38,18 @@ def main() -> None:
     parser.add_argument("--weights", default="s8", help="s8 (the default), u4 or bf16")
     parser.add_argument("--tokens", type=int, default=256, help="the most in an answer (%(default)s)")
     options = parser.parse_args()
-    if not (folder := Path(options.model)).is_dir():
+    folder = Path(options.model)
+    if not folder.is_dir():
         for name in ("config.json", "tokenizer.json", "model.safetensors"):
             folder = Path(hf_hub_download(options.model, name)).parent
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     stream = llama.load(folder, weights=options.weights).stream()
     print("Ready.", file=sys.stderr)
     for question in options.questions or sys.stdin:
-        prompt, times = SYSTEM * (stream.length == 0) + TURN.format(question.strip()), []
+        prompt = TURN.format(question.strip())
+        if stream.length == 0:
+            prompt = SYSTEM + prompt
+        times = []
         try:
             for piece in answer(stream, tokenizer, prompt, options.tokens):
                 times.append(time.perf_counter())

@@ -19,7 +19,9 @@ from tokenizers import Tokenizer
 
 from kernelgen_client.onnx import InferenceSession, SessionOptions
 
-MOST_BYTES, MOST_TEXTS, MOST_TOKENS = 1 << 20, 64, 256
+MOST_BYTES = 1 << 20
+MOST_TEXTS = 64
+MOST_TOKENS = 256
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -34,7 +36,8 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(200, {"embeddings": vectors.tolist(), "worker": os.getpid()})
 
     def texts(self) -> list[str]:
-        if not 0 < (length := int(self.headers.get("Content-Length", 0))) <= MOST_BYTES:
+        length = int(self.headers.get("Content-Length", 0))
+        if not 0 < length <= MOST_BYTES:
             raise ValueError(f"the body must have from 1 to {MOST_BYTES:,} bytes")
         texts = json.loads(self.rfile.read(length))
         if not (isinstance(texts, list) and 0 < len(texts) <= MOST_TEXTS and all(isinstance(x, str) for x in texts)):
@@ -42,9 +45,10 @@ class Handler(BaseHTTPRequestHandler):
         return [text.encode(errors="replace").decode() for text in texts]  # JSON allows half a surrogate pair
 
     def reply(self, status: int, value: dict) -> None:
+        body = json.dumps(value).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body := json.dumps(value).encode())))
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
 
@@ -71,12 +75,11 @@ def main() -> None:
         parser.error("--workers must be at least 1")
 
     # The weights are mapped from the file, so workers that opened it for themselves would share them just as well.
-    options, server = SessionOptions(), Server((arguments.host, arguments.port), Handler)
+    options = SessionOptions()
     options.intra_op_num_threads = 1
-    server.session, server.tokenizer = (
-        InferenceSession(arguments.model, options),
-        Tokenizer.from_file(arguments.tokenizer),
-    )
+    server = Server((arguments.host, arguments.port), Handler)
+    server.session = InferenceSession(arguments.model, options)
+    server.tokenizer = Tokenizer.from_file(arguments.tokenizer)
     server.tokenizer.enable_truncation(MOST_TOKENS)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 

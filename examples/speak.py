@@ -15,20 +15,24 @@ from huggingface_hub import hf_hub_download
 
 from kernelgen_client.onnx import InferenceSession
 
-VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+VOICES = "rhasspy/piper-voices"
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def phonemes(text: str, language: str) -> str:
-    """A clause at a time, since espeak-ng drops the punctuation, which the voice needs."""
+    """Spell the text in IPA, a clause at a time: espeak-ng drops the punctuation, which the voice needs."""
     spelled = []
     for clause, mark in re.findall(r"(.+?)([.,;:!?](?!\S)|$)", " ".join(text.split())):
         output = subprocess.check_output(["espeak-ng", "-q", "--ipa", "-v", language], input=clause, encoding="utf-8")
-        spelled += [*output.split()[:-1], *(word + mark for word in output.split()[-1:])]
+        words = output.split()
+        if words:
+            words[-1] += mark
+        spelled += words
     return unicodedata.normalize("NFD", " ".join(spelled))
 
 
 def ids_of(spelled: str, table: dict[str, list[int]]) -> list[int]:
-    """Between a start and an end, with padding after each."""
+    """Look up the phonemes' ids, between the start and end symbols and separated by the padding symbol."""
     symbols = "_".join(["^", *(symbol for symbol in spelled if symbol in table), "$"])
     return [number for symbol in symbols for number in table[symbol]]
 
@@ -41,12 +45,15 @@ def main() -> None:
     if not shutil.which("espeak-ng"):
         parser.error("espeak-ng is not installed; on Debian, `apt install espeak-ng`")
     settings = json.loads(Path(hf_hub_download(VOICES, f"{VOICE}.json")).read_bytes())
-    if not (spelled := phonemes(options.text, settings["espeak"]["voice"])):
+    spelled = phonemes(options.text, settings["espeak"]["voice"])
+    if not spelled:
         parser.error("the text has nothing to say")
-    ids, rate = ids_of(spelled, settings["phoneme_id_map"]), settings["audio"]["sample_rate"]
+    ids = ids_of(spelled, settings["phoneme_id_map"])
+    rate = settings["audio"]["sample_rate"]
     scales = [settings["inference"][name] for name in ("noise_scale", "length_scale", "noise_w")]
 
-    session, start = InferenceSession(hf_hub_download(VOICES, VOICE)), time.perf_counter()
+    session = InferenceSession(hf_hub_download(VOICES, VOICE))
+    start = time.perf_counter()
     samples = session.run(None, {"input": [ids], "input_lengths": [len(ids)], "scales": scales})[0].ravel()
     print(f"{options.output}: {len(samples) / rate:.1f} s of speech, made in {time.perf_counter() - start:.2f} s")
     with wave.open(options.output, "wb") as file:

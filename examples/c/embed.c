@@ -20,10 +20,15 @@ int main(int count, char **arguments) {
         fputs("usage: embed WEIGHTS TOKEN...\n", stderr);
         return 2;
     }
-    int64_t length = count - 2, ids[length], mask[length], types[length];
-    for (int64_t i = 0; i < length; i++) ids[i] = atoll(arguments[2 + i]), mask[i] = 1, types[i] = 0;
+    int64_t length = count - 2;
+    int64_t ids[length], mask[length], types[length];
+    for (int64_t i = 0; i < length; i++) {
+        ids[i] = atoll(arguments[2 + i]);
+        mask[i] = 1;
+        types[i] = 0;
+    }
 
-    /* Once for the process, and once for each thread that makes calls. */
+    /* Load the model once, and open a context for each thread that makes calls. */
     minilm_model *model;
     minilm_context *context;
     check(minilm_load(&model, arguments[1], NULL), NULL);

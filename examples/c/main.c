@@ -32,7 +32,8 @@ static int count_errors(void) {
         for (int j = 0; j < N; j++) {
             float sum = bias[j];
             for (int k = 0; k < K; k++) sum += src[i][k] * weights[j][k];
-            errors += dst[i][j] != (sum > 0 ? sum : 0) + residual[i][j];
+            float expected = (sum > 0 ? sum : 0) + residual[i][j];
+            if (dst[i][j] != expected) errors++;
         }
     return errors;
 }
@@ -79,7 +80,8 @@ int main(void) {
         }
     }
 
-    int errors = count_errors(), same = memcmp(dst, again, sizeof dst) == 0;
+    int errors = count_errors();
+    int same = memcmp(dst, again, sizeof dst) == 0;
     printf("%d errors; the threaded result is %s\n", errors, same ? "identical" : "different");
     free(scratch);
     free(packed);

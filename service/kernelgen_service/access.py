@@ -31,11 +31,11 @@ class Access:
     def may_write(self, request: Request) -> bool:
         return (self._anyone_writes and _is_local(request)) or _bearer(request) in self._writers
 
-    def read(self, request: Request) -> None:
+    def require_read(self, request: Request) -> None:
         if not (self._anyone_reads or _bearer(request) in self._readers):
             raise _unauthorized("a valid token")
 
-    def write(self, request: Request) -> None:
+    def require_write(self, request: Request) -> None:
         if not self.may_write(request):
             raise _unauthorized("a token with write access")
 
@@ -50,7 +50,7 @@ def _unauthorized(what: str) -> Refusal:
 
 
 def _is_local(request: Request) -> bool:
-    """Any web page can make a browser post to loopback, but the browser then names the page."""
+    """False for a cross-site request: any web page can make a browser post to loopback, but `Origin` names it."""
     try:
         return is_loopback(urlsplit(request.headers.get("origin", "//localhost")).hostname or "")
     except ValueError:

@@ -23,7 +23,7 @@ from kernelgen.config import problems
 from . import metrics, models, schema
 from .kernels import Kernels
 from .logs import event
-from .refusal import Refusal
+from .refusal import TEMPORARY, Refusal
 from .routes import Routes
 from .settings import Settings
 from .version import version
@@ -58,18 +58,18 @@ def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
 
     @app.get("/healthz", tags=["service"], response_model=models.Health, responses=schema.refusals(503))
     async def get_health() -> Response:
-        """Healthy while it can serve, which it can without its disk and without Redis."""
+        """The service is healthy while it can serve, even with its disk or Redis down."""
         if kernels.pool.outdated:
             raise Refusal.of(503, "compiler_changed", "the compiler was upgraded under the running service")
         return Response(b'{"status":"ok"}', media_type="application/json")
 
-    Routes(settings, kernels, signer.sign if signer else None, signer.public_key if signer else None).add_to(app)
+    Routes(settings, kernels, signer).add_to(app)
 
     text: schema.Responses = {200: {"content": schema.content("text/plain")}}
 
     @app.get("/metrics", tags=["service"], response_class=Response, responses=text)
     async def get_metrics() -> Response:
-        """For Prometheus."""
+        """Returns the metrics in the text format of Prometheus."""
         return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
@@ -92,8 +92,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case _:
             assert isinstance(error, Refusal)
             refusal = error
-    if refusal.retry_after:
-        headers["Retry-After"] = str(refusal.retry_after)
+    if refusal.status in TEMPORARY:
+        headers["Retry-After"] = "1"
     if refusal.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(json.dumps({"detail": refusal.detail}), refusal.status, headers, "application/json")
@@ -105,6 +105,8 @@ def _counter(route: str, status: int) -> Counter:
 
 
 class _Observer:
+    """Middleware that counts every response and logs the errors. With `log`, it logs the others too."""
+
     def __init__(self, app: ASGIApp, log: bool) -> None:
         self._app = app
         self._log = log

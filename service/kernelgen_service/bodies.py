@@ -14,35 +14,38 @@ from .settings import Settings, how_to_raise
 
 M = TypeVar("M", bound=BaseModel)
 
-MAX_DEPTH, MAX_GRAPH_DEPTH = 8, 48  # a graph inside a node takes four levels
+MAX_DEPTH = 8
+MAX_GRAPH_DEPTH = 48  # a graph inside a node takes four levels
 MAX_PROBLEMS = 20
 BODY_SECONDS = 10
-SLOWEST_BYTES_A_SECOND = 100_000  # a body that comes faster earns the time that it takes
+SLOWEST_BYTES_A_SECOND = 100_000  # the deadline moves a second for each this many bytes received
 
 
 async def read(request: Request, settings: Settings) -> bytes:
-    """Only a graph may pass `max_body`. A body that does not even hold that word is refused before it is parsed."""
+    """Only a graph may exceed `max_body`, so a larger body without the word "graph" is refused unparsed."""
     larger = "max_graph_body" if settings.max_graph_body > settings.max_body else "max_body"
     limit = getattr(settings, larger)
-    too_large = int(request.headers.get("content-length", 0)) > limit
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise _too_large(settings, larger)
     body = bytearray()
     deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     try:
         async with asyncio.timeout_at(deadline) as timeout:
-            while not too_large:
+            while True:
                 message = await request.receive()
                 if message["type"] != "http.request":
                     raise ClientDisconnect
                 body += message.get("body", b"")
+                if len(body) > limit:
+                    raise _too_large(settings, larger)
+                if not message.get("more_body"):
+                    break
                 timeout.reschedule(deadline + len(body) / SLOWEST_BYTES_A_SECOND)
-                too_large = len(body) > limit
-                if not (too_large or message.get("more_body")):
-                    if len(body) > settings.max_body and b"graph" not in body.replace(b"\0", b"").lower():
-                        raise _too_large(settings, "max_body")
-                    return bytes(body)
     except (TimeoutError, ClientDisconnect):
         raise Refusal.of(422, "incomplete", "the body did not arrive in time", ["body"]) from None
-    raise _too_large(settings, larger)
+    if len(body) > settings.max_body and b"graph" not in body.replace(b"\0", b"").lower():  # UTF-16 has zero bytes
+        raise _too_large(settings, "max_body")
+    return bytes(body)
 
 
 def _too_large(settings: Settings, limit: str) -> Refusal:
@@ -58,7 +61,8 @@ def _is_graph(value: Any) -> bool:
 def decode(body: bytes, settings: Settings) -> Any:
     deepest = MAX_DEPTH
     try:
-        if _is_graph(value := parse_json(body)):
+        value = parse_json(body)
+        if _is_graph(value):
             deepest = MAX_GRAPH_DEPTH
         elif len(body) > settings.max_body:
             raise _too_large(settings, "max_body")
@@ -84,4 +88,6 @@ def _depth(value: Any) -> int:
         value = [*value, *value.values()]
     if isinstance(value, str):
         value.encode()  # a lone surrogate raises a ValueError here, instead of in some later encoder
-    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+    if isinstance(value, list):
+        return 1 + max(map(_depth, value), default=0)
+    return 0

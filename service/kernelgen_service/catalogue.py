@@ -25,10 +25,10 @@ class Catalogue:
         """`read` gives None for an entry that is damaged, or sealed with another signing key."""
         self._read = read
         self._known: dict[str, tuple[str, Summary] | None] = {}  # each with its description
-        self._reading = asyncio.Lock()  # or each search of a user who types would read the whole disk
+        self._reading = asyncio.Lock()  # so that searches in quick succession do not each read the whole disk
 
     def forget(self, key: str) -> None:
-        """An unusable entry may have been replaced."""
+        """Read this entry again at the next search: it may have been unusable, and replaced since."""
         self._known.pop(key, None)
 
     async def search(self, keys: Sequence[str], search: str, offset: int, limit: int) -> Listing:
@@ -40,16 +40,17 @@ class Catalogue:
                 batch = unread[start : start + _BATCH]
                 for key, summary in zip(batch, await self._read(batch), strict=True):
                     known[key] = (_description(summary), summary) if summary else None
-        usable, words = [entry for key in keys if (entry := known.get(key))], search.lower().split()
-        found = [
-            summary
-            for text, summary in usable
-            if all(word in text or (len(word) >= _SHORTEST_KEY and summary.key.startswith(word)) for word in words)
-        ]
+        usable = list(filter(None, map(known.get, keys)))
+        words = search.lower().split()
+        found = [summary for text, summary in usable if all(_matches(word, text, summary.key) for word in words)]
         return Listing(found[offset : offset + limit], len(found), len(usable), len(keys) - len(usable))
 
 
+def _matches(word: str, description: str, key: str) -> bool:
+    return word in description or (len(word) >= _SHORTEST_KEY and key.startswith(word))
+
+
 def _description(summary: Summary) -> str:
-    """As the page shows it: `avx2 op=matmul m=null bias=f32`."""
+    """The text that is searched, spelled as the page shows it: `avx2 op=matmul m=null bias=f32`."""
     fields = (f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in summary.config.items())
     return " ".join([summary.target, *fields]).replace('"', "").lower()

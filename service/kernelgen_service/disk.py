@@ -24,7 +24,7 @@ T = TypeVar("T")
 _SETTINGS = {"eviction_policy": "least-recently-used", "cull_limit": 1, "sqlite_mmap_size": 0}
 _INDEX = f"{DBNAME}-shm"
 _REOPEN_PAUSE = 1.0
-_WRECKED = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT)
+_CORRUPT = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT)
 
 
 class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
@@ -44,7 +44,7 @@ class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
 
 
 class DiskTier:
-    """Use it from one thread."""
+    """A size-limited LRU store of bytes by name. It is not thread-safe."""
 
     def __init__(self, folder: Path, limit: int | None = None) -> None:
         """With no `limit`, the one that the cache was last given stays."""
@@ -67,7 +67,7 @@ class DiskTier:
         self._guarded(write)
 
     def peek(self, name: str) -> bytes | None:
-        """`get`, without counting as a use."""
+        """Read an entry without marking it as recently used."""
 
         def read(cache: Any) -> Any:
             cache.eviction_policy = "none"
@@ -79,7 +79,7 @@ class DiskTier:
         return self._guarded(read)
 
     def names(self) -> list[str]:
-        """Newest first."""
+        """The names of all entries, newest first."""
         return self._guarded(lambda cache: list(reversed(cache))) or []
 
     def size(self) -> int:
@@ -97,6 +97,7 @@ class DiskTier:
         self._index = None
 
     def _guarded(self, operation: Callable[[Any], T]) -> T | None:
+        """Run the operation, once more on a new database if this one is corrupt. Returns None if it fails."""
         if time.monotonic() < self._next_open:
             return None
         for _ in range(2):
@@ -109,7 +110,7 @@ class DiskTier:
                 metrics.FAULTS.labels("disk").inc()
                 event(logging.WARNING, "disk cache failed", folder=self.folder, cause=repr(error))
                 self.close()
-                if not _is_wreck(error):
+                if not _is_corruption(error):
                     break
                 with contextlib.suppress(OSError):
                     self._discard()
@@ -139,7 +140,8 @@ class DiskTier:
 
     def _restore_index(self) -> None:
         """SQLite always maps the index. A truncated one gets its length back as zeros, and SQLite rebuilds it."""
-        old, new = self._index, self._index_status()
+        old = self._index
+        new = self._index_status()
         if old and new and os.path.samestat(old, new) and new.st_size < old.st_size:
             with contextlib.suppress(OSError):
                 os.truncate(self.folder / _INDEX, 0)
@@ -159,8 +161,8 @@ class DiskTier:
                     file.unlink(missing_ok=True)
 
 
-def _is_wreck(error: Exception) -> bool:
-    """A full, read-only or busy disk is not: the database is good again when that passes."""
+def _is_corruption(error: Exception) -> bool:
+    """True if the database must be discarded. It survives a full, read-only or busy disk."""
     if isinstance(error, sqlite3.Error):
-        return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF in _WRECKED
+        return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF in _CORRUPT
     return not isinstance(error, OSError | diskcache.Timeout)

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shutil
-import signal
 import socket
 import sys
 import threading
@@ -15,7 +14,7 @@ from kernelgen_client.fetching.local_service import USERS, try_lock
 
 from . import logs
 from .app import create_app
-from .server import uvicorn_server
+from .server import run_until_signal, uvicorn_server
 from .settings import read_settings
 
 IDLE_SECONDS = 120  # then it gives its memory back; the client starts another if it must
@@ -27,11 +26,13 @@ def _watch(server: uvicorn.Server, folder: str) -> None:
     """Stop the server when it is idle, or when no process holds a lock on its file of users."""
     try:
         users = os.open(os.path.join(folder, USERS), os.O_RDWR)
-        requests, last_used = 0, time.monotonic()
+        requests = 0
+        last_used = time.monotonic()
         while not try_lock(users, fcntl.LOCK_EX) and time.monotonic() - last_used < IDLE_SECONDS:
             time.sleep(0.2)
             if server.server_state.tasks or server.server_state.total_requests != requests:
-                requests, last_used = server.server_state.total_requests, time.monotonic()
+                requests = server.server_state.total_requests
+                last_used = time.monotonic()
     finally:
         server.should_exit = True
 
@@ -47,8 +48,7 @@ def main(descriptor: int, cache_dir: str) -> None:
     listener.set_inheritable(False)
     folder = os.path.dirname(listener.getsockname())
     threading.Thread(target=_watch, args=(server, folder), daemon=True).start()
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))  # uvicorn raises it again at the end
-    server.run([listener])
+    run_until_signal(server, listener)
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -18,11 +18,12 @@ from kernelgen_client.fetching.artifact import Artifact
 
 from .disk import DiskTier
 from .logs import event
-from .pool import Pool
-from .records import Record, Records
+from .models import Progress
+from .pool import WorkerPool
+from .records import TuningRecord, TuningRecords
 from .refusal import Refusal
 from .settings import Settings
-from .store import Entry, Store
+from .store import Store, StoreEntry
 
 if TYPE_CHECKING:
     from .shared import SharedTier
@@ -38,11 +39,10 @@ class Kernels:
         self._shared = _connect(settings.redis_url.get_secret_value()) if settings.redis_url else None
         disk = DiskTier(settings.cache_dir / ("service" if secret else "embedded"), settings.cache_size)
         self.store = Store(disk, settings.cache_size, secret or b"", self._shared)
-        self.pool = Pool(settings, traces=secret is None)
-        self._records = Records(settings.cache_dir / "tuning", self._shared)
-        self._building: dict[str, asyncio.Task[tuple[Entry, bool]]] = {}
-        # Of each model that is being built: its kernels that are done, and all.
-        self.progress: dict[str, list[int]] = {}
+        self.pool = WorkerPool(settings, traces=secret is None)
+        self._records = TuningRecords(settings.cache_dir / "tuning", self._shared)
+        self._building: dict[str, asyncio.Task[tuple[StoreEntry, bool]]] = {}
+        self.progress: dict[str, Progress] = {}  # of the models being built, by key
 
     async def close(self) -> None:
         for task in self._building.values():
@@ -56,13 +56,14 @@ class Kernels:
     async def choose(self, wanted: config.Config, target: str, cpu: str | None) -> Recipe:
         """The recipe tuned for this CPU model, or else the best guess."""
         default = recipe_of(wanted, target)
-        if cpu and (record := await self._records.get(default, cpu)) and record.schedule:
+        record = await self._records.get(default, cpu) if cpu else None
+        if record and record.schedule:
             with contextlib.suppress(Unsupported):  # an upgrade has dropped that candidate
                 return Recipe.of(wanted, target, record.schedule)
         return default
 
     async def named(self, wanted: config.Config, target: str, schedule: dict[str, Any] | None) -> Recipe:
-        """The recipe with this schedule, which must be a candidate or, for a graph, made of its kernels' ones."""
+        """The recipe with this schedule. It must be a candidate or, for a graph, name a candidate for each kernel."""
         recipe = recipe_of(wanted, target, schedule)
         if isinstance(recipe.schedule, GraphSchedule) and recipe.schedule.kernels:
             plan = await self._kept_plan(recipe, GraphSchedule())
@@ -76,12 +77,13 @@ class Kernels:
             return await asyncio.to_thread(tuning.candidates, plan, graph.target)
 
     async def _kept_plan(self, graph: Recipe, schedule: GraphSchedule) -> Any:
-        """Tuning links one plan many times, so that goes through the store."""
-        return json.loads((await self.obtain(replace(graph, schedule=schedule), "plan"))[0].data)
+        """The graph's plan, cached in the store because tuning links one plan many times."""
+        entry, _ = await self.obtain(replace(graph, schedule=schedule), "plan")
+        return json.loads(entry.data)
 
-    async def report(self, winner: Recipe, cpu: str, speedup: float | None) -> Record:
+    async def report(self, winner: Recipe, cpu: str, speedup: float | None) -> TuningRecord:
         is_default = winner == Recipe.of(winner.config, winner.target)
-        record = Record(
+        record = TuningRecord(
             config=winner.config.canonical(),
             target=winner.target.name,
             cpu=cpu,
@@ -92,45 +94,49 @@ class Kernels:
         await self._records.put(record)
         return record
 
-    async def find(self, key: str) -> Entry:
+    async def find(self, key: str) -> StoreEntry:
         if entry := await self.store.get(key):
             return entry
         raise _unknown_key()
 
-    async def render(self, key: str, form: str, prefix: str) -> Entry:
+    async def render(self, key: str, form: str, prefix: str) -> StoreEntry:
         manifest: dict[str, Any] = (await self.find(key)).manifest
         with contextlib.suppress(ValueError, Unsupported):
             recipe = Recipe.of(config.parse_step(manifest["config"]), manifest["target"], manifest["schedule"])
             if recipe.key == key:  # else an earlier compiler built it
-                return (await self.obtain(recipe, form, prefix))[0]
+                entry, _ = await self.obtain(recipe, form, prefix)
+                return entry
         raise _unknown_key()
 
-    async def obtain(self, recipe: Recipe, form: str = ARTIFACT, prefix: str = PREFIX) -> tuple[Entry, bool]:
+    async def obtain(self, recipe: Recipe, form: str = ARTIFACT, prefix: str = PREFIX) -> tuple[StoreEntry, bool]:
         """The code, and whether it was built for this very call."""
         name = recipe.key if form == ARTIFACT else f"{recipe.key}/{form}/{prefix}"
-        if name not in self._building and (entry := await self.store.get(name)):
+        entry = None if name in self._building else await self.store.get(name)
+        if entry:
             return entry, False
-        first = name not in self._building
+        first = name not in self._building  # another request may have begun the build meanwhile
         if first:
             self._building[name] = asyncio.create_task(self._build(name, recipe, form, prefix))
-        entry, built = await asyncio.shield(self._building[name])  # a caller that leaves takes nobody's build along
+        entry, built = await asyncio.shield(self._building[name])  # a caller that disconnects cancels no build
         return entry, built and first
 
-    async def _build(self, name: str, recipe: Recipe, form: str, prefix: str) -> tuple[Entry, bool]:
+    async def _build(self, name: str, recipe: Recipe, form: str, prefix: str) -> tuple[StoreEntry, bool]:
         lock = self._shared.lock(name, self._settings.build_seconds) if self._shared else contextlib.nullcontext()
         try:
             async with lock:
                 if entry := await self.store.get(name):
                     return entry, False
-                is_model = form == ARTIFACT and recipe.config.op == "graph"
-                data = await (self._build_model(recipe) if is_model else self.pool.run(recipe, form, prefix))
+                if form == ARTIFACT and recipe.config.op == "graph":
+                    data = await self._build_model(recipe)
+                else:
+                    data = await self.pool.run(recipe, form, prefix)
                 return await self.store.put(name, data), True
         finally:
             del self._building[name]
             self.progress.pop(name, None)
 
     async def _build_model(self, recipe: Recipe) -> bytes:
-        """Its kernels go through the store like any other, a few at a time so that they never fill the queue."""
+        """Plan a model, obtain its kernels and link them. Only a few are asked for at once, to spare the queue."""
         assert isinstance(recipe.schedule, GraphSchedule)
         if recipe.schedule.kernels:
             plan = await self._kept_plan(recipe, recipe.schedule.for_planning)
@@ -139,12 +145,13 @@ class Kernels:
         with _scheduling():
             recipes = await asyncio.to_thread(linking.recipes, recipe, plan)
         turns = asyncio.Semaphore(self._settings.workers)
-        self.progress[recipe.key] = progress = [0, len(recipes)]
+        progress = Progress(done=0, total=len(recipes))
+        self.progress[recipe.key] = progress
 
         async def build(wanted: Recipe) -> Built:
             async with turns:
                 entry, _ = await self.obtain(wanted)
-            progress[0] += 1
+            progress.done += 1
             return Built(*Artifact.decode(entry.data))
 
         tasks = [asyncio.create_task(build(wanted)) for wanted in recipes]

@@ -18,7 +18,8 @@ BUILD_SECONDS = Histogram(
     registry=REGISTRY,
 )
 
-HITS, MISSES = LOOKUPS.labels("hit"), LOOKUPS.labels("miss")
+HITS = LOOKUPS.labels("hit")
+MISSES = LOOKUPS.labels("miss")
 
 
 def lookups(result: str) -> int:

@@ -26,12 +26,12 @@ _SMALL: dict[str, Any] = {"op": "matmul", "m": 64, "n": 64, "k": 64}
 _CPU = "AuthenticAMD-25-17"
 
 
-class _Question(Model):
+class _ConfigRequest(Model):
     config: Config
     target: TargetName
 
 
-class KernelRequest(_Question):
+class KernelRequest(_ConfigRequest):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"config": _SMALL, "target": "avx2"}, {"config": _LINEAR, "target": "neon"}]}
     )
@@ -40,29 +40,33 @@ class KernelRequest(_Question):
     schedule: Schedule | None = None
 
 
-class CandidatesRequest(_Question):
+class CandidatesRequest(_ConfigRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"config": _SMALL, "target": "avx2", "cpu": _CPU}]})
 
     cpu: Cpu
 
 
-class Report(_Question):
+class TuningReport(_ConfigRequest):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"config": _SMALL, "target": "avx2", "cpu": _CPU, "schedule": None}]}
     )
 
     cpu: Cpu
     schedule: Schedule | None = Field(description="The winner, or null for the default.")
-    speedup: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True, description="Over the default.")
+    speedup: float | None = Field(
+        None, gt=0, allow_inf_nan=False, strict=True, description="The default's time over the winner's."
+    )
 
 
-class Argument(BaseModel):
+class ManifestArgument(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     name: str = Field(examples=["src"])
     role: Literal["input", "const", "output", "inout"]
-    dtype: str = Field(description="Of the array as passed: u8 for the 4-bit types.", examples=["f32"])
-    shape: list[int | str] = Field(description="As stored; a string names a runtime size.", examples=[["m", 768]])
+    dtype: str = Field(description="The array's type as it is passed: u8 for the 4-bit types.", examples=["f32"])
+    shape: list[int | str] = Field(
+        description="The stored shape. A string names a runtime size.", examples=[["m", 768]]
+    )
     strided: bool
     may_alias: list[str] = Field(description="On an output: the inputs that may be this very array.")
     slot: int = Field(description="Its first 64-bit slot in the argument block.")
@@ -74,15 +78,15 @@ class Manifest(BaseModel):
 
     key: Key
     abi: int = Field(description="The version of the C ABI.", examples=[1])
-    config: dict[str, Any] = Field(description="In canonical form.", examples=[_LINEAR])
+    config: dict[str, Any] = Field(description="The config in canonical form.", examples=[_LINEAR])
     target: TargetName
     arch: str = Field(examples=["x86_64"])
     features: list[str] = Field(examples=[["avx2", "fma"]])
     calling_convention: str = Field(examples=["sysv"])
     schedule: Schedule
-    code_size: int = Field(description="Of the image, in bytes.", examples=[4096])
+    code_size: int = Field(description="The image's size in bytes.", examples=[4096])
     entries: dict[str, int] = Field(description="Each function's offset in the image.", examples=[{"call": 0}])
-    arguments: list[Argument]
+    arguments: list[ManifestArgument]
     sizes: dict[str, int] = Field(description="Each runtime size's slot.", examples=[{"m": 4}])
     derived: dict[str, Any] = Field(
         default_factory=dict,
@@ -99,11 +103,9 @@ class Manifest(BaseModel):
     packed_format: str | None = Field(
         None, description="The form in which const arguments are packed, if there are any.", examples=["f32x1x16"]
     )
-    model: dict[str, Any] | None = Field(
-        None, description="Of a graph: its inputs, outputs, weights, steps and memory."
-    )
+    model: dict[str, Any] | None = Field(None, description="A graph's inputs, outputs, weights, steps and memory plan.")
     needs: list[str] | None = Field(
-        None, description="Of a graph that has no code yet: the weights and inputs that it must be given as constants."
+        None, description="The weights and inputs that a graph must be given as constants before it can be built."
     )
     packed_slot: int = Field(description="The slot that points to the packed constants.")
     slots: int = Field(description="The length of the argument block.")
@@ -125,42 +127,42 @@ class Candidate(BaseModel):
 
 class Candidates(BaseModel):
     candidates: list[Candidate] = Field(description="The default comes first.")
-    current: Key = Field(description="What this CPU model gets now.")
+    current: Key = Field(description="The key that this CPU model gets now.")
     may_report: bool = Field(description="Whether the caller has write access.")
     kernels: dict[str, list[Schedule]] | None = Field(
         None,
-        description="Of a graph: each kernel's candidates by its name, the default first. The graph's schedule is "
+        description="For a graph: each kernel's candidates by its name, the default first. The graph's schedule is "
         '`{"kernels": {NAME: CANDIDATE}}`, for any of them.',
     )
-    tuned: dict[str, Schedule] | None = Field(None, description="Of a graph: the `kernels` of the current schedule.")
+    tuned: dict[str, Schedule] | None = Field(None, description="For a graph: the `kernels` of the current schedule.")
 
 
 class Summary(BaseModel):
     key: Key
     kind: Literal["kernel", "model", "part"] = Field(description="A part is a kernel that only a model can ask for.")
-    config: dict[str, Any] = Field(description="Abridged, for a model or a part.", examples=[_SMALL])
+    config: dict[str, Any] = Field(description="It is abridged for a model or a part.", examples=[_SMALL])
     target: str = Field(examples=["avx2"])
     code_size: int
 
 
 class Overview(BaseModel):
     kernels: list[Summary] = Field(description="A page of the matches on this replica's disk.")
-    matches: int = Field(description="Of the search, on all pages.")
-    count: int = Field(description="All the kernels that can be served.")
+    matches: int = Field(description="How many kernels match the search, on all pages.")
+    count: int = Field(description="How many kernels can be served.")
     unusable: int = Field(description="Entries that are damaged, or from another signing key.")
-    bytes: int = Field(description="Of the whole cache.")
-    hits: int = Field(description="Since this replica started.")
+    bytes: int = Field(description="The size of the whole cache.")
+    hits: int = Field(description="The cache hits since this replica started.")
     misses: int
 
 
-class Target(BaseModel):
+class TargetInfo(BaseModel):
     name: str = Field(examples=["avx2"])
     arch: str = Field(examples=["x86_64"])
     features: list[str] = Field(examples=[["avx2", "fma"]])
 
 
-class Targets(BaseModel):
-    targets: list[Target]
+class TargetList(BaseModel):
+    targets: list[TargetInfo]
 
 
 class PublicKey(BaseModel):
@@ -171,11 +173,11 @@ class Health(BaseModel):
     status: Literal["ok"]
 
 
-class Problem(BaseModel):
+class ErrorDetail(BaseModel):
     loc: list[str | int] = Field(examples=[["body", "config", "k"]])
     msg: str = Field(examples=["Input should be greater than or equal to 0"])
     type: str = Field(examples=["greater_than_equal"])
 
 
-class Refused(BaseModel):
-    detail: list[Problem]
+class ErrorBody(BaseModel):
+    detail: list[ErrorDetail]

@@ -21,14 +21,14 @@ from .settings import Settings, how_to_raise
 from .worker import FRAME
 
 _START_SECONDS = 60
-NODES_A_BUILD = 2000  # a model's plan gets `build_seconds` for each so many. The slowest take 6 ms each
+NODES_A_BUILD = 2000  # planning gets `build_seconds` per this many nodes; the slowest nodes take 6 ms each
 _SECRETS = ("KERNELGEN_SIGNING_KEY", "KERNELGEN_TOKEN", "KERNELGEN_WRITE_TOKEN", "KERNELGEN_REDIS_URL")
 
 
 class _Worker:
     def __init__(self, process: Process) -> None:
         self.process = process
-        self.last_words = b""
+        self.stderr_tail = b""
         self._has_started = False
         self._listening = asyncio.create_task(self._listen())
 
@@ -37,16 +37,15 @@ class _Worker:
         env = {name: value for name, value in os.environ.items() if not name.upper().startswith(_SECRETS)}
         env["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's idle threads would take most of the address space
         command = [sys.executable, "-P", "-m", "kernelgen_service.worker", str(memory)]
-        return cls(
-            await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
-            )
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
         )
+        return cls(process)
 
     async def _listen(self) -> None:
         assert self.process.stderr
         while chunk := await self.process.stderr.read(4096):
-            self.last_words = (self.last_words + chunk)[-1500:]
+            self.stderr_tail = (self.stderr_tail + chunk)[-1500:]
 
     async def started(self) -> None:
         if not self._has_started:
@@ -66,7 +65,7 @@ class _Worker:
         await self._listening
 
 
-class Pool:
+class WorkerPool:
     """Workers start on demand. `traces` puts the compiler's tracebacks into refusals, as well as the log."""
 
     def __init__(self, settings: Settings, *, traces: bool = False) -> None:
@@ -119,7 +118,8 @@ class Pool:
 
     async def _attempt(self, job: dict[str, Any], limit: float, *, again: bool = True) -> tuple[bytes, float]:
         """The result, and the seconds that it took. Neither those nor their limit include the worker's start."""
-        worker, start = await self._take(), None
+        worker = await self._take()
+        start = None
         try:
             async with asyncio.timeout(_START_SECONDS):
                 await worker.started()
@@ -136,7 +136,7 @@ class Pool:
             await worker.stop()
             if again:  # it may have died of something else than this job
                 return await self._attempt(job, limit, again=False)
-            cause = worker.last_words.decode(errors="replace").strip()
+            cause = worker.stderr_tail.decode(errors="replace").strip()
             event(logging.ERROR, "worker died", status=worker.process.returncode, stderr=cause)
             said = cause if self._traces else cause.rpartition("\n")[2]
             memory = f"ran out of memory ({how_to_raise('build_memory')})"
@@ -170,4 +170,5 @@ class Pool:
             loc = ["body", *problem["loc"]] if form in ("artifact", "plan") else ["path", "key"]
             return Refusal.of(422, problem["type"], problem["msg"], loc)
         event(logging.ERROR, "compiler failed", trace=problem["trace"])
-        return Refusal.of(422, problem["type"], f"the compiler failed: {problem['trace' if self._traces else 'msg']}")
+        cause = problem["trace"] if self._traces else problem["msg"]
+        return Refusal.of(422, problem["type"], f"the compiler failed: {cause}")

@@ -13,10 +13,11 @@ def main() -> int:
     connection = HTTPConnection("localhost", port, timeout=4)
     if os.environ.get("KERNELGEN_TLS_CERT"):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # the certificate names the public host
+        context.check_hostname = False  # the certificate names the public host
+        context.verify_mode = ssl.CERT_NONE
         connection = HTTPSConnection("localhost", port, timeout=4, context=context)
     connection.request("GET", "/healthz")
-    return int(connection.getresponse().status != 200)
+    return 0 if connection.getresponse().status == 200 else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Tuning records: the winning schedule for a config, target and CPU model. No eviction reaches them."""
+"""Tuning records: the winning schedule for a config, target and CPU model. They are never evicted."""
 
 import asyncio
 import contextlib
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 _NOT_DECISIONS = ("reason", "height", "width", "section")
 
 
-class Record(BaseModel):
-    """The schedule is kept as its decisions, so it outlives an upgrade for as long as a candidate makes the same."""
+class TuningRecord(BaseModel):
+    """A record keeps only the schedule's decisions, so it applies after an upgrade if a candidate still makes them."""
 
     config: dict[str, Any]
     target: str
@@ -42,20 +42,20 @@ def _name(config: dict[str, Any], target: str, cpu: str) -> str:
     return sha256(serialise([config, target, cpu]))
 
 
-def _decode(data: bytes | None) -> Record | None:
+def _decode(data: bytes | None) -> TuningRecord | None:
     with contextlib.suppress(ValidationError):
-        return Record.model_validate_json(data) if data else None
+        return TuningRecord.model_validate_json(data) if data else None
     return None
 
 
-class Records:
+class TuningRecords:
     """A file for each record, mirrored in Redis if there is one; the later report wins."""
 
     def __init__(self, folder: Path, shared: "SharedTier | None") -> None:
         self._folder = folder
         self._shared = shared
 
-    async def get(self, recipe: Recipe, cpu: str) -> Record | None:
+    async def get(self, recipe: Recipe, cpu: str) -> TuningRecord | None:
         name = _name(recipe.config.canonical(), recipe.target.name, cpu)
         local = _decode(await asyncio.to_thread(self._read, name))
         if not self._shared:
@@ -69,7 +69,7 @@ class Records:
                 await asyncio.to_thread(self._write, name, remote)
         return remote
 
-    async def put(self, record: Record) -> None:
+    async def put(self, record: TuningRecord) -> None:
         name = _name(record.config, record.target, record.cpu)
         try:
             await asyncio.to_thread(self._write, name, record)
@@ -77,8 +77,10 @@ class Records:
             raise Refusal.of(503, "not_stored", f"cannot store the record: {error.strerror or error}") from None
         if self._shared:
             await self._shared.put_record(name, record.model_dump_json().encode())
-        is_graph = record.config["op"] == "graph"  # whose config may take megabytes
-        event(logging.INFO, "tuned", **record.model_dump(exclude={"reported", *["config"] * is_graph}), name=name)
+        fields = record.model_dump(exclude={"reported"})
+        if record.config["op"] == "graph":
+            del fields["config"]  # it may take megabytes
+        event(logging.INFO, "tuned", **fields, name=name)
 
     def _read(self, name: str) -> bytes | None:
         try:
@@ -86,6 +88,6 @@ class Records:
         except OSError:
             return None
 
-    def _write(self, name: str, record: Record) -> None:
+    def _write(self, name: str, record: TuningRecord) -> None:
         make_private(self._folder)
         write_whole(self._folder / f"{name}.json", record.model_dump_json().encode())

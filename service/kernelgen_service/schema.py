@@ -7,9 +7,10 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from . import models
+from .refusal import TEMPORARY
 
 _REFERENCE = "#/components/schemas/{model}"
-_BODIES = (models.KernelRequest, models.CandidatesRequest, models.Report)
+_BODIES = (models.KernelRequest, models.CandidatesRequest, models.TuningReport)
 _MEANINGS = {
     401: "The token is missing or wrong, or lacks write access.",
     404: "No such kernel. It may have been evicted; a new POST rebuilds it.",
@@ -32,13 +33,17 @@ def content(media_type: str) -> dict[str, Any]:
 
 
 def refusals(*statuses: int) -> Responses:
-    retry = {"headers": {"Retry-After": header("Seconds to wait.", "integer")}}
-    json = {"application/json": {"schema": {"$ref": _REFERENCE.format(model="Refused")}}}
-    return {s: {"description": _MEANINGS[s], "content": json, **(retry if s in (429, 503) else {})} for s in statuses}
+    json = {"application/json": {"schema": {"$ref": _REFERENCE.format(model="ErrorBody")}}}
+    responses: Responses = {}
+    for status in statuses:
+        responses[status] = {"description": _MEANINGS[status], "content": json}
+        if status in TEMPORARY:
+            responses[status]["headers"] = {"Retry-After": header("Seconds to wait.", "integer")}
+    return responses
 
 
 def operation(body: type[BaseModel] | None = None) -> dict[str, Any]:
-    """A route that takes a token and, perhaps, a JSON body."""
+    """The OpenAPI fields of a route that takes a token and, if `body` is given, JSON."""
     extra: dict[str, Any] = {"security": [{"bearer": []}, {}]}
     if body:
         schema = {"$ref": _REFERENCE.format(model=body.__name__)}
@@ -47,12 +52,13 @@ def operation(body: type[BaseModel] | None = None) -> dict[str, Any]:
 
 
 def complete(app: FastAPI) -> None:
+    """Add the request bodies, the error body and the security scheme to the app's schema."""
     inferred = app.openapi
 
     def openapi() -> dict[str, Any]:
         if app.openapi_schema is None:
             components = inferred()["components"]
-            described = [(model, "validation") for model in (*_BODIES, models.Refused)]
+            described = [(model, "validation") for model in (*_BODIES, models.ErrorBody)]
             components["schemas"] |= models_json_schema(described, ref_template=_REFERENCE)[1]["$defs"]  # type: ignore[arg-type]
             components["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
         return inferred()

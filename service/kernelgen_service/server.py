@@ -34,9 +34,18 @@ def uvicorn_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
+def run_until_signal(server: uvicorn.Server, listener: socket.socket) -> None:
+    """Serve until SIGTERM or SIGINT. Requests in progress are answered first."""
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    signal.signal(signal.SIGTERM, stop)  # uvicorn raises the signal again at the end, which would kill the process
+    server.run([listener])
+
+
 def serve(settings: Settings) -> None:
-    """Until SIGTERM or SIGINT; requests in progress are answered first."""
-    from .signing import Signer
+    from .signing import Signer  # the embedded service does not sign, and starts sooner without cryptography
 
     logs.configure(settings.log_level)
     signer = Signer.load(settings)
@@ -48,8 +57,5 @@ def serve(settings: Settings) -> None:
         host = f"[{settings.host}]" if ipv6 else settings.host
         url = f"{'https' if settings.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
         logs.event(logging.INFO, "listening", url=url, public_key=signer.public_key, cache_dir=settings.cache_dir)
-        signal.signal(
-            signal.SIGTERM, lambda *_: setattr(server, "should_exit", True)
-        )  # uvicorn raises it again at the end
-        server.run([listener])
+        run_until_signal(server, listener)
     logs.event(logging.INFO, "stopped")

@@ -35,7 +35,9 @@ def _existing(path: Path) -> Path:
 
 
 def _cpus() -> int:
-    return usable_cpus() if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return usable_cpus()
+    return os.cpu_count() or 1
 
 
 Tokens = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
@@ -90,12 +92,12 @@ def flag_of(name: object) -> str:
 
 
 def how_to_raise(name: str) -> str:
-    """For the refusal of a request that passes this limit. An embedded service has only the variable."""
+    """The advice for a request that exceeds this limit. It names the variable too, for an embedded service."""
     return f"to allow more, raise the service's {flag_of(name)} or KERNELGEN_{name.upper()}"
 
 
 def read_settings(flags: Mapping[str, Any], variables: Container[str] = Settings.model_fields) -> Settings:
-    """The flags, over the environment's values for the settings in `variables`, over the defaults.
+    """Take each setting from `flags`, else from the environment if it is in `variables`, else from its default.
 
     Raises a ValueError that names each flag or variable at fault.
     """

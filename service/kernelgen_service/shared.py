@@ -57,14 +57,17 @@ class SharedTier:
     async def lock(self, name: str, patience: float) -> AsyncIterator[None]:
         """Keeps other replicas from building `name`. It only saves work, so in any doubt the caller goes ahead."""
         lock = self._redis.lock(f"{_PREFIX}lock:{name}", _LEASE_SECONDS, blocking=False, thread_local=False)
-        token = lock.local.token = os.urandom(16).hex().encode()
+        token = os.urandom(16).hex().encode()
+        lock.local.token = token
 
         async def acquire() -> bool:  # a try that timed out may have taken the lock all the same
             return await lock.acquire(token=token) or await lock.owned()
 
         deadline = time.monotonic() + patience
-        while (held := await self._guarded(acquire)) is False and time.monotonic() < deadline:
+        held = await self._guarded(acquire)  # None during an outage
+        while held is False and time.monotonic() < deadline:
             await asyncio.sleep(0.03)
+            held = await self._guarded(acquire)
         renewal = asyncio.create_task(self._renew(lock)) if held else None
         try:
             yield
@@ -82,10 +85,11 @@ class SharedTier:
             await self._guarded(lock.reacquire)
 
     async def _guarded(self, operation: Callable[[], Awaitable[Any] | Any]) -> Any:
-        """None during an outage. One slow answer or lost connection is no outage: the operation is tried again."""
+        """Run the operation, or return None during an outage. Two failures in a row begin an outage."""
         if time.monotonic() < self._outage_ends:
             return None
-        for timeout in _TIMEOUTS[:1] if self._outage_ends else _TIMEOUTS:
+        timeouts = _TIMEOUTS[:1] if self._outage_ends else _TIMEOUTS  # one try shows whether an outage has ended
+        for timeout in timeouts:
             try:
                 async with asyncio.timeout(timeout):
                     result = await operation()
@@ -102,7 +106,7 @@ class SharedTier:
 
 
 def _check_versions(url: str) -> None:
-    """Raises ValueError for too old a library or server. A server that is down, or will not say, is let pass."""
+    """Raises ValueError for too old a library or server. A server that is down, or hides its version, passes."""
     _require("the redis package", redis.__version__, OLDEST_LIBRARY)
     patience = {"socket_timeout": _TIMEOUTS[0], "socket_connect_timeout": _TIMEOUTS[0]}
     with contextlib.suppress(RedisError, OSError), redis.Redis.from_url(url, **patience) as connection:
@@ -110,7 +114,10 @@ def _check_versions(url: str) -> None:
         _require("the Redis server", str(about.get("redis_version", OLDEST_SERVER)), OLDEST_SERVER)
 
 
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)]
+
+
 def _require(what: str, found: str, oldest: str) -> None:
-    found_parts, oldest_parts = ([int(part) for part in re.findall(r"\d+", text)] for text in (found, oldest))
-    if found_parts < oldest_parts:
+    if _numbers(found) < _numbers(oldest):
         raise ValueError(f"{what} has version {found}, and replicas need {oldest} or later")

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 SEAL_BYTES = 32
 _MEMORY_BYTES = 64 << 20
-_TOUCH_SECONDS = 1.0  # how often the lower tiers hear that an entry is in use
+_TOUCH_SECONDS = 1.0  # how often a hit in memory also counts as a use on disk and in Redis
 
 
 def is_kernel(name: str) -> bool:
@@ -38,7 +38,7 @@ def is_kernel(name: str) -> bool:
 
 
 @dataclass
-class Entry:
+class StoreEntry:
     data: bytes
     touched: float = field(default_factory=time.monotonic)
 
@@ -52,18 +52,18 @@ class Entry:
 
 
 class Store:
-    """Below memory, an entry is sealed with its name: a damaged, swapped or planted one is a miss."""
+    """On disk and in Redis an entry has an HMAC of its name and data, so a damaged or planted one is a miss."""
 
     def __init__(self, disk: DiskTier, limit: int, secret: bytes, shared: "SharedTier | None") -> None:
         self._disk = disk
         self._secret = secret
         self._shared = shared
-        self._memory = LRUCache[str, Entry](min(_MEMORY_BYTES, limit // 4), lambda entry: len(entry.data))
+        self._memory = LRUCache[str, StoreEntry](min(_MEMORY_BYTES, limit // 4), lambda entry: len(entry.data))
         self._disk_thread = ThreadPoolExecutor(1, "disk")
         self._catalogue = Catalogue(self._summaries)
         self._chores: set[asyncio.Task[None]] = set()
 
-    async def get(self, name: str) -> Entry | None:
+    async def get(self, name: str) -> StoreEntry | None:
         if entry := self._memory.get(name):
             if time.monotonic() - entry.touched > _TOUCH_SECONDS:
                 entry.touched = time.monotonic()
@@ -72,16 +72,20 @@ class Store:
         if entry := self._unseal(name, await self._on_disk(self._disk.get, name), "disk"):
             if self._shared:
                 self._in_background(self._shared.keep(name, self._seal(name, entry.data)))
-        elif self._shared and (entry := self._unseal(name, await self._shared.get(name), "redis")):
+            return self._remember(name, entry)
+        if not self._shared:
+            return None
+        if entry := self._unseal(name, await self._shared.get(name), "redis"):
             await self._on_disk(self._disk.put, name, self._seal(name, entry.data))
-        return entry and self._remember(name, entry)
+            return self._remember(name, entry)
+        return None
 
-    async def put(self, name: str, data: bytes) -> Entry:
+    async def put(self, name: str, data: bytes) -> StoreEntry:
         sealed = self._seal(name, data)
         await self._on_disk(self._disk.put, name, sealed)
         if self._shared:
             await self._shared.put(name, sealed)
-        return self._remember(name, Entry(data))
+        return self._remember(name, StoreEntry(data))
 
     async def listing(self, search: str, offset: int, limit: int) -> Listing:
         """A page of the kernels on disk that match, newest first."""
@@ -97,8 +101,8 @@ class Store:
         await self._on_disk(self._disk.close)
         self._disk_thread.shutdown()
 
-    async def _keep(self, name: str, entry: Entry) -> None:
-        """Counts as a use in the lower tiers, and restores the entry where it was lost."""
+    async def _keep(self, name: str, entry: StoreEntry) -> None:
+        """Mark the entry as recently used on disk and in Redis, and restore it where it was lost."""
         sealed = self._seal(name, entry.data)
         if await self._on_disk(self._disk.get, name) != sealed:
             await self._on_disk(self._disk.put, name, sealed)
@@ -113,7 +117,7 @@ class Store:
 
         return await self._on_disk(read)
 
-    def _remember(self, name: str, entry: Entry) -> Entry:
+    def _remember(self, name: str, entry: StoreEntry) -> StoreEntry:
         self._catalogue.forget(name)
         if len(entry.data) <= self._memory.maxsize:
             self._memory[name] = entry
@@ -122,11 +126,11 @@ class Store:
     def _seal(self, name: str, data: bytes) -> bytes:
         return hmac.digest(self._secret, name.encode() + b"\0" + data, "sha256") + data
 
-    def _unseal(self, name: str, sealed: bytes | None, tier: str | None) -> Entry | None:
+    def _unseal(self, name: str, sealed: bytes | None, tier: str | None) -> StoreEntry | None:
         if sealed is None:
             return None
         if hmac.compare_digest(sealed, self._seal(name, sealed[SEAL_BYTES:])):
-            return Entry(sealed[SEAL_BYTES:])
+            return StoreEntry(sealed[SEAL_BYTES:])
         if tier:
             metrics.FAULTS.labels(tier).inc()
             event(logging.WARNING, "entry is damaged, or sealed with another key", name=name, tier=tier)

@@ -8,18 +8,20 @@ from kernelgen.config import OPS
 
 from .models import Summary
 
-_MOST_NAMES, _LONGEST_NAME, _LONGEST_FIELD = 4, 40, 100
+_MOST_NAMES = 4
+_LONGEST_NAME = 40
+_LONGEST_FIELD = 100
 _FORMULAS = "terms", "formula"
 _NOT_FUNCTIONS = "load", "store", "number", "size", "index", "result"
 
 
 def summarise(manifest: Mapping[str, Any]) -> Summary:
-    config, kind = manifest["config"], "kernel"
+    config = manifest["config"]
     if config["op"] == "graph":
-        config, kind = _of_model(manifest), "model"
-    elif config["op"] not in OPS or "formula" in config:
-        config, kind = _of_part(config), "part"
-    return Summary.model_validate({**manifest, "config": config, "kind": kind})
+        return Summary.model_validate({**manifest, "kind": "model", "config": _of_model(manifest)})
+    if config["op"] not in OPS or "formula" in config:
+        return Summary.model_validate({**manifest, "kind": "part", "config": _of_part(config)})
+    return Summary.model_validate({**manifest, "kind": "kernel"})
 
 
 def _of_model(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,12 +32,17 @@ def _of_model(manifest: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_part(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Its short fields, and the functions in its formula."""
+    """Keep the short fields, and list the functions in the formula."""
     terms = [term for name in _FORMULAS for term in config.get(name, ()) if term["op"] not in _NOT_FUNCTIONS]
     left_out = *_FORMULAS, "arrays", "runtime_sizes", "post_ops"
     fields = {name: x for name, x in config.items() if name not in left_out and len(json.dumps(x)) <= _LONGEST_FIELD}
-    return fields | ({"functions": list(dict.fromkeys(term["op"] for term in terms))} if terms else {})
+    if terms:
+        fields["functions"] = list(dict.fromkeys(term["op"] for term in terms))
+    return fields
 
 
 def _few(names: Sequence[str]) -> list[str]:
-    return [name[:_LONGEST_NAME] for name in names[:_MOST_NAMES]] + ["…"] * (len(names) > _MOST_NAMES)
+    shown = [name[:_LONGEST_NAME] for name in names[:_MOST_NAMES]]
+    if len(names) > _MOST_NAMES:
+        shown.append("…")
+    return shown

@@ -4,7 +4,7 @@ from importlib import metadata
 
 
 def version() -> str:
-    """A source tree that was put on the import path has no metadata."""
+    """The installed version, or "unknown" for a source tree that is only on the import path."""
     try:
         return metadata.version("kernelgen")
     except metadata.PackageNotFoundError:

@@ -16,6 +16,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _run(job: dict[str, Any]) -> bytes | dict[str, Any]:
+    """Return the job's result, or a dict that describes its failure."""
+    # Imported late, so that the service can import FRAME without loading LLVM.
     from kernelgen import config
     from kernelgen.building import compiler
     from kernelgen.building.recipe import Recipe, Unsupported, compiler_digest

@@ -68,7 +68,7 @@ def test_off_loopback_tokens_are_required_unless_waived_by_name():
     with pytest.raises(ValueError, match="allow-anonymous"):
         Settings(host="0.0.0.0")
     access, anonymous = Access(Settings(host="0.0.0.0", allow_anonymous=True)), Request({"type": "http", "headers": []})
-    access.read(anonymous)
+    access.require_read(anonymous)
     assert not access.may_write(anonymous)
 
 

@@ -12,7 +12,7 @@ from kernelgen_client import Client, ConfigError, ServiceError
 from kernelgen_client.fetching.protocol import Request
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_service import bodies
-from kernelgen_service.pool import Pool
+from kernelgen_service.pool import WorkerPool
 from kernelgen_service.settings import Settings
 from support.graphs import Net
 from support.services import Proxy, Service, isolated, matmul, shared  # noqa: F401
@@ -45,7 +45,7 @@ def test_the_embedded_service_reads_the_limit_on_a_graphs_body(monkeypatch):
 
 
 def test_the_default_times_leave_room_for_the_most_nodes():
-    config, pool = chain(MAX_NODES), Pool(Settings())
+    config, pool = chain(MAX_NODES), WorkerPool(Settings())
     planning = pool._seconds_for(Recipe.of(parse(config), "sse41"))
     assert planning >= 4 * SLOWEST_SECONDS_A_NODE * MAX_NODES
     assert pool._seconds_for(Recipe.of(parse(chain(10)), "sse41")) == 60

@@ -16,7 +16,7 @@ def test_every_operation_is_described():
             assert all(media["schema"] for media in operation["responses"]["200"]["content"].values()), path
             assert ("requestBody" in operation) == (method == "post"), path
     assert "HTTPValidationError" not in json.dumps(schema)
-    assert {"Matmul", "Conv2d", "Refused"} <= schema["components"]["schemas"].keys()
+    assert {"Matmul", "Conv2d", "ErrorBody"} <= schema["components"]["schemas"].keys()
 
 
 def test_the_runtime_is_not_offered_as_an_op():

@@ -42,7 +42,7 @@ function setAddress(request) {
   remember("address", location.hash);
 }
 
-/** For what has no request that an address can hold. Such an address lasts only as long as the cache's entry. */
+/** Puts only the key in the address, for a config that cannot go there. It works until the kernel is evicted. */
 function setKeyAddress(key) {
   if (addressedKey() !== key) history.pushState(null, "", `#key=${key}`);
 }
@@ -89,7 +89,8 @@ async function open(key) {
   try {
     const manifest = await ask(`v1/kernels/${key}`, { signal });
     if (signal.aborted) return;
-    const [kind, config] = [kindOf(manifest), pretty(manifest.config)];
+    const kind = kindOf(manifest);
+    const config = pretty(manifest.config);
     if (kind === "part" || config.length > LONGEST_CONFIG) {
       setKeyAddress(key);
       const what = kind === "part" ? `a model's own ${manifest.config.op} kernel` : "a model too large for the editor";
@@ -109,7 +110,7 @@ async function open(key) {
   }
 }
 
-/** The default schedule's comes first. None if this version refuses the config. */
+/** The keys of the candidate schedules, the default first. There are none if this version refuses the config. */
 async function candidateKeys({ config, target }, signal) {
   try {
     const body = JSON.stringify({ config, target, cpu: "any" });
@@ -134,7 +135,8 @@ function chooseExample(config) {
 }
 
 async function loadTargets() {
-  const answer = !hasTargets && await ask("v1/targets").catch(() => null); // the list of kernels says why not
+  if (hasTargets) return;
+  const answer = await ask("v1/targets").catch(() => null); // the list of kernels says why not
   if (!answer) return;
   hasTargets = true;
   editor.offerTargets(answer.targets.map(({ name }) => name));
@@ -151,7 +153,9 @@ $("config").onkeydown = (event) => {
 };
 $("token").onchange = () => { showCache(); loadTargets(); };
 $("request").onsubmit = (event) => { event.preventDefault(); build(); };
-$("request").addEventListener("edit", () => shown && markOutdated(!editor.isCurrent(shown)));
+$("request").addEventListener("edit", () => {
+  if (shown) markOutdated(!editor.isCurrent(shown));
+});
 $("cache").addEventListener("open", (event) => open(event.detail));
 window.onhashchange = followAddress;
 
@@ -159,6 +163,7 @@ const resumed = editor.resume();
 if (!resumed) editor.replace({ config: pretty(Object.values(EXAMPLES)[0]), target: DEFAULT_TARGET, schedule: "" });
 showNothing();
 // After a reload, edits since the last build stay in the editor.
-if (!(addressed() && resumed && recall("address") === location.hash && !editor.isCurrent(addressed()))) followAddress();
+const hasEdits = resumed && addressed() && recall("address") === location.hash && !editor.isCurrent(addressed());
+if (!hasEdits) followAddress();
 showCache();
 loadTargets();

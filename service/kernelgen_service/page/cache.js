@@ -29,7 +29,8 @@ export async function showCache(from = offset) {
     : "";
   $("kernels").replaceChildren(...cache.kernels.map(row));
   const shown = `${number(offset + 1)}–${number(offset + cache.kernels.length)} of ${number(cache.matches)}`;
-  $("range").textContent = cache.matches ? shown : search ? "No kernel matches." : "No kernels yet.";
+  const nothing = search ? "No kernel matches." : "No kernels yet.";
+  $("range").textContent = cache.matches ? shown : nothing;
   $("newer").disabled = !offset;
   $("older").disabled = offset + PAGE >= cache.matches;
 }
@@ -51,7 +52,7 @@ function row({ key, kind, config: { op, ...rest }, target, code_size }) {
     element("td", { title: pretty(rest) }, PURPOSES[op] ?? summary(rest)));
 }
 
-/** Sizes first, as the row is cut off at the window's edge. */
+/** Lists the sizes before the nested fields, since the row is cut off at the window's edge. */
 function summary(config) {
   const nested = (value) => value !== null && typeof value === "object" && typeof value[0] !== "number";
   const fields = Object.entries(config).sort((a, b) => nested(a[1]) - nested(b[1]));

@@ -53,7 +53,7 @@ function row({ kind, kernel, nodes }, index) {
   return step;
 }
 
-/** In place of assembly, which a model has only for each kernel. */
+/** The summary that is shown in place of assembly, which only a model's kernels have. */
 export function describeModel({ config, model, needs }) {
   if (!model) {
     return "This graph has no code yet. The values of these tensors decide its shapes, so they must be among its " +

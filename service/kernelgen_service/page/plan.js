@@ -18,14 +18,19 @@ export function drawPlan(buffers, steps, choose) {
   const sizes = [];
   for (const [slot, , , size] of buffers) sizes[slot] = Math.max(sizes[slot] ?? 0, size);
   let total = 0;
-  const offsets = sizes.map((size) => (total += size) - size);
+  const offsets = [];
+  sizes.forEach((size, slot) => {
+    offsets[slot] = total;
+    total += size;
+  });
   const scale = HEIGHT / (total || 1);
   const kinds = new Set();
   $("plan").setAttribute("viewBox", `0 0 ${steps.length} ${HEIGHT}`);
   $("plan").replaceChildren();
-  for (const [slot, ...span] of steps.length ? buffers : []) {
-    const [first, last] = span.slice(0, 2).map((step) => Math.min(step, steps.length - 1)); // an output outlasts them all
-    const [size, { kind }] = [span[2], steps[first]];
+  for (const [slot, written, lastRead, size] of steps.length ? buffers : []) {
+    const first = Math.min(written, steps.length - 1);
+    const last = Math.min(lastRead, steps.length - 1); // an output outlasts every step
+    const { kind } = steps[first];
     const place = { x: first, width: last - first + 1, y: HEIGHT - (offsets[slot] + size) * scale, height: size * scale };
     const title = shape("title", {}, `${bytes(size)}, from step ${first} (${kind}) to step ${last}`);
     $("plan").append(Object.assign(shape("rect", { ...place, "data-kind": kind }, title), { onclick: () => choose(first) }));

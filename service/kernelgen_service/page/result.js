@@ -6,7 +6,7 @@ import { ask, turns } from "./service.js";
 import { $, element, number, pretty } from "./text.js";
 
 const SUFFIXES = { object: "o", header: "h", asm: "s", ir: "ll", artifact: "kgen" };
-const LACKING = { // the views and downloads that each has not
+const LACKING = { // the views and downloads that each kind lacks
   kernel: ["model"],
   gpu: ["model", "object", "header"],
   part: ["model", "object", "header"],
@@ -30,7 +30,7 @@ export function showNothing(message = "Press Build to see the kernel.") {
   reset(null, "", message);
 }
 
-/** Whether the editor has moved on from what is shown. */
+/** Marks the result as outdated if the editor has changed since it was built. */
 export function markOutdated(outdated) {
   $("result").classList.toggle("outdated", outdated && Boolean(kernel));
 }
@@ -62,7 +62,7 @@ async function showView() {
   if (kernel && !signal.aborted) $("view").textContent = text;
 }
 
-/** Through fetch, since a plain link cannot carry the token. */
+/** Downloads through fetch, since a plain link cannot carry the token. */
 async function download(form) {
   const wanted = kernel;
   const name = `kernel.${form === "asm" && isGpu() ? "ptx" : SUFFIXES[form]}`;
