@@ -5,6 +5,7 @@ from kernelgen_client.errors import ArgumentError, ConfigError, KernelgenError, 
 from kernelgen_client.host import host_targets
 from kernelgen_client.kernel import Kernel
 from kernelgen_client.loading.runtime import get_num_threads, set_num_threads
+from kernelgen_client.version import __version__ as __version__
 
 __all__ = [
     "ArgumentError",

@@ -6,4 +6,4 @@ resources:
   - valkey.yaml
 images:
   - name: kernelgen
-    newTag: 0.1.0
+    newTag: 0.2.0

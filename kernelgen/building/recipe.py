@@ -67,8 +67,8 @@ class Recipe:
     def of(cls, config: Config, target: str | Target, schedule: Mapping[str, Any] | None = None) -> "Recipe":
         """The recipe with this schedule, which must be one of the candidates, or else with the best guess."""
         for recipe in cls.candidates(config, target):
-            if schedule and isinstance(recipe.schedule, schedules.GraphSchedule):  # `graph.tuning` checks the rest
-                return cls(config, recipe.target, schedules.GraphSchedule.of(schedule))
+            if isinstance(recipe.schedule, schedules.GraphSchedule):  # `graph.tuning` checks the rest
+                return cls(config, recipe.target, schedules.GraphSchedule.of(schedule or {}))
             if schedule is None or schedules.is_named_by(recipe.schedule, schedule):
                 return recipe
         raise Unsupported(("schedule",), "not one of the candidate schedules for this config and target")

@@ -8,7 +8,7 @@ from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, typical
-from kernelgen.schedules.fields import added, remark
+from kernelgen.schedules.fields import remark
 
 FEWEST_TASKS = 8  # each patch reads the rows at its edges again
 WIDEST_PATCH = 256
@@ -22,7 +22,7 @@ class DepthwiseSchedule:
     pixels: int  # of a tile
     block: int  # output channels in a task
     algorithm: str = "direct"
-    tasks: int = added(FEWEST_TASKS)  # an image is cut into about so many, or more
+    tasks: int = FEWEST_TASKS  # an image is cut into about so many, or more
     height: int = remark(0)  # of a patch, at the typical sizes
     reason: str = remark("")
 

@@ -10,7 +10,7 @@ from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, small
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights
-from kernelgen.schedules.fields import added, remark
+from kernelgen.schedules.fields import remark
 from kernelgen.schedules.product import LONGEST_EXACT, Blocking, Factors, outgrows_s32
 
 CHUNK_UNIT = 16  # chunks of input channels hold whole blocks of every layout
@@ -30,9 +30,9 @@ class DirectSchedule:
     unroll: int
     prefetch: bool
     algorithm: str = "direct"
-    pixels: int = added(PATCH_PIXELS)  # the most in a patch
-    tasks: int = added(FEWEST_TASKS)  # an image is cut into about so many, or more
-    dots: bool = added(False)  # vectors run along k, and `vectors` counts a tile's output channels
+    pixels: int = PATCH_PIXELS  # the most in a patch
+    tasks: int = FEWEST_TASKS  # an image is cut into about so many, or more
+    dots: bool = False  # vectors run along k, and `vectors` counts a tile's output channels
     height: int = remark(0)  # of a patch, at the typical sizes
     width: int = remark(0)
     reason: str = remark("")

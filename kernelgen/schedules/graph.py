@@ -16,7 +16,7 @@ UNFUSED = {"fused": False}  # in place of a kernel's schedule: its products and 
 class GraphSchedule:
     """Only the graph's plan tells which kernels it has. One that it lacks, as after an upgrade, is passed over."""
 
-    kernels: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False, metadata={"unsaid": {}})
+    kernels: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "GraphSchedule":

@@ -19,6 +19,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kernelgen.config import problems
+from kernelgen_client.version import VERSION_HEADER, __version__
 
 from . import metrics, models, schema
 from .kernels import Kernels
@@ -26,13 +27,13 @@ from .logs import event
 from .refusal import TEMPORARY, Refusal
 from .routes import Routes
 from .settings import Settings
-from .version import version
 
 if TYPE_CHECKING:
     from .signing import Signer
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+_VERSION = (VERSION_HEADER.lower().encode(), __version__.encode())  # a header of every response
 
 
 def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
@@ -46,7 +47,7 @@ def create_app(settings: Settings, signer: "Signer | None") -> FastAPI:
 
     app = FastAPIOffline(  # which serves /docs without a CDN
         title="kernelgen",
-        version=version(),
+        version=__version__,
         summary="Machine-learning kernels, built for one config and one target.",
         lifespan=lifespan,
         redoc_url=None,
@@ -116,6 +117,7 @@ class _Observer:
 
         async def observed(message: Message) -> None:
             if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], _VERSION]
                 status = message["status"]
                 _counter(getattr(scope.get("route"), "path", "other"), status).inc()
                 if self._log or status >= 400:

@@ -20,7 +20,7 @@ from .disk import DiskTier
 from .logs import event
 from .models import Progress
 from .pool import WorkerPool
-from .records import TuningRecord, TuningRecords
+from .records import FORMAT, TuningRecord, TuningRecords
 from .refusal import Refusal
 from .settings import Settings
 from .store import Store, StoreEntry
@@ -59,7 +59,7 @@ class Kernels:
         record = await self._records.get(default, cpu) if cpu else None
         if record and record.schedule:
             with contextlib.suppress(Unsupported):  # an upgrade has dropped that candidate
-                return Recipe.of(wanted, target, record.schedule)
+                return Recipe.of(wanted, target, record.decisions())
         return default
 
     async def named(self, wanted: config.Config, target: str, schedule: dict[str, Any] | None) -> Recipe:
@@ -90,6 +90,7 @@ class Kernels:
             schedule=None if is_default else decisions(winner.schedule),
             speedup=speedup,
             reported=time.time(),
+            format=FORMAT,
         )
         await self._records.put(record)
         return record

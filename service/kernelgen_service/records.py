@@ -6,11 +6,12 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, ValidationError
 
 from kernelgen.building.recipe import Recipe
 from kernelgen_client.fetching.files import make_private, write_whole
 from kernelgen_client.fetching.protocol import serialise, sha256
+from kernelgen_client.old_formats.tuning_records import upgraded_schedule
 
 from .logs import event
 from .refusal import Refusal
@@ -18,8 +19,7 @@ from .refusal import Refusal
 if TYPE_CHECKING:
     from .shared import SharedTier
 
-# Records of version 0.1.0 also hold these, which explain a schedule or follow from its other fields.
-_NOT_DECISIONS = ("reason", "height", "width", "section")
+FORMAT = 2
 
 
 class TuningRecord(BaseModel):
@@ -31,11 +31,12 @@ class TuningRecord(BaseModel):
     schedule: dict[str, Any] | None  # None: the default won, and stays the choice as the default changes
     speedup: float | None
     reported: float
+    format: int = 1  # the first format did not have this field
 
-    @field_validator("schedule")
-    @classmethod
-    def _only_decisions(cls, schedule: dict[str, Any] | None) -> dict[str, Any] | None:
-        return schedule and {name: value for name, value in schedule.items() if name not in _NOT_DECISIONS}
+    def decisions(self) -> dict[str, Any] | None:
+        if self.schedule and self.format == 1:
+            return upgraded_schedule(self.schedule)
+        return self.schedule
 
 
 def _name(config: dict[str, Any], target: str, cpu: str) -> str:

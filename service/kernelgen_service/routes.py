@@ -15,6 +15,7 @@ from kernelgen.hardware.targets import TARGETS
 from kernelgen.schedules import GraphSchedule
 from kernelgen_client.fetching.artifact import MEDIA_TYPE
 from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise, sha256
+from kernelgen_client.version import VERSION_HEADER, __version__, mismatch
 
 from . import bodies, metrics, models
 from .access import Access
@@ -61,6 +62,17 @@ class _Resolved:
 
 def _json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _check_version(request: Request, recipe: Recipe) -> None:
+    """Refuse a client of another version. A request that names none is a REST user's, unless it is for the runtime.
+
+    The status is 422 because a client of version 0.1 answers any other by running a runtime from its cache.
+    """
+    version = request.headers.get(VERSION_HEADER)
+    is_client = version is not None or recipe.config.op == "runtime"
+    if is_client and (reason := mismatch(client=version, service=__version__)):
+        raise Refusal.of(422, "version_mismatch", reason)
 
 
 def _download(request: Request, entry: StoreEntry, media_type: str) -> Response:
@@ -136,6 +148,7 @@ class Routes:
         self._access.require_read(request)
         body = await bodies.read(request, self._settings)
         resolved = self._resolved.get(body) or await self._resolve(body)
+        _check_version(request, resolved.recipe)
         entry, built = await self._kernels.obtain(resolved.recipe)
         headers = {DIGEST_HEADER: entry.digest, "Cache-Control": f"private, max-age={self._settings.max_age}"}
         if self._signer:

@@ -14,7 +14,7 @@ import pytest
 from kernelgen import reference
 from kernelgen.config import parse
 from kernelgen.hardware.targets import TARGETS
-from kernelgen_client import Client, ServiceError, host, host_targets
+from kernelgen_client import Client, ServiceError, __version__, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_service.cli import COMMANDS, bench
 from kernelgen_service.settings import Settings
@@ -98,7 +98,7 @@ def test_a_variable_matters_only_where_it_is_used(kernelgen, monkeypatch):
 
 def test_a_source_tree_without_metadata(kernelgen, monkeypatch):
     monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
-    assert kernelgen("--version") == "kernelgen unknown\n"
+    assert kernelgen("--version") == f"kernelgen {__version__}\n"
 
 
 def test_serve_on_a_port_in_use(tmp_path):

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from kernelgen_client import Client, ServiceError, TrustError, host
+from kernelgen_client import Client, ServiceError, TrustError, __version__, host
 from kernelgen_client.fetching import peers, transport
 from kernelgen_client.fetching.protocol import Request, sha256
 from support.services import Proxy, assert_multiplies, isolated, matmul, shared  # noqa: F401
@@ -25,7 +25,9 @@ PLACES += [("::1", "[::1]"), ("::ffff:127.0.0.1", "127.0.0.1")]
 def answer():
     """The real service's, as bytes on the wire."""
     artifact, signature, *_ = Client(shared().url).service.fetch(Request(CONFIG, "sse41", host.cpu_model()))
-    headers = f"Content-Length: {len(artifact)}\r\nKernelgen-Digest: {sha256(artifact)}"
+    headers = (
+        f"Content-Length: {len(artifact)}\r\nKernelgen-Digest: {sha256(artifact)}\r\nKernelgen-Version: {__version__}"
+    )
     return f"HTTP/1.0 200 OK\r\n{headers}\r\nKernelgen-Signature: {signature}\r\n\r\n".encode() + artifact
 
 

@@ -6,7 +6,7 @@ import contextlib
 import httpx
 import pytest
 
-from kernelgen_client import Client, ServiceError, TrustError, host
+from kernelgen_client import Client, ServiceError, TrustError, __version__, host
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.bundle import write_bundle
 from kernelgen_client.fetching.cache import AnswerCache
@@ -54,7 +54,11 @@ def test_a_malformed_key_never_means_no_key(key):
 @FORGERIES
 def test_forgeries_from_the_network(kind, tmp_path):
     answer = forged(kind)
-    headers = {"Kernelgen-Digest": sha256(answer.artifact), "Kernelgen-Signature": answer.signature or ""}
+    headers = {
+        "Kernelgen-Version": __version__,
+        "Kernelgen-Digest": sha256(answer.artifact),
+        "Kernelgen-Signature": answer.signature or "",
+    }
     with Proxy(shared()) as proxy:
         proxy.script.append(lambda _: httpx.Response(200, headers=headers, content=answer.artifact))
         with pytest.raises(TrustError, match="not signed"):

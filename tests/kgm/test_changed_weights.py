@@ -212,7 +212,7 @@ def test_a_released_file_is_checked_with_the_hashes_that_it_has(path):
 
 def test_an_object_checks_a_file_that_has_no_quick_checksums(path):
     body, index = split(path.read_bytes())
-    del index["programs"][0]["checksums"]
+    index["programs"][0]["checksums"] = [None] * len(index["programs"][0]["buffers"])
     path.write_bytes(forged(body, index))
     library = library_of(path, path.parent)
     assert_right(InC(library, path).run())

@@ -121,7 +121,7 @@ def test_weights_are_checked_unless_the_caller_declines(path):
         (lambda x: x[:20], "cut short"),
         (lambda x: x[:-1], "cut short: it has .* and its header says"),
         (lambda x: x + b"\0", "is damaged: it has"),
-        (lambda x: x[:8] + b"\2" + x[9:], "has format 2, and this client reads format 1; upgrade"),
+        (lambda x: x[:8] + b"\3" + x[9:], "has format 3, and this client reads formats 1 to 2; upgrade"),
         (lambda x: x.replace(b"\r\n", b"\n"), "not a compiled model"),
         (lambda x: scaled().SerializeToString(), "not a compiled model"),
         (lambda x: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from kernelgen_client import __version__
 from kernelgen_service.server import GRACE_SECONDS
 from kernelgen_service.settings import Settings
 from support import needs
@@ -26,7 +27,9 @@ def test_every_setting_is_in_the_manual():
 
 def test_the_kubernetes_manifests_fit_together(monkeypatch):
     yaml, folder = needs.module("yaml"), DOCKER / "kubernetes"
-    resources = yaml.safe_load((folder / "kustomization.yaml").read_text())["resources"]
+    kustomization = yaml.safe_load((folder / "kustomization.yaml").read_text())
+    assert [image["newTag"] for image in kustomization["images"]] == [__version__]
+    resources = kustomization["resources"]
     documents = [document for name in resources for document in yaml.safe_load_all((folder / name).read_text())]
     specs = {(document["kind"], document["metadata"]["name"]): document["spec"] for document in documents}
     for kind, name in (("Deployment", "kernelgen"), ("StatefulSet", "kernelgen-valkey")):

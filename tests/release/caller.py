@@ -1,4 +1,4 @@
-"""A user's program, which runs with the client of any version: `caller.py JOB RESULTS`, both pickles.
+"""A user's program, which runs stored kernels offline: `caller.py JOB RESULTS`, both pickles.
 
 It uses only documented names, and takes its service, key, cache and bundle from the environment.
 """
@@ -30,16 +30,13 @@ def outputs_of_every_way_to_call(kernel, arguments):
 
 
 def main(job):
-    client = kernelgen_client.Client(offline=job["offline"])
+    client = kernelgen_client.Client(offline=True)
     kernels = [client.kernel(config, job["target"]) for config, _ in job["calls"]]
     before = len(os.listdir("/proc/self/task"))
     kernels[0](**{name: value.copy() for name, value in job["calls"][0][1].items()})
-    results = {"client": kernelgen_client.__file__, "workers": len(os.listdir("/proc/self/task")) - before}
+    results = {"workers": len(os.listdir("/proc/self/task")) - before}
     results["keys"] = [kernel.key for kernel in kernels]
     results["outputs"] = [outputs_of_every_way_to_call(k, a) for k, (_, a) in zip(kernels, job["calls"], strict=True)]
-    if job["tune"]:
-        tuning = client.tune(job["calls"][0][0], job["target"], sizes={"m": 8}, budget=0.01, progress=False)
-        results["tuning"] = tuning.tried, tuning.rejected
     return results
 
 

@@ -1,4 +1,4 @@
-"""The release that later versions must stay compatible with: its source, its fixtures, and the configs in them."""
+"""The releases whose stored files must open: their sources, the first one's fixtures, and the configs in those."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ from pathlib import Path
 from support import needs
 
 COMMIT = "c82a79e"
+MODELS_COMMIT = "d971f4e"  # the first release with whole models
 ROOT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).with_name("fixtures")
 BASE_TARGETS = {"x86_64": "sse41", "aarch64": "neon"}

@@ -1,19 +1,23 @@
-"""Models that the first release with a graph compiler built, and its service with today's client."""
+"""What the first release with whole models stored still works: .kgm files, bundles, caches and tuning records."""
 
 import ctypes
+import json
+import shutil
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import parser
 
-from kernelgen_client import Client, ServiceError
-from kernelgen_client.onnx import InferenceSession, compile_model
+from kernelgen_client import Client, host
+from kernelgen_client.onnx import InferenceSession
 from kernelgen_service.cli import main
 from release import frozen
 from support.c_model import Library, tensors
-from support.services import Service, isolated  # noqa: F401
+from support.graphs import Net
+from support.services import Service, isolated, python  # noqa: F401
 
-COMMIT = "d971f4e"
 X = np.zeros(64, np.float32)
 UNSEEDED = """If(go) <
     then_branch = a () => (r) { r = RandomUniformLike(x) },
@@ -22,19 +26,34 @@ UNSEEDED = """If(go) <
 SEEDED = "RandomUniformLike<seed = 0.0>(x)"
 
 
-@pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    with Service(folder, env={"PYTHONPATH": frozen.unpack_source(folder, COMMIT)}) as service:
-        yield Client(service.url, cache_dir=folder / "cache")
-
-
-def model(nodes, functions=""):
+def model(nodes):
     return parser.parse_model(f"""
-        <ir_version: 9, opset_import: ["": 18, "own": 1]>
+        <ir_version: 9, opset_import: ["": 18]>
         net (float[64] x) => (float[64] y) {{ top = ReduceMax<keepdims = 0>(x)  go = Equal(top, top)  {nodes} }}
-        {functions}
     """)
+
+
+def convolution():
+    net = Net()
+    return net.model(net.Conv(net.input("x", [1, 3, 6, 6]), np.ones((16, 3, 2, 2), np.float32)))
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """A folder with all that the release stored. Its service has gone."""
+    folder = tmp_path_factory.mktemp("released")
+    onnx.save(model(f"y = {UNSEEDED}"), folder / "unseeded.onnx")
+    onnx.save(model(f"y = {SEEDED}"), folder / "seeded.onnx")
+    onnx.save(model(f"s = {SEEDED}  u = {UNSEEDED}  y = Add(s, u)"), folder / "both.onnx")
+    onnx.save(convolution(), folder / "conv.onnx")
+    release = {"PYTHONPATH": frozen.unpack_source(folder, frozen.MODELS_COMMIT)}
+    with Service(folder, env=release) as service:
+        script = Path(__file__).with_name("store_models.py").read_text()
+        python(
+            script, folder, KERNELGEN_URL=service.url, KERNELGEN_CACHE_DIR=folder / "cache", TQDM_DISABLE=1, **release
+        )
+        (folder / "url").write_text(service.url)
+    return folder
 
 
 def first_result(path):
@@ -51,24 +70,34 @@ def first_result_in_c(library):
     return result
 
 
-def test_its_unseeded_random_numbers_are_new_in_python_and_c(client, tmp_path):
-    compile_model(model(f"y = {UNSEEDED}"), path := tmp_path / "net.kgm", client=client)
+def test_its_unseeded_random_numbers_are_new_in_python_and_c(stored, tmp_path):
+    path = shutil.copy(stored / "unseeded.kgm", tmp_path / "net.kgm")
     assert main(["build", str(path), "--prefix=net", f"-o{tmp_path}/net.o"]) == 0
     library = Library(tmp_path)
     assert len({first_result(path), first_result(path), first_result_in_c(library), first_result_in_c(library)}) == 4
 
 
-def test_its_seeded_random_numbers_repeat(client, tmp_path):
-    compile_model(model(f"y = {SEEDED}"), path := tmp_path / "net.kgm", client=client)
-    assert first_result(path) == first_result(path)
+def test_its_seeded_random_numbers_repeat(stored):
+    assert first_result(stored / "seeded.kgm") == first_result(stored / "seeded.kgm")
 
 
-def test_its_model_with_both_kinds_warns(client):
+def test_its_model_with_both_kinds_warns(stored):
     with pytest.warns(UserWarning, match="build it again"):
-        InferenceSession(model(f"s = {SEEDED}  u = {UNSEEDED}  y = Add(s, u)"), client=client)
+        InferenceSession(stored / "both.kgm")
 
 
-def test_its_service_is_too_old_for_a_function_with_its_own_opset(client):
-    function = '<domain: "own", opset_import: ["": 16]> F (p) => (q) { q = Relu(p) }'
-    with pytest.raises(ServiceError, match=r"too old .* upgrade it"):
-        InferenceSession(model("y = own.F(x)", function), client=client)
+def test_its_bundle_and_its_clients_cache(stored):
+    bundled = Client(bundle=stored / "conv.bundle", offline=True)
+    cached = Client((stored / "url").read_text(), cache_dir=stored / "cache", offline=True)
+    for client in (bundled, cached):
+        session = InferenceSession(stored / "conv.onnx", client=client, target=host.base_target())
+        (y,) = session.run(None, {"x": np.ones((1, 3, 6, 6), np.float32)})
+        np.testing.assert_array_equal(y, np.full((1, 16, 5, 5), 12))
+
+
+def test_its_tuning_record(stored):
+    tuned = json.loads((stored / "tuned.json").read_text())
+    (winner,) = tuned["winners"]
+    with Service(stored) as service:
+        manifest = service.http.post("/v1/kernels", json=tuned["asked"]).json()
+    assert any(winner.items() <= kernel["schedule"].items() for kernel in manifest["model"]["kernels"])

@@ -1,4 +1,4 @@
-"""What the release wrote still works, and its client and service work with today's. See frozen.py."""
+"""What the first release wrote still works. See frozen.py."""
 
 import json
 import pickle
@@ -18,17 +18,11 @@ from kernelgen_client.fetching.artifact import Artifact
 from release import frozen, public_names
 from release.frozen import CALLS, FIXTURES
 from support import kernels, needs, probe
-from support.services import COMMAND, Service, environment, isolated, python  # noqa: F401
+from support.services import Service, isolated, python  # noqa: F401
 
 FACTS = json.loads((FIXTURES / "facts.json").read_text())
 TARGET = frozen.BASE_TARGETS[platform.machine()]
 CALLER = Path(__file__).with_name("caller.py")
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """The environment in which a new interpreter runs the release."""
-    return {"PYTHONPATH": frozen.unpack_source(tmp_path_factory.mktemp("release"))}
 
 
 @pytest.fixture(scope="module")
@@ -39,79 +33,33 @@ def service(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="module")
-def released_service(tmp_path_factory, release):
-    with Service(tmp_path_factory.mktemp("released"), env=release) as running:
-        yield running
-
-
 def todays_keys():
     return {Recipe.of(parse(config), TARGET).key for config, _ in CALLS}
 
 
-def run_caller(folder, version, *, offline=False, tune=False, **settings):
+def run_caller(folder, **settings):
     """Runs caller.py on three threads with these KERNELGEN_ settings, and checks all its results. Returns the keys."""
     needs.library("libgomp.so.1")
     calls = [(config, reference.example(parse(config), **sizes)) for config, sizes in CALLS]
-    (folder / "job").write_bytes(pickle.dumps({"calls": calls, "target": TARGET, "offline": offline, "tune": tune}))
+    (folder / "job").write_bytes(pickle.dumps({"calls": calls, "target": TARGET}))
     settings = {"cache_dir": folder / "empty", "num_threads": 3} | settings
     variables = {f"KERNELGEN_{name.upper()}": value for name, value in settings.items()}
-    python(CALLER.read_text(), folder / "job", folder / "results", **variables, **version)
+    python(CALLER.read_text(), folder / "job", folder / "results", **variables)
     results = pickle.loads((folder / "results").read_bytes())
-    assert Path(results["client"]).is_relative_to(frozen.ROOT / "client") == (not version)
     assert results["workers"] == 2
     for (config, arguments), outputs in zip(calls, results["outputs"], strict=True):
         assert [reference.mismatch(parse(config), arguments, each) for each in outputs] == [None] * 6
-    assert not tune or results["tuning"] == (2, [])
     return set(results["keys"])
 
 
-def test_its_client_runs_a_kernel_with_derived_sizes_if_it_passes_dst(release, service):
-    script = """if True:
-        import numpy as np, kernelgen_client as client
-        config = {"op": "conv2d", "shape": [1, 1, None, None], "out_channels": 1, "kernel": 3, "stride": 2}
-        layer = client.Client().kernel(config).bind(weights=np.ones((1, 1, 3, 3), "f4"))
-        src = np.ones((1, 1, 9, 5), "f4")
-        print(layer(src, dst=np.zeros((1, 1, 4, 2), "f4")).sum())
-        try:
-            layer(src, dst=np.zeros((1, 1, 3, 2), "f4"))
-        except client.ArgumentError as error:
-            print(error)
-    """
-    total, refusal = python(script, KERNELGEN_URL=service.url, **release).splitlines()
-    assert total == "72.0" and refusal.startswith("dst: ")
-
-
-def write_bundle(path, service, version):
-    configs = json.dumps([config for config, _ in CALLS])
-    command = [*COMMAND, "bundle", configs, "--target", TARGET, "--url", service.url, "-o", path]
-    subprocess.run(command, env=environment(**version), check=True, capture_output=True)
-    return path
-
-
-def test_its_client_with_todays_service(release, service, tmp_path):
-    keys = run_caller(tmp_path, release, url=service.url, public_key=service.public_key, tune=True)
-    assert keys == todays_keys()
-
-
-def test_todays_client_with_its_service(released_service, tmp_path):
-    keys = run_caller(tmp_path, {}, url=released_service.url, public_key=released_service.public_key, tune=True)
-    assert not keys & todays_keys()
-
-
-def test_its_client_with_a_bundle_of_today(release, service, tmp_path):
-    bundle = write_bundle(tmp_path / "bundle", service, {})
-    assert run_caller(tmp_path, release, bundle=bundle, public_key=service.public_key, offline=True)
-
-
 def test_its_bundle(tmp_path):
-    keys = run_caller(tmp_path, {}, bundle=FIXTURES / "model.bundle", public_key=FACTS["public_key"], offline=True)
+    keys = run_caller(tmp_path, bundle=FIXTURES / "model.bundle", public_key=FACTS["public_key"])
     assert not keys & todays_keys()
 
 
 def test_its_clients_cache(tmp_path):
     cache = frozen.copy_fixtures(tmp_path / "copy") / "cache"
-    keys = run_caller(tmp_path, {}, url=FACTS["url"], cache_dir=cache, public_key=FACTS["public_key"], offline=True)
+    keys = run_caller(tmp_path, url=FACTS["url"], cache_dir=cache, public_key=FACTS["public_key"])
     unkeyed = Client(FACTS["url"], cache_dir=cache, offline=True)
     assert keys == {unkeyed.artifact(config, TARGET).manifest["key"] for config, _ in CALLS}
 

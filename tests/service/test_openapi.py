@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from kernelgen_client import __version__
 from support import needs
 from support.services import Service, environment, shared
 
@@ -23,7 +24,7 @@ def test_the_runtime_is_not_offered_as_an_op():
     schema = shared().http.get("/openapi.json").json()["components"]["schemas"]
     assert "runtime" not in json.dumps(schema["KernelRequest"]["properties"]["config"]).lower()
     assert shared().post({"op": "x"}).json()["detail"][0]["msg"].count("runtime") == 0
-    assert shared().post({"op": "runtime", "abi": 1}).is_success
+    assert shared().post({"op": "runtime", "abi": 1}, headers={"Kernelgen-Version": __version__}).is_success
 
 
 def test_the_examples_are_accepted():

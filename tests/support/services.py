@@ -190,7 +190,8 @@ class Proxy:
                 proxy.requests.append(json.loads(body))
                 if proxy.down:
                     return
-                answer = service.http.post(self.path, content=body, headers={"Accept": self.headers["Accept"]})
+                passed_on = {name: self.headers[name] for name in ("Accept", "Kernelgen-Version")}
+                answer = service.http.post(self.path, content=body, headers=passed_on)
                 answer = proxy.script.pop(0)(answer) if proxy.script else answer
                 headers = "".join(f"{name}: {value}\r\n" for name, value in answer.headers.items())
                 whole = (

@@ -12,7 +12,8 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.files import StrPath, write_whole
 from kernelgen_client.fetching.protocol import Answer, Request
 
-_FORMAT = b"kernelgen bundle 1"
+# The archive's comment. Both formats are laid out alike, but a client of version 0.1 cannot run what is in the second.
+_FORMATS = (b"kernelgen bundle 1", b"kernelgen bundle 2")
 
 
 class Bundle:
@@ -25,8 +26,10 @@ class Bundle:
             raise ServiceError(f"cannot read {self.origin}: {error.strerror}") from None
         try:
             with zipfile.ZipFile(content) as archive:
-                if archive.comment != _FORMAT:
-                    raise ValueError(f"it is not marked {_FORMAT.decode()!r}")
+                if not archive.comment.startswith(b"kernelgen bundle "):
+                    raise ValueError("it is not marked as a kernelgen bundle")
+                if archive.comment not in _FORMATS:
+                    raise ValueError("it has a later format than this client reads; upgrade kernelgen-client")
                 self._entries = {name: archive.read(name) for name in archive.namelist()}
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, OSError) as error:
             raise TrustError(f"{self.origin} is unusable: {error}") from None
@@ -60,7 +63,7 @@ def write_bundle(path: StrPath, answers: Iterable[tuple[Request, Answer]]) -> No
     entries = {request.digest(): answer._replace(expires=0.0, compiler=None) for request, answer in answers}
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        archive.comment = _FORMAT
+        archive.comment = _FORMATS[-1]
         for name, answer in sorted(entries.items()):
             archive.writestr(zipfile.ZipInfo(name), answer.encode(name), zipfile.ZIP_DEFLATED)
     write_whole(path, content.getvalue(), 0o644)

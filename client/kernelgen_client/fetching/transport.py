@@ -1,7 +1,6 @@
 """HTTP to a service: retries, and refusals as exceptions. httpx is imported at the first request."""
 
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from kernelgen_client.errors import ConfigError, KernelgenError, ServiceError, T
 from kernelgen_client.fetching.artifact import MEDIA_TYPE
 from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, Answer, Request, sha256
 from kernelgen_client.fetching.trust import is_loopback
+from kernelgen_client.version import VERSION_HEADER, __version__, mismatch
 
 if TYPE_CHECKING:
     import socket
@@ -23,7 +23,6 @@ LONGEST_PAUSE = 5.0
 REFRESH_TIMEOUT = 2.0  # the wait for a newer answer when an expired one is at hand
 _TRANSIENT = (429, 502, 503, 504)
 _FINAL = ("build_crashed", "build_timeout")  # problems that another try would only repeat
-_NODES_OPSET = re.compile(r"nodes\[\d+\]\.opset$")
 _SECONDS_A_MODEL, _SECONDS_A_NODE = 900.0, 0.25
 
 
@@ -74,7 +73,7 @@ class Transport:
         timeout = self._timeout_for(body or b"") if patient else min(self._timeout, REFRESH_TIMEOUT)
         deadline = time.monotonic() + timeout
         vet = self._vet if self._must_be_own else None
-        headers = {"Accept": accept, "Content-Type": "application/json"}
+        headers = {"Accept": accept, "Content-Type": "application/json", VERSION_HEADER: __version__}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
         failures, back_off = 0, FIRST_PAUSE
@@ -88,6 +87,7 @@ class Transport:
                 if time.monotonic() >= deadline:
                     raise ServiceError(f"{failure}; the client's `timeout` allowed {timeout:g} s") from None
             else:
+                self._check_version(response)
                 if response.is_success:
                     if accept != MEDIA_TYPE or response.headers.get(DIGEST_HEADER) == sha256(response.content):
                         return response
@@ -102,6 +102,12 @@ class Transport:
             if not patient or failures == ATTEMPTS or time.monotonic() + pause > deadline:
                 raise failure
             time.sleep(pause)
+
+    def _check_version(self, response: "httpx.Response") -> None:
+        """A proxy's own error names no version, and says nothing about the service's."""
+        reason = mismatch(client=__version__, service=response.headers.get(VERSION_HEADER))
+        if reason and (response.is_success or _problems_of(response)):
+            raise ServiceError(f"cannot use {self.origin}: {reason}")
 
     def _timeout_for(self, body: bytes) -> float:
         """`body` is as `serialise` writes it, so each node of a graph has one key `"op":`."""
@@ -151,8 +157,6 @@ class Transport:
 
     def _refused(self, response: "httpx.Response") -> KernelgenError:
         problems = _problems_of(response)
-        if any(kind == "extra_forbidden" and _NODES_OPSET.search(place) for place, _, kind in problems):
-            return ServiceError(f"{self.origin} is too old for a function or a node with its own opset; upgrade it")
         causes = "; ".join(f"{place}: {message}" if place else message for place, message, _ in problems)
         if response.status_code in (413, 422) and problems and not has_problem(response, "build_failed"):
             return ConfigError(causes)

@@ -8,11 +8,18 @@ from kernelgen_client.kgm.shapes import OneOf, Whole, check_shape, optional
 from kernelgen_client.models.dialogue import ModelInputs, Variant
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
 from kernelgen_client.models.tensors import TYPES
+from kernelgen_client.old_formats.index import upgrade_index
 
 _GRAPH = ("op", "opset", "inputs", "constants", "nodes")  # the other fields of a config are its outputs and settings
 _SHAPE = [OneOf(Whole, (str, type(None)))]
 _CODE = {"blob": Whole, "request": str, "signature": optional(str)}
-_VARIANT = {"apart": [str], "fed": [str], "ranks": [(str, Whole)], "values": [(str, [Whole], str)]}
+_VARIANT = {
+    "apart": [str],
+    "fed": [str],
+    "ranks": [(str, Whole)],
+    "values": [(str, [Whole], str)],
+    "cases": [(str, bool)],
+}
 _METADATA = {x.name: str for x in fields(ModelMetadata)} | {"custom_metadata_map": {str: str}, "version": int}
 _INDEX = {
     "inputs": [{"name": str, "dtype": {names[0] for names in TYPES.values()}, "shape": optional(_SHAPE)}],
@@ -24,7 +31,7 @@ _INDEX = {
     "declared": [{"name": str, "type": str, "shape": optional(_SHAPE)}],
     "metadata": _METADATA,
     "runtimes": {str: _CODE},
-    "programs": [{"target": str, "variant": _VARIANT, "code": _CODE, "buffers": [Whole]}],
+    "programs": [{"target": str, "variant": _VARIANT, "code": _CODE, "buffers": [Whole], "checksums": [optional(str)]}],
 }
 
 
@@ -43,7 +50,7 @@ class StoredProgram(NamedTuple):
     variant: Variant
     code: Signed
     buffers: list[int]  # the blob of each buffer that the manifest's `arena` lists
-    checksums: list[str | None]  # of those buffers, by the runtime. An older file has none
+    checksums: list[str | None]  # of those buffers, by the runtime, if it has the entry for that
 
 
 class Index(NamedTuple):
@@ -85,10 +92,11 @@ class Index(NamedTuple):
     @classmethod
     def decode(cls, reader: Reader) -> "Index":
         """Keys that this version does not know are passed over."""
+        index = reader.index
         try:
-            check_shape(index := reader.index, _INDEX, "index")
-            check_shape([x.setdefault("checksums", []) for x in index["programs"]], [[optional(str)]], "checksums")
-            check_shape([x["variant"].setdefault("cases", []) for x in index["programs"]], [[(str, bool)]], "cases")
+            if reader.version == 1:
+                upgrade_index(index)
+            check_shape(index, _INDEX, "index")
         except ValueError as error:
             raise reader.damaged(str(error)) from None
         named = [frozenset(index[name]) for name in ("required", "by_rank", "by_value")]

@@ -18,7 +18,7 @@ from kernelgen_client.loading.buffers import aligned_buffer
 
 SUFFIX = ".kgm"
 MAGIC = b"\x89KGM\r\n\x1a\n"  # a transfer as text alters it
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64
 _HEADER = struct.Struct("<8sQQQ32s")  # magic, version, and the index's offset, length and SHA-256
 _LFS_POINTER = b"version https://git-lfs"
@@ -107,10 +107,11 @@ class Reader:
             raise ConfigError(f"{self.name} is not a compiled model, as `kernelgen compile` writes them")
         if size < _HEADER.size:
             raise ConfigError(f"{self.name} is cut short: it has {size} bytes")
-        _, version, offset, length, digest = _HEADER.unpack(header)
-        if version != VERSION:
+        _, self.version, offset, length, digest = _HEADER.unpack(header)
+        if not 1 <= self.version <= VERSION:
             raise ConfigError(
-                f"{self.name} has format {version}, and this client reads format {VERSION}; upgrade kernelgen-client"
+                f"{self.name} has format {self.version}, and this client reads formats 1 to {VERSION}; "
+                "upgrade kernelgen-client"
             )
         if size != offset + length:
             fault = "is cut short" if size < offset + length else "is damaged"

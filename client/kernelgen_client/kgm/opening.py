@@ -41,7 +41,7 @@ class CompiledFile:
         inputs, outputs = ([x["name"] for x in artifact.manifest["model"][side]] for side in ("inputs", "outputs"))
         if outputs != index.outputs or not set(inputs) <= {*index.inputs.required, *entry.variant.fed}:
             raise self.reader.damaged(f"its code for {entry.target} has other inputs or outputs than its index")
-        if "arena" not in artifact.manifest["model"] or len(artifact.manifest["model"]["arena"]) != len(entry.buffers):
+        if len(artifact.manifest["model"]["arena"]) != len(entry.buffers):
             raise self.reader.damaged(f"its code for {entry.target} needs other weights than it has")
         return artifact
 

@@ -16,8 +16,6 @@ Fetch = Callable[[Request], Artifact]
 
 def packed_weights(artifact: Artifact, source: Source, fetch: Fetch) -> list[Array]:
     """The bytes of each buffer that the manifest's `arena` lists."""
-    if "arena" not in artifact.manifest["model"]:
-        raise ServiceError("the service is too old to compile a model into a file; upgrade it")
     loader = artifact if artifact.manifest["target"] in host.host_targets() else _loader(artifact, fetch)
     return Program(loader, host_runtime(fetch), source.supply, None).buffers()
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from kernelgen.config.errors import Unsupported
-from kernelgen_client import KernelgenError
+from kernelgen_client import KernelgenError, __version__
 
 from .inputs import UsageError
 from .text import printable
@@ -56,10 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> argparse.ArgumentParser:
-    from ..version import version
-
     parser = argparse.ArgumentParser("kernelgen", description="Small, fast machine-learning kernels.")
-    parser.add_argument("--version", action="version", version=f"kernelgen {version()}")
+    parser.add_argument("--version", action="version", version=f"kernelgen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -1,0 +1,21 @@
+"""The schedules in tuning records of format 1."""
+
+from typing import Any
+
+# The decisions that such a record may leave out, with the values that they then had.
+_DIRECT_CONVOLUTION = {"pixels": 256, "tasks": 32, "dots": False}
+_DEPTHWISE_CONVOLUTION = {"tasks": 8}
+
+
+def upgraded_schedule(schedule: dict[str, Any]) -> dict[str, Any]:
+    """The same schedule, with the decisions by which today's candidates are named."""
+    match schedule:
+        case {"kernels": dict(kernels)}:
+            return {"kernels": {name: upgraded_schedule(each) for name, each in kernels.items()}}
+        case {"algorithm": "direct", "chunk": _}:
+            return _DIRECT_CONVOLUTION | schedule
+        case {"algorithm": "direct"}:
+            return _DEPTHWISE_CONVOLUTION | schedule
+        case {"section": _, **decisions}:  # a matmul's, which follows from the others
+            return decisions
+    return schedule
