@@ -101,7 +101,7 @@ def test_too_little_memory_is_a_refusal(tmp_path):
 
 def test_a_compiler_that_fails_aborts_or_changes(tmp_path):
     copy = shutil.copytree(Path(kernelgen.__file__).parent, tmp_path / "path" / "kernelgen")
-    with (copy / "compiler.py").open("a") as source:
+    with (copy / "building" / "compiler.py").open("a") as source:
         source.write(
             "\ndef build(recipe, build=build):\n"
             "    if recipe.config.k == 2:\n"
