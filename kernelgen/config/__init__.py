@@ -15,13 +15,13 @@ from kernelgen.config.operand import Operand
 from kernelgen.config.post_ops import Binary, Eltwise, PostOp, Sum, with_op
 from kernelgen.config.rnn import Rnn
 from kernelgen.config.rnn_postgemm import RnnPostgemm
-from kernelgen.config.runtime import Runtime
+from kernelgen.config.runtime import RuntimeConfig
 from kernelgen.config.shuffle import Shuffle
 from kernelgen.config.steps import step_class
 
 __all__ = [
     "OPS", "Binary", "Brgemm", "Config", "Conv2d", "Eltwise", "Graph", "Matmul", "Operand", "PostOp", "Rnn",
-    "RnnPostgemm", "Runtime", "Shuffle", "Sum", "parse", "parse_step", "problems",
+    "RnnPostgemm", "RuntimeConfig", "Shuffle", "Sum", "parse", "parse_step", "problems",
 ]  # fmt: skip
 
 OPS: dict[str, type[OpConfig]] = {
@@ -32,7 +32,7 @@ OPS: dict[str, type[OpConfig]] = {
     "rnn_postgemm": RnnPostgemm,
     "rnn": Rnn,
     "graph": Graph,
-    "runtime": Runtime,
+    "runtime": RuntimeConfig,
 }
 
 
@@ -46,7 +46,7 @@ def _by_op(value: object, _union: object) -> OpConfig:
 
 
 Config = Annotated[
-    Matmul | Brgemm | Conv2d | Shuffle | RnnPostgemm | Rnn | Graph | SkipJsonSchema[Runtime],
+    Matmul | Brgemm | Conv2d | Shuffle | RnnPostgemm | Rnn | Graph | SkipJsonSchema[RuntimeConfig],
     Field(discriminator="op"),
     WrapValidator(_by_op),
 ]
@@ -59,11 +59,11 @@ def parse(obj: object) -> Config:
 
 
 def parse_step(data: dict[str, Any]) -> Config:
-    """A config that the compiler itself wrote, which may be of a kind that no request can name."""
+    """Reads a config that the compiler itself wrote, which may be of a kind that no request can name."""
     own = step_class(data)
     return parse(own.model_validate(data) if own else data)
 
 
 def problems(errors: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Pydantic's errors as plain JSON, without the input that they would echo."""
+    """Turns pydantic's errors into plain JSON, without the input that they would echo."""
     return [{"loc": list(error["loc"]), "msg": error["msg"], "type": error["type"]} for error in errors]

@@ -31,15 +31,17 @@ def refuse(loc: Loc, reason: str, kind: str = "unsupported") -> NoReturn:
 
 
 def quoted(value: object) -> str:
-    """A user's value for a message: short, and in printable ASCII."""
+    """Shortens a user's value for a message, in printable ASCII."""
     return reprlib.repr(value).encode("ascii", "backslashreplace").decode()
 
 
 def suggestion(word: object, valid: list[str], aliases: Mapping[str, str] | None = None) -> str:
     by_spelling = {name.lower(): name for name in valid}
     by_spelling |= {alias: name for alias, name in (aliases or {}).items() if name in valid}
-    nearest = difflib.get_close_matches(word[:64].lower(), by_spelling, 1, 0.5) if isinstance(word, str) else []
     choices = f"valid: {', '.join(valid)}"
+    if not isinstance(word, str):
+        return choices
+    nearest = difflib.get_close_matches(word[:64].lower(), by_spelling, n=1, cutoff=0.5)
     return f"did you mean {by_spelling[nearest[0]]!r}? ({choices})" if nearest else choices
 
 
@@ -49,11 +51,8 @@ def choose(value: object, names: Iterable[str], aliases: Mapping[str, str] | Non
     word = value.lower() if isinstance(value, str) else ""
     if name := by_spelling.get((aliases or {}).get(word, word)):
         return name
-    refuse(
-        loc,
-        f"{quoted(value)} is not valid here; {suggestion(value, [*by_spelling.values()], aliases)}",
-        "unknown_value",
-    )
+    advice = suggestion(value, list(by_spelling.values()), aliases)
+    refuse(loc, f"{quoted(value)} is not valid here; {advice}", "unknown_value")
 
 
 def spelled(literal: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
@@ -70,7 +69,7 @@ def _whole(value: object) -> int:
 
 
 def _single_precision(value: object) -> float:
-    """The shortest decimal for the nearest f32, since that is all a kernel sees of a number."""
+    """Rounds to the shortest decimal for the nearest f32, since that is all a kernel sees of a number."""
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         refuse((), f"expected a number, got {quoted(value)}", "float_type")
     magnitude = abs(value if isinstance(value, int) else float(value))  # a huge int has no float

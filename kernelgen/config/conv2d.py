@@ -17,7 +17,7 @@ from kernelgen.ir.algebra import Size, size_of
 MAX_WINDOW = 2**15
 _LEADING_FIELDS = ("op", "shape", "out_channels", "kernel", "stride", "dilation", "padding", "groups")
 
-Step = Annotated[int, Field(ge=1, le=MAX_WINDOW), WHOLE]
+WindowSize = Annotated[int, Field(ge=1, le=MAX_WINDOW), WHOLE]
 Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), WHOLE]
 Algorithm = Literal["auto", "direct", "winograd_2x3", "winograd_4x3"]
 
@@ -48,7 +48,7 @@ def _const_by_default(value: object) -> object:
 
 
 ConstOperand = Annotated[Operand, BeforeValidator(_const_by_default, json_schema_input_type=Operand | AnyType)]
-Window = Annotated[tuple[Step, Step], _repeated(Step, 2, "a number or [h, w]")]
+Window = Annotated[tuple[WindowSize, WindowSize], _repeated(WindowSize, 2, "a number or [h, w]")]
 Padding = Annotated[
     tuple[Margin, Margin, Margin, Margin], _repeated(Margin, 4, "a number, [h, w] or [top, left, bottom, right]")
 ]
@@ -122,8 +122,9 @@ class Conv2d(ProductConfig):
 
     @property
     def _smallest_hw(self) -> tuple[int, int]:
-        """The input that the window just covers once it is padded. Negative if the padding alone is larger."""
-        (top, left, bottom, right), (height, width) = self.padding, self._reach
+        """The input size that one window covers after padding. It is negative if the padding alone is larger."""
+        top, left, bottom, right = self.padding
+        height, width = self._reach
         return height - top - bottom, width - left - right
 
     @property
@@ -143,7 +144,8 @@ class Conv2d(ProductConfig):
         return {name: size for name, size in named if not isinstance(size, int)}
 
     def _least(self, name: str) -> int:
-        return max(dict(zip("hw", self._smallest_hw, strict=True)).get(name, 0), 0)
+        height, width = self._smallest_hw
+        return max({"h": height, "w": width}.get(name, 0), 0)
 
     def _check(self) -> None:
         by_weights = ("tensor", "channel")

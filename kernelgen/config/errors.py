@@ -8,7 +8,8 @@ class Unsupported(ValueError):
 
     def __init__(self, loc: Sequence[str | int], msg: str) -> None:
         super().__init__(loc, msg)
-        self.loc, self.msg = tuple(loc), msg
+        self.loc = tuple(loc)
+        self.msg = msg
 
     def __str__(self) -> str:
         return f"{'.'.join(map(str, self.loc))}: {self.msg}"

@@ -57,8 +57,11 @@ class Operand(Model):
 
     def stored(self, shape: Shape) -> Shape:
         """The shape of the array that holds values of this logical shape."""
-        *outer, last = (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
-        return (*outer, (int(last) + 1) // 2 if DTYPES[self.dtype].bits == 4 else last)
+        if self.transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        if DTYPES[self.dtype].bits == 4:
+            shape = (*shape[:-1], (int(shape[-1]) + 1) // 2)
+        return shape
 
     def argument(self, name: str, role: Role, shape: Shape, may_alias: tuple[str, ...] = ()) -> Argument:
         dtype = "u8" if DTYPES[self.dtype].bits == 4 else self.dtype

@@ -103,7 +103,7 @@ class Sum(Model):
 
 
 def with_op(value: object, names: Sequence[str], aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """The object with its `op` in the normal spelling."""
+    """Copies the object with its `op` in the normal spelling."""
     if not isinstance(value, Mapping):
         refuse((), f'expected an object with an "op", got {quoted(value)}', "dict_type")
     if "op" not in value:
@@ -120,8 +120,9 @@ def _activation(value: object, names: Sequence[str] = ELTWISE_NAMES) -> dict[str
 def _post_op(value: object, _union: object) -> Model:
     """Picks the class here, because pydantic's union would put its tag into every error's location."""
     data = _activation(value, (*ELTWISE_NAMES, *BINARY_NAMES, "sum"))
-    model: type[Model] = Sum if data["op"] == "sum" else Binary if data["op"] in BINARY_NAMES else Eltwise
-    return model.model_validate(data)
+    if data["op"] == "sum":
+        return Sum.model_validate(data)
+    return Binary.model_validate(data) if data["op"] in BINARY_NAMES else Eltwise.model_validate(data)
 
 
 def _chain(value: object) -> object:

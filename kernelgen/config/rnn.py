@@ -50,7 +50,8 @@ class Rnn(SizedConfig):
             refuse(("activation",), f"only a vanilla cell has a choice of activation, not {self.cell}")
 
     def _arguments(self) -> tuple[Argument, ...]:
-        steps, batch, rows = dim(self.steps, "steps"), dim(self.batch, "batch"), self.gates * self.hidden
+        steps, batch = dim(self.steps, "steps"), dim(self.batch, "batch")
+        rows = self.gates * self.hidden
         states = ("h", "c") if self.cell == "lstm" else ("h",)
         return (
             Argument("src", "input", "f32", (steps, batch, self.input)),

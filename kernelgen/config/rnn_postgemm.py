@@ -42,7 +42,8 @@ class RnnPostgemm(SizedConfig):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return ("dst", *["dst_copy"] * self.copied, *["workspace"] * self.training)
+        wanted = {"dst": True, "dst_copy": self.copied, "workspace": self.training}
+        return tuple(name for name, is_wanted in wanted.items() if is_wanted)
 
     def _check(self) -> None:
         self.src.restrict("src", "strided", scale=("tensor", "channel"), zero_point=())

@@ -6,7 +6,7 @@ from kernelgen.config.base import WHOLE, OpConfig
 from kernelgen.config.signature import Signature
 
 
-class Runtime(OpConfig):
+class RuntimeConfig(OpConfig):
     """The thread pool and call entry that the Python client loads once. It has no arguments."""
 
     op: Literal["runtime"]

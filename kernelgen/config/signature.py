@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, Literal
 
 from kernelgen.ir.algebra import OPERATORS, Size, evaluate
@@ -46,10 +47,8 @@ class Signature:
     @cached_property
     def slots(self) -> dict[str, int]:
         """Each argument's first slot."""
-        slots, slot = {}, 0
-        for argument in self.arguments:
-            slots[argument.name], slot = slot, slot + argument.slots
-        return slots
+        firsts = accumulate((argument.slots for argument in self.arguments), initial=0)
+        return {argument.name: slot for argument, slot in zip(self.arguments, firsts, strict=False)}
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -62,11 +61,11 @@ class Signature:
         return sum(argument.slots for argument in self.arguments) + len(self.sizes)
 
     def with_derived(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """These values of the runtime sizes, and the derived sizes that follow from them."""
+        """Adds the derived sizes to these values of the other runtime sizes."""
         return {**sizes, **{name: evaluate(size, sizes.__getitem__) for name, size in self.derived.items()}}
 
     def describe(self) -> dict[str, Any]:
-        """The signature's part of a manifest."""
+        """Writes the signature's part of a manifest."""
         optional = {
             "derived": {name: to_json(size) for name, size in self.derived.items()},
             "bounds": {name: list(ends) for name, ends in self.bounds.items()},

@@ -87,13 +87,14 @@ class SizedConfig(OpConfig):
         return max(hint.min, self._least(name)), hint.max
 
     def typical(self, size: Size, defaults: Mapping[str, int]) -> int:
-        """`size` with each runtime size at its typical value, or else as near to its default as its bounds allow."""
+        """Evaluates `size` at the typical values. A size that has none is as near its default as its bounds allow."""
         derived = self._derived()
 
         def value_of(name: str) -> int:
             if name in derived:
                 return self.typical(derived[name], defaults)
-            typical, (low, high) = self._hint(name).typical, self.bounds(name)
+            typical = self._hint(name).typical
+            low, high = self.bounds(name)
             return min(max(defaults[name], low), high) if typical is None else typical
 
         return evaluate(size, value_of)
@@ -108,8 +109,9 @@ class SizedConfig(OpConfig):
         return self
 
     def _normal_hint(self, name: str, hint: SizeHint) -> SizeHint:
-        """The hint without the parts that say nothing. Refuses one that does not fit this config."""
-        if name in (derived := self._derived()):
+        """Drops the parts of a hint that say nothing, and refuses a hint that does not fit this config."""
+        derived = self._derived()
+        if name in derived:
             refuse(("sizes", name), f"{name} is computed from other sizes, as {derived[name]}; describe those instead")
         if name not in self.free_sizes:
             advice = suggestion(name, [*self.free_sizes]) if self.free_sizes else "it has none: no size is null"

@@ -36,7 +36,7 @@ class Target:
         return feature in self.features
 
     def exceeds_l2(self, size: int) -> bool:
-        """Whether an array of so many bytes has left that cache when a kernel gets to it."""
+        """True if an array of so many bytes has probably left L2 by the time a kernel reads it."""
         return size > self.l2 // 2
 
     @property

@@ -5,7 +5,7 @@ from numpy.typing import DTypeLike
 
 from kernelgen.config import Brgemm, Config, Conv2d, Matmul, Rnn, RnnPostgemm, Shuffle
 from kernelgen.reference import images, products, recurrent
-from kernelgen.reference.bounds import Output
+from kernelgen.reference.bounds import Expected
 from kernelgen.reference.formats import NUMPY_TYPES, Arguments, Array, from_layout, to_layout
 from kernelgen.reference.inputs import example
 
@@ -34,7 +34,7 @@ def mismatch(config: Config, arguments: Arguments, outputs: Arguments) -> str | 
     return None
 
 
-def _outputs(config: Config, arguments: Arguments, dtype: DTypeLike) -> dict[str, Output]:
+def _outputs(config: Config, arguments: Arguments, dtype: DTypeLike) -> dict[str, Expected]:
     if isinstance(config, Matmul | Brgemm):
         return products.product(config, arguments, dtype)
     if isinstance(config, Conv2d):

@@ -14,7 +14,7 @@ TINY = 2.0**-126  # anything smaller may count as zero
 
 
 @dataclass(frozen=True)
-class Step:
+class RoundedStep:
     function: Function
     relative: float = 2 * EPS  # the step's own rounding, against its result
     absolute: float = 0
@@ -22,15 +22,15 @@ class Step:
     roundings: int = 0
 
     @staticmethod
-    def adding(term: Array, roundings: int = 2) -> "Step":
-        return Step(lambda x: x + term, term=term, roundings=roundings)
+    def adding(term: Array, roundings: int = 2) -> "RoundedStep":
+        return RoundedStep(lambda x: x + term, term=term, roundings=roundings)
 
 
 @dataclass(frozen=True)
-class Output:
+class Expected:
     value: Array
     error: Callable[[], Array | float]  # bounds a kernel's error in `value`; costly, so computed only to check one
-    steps: Sequence[Step] = ()
+    steps: Sequence[RoundedStep] = ()
     dtype: str = "f32"
     arrange: Function = np.asarray  # from logical to stored order
 
@@ -41,8 +41,8 @@ class Output:
         return np.asarray(self.arrange(store(value, self.dtype)), order="C")
 
     def mismatch(self, got: Array) -> str | None:
-        value, error = self.value, np.broadcast_to(self.error(), self.value.shape)
-        error = np.where(np.isfinite(value), error, 0)
+        value = self.value
+        error = np.where(np.isfinite(value), self.error(), 0)
         for step in self.steps:
             value, error = _propagate(step, value, error)
         low, high = (self.arrange(store(end, self.dtype)) for end in (value - error, value + error))
@@ -58,7 +58,7 @@ class Output:
         return f"{len(wrong)} of {got.size} wrong; at {at} got {got[at]:.9g}, expected {low[at]:.9g} to {high[at]:.9g}"
 
 
-def _propagate(step: Step, value: Array, error: Array) -> tuple[Array, Array]:
+def _propagate(step: RoundedStep, value: Array, error: Array) -> tuple[Array, Array]:
     """The step's result and its error: the spread that the input's error causes, plus its own rounding."""
 
     def overflowing(x: Array) -> Array:
@@ -67,9 +67,10 @@ def _propagate(step: Step, value: Array, error: Array) -> tuple[Array, Array]:
 
     result = overflowing(value)
     spread = np.where(np.isinf(error), np.inf, np.zeros_like(result))
-    for end in (overflowing(value - error), overflowing(value + error)) if error.any() else ():
-        same = (end == result) | np.isnan(end) & np.isnan(result)
-        spread = np.maximum(spread, np.where(same, 0, np.nan_to_num(abs(end - result), nan=np.inf, posinf=np.inf)))
+    if error.any():
+        for end in (overflowing(value - error), overflowing(value + error)):
+            same = (end == result) | (np.isnan(end) & np.isnan(result))
+            spread = np.maximum(spread, np.where(same, 0, np.nan_to_num(abs(end - result), nan=np.inf, posinf=np.inf)))
     rounding = np.maximum(step.relative * abs(result), max(step.absolute, TINY))
     if step.term is not None:
         rounding = rounding + step.roundings * EPS * abs(step.term)

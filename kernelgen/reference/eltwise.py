@@ -18,7 +18,7 @@ _ERFC_FIT = (
 
 
 def _erfc(x: Array) -> Array:
-    """NumPy has none. In f64 this is libm's, an element at a time; in f32 a fit that runs at array speed."""
+    """NumPy has no erfc. f64 takes libm's, an element at a time, and f32 a fit that runs at array speed."""
     if x.dtype == np.float64:
         return np.fromiter(map(math.erfc, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
     t = 1 / (1 + 0.5 * abs(x))
@@ -90,4 +90,5 @@ def tolerance(step: Eltwise) -> tuple[float, float]:
     """The relative and the absolute error that a kernel is allowed."""
     if step.op in ("tanh", "logistic", "exp", "log"):
         return 4e-6, 0
-    return 2e-5 if step.op == "pow" else 4e-6, 1e-6
+    relative = 2e-5 if step.op == "pow" else 4e-6
+    return relative, 1e-6

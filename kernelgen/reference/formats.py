@@ -35,7 +35,7 @@ def store(values: Array, dtype: str) -> Array:
 
 
 def oriented(array: Array, operand: Operand) -> Array:
-    """Between the stored and the logical order of axes, in either direction."""
+    """Converts between the stored and the logical order of axes, in either direction."""
     return np.swapaxes(array, -1, -2) if operand.transposed else array
 
 
@@ -48,7 +48,7 @@ def load(array: Array, operand: Operand, shape: tuple[int | None, int | None], d
 
 
 def to_layout(image: Array, layout: str, fill: float = 0) -> Array:
-    """From the logical `(n, c, ...)`. Lanes past c get `fill`."""
+    """Converts the logical `(n, c, ...)` to a layout. Lanes past c get `fill`."""
     if block := CHANNEL_BLOCKS.get(layout):
         n, channels, *spatial = image.shape
         spare = np.full((n, -channels % block, *spatial), fill).astype(image.dtype)
@@ -58,7 +58,7 @@ def to_layout(image: Array, layout: str, fill: float = 0) -> Array:
 
 
 def from_layout(image: Array, layout: str, channels: int) -> Array:
-    """To the logical `(n, c, ...)`."""
+    """Converts a layout to the logical `(n, c, ...)`."""
     if layout in CHANNEL_BLOCKS:
         n, blocks, *spatial, block = image.shape
         return np.moveaxis(image, -1, 2).reshape(n, blocks * block, *spatial)[:, :channels]

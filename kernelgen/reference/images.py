@@ -9,12 +9,12 @@ from numpy.typing import DTypeLike
 from kernelgen.config import Conv2d, Shuffle
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.reference import epilogue
-from kernelgen.reference.bounds import Output
+from kernelgen.reference.bounds import Expected
 from kernelgen.reference.factors import Factor, rounding_error, sums_are_exact
 from kernelgen.reference.formats import Arguments, Array, from_layout, to_layout
 
 
-def conv2d(config: Conv2d, arguments: Arguments, dtype: DTypeLike) -> dict[str, Output]:
+def conv2d(config: Conv2d, arguments: Arguments, dtype: DTypeLike) -> dict[str, Expected]:
     def read(name: str, granularity: str) -> Array:
         array = np.asarray(arguments[name], dtype)
         if granularity == "full":
@@ -40,17 +40,21 @@ def conv2d(config: Conv2d, arguments: Arguments, dtype: DTypeLike) -> dict[str, 
         return rms * (3e-5 if config.algorithm in ("direct", "winograd_2x3") else 3e-4)
 
     steps = epilogue.steps(read, config.bias, config.post_ops, config.dst)
-    return {"dst": Output(value, error, steps, config.dst.dtype, partial(to_layout, layout=config.layout))}
+    return {"dst": Expected(value, error, steps, config.dst.dtype, partial(to_layout, layout=config.layout))}
 
 
 def _convolve(config: Conv2d, src: Array, weights: Array) -> Array:
-    """One matrix product a group, over a copy of every window."""
-    (top, left, bottom, right), groups = config.padding, config.groups
-    (stride_h, stride_w), (dilation_h, dilation_w), (kernel_h, kernel_w) = config.stride, config.dilation, config.kernel
+    """Computes one matrix product for each group, over a copy of every window."""
+    top, left, bottom, right = config.padding
+    stride_h, stride_w = config.stride
+    dilation_h, dilation_w = config.dilation
+    kernel_h, kernel_w = config.kernel
+    groups = config.groups
     padded = np.pad(src, [(0, 0), (0, 0), (top, bottom), (left, right)])
     reach = (dilation_h * (kernel_h - 1) + 1, dilation_w * (kernel_w - 1) + 1)
     windows = sliding_window_view(padded, reach, (2, 3))[:, :, ::stride_h, ::stride_w, ::dilation_h, ::dilation_w]
-    (height, width), depth = windows.shape[2:4], weights.shape[1] * kernel_h * kernel_w
+    height, width = windows.shape[2:4]
+    depth = weights.shape[1] * kernel_h * kernel_w
     columns = windows.transpose(0, 1, 4, 5, 2, 3).reshape(len(src), groups, depth, height * width)
     value: Array = weights.reshape(groups, config.out_channels // groups, depth) @ columns
     return value.reshape(len(src), config.out_channels, height, width)

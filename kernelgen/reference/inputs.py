@@ -17,12 +17,15 @@ DEFAULT_SIZES = {"m": 5, "n": 7, "k": 26, "batch": 2, "steps": 4, "hidden": 37, 
 
 def example(config: Config, seed: int = 0, **sizes: int) -> dict[str, Any]:
     """Every input of a call, and dst if it is read. `sizes` gives runtime sizes; others get small defaults."""
-    signature, rng = config.signature(), np.random.default_rng(seed)
+    signature = config.signature()
+    rng = np.random.default_rng(seed)
     sizes = signature.with_derived(_free_sizes(config, sizes))
     if isinstance(config, Brgemm):
-        sizes["src_size"], sizes["weights_size"] = (sizes["count"] * config.k * side for side in (config.m, config.n))
+        sizes["src_size"] = sizes["count"] * config.m * config.k
+        sizes["weights_size"] = sizes["count"] * config.k * config.n
 
-    spreads, arguments = _spreads(config, sizes), {}
+    spreads = _spreads(config, sizes)
+    arguments = {}
     for argument in signature.arguments:
         if argument.role != "output":
             shape = tuple(sizes[size] if isinstance(size, str) else size for size in argument.shape)
@@ -37,7 +40,9 @@ def example(config: Config, seed: int = 0, **sizes: int) -> dict[str, Any]:
 
 
 def _free_sizes(config: Config, given: Mapping[str, int]) -> dict[str, int]:
-    free, bounds, sizes = config.free_sizes, config.signature().bounds, {}
+    free = config.free_sizes
+    bounds = config.signature().bounds
+    sizes = {}
     for name in given.keys() - free:
         raise ValueError(f"{name} is not a runtime size of this config, which has: {', '.join(free) or 'none'}")
     for name in free:
@@ -104,7 +109,8 @@ def _addressed(rng: np.random.Generator, config: Brgemm, arguments: Mapping[str,
     changed: dict[str, Any] = {}
     order = {name: rng.permutation(count) for name in ("src", "weights")}
     if config.virtual_padding:
-        top, bottom = changed["pad_top"], changed["pad_bottom"] = rng.integers(0, config.m // 2 + 1, (2, count), "i4")
+        top, bottom = rng.integers(0, config.m // 2 + 1, (2, count), "i4")
+        changed |= {"pad_top": top, "pad_bottom": bottom}
         blocks = oriented(arguments["src"].reshape(count, *config.src.stored((config.m, config.k))), config.src)
         for index, place in enumerate(order["src"] if config.addressing == "offset" else range(count)):
             blocks[place, : top[index]] = blocks[place, config.m - bottom[index] :] = _poison(blocks)

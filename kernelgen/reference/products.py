@@ -8,12 +8,12 @@ from numpy.typing import DTypeLike
 from kernelgen.config import Brgemm, Matmul
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.reference import epilogue
-from kernelgen.reference.bounds import EPS, Output
+from kernelgen.reference.bounds import EPS, Expected
 from kernelgen.reference.factors import Factor, rounding_error, sums_are_exact
 from kernelgen.reference.formats import Arguments, Array, load, oriented
 
 
-def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> dict[str, Output]:
+def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> dict[str, Expected]:
     def read(name: str, granularity: str) -> Array:
         array = np.asarray(arguments[name], dtype)
         if granularity == "group":
@@ -27,7 +27,8 @@ def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> 
         src = factor("src", config.src, load(arguments["src"], config.src, (config.m, config.k), dtype))
         stored = load(arguments["weights"], config.weights, (config.k, config.n), dtype)
         weights = factor("weights", config.weights, stored)
-        value, error = src.real() @ weights.real(), partial(_error, config, src, weights)
+        value = src.real() @ weights.real()
+        error = partial(_error, config, src, weights)
     else:
         src = factor("src", config.src, _blocks(config, arguments, "src", dtype))
         weights = factor("weights", config.weights, _blocks(config, arguments, "weights", dtype))
@@ -37,7 +38,7 @@ def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> 
         error = partial(_reduction_error, config, src, weights, live, kept)
 
     steps = epilogue.steps(read, config.bias, config.post_ops, config.dst)
-    return {"dst": Output(value, error, steps, config.dst.dtype, partial(oriented, operand=config.dst))}
+    return {"dst": Expected(value, error, steps, config.dst.dtype, partial(oriented, operand=config.dst))}
 
 
 def _is_exact(config: Matmul | Brgemm) -> bool:

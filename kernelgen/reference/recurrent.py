@@ -7,23 +7,23 @@ from numpy.typing import DTypeLike
 
 from kernelgen.config import Rnn, RnnPostgemm
 from kernelgen.reference import epilogue
-from kernelgen.reference.bounds import EPS, Output, Step
+from kernelgen.reference.bounds import EPS, Expected, RoundedStep
 from kernelgen.reference.eltwise import function, logistic
 from kernelgen.reference.formats import Arguments, Array
 
 
-def rnn_postgemm(config: RnnPostgemm, arguments: Arguments, dtype: DTypeLike) -> dict[str, Output]:
+def rnn_postgemm(config: RnnPostgemm, arguments: Arguments, dtype: DTypeLike) -> dict[str, Expected]:
     def read(name: str, _granularity: str = "") -> Array:
         return np.asarray(arguments[name], dtype)
 
     src = read("src")
-    steps = [Step(lambda x: x * read("src_scale"))] if config.src.scale else []
+    steps = [RoundedStep(lambda x: x * read("src_scale"))] if config.src.scale else []
     steps += epilogue.steps(read, config.bias, config.post_ops, config.dst)
-    output = Output(src, lambda: EPS * abs(src) if config.src.dtype == "s32" else 0, steps, config.dst.dtype)
+    output = Expected(src, lambda: EPS * abs(src) if config.src.dtype == "s32" else 0, steps, config.dst.dtype)
     return dict.fromkeys(config.outputs, output)
 
 
-def rnn(config: Rnn, arguments: Arguments, dtype: DTypeLike) -> dict[str, Output]:
+def rnn(config: Rnn, arguments: Arguments, dtype: DTypeLike) -> dict[str, Expected]:
     def read(name: str) -> Array:
         return np.asarray(arguments[name], dtype)
 
@@ -31,10 +31,11 @@ def rnn(config: Rnn, arguments: Arguments, dtype: DTypeLike) -> dict[str, Output
     weights_hh, bias_hh = read("weights_hh").T, read("bias_hh")
     state = {"h_n": read("h0")} | ({"c_n": read("c0")} if config.cell == "lstm" else {})
     dst = np.empty((*from_src.shape[:2], config.hidden), dtype)
-    for step in range(len(dst))[:: -1 if config.reverse else 1]:
+    steps = range(len(dst))
+    for step in reversed(steps) if config.reverse else steps:
         state = _cell(config, from_src[step], state["h_n"] @ weights_hh + bias_hh, state)
         dst[step] = state["h_n"]
-    return {name: Output(value, partial(_rnn_error, value)) for name, value in ({"dst": dst} | state).items()}
+    return {name: Expected(value, partial(_rnn_error, value)) for name, value in ({"dst": dst} | state).items()}
 
 
 def _cell(config: Rnn, from_src: Array, from_state: Array, state: dict[str, Array]) -> dict[str, Array]:

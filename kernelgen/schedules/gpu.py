@@ -9,6 +9,7 @@ from kernelgen.config import Config, Matmul
 from kernelgen.config.errors import Unsupported
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import ceil_div
 from kernelgen.schedules.product import LONGEST_EXACT, outgrows_s32
 
 # For each tiling, largest first: the least m and the least number of blocks for which it is the best guess. A large
@@ -44,7 +45,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class WarpgroupTiling:
-    """The same for a kernel of `wgmma`, which has a warpgroup for each 64 rows and one more that copies."""
+    """The tiling of a `wgmma` kernel, which has a warpgroup for each 64 rows and one more that copies."""
 
     m: int
     n: int
@@ -63,7 +64,7 @@ def uses_tensor_cores(config: Matmul) -> bool:
 
 
 def can_use_warpgroups(config: Matmul, target: Target) -> bool:
-    """Whether some call can: `wgmma` transposes only 16-bit elements, and the copy engine needs aligned lines."""
+    """True if some call can use `wgmma`. It transposes only 16-bit elements, and the copy engine needs aligned rows."""
     src, weights = config.src, config.weights
     if not (target.has("sm_90a") and uses_tensor_cores(config)) or src.zero_point or weights.zero_point:
         return False
@@ -75,7 +76,7 @@ def can_use_warpgroups(config: Matmul, target: Target) -> bool:
 
 
 def warpgroup_tiling(name: str, config: Matmul) -> WarpgroupTiling:
-    """The stages take 192 KiB."""
+    """In each of these, the stages take 192 KiB of shared memory."""
     line = 128 // DTYPES[config.src.dtype].bytes
     return {
         "wide": WarpgroupTiling(128, 256, line, stages=4, cluster=2),
@@ -119,7 +120,8 @@ def candidates(config: Config, target: Target) -> list[GpuSchedule]:
     matmul = _supported(config, target)
     if matmul.batch_invariant:  # one tiling sums each row in the same order whatever m is
         return [GpuSchedule(name) for name in dict.fromkeys(("medium", *THRESHOLDS))]
-    guess, alone = _reachable(matmul, target, THRESHOLDS), list(THRESHOLDS)
+    guess = _reachable(matmul, target, THRESHOLDS)
+    alone = list(THRESHOLDS)
     if can_use_warpgroups(matmul, target):  # the other tilings remain for few rows, and for unaligned arrays
         others = [name for name in guess if name != "large"] or ["medium"]
         guess = _reachable(matmul, target, WARPGROUP_THRESHOLDS) + others
@@ -132,7 +134,7 @@ def _reachable(config: Matmul, target: Target, thresholds: Mapping[str, tuple[in
     for name, (rows, blocks) in thresholds.items():
         axes = grid(config, tiling(name, config, target))
         is_fixed = all(isinstance(size, int) for size, _ in axes)
-        too_few = is_fixed and math.prod(-(-size // step) for size, step in axes) < blocks
+        too_few = is_fixed and math.prod(ceil_div(size, step) for size, step in axes) < blocks
         if too_few or (config.m is not None and config.m < rows):
             continue
         names.append(name)
@@ -141,7 +143,7 @@ def _reachable(config: Matmul, target: Target, thresholds: Mapping[str, tuple[in
     return names
 
 
-class Kernel(NamedTuple):
+class GuardedTiling(NamedTuple):
     """A tiling in a module, and the least runtime sizes and blocks of a call that takes it."""
 
     name: str
@@ -149,30 +151,30 @@ class Kernel(NamedTuple):
     least_blocks: int
 
 
-def kernels(config: Matmul, schedule: GpuSchedule) -> list[Kernel]:
-    """In the order in which a call tries them."""
+def kernels(config: Matmul, schedule: GpuSchedule) -> list[GuardedTiling]:
+    """Lists the module's kernels in the order in which a call tries them."""
     if outgrows_s32(config, config.k):
-        return [Kernel("long", {}, 0)]
+        return [GuardedTiling("long", {}, 0)]
     found = []
     if config.k is None and outgrows_s32(config, config.bounds("k")[1]):
-        found.append(Kernel("long", {"k": LONGEST_EXACT + 1}, 0))
+        found.append(GuardedTiling("long", {"k": LONGEST_EXACT + 1}, 0))
     for name in schedule.tilings.split("+"):
         rows, blocks = (THRESHOLDS | WARPGROUP_THRESHOLDS)[name]
         if name in WARPGROUP_THRESHOLDS and schedule.tilings == f"{name}+medium":  # alone, it serves every size
             rows = blocks = 0
-        found.append(Kernel(name, {"m": rows} if config.m is None else {}, blocks))
+        found.append(GuardedTiling(name, {"m": rows} if config.m is None else {}, blocks))
     return found
 
 
 def _supported(config: Config, target: Target) -> Matmul:
     if not isinstance(config, Matmul):
         raise Unsupported(("config", "op"), f"{target.name} has only matmul; {config.op} needs a CPU target")
-    obstacles = {
-        ("weights", "dtype"): DTYPES[config.weights.dtype].bits == 4 and "4-bit weights",
-        ("weights", "group"): config.weights.group and "grouped scales or zero points",
-        ("src", "quantize"): config.src.quantize and "quantising of src",
-    }
-    for loc, feature in obstacles.items():
-        if feature:
+    obstacles = [
+        (("weights", "dtype"), "4-bit weights", DTYPES[config.weights.dtype].bits == 4),
+        (("weights", "group"), "grouped scales or zero points", config.weights.group),
+        (("src", "quantize"), "quantising of src", config.src.quantize),
+    ]
+    for loc, feature, is_used in obstacles:
+        if is_used:
             raise Unsupported(("config", *loc), f"{target.name} has no {feature}; compressed weights need a CPU target")
     return config

@@ -114,7 +114,7 @@ REFUSALS = [
     (hinted(m={"typical": 1.5}), "sizes.m.typical", "whole number"),
     (hinted(m={"min": 9, "max": 8}), "sizes.m.max", "below the min of 9"),
     (hinted(m={"min": 2, "max": 8, "typical": 9}), "sizes.m.typical", "not between 2 and 8"),
-    (hinted(ANY_IMAGE, out_h={"max": 8}), "sizes.out_h", "computed from other sizes, as (h - 2)"),
+    (hinted(ANY_IMAGE, out_h={"max": 8}), "sizes.out_h", "computed from other sizes, as h-2;"),
     (hinted(ANY_IMAGE, h={"max": 2}), "sizes.h.max", "3 or more"),
     (hinted(ANY_IMAGE, w={"typical": 2}), "sizes.w.typical", "3 or more"),
     (MATMUL | {"sizes": ["m"]}, "sizes", "expected an object"),

@@ -6,7 +6,7 @@ import pytest
 from kernelgen.config import parse
 from kernelgen.config.post_ops import BINARY_NAMES, ELTWISE_NAMES
 from kernelgen.reference import eltwise, example
-from kernelgen.reference.bounds import Output, Step
+from kernelgen.reference.bounds import Expected, RoundedStep
 from support.kernels import check, load, run
 from support.machines import BEST, DISTINCT
 
@@ -48,7 +48,9 @@ def assert_accurate(activation, on):
     x, (step,) = sweep(), parse({"op": "matmul", "m": 1, "n": 1, "k": 1, "post_ops": [activation]}).post_ops
     got = after(x, on, activation)
     with np.errstate(all="ignore"):
-        exact = Output(x.astype(np.float64), lambda: 0, [Step(eltwise.function(step), *eltwise.tolerance(step))])
+        exact = Expected(
+            x.astype(np.float64), lambda: 0, [RoundedStep(eltwise.function(step), *eltwise.tolerance(step))]
+        )
         assert exact.mismatch(got) is None
 
 

@@ -22,7 +22,7 @@ _OVERLAP_EFFORT = 100_000  # candidate solutions that NumPy may try before two v
 
 
 class Parameter:
-    """One of a manifest's arguments."""
+    """Describes one of a kernel's arguments, as its manifest does."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         self.name: str = sys.intern(description["name"])
@@ -57,7 +57,7 @@ def address_of(array: Array) -> int:
 
 
 def host_array(parameter: Parameter, value: Any) -> Array:
-    """The value as an array, without a copy."""
+    """View the value as an array, without a copy."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     if not parameter.shape and isinstance(value, numbers.Real | np.generic):
@@ -120,7 +120,8 @@ def _check_list(parameter: Parameter, value: Any, sizes: Sizes, no_copy: str) ->
     if not (isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 1)):
         raise parameter.error(f"expected a list of arrays, got {type(value).__name__}")
     arrays = [host_array(parameter, item) for item in value]
-    for dtype, shape in {(a.dtype, a.shape) for a in arrays} or {(parameter.dtype, parameter.shape[1:])}:
+    forms = {(a.dtype, a.shape) for a in arrays} if arrays else {(parameter.dtype, parameter.shape[1:])}
+    for dtype, shape in forms:
         _check_type_and_shape(parameter, dtype, (len(arrays), *shape), sizes)
     used = [_in_layout(parameter, array, no_copy) for array in arrays]
     addresses = np.array([address_of(array) for array in used], np.uint64)
@@ -143,7 +144,9 @@ def _check_type_and_shape(parameter: Parameter, dtype: np.dtype[Any], shape: tup
                 sizes.setdefault(size, KnownSize(found, parameter.name))
         if shape == parameter.concrete_shape(sizes):
             return
-    expected = ", ".join(map(str, parameter.shape)) + "," * (len(parameter.shape) == 1)
+    expected = ", ".join(map(str, parameter.shape))
+    if len(parameter.shape) == 1:
+        expected += ","
     origins = "".join(
         f"; {size.describe(name)}"
         for name, size in sizes.items()
@@ -167,7 +170,9 @@ def slots_of(parameter: Parameter, array: Array) -> list[int]:
 
     NumPy's strides are arbitrary for an empty array and for an axis of size 1, so those are passed as 0.
     """
-    axes = zip(array.shape[:-1] if parameter.strided else (), array.strides, strict=False)
+    if not parameter.strided:
+        return [address_of(array)]
+    axes = zip(array.shape[:-1], array.strides[:-1], strict=True)
     return [address_of(array), *(stride // array.itemsize if size > 1 and array.size else 0 for size, stride in axes)]
 
 
@@ -181,7 +186,7 @@ def extent_of(array: Array) -> tuple[int, int]:
 
 
 def _overlaps_itself(array: Array) -> bool:
-    """False if each axis steps over everything that the axes with shorter strides span."""
+    """True unless each axis steps over everything that the axes with shorter strides span."""
     if array.flags.c_contiguous:
         return False
     span = array.itemsize
@@ -202,7 +207,8 @@ def check_overlaps(new: Sequence[CheckedArgument], old: Sequence[CheckedArgument
 
 
 def _check_overlap(output: CheckedArgument, other: CheckedArgument) -> None:
-    (written,), name = output.views, other.parameter.name
+    (written,) = output.views
+    name = other.parameter.name
     for array in other.views:
         try:
             if not np.shares_memory(written, array, _OVERLAP_EFFORT):  # type: ignore[arg-type,unused-ignore]

@@ -1,4 +1,4 @@
-"""A kernel's parameters and the arguments given so far. The same for every device."""
+"""A kernel's parameters and the arguments given so far, on any device."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,7 @@ class Binding:
         raise NotImplementedError
 
     def function(self) -> Callable[..., Any]:
-        """`call`, or a faster equivalent."""
+        """Return `call`, or a faster equivalent."""
         return self.call
 
     def bind(self, arguments: Mapping[str, Any], lasting: bool = True) -> Self:
@@ -66,7 +66,7 @@ class Binding:
         return [name for name in POSITIONAL if name in self.free]
 
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments of a call by name, with only outputs missing."""
+        """Return a call's arguments by name. Only outputs may be missing."""
         if len(args) > len(self.positional):
             allowed = f"only {' and '.join(self.positional)}" if self.positional else "no argument"
             raise ArgumentError(f"{allowed} may be positional, and {len(args)} were; pass the others by name")
@@ -85,7 +85,7 @@ class Binding:
         return named
 
     def block(self) -> Array:
-        """The argument block, with -1 for each size that is not yet known."""
+        """Fill an argument block, with -1 for each size that is not yet known."""
         block = np.zeros(self.manifest["slots"], np.int64)
         for argument in self.checked.values():
             block[argument.parameter.slot : argument.parameter.slot + len(argument.slots)] = argument.slots

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 
 REFUSALS = AttributeError, BufferError, RuntimeError, TypeError, ValueError  # how producers say no
-_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
-_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
+_KINDS = {
+    0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool",
+    10: "float8_e4m3fn", 12: "float8_e5m2",
+}  # fmt: skip
 _READ_ONLY, _IS_COPY = 1, 2
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -30,14 +32,14 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("context", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -45,7 +47,8 @@ class _Memory:
     """The base of a view, which keeps the memory's owner alive."""
 
     def __init__(self, owner: object, interface: dict[str, Any]) -> None:
-        self.owner, self.__array_interface__ = owner, interface
+        self.owner = owner
+        self.__array_interface__ = interface
 
 
 capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -80,15 +83,18 @@ def view(producer: Any, **options: Any) -> NDArray[Any]:
     # The capsule is left unconsumed, so it frees the tensor when the view lets go of it.
     name = capsule_name(capsule)
     if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(capsule_pointer(capsule, name))
+        managed = _DLManagedTensorVersioned.from_address(capsule_pointer(capsule, name))
         if managed.major != 1:
             raise BufferError(f"DLPack {managed.major} is not supported")
-        tensor, read_only = managed.tensor, bool(managed.flags & (_READ_ONLY | _IS_COPY))
+        tensor = managed.tensor
+        read_only = bool(managed.flags & (_READ_ONLY | _IS_COPY))
     else:
-        tensor, read_only = _Tensor.from_address(capsule_pointer(capsule, b"dltensor")), False
+        tensor = _DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
+        read_only = False
     if tensor.code not in _KINDS or tensor.lanes != 1:
         raise BufferError(f"its element type (DLPack code {tensor.code}) is not supported")
-    dtype, shape = numpy_type(_KINDS[tensor.code].format(tensor.bits)), tuple(tensor.shape[: tensor.ndim])
+    dtype = numpy_type(_KINDS[tensor.code].format(tensor.bits))
+    shape = tuple(tensor.shape[: tensor.ndim])
     if 0 in shape:  # its address may be null
         return np.empty(shape, dtype)
     if not tensor.data:

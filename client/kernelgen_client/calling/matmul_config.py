@@ -21,7 +21,9 @@ def matmul_config(src: Any, weights: Any, bias: Any, post_ops: Sequence[Any]) ->
     if right.shape[:-1] != leading:
         raise ArgumentError(f"weights: expected the shape ({', '.join(map(str, leading))}, n), got {right.shape}")
     src_type, weights_type = _TYPES[left.dtype.name], _TYPES[right.dtype.name]
-    is_exact = src_type in ("s8", "u8") and bias is None and not post_ops
+    dst_type = src_type if src_type in ("bf16", "f16") else "f32"
+    if src_type in ("s8", "u8") and bias is None and not post_ops:
+        dst_type = "s32"  # the exact sums
     return {
         "op": "matmul",
         **({"batch": None} if left.ndim == 3 else {}),
@@ -30,7 +32,7 @@ def matmul_config(src: Any, weights: Any, bias: Any, post_ops: Sequence[Any]) ->
         "k": right.shape[-2],
         "src": src_type,
         "weights": {"dtype": weights_type, "const": right.ndim < left.ndim},  # only const ones serve a whole batch
-        "dst": "s32" if is_exact else src_type if src_type in ("bf16", "f16") else "f32",
+        "dst": dst_type,
         **({} if bias is None else {"bias": _TYPES[_array("bias", bias).dtype.name]}),
         "post_ops": [post_ops] if isinstance(post_ops, str) else post_ops,
     }

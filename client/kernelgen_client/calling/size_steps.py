@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from kernelgen_client.calling.binding import Binding
-from kernelgen_client.calling.sizes import Expression, is_derived
+from kernelgen_client.calling.sizes import fold, is_derived
 
 
-class Step(NamedTuple):
+class SlotOperation(NamedTuple):
     """`result = operation(left, right)`, where all three are slots of the block."""
 
     operation: str
@@ -16,34 +16,31 @@ class Step(NamedTuple):
 
 
 class SizeSteps:
-    """The rules that the bound arguments have not settled. `block` has more slots, for constants and results."""
+    """Compiles the rules that the bound arguments have not settled. `block` gets slots for constants and results."""
 
     def __init__(self, binding: Binding) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[SlotOperation] = []
         self.block: list[int] = binding.block().tolist()
-        self._size_slots: dict[str, int] = binding.manifest["sizes"]
-        self._slots: dict[object, int] = {}  # of the constants and operations so far, so that none is repeated
-        rules, known = binding.size_rules, binding.sizes
-        for name, expression in rules.derived.items():
-            if not is_derived(name, known):
-                slot = self._size_slots[name]
-                self.steps.append(Step("assign", slot, slot, self._slot_of(expression)))
-        for name, (low, high) in rules.bounds.items():
-            if name not in known:
-                for smaller, larger in ((low, name), (name, high)):
-                    self.steps.append(Step("require_at_most", 0, self._slot_of(smaller), self._slot_of(larger)))
+        self._slots: dict[int | str, int] = dict(binding.manifest["sizes"])  # of the sizes, and the constants so far
+        for name, expression in binding.size_rules.derived.items():
+            if not is_derived(name, binding.sizes):
+                value = fold(expression, self._slot_of, self._compute)
+                self.steps.append(SlotOperation("assign", self._slots[name], self._slots[name], value))
+        for name, (low, high) in binding.size_rules.bounds.items():
+            if name not in binding.sizes:
+                self.steps.append(SlotOperation("require_at_most", 0, self._slot_of(low), self._slots[name]))
+                self.steps.append(SlotOperation("require_at_most", 0, self._slots[name], self._slot_of(high)))
 
-    def _slot_of(self, expression: Expression) -> int:
-        if isinstance(expression, str):
-            return self._size_slots[expression]
-        if isinstance(expression, int):
-            return self._slots.get(expression) or self._new_slot(expression, expression)
-        operation, left, right = key = expression[0], self._slot_of(expression[1]), self._slot_of(expression[2])
-        if key not in self._slots:
-            self.steps.append(Step(operation, self._new_slot(key, 0), left, right))
-        return self._slots[key]
+    def _slot_of(self, leaf: int | str) -> int:
+        if isinstance(leaf, int) and leaf not in self._slots:
+            self._slots[leaf] = self._new_slot(leaf)
+        return self._slots[leaf]
 
-    def _new_slot(self, key: object, value: int) -> int:
-        self._slots[key] = len(self.block)
+    def _compute(self, operation: str, left: int, right: int) -> int:
+        result = self._new_slot(0)
+        self.steps.append(SlotOperation(operation, result, left, right))
+        return result
+
+    def _new_slot(self, value: int) -> int:
         self.block.append(value)
-        return self._slots[key]
+        return len(self.block) - 1

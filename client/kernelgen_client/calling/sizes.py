@@ -1,17 +1,28 @@
 """A call's runtime sizes: those that arrays show, those derived from them, and their bounds."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from kernelgen_client.errors import ArgumentError, LoadError
 
+T = TypeVar("T")
 Expression = Any  # as in a manifest: an integer, the name of a runtime size, or [operator, left, right]
 
 _OPERATORS: Mapping[str, Callable[[int, int], int]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "min": min, "max": max,
 }  # fmt: skip
 _LARGEST = 2**63 - 1  # what a slot holds
+
+
+def fold(expression: Expression, leaf: Callable[[int | str], T], apply: Callable[[str, T, T], T]) -> T:
+    """Computes an expression. `leaf` gives the value of a number or a name, and `apply` that of an operation."""
+    if isinstance(expression, int | str):
+        return leaf(expression)
+    operation, *operands = expression
+    if operation not in _OPERATORS:
+        raise LoadError(f"the kernel's sizes use {operation!r}, which this client does not know; upgrade it")
+    return apply(operation, *(fold(operand, leaf, apply) for operand in operands))
 
 
 class KnownSize(NamedTuple):
@@ -28,17 +39,17 @@ Sizes = dict[str, KnownSize]
 
 
 def is_derived(name: str, sizes: Sizes) -> bool:
-    """Whether the size has been computed. Until then it may be known from the shape of an output."""
+    """True if the size has been computed. Until then it may be known from the shape of an output."""
     return name in sizes and bool(sizes[name].derivation)
 
 
 class SizeRules:
-    """A manifest's `derived` and `bounds`. Most have neither."""
+    """Applies a manifest's `derived` and `bounds`. Most manifests have neither."""
 
     def __init__(self, manifest: Mapping[str, Any]) -> None:
         self.derived: Mapping[str, Expression] = manifest.get("derived", {})
         self.bounds: Mapping[str, tuple[int, int]] = manifest.get("bounds", {})
-        self.inputs = {name: list(dict.fromkeys(_names(expression))) for name, expression in self.derived.items()}
+        self.inputs = {name: _names_in(expression) for name, expression in self.derived.items()}
 
     def apply(self, sizes: Sizes, argument: str) -> None:
         """Add the derived sizes that `argument`'s shape has made known, and refuse it if it breaks a rule."""
@@ -50,10 +61,14 @@ class SizeRules:
         self._check_bounds(sizes, argument)
 
     def _derive(self, name: str, sizes: Sizes, argument: str, derivation: str) -> KnownSize:
+        def value_of(leaf: int | str) -> int:
+            return sizes[leaf].value if isinstance(leaf, str) else leaf
+
         try:
-            size = KnownSize(_evaluate(self.derived[name], sizes), argument, derivation)
+            value = fold(self.derived[name], value_of, lambda operation, a, b: _OPERATORS[operation](a, b))
         except ZeroDivisionError:
             raise ArgumentError(f"{argument}: {name} divides by zero because {derivation}") from None
+        size = KnownSize(value, argument, derivation)
         if not 0 <= size.value <= _LARGEST:
             raise ArgumentError(f"{argument}: {size.describe(name)}, and no array has such a size")
         if name in sizes and sizes[name].value != size.value:
@@ -67,21 +82,6 @@ class SizeRules:
                 raise ArgumentError(f"{argument}: {sizes[name].describe(name)}, and this kernel needs {needed}")
 
 
-def _names(expression: Expression) -> Iterator[str]:
-    if isinstance(expression, str):
-        yield expression
-    elif not isinstance(expression, int):
-        operation, *operands = expression
-        if operation not in _OPERATORS:
-            raise LoadError(f"the kernel's sizes use {operation!r}, which this client does not know; upgrade it")
-        for operand in operands:
-            yield from _names(operand)
-
-
-def _evaluate(expression: Expression, sizes: Sizes) -> int:
-    if isinstance(expression, int):
-        return expression
-    if isinstance(expression, str):
-        return sizes[expression].value
-    operation, left, right = expression
-    return _OPERATORS[operation](_evaluate(left, sizes), _evaluate(right, sizes))
+def _names_in(expression: Expression) -> list[str]:
+    names = fold(expression, lambda leaf: [leaf] if isinstance(leaf, str) else [], lambda _, a, b: a + b)
+    return list(dict.fromkeys(names))

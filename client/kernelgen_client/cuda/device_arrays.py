@@ -14,13 +14,16 @@ LEGACY_STREAM = 1  # the default stream, as both DLPack and the driver spell it
 
 def device_of(value: Any) -> int | None:
     """The ordinal of the GPU that holds the value, if one does."""
-    kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (dlpack.CPU, 0)
+    if not hasattr(value, "__dlpack_device__"):
+        return None
+    kind, ordinal = value.__dlpack_device__()
     return int(ordinal) if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
 
 
 def identity(value: Any) -> Hashable | None:
-    """All that the checks of an argument depend on, for a plain array of PyTorch or CuPy on a GPU."""
-    kind, torch, cupy = type(value), sys.modules.get("torch"), sys.modules.get("cupy")
+    """Return all that an argument's checks depend on, or None unless it is a plain PyTorch or CuPy array on a GPU."""
+    kind = type(value)
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and kind in (torch.Tensor, torch.nn.Parameter) and value.is_cuda and value.layout is torch.strided:
         is_plain = not (value.requires_grad or value.is_neg() or value.is_nested)
         return (value.data_ptr(), value.shape, value.stride(), value.dtype, value.get_device()) if is_plain else None
@@ -31,7 +34,8 @@ def identity(value: Any) -> Hashable | None:
 
 def current_streams(ordinal: int) -> list[int]:
     """This thread's current stream on that GPU in each library that may be using it."""
-    torch, libraries = sys.modules.get("torch"), list[Library]()
+    libraries: list[Library] = []
+    torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         libraries.append(_PyTorch(ordinal))
     if sys.modules.get("cupy"):
@@ -48,7 +52,9 @@ class Library:
     @staticmethod
     def of(value: Any, ordinal: int) -> "Library":
         packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-        return (_PyTorch if "torch" in packages else _CuPy if "cupy" in packages else Library)(ordinal)
+        if "torch" in packages:
+            return _PyTorch(ordinal)
+        return _CuPy(ordinal) if "cupy" in packages else Library(ordinal)
 
     def stream(self) -> int:
         """The library's current stream on this thread."""
@@ -78,7 +84,7 @@ class Library:
 
 @cache
 def _name_of(dtype: Any) -> str:
-    """NumPy takes microseconds to spell it."""
+    """This is cached because NumPy takes microseconds to spell a type's name."""
     return str(dtype.name)
 
 

@@ -101,7 +101,7 @@ class Driver:
             raise MemoryError(message) if status == _OUT_OF_MEMORY else LoadError(message)
 
     def get(self, kind: Any, name: str, *args: Any) -> int:
-        """For a function that returns its result through its first argument."""
+        """Call a function that returns its result through its first argument."""
         result = kind()
         self.call(name, byref(result), *args)
         return result.value or 0
@@ -112,7 +112,8 @@ _driver = cache(Driver)
 
 def devices_for(target: str) -> dict[int, "Device"]:
     """The devices that can run the target, by ordinal. Raises LoadError if there is none."""
-    driver, (capability, version) = _driver(LIBRARY), TARGETS[target]
+    driver = _driver(LIBRARY)
+    capability, version = TARGETS[target]
     if driver.version < version:
         raise LoadError(f"{target} needs a driver for CUDA {_dotted(version)}; this one has {_dotted(driver.version)}")
     suits = operator.eq if target.endswith("a") else operator.ge
@@ -129,17 +130,17 @@ def _dotted(version: tuple[int, int]) -> str:
 
 class Device:
     def __init__(self, driver: Driver, ordinal: int) -> None:
-        self.driver, self.ordinal = driver, ordinal
-        self._handle, self._context = driver.get(c_int, "cuDeviceGet", ordinal), 0
-        major, minor = (
-            driver.get(c_int, "cuDeviceGetAttribute", part, self._handle)
-            for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
-        )
-        self.capability = major, minor
-        self.multiprocessors = driver.get(c_int, "cuDeviceGetAttribute", _MULTIPROCESSORS, self._handle)
-        # Some virtual GPUs have no stream-ordered memory.
-        self._has_pools = bool(driver.get(c_int, "cuDeviceGetAttribute", _MEMORY_POOLS_SUPPORTED, self._handle))
+        self.driver = driver
+        self.ordinal = ordinal
+        self._handle = driver.get(c_int, "cuDeviceGet", ordinal)
+        self._context = 0
+        self.capability = self._attribute(_CAPABILITY_MAJOR), self._attribute(_CAPABILITY_MINOR)
+        self.multiprocessors = self._attribute(_MULTIPROCESSORS)
+        self._has_pools = bool(self._attribute(_MEMORY_POOLS_SUPPORTED))  # some virtual GPUs have none
         self._unused: deque[Callable[[], None]] = deque()  # each frees a resource whose owner is gone
+
+    def _attribute(self, number: int) -> int:
+        return self.driver.get(c_int, "cuDeviceGetAttribute", number, self._handle)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -160,7 +161,7 @@ class Device:
             self.driver.call(name, *args)
 
     def is_capturing(self, stream: int) -> bool:
-        """Whether the stream's work is being recorded into a graph. Like the next two, call it in the context."""
+        """True if the stream's work is being recorded into a graph. Like the next two, call it in the context."""
         if stream == LEGACY_STREAM:  # it cannot be captured, and asking fails while another stream is
             return False
         status = c_int()
@@ -173,7 +174,7 @@ class Device:
         return self.driver.get(c_uint64, "cuMemAlloc_v2", size)
 
     def free(self, address: int, stream: int = LEGACY_STREAM) -> None:
-        """Once the stream has done the work that it has now."""
+        """Free the memory once the stream has done the work that it has now."""
         if self._has_pools:
             self.driver.call("cuMemFreeAsync", address, stream)
         else:
@@ -201,11 +202,12 @@ class Device:
                 release()
 
 
-class Module:
-    """PTX, compiled for one device."""
+class LoadedPtx:
+    """Holds the functions of a PTX module, as the driver compiled them for one device."""
 
     def __init__(self, device: Device, ptx: bytes, launches: Sequence[Mapping[str, Any]]) -> None:
-        driver, self.functions = device.driver, dict[str, int]()
+        self.functions: dict[str, int] = {}
+        driver = device.driver
         with device.current():
             module = driver.get(c_void_p, "cuModuleLoadData", ptx)
             device.release_with(self, lambda: driver.call("cuModuleUnload", module))

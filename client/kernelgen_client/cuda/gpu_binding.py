@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self, cast
 
@@ -21,24 +22,27 @@ from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
 from kernelgen_client.calling.sizes import Sizes
 from kernelgen_client.cuda import launches
 from kernelgen_client.cuda.device_arrays import LEGACY_STREAM, Library, current_streams, device_of, identity
-from kernelgen_client.cuda.driver import Device, Module, devices_for
+from kernelgen_client.cuda.driver import Device, LoadedPtx, devices_for
 from kernelgen_client.errors import ArgumentError
 
 _REMEMBERED = 256  # launches of one kernel
 
 
+@dataclass
 class _OnDevice:
     """The storage of an argument whose address is a device's."""
 
-    def __init__(self, ordinal: int, library: Library | None, is_copy: bool = False) -> None:
-        self.ordinal, self.library, self.is_copy = ordinal, library, is_copy
+    ordinal: int
+    library: Library | None
+    is_copy: bool = False
 
 
 class GpuBinding(Binding):
     def __init__(self, manifest: Mapping[str, Any], ptx: bytes) -> None:
         super().__init__(manifest)
-        self._ptx, self._devices = ptx, devices_for(manifest["target"])
-        self._modules: dict[int, Module] = {}  # shared by all bindings of the kernel
+        self._ptx = ptx
+        self._devices = devices_for(manifest["target"])
+        self._modules: dict[int, LoadedPtx] = {}  # shared by all bindings of the kernel
         self._leader: Library | None = None  # within a call, the library on whose stream it launches
 
     def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
@@ -50,7 +54,8 @@ class GpuBinding(Binding):
         library = Library.of(value, ordinal)
         stream = (self._leader if self._leader and self._leader.ordinal == ordinal else library).stream()
         view = library.view(parameter, value, stream)
-        if is_copy := bool(layout_fault(view, parameter.strided)) and not (in_place or parameter.written):
+        is_copy = bool(layout_fault(view, parameter.strided)) and not (in_place or parameter.written)
+        if is_copy:
             view = library.view(parameter, library.contiguous(value), stream)
         reason = in_place or "an array on a GPU is used in place"
         argument = check(parameter, value, sizes, no_copy=reason, as_array=lambda *_: view)
@@ -91,9 +96,11 @@ class GpuBinding(Binding):
             return self.call
         if self.free:
             return _RepeatedCalls(self).call
-        (device, library), result = self._place(), self.result()
+        device, library = self._place()
+        result = self.result()
         assert library  # dst is a bound device array, so it belongs to a library
-        launch, foreign = self._launcher(device), self._foreign(library)
+        launch = self._launcher(device)
+        foreign = self._foreign(library)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if args or kwargs:
@@ -110,7 +117,7 @@ class GpuBinding(Binding):
         return self._run(self._complete(self.name_arguments(args, kwargs)))
 
     def _complete(self, arguments: Mapping[str, Any]) -> Self:
-        """The binding of one call, in which outputs that were not given have been allocated."""
+        """Bind the arguments of one call, and allocate the outputs that were not given."""
         caller = copy.copy(self)
         caller._leader = self._leader_with(arguments)
         bound = caller.bind(arguments, lasting=False)
@@ -123,7 +130,8 @@ class GpuBinding(Binding):
 
     def _run(self, bound: Self) -> Any:
         device, library = bound._place()
-        driver, stream = device.driver, library.stream() if library else LEGACY_STREAM
+        driver = device.driver
+        stream = library.stream() if library else LEGACY_STREAM
         device.release_unused()
         _wait_for(self._foreign(library), stream)
         with device.current(), ExitStack() as cleanup:
@@ -133,7 +141,8 @@ class GpuBinding(Binding):
                     continue
                 if device.is_capturing(stream):  # each replay would copy from or to memory that is gone by then
                     raise argument.parameter.error("is on the host, and a CUDA graph can only capture device arrays")
-                (view,), is_read = argument.views, argument.parameter.role != "output"
+                (view,) = argument.views
+                is_read = argument.parameter.role != "output"
                 # Page-locked memory would be read only when the stream gets there; a copy of ours is read at once.
                 dense = view.copy(order="C") if is_read else np.empty(view.shape, view.dtype)
                 address = device.allocate(max(dense.nbytes, dense.itemsize), stream)
@@ -141,7 +150,8 @@ class GpuBinding(Binding):
                 if is_read:
                     driver.call("cuMemcpyHtoDAsync_v2", address, address_of(dense), dense.nbytes, stream)
                 bound.checked[name] = argument._replace(slots=[address, *slots_of(argument.parameter, dense)[1:]])
-                downloads += [(view, dense, address)] if argument.parameter.written else []
+                if argument.parameter.written:
+                    downloads.append((view, dense, address))
             bound._launcher(device)(stream)
             if any(cast(_OnDevice, argument.storage).is_copy for _, argument in bound._foreign(library)):
                 driver.call("cuStreamSynchronize", stream)  # the copy's library may reuse its memory at once
@@ -152,13 +162,13 @@ class GpuBinding(Binding):
         return bound.result()
 
     def _launcher(self, device: Device) -> Callable[[int], None]:
-        """A function that launches the kernel on a given stream."""
+        """Make a function that launches the kernel on a given stream."""
         choice = launches.choose(self.manifest["launches"], self.checked, self.sizes)
         if choice.tiles > launches.MAX_BLOCKS:
             problem = f"too large: it takes {choice.tiles} blocks, and a GPU runs {launches.MAX_BLOCKS}"
             raise self.outputs[0].error(problem)
         if device.ordinal not in self._modules:
-            self._modules.setdefault(device.ordinal, Module(device, self._ptx, self.manifest["launches"]))
+            self._modules.setdefault(device.ordinal, LoadedPtx(device, self._ptx, self.manifest["launches"]))
         function = self._modules[device.ordinal].functions[choice.launch["entry"]]
         return launches.starter(device, function, choice, self.block())
 
@@ -167,7 +177,7 @@ class _CheckedCall(NamedTuple):
     device: Device
     library: Library
     allocate: Callable[[], Any] | None  # dst, unless it is given or bound
-    launchers: dict[Hashable, Callable[[int], None]]  # by the identity of that
+    launchers: dict[Hashable, Callable[[int], None]]  # by the identity of the allocated dst, or else by None
 
 
 class _RepeatedCalls:
@@ -189,7 +199,7 @@ class _RepeatedCalls:
         key = *kwargs, *identities
         known = self._known.get(key)
         new = known.allocate() if known and known.allocate else None
-        launch = known and known.launchers.get(identity(new))
+        launch = known.launchers.get(identity(new)) if known else None
         if not known or not launch:
             arguments = binding.name_arguments(args, kwargs)
             return self._learn(key, arguments if new is None else arguments | {"dst": new}, new is not None)
@@ -207,8 +217,10 @@ class _RepeatedCalls:
         if not library or not in_place or bound._foreign(library):
             return self._binding._run(bound)
         if self._launchers >= _REMEMBERED:
-            self._known, self._launchers = {}, 0
-        dst, launch = bound.checked["dst"], bound._launcher(device)
+            self._known = {}
+            self._launchers = 0
+        dst = bound.checked["dst"]
+        launch = bound._launcher(device)
         is_new = was_allocated or "dst" in bound.free
         allocate = partial(library.empty, dst.parameter, dst.views[0].shape) if is_new else None
         known = self._known.setdefault(key, _CheckedCall(device, library, allocate, {}))
@@ -226,11 +238,13 @@ def _wait_for(bound: list[tuple[Library, CheckedArgument]], stream: int) -> None
 
 
 def _snapshot(argument: CheckedArgument, device: Device) -> CheckedArgument:
-    """A const argument in device memory of its own, as it is now."""
-    library, driver = argument.storage.library if isinstance(argument.storage, _OnDevice) else None, device.driver
+    """Copy a const argument, as it is now, into device memory of its own."""
+    driver = device.driver
+    library = argument.storage.library if isinstance(argument.storage, _OnDevice) else None
     array = argument.views[0] if library else np.asarray(argument.views[0], order="C")
     stream = library.stream() if library else LEGACY_STREAM
-    (low, high), (start, *strides) = extent_of(array), slots_of(argument.parameter, array)
+    low, high = extent_of(array)
+    start, *strides = slots_of(argument.parameter, array)
     own = _OnDevice(device.ordinal, None)
     with device.current():
         if any(map(device.is_capturing, current_streams(device.ordinal))):

@@ -30,11 +30,13 @@ class MappedArray(NamedTuple):
 
     @classmethod
     def of(cls, argument: CheckedArgument, sizes: Sizes) -> "MappedArray":
-        parameter, (address, *given) = argument.parameter, argument.slots
+        parameter = argument.parameter
+        address, *given = argument.slots
         extents = list(reversed(parameter.concrete_shape(sizes)))
         if len(extents) == 2:
             extents.append(1)
-        item_bytes, strides = parameter.dtype.itemsize, list[int]()
+        item_bytes = parameter.dtype.itemsize
+        strides: list[int] = []
         span = extents[0] * item_bytes
         for axis in (1, 2):
             if extents[axis] == 1:  # no step is taken along it, and the driver still checks its stride
@@ -46,7 +48,7 @@ class MappedArray(NamedTuple):
 
     @property
     def is_possible(self) -> bool:
-        """Indices are signed words, and must have room for a tile beyond the edge."""
+        """True if a tensor map can describe it. Indices are s32, and need room for a tile beyond the edge."""
         is_aligned = all(number % 16 == 0 for number in (self.address, *self.strides))
         lines_are_apart = self.strides[0] >= self.sizes[0] * self.item_bytes
         in_range = all(0 < size <= 2**30 for size in self.sizes) and all(0 < step < 2**40 for step in self.strides)
@@ -80,8 +82,9 @@ def choose(launches: Sequence[Launch], arguments: Mapping[str, CheckedArgument],
 
 
 def starter(device: Device, function: int, choice: Choice, block: Array) -> Callable[[int], None]:
-    """A function that launches the kernel on a given stream. It keeps no argument alive."""
-    launch, blocks = choice.launch, choice.tiles
+    """Make a function that launches the kernel on a given stream. It keeps no argument alive."""
+    launch = choice.launch
+    blocks = choice.tiles
     if not blocks:
         return lambda stream: None
     if cluster := launch.get("resident_cluster"):  # each cluster takes one tile after another
