@@ -1,57 +1,31 @@
 """The kernels that only the graph compiler asks for. No request can name them, so they check nothing."""
 
-import math
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainSerializer, PlainValidator
 
 from kernelgen.config.base import Model, OpConfig
 from kernelgen.config.conv2d import Conv2d
 from kernelgen.config.matmul import Matmul
-from kernelgen.config.post_ops import Binary
+from kernelgen.config.operand import Shape
+from kernelgen.config.post_ops import PostOp
+from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument, Signature
-from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir.formulas import Extent, Formula, Read
 
-Extent = int | str  # a number, or the name of a size that each call passes
-CONVERSIONS = ("cast", "bitcast", "saturate")
-
-
-class Term(Model):
-    """One operation of a formula, on the values of earlier terms. `op` is one of these, or of `maths.functions`:
-
-    - number, size, index: the literal `text`, the runtime size `text`, or the counter of the one axis in `axes`;
-    - load, store: an element of the array `text`, by `strides`. A further operand is added to its index;
-    - result: the sum that a product has made;
-    - reduce, scan: the function `text` over `axes`, in all or so far;
-    - inside: its first operand, clamped to below its second;
-    - cast, bitcast, saturate: its operand's value, its bits, or the nearest value, in this term's type.
-    """
-
-    op: str
-    dtype: str
-    operands: tuple[int, ...] = ()
-    text: str = ""
-    axes: tuple[int, ...] = ()
-    strides: tuple[Extent, ...] = ()
-    alpha: float = 0
-    beta: float = 0
-
-
-def identity(function: str, dtype: str) -> float:
-    """Of a reduction."""
-    low, high = (0, 1) if dtype == "bool" else (-math.inf, math.inf)
-    if dtype[0] in "su":
-        low, high = DTYPES[dtype].low, DTYPES[dtype].high
-    return {"add": 0, "or": 0, "mul": 1, "and": 1, "min": high, "smaller": high, "max": low, "larger": low}[function]
+FormulaField = Annotated[Formula, PlainValidator(Formula.from_json), PlainSerializer(Formula.to_json)]
 
 
 class Nest(OpConfig):
-    """A nest of loops around a formula, whose last term stores the result."""
+    """A nest of loops around a formula, whose root stores the result."""
 
     op: Literal["nest"]
     extents: tuple[Extent, ...]  # of every axis, those that are only reduced over included
     parallel: tuple[int, ...]  # the result's axes that tasks divide, outermost first
     row: tuple[int, ...] = ()  # its other axes, which run inside those
     vector: int | None  # the axis along which vectors lie
-    terms: tuple[Term, ...]
+    formula: FormulaField
     arrays: tuple[str, ...]
     runtime_sizes: tuple[str, ...]
 
@@ -79,14 +53,21 @@ class Attention(Nest):
     keys: Strided
     values: Strided
     dst: Strided
-    last_key: int | None = None  # a term: no later key has any weight in that row
-    live_values: int | None = None  # a term: the values from this key on count as zeros, and are not read
+    last_key: FormulaField | None = None  # no later key has any weight in that row
+    live_values: FormulaField | None = None  # the values from this key on count as zeros, and are not read
 
 
-class Fused(Model):
-    """A product whose epilogue is a formula. Its post-ops only declare the arrays that the formula loads."""
+class Fused(ProductConfig):
+    """A product whose epilogue is a formula. The arrays that the formula reads are arguments of the kernel."""
 
-    formula: tuple[Term, ...]
+    formula: FormulaField
+
+    def _in_order(
+        self, inputs: list[Argument], shapes: Mapping[str, Shape], output: Shape, post_ops: Sequence[PostOp]
+    ) -> tuple[Argument, ...]:
+        shapes = {**shapes, "full": output}
+        arrays = [Argument(x.array, "input", x.dtype, shapes[x.broadcast]) for x in self.formula.of_kind(Read)]
+        return super()._in_order([*inputs, *arrays], shapes, output, post_ops)
 
 
 class FusedMatmul(Matmul, Fused):
@@ -143,11 +124,6 @@ class Walker(OpConfig):
         return Signature(())
 
 
-def declare(name: str, broadcast: str, dtype: str) -> dict[str, Any]:
-    """The post-op that gives a fused product one more argument."""
-    return Binary.model_validate({"op": "add", "arg": name, "broadcast": broadcast, "dtype": dtype}).model_dump()
-
-
 _FUSED: dict[str, type[OpConfig]] = {"matmul": FusedMatmul, "conv2d": FusedConv2d}
 _OWN: dict[str, type[OpConfig]] = {
     "nest": Nest, "attention": Attention, "columns": Columns, "sort": Sort, "suppress": Suppress, "walker": Walker,
@@ -155,4 +131,6 @@ _OWN: dict[str, type[OpConfig]] = {
 
 
 def step_class(data: dict[str, Any]) -> type[OpConfig] | None:
-    return (_FUSED if "formula" in data else _OWN).get(data["op"])
+    if "formula" in data and data["op"] in _FUSED:
+        return _FUSED[data["op"]]
+    return _OWN.get(data["op"])

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen.config.steps import CONVERSIONS, identity
 from kernelgen.graph import folding
 from kernelgen.graph.codes import coded
 from kernelgen.graph.halves import unrounded
@@ -31,6 +30,7 @@ from kernelgen.graph.views import (
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape, Size
 from kernelgen.ir.errors import NeedsValues, Refused
+from kernelgen.ir.formulas import CONVERSIONS, identity
 from kernelgen.runtime.instructions import ANY_VALUE, LARGEST_READ
 
 PREDICATES = ("equal", "less", "at_most")

@@ -22,7 +22,7 @@ def _running(plan: Plan) -> dict[str, Config]:
 
 
 def _offered(config: Config, target: Target) -> list[dict[str, Any]]:
-    is_fused = isinstance(config, Attention) or (isinstance(config, Fused) and len(config.formula) > 1)
+    is_fused = isinstance(config, Attention) or (isinstance(config, Fused) and len(config.formula.terms) > 1)
     return [*map(schedules.decisions, schedules.candidates(config, target)), *[UNFUSED] * is_fused]
 
 

@@ -90,6 +90,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     "fma": (fma, 1),
     "div": (_divide, 1),
     "floor_div": (lambda x, y: x // maximum(y, 1), 20),  # of indices
+    "inside": (lambda x, size: maximum(minimum(x, size - 1), 0), 1),  # clamps an index to an axis of that size
     "remainder": (_remainder, 30),
     "mod": (_modulo, 30),
     "neg": (operator.neg, 1),
@@ -136,10 +137,9 @@ def compute(name: str, operands: Sequence[Value], alpha: float = 0, beta: float 
 
 
 def cost(name: str) -> int:
-    return (
-        0
-        if name == "number"
-        else 4
-        if name == "saturate"
-        else (_FUNCTIONS.get(name) or singles.ELTWISE.get(name) or (None, 1))[1]
-    )
+    """About how many instructions a function or a conversion takes."""
+    if name in _FUNCTIONS:
+        return _FUNCTIONS[name][1]
+    if name in singles.ELTWISE:
+        return singles.ELTWISE[name][1]
+    return 4 if name == "saturate" else 1

@@ -13,10 +13,12 @@ from kernelgen.config.operand import Operand
 from kernelgen.config.steps import Attention, Strided
 from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.formulas import Apply
 from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, known, maximum, minimum, prefetch, round_up
-from kernelgen.ops.nest.evaluation import Evaluation, Point, width
+from kernelgen.ops.evaluator import Point
+from kernelgen.ops.nest.evaluation import Evaluation, width
 from kernelgen.ops.nest.program import count, cycles, row_bytes, row_views, runs, size
-from kernelgen.ops.nest.rows import axes_needed, kept_terms, passes
+from kernelgen.ops.nest.rows import kept_terms, passes, row_reductions
 from kernelgen.ops.product import (
     Columns,
     InPlace,
@@ -127,10 +129,10 @@ class Attend(Program[Attention, AttentionSchedule]):
         self.mixing = _mixing(config, target, schedule, prefetches=not self.packs_values)
         self.unit = math.lcm(self.scoring.blocking.rows, self.mixing.blocking.rows)  # whole tiles for both products
         # A last factor that holds for the whole row, as a softmax's does, is applied to the shorter row of the result.
-        self.weight, self.factor = len(config.terms) - 1, None
-        needs, last = axes_needed(config.terms), config.terms[-1]
-        for weight, factor in (last.operands, last.operands[::-1]) if last.op == "mul" else ():
-            if config.vector in needs[weight] - needs[factor]:
+        self.weight, self.factor = config.formula.root, None
+        factors = self.weight.operands if isinstance(self.weight, Apply) and self.weight.function == "mul" else ()
+        for weight, factor in zip(factors, reversed(factors), strict=True):
+            if config.vector in weight.axes - factor.axes:
                 self.weight, self.factor = weight, factor
         self.kept = kept_terms(config, self.weight)
         # Weights that the last reduction computes go straight to the place of their scores.
@@ -235,7 +237,7 @@ class Attend(Program[Attention, AttentionSchedule]):
         last, evaluation = args.f.var(0), Evaluation(args, self.config, self.width, {})
         for row in args.f.loop(top, top + rows):
             point = Point(dict(zip(self.config.parallel, (*entry, row), strict=True)))
-            last.value = maximum(last.value, evaluation.value(self.last_key, point))
+            last.value = maximum(last.value, evaluation.value(self.last_key.root, point))
         return minimum(last.value, self._lengths(args)[1] - 1) + 1
 
     def _seen(self, args: Arguments, keys: Value) -> Int:
@@ -245,7 +247,7 @@ class Attend(Program[Attention, AttentionSchedule]):
         if self.config.live_values is None:
             return self._lengths(args)[1]
         point = Point(dict(zip(self.config.parallel, entry, strict=False)))
-        return maximum(Evaluation(args, self.config, self.width, {}).value(self.config.live_values, point), 0)
+        return maximum(Evaluation(args, self.config, self.width, {}).value(self.config.live_values.root, point), 0)
 
     def _mixed(self, args: Arguments, count: Value) -> Int:
         """The number of values that take part, as a plain int if it is always all of them."""
@@ -300,9 +302,8 @@ class Attend(Program[Attention, AttentionSchedule]):
             evaluation = _UpTo(args, self.row_program, self.width, places, scores[i])
             evaluation.keys, point = keys, Point(dict(zip(config.parallel, (*entry, top + i), strict=True)))
             for _ in f.when(keys > 0):
-                for index, term in enumerate(config.terms):  # in this order, as the last may overwrite the scores
-                    if term.op == "reduce" and term.axes == config.row:
-                        evaluation.value(index, point)
+                for term in row_reductions(config):  # in this order, as the last may overwrite the scores
+                    evaluation.value(term, point)
                 if self.factor is not None:
                     factors.set(i, evaluation.value(self.factor, point))
                 for inner in () if self.in_place else evaluation.loops(point, config.row, self.weight):

@@ -1,113 +1,71 @@
-"""What happens to a result on its way to dst, as a graph of elementwise functions.
+"""What happens to a product's sums on their way to dst, as a formula whose leaves are the sum, numbers and arguments.
 
-The graph's leaves are the op's result, numbers, and arguments. `post_ops` is one way to write such a graph: a chain.
-A `Fetcher` finds the arguments' elements, for every op and on the GPU too.
+A fused product brings its formula, and any other config's scales, bias and post-ops are translated into one. A
+`Fetcher` finds the arguments' elements, for every op and on the GPU too.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kernelgen.config import Binary, Operand, PostOp, Sum
-from kernelgen.config.steps import CONVERSIONS, Fused
-from kernelgen.hardware.dtypes import DTYPES, F32, S32, DType
+from kernelgen.config import Binary, Brgemm, RnnPostgemm, Sum
+from kernelgen.config.product import ProductConfig
+from kernelgen.config.steps import Fused
+from kernelgen.hardware.dtypes import DTYPES, F32, DType
+from kernelgen.ir.formulas import COLUMN, ROW, Apply, Formula, Read, Result, Term, number
 from kernelgen.lang import Function, Int, Value, View, known, narrow, widen
 from kernelgen.maths import functions
+from kernelgen.ops.evaluator import Evaluator, Point
 
-
-@dataclass(frozen=True)
-class Result:
-    """The op's own value: a sum of products, in f32 or s32."""
-
-
-@dataclass(frozen=True)
-class Read:
-    """An argument's element."""
-
-    name: str
-    broadcast: str  # it has one element for each: tensor, row, channel (a column), or full
-
-
-@dataclass(frozen=True, eq=False)
-class Apply:
-    """One of `kernelgen.maths.functions` with its alpha and beta, or `add_exactly`."""
-
-    function: str
-    operands: tuple["Node", ...]
-    alpha: float = 0
-    beta: float = 0
-    dtype: str | None = None  # of a formula's term. Without one, the operands are widened to f32 first
-
-
-Node = Result | Read | Apply | float
-Load = Callable[[View], Value]  # from a view, the elements that go with the lanes of a result
-Known = Mapping[Node, Value]
-RESULT, DST = Result(), Read("dst", "full")
-
-
-def apply(function: str, *operands: Node) -> Apply:
-    return Apply(function, operands)
-
-
-def _compute(f: Function, node: Apply, operands: list[Value]) -> Value:
-    if node.dtype:
-        if node.function in ("number", "widen"):
-            return widen(operands[0]) if operands else f.const(node.alpha, functions.working_type(node.dtype))
-        if node.function in CONVERSIONS:
-            return functions.convert(node.function, operands[0], "", node.dtype)
-        return functions.compute(node.function, operands, node.alpha, node.beta)
-    if node.function == "add_exactly" and all(x.dtype == S32 for x in operands):
-        return operands[0] + operands[1]
-    return functions.compute(node.function.removesuffix("_exactly"), list(map(widen, operands)), node.alpha, node.beta)
+Loader = Callable[[View], Value]  # from a view, the elements that go with the lanes of a result
+Known = Mapping[Term, Value]
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    root: Node = RESULT
+    formula: Formula
     dtype: DType = F32  # of dst
 
-    @cached_property
-    def nodes(self) -> list[Node]:
-        """Each once, after its operands."""
-        order: dict[Node, None] = {}
-
-        def visit(node: Node) -> None:
-            if node not in order:
-                for operand in node.operands if isinstance(node, Apply) else ():
-                    visit(operand)
-                order[node] = None
-
-        visit(self.root)
-        return list(order)
+    @classmethod
+    def of(cls, config: ProductConfig | RnnPostgemm, folded: bool = False) -> "Epilogue":
+        """If `folded`, scales take one multiply-add each, for sums so short that a division would take longer."""
+        root = config.formula.root if isinstance(config, Fused) else _Translation(config).root(folded)
+        if isinstance(root, Apply) and root.function == "saturate":  # a store saturates by itself
+            root = root.operands[0]
+        return cls(Formula(root), DTYPES[config.dst.dtype])
 
     @property
     def reads(self) -> list[Read]:
-        return [node for node in self.nodes if isinstance(node, Read)]
+        return self.formula.of_kind(Read)
 
-    def downstream(self, leaves: Iterable[Node]) -> set[Node]:
-        """These leaves, and the nodes that depend on them."""
-        found = set(leaves)
-        found.update(node for node in self.nodes if isinstance(node, Apply) and found.intersection(node.operands))
-        return found
+    @cached_property
+    def dst(self) -> Read:
+        return Read("dst", "full", self.dtype.name)
 
     def stored(self, x: Value) -> Value:
-        """The root's value as elements of dst."""
+        """The formula's value as elements of dst."""
         return x if x.dtype == self.dtype else narrow(widen(x), self.dtype)
 
-    @property
+    @cached_property
     def cost(self) -> int:
-        """About how many instructions a vector takes, with its store."""
-        store = 1 if self.dtype == F32 else 4 if self.dtype.is_integer or self.dtype.bits == 16 else 16
-        each_time = self.downstream([RESULT, *(read for read in self.reads if read.broadcast == "full")])
-        return store + sum(functions.cost(node.function) for node in each_time if isinstance(node, Apply))
+        """About how many instructions a vector takes, with its store. What rows or columns share is not counted."""
+        if self.dtype == F32:
+            store = 1
+        elif self.dtype.is_integer or self.dtype.bits == 16:
+            store = 4
+        else:
+            store = 16
+        each_time = (term for term in self.formula.of_kind(Apply) if term.axes == {ROW, COLUMN})
+        return store + sum(functions.cost(term.function) for term in each_time)
 
 
 @dataclass(frozen=True)
 class Fetcher:
-    """Where the epilogue's arguments and dst lie. Each view has the axes row and column, and 0 broadcasts."""
+    """Where the epilogue's arguments and dst lie. Each view has the axes row and column, and a stride of 0 repeats."""
 
     epilogue: Epilogue
     views: Mapping[Read, View]
+    down: int = ROW  # the formula's axis that comes first in the views
 
     @classmethod
     def of(
@@ -117,116 +75,135 @@ class Fetcher:
 
         def view(read: Read) -> View:
             if read.broadcast == "full":
-                return matrix(read.name)
-            strides = int(read.broadcast == "row"), int(read.broadcast == "channel")
-            return replace(vector(read.name), strides=strides).at(0, column)
+                return matrix(read.array)
+            strides = tuple(1 if axis in read.axes else 0 for axis in (ROW, COLUMN))
+            return replace(vector(read.array), strides=strides).at(0, column)
 
-        return cls(epilogue, {read: view(read) for read in (DST, *epilogue.reads)})
+        return cls(epilogue, {read: view(read) for read in (epilogue.dst, *epilogue.reads)})
 
     def at(self, row: Int, column: Int = 0) -> "Fetcher":
         return replace(self, views={read: view.at(row, column) for read, view in self.views.items()})
 
     @property
     def T(self) -> "Fetcher":
-        return replace(self, views={read: view.T for read, view in self.views.items()})
+        views = {read: view.T for read, view in self.views.items()}
+        return replace(self, views=views, down=COLUMN if self.down == ROW else ROW)
 
     @property
     def dst(self) -> View:
-        return self.views[DST]
+        return self.views[self.epilogue.dst]
 
-    def for_all_rows(self, load: Load) -> Known:
-        """The nodes that have the same value in every row."""
-        by_row = [read for read in self.epilogue.reads if not known(self.views[read].strides[0], 0)]
-        varying = self.epilogue.downstream([RESULT, *by_row])
-        return self._evaluate([node for node in self.epilogue.nodes if node not in varying], load, {})
+    def for_all_rows(self, load: Loader) -> Known:
+        """The terms that have the same value in every row."""
+        evaluator, point = _EpilogueEvaluator(self.dst.pointer.f, self.views, load), Point()
+        return {
+            term: evaluator.value(term, point) for term in self.epilogue.formula.terms if self.down not in term.axes
+        }
 
-    def finish(self, result: Value, load: Load, shared: Known | None = None) -> Value:
-        """The root's value for a result at the views' origin."""
-        values = self._evaluate(self.epilogue.nodes, load, {**(shared or {}), RESULT: result})
-        return values[self.epilogue.root].splat(result.lanes)
-
-    def _evaluate(self, nodes: Iterable[Node], load: Load, values: dict[Node, Value]) -> Known:
-        for node in (node for node in nodes if node not in values):
-            if isinstance(node, Apply):
-                values[node] = _compute(self.dst.pointer.f, node, [values[operand] for operand in node.operands])
-            elif isinstance(node, Read):
-                view = self.views[node]
-                values[node] = view.get() if all(known(stride, 0) for stride in view.strides) else load(view)
-            elif not isinstance(node, Result):
-                values[node] = self.dst.pointer.f.const(node, F32)
-        return values
+    def finish(self, sums: Value, load: Loader, shared: Known | None = None) -> Value:
+        """The formula's value for the sums at the views' origin."""
+        evaluator = _EpilogueEvaluator(sums.f, self.views, load, sums)
+        return evaluator.value(self.epilogue.formula.root, Point(values=dict(shared or {}))).splat(sums.lanes)
 
 
-# From a config's fields to a graph
+class _EpilogueEvaluator(Evaluator):
+    def __init__(self, f: Function, views: Mapping[Read, View], load: Loader, sums: Value | None = None) -> None:
+        super().__init__(f)
+        self._views, self._load, self._sums = views, load, sums
+
+    def compute(self, term: Term, point: Point) -> Value:
+        """A kernel may hold integer sums in f32, so a cast starts from the sums as they are held."""
+        match term:
+            case Result() | Apply("cast", (Result(),)):
+                assert self._sums is not None
+                return functions.cast(self._sums, term.dtype)
+        return super().compute(term, point)
+
+    def fetch(self, term: Term, point: Point) -> Value:
+        assert isinstance(term, Read)
+        view = self._views[term]
+        is_scalar = all(known(stride, 0) for stride in view.strides)
+        x = view.get() if is_scalar else self._load(view)
+        return widen(x) if x.dtype.is_float else x
 
 
-def scale_of(name: str, operand: Operand) -> list[Node]:
-    """An input's scale, unless it has none or the scale changes along the sum."""
-    return [Read(f"{name}_scale", operand.scale)] if operand.scale and operand.scale != "group" else []
+def _in_f32(x: Term | float) -> Term:
+    if isinstance(x, int | float):
+        return number(x, "f32")
+    return x if DTYPES[x.dtype].is_float else Apply("cast", (x,), "f32")
 
 
-def add(x: Node, term: Node, dst: Operand) -> Node:
-    """Two s32 on their way to an s32 dst are added as integers."""
-    return apply("add_exactly" if dst.dtype == "s32" else "add", x, term)
+def _apply(function: str, *operands: Term | float, alpha: float = 0, beta: float = 0) -> Apply:
+    return Apply(function, tuple(map(_in_f32, operands)), "f32", alpha, beta)
 
 
-def chain(x: Node, post_ops: Iterable[PostOp]) -> Node:
-    for op in post_ops:
-        if isinstance(op, Sum):
-            x = apply("fma", apply("sub", DST, op.zero_point) if op.zero_point else DST, op.scale, x)
-        elif isinstance(op, Binary):
-            x = apply(op.op, x, Read(op.arg, op.broadcast))
+def _affine(x: Term, factor: Term, addend: Term | None) -> Term:
+    return _apply("mul", x, factor) if addend is None else _apply("fma", x, factor, addend)
+
+
+class _Translation:
+    """Writes post_ops(sums × scales + bias) / dst_scale + dst_zero_point as a formula."""
+
+    def __init__(self, config: ProductConfig | RnnPostgemm) -> None:
+        self._config, self._signature = config, config.signature()
+
+    def _read(self, name: str, broadcast: str) -> Read:
+        return Read(name, broadcast, self._signature[name].dtype)
+
+    def root(self, folded: bool) -> Term:
+        config = self._config
+        factors = {"src": config.src}
+        if isinstance(config, ProductConfig):
+            factors["weights"] = config.weights
+        # A group's scale changes along the sum, so the product has applied it already.
+        scales = [self._read(f"{name}_scale", x.scale) for name, x in factors.items() if x.scale and x.scale != "group"]
+        is_exact = DTYPES[config.src.dtype].is_integer and not any(x.scale for x in factors.values())
+        x = self._accumulated(Result("s32" if is_exact and config.dst.dtype == "s32" else "f32"))
+        bias = self._read("bias", "channel") if config.bias else None
+        if folded and scales:
+            x = _affine(x, _apply("mul", *scales) if len(scales) > 1 else scales[0], bias)
         else:
-            x = Apply(op.op, (x,), op.alpha or 0, op.beta or 0)
-    return x
+            for scale in scales:
+                x = _apply("mul", x, scale)
+            if bias:
+                x = _apply("add", x, bias)
+        return self._requantised(self._post_ops(x), folded)
 
+    def _add(self, x: Term, y: Term) -> Term:
+        """Two s32 on their way to an s32 dst are added as integers."""
+        if x.dtype == y.dtype == self._config.dst.dtype == "s32":
+            return Apply("add", (x, y), "s32")
+        return _apply("add", x, y)
 
-def stepwise(x: Node, scales: Iterable[Node], bias: str | None, post_ops: Iterable[PostOp], dst: Operand) -> Epilogue:
-    """post_ops(x × scales + bias) / dst_scale + dst_zero_point, rounded at each step of that formula."""
-    for scale in scales:
-        x = apply("mul", x, scale)
-    x = chain(apply("add", x, Read("bias", "channel")) if bias else x, post_ops)
-    if dst.scale:
-        x = apply("div", x, Read("dst_scale", dst.scale))
-    if dst.zero_point:
-        x = add(x, Read("dst_zero_point", dst.zero_point), dst)
-    return Epilogue(x, DTYPES[dst.dtype])
+    def _accumulated(self, x: Term) -> Term:
+        """Brgemm's alpha × x + beta × acc."""
+        config = self._config
+        if not isinstance(config, Brgemm):
+            return x
+        if config.alpha != 1:
+            x = _apply("linear", x, alpha=config.alpha)
+        if not config.beta:
+            return x
+        acc = self._read("acc", "full")
+        return self._add(x, acc) if config.beta == 1 else _apply("fma", acc, config.beta, x)
 
+    def _post_ops(self, x: Term) -> Term:
+        for op in self._config.post_ops:
+            if isinstance(op, Sum):
+                before = self._read("dst", "full")
+                x = _apply("fma", _apply("sub", before, op.zero_point) if op.zero_point else before, op.scale, x)
+            elif isinstance(op, Binary):
+                x = _apply(op.op, x, self._read(op.arg, op.broadcast))
+            else:
+                x = _apply(op.op, x, alpha=op.alpha or 0, beta=op.beta or 0)
+        return x
 
-def folded(x: Node, scales: Iterable[Node], bias: str | None, post_ops: Iterable[PostOp], dst: Operand) -> Epilogue:
-    """The same in two multiply-adds around the post-ops, for sums so short that a division would take longer."""
-
-    def affine(x: Node, factors: list[Node], term: Node | None) -> Node:
-        factor = apply("mul", *factors) if len(factors) > 1 else factors[0]
-        return apply("mul", x, factor) if term is None else apply("fma", x, factor, term)
-
-    if factors := list(scales):
-        x, bias = affine(x, factors, Read("bias", "channel") if bias else None), None
-    if not dst.scale:
-        return stepwise(x, [], bias, post_ops, dst)
-    x = stepwise(x, [], bias, post_ops, Operand()).root
-    zero_point = Read("dst_zero_point", dst.zero_point) if dst.zero_point else None
-    return Epilogue(affine(x, [apply("div", 1.0, Read("dst_scale", dst.scale))], zero_point), DTYPES[dst.dtype])
-
-
-def of_formula(config: Fused, post_ops: Iterable[PostOp], dst: Operand) -> Epilogue:
-    """The epilogue that the graph compiler has written out."""
-    broadcasts = {op.arg: op.broadcast for op in post_ops if isinstance(op, Binary)}
-    nodes: list[Node] = []
-    for term in config.formula:
-        operands = tuple(nodes[i] for i in term.operands)
-        if term.op == "cast" and config.formula[term.operands[0]].op == "result":
-            operands = (RESULT,)  # in whichever type the kernel holds it
-        if term.op == "load":
-            read = Read(term.text, broadcasts[term.text])
-            nodes.append(Apply("widen", (read,), dtype="f32") if term.dtype in ("f16", "bf16") else read)
-        elif term.op == "result":  # a kernel may hold integer sums in f32
-            nodes.append(Apply("cast", (RESULT,), dtype="s32") if term.dtype == "s32" else RESULT)
-        elif term.op == "number":
-            nodes.append(Apply("number", (), float(term.text), dtype=term.dtype))
-        else:
-            nodes.append(Apply(term.op, operands, term.alpha, term.beta, term.dtype))
-    last = nodes[-1]  # a store saturates by itself
-    return Epilogue(
-        last.operands[0] if isinstance(last, Apply) and last.function == "saturate" else last, DTYPES[dst.dtype]
-    )
+    def _requantised(self, x: Term, folded: bool) -> Term:
+        dst = self._config.dst
+        zero_point = self._read("dst_zero_point", dst.zero_point) if dst.zero_point else None
+        if dst.scale:
+            scale = self._read("dst_scale", dst.scale)
+            if folded:
+                return _affine(x, _apply("div", 1.0, scale), zero_point)
+            x = _apply("div", x, scale)
+        return self._add(x, zero_point) if zero_point else x

@@ -4,24 +4,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from kernelgen.config import Brgemm, Matmul
-from kernelgen.config.steps import Fused
 from kernelgen.hardware.dtypes import DTYPES, POINTER
 from kernelgen.lang import Int, View
 from kernelgen.ops.constants import Constants
-from kernelgen.ops.epilogue import (
-    RESULT,
-    Apply,
-    Epilogue,
-    Fetcher,
-    Node,
-    Read,
-    add,
-    apply,
-    folded,
-    of_formula,
-    scale_of,
-    stepwise,
-)
+from kernelgen.ops.epilogue import Epilogue, Fetcher
 from kernelgen.ops.program import Arguments
 
 
@@ -36,15 +22,7 @@ class Operands:
 
     @cached_property
     def epilogue(self) -> Epilogue:
-        config = self.config
-        if isinstance(config, Fused):
-            return of_formula(config, config.post_ops, config.dst)
-        x: Node = RESULT
-        if isinstance(config, Brgemm):
-            x, acc = Apply("linear", (x,), config.alpha) if config.alpha != 1 else x, Read("acc", "full")
-            x = add(x, acc, config.dst) if config.beta == 1 else apply("fma", acc, config.beta, x) if config.beta else x
-        scales = scale_of("src", config.src) + scale_of("weights", config.weights)
-        return (folded if self.on_amx else stepwise)(x, scales, config.bias, config.post_ops, config.dst)
+        return Epilogue.of(self.config, folded=self.on_amx)
 
     def sizes(self, args: Arguments) -> tuple[Int, Int, Int]:
         m, n, k = (args.size(name, getattr(self.config, name)) for name in "mnk")

@@ -5,7 +5,7 @@ from functools import partial
 from kernelgen.config import RnnPostgemm
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, ceil_div, known, maximum, minimum
-from kernelgen.ops.epilogue import RESULT, Fetcher, scale_of, stepwise
+from kernelgen.ops.epilogue import Epilogue, Fetcher
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules import Fixed
 
@@ -15,8 +15,7 @@ TASK_COLUMNS = 4096
 class Postgemm(Program[RnnPostgemm, Fixed]):
     def __init__(self, config: RnnPostgemm, target: Target, schedule: Fixed) -> None:
         super().__init__(config, target, schedule)
-        scale = scale_of("src", config.src)
-        self.epilogue = stepwise(RESULT, scale, config.bias, config.post_ops, config.dst)
+        self.epilogue = Epilogue.of(config)
 
     def _sizes(self, args: Arguments) -> tuple[Int, Int]:
         return args.size("batch", self.config.batch), args.size("hidden", self.config.hidden)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from kernelgen.config.steps import Attention, Extent
+from kernelgen.config.steps import Attention
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.formulas import Extent
 from kernelgen.schedules import nest, tile
 from kernelgen.schedules.arithmetic import Arithmetic
 

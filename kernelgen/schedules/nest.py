@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config.steps import Nest
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.formulas import ArrayAccess, Cumulative, Reduction
 
 WHOLE_ELEMENTS = 2048
 
@@ -17,8 +18,9 @@ class NestSchedule:
 
 def registers(config: Nest, target: Target) -> list[int]:
     """Best guess first."""
-    reduces = any(term.op == "reduce" for term in config.terms)
-    best = (2 if target.registers >= 32 else 1) * (2 if reduces else 1)
+    best = 2 if target.registers >= 32 else 1
+    if config.formula.of_kind(Reduction):
+        best *= 2
     return [best, *(count for count in (best // 2, best * 2) if 1 <= count <= target.registers // 4)]
 
 
@@ -36,7 +38,8 @@ def candidates(config: Nest, target: Target) -> list[NestSchedule]:
     counts = registers(config, target)
     counts = list(dict.fromkeys([_fitted(config, target, counts[0]), *counts]))
     first, *widths = (NestSchedule(config.vector, count, WHOLE_ELEMENTS) for count in counts)
-    is_dense = config.vector is not None and all(x.strides[config.vector] in (0, 1) for x in config.terms if x.strides)
+    accesses = config.formula.of_kind(ArrayAccess)
+    is_dense = config.vector is not None and all(x.stride(config.vector) in (0, 1) for x in accesses)
     inner_is_fixed = len(config.parallel) > 1 and isinstance(config.extents[config.parallel[-1]], int)
     return [
         first,
@@ -48,7 +51,7 @@ def candidates(config: Nest, target: Target) -> list[NestSchedule]:
 
 def _other_axes(config: Nest) -> list[int]:
     """Those along which some array is contiguous. Scans and scatters have an order, which only the planner knows."""
-    if not config.parallel or any(term.op == "scan" for term in config.terms):
+    if not config.parallel or config.formula.of_kind(Cumulative):
         return []
-    contiguous = {axis for term in config.terms for axis, stride in enumerate(term.strides) if stride == 1}
+    contiguous = {axis for x in config.formula.of_kind(ArrayAccess) for axis in x.strided_axes if x.stride(axis) == 1}
     return [axis for axis in sorted(contiguous - {config.vector}) if config.extents[axis] not in (0, 1)]

@@ -11,8 +11,7 @@ from .models import Summary
 _MOST_NAMES = 4
 _LONGEST_NAME = 40
 _LONGEST_FIELD = 100
-_FORMULAS = "terms", "formula"
-_NOT_FUNCTIONS = "load", "store", "number", "size", "index", "result"
+_LOOPS = {"Reduction": "reduce", "Cumulative": "scan"}
 
 
 def summarise(manifest: Mapping[str, Any]) -> Summary:
@@ -33,11 +32,11 @@ def _of_model(manifest: Mapping[str, Any]) -> dict[str, Any]:
 
 def _of_part(config: Mapping[str, Any]) -> dict[str, Any]:
     """Keep the short fields, and list the functions in the formula."""
-    terms = [term for name in _FORMULAS for term in config.get(name, ()) if term["op"] not in _NOT_FUNCTIONS]
-    left_out = *_FORMULAS, "arrays", "runtime_sizes", "post_ops"
+    terms = [term for term in config.get("formula", ()) if "function" in term]
+    left_out = "formula", "arrays", "runtime_sizes"
     fields = {name: x for name, x in config.items() if name not in left_out and len(json.dumps(x)) <= _LONGEST_FIELD}
     if terms:
-        fields["functions"] = list(dict.fromkeys(term["op"] for term in terms))
+        fields["functions"] = list(dict.fromkeys(_LOOPS.get(term["op"], term["function"]) for term in terms))
     return fields
 
 

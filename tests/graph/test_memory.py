@@ -61,7 +61,7 @@ def test_buffers_of_one_slot_never_live_together():
 
 @pytest.mark.parametrize("make", [views, views_and_maps])
 def test_indices_stay_short_through_long_chains_of_views(make):
-    assert max(len(kernel["terms"]) for kernel in plan(stack(make, 24))["kernels"]) < 100
+    assert max(len(kernel["formula"]) for kernel in plan(stack(make, 24))["kernels"]) < 100
 
 
 def cost(model):

@@ -5,17 +5,24 @@ import pytest
 
 from kernelgen.config.signature import Signature
 from kernelgen.hardware.dtypes import POINTER
-from kernelgen.ops.epilogue import RESULT, Epilogue, Fetcher, Read, apply
+from kernelgen.ir.formulas import Apply, Formula, Read, Result
+from kernelgen.ops.epilogue import Epilogue, Fetcher
 from kernelgen.ops.program import Arguments
 from support.functions import execute, unbuilt
 from support.guard import blank
 from support.machines import DISTINCT
 
 
+def apply(function, *operands):
+    return Apply(function, operands, "f32")
+
+
 def gated():
     """No chain can say this: y is used three times."""
-    y = apply("fma", RESULT, apply("mul", Read("gain", "channel"), Read("all", "tensor")), Read("shift", "row"))
-    return Epilogue(apply("add", apply("mul", y, apply("logistic", y)), apply("max", y, Read("skip", "full"))))
+    gain = apply("mul", Read("gain", "channel", "f32"), Read("all", "tensor", "f32"))
+    y = apply("fma", Result("f32"), gain, Read("shift", "row", "f32"))
+    skip = apply("max", y, Read("skip", "full", "f32"))
+    return Epilogue(Formula(apply("add", apply("mul", y, apply("logistic", y)), skip)))
 
 
 @pytest.mark.parametrize("on", DISTINCT)
@@ -38,10 +45,10 @@ def test_a_graph_with_shared_nodes_and_every_broadcast(on):
 
 
 def test_a_shared_node_counts_once_and_one_that_rows_share_not_at_all():
-    x = RESULT
+    x = Result("f32")
     for _ in range(60):
         x = apply("add", x, x)
-    assert Epilogue(x).cost == 61
+    assert Epilogue(Formula(x)).cost == 61
     assert gated().cost == 1 + 4 + 22  # the store, four binary functions, and logistic
 
 

@@ -156,8 +156,9 @@ def test_attention_and_gelu_need_no_division_for_each_element():
     scores = net.Add(net.Div(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1])), 8**0.5), net.input("mask", ["n"]))
     y = net.Erf(net.Div(net.MatMul(net.MatMul(net.Softmax(scores), x), floats(8, 32)), 2**0.5))
     attention, layer = (kernel for kernel in plan(net.model(y))["kernels"] if kernel["op"] != "nest")
-    assert [term["op"] for term in attention["terms"] if term["op"] in ("fma", "div")] == ["fma", "div"]  # 1 / the sum
-    assert "div" not in [term["op"] for term in layer["formula"]]
+    functions = [term.get("function") for term in attention["formula"]]
+    assert [name for name in functions if name in ("fma", "div")] == ["fma", "div"]  # 1 / the sum
+    assert "div" not in [term.get("function") for term in layer["formula"]]
 
 
 def test_a_cast_gives_the_same_whether_it_is_folded_or_not():
@@ -187,8 +188,8 @@ def test_a_quotient_after_a_convolution_is_a_product_only_where_that_is_harmless
     sixes, others, short = (net.Conv(x, np.eye(16, dtype="f")[..., None, None]) for x in net.inputs_like(feeds))
     outputs = net.Div(sixes, 6.0), net.Div(others, 41.0), net.Floor(net.Div(short, 6.0))
     assert_same(run(net, outputs, **feeds), [whole, whole, np.floor(feeds["short"] / 6)])
-    formulas = [kernel["formula"] for kernel in plan(net.model(*outputs))["kernels"] if "formula" in kernel]
-    assert [any(term["op"] == "div" for term in formula) for formula in formulas] == [False, True, True]
+    formulas = [kernel["formula"] for kernel in plan(net.model(*outputs))["kernels"] if kernel["op"] == "conv2d"]
+    assert [any(term.get("function") == "div" for term in formula) for formula in formulas] == [False, True, True]
 
 
 # Halves

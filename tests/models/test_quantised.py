@@ -50,7 +50,7 @@ def test_activations_stay_bytes_through_adds_and_pooling():
     kernels = [planned["kernels"][step["kernel"]] for step in planned["model"]["steps"]]
     convolutions = [kernel for kernel in kernels if kernel["op"] == "conv2d"]
     assert [(x["src"]["dtype"], x["weights"], x["dst"]) for x in convolutions] == [("u8", {"dtype": "s8"}, "u8")] * 2
-    assert {term["dtype"] for kernel in kernels for term in kernel.get("terms", ()) if "strides" in term} <= {
+    assert {term["dtype"] for kernel in kernels for term in kernel.get("formula", ()) if "strides" in term} <= {
         "u8",
         "s64",
     }

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelgen.config.steps import identity
 from kernelgen.graph.convolution import convolve, fitted, output_size
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import power
@@ -39,6 +38,7 @@ from kernelgen.graph.views import (
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape, Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.formulas import identity
 
 
 class Slide(NamedTuple):

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from kernelgen.config.steps import identity
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.operators.elementwise import power, sqrt
 from kernelgen.graph.primitives import clip, iota, known_integers, mean, pad, reduce, scan, where
@@ -12,6 +11,7 @@ from kernelgen.graph.rewrites import as_logits
 from kernelgen.graph.tensors import Tensor
 from kernelgen.graph.views import along, expand_to, flip, narrow, normal_axes, normal_axis, reshape, squeeze
 from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir.formulas import identity
 
 Axes = Sequence[int]
 

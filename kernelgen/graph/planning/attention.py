@@ -1,8 +1,9 @@
 """A product, a row program and a product as one step, whose scores never reach memory."""
 
+import math
 from typing import Any
 
-from kernelgen.graph.planning.formula import Formula
+from kernelgen.graph.planning.formula import FormulaBuilder
 from kernelgen.graph.planning.indexing import Index
 from kernelgen.graph.planning.nests import Arrangement
 from kernelgen.graph.planning.steps import Address, Run
@@ -10,11 +11,12 @@ from kernelgen.graph.planning.storage import Layout, item_bytes
 from kernelgen.graph.slots import as_cleared
 from kernelgen.graph.tensors import Tensor
 from kernelgen.ir import algebra
+from kernelgen.ir.formulas import Apply, Counter, Formula, Number, Reduction, Term
 
 WIDEST = 1024  # with wider queries or values, and no more keys than this, separate products are the better plan
 
 
-def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
+def attend(formula: FormulaBuilder, result: Tensor, scores: Tensor) -> bool:
     """Adds the step that stores `result`, if its left factor is a row program of `scores`."""
     storage, loops = formula.storage, formula.loops
     weights, values = result.operands
@@ -34,7 +36,7 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
         live_values = formula.value(parts.end, (0 if parts.end.shape[0] == 1 else batch[0], 0, 0, 0))
     last = formula.value(weights, (*batch, i if weights.shape[-2] != 1 else 0, j))
     *outer, rows, columns = sorted(formula.outer)
-    if len(formula.product_indices) != 1 or formula.row != {columns} or last != len(formula.terms) - 1:
+    if len(formula.product_indices) != 1 or formula.row != {columns}:
         return False
     ((*entry, row, column),) = formula.product_indices
     if column != j or row != (i if weights.shape[-2] != 1 else 0) or formula.loops_of(entry) & {rows, columns}:
@@ -71,48 +73,42 @@ def attend(formula: Formula, result: Tensor, scores: Tensor) -> bool:
 
     arrangement = Arrangement(formula)
     arrangement.vector = columns
-    config: dict[str, Any] = {"last_key": _last_key(formula, columns), "live_values": live_values}
+    limits = {"last_key": _last_key(last, columns), "live_values": live_values}
+    config: dict[str, Any] = {name: arrangement.arranged(term) for name, term in limits.items() if term}
     config |= {"depth": arrangement.extent(depth), "width": arrangement.extent(width)}
     for name, (address, all_strides) in operands.items():
-        arrangement.array(address, name)
+        arrangement.arrays[name] = address
         *others, down, right = map(arrangement.extent, all_strides)
         config[name] = {"batch": others, "rows": down, "columns": right}
     config["keys"]["dtype"], config["values"]["dtype"] = keys.dtype, values.dtype
-    kernel = storage.kernel(arrangement.fields("attention") | config)
+    kernel = storage.kernel(arrangement.fields("attention", last) | config)
     nodes, flops = sorted({result.node, scores.node, *formula.nodes}), 2 * weights.count * (depth + width)
     traffic = arrangement.traffic + sum(x.count * item_bytes(x.dtype) for x in (queries, keys, values, result))
     storage.add(Run(kernel, arrangement.block, dst, "attention", nodes, flops, traffic), dst)
     return True
 
 
-def _last_key(formula: Formula, keys: int) -> int | None:
-    """The term for the key beyond which a softmax's scores are minus infinity, as under a causal mask."""
-    terms = formula.terms
-
-    def operands(index: int, op: str, text: str = "") -> tuple[int, ...]:
-        return terms[index].operands if (terms[index].op, terms[index].text) == (op, text) else ()
-
-    def limit(condition: int) -> int | None:
-        if parts := operands(condition, "and"):
-            return next((found for part in parts if (found := limit(part)) is not None), None)
-        key, last = operands(condition, "at_most") or (condition, condition)
-        return (
-            last if (terms[key].op, terms[key].axes) == ("index", (keys,)) and keys not in formula.needs[last] else None
-        )
-
-    def exponent(weight: int) -> int | None:
-        """The score s, if the weight is exp(s - c) for a c that holds for the whole row."""
-        for shifted in operands(weight, "exp_of_negative"):
-            match operands(shifted, "sub"):
-                case (score, shift) if keys not in formula.needs[shift]:
-                    return score
-        return None
-
-    match operands(len(terms) - 1, "mul"):
-        case (weight, factor) if keys not in formula.needs[factor] and (score := exponent(weight)) is not None:
+def _last_key(root: Term, keys: int) -> Term | None:
+    """The key beyond which a softmax's scores are minus infinity, as under a causal mask."""
+    match root:
+        case Apply("mul", (Apply("exp_of_negative", (Apply("sub", (score, shift)),)) as weight, factor)):
             # Neither of a softmax's reductions is changed by a score of minus infinity.
-            reductions = {(term.text, *term.operands) for term in terms if term.op == "reduce"}
-            masked = operands(score, "where")
-            if reductions == {("larger", score), ("add", weight)} and masked and terms[masked[2]].text == "-inf":
-                return limit(masked[0])
+            reductions = {(term.function, term.operand) for term in Formula(root).of_kind(Reduction)}
+            if keys in factor.axes | shift.axes or reductions != {("larger", score), ("add", weight)}:
+                return None
+        case _:
+            return None
+    match score:
+        case Apply("where", (condition, _, Number(value))) if value == -math.inf:
+            return _limit(condition, keys)
+    return None
+
+
+def _limit(condition: Term, keys: int) -> Term | None:
+    """The last key for which a condition can hold."""
+    match condition:
+        case Apply("and", (left, right)):
+            return _limit(left, keys) or _limit(right, keys)
+        case Apply("at_most", (Counter(axis), last)) if axis == keys and keys not in last.axes:
+            return last
     return None

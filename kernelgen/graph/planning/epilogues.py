@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kernelgen.config.post_ops import MAX_POST_OPS
-from kernelgen.config.steps import declare
-from kernelgen.graph.planning.formula import Draft, Formula
+from kernelgen.graph.planning.formula import FormulaBuilder
 from kernelgen.graph.planning.groups import CHANNELS_LAST
 from kernelgen.graph.planning.indexing import flatten
 from kernelgen.graph.planning.steps import Address, Buffer
-from kernelgen.graph.planning.storage import item_bytes
 from kernelgen.graph.tensors import Tensor
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
+from kernelgen.ir.formulas import Apply, Cumulative, Formula, Load, Read, Reduction, Result, Term
 
 STORED = ("f32", "f16", "bf16", "s32", "s8", "u8")
 FEW_COLUMNS, LIGHT_TERMS = 4, 8  # on vectors that are mostly empty, a longer formula is better left to a nest
@@ -29,18 +26,12 @@ class Epilogue(NamedTuple):
     overwritable: list[Buffer]
 
 
-def as_argument(term: Draft) -> Draft:
-    """A number as a load. Each quantised layer has scales of its own, and so they need not have code of their own."""
-    if (term.op, term.dtype) != ("number", "f32"):
-        return term
-    return Draft("load", "f32", buffer=Buffer("literal", 4, np.float32(term.text).tobytes()))
-
-
-def epilogue(formula: Formula, root: Tensor, product: Tensor, is_loose: bool) -> Epilogue | None:
+def epilogue(formula: FormulaBuilder, root: Tensor, product: Tensor, is_loose: bool) -> Epilogue | None:
     """If the root is an elementwise function of the product, and of arrays that a product's kernel can fetch."""
     formula.product, formula.is_loose, loops = product, is_loose, formula.loops
+    formula.loads_numbers = product.dtype == "s32"
     last = formula.value(root, formula.over(root))
-    if len(formula.product_indices) != 1 or root.count != product.count or last != len(formula.terms) - 1:
+    if len(formula.product_indices) != 1 or root.count != product.count:
         return None
     (index,), axes = formula.product_indices, CHANNELS_LAST if product.op == "conv" else range(product.rank)
     shape = [product.shape[axis] for axis in axes]
@@ -53,28 +44,39 @@ def epilogue(formula: Formula, root: Tensor, product: Tensor, is_loose: bool) ->
     for count in range(len(order) + 1):
         if algebra.product(loops.extents[loop] for loop in order[count:]) == shape[-1]:
             kinds.append(("channel", [stride * (loop in order[count:]) for loop, stride in enumerate(strides)]))
-    terms, post_ops, arguments = [], [], dict[str, Address]()
+    broadcasts = {}
     for term in formula.terms:
-        in_memory = term.buffer or term is formula.terms[-1]
-        if term.dtype not in (*STORED, *([] if in_memory else ["bool"])) or term.op in ("bitcast", "reduce", "scan"):
+        in_memory = isinstance(term, Load) or term is last
+        if term.dtype not in STORED and (in_memory or term.dtype != "bool"):
             return None
-        term = as_argument(term) if product.dtype == "s32" else term
-        fields = {name: getattr(term, name) for name in ("op", "dtype", "operands", "text", "alpha", "beta")}
-        fields["dtype"] = product.dtype if term.op == "result" else term.dtype
-        if term.buffer:
-            start, own, _ = loops.strides(term.size)
-            if (kind := next((kind for kind, expected in kinds if own == expected), None)) is None or term.operands:
+        if isinstance(term, Reduction | Cumulative) or (isinstance(term, Apply) and term.function == "bitcast"):
+            return None
+        if isinstance(term, Load):
+            kind = next((kind for kind, expected in kinds if formula.strides(term) == expected), None)
+            if kind is None or term.offset:
                 return None
-            name = fields["text"] = f"a{len(arguments)}"
-            arguments[name] = Address(term.buffer, start * item_bytes(term.dtype))
-            post_ops.append(declare(name, kind, term.dtype))
-        terms.append({name: value for name, value in fields.items() if value})
-    is_heavy = len(terms) > LIGHT_TERMS or any(term.op in ("logistic", "tanh", "exp", "erf") for term in formula.terms)
-    if len(post_ops) > MAX_POST_OPS or (is_heavy and algebra.at_least(FEW_COLUMNS, shape[-1])):
+            broadcasts[term.array, term.strides] = kind
+    functions = {term.function for term in formula.terms if isinstance(term, Apply)}
+    is_heavy = len(formula.terms) > LIGHT_TERMS or functions & {"logistic", "tanh", "exp", "erf"}
+    if len(broadcasts) > MAX_POST_OPS or (is_heavy and algebra.at_least(FEW_COLUMNS, shape[-1])):
         return None
-    differing = {x.buffer for x in formula.terms if x.buffer and (x.size, x.dtype) != (flat, root.dtype)}
-    overwritable = [x.buffer for x in formula.terms if x.buffer and x.buffer not in differing]
-    fields = {"post_ops": post_ops, "formula": terms}
+    arguments: dict[str, Address] = {}
+
+    def in_product(term: Term) -> Term:
+        if isinstance(term, Load):
+            name = f"a{len(arguments)}"
+            arguments[name] = formula.arrays[term.array]
+            return Read(name, broadcasts[term.array, term.strides], term.dtype)
+        return Result(term.dtype) if isinstance(term, Result) else term
+
+    fields = {"formula": Formula(last).rewritten(in_product).to_json()}
+    loads = {x: formula.arrays[x.array] for x in formula.accesses}
+    differing = {
+        buffer
+        for x, (buffer, start) in loads.items()
+        if (start, formula.strides(x), x.dtype) != (0, strides, root.dtype)
+    }
+    overwritable = [buffer for buffer, _ in loads.values() if buffer not in differing]
     return Epilogue(
         fields, arguments, tuple(loops.extents), order, sorted({product.node, *formula.nodes}), overwritable
     )

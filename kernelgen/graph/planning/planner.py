@@ -9,8 +9,8 @@ from kernelgen.graph.control import Body
 from kernelgen.graph.planning import bodies, nests
 from kernelgen.graph.planning.attention import attend
 from kernelgen.graph.planning.caches import IS_COPIED, Cache, with_room
-from kernelgen.graph.planning.epilogues import as_argument, epilogue
-from kernelgen.graph.planning.formula import Draft, Formula, drafted
+from kernelgen.graph.planning.epilogues import epilogue
+from kernelgen.graph.planning.formula import FormulaBuilder, drafted
 from kernelgen.graph.planning.groups import PRODUCTS, Groups
 from kernelgen.graph.planning.layers import Products
 from kernelgen.graph.planning.sensitivity import sensitive
@@ -197,31 +197,30 @@ def _reads(x: Tensor) -> set[algebra.Atom]:
     return {atom for size in x.shape for atom in algebra.unknowns(size) if atom.op == "read"}
 
 
-def _store(formula: Formula, dst: Tensor, x: Tensor) -> Formula:
+def _store(formula: FormulaBuilder, dst: Tensor, x: Tensor) -> FormulaBuilder:
     index = formula.over(x)
-    formula.access("store", formula.storage.element(dst, index, formula.loops), formula.value(x, index))
+    formula.loads_numbers = x.constant
+    formula.store(formula.storage.element(dst, index, formula.loops), formula.value(x, index))
     formula.nodes = formula.nodes or {x.node}
-    formula.terms = list(map(as_argument, formula.terms)) if x.constant else formula.terms
     return formula
 
 
-def _scatter(formula: Formula, dst: Tensor, x: Tensor) -> Formula:
+def _scatter(formula: FormulaBuilder, dst: Tensor, x: Tensor) -> FormulaBuilder:
     (_, updates, *indices), (follows, function) = x.operands, x.data
     index = formula.over(updates)
     element, value = formula.taken(dst, indices, follows, index), formula.value(updates, index)
-    value = formula.add(Draft(function, x.dtype, (formula.access("load", element), value))) if function else value
-    formula.access("store", element, value)
+    value = formula.apply(function, x.dtype, formula.load(element), value) if function else value
+    formula.store(element, value)
     formula.nodes.add(x.node)
     return formula
 
 
-def _contiguous_axis(formula: Formula, parts: Sequence[Tensor]) -> int | None:
+def _contiguous_axis(formula: FormulaBuilder, parts: Sequence[Tensor]) -> int | None:
     """Of the largest part, in the largest array that it reads."""
     x = max(parts, key=lambda part: (part.number is None, algebra.typical(part.count)))
     index, loops = formula.over(x), formula.loops
     formula.value(x, index)
-    loads = [i for i, term in enumerate(formula.terms) if term.buffer]
-    turns = {i: algebra.typical(algebra.product(loops.extents[loop] for loop in formula.needs[i])) for i in loads}
-    strides = loops.strides(formula.terms[max(loads, key=turns.__getitem__)].size)[1] if loads else []
+    turns = {x: algebra.typical(algebra.product(loops.extents[loop] for loop in x.axes)) for x in formula.accesses}
+    strides = max(turns, key=turns.__getitem__).strides if turns else ()
     contiguous = {loop for loop, stride in enumerate(strides) if stride == 1}
     return next((axis for axis, place in enumerate(index) if formula.loops_of([place]) & contiguous), None)

@@ -6,13 +6,12 @@ from typing import TypeVar, cast
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
-from kernelgen.config.steps import Fused
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, View, round_up
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.conv.images import Image
-from kernelgen.ops.epilogue import RESULT, Fetcher, folded, of_formula, scale_of
+from kernelgen.ops.epilogue import Epilogue, Fetcher
 from kernelgen.ops.output import Output
 from kernelgen.ops.product import Original, Panels, pack_matrix
 from kernelgen.ops.program import Arguments, Program
@@ -28,10 +27,7 @@ class Convolution(Program[Conv2d, S], ABC):
         super().__init__(config, target, schedule)
         self.channels, self.depth = config.shape[1], config.shape[1] // config.groups
         self.taps, self.lanes, self.constants = config.kernel[0] * config.kernel[1], lanes, Constants(config)
-        scales = scale_of("src", config.src) + scale_of("weights", config.weights)
-        epilogue = folded(RESULT, scales, config.bias, config.post_ops, config.dst)
-        if isinstance(config, Fused):
-            epilogue = of_formula(config, config.post_ops, config.dst)
+        epilogue = Epilogue.of(config, folded=True)
         block = CHANNEL_BLOCKS.get(config.layout, 0)
         self.output = Output(epilogue, self._fetcher, lanes, config.out_channels, group, config.layout == "nchw", block)
         self.large_src, self.large_dst = (

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
 
-from kernelgen.config.steps import Extent, Nest
+from kernelgen.config.steps import Nest
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.formulas import Apply, ArrayAccess, Extent, Number, Reduction, Term
 from kernelgen.lang import Int, Value, View, ceil_div, maximum, minimum, round_up
 from kernelgen.maths import functions
-from kernelgen.ops.nest.evaluation import Evaluation, Point, width
-from kernelgen.ops.nest.rows import axes_needed, kept_terms
+from kernelgen.ops.evaluator import Point
+from kernelgen.ops.nest.evaluation import Evaluation, width
+from kernelgen.ops.nest.rows import kept_terms
 from kernelgen.ops.program import Arguments, Plan, Program
 from kernelgen.schedules.nest import NestSchedule
 
-N = TypeVar("N", bound=Nest)
 MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come from L2 or beyond
 
 
@@ -28,11 +28,22 @@ def count(args: Arguments, nest: Nest, axes: Iterable[int]) -> Int:
     return total
 
 
+def _cost(term: Term) -> int:
+    match term:
+        case Number():
+            return 0
+        case ArrayAccess():
+            return MEMORY_COST
+        case Apply(function):
+            return functions.cost(function)
+    return 1
+
+
 def cycles(args: Arguments, nest: Nest, lanes: int) -> Int:
-    costs: dict[frozenset[int], int] = {}
-    for term, axes in zip(nest.terms, axes_needed(nest.terms), strict=True):
-        axes |= set(term.axes)
-        costs[axes] = costs.get(axes, 0) + (MEMORY_COST if term.strides else functions.cost(term.op))
+    costs: dict[frozenset[int], int] = {}  # by the axes along which the work is repeated
+    for term in nest.formula.terms:
+        axes = term.axes.union(term.over) if isinstance(term, Reduction) else term.axes
+        costs[axes] = costs.get(axes, 0) + _cost(term)
     total: Int = 0
     for axes, cost in costs.items():
         total += count(args, nest, sorted(axes)) * cost // (2 * lanes if nest.vector in axes else 2)
@@ -44,10 +55,10 @@ def row_bytes(args: Arguments, nest: Nest, lanes: int) -> Int:
     return round_up(count(args, nest, nest.row), max(lanes, 8)) * 8
 
 
-def row_views(args: Arguments, nest: Nest, lanes: int, terms: Iterable[int], scratch: Value) -> dict[int, View]:
+def row_views(args: Arguments, nest: Nest, lanes: int, terms: Iterable[Term], scratch: Value) -> dict[Term, View]:
+    """A row of scratch for each of these terms."""
     pitch = row_bytes(args, nest, lanes)
-    dtypes = {index: functions.working_type(nest.terms[index].dtype) for index in terms}
-    return {index: View(scratch + place * pitch, dtype) for place, (index, dtype) in enumerate(dtypes.items())}
+    return {term: View(scratch + i * pitch, functions.working_type(term.dtype)) for i, term in enumerate(terms)}
 
 
 def runs(begin: Value, end: Value, counts: Sequence[Int]) -> Iterator[tuple[list[Int], Int]]:
@@ -71,8 +82,8 @@ class Loops(Program[Nest, NestSchedule]):
         config = config.model_copy(update={"vector": schedule.vector})
         super().__init__(config, target, schedule)
         self.width = width(config, target, schedule.registers)
-        self.kept = kept_terms(config, len(config.terms) - 1)
-        reduced = {axis for term in config.terms if term.op == "reduce" for axis in term.axes} | set(config.row)
+        self.kept = kept_terms(config, config.formula.root)
+        reduced = {axis for term in config.formula.of_kind(Reduction) for axis in term.over} | set(config.row)
         self.divided = list(config.parallel)
         while len(self.divided) > 1:
             inner = [config.extents[axis] for axis in (*config.parallel[len(self.divided) - 1 :], *reduced)]
@@ -96,7 +107,7 @@ class Loops(Program[Nest, NestSchedule]):
         return total
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        nest, last = self.config, len(self.config.terms) - 1
+        nest = self.config
         for index, length in runs(begin, end, self._counts(args) or [1]):
             evaluation = Evaluation(args, nest, self.width, row_views(args, nest, self.width, self.kept, local))
             point, ranges = Point(), {}
@@ -107,5 +118,5 @@ class Loops(Program[Nest, NestSchedule]):
                 else:
                     point = point.at(axis, first)
             looped = [axis for axis in nest.parallel if axis not in point.counters]
-            for inner in evaluation.loops(point, looped, last, ranges):
+            for inner in evaluation.loops(point, looped, nest.formula.root, ranges):
                 evaluation.store_row(inner)
