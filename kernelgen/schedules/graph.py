@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelgen.config import Config
 from kernelgen.config.errors import Unsupported
+from kernelgen.schedules.old_formats import as_recorded
 
 UNFUSED = {"fused": False}  # in place of a kernel's schedule: its products and the rest become steps of their own
 
@@ -34,4 +35,4 @@ class GraphSchedule:
 
 def kernel_name(config: Config) -> str:
     """Unlike a key, it outlasts an upgrade that leaves the kernel's config as it was."""
-    return hashlib.sha256(json.dumps(config.canonical(), sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(as_recorded(config.canonical()), sort_keys=True).encode()).hexdigest()[:16]
