@@ -191,7 +191,7 @@ class DeviceArray:
         exported = self._like.view(f"u{self._like.itemsize}")
         weakref.finalize(exported, id, self)  # the capsule keeps this object alive
         capsule = exported.__dlpack__()
-        tensor = dlpack._Tensor.from_address(dlpack.capsule_pointer(capsule, b"dltensor"))
+        tensor = dlpack._DLTensor.from_address(dlpack.capsule_pointer(capsule, b"dltensor"))
         tensor.data, tensor.device_type, tensor.device_id = self._address - self._before, *self.__dlpack_device__()
         codes = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
         tensor.code = codes.get(self._like.dtype.name) or "iuf".index(self._like.dtype.kind)
