@@ -62,7 +62,7 @@ class Kernel:
 def load(manifest: Mapping[str, Any], image: bytes, fetch_runtime: Callable[[], runtime.Artifact]) -> Kernel:
     """Map a verified artifact. `fetch_runtime` gives the verified runtime, which only a CPU kernel needs."""
     if manifest["abi"] != ABI:
-        raise LoadError(f"the kernel has ABI {manifest['abi']} and this client knows ABI {ABI}; upgrade the older side")
+        raise LoadError(f"the kernel has ABI {manifest['abi']} and this client knows ABI {ABI}; upgrade the client")
     if manifest["config"]["op"] == "graph":
         raise LoadError("a graph runs as a session: pass its config to kernelgen_client.onnx.InferenceSession")
     if not manifest["arguments"]:

@@ -45,7 +45,7 @@ class Bundle:
         return None
 
     def describe_miss(self, request: Request) -> str:
-        """What the bundle holds in place of an answer to this request."""
+        """Say what the bundle holds in place of an answer to this request."""
         manifests = []
         for name, entry in self._entries.items():
             with contextlib.suppress(ValueError, TypeError):
@@ -59,7 +59,7 @@ class Bundle:
 
 
 def write_bundle(path: StrPath, answers: Iterable[tuple[Request, Answer]]) -> None:
-    """Equal answers give equal bytes."""
+    """Write a bundle. The same answers always give the same bytes."""
     entries = {request.digest(): answer._replace(expires=0.0, compiler=None) for request, answer in answers}
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:

@@ -1,6 +1,7 @@
 """The client's cache: a file for each answered request. It needs no lock, no database and no right to write."""
 
 import contextlib
+import math
 import os
 from collections.abc import Container, Iterator
 from typing import Any
@@ -36,7 +37,8 @@ class AnswerCache:
         path = os.path.join(self.folder, name)
         try:
             with open(path, "rb") as file:
-                status, entry = os.fstat(file.fileno()), file.read()
+                status = os.fstat(file.fileno())
+                entry = file.read()
         except OSError:
             return None
         if not self._signed and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022):
@@ -50,7 +52,7 @@ class AnswerCache:
         return answer
 
     def put(self, request: Request, answer: Answer) -> None:
-        """A full or read-only disk costs only the entry."""
+        """Store the answer, unless the disk is full or read-only."""
         name = self._name(request)
         entry = answer.encode(name)
         with contextlib.suppress(OSError):
@@ -63,7 +65,7 @@ class AnswerCache:
         """Add `size` bytes to the tally. False if the folder may now be over its limit."""
         try:
             with open(os.open(self._tally, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as tally:
-                tally.write(bytes(-(-size // _UNIT)))
+                tally.write(bytes(math.ceil(size / _UNIT)))
                 return tally.tell() * _UNIT <= self._limit
         except OSError:
             return False
@@ -97,15 +99,15 @@ class AnswerCache:
         return [(path, size) for _, path, size in sorted(found)]
 
     def trim(self, limit: float) -> int:
-        """Evict down to `limit` bytes; returns the bytes left."""
+        """Evict down to `limit` bytes, and return the bytes left. A limit of 0 removes empty files too."""
         entries = self.entries()
         total = sum(size for _, size in entries)
         for path, size in entries:
-            if total <= limit and limit:
+            if limit > 0 and total <= limit:
                 break
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             total -= size
         with contextlib.suppress(OSError):
-            write_whole(self._tally, bytes(-(-total // _UNIT)))
+            write_whole(self._tally, bytes(math.ceil(total / _UNIT)))
         return total

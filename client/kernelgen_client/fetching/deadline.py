@@ -22,7 +22,7 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 def request_by(
     deadline: float, session: httpx.Client, method: str, path: str, vet: Vet | None = None, **options: Any
 ) -> httpx.Response:
-    """`session.request`, which raises httpx.TimeoutException once `time.monotonic()` passes the deadline."""
+    """Call `session.request`, and raise httpx.TimeoutException once `time.monotonic()` passes the deadline."""
 
     def on_event(name: str, details: Mapping[str, Any]) -> None:
         if name.endswith((".connect_tcp.complete", ".connect_unix_socket.complete")):
@@ -39,7 +39,8 @@ def request_by(
 
 
 def _seconds_left() -> float:
-    if (left := _deadline.get() - time.monotonic()) <= 0:
+    left = _deadline.get() - time.monotonic()
+    if left <= 0:
         raise httpx.TimeoutException("timed out")
     return left
 
@@ -49,7 +50,8 @@ def _vet_first(stream: Any, vet: Vet) -> None:
 
     That letter is for servers which accept a connection only once data has come.
     """
-    read, write = stream.read, stream.write
+    read = stream.read
+    write = stream.write
 
     def write_first(buffer: bytes, timeout: float | None = None) -> None:
         write(buffer[:1])
@@ -57,13 +59,15 @@ def _vet_first(stream: Any, vet: Vet) -> None:
             vet(stream.get_extra_info("socket"), _deadline.get())
         except OSError as error:
             raise httpx.ConnectError(str(error)) from None
-        stream.read, stream.write = read, write
+        stream.read = read
+        stream.write = write
         write(buffer[1:])
 
     def refuse_reading(max_bytes: int, timeout: float | None = None) -> bytes:
         raise httpx.ConnectError("it closed the connection")  # httpcore looks for an answer even if the write fails
 
-    stream.read, stream.write = refuse_reading, write_first
+    stream.read = refuse_reading
+    stream.write = write_first
 
 
 def _limit(stream: Any) -> Any:
@@ -78,5 +82,6 @@ def _limit(stream: Any) -> Any:
         return _limit(start_tls(ssl_context, server_hostname, min(_seconds_left(), CONNECT_TIMEOUT)))
 
     stream.read = lambda max_bytes, timeout=None: read(max_bytes, _seconds_left())
-    stream.write, stream.start_tls = write_in_pieces, start_limited_tls
+    stream.write = write_in_pieces
+    stream.start_tls = start_limited_tls
     return stream

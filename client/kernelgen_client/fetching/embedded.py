@@ -40,10 +40,13 @@ def installed_compiler() -> str | None:
 
 
 def _import_path() -> list[str]:
-    """This process's `sys.path`, for the service's. The program's own folders may hold modules with any name, so they
-    are left out unless kernelgen is there."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    own = {os.path.realpath(os.curdir), script and os.path.dirname(os.path.realpath(script))}
+    """The service's `sys.path`: this process's, without the program's own folders unless kernelgen is there.
+
+    Those folders may hold modules with any name.
+    """
+    own = {os.path.realpath(os.curdir)}
+    if script := getattr(sys.modules.get("__main__"), "__file__", None):
+        own.add(os.path.dirname(os.path.realpath(script)))
     for name in ("kernelgen", "kernelgen_service", "kernelgen_client"):
         if folder := _package_folder(name):
             own.discard(os.path.realpath(os.path.dirname(folder)))
@@ -114,7 +117,7 @@ class Embedded(Transport):
         return httpx.Client(base_url=self.url, transport=httpx.HTTPTransport(uds=self._process.socket, verify=False))
 
     def _retire(self, process: "LocalService") -> None:
-        """The next attempt starts a new service."""
+        """Stop using this service, so that the next attempt starts a new one."""
         with _lock:
             if _processes.get(self._cache_dir) is process:
                 del _processes[self._cache_dir]
@@ -123,7 +126,7 @@ class Embedded(Transport):
     def _unreachable(self, error: Exception) -> KernelgenError:
         assert self._process
         process = self._process
-        failure = ServiceError(f"{super()._unreachable(error)}\n{process.last_words()}".strip())
+        failure = ServiceError(f"{super()._unreachable(error)}\n{process.end_of_log()}".strip())
         if not process.is_listening():  # it failed, was killed, or left after idling
             self._retire(process)
             if process.has_failed():  # another would fail in the same way

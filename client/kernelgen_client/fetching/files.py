@@ -47,7 +47,8 @@ def replacing(path: StrPath, mode: int, *, lasting: bool = False) -> Iterator[Bi
     partial = f"{os.fspath(path)}.{os.urandom(6).hex()}.part"
     try:
         unnamed = _open_unnamed(os.path.dirname(partial) or ".", mode) if lasting else None
-        with open(unnamed or os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) if unnamed is None else unnamed
+        with open(descriptor, "wb") as file:
             if lasting:
                 with contextlib.suppress(OSError):
                     os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)
@@ -55,7 +56,8 @@ def replacing(path: StrPath, mode: int, *, lasting: bool = False) -> Iterator[Bi
             if lasting:
                 file.flush()
                 os.fsync(file.fileno())
-            if unnamed:  # only with a descriptor, which an absolute path overrides, does Python follow the link
+            if unnamed is not None:
+                # Python follows the link in /proc only if it is given a `src_dir_fd`, which an absolute path overrides.
                 os.link(f"{_DESCRIPTORS}/{unnamed}", partial, src_dir_fd=unnamed)
         os.replace(partial, path)
     except BaseException as error:

@@ -38,7 +38,7 @@ class LocalService:
 
     @classmethod
     def join_or_start(cls, cache_dir: str, compiler: str, import_path: list[str]) -> Self:
-        """The service that the cache folder names, if it is the same as a new one would be. Else a new one."""
+        """Join the service that the cache folder names, if it is the same as a new one would be. Else start one."""
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(import_path)}
         settings = {name: value for name, value in os.environ.items() if name.startswith("KERNELGEN_")}
         identity = sha256(serialise([compiler, sys.executable, import_path, settings])).encode()
@@ -65,7 +65,7 @@ class LocalService:
 
     @classmethod
     def _start(cls, cache_dir: str, compiler: str, environment: Mapping[str, str]) -> Self:
-        """It is listening on return: requests wait in the socket until it has started."""
+        """Start a service. Its socket listens at once, and holds requests until the service is ready."""
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
         service = cls(tempfile.mkdtemp(prefix="kernelgen-", dir=None if short else "/tmp"), compiler)
         try:
@@ -99,9 +99,10 @@ class LocalService:
 
     def has_failed(self) -> bool:
         """Whether it ended with an error of its own, as opposed to a signal. Only its starter can tell."""
-        return bool(self._child and (self._child.poll() or 0) > 0)
+        status = self._child.poll() if self._child else None
+        return status is not None and status > 0
 
-    def last_words(self) -> str:
+    def end_of_log(self) -> str:
         with contextlib.suppress(OSError), open(self._log, errors="replace") as log:
             return log.read()[-2000:].strip()
         return ""
@@ -132,7 +133,7 @@ def try_lock(descriptor: int, kind: int) -> bool:
 
 
 def _is_private(folder: str) -> bool:
-    """Once a service has removed its folder, any user could make another of that name."""
+    """Whether only this user can enter it. Once a service has removed its folder, anyone can reuse the name."""
     try:
         status = os.lstat(folder)
     except (OSError, ValueError):

@@ -18,7 +18,8 @@ from kernelgen_client.errors import TrustError
 
 _TABLES = ("/proc/self/net/tcp", "/proc/self/net/tcp6")
 _LOOKS = 6  # for a socket that is in neither table: a reader can miss a line while they change
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_FIRST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.1
 _UNMAPPED = 65534  # how a user namespace shows all the users that it lacks
 _ADVICE = "Pass the service's public_key or set KERNELGEN_PUBLIC_KEY; `kernelgen key` prints it where the service runs"
 
@@ -47,14 +48,15 @@ def require_own(connection: socket.socket, origin: str, deadline: float) -> None
 
 
 def _accepting_user(connection: socket.socket, deadline: float) -> int | None:
-    """None if the other end is no socket of this network namespace.
+    """The user who accepted the connection, or None if its other end is no socket of this network namespace.
 
     A socket has no inode before it is accepted and after it is closed, and may then show root as its owner.
     """
     ends = _endpoint(connection.getpeername()), _endpoint(connection.getsockname())
     events = select.poll()
     events.register(connection, select.POLLIN)
-    misses, pause = 0, _FIRST_PAUSE
+    misses = 0
+    pause = _FIRST_PAUSE
     while misses < _LOOKS:
         match _look_up(*ends):
             case None:
@@ -89,7 +91,9 @@ def _parsed(text: str) -> Endpoint:
 
 def _endpoint(name: Any) -> Endpoint:
     address = ip_address(name[0])
-    return address if isinstance(address, IPv6Address) else IPv6Address(f"::ffff:{address}"), name[1]
+    if not isinstance(address, IPv6Address):
+        address = IPv6Address(f"::ffff:{address}")
+    return address, name[1]
 
 
 def _maps_all_users() -> bool:

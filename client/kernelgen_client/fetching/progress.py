@@ -9,7 +9,8 @@ from kernelgen_client.errors import KernelgenError
 from kernelgen_client.fetching.protocol import Request
 from kernelgen_client.fetching.transport import Transport
 
-FIRST_LOOK, BETWEEN_LOOKS = 1.0, 0.2  # seconds
+FIRST_LOOK = 1.0  # seconds
+BETWEEN_LOOKS = 0.2
 
 
 @contextmanager

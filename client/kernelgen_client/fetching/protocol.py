@@ -9,6 +9,7 @@ from kernelgen_client.errors import ConfigError
 
 SIGNATURE_HEADER = "Kernelgen-Signature"
 DIGEST_HEADER = "Kernelgen-Digest"
+_CHECKSUM_BYTES = 32
 
 
 def sha256(data: bytes) -> str:
@@ -21,7 +22,7 @@ def serialise(value: Any) -> bytes:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """JSON in any of its encodings. Raises ValueError, also for a repeated key, one of whose values would be lost."""
+    """Parse JSON in any of its encodings. Raises ValueError, also for a repeated key, one of whose values would be lost."""
     try:
         return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unique)
     except RecursionError:
@@ -38,7 +39,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """What a config assembled in Python holds beside JSON's types: NumPy's numbers, arrays and types."""
+    """Convert the mappings, and NumPy's numbers, arrays and types, that a config written in Python may hold."""
     if isinstance(value, Mapping):
         return dict(value)
     if type(value).__module__.startswith("numpy") or (isinstance(value, type) and hasattr(value, "dtype")):
@@ -60,11 +61,13 @@ class Request(NamedTuple):
     schedule: Mapping[str, Any] | None = None
 
     def body(self, **more: Any) -> bytes:
-        optional = {
-            name: value for name, value in (("cpu", self.cpu), ("schedule", self.schedule)) if value is not None
-        }
+        fields = {"config": self.config, "target": self.target}
+        if self.cpu is not None:
+            fields["cpu"] = self.cpu
+        if self.schedule is not None:
+            fields["schedule"] = self.schedule
         try:
-            return serialise({"config": self.config, "target": self.target, **optional, **more})
+            return serialise(fields | more)
         except (TypeError, ValueError, RecursionError) as error:
             raise ConfigError(f"config: {error}") from None
 
@@ -83,12 +86,12 @@ class Answer(NamedTuple):
 
     def encode(self, name: str) -> bytes:
         """The entry of a cache or bundle. Its checksum covers its name, so it is valid under no other."""
-        content = serialise(self[1:]) + b"\n" + self.artifact
+        content = serialise([self.signature, self.cpu, self.expires, self.compiler]) + b"\n" + self.artifact
         return hashlib.sha256(name.encode() + content).digest() + content
 
     @classmethod
     def decode(cls, name: str, entry: bytes) -> "Answer":
-        checksum, content = entry[:32], entry[32:]
+        checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
         if hashlib.sha256(name.encode() + content).digest() != checksum:
             raise ValueError("it is damaged, or answers another request")
         header, _, artifact = content.partition(b"\n")

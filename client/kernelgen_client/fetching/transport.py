@@ -23,7 +23,8 @@ LONGEST_PAUSE = 5.0
 REFRESH_TIMEOUT = 2.0  # the wait for a newer answer when an expired one is at hand
 _TRANSIENT = (429, 502, 503, 504)
 _FINAL = ("build_crashed", "build_timeout")  # problems that another try would only repeat
-_SECONDS_A_MODEL, _SECONDS_A_NODE = 900.0, 0.25
+_SECONDS_A_MODEL = 900.0
+_SECONDS_A_NODE = 0.25
 
 
 class DefaultTimeout(float):
@@ -63,7 +64,7 @@ class Transport:
     def send(
         self, method: str, path: str, body: bytes | None = None, *, accept: str = "*/*", patient: bool = True
     ) -> "httpx.Response":
-        """A successful response. Transient failures are retried with back-off, unless not `patient`."""
+        """Return a successful response, or raise. Transient failures are retried with back-off, unless not `patient`."""
         import random
 
         import httpx
@@ -76,10 +77,12 @@ class Transport:
         headers = {"Accept": accept, "Content-Type": "application/json", VERSION_HEADER: __version__}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
-        failures, back_off = 0, FIRST_PAUSE
+        failures = 0
+        back_off = FIRST_PAUSE
         while True:
             failures += 1
-            pause, back_off = back_off * random.SystemRandom().uniform(0.5, 1), min(2 * back_off, LONGEST_PAUSE)
+            pause = back_off * random.SystemRandom().uniform(0.5, 1)
+            back_off = min(2 * back_off, LONGEST_PAUSE)
             try:
                 response = request_by(deadline, self._connection(), method, path, vet, content=body, headers=headers)
             except httpx.RequestError as error:
@@ -94,7 +97,7 @@ class Transport:
                     failure = TrustError(f"the download from {self.origin} does not match its digest")
                 else:
                     failure = self._refused(response)
-                    if response.status_code not in _TRANSIENT or any(has_problem(response, x) for x in _FINAL):
+                    if response.status_code not in _TRANSIENT or has_problem(response, *_FINAL):
                         raise failure
                     if response.status_code == 429:  # the service is only busy, so retry until the timeout
                         failures -= 1
@@ -104,13 +107,13 @@ class Transport:
             time.sleep(pause)
 
     def _check_version(self, response: "httpx.Response") -> None:
-        """A proxy's own error names no version, and says nothing about the service's."""
+        """Raise if the service has another version. An error from a proxy says nothing about that."""
         reason = mismatch(client=__version__, service=response.headers.get(VERSION_HEADER))
         if reason and (response.is_success or _problems_of(response)):
             raise ServiceError(f"cannot use {self.origin}: {reason}")
 
     def _timeout_for(self, body: bytes) -> float:
-        """`body` is as `serialise` writes it, so each node of a graph has one key `"op":`."""
+        """The seconds that this request may take. Each node of a serialised graph has one key `"op":`."""
         if isinstance(self._timeout, DefaultTimeout) and b'"op":"graph"' in body.lower():
             return _SECONDS_A_MODEL + _SECONDS_A_NODE * body.count(b'"op":')
         return self._timeout
@@ -193,15 +196,16 @@ def _problems_of(response: "httpx.Response") -> list[tuple[str, str, str]]:
         return []
 
 
-def has_problem(response: "httpx.Response", kind: str) -> bool:
-    return any(found == kind for _, _, found in _problems_of(response))
+def has_problem(response: "httpx.Response", *kinds: str) -> bool:
+    return any(found in kinds for _, _, found in _problems_of(response))
 
 
 def place_of(loc: list[str | int]) -> str:
-    """["body", "config", "post_ops", 0, "op"] as post_ops[0].op"""
-    for outer in ("body", "config"):
-        if loc[:1] == [outer] and (len(loc) > 1 or outer == "body"):
-            loc = loc[1:]
+    """Write ["body", "config", "post_ops", 0, "op"] as post_ops[0].op."""
+    if loc[:1] == ["body"]:
+        loc = loc[1:]
+    if loc[:1] == ["config"] and len(loc) > 1:
+        loc = loc[1:]
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in loc).removeprefix(".")
 
 

@@ -29,25 +29,27 @@ class Verified(NamedTuple):
 class Trust:
     def __init__(self, public_keys: str | Iterable[str] | None) -> None:
         """Keys are in base64; one string may hold several, separated by commas or spaces."""
-        texts = public_keys.replace(",", " ").split() if isinstance(public_keys, str) else public_keys or ()
-        self.keys = [_decode_key(text) for text in texts]
+        if isinstance(public_keys, str):
+            public_keys = public_keys.replace(",", " ").split()
+        self.keys = [_decode_key(text) for text in public_keys or ()]
         if public_keys is not None and not self.keys:
             raise TrustError("public_key is empty; pass None to run unsigned code")
 
     @classmethod
     def of(cls, public_keys: str | Iterable[str] | None = None) -> "Trust":
-        """KERNELGEN_PUBLIC_KEY gives the default."""
-        return cls(os.environ.get("KERNELGEN_PUBLIC_KEY") or None if public_keys is None else public_keys)
+        """Trust these keys, or by default those in KERNELGEN_PUBLIC_KEY."""
+        if public_keys is None:
+            public_keys = os.environ.get("KERNELGEN_PUBLIC_KEY") or None
+        return cls(public_keys)
 
     def open(self, request: Request, answer: Answer, origin: str) -> Verified:
         """The answer's artifact, if it may run. `origin` says where the answer came from, for errors."""
         digest = request._replace(cpu=answer.cpu).digest() if self.keys else ""
-        return Verified(
-            self.check(answer.artifact, digest, answer.signature, request.target, f"the kernel from {origin}"), answer
-        )
+        artifact = self.check(answer.artifact, digest, answer.signature, request.target, f"the kernel from {origin}")
+        return Verified(artifact, answer)
 
     def check(self, content: bytes, request_digest: str, signature: str | None, target: str, what: str) -> Artifact:
-        """The same for a request of which only the digest and the target are at hand."""
+        """Decode an artifact, if it may run as the answer to the request with this digest and target."""
         if self.keys:
             if not signature:
                 raise TrustError(f"{what} is not signed, and this client has a public_key")
@@ -57,7 +59,8 @@ class Trust:
             artifact = Artifact.decode(content)
         except ValueError as error:
             raise TrustError(f"{what} is unusable: {error}") from None
-        if (found := artifact.manifest.get("target")) != target:
+        found = artifact.manifest.get("target")
+        if found != target:
             raise TrustError(f"{what} is for {found!r}, not {target!r}")
         return artifact
 

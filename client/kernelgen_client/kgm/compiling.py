@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kernelgen_client import host
@@ -24,7 +25,7 @@ Cpus = str | Mapping[str, str] | None  # the model whose tuned schedules to take
 
 
 def check_path(path: StrPath) -> None:
-    """So that a mistake shows before the build, and the output is never the model itself."""
+    """Refuse a bad output path before the build. The suffix also keeps the ONNX file from being overwritten."""
     if not has_suffix(path):
         raise ArgumentError(f"{path}: the name of a compiled model ends with {SUFFIX}")
     if not os.path.isdir(os.path.dirname(path) or ".") or (os.path.exists(path) and not os.path.isfile(path)):
@@ -32,25 +33,28 @@ def check_path(path: StrPath) -> None:
 
 
 def cpu_targets(given: str | Iterable[str] | None) -> list[str]:
-    """One text may hold several names, separated by commas or spaces."""
+    """The named targets, or by default this host's best. One text may hold several, separated by commas or spaces."""
     if given is None:
         return host.host_targets()[:1] or [host.base_target()]
     text = given if isinstance(given, str) else " ".join(map(str, given))
-    names, known = list(dict.fromkeys(text.lower().replace(",", " ").split())), host.BASES
-    if not names or not set(names) <= known.keys():
-        raise ConfigError(f"targets: expected some of the CPU targets {', '.join(known)}, got {text[:80]!r}")
+    names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+    if not names or not set(names) <= host.BASES.keys():
+        raise ConfigError(f"targets: expected some of the CPU targets {', '.join(host.BASES)}, got {text[:80]!r}")
     return names
 
 
 class Compilation:
     def __init__(self, client: BaseClient, cpu: Cpus, sign: Sign | None) -> None:
         """`sign` replaces the service's signatures."""
-        self._client, self._cpu, self._sign = client, cpu, sign
+        self._client = client
+        self._cpu = cpu
+        self._sign = sign
         self._answers: dict[str, tuple[Request, Verified]] = {}  # by the artifact's key
 
     def ask(self, config: Mapping[str, Any], target: str) -> Artifact:
         cpu = self._cpu.get(target) if isinstance(self._cpu, Mapping) else self._cpu
-        verified = self._answer(request := Request(config, target, cpu or host.cpu_model()))
+        request = Request(config, target, cpu or host.cpu_model())
+        verified = self._answer(request)
         self._answers[verified.artifact.manifest["key"]] = request, verified
         return verified.artifact
 
@@ -76,28 +80,27 @@ class Compilation:
         samples: Sequence[Feeds],
         notes: Mapping[str, str] | None = None,
     ) -> None:
-        """Weights are packed for one program at a time, so that memory does not grow with the targets.
+        """Build the model for each target, and write the file. `notes` are more keys for its index.
 
-        `notes` are more keys for the index.
+        Weights are packed for one program at a time, so that memory does not grow with the targets.
         """
-        if isinstance(self._cpu, Mapping) and (others := [x for x in self._cpu if x not in targets]):
-            raise ConfigError(f"cpu: {others[0]!r:.40} is none of the targets {', '.join(targets)}")
-        dialogues = {x: Dialogue(source, lambda config, x=x: self.ask(config, x)) for x in targets}  # type: ignore[misc]
+        for target in self._cpu if isinstance(self._cpu, Mapping) else ():
+            if target not in targets:
+                raise ConfigError(f"cpu: {target!r:.40} is none of the targets {', '.join(targets)}")
+        dialogues = {target: Dialogue(source, partial(self.ask, target=target)) for target in targets}
         built = {target: dialogue.artifacts(samples, all_ranks=True) for target, dialogue in dialogues.items()}
         bases = {base: self.ask(runtime.CONFIG, base) for base in sorted({host.BASES[x] for x in targets})}
         with replacing(path, 0o644, lasting=True) as file:
             writer = Writer(file)
             runtimes = {base: self._add_code(writer, artifact) for base, artifact in bases.items()}
-            programs = [
-                StoredProgram(
-                    target, variant, self._add_code(writer, artifact), *self._add_weights(writer, artifact, source)
-                )
-                for target, artifacts in built.items()
-                for variant, artifact in artifacts.items()
-            ]
-            writer.finish(
-                Index.of(source, dialogues[targets[0]].inputs, runtimes, programs).encode() | dict(notes or {})
-            )
+            programs = []
+            for target, artifacts in built.items():
+                for variant, artifact in artifacts.items():
+                    code = self._add_code(writer, artifact)
+                    buffers, checksums = self._add_weights(writer, artifact, source)
+                    programs.append(StoredProgram(target, variant, code, buffers, checksums))
+            index = Index.of(source, dialogues[targets[0]].inputs, runtimes, programs)
+            writer.finish(index.encode() | dict(notes or {}))
 
     def _add_code(self, writer: Writer, artifact: Artifact) -> Signed:
         request, (_, answer) = self._answers[artifact.manifest["key"]]
@@ -105,7 +108,7 @@ class Compilation:
         return Signed(writer.add(answer.artifact), digest, self._signed(request, answer).signature)
 
     def _add_weights(self, writer: Writer, artifact: Artifact, source: Source) -> tuple[list[int], list[str | None]]:
-        """Returns each buffer's blob, and its checksum."""
+        """Pack and write the weights. Returns the buffers' blobs, and their checksums."""
 
         def fetch(request: Request) -> Artifact:
             return self._answer(request).artifact

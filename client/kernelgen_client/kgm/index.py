@@ -44,7 +44,7 @@ class Signed(NamedTuple):
 
 
 class StoredProgram(NamedTuple):
-    """One program."""
+    """The code and the weights for one target and one kind of call."""
 
     target: str
     variant: Variant
@@ -91,7 +91,7 @@ class Index(NamedTuple):
 
     @classmethod
     def decode(cls, reader: Reader) -> "Index":
-        """Keys that this version does not know are passed over."""
+        """Check and read the index. Keys that this version does not know are passed over."""
         index = reader.index
         try:
             if reader.version == 1:
@@ -99,27 +99,28 @@ class Index(NamedTuple):
             check_shape(index, _INDEX, "index")
         except ValueError as error:
             raise reader.damaged(str(error)) from None
-        named = [frozenset(index[name]) for name in ("required", "by_rank", "by_value")]
-        inputs = ModelInputs({x["name"]: x for x in index["inputs"]}, *named)
+        inputs = ModelInputs(
+            declared={x["name"]: x for x in index["inputs"]},
+            required=frozenset(index["required"]),
+            by_rank=frozenset(index["by_rank"]),
+            by_value=frozenset(index["by_value"]),
+        )
         declared = {x["name"]: NodeArg(x["name"], x["type"], x["shape"]) for x in index["declared"]}
         metadata = ModelMetadata(**{name: index["metadata"][name] for name in _METADATA})
         runtimes = {target: _signed(code) for target, code in index["runtimes"].items()}
-        programs = [
-            StoredProgram(
-                x["target"],
-                Variant(*(_frozen(x["variant"][name]) for name in Variant._fields)),
-                _signed(x["code"]),
-                x["buffers"],
-                x["checksums"],
-            )
-            for x in index["programs"]
-        ]
-        if not frozenset().union(*named) <= inputs.declared.keys() <= declared.keys():
+        programs = list(map(_program, index["programs"]))
+        if not inputs.required | inputs.by_rank | inputs.by_value <= inputs.declared.keys() <= declared.keys():
             raise reader.damaged("its index names an input that it does not describe")
-        used = {code.blob for code in runtimes.values()}.union(*([x.code.blob, *x.buffers] for x in programs))
+        used = [code.blob for code in runtimes.values()]
+        used += [blob for program in programs for blob in (program.code.blob, *program.buffers)]
         if not programs or max(used) >= len(reader.blobs):
             raise reader.damaged("its index has no program, or names a blob that is not there")
         return cls(inputs, index["outputs"], index["settings"], declared, metadata, runtimes, programs)
+
+
+def _program(stored: dict[str, Any]) -> StoredProgram:
+    variant = Variant(*(_frozen(stored["variant"][name]) for name in Variant._fields))
+    return StoredProgram(stored["target"], variant, _signed(stored["code"]), stored["buffers"], stored["checksums"])
 
 
 def _signed(code: dict[str, Any]) -> Signed:

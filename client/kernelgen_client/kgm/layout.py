@@ -32,15 +32,17 @@ class Blob(NamedTuple):
 
 class Writer:
     def __init__(self, file: BinaryIO) -> None:
-        """`file` is empty."""
-        self._file, self._numbers = file, dict[str, int]()
+        """`file` must be empty."""
+        self._file = file
+        self._numbers: dict[str, int] = {}  # of the blobs, by their digests
         self.blobs: list[Blob] = []
         file.write(bytes(_HEADER.size))
 
     def add(self, data: bytes | Array) -> int:
-        """The blob's number. Equal bytes are written once."""
+        """Write a blob, unless an equal one is there already, and return its number."""
         view = memoryview(data)  # type: ignore[arg-type]
-        if (digest := hashlib.sha256(view).hexdigest()) not in self._numbers:
+        digest = hashlib.sha256(view).hexdigest()
+        if digest not in self._numbers:
             self._file.write(bytes(-self._file.tell() % ALIGNMENT))
             self._numbers[digest] = len(self.blobs)
             self.blobs.append(Blob(self._file.tell(), view.nbytes, digest))
@@ -48,7 +50,8 @@ class Writer:
         return self._numbers[digest]
 
     def finish(self, index: dict[str, Any]) -> None:
-        text, offset = serialise(index | {"blobs": self.blobs}), self._file.tell()
+        text = serialise(index | {"blobs": self.blobs})
+        offset = self._file.tell()
         self._file.write(text)
         self._file.seek(0)
         self._file.write(_HEADER.pack(MAGIC, VERSION, offset, len(text), hashlib.sha256(text).digest()))
@@ -71,16 +74,18 @@ def is_compiled(model: object) -> bool:
 
 
 class Reader:
-    """Only the header and the index are read here. Every blob is known to lie inside `data`, and to be aligned."""
+    """Reads the header and the index, and checks that every blob is aligned and lies inside `data`."""
 
     def __init__(self, given: StrPath | bytes | bytearray | memoryview) -> None:
         self.file: MappedFile | None = None  # bytes are copied instead
         if isinstance(given, str | os.PathLike):
             self.file = MappedFile(given)
-            self.name, self.data = self.file.name, self.file.data
+            self.name = self.file.name
+            self.data = self.file.data
         else:
             own = np.frombuffer(given, np.uint8)
-            self.name, self.data = "the compiled model", aligned_buffer(own.size)[: own.size]
+            self.name = "the compiled model"
+            self.data = aligned_buffer(own.size)[: own.size]
             self.data[:] = own
         self._end, text = self._index_text()
         try:
@@ -88,7 +93,8 @@ class Reader:
             check_shape(self.index, {"blobs": [(Whole, Whole, str)]}, "index")
         except ValueError as error:
             raise self.damaged(str(error)) from None
-        self.blobs, end = [Blob(*each) for each in self.index["blobs"]], _HEADER.size
+        self.blobs = [Blob(*each) for each in self.index["blobs"]]
+        end = _HEADER.size
         for number, (offset, size, _) in enumerate(self.blobs):
             if offset != end + -end % ALIGNMENT:
                 raise self.damaged(f"blob {number} is not in its place")
@@ -100,7 +106,9 @@ class Reader:
         return ConfigError(f"{self.name} is damaged: {cause}")
 
     def _index_text(self) -> tuple[int, bytes]:
-        header, size = self.data[: _HEADER.size].tobytes(), self.data.size
+        """Check the header, and return the index's offset and bytes."""
+        header = self.data[: _HEADER.size].tobytes()
+        size = self.data.size
         if header.startswith(_LFS_POINTER):
             raise ConfigError(f"{self.name} is a Git LFS pointer, and not the model itself; run `git lfs pull`")
         if not MAGIC.startswith(header[: len(MAGIC)]):
@@ -116,7 +124,8 @@ class Reader:
         if size != offset + length:
             fault = "is cut short" if size < offset + length else "is damaged"
             raise ConfigError(f"{self.name} {fault}: it has {size:,} bytes, and its header says {offset + length:,}")
-        if hashlib.sha256(text := self.data[offset:].tobytes()).digest() != digest:
+        text = self.data[offset:].tobytes()
+        if hashlib.sha256(text).digest() != digest:
             raise self.damaged("its index does not match its checksum")
         return offset, text
 
@@ -125,13 +134,14 @@ class Reader:
         return self.data[offset : offset + size]
 
     def read(self, number: int, what: str) -> bytes:
-        """A copy, so that what was checked is what is used."""
-        if hashlib.sha256(content := self.view(number).tobytes()).hexdigest() != self.blobs[number].sha256:
+        """Copy a blob and check the copy, so that what was checked is what is used."""
+        content = self.view(number).tobytes()
+        if hashlib.sha256(content).hexdigest() != self.blobs[number].sha256:
             raise self.damaged(f"{what} does not match its checksum")
         return content
 
     def check(self, number: int, what: str) -> None:
-        """The blob, and the padding after it."""
+        """Check a blob where it lies, and that the padding after it is zeros."""
         offset, size, digest = self.blobs[number]
         padding = self.data[offset + size : min(offset + size + -size % ALIGNMENT, self._end)]
         if hashlib.sha256(self.view(number).data).hexdigest() != digest or padding.any():

@@ -17,14 +17,16 @@ from kernelgen_client.models.variants import NoProgram, Variants
 
 
 class CompiledFile:
-    """Nothing here runs code, so it serves a file for any target."""
+    """A file's verified contents. Nothing here runs code, so the file may be for any target."""
 
     def __init__(self, given: Any, trust: Trust) -> None:
-        self.reader, self._trust = Reader(given), trust
-        self.name, self.index = self.reader.name, Index.decode(self.reader)
+        self.reader = Reader(given)
+        self.name = self.reader.name
+        self.index = Index.decode(self.reader)
+        self._trust = trust
 
     def artifact(self, code: Signed, op: str, target: str) -> Artifact:
-        """Whatever the index says, this is signed code of that op and target."""
+        """Read code, and verify that it is signed and has this op and target, whatever the index says."""
         content = self.reader.read(code.blob, f"its code for {target}")
         artifact = self._trust.check(content, code.request, code.signature, target, f"the code in {self.name}")
         if artifact.manifest["config"]["op"] != op or "needs" in artifact.manifest:
@@ -32,16 +34,19 @@ class CompiledFile:
         return artifact
 
     def runtime(self, target: str) -> Artifact:
-        if (base := host.BASES.get(target)) is None or base not in self.index.runtimes:
+        base = host.BASES.get(target)
+        if base is None or base not in self.index.runtimes:
             raise self.reader.damaged(f"it has no runtime for {target!r:.40}")
         return self.artifact(self.index.runtimes[base], "runtime", base)
 
     def graph(self, entry: StoredProgram) -> Artifact:
-        artifact, index = self.artifact(entry.code, "graph", entry.target), self.index
-        inputs, outputs = ([x["name"] for x in artifact.manifest["model"][side]] for side in ("inputs", "outputs"))
-        if outputs != index.outputs or not set(inputs) <= {*index.inputs.required, *entry.variant.fed}:
+        artifact = self.artifact(entry.code, "graph", entry.target)
+        model = artifact.manifest["model"]
+        inputs = {x["name"] for x in model["inputs"]}
+        outputs = [x["name"] for x in model["outputs"]]
+        if outputs != self.index.outputs or not inputs <= {*self.index.inputs.required, *entry.variant.fed}:
             raise self.reader.damaged(f"its code for {entry.target} has other inputs or outputs than its index")
-        if len(artifact.manifest["model"]["arena"]) != len(entry.buffers):
+        if len(model["arena"]) != len(entry.buffers):
             raise self.reader.damaged(f"its code for {entry.target} needs other weights than it has")
         return artifact
 
@@ -50,7 +55,7 @@ class CompiledFile:
             self.reader.check(number, "weights")
 
     def check_all(self) -> None:
-        """Every byte, and every signature."""
+        """Check every byte and every signature."""
         weights = {number for entry in self.index.programs for number in entry.buffers}
         for number in range(len(self.reader.blobs)):
             self.reader.check(number, "weights" if number in weights else "code")
@@ -61,9 +66,11 @@ class CompiledFile:
 
     def choose(self, target: str | None) -> str:
         """The named target, or else the best that this host runs."""
-        targets, here = self.index.targets, host.host_targets()
+        targets = self.index.targets
+        here = host.host_targets()
         wanted = here if target is None else [str(target).strip().lower()]
-        if not (chosen := next((name for name in wanted if name in targets), None)):
+        chosen = next((name for name in wanted if name in targets), None)
+        if chosen is None:
             fault = f"this host runs only {', '.join(here) or 'none'}" if target is None else f"not for {target!r}"
             raise LoadError(f"{self.name} was compiled for {', '.join(map(repr, targets))}, and {fault}")
         host.require(chosen)
@@ -71,7 +78,7 @@ class CompiledFile:
 
 
 class StoredVariants(Variants):
-    """The first is loaded at once, and any other when a call first needs it."""
+    """A file's programs. The first is loaded at once, and any other when a call first needs it."""
 
     def __init__(self, given: Any, trust: Trust, target: str | None, threads: int | None, verify: bool) -> None:
         if not (trust.keys or has_suffix(given)):  # so that nobody passes native code off as an ONNX model
@@ -79,7 +86,8 @@ class StoredVariants(Variants):
                 f"the model is a compiled one, which holds native code. Without a public_key it runs only from a path "
                 f"that ends with {SUFFIX}"
             )
-        self.file, self._threads = CompiledFile(given, trust), threads
+        self.file = CompiledFile(given, trust)
+        self._threads = threads
         super().__init__(self.file.index.inputs)
         self.target = self.file.choose(target)
         self._entries = {entry.variant: entry for entry in self.file.index.programs if entry.target == self.target}
@@ -91,26 +99,28 @@ class StoredVariants(Variants):
         self._keep(first, self._loaded(first))
 
     def _make(self, feeds: Feeds, findings: Findings) -> Program:
-        if (variant := self._inputs.variant(feeds, findings)) not in self._entries:
-            causes = [
-                *(f"several sizes named {name!r}" for name in variant.apart),
-                *(f"a feed for the initializer {name!r}" for name in variant.fed),
-                *(f"{name!r} of rank {rank}" for name, rank in variant.ranks),
-                *(f"{name!r} = {self._inputs.array(name, feeds).tolist()!s:.80}" for name, _, _ in variant.values),
-            ]
-            if variant.cases and variant._replace(cases=()) in self._entries:
-                raise NoProgram(
-                    f"{self.file.name} has no code for the ranks that these inputs lead to. Either the model cannot "
-                    "run on them, or it has too many cases to store: compile it with `sizes` that fix or bound more"
-                )
+        variant = self._inputs.variant(feeds, findings)
+        if variant in self._entries:
+            return self._loaded(variant)
+        if variant.cases and variant._replace(cases=()) in self._entries:
             raise NoProgram(
-                f"{self.file.name} has no code for a call with {' and '.join(causes) or 'these inputs'}; "
-                "compile it with such a call among the sample feeds"
+                f"{self.file.name} has no code for the ranks that these inputs lead to. Either the model cannot "
+                "run on them, or it has too many cases to store: compile it with `sizes` that fix or bound more"
             )
-        return self._loaded(variant)
+        causes = [
+            *(f"several sizes named {name!r}" for name in variant.apart),
+            *(f"a feed for the initializer {name!r}" for name in variant.fed),
+            *(f"{name!r} of rank {rank}" for name, rank in variant.ranks),
+            *(f"{name!r} = {self._inputs.array(name, feeds).tolist()!s:.80}" for name, _, _ in variant.values),
+        ]
+        raise NoProgram(
+            f"{self.file.name} has no code for a call with {' and '.join(causes) or 'these inputs'}; "
+            "compile it with such a call among the sample feeds"
+        )
 
     def _loaded(self, variant: Variant) -> Program:
-        entry, reader = self._entries[variant], self.file.reader
-        places = [reader.blobs[number][:2] for number in entry.buffers]
+        entry = self._entries[variant]
+        reader = self.file.reader
+        places = [(reader.blobs[number].offset, reader.blobs[number].size) for number in entry.buffers]
         weights = Mapped(reader.name, reader.data, places, self._watch.around)
         return Program(self.file.graph(entry), self._runtime, weights, self._threads)

@@ -25,8 +25,9 @@ def host_runtime(fetch: Fetch) -> runtime.Runtime:
 
 
 def _loader(artifact: Artifact, fetch: Fetch) -> Artifact:
-    """Code for this host that writes the other target's formats."""
-    manifest, here = artifact.manifest, next(iter(host.host_targets()), host.base_target())
+    """Fetch code for this host that packs the weights in the formats of the artifact's target."""
+    manifest = artifact.manifest
+    here = next(iter(host.host_targets()), host.base_target())
     host.require(here)
     loader = fetch(Request(manifest["config"], f"{manifest['target']}@{here}", None, manifest["schedule"]))
     own, other = manifest["model"], loader.manifest["model"]

@@ -8,7 +8,7 @@ class Whole:
 
 
 class OneOf(NamedTuple):
-    """`shape`, or one of the plain `types`."""
+    """Stands for a value that has `shape`, or one of the plain `types`."""
 
     shape: Any
     types: tuple[type, ...]
@@ -19,28 +19,34 @@ def optional(shape: Any) -> OneOf:
 
 
 def check_shape(value: Any, shape: Any, place: str) -> None:
-    """Raises ValueError, which names the place.
+    """Raise a ValueError that names the place, unless the value has this shape.
 
     `[x]` is a list of any length, and `(x, y)` one of that length. `{str: x}` is an object with any keys, and
     `{"a": x}` one with at least those keys. A set holds the texts that are allowed, and a type stands for itself.
     """
-    parts: list[tuple[Any, Any, Any]] = []
     if isinstance(shape, OneOf):
-        return None if type(value) in shape.types else check_shape(value, shape.shape, place)
-    if isinstance(shape, list | tuple):
-        shapes = shape * len(value) if isinstance(shape, list) and isinstance(value, list) else shape
-        if fits := isinstance(value, list) and len(value) == len(shapes):
-            parts = list(zip(range(len(value)), value, shapes, strict=True))
-    elif isinstance(shape, dict):
-        named = dict.fromkeys(value, shape[str]) if str in shape and isinstance(value, dict) else shape
-        if fits := isinstance(value, dict) and value.keys() >= named.keys():
-            parts = [(name, value[name], each) for name, each in named.items()]
-    elif isinstance(shape, set):
-        fits = isinstance(value, str) and value in shape
-    else:
-        fits = type(value) is int and value >= 0 if shape is Whole else type(value) is shape
-    if not fits:
+        if type(value) not in shape.types:
+            check_shape(value, shape.shape, place)
+        return
+    parts = _parts(value, shape)
+    if parts is None:
         raise ValueError(f"{place} is not as the format has it")
-    for name, part, each in parts:
-        check_shape(part, each, f"{place}[{name!r:.40}]")
-    return None
+    for key, each in parts.items():
+        check_shape(value[key], each, f"{place}[{key!r:.40}]")
+
+
+def _parts(value: Any, shape: Any) -> dict[Any, Any] | None:
+    """The shape of each of the value's items, by its key or index. None if the value itself does not fit."""
+    match shape, value:
+        case list(), list():
+            return dict.fromkeys(range(len(value)), shape[0])
+        case tuple(), list() if len(value) == len(shape):
+            return dict(enumerate(shape))
+        case dict(), dict() if str in shape:
+            return dict.fromkeys(value, shape[str])
+        case dict(), dict() if value.keys() >= shape.keys():
+            return dict(shape)
+        case set(), str() if value in shape:
+            return {}
+    is_whole = shape is Whole and type(value) is int and value >= 0
+    return {} if is_whole or type(value) is shape else None

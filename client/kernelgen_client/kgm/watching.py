@@ -10,17 +10,18 @@ from kernelgen_client.loading.runtime import Runtime
 
 
 class FileWatch:
-    """Over the weights of these programs."""
+    """Watches over the weights of some of a file's programs."""
 
     def __init__(self, reader: Reader, entries: Iterable[StoredProgram], runtime: Runtime) -> None:
-        self._reader, self._runtime = reader, runtime
+        self._reader = reader
+        self._runtime = runtime
         self._checksums: dict[int, str | None] = {}  # by blob
         for entry in entries:
             self._checksums |= dict.fromkeys(entry.buffers) | dict(zip(entry.buffers, entry.checksums, strict=False))
         self._sound_times = reader.file.first_times if reader.file else None
 
     def check_weights(self) -> None:
-        """The runtime's checksum is the quick way. Where there is none, or it differs, the blob's SHA-256 decides."""
+        """Check each blob by the runtime's quick checksum. Where there is none, or it differs, SHA-256 decides."""
         times = self._reader.file.times() if self._reader.file else None
         if times and is_recent(times[1]):  # they would not show a write that follows, so the next call checks again
             times = None
@@ -32,17 +33,20 @@ class FileWatch:
     def around(self, call: Callable[[], None]) -> None:
         """Makes a call that reads the weights. If the file is overwritten before or during it, raises ConfigError."""
         if not self._reader.file:
-            return call()
+            call()
+            return
         written = self._check_unchanged()
         try:
             call()
         finally:
             if self._check_unchanged() != written:  # the call may have read other bytes than are there now
                 raise self._reader.file.overwritten()
-        return None
 
     def _check_unchanged(self) -> int:
-        """Returns the file's mtime. Renaming, `chmod` and `touch` change its times too, so the bytes decide."""
+        """Raise if the weights have changed, and return the file's mtime.
+
+        Renaming, `chmod` and `touch` change its times too, so new times only lead to a check of the bytes.
+        """
         assert self._reader.file
         times = self._reader.file.times()
         if times != self._sound_times:

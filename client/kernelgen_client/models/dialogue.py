@@ -41,7 +41,14 @@ class Findings(NamedTuple):
 
 
 USUAL = Findings()
-Built = tuple[Feeds, Findings, Artifact]
+
+
+class BuiltCall(NamedTuple):
+    """A program's code, and the call that it was built for."""
+
+    feeds: Feeds
+    findings: Findings
+    artifact: Artifact
 
 
 class Variant(NamedTuple):
@@ -57,6 +64,11 @@ class Variant(NamedTuple):
 PLAIN = Variant()
 
 
+def other_cases(manifest: Mapping[str, Any]) -> list[tuple[str, bool]]:
+    """The outcomes of conditions for which this program gives way to another, because they change a rank."""
+    return [tuple(check["other_case"]) for check in manifest["model"]["checks"] if "other_case" in check]
+
+
 @dataclass
 class ModelInputs:
     """A model's inputs, and which of them choose the program."""
@@ -67,11 +79,19 @@ class ModelInputs:
     by_value: frozenset[str] = frozenset()
 
     def check_names(self, feeds: Feeds, needed: frozenset[str]) -> None:
-        unknown, absent = feeds.keys() - self.declared.keys(), needed - feeds.keys()
-        for fault, names in (("the model has no input", unknown), ("the feed lacks", absent)):
-            if names:
-                listed, inputs = ", ".join(sorted(map(repr, names))), ", ".join(map(repr, self.declared))
-                raise ArgumentError(f"{fault} {listed}; the inputs are {inputs or 'none'}")
+        if unknown := feeds.keys() - self.declared.keys():
+            raise self._misnamed("the model has no input", unknown)
+        if absent := needed - feeds.keys():
+            raise self._misnamed("the feed lacks", absent)
+
+    def _misnamed(self, fault: str, names: Iterable[str]) -> ArgumentError:
+        inputs = ", ".join(map(repr, self.declared)) or "none"
+        return ArgumentError(f"{fault} {', '.join(sorted(map(repr, names)))}; the inputs are {inputs}")
+
+    @property
+    def needed_to_build(self) -> frozenset[str]:
+        """The inputs without which no program can be chosen."""
+        return (self.by_rank | self.by_value) & self.required
 
     def array(self, name: str, feeds: Feeds) -> Array:
         return as_feed(name, feeds[name], dtype_of(self.declared[name]["dtype"]))
@@ -90,10 +110,11 @@ class ModelInputs:
 
 
 class Dialogue:
-    """The service may answer that it needs the values of some small tensors, and is then asked again."""
+    """Asks for a model's programs, and asks again whenever the service needs the values of some small tensors."""
 
     def __init__(self, source: Source, ask: Ask) -> None:
-        self._source, self._ask = source, ask
+        self._source = source
+        self._ask = ask
         declared = {x["name"]: x for x in source.config["inputs"]}
         required = frozenset(declared.keys() - source.weights.keys())
         self.inputs = ModelInputs(declared, required, frozenset(x for x in required if declared[x]["shape"] is None))
@@ -102,9 +123,9 @@ class Dialogue:
             self._refuse()
 
     def _refuse(self) -> None:
-        """With the nodes that the service would refuse, so that everything is named at once."""
-        source, weights = self._source, self._source.weights.items()
-        typed = [{"name": name, "dtype": x.dtype, "shape": x.shape} for name, x in weights]
+        """Raise the client's problems together with the service's, so that everything is named at once."""
+        source = self._source
+        typed = [{"name": name, "dtype": x.dtype, "shape": x.shape} for name, x in source.weights.items()]
         problems = list(source.problems)
         try:
             self._ask(source.config | {"inputs": self._shaped_inputs({}, ()), "weights": typed})
@@ -113,13 +134,17 @@ class Dialogue:
         raise ConfigError(f"the model is not supported: {'; '.join(problems)}")
 
     def artifact(self, feeds: Feeds, findings: Findings = USUAL) -> Artifact | None:
-        """None if the code depends on an input that is not among the feeds."""
-        source, inputs = self._source, self.inputs
-        while (inputs.by_rank | inputs.by_value) & inputs.required <= feeds.keys():
+        """The code for this call, or None if it depends on an input that is not among the feeds."""
+        source = self._source
+        inputs = self.inputs
+        while inputs.needed_to_build <= feeds.keys():
             given = {name: self._constant(name, feeds) for name in sorted(self._known & feeds.keys())}
             config = source.completed(self._shaped_inputs(feeds, findings.apart), self._known, given)
-            artifact = self._ask(config | {"cases": dict(findings.cases)} if findings.cases else config)
-            if not (needs := set(artifact.manifest.get("needs", ()))):
+            if findings.cases:
+                config["cases"] = dict(findings.cases)
+            artifact = self._ask(config)
+            needs = set(artifact.manifest.get("needs", ()))
+            if not needs:
                 return artifact
             small = {name for name, x in source.weights.items() if math.prod(x.shape) <= TRAVELLING_ELEMENTS}
             if needs <= self._known or not needs <= small | inputs.declared.keys():
@@ -129,41 +154,45 @@ class Dialogue:
         return None
 
     def artifacts(self, samples: Iterable[Feeds] = (), *, all_ranks: bool = False) -> dict[Variant, Artifact]:
-        """Those that a session gets as it opens, and then as it runs on the samples. The last is the last sample's.
+        """The code that a session gets as it opens and then runs on the samples. The last is the last sample's.
 
         A sample may leave out the inputs on which the code does not depend. Since nothing runs here, a sample cannot
         show the outcome of a condition that decides a rank. With `all_ranks`, the other outcomes are built too.
         """
-        samples, found = list(samples), list[Built]()
+        samples = list(samples)
+        found: list[BuiltCall] = []
         if opening := self.artifact({}):
-            found.append(({}, USUAL, opening))
-        for feeds in samples or [{}] * (not opening):
+            found.append(BuiltCall({}, USUAL, opening))
+        elif not samples:
+            raise NeedsSample(sorted(self.inputs.needed_to_build))
+        for feeds in samples:
             self.inputs.check_names(feeds, frozenset())
             findings: Findings | None = USUAL
             while findings is not None:
-                if not (artifact := self.artifact(feeds, findings)):
-                    raise NeedsSample(sorted((self.inputs.by_rank | self.inputs.by_value) & self.inputs.required))
-                found.append((feeds, findings, artifact))
+                artifact = self.artifact(feeds, findings)
+                if artifact is None:
+                    raise NeedsSample(sorted(self.inputs.needed_to_build))
+                found.append(BuiltCall(feeds, findings, artifact))
                 findings = self._more_apart(artifact, feeds, findings)
         if all_ranks:
-            distinct = {self.inputs.variant(*each[:2]): each for each in found}
-            found = [other for each in distinct.values() for other in self._other_cases(*each)] + found
+            distinct = {self.inputs.variant(each.feeds, each.findings): each for each in found}
+            found = [other for each in distinct.values() for other in self._for_other_cases(each)] + found
         return {self.inputs.variant(feeds, findings): artifact for feeds, findings, artifact in found}
 
-    def _other_cases(self, feeds: Feeds, findings: Findings, artifact: Artifact) -> list[Built]:
+    def _for_other_cases(self, first: BuiltCall) -> list[BuiltCall]:
         """The programs to which this one's failed checks lead, the nearest first."""
-        found = [(feeds, findings, artifact)]
-        for _, before, parent in found:  # which grows meanwhile
-            for check in parent.manifest["model"]["checks"]:
-                if "other_case" in check and len(found) < MOST_STORED_CASES:
-                    after = before.with_case(*check["other_case"])
+        found = [first]
+        for parent in found:  # which grows meanwhile
+            for case in other_cases(parent.artifact.manifest):
+                if len(found) < MOST_STORED_CASES:
+                    findings = parent.findings.with_case(*case)
                     with suppress(ConfigError):  # the model cannot run on such inputs
-                        if other := self.artifact(feeds, after):
-                            found.append((feeds, after, other))
+                        if artifact := self.artifact(first.feeds, findings):
+                            found.append(BuiltCall(first.feeds, findings, artifact))
         return found[1:]
 
     def _more_apart(self, artifact: Artifact, feeds: Feeds, findings: Findings) -> Findings | None:
-        """None if the feeds' shapes fit the artifact."""
+        """The findings with one more name that stands for several sizes, or None if the feeds fit the artifact."""
         fed = [x for x in artifact.manifest["model"]["inputs"] if x["name"] in feeds]
         try:
             match_sizes(fed, [self.inputs.array(x["name"], feeds).shape for x in fed], {})
@@ -178,14 +207,16 @@ class Dialogue:
 
     def _shaped_inputs(self, feeds: Feeds, apart: Apart) -> list[dict[str, Any]]:
         def shape(given: Mapping[str, Any]) -> list[Any]:
-            sizes = [None] * np.ndim(feeds.get(given["name"], 0)) if given["shape"] is None else given["shape"]
-            return [None if size in apart else size for size in sizes]
+            if given["shape"] is None:
+                return [None] * np.ndim(feeds.get(given["name"], 0))
+            return [None if size in apart else size for size in given["shape"]]
 
         fed = (x for name, x in self.inputs.declared.items() if name in self.inputs.required or name in feeds)
         return [{**x, "shape": shape(x)} for x in fed]
 
     def _constant(self, name: str, feeds: Feeds) -> Initializer:
-        array, declared = self.inputs.array(name, feeds), self.inputs.declared[name]
+        array = self.inputs.array(name, feeds)
+        declared = self.inputs.declared[name]
         if array.size > TRAVELLING_ELEMENTS or not _fits(array.shape, declared["shape"]):
             raise ArgumentError(f"input {name!r}: expected the shape {declared['shape']}, got {list(array.shape)}")
         return Initializer.of(array, declared["dtype"])

@@ -37,7 +37,7 @@ def _in_memory(weight: Initializer) -> Initializer:
 
 
 def _on_disk(weights: Mapping[str, Initializer], folder: str | None) -> dict[str, Initializer] | None:
-    """Copies in that folder, or else in the system's temporary one. None if neither has room."""
+    """Copy the weights to that folder, or else to the system's temporary one. None if neither has room."""
     if all(x.size < SMALLEST_ON_DISK for x in weights.values()):
         return {name: _in_memory(x) for name, x in weights.items()}
     for each in dict.fromkeys([folder, None]):

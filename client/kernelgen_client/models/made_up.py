@@ -13,7 +13,9 @@ from kernelgen_client.models.tensors import dtype_of
 
 Declared = Mapping[str, Any]  # an input or a weight of a graph config
 
-BATCH, LENGTH, SIDE = 1, 128, 224
+BATCH = 1
+LENGTH = 128
+SIDE = 224  # of an image
 
 
 def feeds(
@@ -23,7 +25,7 @@ def feeds(
     config: Mapping[str, Any],
     tables: Mapping[str, Sequence[int]],
 ) -> dict[str, Array]:
-    """`given`, and the rest of the inputs. `tables` has the shape of each weight."""
+    """Complete the `given` inputs with made-up ones. `tables` has the shape of each weight."""
     shapes = _shapes(inputs, given, sizes, config.get("sizes", {}))
     longest = max((size for shape in shapes.values() for size in shape[1:2]), default=1)
     rows = {
@@ -37,9 +39,9 @@ def feeds(
 
 
 def free_sizes(inputs: Mapping[str, Declared]) -> dict[tuple[str, int], list[str]]:
-    """By input and axis: the size's own name, if it has one, and that of its place."""
+    """The names of each free size, by its input and axis: its own if it has one, and then one such as `x[0]`."""
     return {
-        (name, axis): [*filter(None, [size]), f"{name}[{axis}]"]
+        (name, axis): [size, f"{name}[{axis}]"] if size else [f"{name}[{axis}]"]
         for name, x in inputs.items()
         for axis, size in enumerate(x["shape"] or ())
         if not isinstance(size, int)
@@ -53,25 +55,25 @@ def _shapes(
         if x["shape"] is None and name not in given:
             raise ArgumentError(f"the model does not declare the rank of {name!r}: give that input")
     free = free_sizes(inputs)
-    for unknown in sizes.keys() - {alias for aliases in free.values() for alias in aliases}:
+    if unknown := sizes.keys() - {alias for aliases in free.values() for alias in aliases}:
         known = ", ".join(dict.fromkeys(aliases[0] for aliases in free.values())) or "none"
-        raise ArgumentError(f"{unknown}: no such size; the model's free sizes are {known}")
+        raise ArgumentError(f"{min(unknown)}: no such size; the model's free sizes are {known}")
     chosen = dict(sizes)
     for (name, axis), aliases in free.items():
         if name in given and axis < given[name].ndim:
             actual = given[name].shape[axis]
-            for alias in (alias for alias in aliases if sizes.get(alias, actual) != actual):
-                raise ArgumentError(f"{alias} is to be {sizes[alias]}, but it is {actual} in the given {name!r}")
+            for alias in aliases:
+                if sizes.get(alias, actual) != actual:
+                    raise ArgumentError(f"{alias} is to be {sizes[alias]}, but it is {actual} in the given {name!r}")
             chosen.setdefault(aliases[0], actual)
 
     def size(name: str, axis: int) -> int:
         shape = inputs[name]["shape"]
-        if not (aliases := free.get((name, axis))):
+        aliases = free.get((name, axis))
+        if not aliases:
             return int(shape[axis])
         hint = hints.get(aliases[0], {})
-        is_state = len(shape) == 3 and axis == 1 and isinstance(shape[0], int) and shape[0] > 1  # an RNN's, by layer
-        is_batch = axis == 0 or is_state or "batch" in aliases[0].lower()
-        usual = hint.get("typical") or (BATCH if is_batch else LENGTH if len(shape) < 4 else SIDE)
+        usual = hint.get("typical") or _usual_size(aliases[0], shape, axis)
         chosen.setdefault(aliases[0], max(hint.get("min", 0), min(usual, hint.get("max", usual))))
         return chosen.get(aliases[-1], chosen[aliases[0]])
 
@@ -81,13 +83,22 @@ def _shapes(
     }
 
 
+def _usual_size(name: str, shape: Sequence[Any], axis: int) -> int:
+    is_state = len(shape) == 3 and axis == 1 and isinstance(shape[0], int) and shape[0] > 1  # an RNN's, by layer
+    if axis == 0 or is_state or "batch" in name.lower():
+        return BATCH
+    return LENGTH if len(shape) < 4 else SIDE
+
+
 def _random(declared: Declared) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(ascii(declared["name"]).encode()))
 
 
 def _input(declared: Declared, shape: list[int], rows: int | None, longest: int) -> Array:
     """An integer is safe only where its meaning shows: in its name, or in the table whose `rows` it picks."""
-    name, random, array = declared["name"].lower(), _random(declared), _empty(declared, shape)
+    name = declared["name"].lower()
+    random = _random(declared)
+    array = _empty(declared, shape)
     if "mask" in name or declared["dtype"] == "bool":
         array[...] = 1
     elif "f" in declared["dtype"]:
@@ -105,7 +116,8 @@ def _input(declared: Declared, shape: list[int], rows: int | None, longest: int)
 
 def weight(declared: Declared) -> Array:
     """Vectors are positive, as a variance must be, and larger weights keep a product near its input's size."""
-    shape, random = declared["shape"], _random(declared)
+    shape = declared["shape"]
+    random = _random(declared)
     array = _empty(declared, shape)
     if "f" not in declared["dtype"]:
         array[...] = random.integers(2, size=shape)

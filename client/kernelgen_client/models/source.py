@@ -41,7 +41,7 @@ class ModelMetadata:
 class Initializer:
     dtype: str
     shape: tuple[int, ...]
-    write: Callable[[int], object]  # its bytes, to that address
+    write: Callable[[int], object]  # writes its bytes to that address
 
     @classmethod
     def of(cls, array: Array, dtype: str) -> "Initializer":
@@ -49,7 +49,7 @@ class Initializer:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Its size in bytes."""
         return math.prod(self.shape) * dtype_of(self.dtype).itemsize
 
     def array(self) -> Array:
@@ -61,9 +61,13 @@ class Initializer:
 def read_into(address: int, size: int, descriptor: int, offset: int) -> bool:
     """Reads part of a file to that address. False if the file ends before that part does."""
     room = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-    while room and (count := os.preadv(descriptor, [room], offset)):
-        room, offset = room[count:], offset + count
-    return not room
+    while room:
+        count = os.preadv(descriptor, [room], offset)
+        if not count:
+            return False
+        room = room[count:]
+        offset += count
+    return True
 
 
 def travels(weight: Initializer) -> bool:
@@ -80,9 +84,12 @@ def _as_one_value(weight: Initializer) -> dict[str, Any] | None:
 
 
 def as_values(array: Array, dtype: str) -> dict[str, Any]:
-    numbers = (
-        array.astype(np.float64 if "f" in dtype else np.uint8 if dtype == "bool" else array.dtype).ravel().tolist()
-    )
+    """The array as a constant of a graph config. JSON has no infinity or NaN, so those become text."""
+    if "f" in dtype:
+        array = array.astype(np.float64)
+    elif dtype == "bool":
+        array = array.astype(np.uint8)
+    numbers = array.ravel().tolist()
     return {"dtype": dtype, "shape": list(array.shape), "values": [x if math.isfinite(x) else str(x) for x in numbers]}
 
 
@@ -97,17 +104,19 @@ class Source:
 
     @classmethod
     def of_config(cls, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Source":
-        """From a graph config in its canonical form."""
-        config, weights = dict(manifest), {}
+        """Join a graph config, in its canonical form, with the arrays of its weights."""
+        config = dict(manifest)
         config["inputs"] = [{"dtype": "f32", **x} for x in config.get("inputs", ())]
         wanted = {x["name"]: x for x in config.pop("weights", ())}
-        for name in sorted(wanted.keys() ^ arrays.keys()):
-            raise ArgumentError(
-                f"initializers: {name!r} is {'missing' if name in wanted else 'no weight of the graph'}"
-            )
+        if unmatched := wanted.keys() ^ arrays.keys():
+            name = min(unmatched)
+            fault = "missing" if name in wanted else "no weight of the graph"
+            raise ArgumentError(f"initializers: {name!r} is {fault}")
+        weights = {}
         for name, declared in wanted.items():
             dtype = declared.get("dtype", "f32")
-            if (array := as_feed(name, arrays[name], dtype_of(dtype))).shape != tuple(declared["shape"]):
+            array = as_feed(name, arrays[name], dtype_of(dtype))
+            if array.shape != tuple(declared["shape"]):
                 raise ArgumentError(
                     f"initializers: {name!r} has the shape {list(array.shape)}, not {declared['shape']}"
                 )
@@ -126,13 +135,17 @@ class Source:
         self, inputs: Sequence[Mapping[str, Any]], known: Collection[str], given: Mapping[str, Initializer]
     ) -> dict[str, Any]:
         """The config with these inputs. The `known` weights are constants in it, and so are the inputs in `given`."""
-        fed, weights, constants = {x["name"] for x in inputs}, [], list(self.config.get("constants", ()))
+        fed = {x["name"] for x in inputs}
+        constants = list(self.config.get("constants", ()))
+        weights = []
         for name, weight in {**self.weights, **given}.items():
-            if name in given or (name not in fed and (name in known or travels(weight))):
+            if name in fed and name not in given:
+                continue
+            if name in given or name in known or travels(weight):
                 constants.append({"name": name, **as_values(weight.array(), weight.dtype)})
-            elif name not in fed and (uniform := _as_one_value(weight)):
+            elif uniform := _as_one_value(weight):
                 constants.append({"name": name, **uniform})
-            elif name not in fed:
+            else:
                 weights.append({"name": name, "dtype": weight.dtype, "shape": list(weight.shape)})
         return self.config | {
             "inputs": [x for x in inputs if x["name"] not in given],

@@ -31,7 +31,7 @@ def type_text(name: str) -> str:
 
 
 def as_feed(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    """An array must have the type. Lists and Python's numbers are converted, unless that would lose a value."""
+    """Make a contiguous array of the type. Only lists and Python's numbers are converted, and only without loss."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -10,7 +10,7 @@ from kernelgen_client.base_client import BaseClient
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.models.dialogue import USUAL, Dialogue, Feeds, Findings, ModelInputs, Variant
+from kernelgen_client.models.dialogue import USUAL, Dialogue, Feeds, Findings, ModelInputs, Variant, other_cases
 from kernelgen_client.models.frames import RankDiffers
 from kernelgen_client.models.keeping import keep_weights
 from kernelgen_client.models.program import Program, SizesDiffer, Timing
@@ -20,12 +20,14 @@ MOST_PROGRAMS = 8  # a built one has its own copy of the weights
 
 
 class NoProgram(ArgumentError):
-    """None can be had for such a call."""
+    """No program can be had for such a call."""
 
 
 class Variants(ABC):
     def __init__(self, inputs: ModelInputs) -> None:
-        self._inputs, self.inputs, self.required = inputs, inputs.declared, inputs.required
+        self._inputs = inputs
+        self.inputs = inputs.declared
+        self.required = inputs.required
         self.programs: dict[Variant, Program] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that is held
 
@@ -38,7 +40,7 @@ class Variants(ABC):
         return self._run(feeds, timings, USUAL)[1]
 
     def serving(self, feeds: Feeds) -> Program:
-        """Runs the call, since only that shows which program it needs."""
+        """The program that serves this call. The call is run, since only that shows which one it needs."""
         return self._run(feeds, None, USUAL)[0]
 
     def _run(self, feeds: Feeds, timings: list[Timing] | None, findings: Findings) -> tuple[Program, list[Array]]:
@@ -63,42 +65,42 @@ class Variants(ABC):
             raise
 
     def program(self, feeds: Feeds, findings: Findings = USUAL) -> Program:
-        if not (program := self.programs.get(self._inputs.variant(feeds, findings))):
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
-                if not (program := self.programs.get(self._inputs.variant(feeds, findings))):
-                    program = self._make(feeds, findings)  # which may show that more inputs decide the variant
-                    self._keep(self._inputs.variant(feeds, findings), program)
-        return program
+        if program := self.programs.get(self._inputs.variant(feeds, findings)):
+            return program
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if program := self.programs.get(self._inputs.variant(feeds, findings)):
+                return program
+            program = self._make(feeds, findings)  # which may show that more inputs decide the variant
+            self._keep(self._inputs.variant(feeds, findings), program)
+            return program
 
     def _keep(self, variant: Variant, program: Program) -> None:
         self.programs = dict([*self.programs.items(), (variant, program)][-MOST_PROGRAMS:])
 
 
 class _Service:
-    """Apart from the variants, so that no cycle of references keeps a dropped session's weights."""
+    """Asks for graphs. It is no part of the variants, so that no cycle keeps a dropped session's weights alive."""
 
     def __init__(self, client: BaseClient, target: str | None) -> None:
-        self._client, self._target = client, target
+        self._client = client
+        self._target = target
 
     def ask(self, config: Mapping[str, Any]) -> Artifact:
         artifact, self.runtime = self._client.graph(config, self._target)
         return artifact
 
 
-def _has_cases(artifact: Artifact) -> bool:
-    """Whether a call may show that it needs a program for other ranks."""
-    return any("other_case" in check for check in artifact.manifest["model"]["checks"])
-
-
 class BuiltVariants(Variants):
-    """One is built at once if it can be, and any other when a call first needs it."""
+    """Programs from a service. One is built at once if it can be, and any other when a call first needs it."""
 
     def __init__(self, source: Source, client: BaseClient, target: str | None, threads: int | None) -> None:
-        self._source, self._threads, self._service = source, threads, _Service(client, target)
+        self._source = source
+        self._threads = threads
+        self._service = _Service(client, target)
         self._dialogue = Dialogue(source, self._service.ask)
         super().__init__(self._dialogue.inputs)
         artifact = self._dialogue.artifact({})
-        is_only = artifact is not None and self.required == self.inputs.keys() and not _has_cases(artifact)
+        is_only = artifact is not None and self.required == self.inputs.keys() and not other_cases(artifact.manifest)
         keep_weights(source, getattr(client, "cache_dir", None), is_expected=not is_only)
         if artifact:
             self._keep(self._inputs.variant({}, USUAL), self._loaded(artifact))

@@ -12,7 +12,10 @@ _RANDOM = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLi
 
 
 def needs_random_calls(manifest: Mapping[str, Any]) -> bool:
-    """Operators with a seed hash the same number, and must repeat. A model with both kinds gets a warning instead."""
+    """Whether the model has random operators without a seed, and no register for one.
+
+    Operators with a seed hash the same number, and must repeat. So a model with both kinds gets a warning instead.
+    """
     if "seed" in manifest["model"]["host"]:
         return False
     seeds = [node.get("attributes", {}).get("seed") for node in _random_nodes(manifest["config"])]

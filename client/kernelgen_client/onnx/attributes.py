@@ -27,7 +27,7 @@ _KINDS = {field: kind for kind, field in _FIELDS.items()}
 
 
 def typed_value(node: onnx.NodeProto, attribute: onnx.AttributeProto) -> tuple[int, Any]:
-    """Its type and its value. One that states no type has that of the field which holds its value."""
+    """The attribute's type and value. One that states no type has that of the field which holds its value."""
     held = [_KINDS[field.name] for field, _ in attribute.ListFields() if field.name in _KINDS]
     kind = attribute.type or (held[0] if len(held) == 1 else None)
     if attribute.ref_attr_name:

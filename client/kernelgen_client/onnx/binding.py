@@ -21,9 +21,10 @@ def _require_cpu(device_type: str) -> None:
 
 
 def _type_number(element_type: Any) -> int:
-    """ONNX's, from itself or from a NumPy type."""
+    """ONNX's number for a type that is given as that number or as a NumPy type."""
+    wanted = element_type if isinstance(element_type, int) else np.dtype(element_type).name
     for number, (_, name, _) in TYPES.items():
-        if number == element_type if isinstance(element_type, int) else name == np.dtype(element_type).name:
+        if wanted in (number, name):
             return number
     raise ArgumentError(f"element_type: {element_type!r} is not a type of a model's tensors")
 
@@ -33,16 +34,18 @@ def _dtype(element_type: Any) -> np.dtype[Any]:
 
 
 def _at(name: str, element_type: Any, shape: Sequence[int] | None, address: int | None) -> Array:
-    """The caller answers for the memory at the address, as in ONNX Runtime."""
+    """An array over the memory at the address. The caller answers for that memory, as in ONNX Runtime."""
     if element_type is None or shape is None or min(shape, default=0) < 0 or not (address or 0 in shape):
         raise ArgumentError(f"{name!r}: a buffer needs an element_type, a shape and an address")
     dtype = _dtype(element_type)
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address or 0)
-    return np.ndarray(tuple(shape), dtype, memoryview(memory)) if address else np.empty(shape, dtype)
+    if not address:
+        return np.empty(shape, dtype)
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(tuple(shape), dtype, memoryview(memory))
 
 
 class OrtValue:
-    """It shares the memory of a contiguous array that it is made from."""
+    """A tensor. One that is made from a contiguous array shares that array's memory."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -87,7 +90,8 @@ class OrtValue:
         return True
 
     def update_inplace(self, array: Any) -> None:
-        _check_fits("the value", self._array, array := np.asarray(array))
+        array = np.asarray(array)
+        _check_fits("the value", self._array, array)
         self._array[...] = array
 
 
@@ -99,7 +103,7 @@ def _check_fits(what: str, room: Array, array: Array) -> None:
 
 
 class IOBinding:
-    """For one thread at a time."""
+    """The inputs and outputs of calls, for one thread at a time."""
 
     def __init__(self, session: Any = None) -> None:
         self._inputs: dict[str, Any] = {}
@@ -137,7 +141,8 @@ class IOBinding:
         self._inputs = {}
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, []
+        self._outputs = {}
+        self._results = []
 
     def synchronize_inputs(self) -> None:
         """A call is over when it returns."""
@@ -151,7 +156,7 @@ class IOBinding:
         return [value.numpy().copy() for value in self._results]
 
     def run(self, run: Callable[[Sequence[str], Mapping[str, Any]], list[Array]]) -> None:
-        """For the session. No bound output is written unless all fit."""
+        """Make a call with the session's `run`. No bound output is written unless all fit."""
         if not self._outputs:
             raise ArgumentError("no output is bound")
         results = dict(zip(self._outputs, run(list(self._outputs), self._inputs), strict=True))

@@ -35,10 +35,11 @@ def compile_model(
     unless `sign` makes others from the digests of a request and an artifact.
     """
     check_path(path)
-    targets, compilation = cpu_targets(targets), Compilation(client or BaseClient(), cpu, sign)
+    targets = cpu_targets(targets)
+    compilation = Compilation(client or BaseClient(), cpu, sign)
     source = source_of(model, partial(compilation.ask, target=targets[0]), initializers)
     samples = [feeds] if isinstance(feeds, Mapping) else list(feeds)
-    compilation.write(path, BuildOptions(sizes, weights, outputs, winograd).of(source), targets, samples)
+    compilation.write(path, BuildOptions(sizes, weights, outputs, winograd).applied_to(source), targets, samples)
 
 
 def verify_model(path: StrPath, *, client: BaseClient | None = None) -> list[str]:

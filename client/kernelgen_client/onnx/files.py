@@ -34,17 +34,20 @@ def _misfit(tensor: onnx.TensorProto) -> ConfigError:
 def _inline_data(tensor: onnx.TensorProto) -> Array:
     if tensor.HasField("raw_data"):
         return np.frombuffer(tensor.raw_data, np.uint8)
-    dtype = dtype_of(name := TYPES[tensor.data_type][0])
+    name = TYPES[tensor.data_type][0]
+    values = getattr(tensor, _FIELDS.get(name, "int32_data"))
     if name in ("f32", "f64"):
-        return np.array(getattr(tensor, _FIELDS[name]), dtype)
-    values = np.array(
-        getattr(tensor, _FIELDS.get(name, "int32_data")), np.uint64 if name in ("u32", "u64") else np.int64
-    )
-    return values.astype(f"u{dtype.itemsize}")
+        return np.array(values, dtype_of(name))
+    wide = np.array(values, np.uint64 if name in ("u32", "u64") else np.int64)
+    return wide.astype(f"u{dtype_of(name).itemsize}")
+
+
+def _size_in_bytes(tensor: onnx.TensorProto) -> int:
+    return math.prod(tensor.dims) * dtype_of(TYPES[tensor.data_type][0]).itemsize
 
 
 class _OpenFile:
-    """It stays open, so that it can be replaced or deleted. If it is written in place, reading it is an error."""
+    """A file that stays open, so that it may be replaced or deleted. Once it is written, reading it is an error."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -52,7 +55,8 @@ class _OpenFile:
         except OSError as error:
             raise ConfigError(f"{path}: {error.strerror}") from None
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._path, self._opened = path, os.fstat(self.descriptor)
+        self._path = path
+        self._opened = os.fstat(self.descriptor)
         if not stat.S_ISREG(self._opened.st_mode):
             kind = "a folder" if stat.S_ISDIR(self._opened.st_mode) else "a pipe or a device"
             raise ConfigError(f"{path} is {kind}, and not a model's file")
@@ -85,14 +89,15 @@ class _Bytes:
     """A model in memory, which is read like its file."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self.size = np.frombuffer(data, np.uint8), len(data)
+        self._data = np.frombuffer(data, np.uint8)
+        self.size = len(data)
 
     def read(self, offset: int, size: int, address: int) -> None:
         ctypes.memmove(address, address_of(self._data) + offset, size)
 
 
 class ModelFile:
-    """A path, bytes or a ModelProto."""
+    """An ONNX model and the files of its weights. It is given as a path, as bytes or as a ModelProto."""
 
     def __init__(self, source: Any) -> None:
         self.path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
@@ -126,13 +131,16 @@ class ModelFile:
             fault = "is not an ONNX model, or has no outputs"
         raise ConfigError(other_format(self.name, head) or f"{self.name} {fault}")
 
-    def _place(self, tensor: onnx.TensorProto, size: int) -> tuple[_OpenFile | _Bytes, int]:
+    def _place(self, tensor: onnx.TensorProto) -> tuple[_OpenFile | _Bytes, int]:
         """The file and the offset of external data, checked against its length."""
-        entries, what = {x.key: x.value for x in tensor.external_data}, f"the data of {tensor.name!r}"
+        entries = {x.key: x.value for x in tensor.external_data}
+        what = f"the data of {tensor.name!r}"
+        size = _size_in_bytes(tensor)
         location = entries.get("location", "")
         if location not in self._files:
             self._files[location] = _OpenFile(locate(self.path, location, what))
-        file, offset = self._files[location], entries.get("offset", "0")
+        file = self._files[location]
+        offset = entries.get("offset", "0")
         is_inside = re.fullmatch("[0-9]{1,20}", str(offset)) and int(offset) + size <= file.size
         if not is_inside or entries.get("length", str(size)) != str(size):
             raise ConfigError(f"{what} is cut short, or does not have the {size:,} bytes of its shape")
@@ -140,17 +148,17 @@ class ModelFile:
 
     def check(self, tensor: onnx.TensorProto) -> None:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            self._place(tensor, math.prod(tensor.dims) * dtype_of(TYPES[tensor.data_type][0]).itemsize)
+            self._place(tensor)
         elif math.prod(tensor.dims) > tensor.ByteSize():  # before any memory is set aside for it
             raise _misfit(tensor)
 
     def write(self, tensor: onnx.TensorProto, address: int) -> None:
-        dtype = dtype_of(TYPES[tensor.data_type][0])
-        size = math.prod(tensor.dims) * dtype.itemsize
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            if (array := _inline_data(tensor)).nbytes != size:
-                raise _misfit(tensor)
-            ctypes.memmove(address, address_of(array), size)
+        size = _size_in_bytes(tensor)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            file, offset = self._place(tensor)
+            file.read(offset, size, address)
             return
-        file, offset = self._place(tensor, size)
-        file.read(offset, size, address)
+        array = _inline_data(tensor)
+        if array.nbytes != size:
+            raise _misfit(tensor)
+        ctypes.memmove(address, address_of(array), size)

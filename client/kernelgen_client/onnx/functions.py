@@ -51,7 +51,8 @@ def _check_size(graph: onnx.GraphProto, functions: Mapping[Name, onnx.FunctionPr
     counts: dict[Name | None, int] = {}
     try:
         for name in graphlib.TopologicalSorter(calls).static_order():
-            counts[name] = min(sum(counts[callee] for callee in calls[name]), MAX_NODES + 1) if name in calls else 1
+            count = sum(counts[callee] for callee in calls[name]) if name in calls else 1
+            counts[name] = min(count, MAX_NODES + 1)
     except graphlib.CycleError as error:
         raise ConfigError(f"the function {error.args[1][0][1]!r} calls itself") from None
     if counts[None] > MAX_NODES:
@@ -66,7 +67,8 @@ class _Names:
     """Makes names that nothing else in the model has."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self._taken, self._numbers = set(map(as_text, _all_names(graph))), itertools.count()
+        self._taken = set(map(as_text, _all_names(graph)))
+        self._numbers = itertools.count()
 
     def new(self, wanted: str) -> str:
         name = wanted
@@ -84,7 +86,9 @@ class _FunctionCall:
     ) -> None:
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise ConfigError(f"a call of the function {function.name!r} has more inputs or outputs than it takes")
-        self._names, self._suffix, self._opset = names, f"__{number}", opset
+        self._names = names
+        self._suffix = f"__{number}"
+        self._opset = opset
         self._given = {x.name: x for x in call.attribute}
         scope = ChainMap(dict(itertools.zip_longest(function.input, map(as_text, call.input), fillvalue="")))
         copies = []
@@ -114,7 +118,8 @@ class _FunctionCall:
             node.input[:] = [self._renamed(name, scope) for name in node.input]
             node.output[:] = [self._renamed(name, scope) for name in node.output]
             for attribute in list(node.attribute):
-                name, reference = as_text(attribute.name), attribute.ref_attr_name
+                name = as_text(attribute.name)
+                reference = attribute.ref_attr_name
                 if not reference:
                     self._bind_graph(attribute, scope, defaults)
                 elif reference in self._given:  # a graph in it has the caller's names already
@@ -133,7 +138,8 @@ class _FunctionCall:
     ) -> None:
         if not attribute.HasField("g"):
             return
-        graph, scope = attribute.g, scope.new_child()
+        graph = attribute.g
+        scope = scope.new_child()
         made = [name for node in graph.node for name in node.output]
         given = [x.name for x in (*graph.input, *graph.initializer)]
         for name in dict.fromkeys([*given, *made]):
@@ -147,7 +153,8 @@ class _Inliner:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
         _check_size(model.graph, self._functions)
-        self._names, self._opset = _Names(model.graph), _onnx_opset(model)
+        self._names = _Names(model.graph)
+        self._opset = _onnx_opset(model)
         self._node_count = self._call_count = 0
 
     def expand(self, graph: onnx.GraphProto, depth: int) -> None:
@@ -172,9 +179,8 @@ class _Inliner:
             raise ConfigError(f"the function {function.name!r} lies more than {MAX_DEPTH} calls deep")
         self._call_count += 1
         opset = _onnx_opset(function)
-        return _FunctionCall(
-            call, function, self._names, self._call_count, None if opset == self._opset else opset
-        ).nodes
+        own_opset = None if opset == self._opset else opset
+        return _FunctionCall(call, function, self._names, self._call_count, own_opset).nodes
 
 
 def write_out_functions(model: onnx.ModelProto) -> None:

@@ -14,16 +14,19 @@ READERS = ("DequantizeLinear", "GatherBlockQuantized")  # whose results follow f
 
 
 def widened(file: ModelFile, tensor: onnx.TensorProto) -> Initializer:
-    (bits, is_signed), shape, packed = NARROW[tensor.data_type], tuple(tensor.dims), onnx.TensorProto()
-    size = -(-math.prod(shape) * bits // 8)
+    bits, is_signed = NARROW[tensor.data_type]
+    shape = tuple(tensor.dims)
+    size = (math.prod(shape) * bits + 7) // 8
+    packed = onnx.TensorProto()  # the same data, as bytes
     packed.CopyFrom(tensor)
-    packed.data_type, packed.dims[:] = onnx.TensorProto.UINT8, [min(size, 2**63 - 1)]
+    packed.data_type = onnx.TensorProto.UINT8
+    packed.dims[:] = [min(size, 2**63 - 1)]
     file.check(packed)
 
     def write(address: int) -> None:
         data = Initializer("u8", (size, 1), lambda address: file.write(packed, address)).array()
         at_the_top = data << np.arange(8 - bits, -1, -bits, dtype=np.uint8)  # the first code has the lowest bits
-        codes = at_the_top.view(np.int8 if is_signed else np.uint8) >> 8 - bits
+        codes = at_the_top.view(np.int8 if is_signed else np.uint8) >> (8 - bits)
         Initializer.of(codes.ravel()[: math.prod(shape)], "s8").write(address)
 
     return Initializer("s8", shape, write)

@@ -31,7 +31,8 @@ class SessionOptions:
     inter_op_num_threads = log_verbosity_level = 0
     log_severity_level = -1
     graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_ALL
-    execution_mode, execution_order = ExecutionMode.ORT_SEQUENTIAL, ExecutionOrder.DEFAULT
+    execution_mode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order = ExecutionOrder.DEFAULT
     enable_cpu_mem_arena = enable_mem_pattern = enable_mem_reuse = True
     enable_profiling = use_deterministic_compute = False
     logid = optimized_model_filepath = profile_file_prefix = ""
@@ -52,7 +53,9 @@ class SessionOptions:
 
 
 class RunOptions:
-    log_severity_level, log_verbosity_level, logid = -1, 0, ""
+    log_severity_level = -1
+    log_verbosity_level = 0
+    logid = ""
 
     def __init__(self) -> None:
         self._entries: dict[str, str] = {}

@@ -48,20 +48,22 @@ class InferenceSession:
         path_or_bytes: Any = None,
         **ignored: Any,
     ) -> None:
-        for name in ignored.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
-            raise TypeError(f"InferenceSession has no argument {name!r}")
+        if unknown := ignored.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
+            raise TypeError(f"InferenceSession has no argument {min(unknown)!r}")
+        if model is None:
+            model = path_or_bytes
         self._options = sess_options or SessionOptions()
-        model, threads = path_or_bytes if model is None else model, max(self._options.intra_op_num_threads, 0) or None
-        settings = BuildOptions(sizes, weights, outputs, winograd)
+        threads = self._options.intra_op_num_threads if self._options.intra_op_num_threads > 0 else None
+        options = BuildOptions(sizes, weights, outputs, winograd)
         self.variants: Variants
         self.source: Source | None = None  # a compiled model has none
+        described: Source | Index
         if is_compiled(model):
-            self.variants = stored = StoredVariants(
-                model, client.trust if client else Trust.of(), target, threads, verify is not False
-            )
-            _check_compiled_with(settings, stored.file, initializers)
-            described: Source | Index = stored.file.index
-            names = stored.file.index.outputs
+            trust = client.trust if client else Trust.of()
+            self.variants = stored = StoredVariants(model, trust, target, threads, verify=verify is not False)
+            _check_compiled_with(options, stored.file, initializers)
+            described = stored.file.index
+            names = described.outputs
         else:
             if verify:
                 raise ArgumentError("verify: only a compiled model has checksums")
@@ -69,16 +71,19 @@ class InferenceSession:
             source = source_of(model, lambda config: client.graph(config, target)[0], initializers)
             named = {size for given in source.config["inputs"] for size in given["shape"] or ()}
             overridden = {name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named}
-            described = self.source = source = replace(settings, sizes=overridden | dict(sizes or {})).of(source)
-            self.variants, names = BuiltVariants(source, client, target, threads), source.config["outputs"]
-        self._declared, self._metadata = described.declared, described.metadata
+            options = replace(options, sizes=overridden | dict(sizes or {}))
+            described = self.source = options.applied_to(source)
+            self.variants = BuiltVariants(self.source, client, target, threads)
+            names = self.source.config["outputs"]
+        self._declared = described.declared
+        self._metadata = described.metadata
         self._outputs: list[str] = names  # a model may list one several times
         self._places = {name: place for place, name in enumerate(names)}
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Array]:
-        """The outputs of these names, or all. They belong to the caller."""
+        """Return the named outputs, by default all. The arrays belong to the caller."""
         if not isinstance(input_feed, dict | Mapping):
             raise ArgumentError(f"input_feed: expected a dict of names and arrays, got a {type(input_feed).__name__}")
         if not output_names:
@@ -117,11 +122,12 @@ class InferenceSession:
         return [self._declared[name] for name in self.variants.inputs if name not in self.variants.required]
 
     def get_outputs(self) -> list[NodeArg]:
-        """As the model declares them or, where it does not, as they were worked out."""
+        """The outputs as the model declares them or, where it declares no shape, as they were inferred."""
         built = {x["name"]: x for program in self.variants.programs.values() for x in program.model["outputs"]}
 
         def described(name: str) -> NodeArg:
-            if (declared := self._declared.get(name, NodeArg(name))).shape or name not in built:
+            declared = self._declared.get(name, NodeArg(name))
+            if declared.shape or name not in built:
                 return declared
             shape = [size if isinstance(size, int) else size["name"] for size in built[name]["shape"]]
             return NodeArg(name, type_text(built[name]["dtype"]), shape)
@@ -147,12 +153,12 @@ class InferenceSession:
         raise TypeError("a session cannot be pickled or copied; pass the model's path, and make another from the cache")
 
 
-def _check_compiled_with(settings: BuildOptions, file: CompiledFile, initializers: object) -> None:
+def _check_compiled_with(options: BuildOptions, file: CompiledFile, initializers: object) -> None:
     """A file's code is fixed, so a setting may only repeat what it was compiled with."""
     if initializers:
         raise ArgumentError("initializers: they are for a graph config, and a compiled model has its own")
     own = file.index.settings | {"outputs": file.index.outputs}
-    for field, value in settings.applied_to(own).items():
+    for field, value in options.in_config(own).items():
         if serialise(value) != serialise(own.get(field)):
             name = "weights" if field == "compress" else field
             raise ConfigError(

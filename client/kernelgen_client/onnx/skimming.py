@@ -10,13 +10,15 @@ from kernelgen_client.onnx.messages import onnx
 HERE = "\0"  # as the location of external data: the model's own file
 _RAW_DATA = (7, 5, 9)  # the numbers of the fields: a model's graph, its initializers, and their raw data
 _LEFT_FROM = 1024  # bytes
-_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+_VARINT, _DELIMITED = 0, 2  # protobuf's wire types
+_FIXED_SIZES = {1: 8, 5: 4}  # the bytes of the other wire types
 
 
 def _varint(stream: BinaryIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
-        if not (byte := stream.read(1)):
+        byte = stream.read(1)
+        if not byte:
             raise DecodeError("it is cut short")
         value |= (byte[0] & 127) << shift
         if byte[0] < 128:
@@ -25,18 +27,21 @@ def _varint(stream: BinaryIO) -> int:
 
 
 def _encoded(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _encoded(number >> 7)
+    if number < 128:
+        return bytes([number])
+    return bytes([number & 127 | 128]) + _encoded(number >> 7)
 
 
 def _field(stream: BinaryIO) -> tuple[int, int]:
     """The next field's key, and the number of its bytes that are still to be read."""
-    number, kind = divmod(key := _varint(stream), 8)
+    key = _varint(stream)
+    number, kind = divmod(key, 8)
     if not number or kind not in (_VARINT, _DELIMITED, *_FIXED_SIZES):
         raise DecodeError("it has an invalid field")
     if kind in _FIXED_SIZES:
         return key, _FIXED_SIZES[kind]
     value = _varint(stream)
-    return key, value if kind == _DELIMITED else 0
+    return key, (value if kind == _DELIMITED else 0)
 
 
 def _between(stream: BinaryIO, start: int, stop: int) -> bytes:
@@ -46,12 +51,14 @@ def _between(stream: BinaryIO, start: int, stop: int) -> bytes:
 
 def _skimmed(stream: BinaryIO, place: int, end: int, path: tuple[int, ...]) -> Iterator[bytes]:
     """A message's bytes, with each large field at the end of the path turned into a reference to its place."""
-    copied, reference = place, b""
+    copied = place
+    reference = b""
     while place < end:
         stream.seek(place)
         key, length = _field(stream)
         start = stream.tell()
-        if (stop := start + length) > end:
+        stop = start + length
+        if stop > end:
             raise DecodeError("it is cut short")
         if key == path[0] << 3 | _DELIMITED and length >= _LEFT_FROM:
             yield _between(stream, copied, place)
@@ -69,5 +76,5 @@ def _skimmed(stream: BinaryIO, place: int, end: int, path: tuple[int, ...]) -> I
 
 
 def skim(stream: BinaryIO, size: int) -> onnx.ModelProto:
-    """Raises DecodeError. The file is read and not mapped, as a mapped one that is truncated kills the process."""
+    """Parse a model, or raise DecodeError. It is not mapped, as truncating a mapped file kills the process."""
     return onnx.ModelProto.FromString(b"".join(_skimmed(stream, 0, size, _RAW_DATA)))

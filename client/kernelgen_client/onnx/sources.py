@@ -14,7 +14,7 @@ Sizes = Mapping[str, int | Mapping[str, int]]
 
 
 def _hint(size: object) -> object:
-    """A mapping is copied, so that the caller cannot change a later build."""
+    """A size as a config has it. A mapping is copied, so that the caller cannot change a later build."""
     if isinstance(size, numbers.Number):
         return {"min": size, "max": size}
     return dict(size) if isinstance(size, Mapping) else size
@@ -22,16 +22,17 @@ def _hint(size: object) -> object:
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """As `InferenceSession` describes them."""
+    """The arguments of `InferenceSession` that decide a model's code."""
 
     sizes: Sizes | None = None
     weights: str | Mapping[str, Any] | None = None
     outputs: Sequence[str] | None = None
     winograd: bool = True
 
-    def applied_to(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        more = [self.outputs] if isinstance(self.outputs, str) else self.outputs or ()
-        added = [name for name in dict.fromkeys(more) if name not in config["outputs"]]
+    def in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of the config with these options."""
+        more = [self.outputs] if isinstance(self.outputs, str) else self.outputs
+        added = [name for name in dict.fromkeys(more or ()) if name not in config["outputs"]]
         config = {**config, "outputs": [*config["outputs"], *added]}
         if self.sizes:
             config["sizes"] = config.get("sizes", {}) | {name: _hint(x) for name, x in self.sizes.items()}
@@ -41,12 +42,12 @@ class BuildOptions:
             config["winograd"] = False
         return config
 
-    def of(self, source: Source) -> Source:
-        return replace(source, config=self.applied_to(source.config))
+    def applied_to(self, source: Source) -> Source:
+        return replace(source, config=self.in_config(source.config))
 
 
 def source_of(model: Any, ask: Ask, initializers: Mapping[str, Any] | None = None) -> Source:
-    """`ask` is needed for a graph config, which only the service can bring into its canonical form."""
+    """Read a model. A graph config is sent with `ask`, since only the service can give its canonical form."""
     if isinstance(model, Mapping):
         return Source.of_config(ask(model).manifest["config"], initializers or {})
     if initializers:
