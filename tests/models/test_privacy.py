@@ -102,6 +102,19 @@ def test_data_in_attributes_stays_and_its_node_is_refused_if_it_is_needed(op, do
     assert str(MARKER) not in client.heard
 
 
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"sparse_value": SPARSE}, "is a sparse tensor, which is not"),
+        ({"value_strings": [TEXT]}, "value_strings is not"),
+    ],
+)
+def test_a_constant_that_stays_is_refused_for_what_it_holds(given, message):
+    net = Net()
+    with pytest.raises(ConfigError, match=f"{message} supported"):
+        session(net.model(net.Constant(**given)))
+
+
 def test_a_model_that_the_client_refuses_sends_no_values():
     net, client = Net(), Listening()
     y = net.Add(planted(net), net.constant(np.array([TEXT], object)))

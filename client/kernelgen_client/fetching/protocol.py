@@ -22,7 +22,7 @@ def serialise(value: Any) -> bytes:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Parse JSON in any of its encodings. Raises ValueError, also for a repeated key, one of whose values would be lost."""
+    """Parse JSON in any of its encodings. Raises ValueError, also for a repeated key, which would lose a value."""
     try:
         return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unique)
     except RecursionError:

@@ -64,7 +64,7 @@ class Transport:
     def send(
         self, method: str, path: str, body: bytes | None = None, *, accept: str = "*/*", patient: bool = True
     ) -> "httpx.Response":
-        """Return a successful response, or raise. Transient failures are retried with back-off, unless not `patient`."""
+        """Return a successful response. Transient failures are retried with back-off, unless not `patient`."""
         import random
 
         import httpx

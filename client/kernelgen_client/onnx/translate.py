@@ -130,7 +130,7 @@ class _Translation:
             elif (node.op_type, kind) == ("Optional", Kind.TYPE_PROTO):
                 continue  # an absent value needs no type
             elif not is_setting(node, name, kind, value):
-                found[name] = WITHHELD
+                found[name] = [WITHHELD] if kind == Kind.STRINGS else WITHHELD
             elif kind == Kind.GRAPH:
                 found[name] = self.graph(value, renamed, depth + 1)
             elif kind == Kind.TENSOR:

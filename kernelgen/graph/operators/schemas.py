@@ -72,6 +72,8 @@ def _declared(op: str, opset: int) -> tuple[dict[str, str], dict[str, Any], set[
 
 def typed(name: str, value: Any, kind: str) -> Any:
     """`kind` is ONNX's name for the attribute's type."""
+    if kind == "SPARSE_TENSOR":
+        raise Refused(f"its {name} is a sparse tensor, which is not supported; store it as a dense one")
     if kind.endswith("S") and isinstance(value, tuple):
         return tuple(typed(name, item, kind[:-1]) for item in value)
     if kind == "FLOAT" and (isinstance(value, int) or value in ("inf", "-inf", "nan")):

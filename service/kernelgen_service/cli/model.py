@@ -84,7 +84,7 @@ class GivenModel:
     def prepared(self, ask: Ask, settings: BuildOptions) -> Source:
         """For code alone. A graph's weights that were not given are made up, and must not decide the code."""
         self.make_up_weights()
-        return settings.of(source_of(self.source, ask, self.weights))
+        return settings.applied_to(source_of(self.source, ask, self.weights))
 
     def artifact(self, source: Source, ask: Ask) -> Artifact:
         """The code for the given inputs. `ask` gets every config that a session of the model would send."""
