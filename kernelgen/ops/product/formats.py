@@ -19,19 +19,18 @@ from kernelgen.lang import (
     load,
     look_up,
     maximum,
-    minimum,
     prefetch,
     round_up,
     select,
     widen,
 )
+from kernelgen.ops.product.prefetching import ReadAhead, share_out, share_out_lines
 from kernelgen.ops.product.rows import Share
-from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, Weights, share_out, share_out_lines
+from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, Weights
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import Factors
 
 PANEL_COLUMNS = 16  # so a row of words is a cache line
-STREAM_BYTES = 4096  # how far ahead a lone tile prefetches, shared among up to four panels
 INTEGER_CODES = {U4: tuple(range(16)), S4: (*range(8), *range(-8, 0))}
 
 
@@ -102,7 +101,10 @@ class Format:
         return self.width * sum(dtype.bytes for _, dtype in self.fields)
 
     def row_bytes(self, k: Int) -> Int:
-        return k * (self.width * self.dtype.bits // 8)
+        return k * self.step_bytes(1)
+
+    def step_bytes(self, step: int) -> int:
+        return step * self.width * self.dtype.bits // 8
 
     def padded(self, k: Int) -> Int:
         """With room for whole 32-bit words of the given elements, which is how transposed weights are packed."""
@@ -220,29 +222,18 @@ class Panels(Weights):
 
     def next_block(self, columns: Columns, block: Block, step: int, share: Share, sharers: int) -> Prefetcher:
         streams = View(self.row(columns, block.first, 0) + self._after(block), U8, (self.pitch, 1))
-        step_bytes, steps = self.format.row_bytes(step), ceil_div(block.length, step)
-        assert isinstance(step_bytes, int)
+        step_bytes, steps = self.format.step_bytes(step), ceil_div(block.length, step)
         if self.format.arithmetic.instruction == "tiles":
             return share_out_lines(streams, self._panel_count(columns), step_bytes, steps, share)
         return share_out(streams, self._panel_count(columns), step_bytes, steps, share, sharers)
 
-    def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher:
-        """Near the end of the block, this moves on to the weights of the next tile."""
-        fmt, count, own = self.format, self._panel_count(columns), self.row(columns, block.first, 0)
-        step_bytes, size = fmt.row_bytes(step), fmt.row_bytes(block.length)
-        assert isinstance(step_bytes, int)
+    def just_ahead(self, columns: Columns, block: Block, step: int) -> ReadAhead:
+        fmt = self.format
+        count = self._panel_count(columns)
         back = (columns.first - block.left) // fmt.width * self.pitch
         following = select(columns.first + columns.count < block.right, count * self.pitch, self._after(block) - back)
-        distance = minimum(STREAM_BYTES // min(count, 4), size)
-
-        def fetch(step: Int) -> None:
-            ahead = step * step_bytes + distance
-            pointer = own + ahead + select(ahead < size, 0, following - size)
-            for panel in range(count):
-                for line in range(0, step_bytes, CACHE_LINE):
-                    prefetch(pointer + (panel * self.pitch + line), 1)
-
-        return fetch
+        streams = View(self.row(columns, block.first, 0), U8, (self.pitch, 1))
+        return ReadAhead(streams, count, fmt.row_bytes(block.length), following, fmt.step_bytes(step))
 
     def prefetch_headers(self, columns: Columns, block: Block, k: Int) -> None:
         """Those of the same section in the next block of columns."""

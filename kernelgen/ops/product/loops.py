@@ -105,7 +105,7 @@ class Product:
                         notes=Notes(rows.notes, self.factors.span),
                         src_zero_point=src_zero_point,
                         words=words,
-                        unroll=1 if isinstance(tile.height, int) and tile.height <= 2 else self.blocking.unroll,
+                        unroll=self.blocking.unroll,
                         prefetcher=self._prefetcher(weights, elements is ready, tile, columns, block, words),
                     )  # fmt: skip
                     (amx.AmxJob(job, registers, backlog) if registers else job).run()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kernelgen.hardware.dtypes import F32, S32
 from kernelgen.lang import (
@@ -22,6 +23,7 @@ from kernelgen.lang import (
 )
 from kernelgen.ops.product.accumulators import Accumulator, Tile
 from kernelgen.ops.product.formats import Panels
+from kernelgen.ops.product.prefetching import ReadAhead
 from kernelgen.ops.product.rows import RowTile, Run
 from kernelgen.ops.product.sinks import Sink
 from kernelgen.ops.product.staging import Notes
@@ -30,6 +32,8 @@ from kernelgen.schedules.product import Factors
 
 # Beyond so many terms, a float sum grows by whole blocks. Added one by one, equal terms would all round the same way.
 LONG_SUM = 4096
+FEW_STEPS = 4  # a run of so few is not worth a loop
+LOW_ROWS = 2  # a tile of so few has such short steps that a test in each would slow it by up to a tenth
 
 
 @dataclass(frozen=True)
@@ -98,14 +102,24 @@ class TileJob:
         done = (run.k - self.block.first) // step
         if self.prefetcher and self.factors.section and self.elements is self.weights:
             self._panels.prefetch_headers(self.columns, self.block, run.k)
-        few = isinstance(run.length, int) and 0 < run.length <= 4 * step  # not worth a loop
         steps = ceil_div(round_up(run.length, self.factors.step), step)
-        for i in self.f.loop(steps, unroll=4 if few and not self.factors.span else self.unroll):
-            if self.prefetcher:
-                self.prefetcher(done + i)
+        for i, prefetcher in self._steps(done, steps):
+            if prefetcher:
+                prefetcher(done + i)
             if run.following:  # the hardware loses track of rows that are read in turns
                 prefetch(run.following.at((run.start + i * step) * len(rows)).pointer)
-            acc.multiply([row.at(i * step) for row in rows], lambda word, k=i * step: read(k, word), self.words)  # type: ignore[misc]
+            acc.multiply([row.at(i * step) for row in rows], partial(read, i * step), self.words)
+
+    def _steps(self, done: Int, steps: Int) -> Iterator[tuple[Int, Prefetcher | None]]:
+        """The loop over a run's steps, which follow `done` others in the block. Yields each with its prefetcher."""
+        is_low = self._height <= LOW_ROWS
+        if isinstance(steps, int) and steps <= FEW_STEPS and not self.factors.span:
+            yield from ((i, self.prefetcher) for i in range(steps))
+        elif is_low and isinstance(self.prefetcher, ReadAhead):
+            for begin, end, prefetcher in self.prefetcher.split(done, steps):
+                yield from ((i, prefetcher) for i in self.f.loop(begin, end))
+        else:
+            yield from ((i, self.prefetcher) for i in self.f.loop(steps, unroll=1 if is_low else self.unroll))
 
     def _in_registers(self) -> None:
         factors = self.factors

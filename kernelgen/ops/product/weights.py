@@ -4,22 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from kernelgen.lang import (
-    CACHE_LINE,
-    Function,
-    Int,
-    Value,
-    View,
-    ceil_div,
-    maximum,
-    minimum,
-    prefetch,
-    round_up,
-    select,
-)
+from kernelgen.lang import Function, Int, Value, View, ceil_div, minimum, select
 from kernelgen.ops.product.rows import Share
 
 Reader = Callable[[Int, int], Iterable[Value]]  # from k and a word after it, to a tile's vectors as they are multiplied
+Prefetcher = Callable[[Int], None]  # called at each step of a tile, with the step's number in the block
 
 
 @dataclass(frozen=True)
@@ -54,36 +43,6 @@ def column_tiles(f: Function, left: Int, right: Int, n: int | None, vectors: int
         count = minimum(right - first, width)
         for needed in f.switch(select(count > half * lanes, vectors, half), sorted({half, vectors})):
             yield Columns(first, count, needed, width)
-
-
-Prefetcher = Callable[[Int], None]  # called at each step of a tile, with the step's number in the block
-
-
-def share_out(streams: View, count: int, step_bytes: int, steps: Int, share: Share, sharers: int) -> Prefetcher:
-    """One tile's part of `count` streams of `steps` × `step_bytes`, into L2. It expects about `sharers` tiles."""
-    each = ceil_div(count * ceil_div(step_bytes, CACHE_LINE), sharers)  # the cursors of one tile
-    stride = minimum(ceil_div(step_bytes, maximum(share.count * each // count, 1)), CACHE_LINE)
-    places = [share.index * each + index for index in range(each)]  # the cursors of all tiles take the streams in turns
-    cursors = [streams.at(place % count, place // count * steps * stride).pointer for place in places]
-
-    def fetch(step: Int) -> None:
-        for cursor in cursors:
-            prefetch(cursor + step * stride, 2)
-
-    return fetch
-
-
-def share_out_lines(streams: View, count: int, step_bytes: int, steps: Int, share: Share) -> Prefetcher:
-    """The same for steps of many cache lines, which have time for a loop."""
-    part = round_up(ceil_div(step_bytes, share.count), CACHE_LINE)
-
-    def fetch(step: Int) -> None:
-        first = (share.index * steps + step) * part
-        for offset in streams.pointer.f.loop(first, first + part, CACHE_LINE):
-            for stream in range(count):
-                prefetch(streams.at(stream, offset).pointer, 2)
-
-    return fetch
 
 
 @dataclass(frozen=True)
