@@ -10,7 +10,7 @@ from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import evenly, round_up, size_of
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
-from kernelgen.schedules.product import K_UNIT, Blocking, Factors, outgrows_s32
+from kernelgen.schedules.product import K_UNIT, PANEL_COLUMNS, Blocking, Factors, cached_panel, outgrows_s32
 
 L1_WAYS, L1_WAY_BYTES = 8, 4096
 SMALLEST_TASK = 32 << 10  # bytes of weights
@@ -47,6 +47,7 @@ class Problem:
     typical: Mapping[str, int]  # the value of each size, or its typical one
     hinted: frozenset[str]  # the runtime sizes whose typical value the config gives, or limits
     row_range: tuple[int, int]
+    is_alone: bool  # it has one matrix of weights, and is no step of a model, whose other layers would evict them
 
     @classmethod
     def of(cls, config: Matmul | Brgemm, swapped: bool) -> "Problem":
@@ -60,7 +61,8 @@ class Problem:
         src, weights = config.src, config.weights
         if swapped:
             src, weights = (x.model_copy(update={"transposed": not x.transposed}) for x in (weights, src))
-        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range)
+        is_alone = config.op == "matmul" and not isinstance(config, Fused)
+        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range, is_alone)
 
     def factors(self, target: Target, method: str) -> Factors:
         arithmetic = Arithmetic.of(self.src, self.weights, target, tiles=method == "tiles")
@@ -68,7 +70,14 @@ class Problem:
             arithmetic = Arithmetic(target.lanes, instruction="along_k")
         if method == "long":
             arithmetic = Arithmetic.halfwords(target)
-        return Factors(arithmetic, self.n, self.k, self.src, self.weights, is_long=method == "long")
+        panel = PANEL_COLUMNS
+        if self.n and self.is_alone and self.weights.const and not target.exceeds_l2(self.weights_bytes):
+            panel = cached_panel(arithmetic, self.n)
+        return Factors(arithmetic, self.n, self.k, self.src, self.weights, is_long=method == "long", panel=panel)
+
+    @property
+    def weights_bytes(self) -> int:
+        return max(self.typical["k"], 1) * max(self.typical["n"], 1) * DTYPES[self.weights.dtype].bits // 8
 
 
 def _is_plain(config: Matmul | Brgemm) -> bool:
@@ -117,11 +126,18 @@ def _dots(config: Matmul | Brgemm, target: Target) -> Iterator[GemmSchedule]:
 
 def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[GemmSchedule]:
     p = Problem.of(config, swapped)
-    arithmetic = p.factors(target, "tiles" if repays_tiles(p.src, p.k, p.n) else "vectors").arithmetic
+    factors = p.factors(target, "tiles" if repays_tiles(p.src, p.k, p.n) else "vectors")
+    arithmetic = factors.arithmetic
     if arithmetic.instruction == "tiles":
         method, shapes = "tiles", [(2 * TILE_ROWS, 2)]
     else:
         method, shapes = "vectors", _shapes(config, p, target, arithmetic)
+    if factors.panel > PANEL_COLUMNS:  # the best guess is a tile that never straddles two panels
+        shape = next((rows, vectors) for rows, vectors in shapes if factors.panel % (vectors * arithmetic.lanes) == 0)
+        best = _blocked(config, p, target, arithmetic, method, swapped, *shape)
+        if best.rows == 1:  # it needs two panels to hide the FMA's latency
+            best = replace(best, block_n=min(round_up(best.block_n, 2 * factors.panel), p.typical["n"]))
+        yield best
     first, *others = (_blocked(config, p, target, arithmetic, method, swapped, *shape) for shape in shapes[:3])
     yield first
     yield from others
@@ -191,6 +207,6 @@ def _blocked(
     block_n = min(panels * width, round_up(n, width))
     # Between two calls of a model's layer, the others push its weights out of L2.
     cached = 2 * target.l1 if isinstance(config, Fused) else target.l2 // 2
-    prefetch = p.weights.const and k * n * DTYPES[p.weights.dtype].bits // 8 > cached
+    prefetch = p.weights.const and p.weights_bytes > cached
     unroll = tile.unroll(target) if method == "vectors" else 1
     return GemmSchedule(method, swapped, rows, vectors, block_k, block_n, in_place, unroll, prefetch)

@@ -10,6 +10,7 @@ from kernelgen.hardware.dtypes import DTYPES, F32, DType
 from kernelgen.ir.algebra import round_up
 from kernelgen.schedules.arithmetic import Arithmetic
 
+PANEL_COLUMNS = 16  # so a row of words is a cache line
 K_UNIT = 16  # groups and quantised stretches of k are multiples of this
 LONGEST_SECTION = 512  # a longer group repeats its header, so that a block of k need not hold all of it
 LONGEST_SPAN = 2**16  # so many products of a quantised src (±127) and centred weights (±255) fit in s32
@@ -23,6 +24,19 @@ def outgrows_s32(config: ProductConfig, k: int | None) -> bool:
     return is_long and DTYPES[config.src.dtype].is_integer and not is_exact and not isinstance(config, Fused)
 
 
+def cached_panel(arithmetic: Arithmetic, n: int) -> int:
+    """The width of a panel of const weights that stay in L2: that of a usual tile, if `n` is a multiple of it.
+
+    With 512-bit vectors a tile would otherwise read each vector from a panel of its own. From L2, so many short streams
+    take up to 1.5× the time of one. From memory they are faster, so all other weights keep narrow panels.
+    """
+    if arithmetic.lanes == PANEL_COLUMNS and arithmetic.instruction != "tiles":
+        for vectors in (4, 3):
+            if n % (vectors * arithmetic.lanes) == 0:
+                return vectors * arithmetic.lanes
+    return PANEL_COLUMNS
+
+
 @dataclass(frozen=True)
 class Factors:
     """The types of both operands, and what follows from them for a target's instruction. No schedule changes this."""
@@ -34,6 +48,7 @@ class Factors:
     weights: Operand = Operand()  # noqa: RUF009
     skippable: int | None = None  # the rows may leave out whole stretches of k of this length, as a window does padding
     is_long: bool = False  # all of k could overflow s32, but no block of it can. The arithmetic must not compensate
+    panel: int = PANEL_COLUMNS  # the columns that are packed together
 
     @property
     def words(self) -> int:

@@ -8,7 +8,7 @@ from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import ceil_div, evenly, round_up, size_of
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.product import K_UNIT, Blocking
+from kernelgen.schedules.product import K_UNIT, PANEL_COLUMNS, Blocking, cached_panel
 from kernelgen.schedules.tile import LATENCY, PER_CYCLE, VARIED_ROWS, step_cycles, unroll
 
 USUAL_SIZES = {"batch": 24, "steps": 24}  # for a runtime size with no typical value
@@ -33,6 +33,13 @@ def typical_rows(config: Rnn, schedule: RnnSchedule) -> tuple[int, int]:
     """Of the product with src, and of that with the state."""
     steps, batch = _typical(config)
     return max(min(steps * batch, schedule.chunk_rows), batch), batch
+
+
+def panel_columns(config: Rnn, target: Target) -> int:
+    """The width of both matrices' panels. Every step reads the recurrent matrix, so it stays in L2 if it fits."""
+    n = config.gates * round_up(config.hidden, target.lanes)
+    stays = n * config.hidden * F32.bytes < target.l2
+    return cached_panel(Arithmetic.floats(target), n) if stays else PANEL_COLUMNS
 
 
 def block_columns(config: Rnn, target: Target, schedule: RnnSchedule) -> int:
@@ -75,4 +82,9 @@ def candidates(config: Rnn, target: Target) -> list[RnnSchedule]:
     tiles = sorted(((min(free // vectors - 1, VARIED_ROWS), vectors) for vectors in (4, 3, 2, 1)), key=cycles)
     large = width * target.lanes * (config.input + config.hidden) * F32.bytes > target.l2 // 2
     options = [(CHUNK_ROWS, large), (CHUNK_ROWS, not large), (CHUNK_ROWS // 4, large)]
-    return [RnnSchedule(*tile, *option) for option in options for tile in tiles[:3]]
+    schedules = [RnnSchedule(*tile, *option) for option in options for tile in tiles[:3]]
+    panel = panel_columns(config, target)
+    if panel > PANEL_COLUMNS:  # the best guess is a tile that never straddles two panels
+        rows, vectors = next(tile for tile in tiles if panel % (tile[1] * target.lanes) == 0)
+        schedules.insert(0, RnnSchedule(rows, vectors, CHUNK_ROWS, large))
+    return schedules

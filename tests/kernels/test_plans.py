@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 
-from kernelgen.config import parse
+from kernelgen.building.recipe import Recipe
+from kernelgen.config import parse, parse_step
+from kernelgen.config.steps import FusedMatmul
+from kernelgen.hardware.targets import TARGETS
+from kernelgen.ops import packed_format
 from kernelgen.reference import example
+from kernelgen.schedules.gemm import Problem
 from kernelgen_client import ArgumentError
 from support.abi import Entries
 from support.kernels import check, load, schedules
@@ -41,6 +46,34 @@ def test_all_schedules_of_a_layer_share_one_packed_copy(config, others, on, rank
     assert len({kernel.manifest["packed_format"] for kernel in kernels}) == 1
     first, *rest = (kernel.pack() for kernel in kernels)
     assert first.any() and all(np.array_equal(first, packed) for packed in rest)
+
+
+@pytest.mark.parametrize(
+    ("config", "target", "expected"),
+    [
+        (LAYER | {"n": 1024, "k": 128}, "avx512", "f32x1x64"),
+        (LAYER | {"n": 96}, "avx512", "f32x1x48"),
+        (LAYER | {"n": 100}, "avx512", "f32x1x16"),
+        (LAYER | {"n": 1024}, "avx512", "f32x1x16"),
+        (LAYER | {"n": 64}, "avx2", "f32x1x16"),
+        (LAYER | INT8 | {"n": 64}, "amx", "s8x4x16+sum"),
+        (RNN | {"hidden": 256}, "avx512", "f32x1x64"),
+        (RNN | {"hidden": 512}, "avx512", "f32x1x16"),
+    ],
+)
+def test_only_weights_that_stay_in_l2_have_wide_panels(config, target, expected):
+    assert packed_formats(parse(config), target) == {expected}
+
+
+def test_a_models_look_up_reads_the_narrow_panels_of_its_product():
+    config = LAYER | {"n": 64}
+    layer = FusedMatmul.model_construct(**dict(parse(config)))
+    assert packed_formats(parse_step(config | {"op": "columns"}), "avx512") == {"f32x1x16"}
+    assert Problem.of(layer, swapped=False).factors(TARGETS["avx512"], "vectors").panel == 16
+
+
+def packed_formats(config, target):
+    return {packed_format(config, recipe.target, recipe.schedule) for recipe in Recipe.candidates(config, target)}
 
 
 def depthwise(shape, **fields):

@@ -75,3 +75,24 @@ def test_every_number_of_leftover_rows(on):
 def test_every_candidate(config):
     for schedule in schedules(config):
         check(config, schedule=schedule)
+
+
+SMALL = {"op": "matmul", "n": 192, "k": 72, "bias": "f32"}
+WIDE_PANELS = {
+    "one row": SMALL | CONST["f32"] | {"m": 1},
+    "three vectors": SMALL | CONST["f32"] | {"m": 9, "n": 96},
+    "expanded": SMALL | CONST["u4"] | {"m": 19, "k": 96},
+    "quantize": SMALL | CONST["quantize"] | {"m": 2, "k": 96},
+    "int8": SMALL | INT8 | {"m": 7, "weights": INT8["weights"] | {"const": True}},
+    "gru": {"op": "rnn", "cell": "gru", "steps": 3, "batch": 1, "input": 9, "hidden": 70},
+    "lstm": {"op": "rnn", "cell": "lstm", "steps": 2, "batch": 8, "input": 9, "hidden": 40},
+}
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("rank", range(4))
+@pytest.mark.parametrize("on", [on for on in EVERY if on.startswith("avx512_vnni")])
+@pytest.mark.parametrize("name", WIDE_PANELS)
+def test_tiles_of_any_width_read_wide_panels(name, on, rank):
+    config = WIDE_PANELS[name]
+    check(config, on, schedule=schedules(config, on)[rank])

@@ -1,6 +1,6 @@
 """Packed weights: their formats, and how a tile reads them.
 
-A matrix is cut into *panels* of 16 columns, whatever the register tile. A panel has one row for each word of k, which
+A matrix is cut into *panels* of columns, whatever the register tile. A panel has one row for each word of k, which
 holds that word of every column, and then a *header* for each *section* of k: its columns' sums, scales and zero points.
 Elements keep their size until they are in registers. A byte of 4-bit weights holds an element of two consecutive words.
 """
@@ -28,9 +28,8 @@ from kernelgen.ops.product.prefetching import ReadAhead, share_out, share_out_li
 from kernelgen.ops.product.rows import Share
 from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, Weights
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.product import Factors
+from kernelgen.schedules.product import PANEL_COLUMNS, Factors
 
-PANEL_COLUMNS = 16  # so a row of words is a cache line
 INTEGER_CODES = {U4: tuple(range(16)), S4: (*range(8), *range(-8, 0))}
 
 
@@ -68,7 +67,9 @@ class Format:
         centres = bool(weights.zero_point) and not arithmetic.compensates
         scales = weights.scale == "group" and not factors.folds
         section = factors.section or (factors.skippable if factors.column_sums else None)
-        return cls(arithmetic, dtype, factors.step, factors.offset, tuple(fields), section, centres, scales)
+        return cls(
+            arithmetic, dtype, factors.step, factors.offset, tuple(fields), section, centres, scales, factors.panel
+        )
 
     @property
     def name(self) -> str:
