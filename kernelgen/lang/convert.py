@@ -41,7 +41,7 @@ def _converts_f16(x: Value) -> bool:
 
 
 def widen(x: Value) -> Value:
-    """Exactly the same number as an f32, but for an s32, which is rounded."""
+    """Convert to f32. That is exact, except that a large s32 is rounded."""
     if x.dtype == F32:
         return x
     if x.dtype.is_integer:
@@ -58,18 +58,18 @@ def widen(x: Value) -> Value:
         return Value(x.f, x.f.builder.fpext(as_native(x).ir, llvm_type(F32, x.lanes)), F32, x.lanes)
     bits = x.bitcast(S16).to(S32)
     magnitude = bits & 0x7FFF
-    normal = (magnitude << 13) + select(magnitude >= 0x7C00, bits.like(255 - 31 << 23), 127 - 15 << 23)
+    normal = (magnitude << 13) + select(magnitude >= 0x7C00, bits.like((255 - 31) << 23), (127 - 15) << 23)
     subnormal = (magnitude.to(F32) * 2.0**-24).bitcast(S32)
-    return (select(magnitude < 0x400, subnormal, normal) | bits & F32_SIGN).bitcast(F32)
+    return (select(magnitude < 0x400, subnormal, normal) | (bits & F32_SIGN)).bitcast(F32)
 
 
 def rint(x: Value) -> Value:
-    """To the nearest whole number, ties to even."""
+    """Round to the nearest whole number, ties to even."""
     return x.apply("roundeven")
 
 
 def narrow(x: Value, dtype: DType) -> Value:
-    """An f32 as a store writes it: rounded to nearest even; integers and fp8 saturate; NaN is 0 in an integer."""
+    """Convert an f32 as a store does: ties go to even, integers and fp8 saturate, and NaN is 0 in an integer."""
     if dtype == F32:
         return x
     if dtype == S32:
@@ -85,8 +85,7 @@ def narrow(x: Value, dtype: DType) -> Value:
         return (minimum(above, dtype.high) + 1.5 * 2**23).bitcast(S32).to(dtype)
     target = x.f.target
     converts_bf16 = target.is_gpu or "avx512bf16" in target.instructions or "bf16" in target.instructions
-    native = {F16: _converts_f16(x), BF16: converts_bf16}
-    if native.get(dtype):
+    if (dtype == F16 and _converts_f16(x)) or (dtype == BF16 and converts_bf16):
         llvm = x.f.builder.fptrunc(x.ir, _native_type(dtype, x.lanes))
         return Value(x.f, x.f.builder.bitcast(llvm, llvm_type(dtype, x.lanes)), dtype, x.lanes)
     return _narrow_to_bf16(x) if dtype == BF16 else _narrow_float(x, dtype)
@@ -110,14 +109,15 @@ def _packs(x: Value) -> bool:
 
 
 def _to_s32_on_x86(x: Value) -> Value:
-    """Rounded. NaN, and any number out of range, becomes the lowest s32."""
+    """Round to s32. NaN, and any number out of range, becomes the lowest s32."""
     name, lanes = ("avx.cvt.ps2dq.256", 8) if x.f.target.has("avx") and x.lanes % 8 == 0 else ("sse2.cvtps2dq", 4)
     return concatenate([x.f.intrinsic(f"llvm.x86.{name}", S32, lanes, part) for part in split(x, lanes)])
 
 
 def _pack_on_avx512(x: Value, dtype: DType) -> Value:
-    """Two vectors. LLVM would clamp them first, on the one port that AMX leaves to floats."""
-    f, rest = x.f, (x.f.const(0, S32, 16), x.f.const(0xFFFF, U16), x.f.const(4, S32))  # no mask; the usual rounding
+    """Pack two vectors of f32 into bytes. LLVM would clamp them first, on the one port that AMX leaves to floats."""
+    f = x.f
+    rest = f.const(0, S32, 16), f.const(0xFFFF, U16), f.const(4, S32)  # no mask; the usual rounding
     words = [f.intrinsic("llvm.x86.avx512.mask.cvtps2dq.512", S32, 16, part, *rest) for part in split(x, 16)]
     halves = f.intrinsic("llvm.x86.avx512.packssdw.512", S16, 32, *words)
     packed = f.intrinsic(f"llvm.x86.avx512.pack{dtype.name[0]}swb.512", dtype, 64, halves, halves)
@@ -125,15 +125,18 @@ def _pack_on_avx512(x: Value, dtype: DType) -> Value:
 
 
 def _round_off(bits: Value, count: int) -> Value:
-    return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
+    """Drop the lowest `count` bits, rounding to nearest even."""
+    below_half = (1 << (count - 1)) - 1
+    return (bits + below_half + ((bits >> count) & 1)) >> count
 
 
 def _narrow_float(x: Value, dtype: DType) -> Value:
     fraction, bias = FORMATS[dtype]
     magnitude = minimum(abs(x), LARGEST.get(dtype, 65536.0))  # for an f16, that becomes infinity
-    normal = _round_off(magnitude.bitcast(U32) - (127 - bias << 23), 23 - fraction)
+    normal = _round_off(magnitude.bitcast(U32) - ((127 - bias) << 23), 23 - fraction)
     magic = x.like(2.0 ** (24 - bias - fraction))  # its last place is the format's smallest step
     subnormal = (magnitude + magic).bitcast(U32) - magic.bitcast(U32)
-    code = select(x.is_nan(), (1 << dtype.bits - 1) - 1, select(magnitude < 2.0 ** (1 - bias), subnormal, normal))
-    sign = (x.bitcast(U32) & F32_SIGN) >> 32 - dtype.bits
+    nan = (1 << (dtype.bits - 1)) - 1
+    code = select(x.is_nan(), nan, select(magnitude < 2.0 ** (1 - bias), subnormal, normal))
+    sign = (x.bitcast(U32) & F32_SIGN) >> (32 - dtype.bits)
     return (code | sign).to(unsigned(dtype.bits)).bitcast(dtype)

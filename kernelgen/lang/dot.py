@@ -14,7 +14,9 @@ _PAIR_SUMS = {
 
 def dot(total: Value, a: Value, b: Value) -> Value:
     """To each lane of `total`, add the products of the elements of `a` and `b` that lie in its 32 bits."""
-    f, lanes, bits = total.f, total.lanes, 32 * total.lanes
+    f = total.f
+    lanes = total.lanes
+    bits = 32 * lanes
     native = f.target.instructions
     if a.dtype == F32:
         return fma(a, b, total)
@@ -58,7 +60,8 @@ def _unsigned_first(a: Value, b: Value) -> tuple[Value, Value]:
 
 def _add_pairs(a: Value, b: Value) -> Value:
     """The sums of neighbouring products, in integers of twice the width."""
-    bits, (result, names) = a.lanes * a.dtype.bits, _PAIR_SUMS[a.dtype]
+    bits = a.lanes * a.dtype.bits
+    result, names = _PAIR_SUMS[a.dtype]
     if bits == 512 and "avx512bw" not in a.f.target.instructions:
         return concatenate(list(map(_add_pairs, split(a, a.lanes // 2), split(b, b.lanes // 2))))
     return a.f.intrinsic(f"llvm.x86.{names[bits]}", result, a.lanes // 2, a, b)
@@ -66,8 +69,9 @@ def _add_pairs(a: Value, b: Value) -> Value:
 
 def _fields(x: Value) -> list[Value]:
     """Vectors of f32 or s32: the first element of every 32-bit word of `x`, then the second, and so on."""
-    count = 32 // x.dtype.bits
+    bits = x.dtype.bits
+    count = 32 // bits
     if x.dtype.is_float:
         return [widen(x.shuffle(range(place, x.lanes, count))) for place in range(count)]
     words = x.bitcast(S32 if x.dtype.kind == "signed" else U32)
-    return [(words << 32 - x.dtype.bits * (place + 1) >> 32 - x.dtype.bits).to(S32) for place in range(count)]
+    return [((words << (32 - bits * (place + 1))) >> (32 - bits)).to(S32) for place in range(count)]

@@ -39,7 +39,7 @@ class Module:
         export: bool = False,
         baseline: bool = False,
     ) -> "Function":
-        """A function that is never inlined. A `baseline` one runs on every CPU of the target's architecture."""
+        """Add a function, which is never inlined. A `baseline` one runs on every CPU of the target's architecture."""
         signature = ir.FunctionType(_returning(returns), [llvm_type(dtype) for dtype in parameters])
         llvm = ir.Function(self.ir, signature, name if export else self.ir.get_unique_name(name))
         llvm.linkage = "" if export else "internal"
@@ -62,7 +62,9 @@ class Module:
             array = ir.ArrayType(llvm_type(dtype), len(numbers))
             table = ir.GlobalVariable(self.ir, array, self.ir.get_unique_name("table"))
             table.initializer = ir.Constant(array, [llvm_constant(number, dtype) for number in numbers])
-            table.global_constant, table.linkage, table.align = True, "private", CACHE_LINE
+            table.global_constant = True
+            table.linkage = "private"
+            table.align = CACHE_LINE
             table.type = ir.PointerType()
             self._tables[dtype, numbers] = table
         return self._tables[dtype, numbers]
@@ -93,35 +95,45 @@ class Var:
 
 class Function:
     def __init__(self, module: Module, llvm: Any, parameters: Sequence[DType], returns: DType | None) -> None:
-        self.module, self.target, self.ir, self.returns = module, module.target, llvm, returns
+        self.module = module
+        self.target = module.target
+        self.ir = llvm
+        self.returns = returns
         self.args = [Value(self, arg, dtype) for arg, dtype in zip(llvm.args, parameters, strict=True)]
         self._entry = ir.IRBuilder(llvm.append_basic_block("entry"))
         self._start = llvm.append_basic_block("start")
         self.builder = ir.IRBuilder(self._start)
 
     def finish(self) -> None:
-        if not self._entry.block.is_terminated:
-            self._entry.branch(self._start)
-            self.builder.ret_void() if self.returns is None else self.builder.unreachable()
+        if self._entry.block.is_terminated:
+            return
+        self._entry.branch(self._start)
+        if self.returns is None:
+            self.builder.ret_void()
+        else:
+            self.builder.unreachable()
 
     # Values
 
     def const(self, numbers: float | Sequence[float], dtype: DType = S64, lanes: int = 1) -> Value:
-        """One number in every lane, or a number a lane."""
+        """A constant with one number in every lane, or with a number for each lane."""
         return constant(self, numbers, dtype, lanes)
 
     def value(self, x: Numeric) -> Value:
         """Python's bools, ints and floats become bool, s64 and f32."""
         if isinstance(x, Value):
             return x
-        return self.const(x, BOOL if isinstance(x, bool) else S64 if isinstance(x, Integral) else F32)
+        if isinstance(x, bool):
+            return self.const(x, BOOL)
+        return self.const(x, S64 if isinstance(x, Integral) else F32)
 
     def var(self, initial: Numeric) -> Var:
         return Var(self.value(initial))
 
     def alloca(self, llvm: Any, align: int | None = None) -> Any:
         slot = self._entry.alloca(llvm)
-        slot.type, slot.align = ir.PointerType(), align
+        slot.type = ir.PointerType()
+        slot.align = align
         return slot
 
     def stack(self, size: int) -> Value:
@@ -163,8 +175,15 @@ class Function:
         pure: bool = False,
     ) -> list[Value]:
         """Inline PTX, with a result of `lanes` lanes for each type in `returns`. On a CPU, use `system.py`."""
-        values, types = [self.value(x).ir for x in args], [llvm_type(dtype, lanes) for dtype in returns]
-        result = ir.VoidType() if not types else types[0] if len(types) == 1 else ir.LiteralStructType(types)
+        values = [self.value(x).ir for x in args]
+        types = [llvm_type(dtype, lanes) for dtype in returns]
+        match types:
+            case []:
+                result = ir.VoidType()
+            case [only]:
+                result = only
+            case _:
+                result = ir.LiteralStructType(types)
         signature = ir.FunctionType(result, [x.type for x in values])
         call = self.builder.asm(signature, text.replace("\n", r"\0A"), constraints, values, side_effect=not pure)
         parts = [call] if len(types) == 1 else [self.builder.extract_value(call, i) for i in range(len(types))]
@@ -212,7 +231,8 @@ class Function:
         yield from self._loop(start, stop, step)
 
     def _loop(self, start: Int, stop: Int, step: Int) -> Iterator[Value]:
-        first, before = self.value(start), self.builder.block
+        first = self.value(start)
+        before = self.builder.block
         body, after = self._block("loop"), self._block("loop.end")
         self.builder.cbranch((first < stop).ir, body, after)
         self.builder.position_at_end(body)
@@ -266,16 +286,20 @@ class Function:
         self.builder.position_at_end(after)
 
     def when(self, condition: Bool) -> Iterator[None]:
-        """`if`."""
+        """`if`: the body runs where the condition holds."""
         return (None for taken in self.branch(condition) if taken)
 
     def switch(self, value: Int, cases: Iterable[int]) -> Iterator[int]:
         """The body runs for each case. The value must be one of them."""
-        *others, last = [value] if isinstance(value, int) else cases
-        if isinstance(value, int) or not others:
+        if isinstance(value, int):
+            yield value
+            return
+        *others, last = cases
+        if not others:
             yield last
             return
-        blocks, after = {case: self._block("case") for case in (*others, last)}, self._block("switch.end")
+        blocks = {case: self._block("case") for case in (*others, last)}
+        after = self._block("switch.end")
         switch = self.builder.switch(value.ir, blocks[last])
         for case in others:
             switch.add_case(value.like(case).ir, blocks[case])

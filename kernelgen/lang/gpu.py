@@ -75,17 +75,18 @@ def _shared(offset: Value) -> Any:
     module = offset.f.module.ir
     if "shared_memory" not in module.globals:
         memory = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", addrspace=3)
-        memory.align, memory.type = 1024, _SHARED  # the period of a swizzle
+        memory.align = 1024  # the period of a swizzle
+        memory.type = _SHARED
     return offset.f.builder.gep(module.globals["shared_memory"], [offset.ir], source_etype=ir.IntType(8))
 
 
 def shared_address(offset: Value) -> Value:
-    """As inline PTX takes it."""
+    """The address of an offset in shared memory, as inline PTX takes it."""
     return Value(offset.f, offset.f.builder.ptrtoint(_shared(offset), I32), S32)
 
 
 def load_shared(offset: Value, dtype: DType, lanes: int = 1) -> Value:
-    """The offset is a multiple of the vector's size."""
+    """Load from shared memory, at an offset that is a multiple of the vector's size."""
     llvm = offset.f.builder.load(_shared(offset), align=dtype.bytes * lanes, typ=llvm_type(dtype, lanes))
     return Value(offset.f, llvm, dtype, lanes)
 
@@ -95,13 +96,14 @@ def store_shared(offset: Value, value: Value) -> None:
 
 
 def store_aligned(pointer: Value, value: Value) -> None:
-    """One instruction, at a multiple of the vector's size."""
+    """Store to global memory in one instruction, at a multiple of the vector's size."""
     pointer.f.builder.store(value.ir, pointer.ir, align=value.dtype.bytes * value.lanes)
 
 
 def copy_async(offset: Value, source: Value, size: int, valid: Int) -> None:
     """Start copying 4 or 16 aligned bytes to shared memory. Only `valid` of them are read; the rest become zero."""
-    f, cache = offset.f, "cg" if size == 16 else "ca"
+    f = offset.f
+    cache = "cg" if size == 16 else "ca"
     operands = _shared(offset), f.builder.addrspacecast(source.ir, _GLOBAL), offset.like(valid).ir
     _nvvm(f, f"cp.async.{cache}.shared.global.{size}.s", ir.VoidType(), *operands)
 
@@ -121,13 +123,13 @@ def load_matrices(offset: Value, *, transposed: bool) -> list[Value]:
 
     From each matrix, lane 4g + t receives the elements 2t and 2t + 1 of row g, or of column g if `transposed`.
     """
-    name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16.p3"
-    return _nvvm_four(offset.f, name, S32, _shared(offset))
+    form = "x4.trans" if transposed else "x4"
+    return _nvvm_four(offset.f, f"ldmatrix.sync.aligned.m8n8.{form}.b16.p3", S32, _shared(offset))
 
 
 def pick_bytes(low: Value, high: Value, places: Sequence[int]) -> Value:
     """Four of the eight bytes of two words."""
-    selector = sum(place << 4 * i for i, place in enumerate(places))
+    selector = sum(place << (4 * i) for i, place in enumerate(places))
     return Value(low.f, _nvvm(low.f, "prmt", I32, low.ir, high.ir, I32(selector)), S32)
 
 
@@ -135,11 +137,13 @@ def multiply_matrices(
     types: tuple[DType, DType], a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
 ) -> list[Value]:
     """`mma.sync`: c + a @ b, for a 16×8 result and 32 bytes along k. `a` is four words a lane, and `b` two."""
-    f, words = c[0].f, [x.ir for x in (*a, *b)]
+    f = c[0].f
+    words = [x.ir for x in (*a, *b)]
     if types[0] == F16:
         words = [f.builder.bitcast(word, ir.VectorType(ir.HalfType(), 2)) for word in words]
-    integers = ".".join(dtype.name for dtype in dict.fromkeys(types))
-    name = {F16: "m16n8k16.row.col.f32.f32", BF16: "m16n8k16.row.col.bf16"}.get(
-        types[0], f"m16n8k32.row.col.{integers}"
-    )
+        name = "m16n8k16.row.col.f32.f32"
+    elif types[0] == BF16:
+        name = "m16n8k16.row.col.bf16"
+    else:
+        name = "m16n8k32.row.col." + ".".join(dtype.name for dtype in dict.fromkeys(types))
     return _nvvm_four(f, f"mma.{name}", F32 if types[0].is_float else S32, *words, *(x.ir for x in c))

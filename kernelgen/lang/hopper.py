@@ -23,7 +23,7 @@ def _instruction(f: Function, text: str, *operands: Value) -> None:
 
 
 def _updating(text: str, sums: Sequence[Var], *operands: Value) -> None:
-    """An instruction whose first operands are these variables, which it reads and writes."""
+    """Write an instruction whose first operands are these variables, which it reads and writes."""
     old = [total.value for total in sums]
     results = [f"={_CONSTRAINTS[x.dtype]}" for x in old]
     inputs = [_CONSTRAINTS.get(operand.dtype, "l") for operand in operands]
@@ -111,8 +111,9 @@ def copy_box(offset: Value, tensor_map: Value, corner: Sequence[Value], barrier:
 
 def describe_matrix(offset: Value, box_bytes: int) -> Value:
     """The descriptor of a matrix in swizzled lines. If those run across k, the next 64 elements are `box_bytes` on."""
-    swizzle, eight_lines = 1, 8 * SWIZZLED_BYTES
-    fields = swizzle << 62 | eight_lines // 16 << 32 | box_bytes // 16 << 16
+    swizzled = 1 << 62
+    eight_lines = 8 * SWIZZLED_BYTES
+    fields = swizzled | ((eight_lines // 16) << 32) | ((box_bytes // 16) << 16)
     return ((shared_address(offset) & 0x3FFFF) >> 4).to(S64) | fields
 
 
@@ -127,7 +128,8 @@ def multiply_async(
 
     Lane 4g + t of warp w holds, in sum 4j + 2h + i, row 16w + 8h + g and column 8j + 2t + i.
     """
-    count, (a, b) = len(sums), types
+    count = len(sums)
+    a, b = types
     shape = f"m64n{2 * count}k{32 // a.bytes}"
     registers = ", ".join(f"${i}" for i in range(count))
     operands = f"{{{registers}}}, ${count}, ${count + 1}, 1"

@@ -27,7 +27,7 @@ def interleave(parts: Sequence[Value]) -> Value:
 
 
 def reduce(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
-    """A power of two of lanes combined into one: the low half with the high half, and so on."""
+    """Combine a power of two of lanes into one: the low half with the high half, and so on."""
     while x.lanes > 1:
         x = combine(*split(x, x.lanes // 2))
     return x
@@ -42,7 +42,8 @@ def any_lane(condition: Value) -> Value:
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transposes n vectors of n lanes, in log2(n) rounds of shuffles that are one instruction each."""
-    rows, lanes = list(rows), len(rows)
+    rows = list(rows)
+    lanes = len(rows)
     block = min(lanes, SHUFFLE_BITS // rows[0].dtype.bits)
     # Seen as a grid of small squares of `block` × `block` elements, first each square is transposed, then the grid.
     for unit, span in ((1, block), (block, lanes)):
@@ -52,18 +53,15 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
             for row in range(lanes):
                 position = row % span // unit
                 first = row + (position // 2 - position) * unit
-                rows[row] = _zip(before[first], before[first + span // 2], unit, span, high=position % 2)
+                rows[row] = _zip(before[first], before[first + span // 2], unit, span, half=position % 2)
     return rows
 
 
-def _zip(a: Value, b: Value, unit: int, span: int, high: int) -> Value:
-    """x86's unpack: within each `span` lanes, the low or high half of `a` and of `b`, `unit` lanes in turn."""
-    order = [
-        lane // span * span
-        + high * span // 2
-        + lane % span // (2 * unit) * unit
-        + lane % unit
-        + lane // unit % 2 * a.lanes
-        for lane in range(a.lanes)
-    ]
+def _zip(a: Value, b: Value, unit: int, span: int, half: int) -> Value:
+    """x86's unpack: within each `span` lanes, that half (0 or 1) of `a` and of `b`, `unit` lanes in turn."""
+    order: list[int] = []
+    for start in range(half * span // 2, a.lanes, span):
+        for first in range(start, start + span // 2, unit):
+            order += range(first, first + unit)
+            order += range(a.lanes + first, a.lanes + first + unit)
     return a.shuffle(order, b)

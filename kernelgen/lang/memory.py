@@ -13,9 +13,8 @@ from kernelgen.lang.value import Int, Numeric, Value, known, llvm_type, maximum,
 
 def load(pointer: Value, dtype: DType, lanes: int = 1, *, aligned: bool = False) -> Value:
     """`aligned` promises a multiple of the vector's size, which lets SSE use it as an operand."""
-    llvm = pointer.f.builder.load(
-        pointer.ir, align=dtype.bytes * (lanes if aligned else 1), typ=llvm_type(dtype, lanes)
-    )
+    alignment = dtype.bytes * lanes if aligned else dtype.bytes
+    llvm = pointer.f.builder.load(pointer.ir, align=alignment, typ=llvm_type(dtype, lanes))
     return Value(pointer.f, llvm, dtype, lanes)
 
 
@@ -34,7 +33,10 @@ def forget_memory(f: Function) -> None:
 def prefetch(pointer: Value, level: int = 1, *, write: bool = False) -> None:
     """Ask for a line in the cache of that level. Any address is allowed."""
     f = pointer.f
-    f.intrinsic("llvm.prefetch.p0", None, 1, pointer, *(f.const(x, S32) for x in (write, 4 - level, 1)))
+    access = f.const(1 if write else 0, S32)
+    locality = f.const(4 - level, S32)
+    data_cache = f.const(1, S32)
+    f.intrinsic("llvm.prefetch.p0", None, 1, pointer, access, locality, data_cache)
 
 
 def atomic_load(pointer: Value, dtype: DType, ordering: str = "acquire") -> Value:
@@ -48,12 +50,12 @@ def atomic_store(pointer: Value, value: Value, ordering: str = "release") -> Non
 
 
 def atomic_update(operation: str, pointer: Value, value: Value, ordering: str = "seq_cst") -> Value:
-    """LLVM's `atomicrmw`; returns the old value."""
+    """Apply an operation of LLVM's `atomicrmw`, and return the old value."""
     return Value(pointer.f, pointer.f.builder.atomic_rmw(operation, pointer.ir, value.ir, ordering), value.dtype)
 
 
 def compare_exchange(pointer: Value, expected: Value, new: Numeric) -> Value:
-    """Returns the old value."""
+    """Store `new` if the memory holds `expected`, and return the old value."""
     builder = pointer.f.builder
     pair = builder.cmpxchg(pointer.ir, expected.ir, expected.like(new).ir, "seq_cst", "seq_cst")
     return Value(pointer.f, builder.extract_value(pair, 0), expected.dtype)
@@ -108,12 +110,13 @@ class View:
         store(self[index].pointer, value if isinstance(value, Value) else self.pointer.f.const(value, self.dtype))
 
     def load(self, lanes: int, count: Int | None = None) -> Value:
-        """Lanes from `count` on are not read, and are zero. `count` may be negative, or more than `lanes`.
+        """Load a vector. Lanes from `count` on are not read, and are zero. `count` may be below 0 or above `lanes`.
 
         A view whose last stride is a plain 0 broadcasts: its one element fills every lane. That element must exist
         unless `count` is a plain int of 0 or less.
         """
-        f, stride = self.pointer.f, self.strides[-1]
+        f = self.pointer.f
+        stride = self.strides[-1]
         count = lanes if count is None else count
         if isinstance(count, int) and count <= 0:
             return f.const(0, self.dtype, lanes)
@@ -143,8 +146,10 @@ class View:
         return result.value
 
     def store(self, value: Value, count: Int | None = None) -> None:
-        """Lanes from `count` on are not written."""
-        f, stride, lanes = self.pointer.f, self.strides[-1], value.lanes
+        """Store a vector. Lanes from `count` on are not written."""
+        f = self.pointer.f
+        stride = self.strides[-1]
+        lanes = value.lanes
         count = lanes if count is None else count
         spaced = View(self.pointer, self.dtype, (stride,))
         if value.dtype != self.dtype:

@@ -29,7 +29,8 @@ def permute(x: Value, index: Value) -> Value:
         return f.intrinsic(name, U8, 16, *registers, _byte_offsets(index, x.lanes)).bitcast(F32)
     if x.lanes > width:
         low, high = (permute(half, index) for half in split(x, x.lanes // 2))
-        return select(index << 33 - x.lanes.bit_length() < 0, high, low)  # the bit that picks a half becomes the sign
+        sign = index << (33 - x.lanes.bit_length())  # the bit that picks a half becomes the sign
+        return select(sign < 0, high, low)
     if native:
         return f.intrinsic(f"llvm.x86.{_X86[width][1]}", F32, width, x, index)
     return _pshufb(x.bitcast(U8), _byte_offsets(index, 4)).bitcast(F32)
@@ -43,17 +44,18 @@ def look_up(table: Sequence[float], index: Value) -> Value:
     if index.lanes > 4:
         return concatenate([look_up(table, part) for part in split(index, 4)])
     # The same byte of all 16 entries fills one register, so four byte shuffles do it without permute's three blends.
-    data, result = f.const(table, F32).bitcast(U8), index.like(0)
+    data = f.const(table, F32).bitcast(U8)
+    result = index.like(0)
     for byte in range(4):
-        others = 0x80808080 & ~(0xFF << 8 * byte)  # pshufb gives 0 where the top bit of an offset is set
-        offsets = ((index & 15) << 8 * byte | others).bitcast(U8)
+        others = 0x80808080 & ~(0xFF << (8 * byte))  # pshufb gives 0 where the top bit of an offset is set
+        offsets = (((index & 15) << (8 * byte)) | others).bitcast(U8)
         result |= _pshufb(data.shuffle(range(byte, 64, 4)), offsets).bitcast(S32)
     return result.bitcast(F32)
 
 
 def _byte_offsets(index: Value, lanes: int) -> Value:
     """The offsets of the four bytes of each indexed lane."""
-    return ((index & lanes - 1) * 0x04040404 + 0x03020100).bitcast(U8)
+    return ((index & (lanes - 1)) * 0x04040404 + 0x03020100).bitcast(U8)
 
 
 def _pshufb(data: Value, offsets: Value) -> Value:

@@ -15,7 +15,8 @@ from kernelgen.lang.value import Numeric, Value, llvm_type
 class _MachineCode(ir.Function):  # type: ignore[misc]
     """A function whose body is raw bytes: LLVM emits "prologue data" at the entry, and `naked` adds nothing to it."""
 
-    code, alignment = b"", 4
+    code = b""
+    alignment = 4
 
     def descr_body(self, buf: list[str]) -> None:
         buf.append("  unreachable\n")
@@ -41,7 +42,9 @@ def machine_code(f: Function, name: str, code: bytes, alignment: int) -> Value:
 def _define(f: Function, name: str, code: bytes, alignment: int, signature: Any) -> Any:
     if name not in f.module.ir.globals:
         function = _MachineCode(f.module.ir, signature, name)
-        function.linkage, function.code, function.alignment = "internal", code, alignment
+        function.linkage = "internal"
+        function.code = code
+        function.alignment = alignment
         function.append_basic_block()  # which makes it a definition
     return f.module.ir.globals[name]
 
@@ -65,7 +68,8 @@ def text(f: Function, content: bytes) -> Value:
 
 def _data(f: Function, name: str, initial: Any) -> Any:
     data = ir.GlobalVariable(f.module.ir, initial.type, f.module.ir.get_unique_name(name))
-    data.initializer, data.linkage = initial, "private"
+    data.initializer = initial
+    data.linkage = "private"
     return data
 
 

@@ -19,7 +19,7 @@ _ROWS_WORD = 12
 
 @contextmanager
 def borrowed(f: Function, used: bool = True) -> Iterator[None]:
-    """Around all use of tiles. Some libraries configure them once for each thread, so they are left as they were."""
+    """Restore the tiles' configuration after a use, since some libraries set it only once for each thread."""
     if not (used and "amx-tile" in f.target.instructions):
         yield
         return
@@ -35,20 +35,24 @@ def borrowed(f: Function, used: bool = True) -> Iterator[None]:
 
 class Tiles:
     def __init__(self, f: Function, heights: Sequence[Int]) -> None:
-        """Each register's rows, from 1 to 16. What the registers held may be lost."""
-        self.f, self._heights = f, heights
+        """`heights` are each register's rows, from 1 to 16. What the registers held may be lost."""
+        self.f = f
+        self._heights = heights
         native = "amx-tile" in f.target.instructions
         self._memory = None if native else View(f.stack(REGISTERS * ROWS * WORDS * 4), U32, (ROWS * WORDS, WORDS, 1))
         if native:
             self._configure()
 
     def _configure(self) -> None:
-        """Reading the configuration is far quicker than setting it."""
-        f, room = self.f, View(self.f.stack(4 * WORDS), S32)
+        """Set the configuration only if it differs, since reading it is far quicker."""
+        f = self.f
+        room = View(f.stack(4 * WORDS), S32)
         wanted = f.const(_PALETTE_AND_WIDTHS, S32)
         for register, rows in enumerate(self._heights):
             word, byte = divmod(register, 4)
-            wanted += f.const([(i == _ROWS_WORD + word) << 8 * byte for i in range(WORDS)], S32) * f.value(rows).to(S32)
+            one_row = [0] * WORDS
+            one_row[_ROWS_WORD + word] = 1 << (8 * byte)
+            wanted += f.const(one_row, S32) * f.value(rows).to(S32)
         f.intrinsic("llvm.x86.sttilecfg", None, 1, room.pointer)
         for _ in f.when(reduce((room.load(WORDS) ^ wanted).bitcast(U32), maximum) > 0):
             room.store(wanted)

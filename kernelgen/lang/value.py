@@ -16,14 +16,14 @@ from llvmlite import ir
 
 from kernelgen.hardware.dtypes import BOOL, F32, F64, POINTER, S64, DType
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a value names the function that it belongs to, and a function makes values
     from kernelgen.lang.function import Function
 
 I32 = ir.IntType(32)
 
 
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
-    """Floats narrower than f32 are held as their bits."""
+    """The type of a scalar or a vector in LLVM. Floats narrower than f32 are held as their bits."""
     element = {F32: ir.FloatType(), F64: ir.DoubleType(), POINTER: ir.PointerType()}.get(dtype)
     element = element or ir.IntType(dtype.bits)
     return element if lanes == 1 else ir.VectorType(element, lanes)
@@ -36,11 +36,12 @@ def llvm_constant(number: float, dtype: DType) -> Any:
             return ir.Constant(ir.FloatType(), float(np.float32(number)))
     if dtype == F64:
         return ir.Constant(ir.DoubleType(), float(number))
-    if number != int(number) or (number and (dtype == POINTER or (dtype.is_float and isinstance(number, float)))):
+    only_zero_fits = dtype == POINTER or (dtype.is_float and isinstance(number, float))
+    if number != int(number) or (only_zero_fits and number != 0):
         raise TypeError(f"{number} is not a constant of type {dtype}")
     if dtype == POINTER:
         return ir.Constant(ir.PointerType(), None)
-    half = 1 << dtype.bits - 1
+    half = 1 << (dtype.bits - 1)
     return ir.Constant(ir.IntType(dtype.bits), (int(number) + half) % (2 * half) - half)
 
 
@@ -48,7 +49,10 @@ class Value:
     __slots__ = ("dtype", "f", "ir", "lanes")
 
     def __init__(self, f: "Function", llvm: Any, dtype: DType, lanes: int = 1) -> None:
-        self.f, self.ir, self.dtype, self.lanes = f, llvm, dtype, lanes
+        self.f = f
+        self.ir = llvm
+        self.dtype = dtype
+        self.lanes = lanes
 
     def __bool__(self) -> bool:
         raise TypeError("this value is known only at run time: use f.when, f.branch or select")
@@ -75,7 +79,7 @@ class Value:
         return other.splat(max(self.lanes, other.lanes))
 
     def apply(self, name: str, *others: "Numeric") -> "Value":
-        """One of LLVM's overloaded intrinsics, all of whose operands have the type of the result."""
+        """Call one of LLVM's overloaded intrinsics, all of whose operands have the type of the result."""
         lanes = max(x.lanes for x in (self, *others) if isinstance(x, Value))
         first = self.splat(lanes)
         return self.f.intrinsic(f"llvm.{name}.{first.suffix}", self.dtype, lanes, first, *map(first.like, others))
@@ -92,17 +96,23 @@ class Value:
         if isinstance(other, np.ndarray):
             return NotImplemented
         right = self.like(other)
-        name = floats if self.dtype.is_float else signed if self.dtype.kind == "signed" else unsigned or signed
+        if self.dtype.is_float:
+            name = floats
+        elif self.dtype.kind == "signed":
+            name = signed
+        else:
+            name = unsigned or signed
         if not name or (self.dtype == BOOL and name not in ("and_", "or_", "xor")):
             raise TypeError(f"{self.dtype} does not have this operator: convert it with .to first")
         llvm = getattr(self.f.builder, name)(self.splat(right.lanes).ir, right.ir)
         return Value(self.f, llvm, self.dtype, right.lanes)
 
     def compare(self, relation: str, other: "Numeric") -> "Value":
-        """False where either side is NaN, except for `!=`."""
+        """The result is false where either side is NaN, except for `!=`."""
         if relation not in ("==", "!="):  # these may compare with a pattern of bits
             self.require_fit(other)
-        right, builder = self.like(other), self.f.builder
+        right = self.like(other)
+        builder = self.f.builder
         if self.dtype.is_float:
             compare = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
         else:
@@ -119,7 +129,9 @@ class Value:
         return self._binary(other, "fadd", "add")
 
     def __mul__(self, other: "Numeric") -> "Value":
-        return self if not isinstance(other, Value | np.ndarray) and other == 1 else self._binary(other, "fmul", "mul")
+        if not isinstance(other, Value | np.ndarray) and other == 1:
+            return self
+        return self._binary(other, "fmul", "mul")
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -143,9 +155,9 @@ class Value:
         if self.dtype.kind != "signed":
             return self._binary(other, "", "udiv")
         if _is_power_of_two(other):
-            return self >> other.bit_length() - 1
+            return self >> (other.bit_length() - 1)
         if isinstance(other, int) and other > 0:  # for a negative x, x // d is ~(~x // d), and ~x is not negative
-            sign = self >> self.dtype.bits - 1
+            sign = self >> (self.dtype.bits - 1)
             return (self ^ sign)._binary(other, "", "udiv") ^ sign
         rest = self._binary(other, "", "srem")
         return self._binary(other, "", "sdiv") - _rounded_up(rest, other).to(self.dtype)
@@ -155,10 +167,10 @@ class Value:
         return self.like(other) // self
 
     def __mod__(self, other: "Numeric") -> "Value":
-        """Has the divisor's sign, as Python's does."""
+        """The remainder has the divisor's sign, as Python's does."""
         self.require_fit(other)
         if _is_power_of_two(other):
-            return self & other - 1
+            return self & (other - 1)
         if isinstance(other, int) or self.dtype.kind != "signed":
             return self - self // other * other
         rest = self._binary(other, "", "srem")
@@ -228,7 +240,7 @@ class Value:
     def to(self, dtype: DType) -> "Value":
         """C's cast among integers, bools, pointers, f32 and f64. For the other floats, use `widen` and `narrow`."""
         source = self.dtype
-        if dtype == BOOL != source:
+        if dtype == BOOL and source != BOOL:
             return self.ne(0)
         if POINTER in (source, dtype) and source != dtype:
             name = "ptrtoint" if source == POINTER else "inttoptr"
@@ -240,8 +252,10 @@ class Value:
             return Value(self.f, self.ir, dtype, self.lanes)
         elif source.bits > dtype.bits:
             name = "fptrunc" if source.is_float else "trunc"
+        elif source.is_float:
+            name = "fpext"
         else:
-            name = "fpext" if source.is_float else "sext" if source.kind == "signed" else "zext"
+            name = "sext" if source.kind == "signed" else "zext"
         return Value(self.f, getattr(self.f.builder, name)(self.ir, llvm_type(dtype, self.lanes)), dtype, self.lanes)
 
     def bitcast(self, dtype: DType) -> "Value":
@@ -262,7 +276,8 @@ class Value:
         """The given lanes of this vector followed by `other`, which is zeros if absent."""
         second = self.like(0 if other is None else other)
         if len(lanes) == 1:
-            return (self, second)[lanes[0] // self.lanes].lane(lanes[0] % self.lanes)
+            source = self if lanes[0] < self.lanes else second
+            return source.lane(lanes[0] % self.lanes)
         if self.lanes == 1:
             return self.splat(2).shuffle([2 * lane for lane in lanes], second.splat(2))
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
@@ -293,11 +308,11 @@ def _is_power_of_two(x: Numeric) -> TypeGuard[int]:
 
 def _rounded_up(rest: Value, divisor: Numeric) -> Value:
     """Whether the CPU's division, which rounds towards zero and left `rest`, gave one more than Python's."""
-    return rest.ne(0) & (rest ^ divisor < 0)
+    return rest.ne(0) & ((rest ^ divisor) < 0)
 
 
 def holds(condition: bool) -> bool:
-    """A condition that is known at build time. It must be a real bool: `~True` is -2, which Python takes as true."""
+    """The truth of a build-time condition. It must be a real bool: `~True` is -2, which Python takes as true."""
     if not isinstance(condition, bool | np.bool_):
         raise TypeError(f"the condition {condition!r} is not a bool; to negate one that may be, use equal(x, False)")
     return bool(condition)
@@ -339,7 +354,9 @@ def select(condition: Bool, yes: Numeric, no: Numeric) -> Numeric:
 
 def _extreme(a: Numeric, b: Numeric, which: str) -> Numeric:
     if not isinstance(a, Value):
-        return _extreme(b, a, which) if isinstance(b, Value) else {"min": min, "max": max}[which](a, b)
+        if isinstance(b, Value):
+            return _extreme(b, a, which)
+        return min(a, b) if which == "min" else max(a, b)
     if a.dtype.is_float:  # x86's minps and maxps treat NaN in just this way, so this is one instruction
         return select(a > b if which == "min" else a < b, b, a)
     a.require_fit(b)
@@ -353,7 +370,7 @@ def minimum(a: Value, b: Numeric) -> Value: ...
 @overload
 def minimum(a: Int, b: Int) -> Int: ...
 def minimum(a: Numeric, b: Numeric) -> Numeric:
-    """Where either is NaN, the first operand that is a `Value`."""
+    """Where either operand is NaN, the result is the first one that is a `Value`."""
     return _extreme(a, b, "min")
 
 
@@ -364,7 +381,7 @@ def maximum(a: Value, b: Numeric) -> Value: ...
 @overload
 def maximum(a: Int, b: Int) -> Int: ...
 def maximum(a: Numeric, b: Numeric) -> Numeric:
-    """Where either is NaN, the first operand that is a `Value`."""
+    """Where either operand is NaN, the result is the first one that is a `Value`."""
     return _extreme(a, b, "max")
 
 
@@ -379,7 +396,9 @@ def known(x: Numeric, number: int) -> bool:
 
 
 def equal(a: Int, b: Int) -> Bool:
-    return a.eq(b) if isinstance(a, Value) else b.eq(a) if isinstance(b, Value) else a == b
+    if isinstance(a, Value):
+        return a.eq(b)
+    return b.eq(a) if isinstance(b, Value) else a == b
 
 
 @overload

@@ -7,36 +7,37 @@ from kernelgen.lang import Value, any_lane, clamp, fma, minimum, rint, select
 from kernelgen.maths import angles
 from kernelgen.maths.singles import polynomial
 
-_ROUNDER = 1.5 * 2**52
 _LN2 = (0.6931471803691238, 1.9082149292705877e-10)  # the first has 21 zeros at its end, so its multiples are exact
 _SPLIT = 26  # a product of two numbers with so many bits, or of one with 27, is exact
 _MOST_SQUARINGS = 7
 
 
 def _power_of_two(n: Value) -> Value:
-    return ((n + (_ROUNDER + 1023)).bitcast(S64) << 52).bitcast(F64)
+    return ((n + (angles.ROUNDER + 1023)).bitcast(S64) << 52).bitcast(F64)
 
 
 def exp(x: Value) -> Value:
     x = clamp(x, -750, 710)
     n = rint(x * (1 / math.log(2)))
-    r, half = fma(n, -_LN2[1], fma(n, -_LN2[0], x)), rint(n * 0.5)
+    r = fma(n, -_LN2[1], fma(n, -_LN2[0], x))
+    half = rint(n * 0.5)
     return polynomial(r, [1 / math.factorial(i) for i in range(14)]) * _power_of_two(half) * _power_of_two(n - half)
 
 
 def log(x: Value) -> Value:
-    """Twice the inverse hyperbolic tangent of (m − 1) / (m + 1), where m is near 1."""
+    """For x = m × 2**n with m near 1, log(m) is 2 atanh((m − 1) / (m + 1))."""
     tiny = x < 2.0**-1022
     bits = select(tiny, x * 2.0**54, x).bitcast(S64)
-    exponent = bits - x.like(math.sqrt(0.5)).bitcast(S64) >> 52
-    m, n = (bits - (exponent << 52)).bitcast(F64), exponent.to(F64) - select(tiny, 54, x.like(0))
+    exponent = (bits - x.like(math.sqrt(0.5)).bitcast(S64)) >> 52
+    m = (bits - (exponent << 52)).bitcast(F64)
+    n = exponent.to(F64) - select(tiny, 54, x.like(0))
     s = (m - 1.0) / (m + 1.0)
     normal = fma(n, _LN2[0], fma(n, _LN2[1], s * polynomial(s * s, [2 / (2 * i + 1) for i in range(11)])))
     return select(x <= 0, select(x < 0, math.nan, x.like(-math.inf)), select(x < math.inf, normal, x))
 
 
 def sin(x: Value, quarters: int = 0) -> Value:
-    """Of x plus so many right angles."""
+    """sin(x + quarters × π/2)."""
     own, r = angles.reduced(x)
     quadrant = own + quarters
     odd, even = ([(-1) ** i / math.factorial(2 * i + first) for i in range(9)] for first in (1, 0))
@@ -64,15 +65,19 @@ def erf(x: Value) -> Value:
 
 def remainder(x: Value, y: Value) -> Value:
     """C's `fmod`, which is exact. A large quotient is found as in long division, 25 bits at a time."""
-    f, divisor, radix = x.f, abs(y), 2.0 ** (_SPLIT - 1)
-    rest, multiple = f.var(select((abs(x) < math.inf) & (divisor > 0), abs(x), math.nan)), f.var(divisor)
+    f = x.f
+    divisor = abs(y)
+    radix = 2.0 ** (_SPLIT - 1)
+    rest = f.var(select((abs(x) < math.inf) & (divisor > 0), abs(x), math.nan))
+    multiple = f.var(divisor)
     for leave_if in f.repeat():
         fits = multiple.value * radix <= rest.value
         leave_if(~any_lane(fits))
         multiple.value = select(fits, multiple.value * radix, multiple.value)
     for leave_if in f.repeat():
         a, b = rest.value, multiple.value
-        digit, high = (a / b).apply("floor"), (b.bitcast(S64) & -1 << 53 - _SPLIT).bitcast(F64)
+        digit = (a / b).apply("floor")
+        high = (b.bitcast(S64) & (-1 << (53 - _SPLIT))).bitcast(F64)
         left = a - digit * high - digit * (b - high)  # the digit may be one too large
         rest.value = select(a < b, a, select(left < 0, left + b, left))
         leave_if(~any_lane(b > divisor))
@@ -88,7 +93,8 @@ def exact_power(x: Value, y: Value) -> Value:
     product: Value = select(is_root, x.apply("sqrt"), 1)
     square = x
     for bit in range(_MOST_SQUARINGS):
-        product, square = select((bits & 1 << bit).eq(0), product, product * square), square * square
+        product = select((bits & (1 << bit)).eq(0), product, product * square)
+        square = square * square
     is_normal = (abs(product) >= 2.0**-1022) & (abs(product) < math.inf)
     applies = (count < 2**_MOST_SQUARINGS) & (is_root | count.eq(abs(y))) & is_normal
     result: Value = select(applies, select(y < 0, 1.0 / product, product), power(x, y))
@@ -97,7 +103,8 @@ def exact_power(x: Value, y: Value) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     """C's `pow`. Its error grows with the result's exponent, to about 1e-13 of it."""
-    whole, half = y.eq(y.apply("floor")), y * 0.5
+    whole = y.eq(y.apply("floor"))
+    half = y * 0.5
     magnitude = select(y.eq(0) | abs(x).eq(1), 1, exp(log(abs(x)) * y))
     signed = select(whole & half.ne(half.apply("floor")), magnitude.apply("copysign", x), magnitude)
     return select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
@@ -108,7 +115,7 @@ def expm1(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """The last factor undoes the rounding of 1 + x."""
+    """log(1 + x). The last factor undoes the rounding of 1 + x."""
     u = x + 1.0
     return select(u.eq(1) | u.eq(math.inf), x, log(u) * (x / (u - 1.0)))
 

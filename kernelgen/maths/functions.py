@@ -9,34 +9,34 @@ from kernelgen.maths import doubles, singles
 
 
 def working_type(name: str) -> DType:
-    """In which values of a type are held between operations."""
-    return BOOL if name == "bool" else F32 if name in ("f16", "bf16") else DTYPES[name]
+    """The type in which values of the named one are held between operations."""
+    if name == "bool":
+        return BOOL
+    return F32 if name in ("f16", "bf16") else DTYPES[name]
 
 
 def cast(x: Value, name: str) -> Value:
-    """Floats round towards zero on their way to an integer. NaN gives 0, and the range of s32 or a wider type holds."""
+    """Convert a value. A float that becomes an integer is truncated, clamped to s32 or a wider type, and 0 if NaN."""
     dtype = working_type(name)
     if name in ("f16", "bf16"):
         return widen(narrow_exactly(x.to(F32), DTYPES[name]))
     if x.dtype.is_float and dtype.is_integer:
-        wide = dtype if dtype == U64 else S32 if dtype.high <= S32.high else S64
-        highest = wide.high + 1 - max((wide.high + 1) >> (24 if x.dtype == F32 else 53), 1)  # that the float holds
+        wide = next(each for each in (S32, S64, U64) if dtype.high <= each.high)
+        precision = 24 if x.dtype == F32 else 53
+        highest = wide.high + 1 - max((wide.high + 1) >> precision, 1)  # the last float that is in range
         return clamp(select(x.is_nan(), 0, x), float(wide.low), float(highest)).to(wide).to(dtype)
     return x.to(dtype)
 
 
-def saturate(x: Value, name: str) -> Value:
-    """To the nearest integer of that type, ties to even. NaN gives 0."""
-    return narrow(x.to(F32), DTYPES[name])
-
-
 def convert(op: str, x: Value, source: str, name: str) -> Value:
-    """A cast, a bitcast or a saturation, from a value of the type `source`."""
-    return bitcast(x, source, name) if op == "bitcast" else cast(x, name) if op == "cast" else saturate(x, name)
-
-
-def bitcast(x: Value, source: str, name: str) -> Value:
-    bits = (narrow_exactly(x, DTYPES[source]) if source in ("f16", "bf16") else x).bitcast(DTYPES[name])
+    """Cast, bitcast or saturate a value of the type `source`. To saturate is to round to the nearest in range."""
+    if op == "cast":
+        return cast(x, name)
+    if op == "saturate":
+        return narrow(x.to(F32), DTYPES[name])
+    if source in ("f16", "bf16"):
+        x = narrow_exactly(x, DTYPES[source])
+    bits = x.bitcast(DTYPES[name])
     return widen(bits) if name in ("f16", "bf16") else bits
 
 
@@ -50,21 +50,23 @@ def _divide(x: Value, y: Value) -> Value:
 
 
 def _remainder(x: Value, y: Value) -> Value:
-    """With the sign of x."""
+    """The remainder that has the sign of x."""
     if x.dtype.is_float:
         return _in_doubles(doubles.remainder)(x, y)
     return select(y.eq(0), 0, x - _divide(x, y) * y)
 
 
 def _modulo(x: Value, y: Value) -> Value:
-    """With the sign of y."""
+    """The remainder that has the sign of y."""
     rest = _remainder(x, y)
     rest = select(rest.ne(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
     return rest.apply("copysign", y) if x.dtype.is_float else rest
 
 
 def _shift(x: Value, count: Value, left: bool) -> Value:
-    bits, last = count.to(unsigned(x.dtype.bits)), x.dtype.bits - 1
+    """A count beyond the type's width shifts every bit out."""
+    bits = count.to(unsigned(x.dtype.bits))
+    last = x.dtype.bits - 1
     within = minimum(bits, last).to(x.dtype)
     shifted = x << within if left else x >> within
     return shifted if x.dtype.kind == "signed" and not left else select(bits > last, 0, shifted)
@@ -107,8 +109,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     "and": (operator.and_, 1),
     "or": (operator.or_, 1),
     "xor": (operator.xor, 1),
-    "shift_left": (lambda x, y: _shift(x, y, True), 3),
-    "shift_right": (lambda x, y: _shift(x, y, False), 3),
+    "shift_left": (lambda x, y: _shift(x, y, left=True), 3),
+    "shift_right": (lambda x, y: _shift(x, y, left=False), 3),
     "floor": (lambda x: x.apply("floor"), 1),
     "ceil": (lambda x: x.apply("ceil"), 1),
     "round": (rint, 1),

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from kernelgen.hardware.dtypes import F32, S32
-from kernelgen.lang import Value, clamp, fma, maximum, minimum, rint, select
+from kernelgen.lang import Value, clamp, fma, maximum, minimum, select
 
 ROUNDER = 1.5 * 2**23  # added to a small number, it rounds that to an integer and keeps it in the low bits
 LN2_HIGH, LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # a multiple of the first is exact
@@ -43,7 +43,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _times_power_of_two(x: Value, rounded: Value) -> Value:
-    """`rounded` is the exponent plus ROUNDER. The result must be a normal number."""
+    """x × 2**n, where `rounded` is n + ROUNDER. The result must be a normal number."""
     return (x.bitcast(S32) + (rounded.bitcast(S32) << 23)).bitcast(F32)
 
 
@@ -65,14 +65,14 @@ def exp(x: Value) -> Value:
 
 
 def _normal_exp(x: Value) -> Value:
-    """Gives 0 in place of a subnormal result."""
+    """exp(x), with 0 in place of a subnormal result."""
     q, rounded = _split_exp(x)
     normal = _times_power_of_two(q + 1.0, rounded)
     return select(x < EXP_LOWEST, 0, select(x <= EXP_HIGHEST, normal, x + math.inf))
 
 
 def exp_of_negative(x: Value) -> Value:
-    """For a softmax, whose exponents are at most 0, in two thirds of `exp`'s instructions."""
+    """exp(x) for x ≤ 0, as in a softmax. It takes two thirds of `exp`'s instructions."""
     if x.f.target.arch == "x86_64" and not x.f.target.has("fma"):  # one step of reduction needs an exact product
         return _normal_exp(x)
     rounded = fma(x, 1 / math.log(2), ROUNDER + 127)  # the low bits are those of a biased exponent
@@ -85,7 +85,8 @@ def erf(x: Value) -> Value:
     t = minimum(abs(x), 4)
     factor = polynomial(t, ERFC)
     rounded = fma(t, factor, ROUNDER + 127)
-    r, scale = fma(t, factor, (ROUNDER + 127) - rounded), (rounded.bitcast(S32) << 23).bitcast(F32)
+    r = fma(t, factor, (ROUNDER + 127) - rounded)
+    scale = (rounded.bitcast(S32) << 23).bitcast(F32)
     return fma(-scale * r, polynomial(r, EXP2M1), 1.0 - scale).apply("copysign", x)
 
 
@@ -98,7 +99,7 @@ def _expm1_of_negative(x: Value) -> Value:
 def log(x: Value) -> Value:
     is_tiny = x < SMALLEST_NORMAL
     bits = select(is_tiny, x.bitcast(S32).to(F32), x).bitcast(S32)  # a subnormal's bits are 2**149 times its value
-    exponent = bits - x.like(math.sqrt(0.5)).bitcast(S32) >> 23
+    exponent = (bits - x.like(math.sqrt(0.5)).bitcast(S32)) >> 23
     u = (bits - (exponent << 23)).bitcast(F32) - 1.0
     normal = fma(select(is_tiny, exponent - 149, exponent).to(F32), math.log(2), fma(u * u, polynomial(u, LOG1P), u))
     return select(x <= 0, select(x < 0, math.nan, x.like(-math.inf)), select(x < math.inf, normal, x))
@@ -149,7 +150,7 @@ def _mish(x: Value) -> Value:
 
 
 def _power(x: Value, factor: float, exponent: float) -> Value:
-    """A small factor goes in first, so that the power does not overflow where the product would not."""
+    """factor × x**exponent. A small factor goes in first, so that only a product that is too large overflows."""
     if exponent == 0:
         return select(x.is_nan(), x, factor)
     if exponent == 0.5:
@@ -170,6 +171,7 @@ def _hardsigmoid(x: Value, slope: float, offset: float) -> Value:
     return clamp(fma(x, slope, offset), 0, 1)
 
 
+# The post-ops that exist for f32 alone.
 # name: the function of x, alpha and beta, and about how many instructions it takes
 ELTWISE: dict[str, tuple[Callable[[Value, float, float], Value], int]] = {
     "relu": (lambda x, a, b: _relu(x, a), 1),
@@ -177,13 +179,6 @@ ELTWISE: dict[str, tuple[Callable[[Value, float, float], Value], int]] = {
     "linear": (lambda x, a, b: fma(x, a, b), 1),
     "clip": (lambda x, a, b: clamp(x, a, b), 2),
     "pow": (_power, 30),
-    "round": (lambda x, a, b: rint(x), 1),
-    "tanh": (lambda x, a, b: tanh(x), 20),
-    "logistic": (lambda x, a, b: logistic(x), 22),
-    "exp": (lambda x, a, b: exp(x), 18),
-    "log": (lambda x, a, b: log(x), 22),
-    "sqrt": (lambda x, a, b: x.apply("sqrt"), 4),
-    "abs": (lambda x, a, b: abs(x), 1),
     "square": (lambda x, a, b: x * x, 1),
     "soft_relu": (lambda x, a, b: _soft_relu(x, a), 32),
     "swish": (lambda x, a, b: _gate(x, logistic(x * a)) if a else x * 0.5, 25),

@@ -17,7 +17,7 @@ from kernelgen.lang import Function, Int, Value, View, known, narrow, widen
 from kernelgen.maths import functions
 from kernelgen.ops.evaluator import Evaluator, Point
 
-Loader = Callable[[View], Value]  # from a view, the elements that go with the lanes of a result
+LoadElements = Callable[[View], Value]  # from a view, the elements that go with the lanes of a result
 Known = Mapping[Term, Value]
 
 
@@ -29,7 +29,7 @@ class Epilogue:
     @classmethod
     def of(cls, config: ProductConfig | RnnPostgemm, folded: bool = False) -> "Epilogue":
         """If `folded`, scales take one multiply-add each, for sums so short that a division would take longer."""
-        root = config.formula.root if isinstance(config, Fused) else _Translation(config).root(folded)
+        root = config.formula.root if isinstance(config, Fused) else _PostOpFormula(config).root(folded)
         if isinstance(root, Apply) and root.function == "saturate":  # a store saturates by itself
             root = root.operands[0]
         return cls(Formula(root), DTYPES[config.dst.dtype])
@@ -71,7 +71,10 @@ class Fetcher:
     def of(
         cls, epilogue: Epilogue, vector: Callable[[str], View], matrix: Callable[[str], View], column: Int = 0
     ) -> "Fetcher":
-        """From `column` on. `matrix` gives an argument of dst's shape from there, and `vector` any other one whole."""
+        """A fetcher whose views start at `column`.
+
+        `matrix` gives an argument of dst's shape from that column on, and `vector` gives any other one whole.
+        """
 
         def view(read: Read) -> View:
             if read.broadcast == "full":
@@ -93,21 +96,21 @@ class Fetcher:
     def dst(self) -> View:
         return self.views[self.epilogue.dst]
 
-    def for_all_rows(self, load: Loader) -> Known:
+    def for_all_rows(self, load: LoadElements) -> Known:
         """The terms that have the same value in every row."""
         evaluator, point = _EpilogueEvaluator(self.dst.pointer.f, self.views, load), Point()
         return {
             term: evaluator.value(term, point) for term in self.epilogue.formula.terms if self.down not in term.axes
         }
 
-    def finish(self, sums: Value, load: Loader, shared: Known | None = None) -> Value:
+    def finish(self, sums: Value, load: LoadElements, shared: Known | None = None) -> Value:
         """The formula's value for the sums at the views' origin."""
         evaluator = _EpilogueEvaluator(sums.f, self.views, load, sums)
         return evaluator.value(self.epilogue.formula.root, Point(values=dict(shared or {}))).splat(sums.lanes)
 
 
 class _EpilogueEvaluator(Evaluator):
-    def __init__(self, f: Function, views: Mapping[Read, View], load: Loader, sums: Value | None = None) -> None:
+    def __init__(self, f: Function, views: Mapping[Read, View], load: LoadElements, sums: Value | None = None) -> None:
         super().__init__(f)
         self._views, self._load, self._sums = views, load, sums
 
@@ -141,7 +144,7 @@ def _affine(x: Term, factor: Term, addend: Term | None) -> Term:
     return _apply("mul", x, factor) if addend is None else _apply("fma", x, factor, addend)
 
 
-class _Translation:
+class _PostOpFormula:
     """Writes post_ops(sums × scales + bias) / dst_scale + dst_zero_point as a formula."""
 
     def __init__(self, config: ProductConfig | RnnPostgemm) -> None:

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from kernelgen.maths.singles import ELTWISE
+from kernelgen.config.post_ops import ELTWISE_NAMES
 from support.configs import activation
 from support.kernels import check
 from support.machines import CONVERTING
@@ -39,6 +39,6 @@ def test_random_types_and_activations(seed):
         "src": draw.choice(["f32", {"dtype": "s32", "scale": "tensor"}]),
         "dst": draw.choice(["f32", "bf16", "f16", "f8_e4m3", "s8", "s32"]),
         "bias": draw.choice([None, "f32", "bf16", "f16"]),
-        "activation": activation(draw, draw.choice(list(ELTWISE))),
+        "activation": activation(draw, draw.choice(ELTWISE_NAMES)),
     }
     check(config, draw.choice(CONVERTING), seed=seed)

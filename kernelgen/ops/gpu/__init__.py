@@ -20,7 +20,7 @@ def generate(config: Any, target: Target, schedule: Any, prefix: str) -> str:
 
 
 def launches(config: Any, target: Target, schedule: Any, prefix: str) -> list[dict[str, Any]]:
-    """For the manifest.
+    """Describe each kernel's launch for the manifest.
 
     A call takes the first launch whose least sizes and least blocks it has and whose tensor maps can describe its
     arrays, or else the last.
@@ -36,7 +36,7 @@ def launches(config: Any, target: Target, schedule: Any, prefix: str) -> list[di
             "least_blocks": least_blocks,
         }
         if isinstance(tile, WarpgroupTiling):
-            launch["shared_bytes"] = warpgroups.Layout(config, tile).bytes
+            launch["shared_bytes"] = warpgroups.SharedLayout(config, tile).bytes
             launch["tensor_maps"] = warpgroups.tensor_maps(config)
             launch["resident_cluster"] = tile.cluster
         else:

@@ -10,14 +10,14 @@ from kernelgen.ops.gpu.arguments import define_kernel
 from kernelgen.ops.gpu.places import TileOrder
 from kernelgen.ops.gpu.store import SharedSums, finish
 from kernelgen.ops.gpu.tiles import Loader, SharedTile
-from kernelgen.ops.gpu.units import FmaUnits, Side, TensorCores, Unit
+from kernelgen.ops.gpu.units import FmaUnits, TensorCores, Unit, WarpTile
 from kernelgen.ops.operands import Operands
 from kernelgen.ops.program import Arguments
 from kernelgen.schedules.gpu import Tiling, uses_tensor_cores
 
 
 def tiles(config: Matmul, tiling: Tiling) -> tuple[SharedTile, SharedTile]:
-    """Of src and of weights, which together are one stage."""
+    """The tiles of src and of weights in shared memory, which together are one stage."""
 
     def tile(dtype: str, extent: int, along_k: bool, start: int) -> SharedTile:
         paired = uses_tensor_cores(config) and DTYPES[dtype].bits == 8 and not along_k
@@ -42,11 +42,15 @@ def define(module: Module, name: str, config: Matmul, tiling: Tiling) -> None:
 
 class ThreadBlock:
     def __init__(self, args: Arguments, config: Matmul, tiling: Tiling) -> None:
-        self.args, self.f, self.config, self.tiling = args, args.f, config, tiling
+        self.args = args
+        self.f = args.f
+        self.config = config
+        self.tiling = tiling
         self.operands = Operands(config)
         m, n, self.k = (self.f.value(args.size(name, getattr(config, name))) for name in "mnk")
         self.batch, self.row, self.column = TileOrder(m, n, tiling.m, tiling.n).place(gpu.block_id(self.f))
-        self.rows, self.columns = minimum(m - self.row, tiling.m).to(S32), minimum(n - self.column, tiling.n).to(S32)
+        self.rows = minimum(m - self.row, tiling.m).to(S32)
+        self.columns = minimum(n - self.column, tiling.n).to(S32)
 
     def compute(self) -> None:
         f, tiling = self.f, self.tiling
@@ -75,20 +79,24 @@ class ThreadBlock:
         return gpu.thread_id(self.f) // gpu.WARP // (self.tiling.warps_m * self.tiling.warps_n)
 
     def _unit(self) -> Unit:
-        """This warp's, with sums of zero."""
-        tiling, (src, weights) = self.tiling, tiles(self.config, self.tiling)
+        """A new multiplier for this warp, whose sums are zero."""
+        tiling = self.tiling
+        src, weights = tiles(self.config, tiling)
         warp = gpu.thread_id(self.f) // gpu.WARP
         first_k = self._part * (tiling.k // tiling.warps_k)
         rows, columns = tiling.m // tiling.warps_m, tiling.n // tiling.warps_n
         first_column = warp // tiling.warps_m % tiling.warps_n * columns
-        return (TensorCores if uses_tensor_cores(self.config) else FmaUnits)(
-            Side(src, warp % tiling.warps_m * rows, rows, first_k, self._zero_point("src")),
-            Side(weights, first_column, columns, first_k, self._zero_point("weights")),
+        kind = TensorCores if uses_tensor_cores(self.config) else FmaUnits
+        return kind(
+            WarpTile(src, warp % tiling.warps_m * rows, rows, first_k, self._zero_point("src")),
+            WarpTile(weights, first_column, columns, first_k, self._zero_point("weights")),
         )
 
     def _sums(self, unit: Unit, first: Int, length: Value) -> list[Value]:
-        """This lane's, over a stretch of k. Shared memory is free afterwards."""
-        f, threads, (src, weights) = self.f, self.tiling.threads, tiles(self.config, self.tiling)
+        """Multiply a stretch of k, and return this lane's sums. Shared memory is free afterwards."""
+        f = self.f
+        threads = self.tiling.threads
+        src, weights = tiles(self.config, self.tiling)
         src_array = self.operands.src(self.args, self.batch).at(self.row, first)
         weights_array = self.operands.weights(self.args, self.batch).T.at(self.column, first)
         loaders = [
@@ -110,7 +118,8 @@ class ThreadBlock:
         Steps beyond k are copied like the others, as zeros, which keeps branches out of the loop.
         """
         f, tiling = self.f, self.tiling
-        ahead, depth = tiling.stages - 1, tiling.k // tiling.warps_k
+        ahead = tiling.stages - 1
+        depth = tiling.k // tiling.warps_k
 
         def fill(stage: Value, k: Int) -> None:
             for copy in copies:
@@ -141,7 +150,10 @@ class ThreadBlock:
                 word.value = value
 
     def _zero_point(self, operand: str) -> Callable[[Value], Value] | None:
-        if not (broadcast := getattr(self.config, operand).zero_point):
+        """A function that reads the operand's zero point for a column of the tile, if it has any."""
+        broadcast = getattr(self.config, operand).zero_point
+        if not broadcast:
             return None
-        view = replace(self.args.view(f"{operand}_zero_point"), strides=(int(broadcast == "channel"),)).at(self.column)
+        stride = 1 if broadcast == "channel" else 0
+        view = replace(self.args.view(f"{operand}_zero_point"), strides=(stride,)).at(self.column)
         return lambda column: view.get(minimum(column, self.columns - 1).to(S64))

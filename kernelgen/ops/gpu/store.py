@@ -11,7 +11,7 @@ from itertools import product
 from operator import add
 
 from kernelgen.hardware.dtypes import F32, S32, S64, DType
-from kernelgen.lang import Value, View, ceil_div, concatenate, gpu, load, minimum, widen
+from kernelgen.lang import Value, View, ceil_div, concatenate, gpu, known, load, minimum, widen
 from kernelgen.ops.epilogue import Fetcher
 
 RUN = 4  # neighbouring elements that a thread takes
@@ -37,7 +37,7 @@ class SharedSums:
 
     @property
     def pitch(self) -> int:
-        """In elements. The padding spreads a warp's sums over the banks."""
+        """The elements from one line to the next. The padding spreads a warp's sums over the banks."""
         return self.length + (4 if self.transposed else 8)
 
     @property
@@ -49,7 +49,8 @@ class SharedSums:
 
     def write(self, part: Value | int, places: Iterable[tuple[Value, Value]], sums: Iterable[Value]) -> None:
         for (row, column), total in zip(places, sums, strict=True):
-            gpu.store_shared(self.offset(part, *((column, row) if self.transposed else (row, column))), total)
+            line, position = (column, row) if self.transposed else (row, column)
+            gpu.store_shared(self.offset(part, line, position), total)
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,15 @@ class Portion:
     length: Value
 
     def _moves_whole_runs(self, view: View) -> Value | bool:
-        if not (isinstance(view.strides[1], int) and view.strides[1] == 1):
+        if not known(view.strides[1], 1):
             return False
-        misfit = view.pointer.to(S64) // view.dtype.bytes | view.strides[0] | self.length.to(S64)
+        misfit = (view.pointer.to(S64) // view.dtype.bytes) | view.strides[0] | self.length.to(S64)
         return (misfit % RUN).eq(0)
 
     def load(self, view: View) -> Value:
-        """As one vector. In place of an element beyond the edge, this reads one that is inside."""
-        f, lines = self.position.f, [minimum(line, self.line_count - 1).to(S64) for line in self.lines]
+        """Load the elements as one vector. In place of an element beyond the edge, this reads one that is inside."""
+        f = self.position.f
+        lines = [minimum(line, self.line_count - 1).to(S64) for line in self.lines]
         result = f.var(f.const(0, S32 if view.dtype == S32 else F32, RUN * len(lines)))
         for whole in f.branch(self._moves_whole_runs(view)):
             if whole:
@@ -100,13 +102,17 @@ def _vector(elements: list[Value]) -> Value:
 
 
 def finish(shared: SharedSums, dtype: DType, fetcher: Fetcher, rows: Value, columns: Value, threads: int) -> None:
-    """The fetcher's views begin at the tile's corner, from where `rows` and `columns` exist.
+    """Pass a tile of sums through the epilogue to dst. The tile belongs to a group of `threads` consecutive threads.
 
-    The tile belongs to a group of `threads` consecutive threads.
+    The fetcher's views begin at the tile's corner, from where `rows` and `columns` exist.
     """
-    epilogue, fetcher = fetcher.epilogue, fetcher.T if shared.transposed else fetcher
-    f, thread = rows.f, gpu.thread_id(rows.f) % threads
-    line_count, length = (columns, rows) if shared.transposed else (rows, columns)
+    f = rows.f
+    epilogue = fetcher.epilogue
+    thread = gpu.thread_id(f) % threads
+    line_count, length = rows, columns
+    if shared.transposed:
+        fetcher = fetcher.T
+        line_count, length = columns, rows
     runs = shared.length // RUN
     at_once = threads // runs
     # Several lines at a time keep more loads in flight, where the epilogue leaves registers for them.

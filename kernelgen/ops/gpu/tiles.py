@@ -44,7 +44,10 @@ class SharedTile:
         return line // max(_BANK_CHUNKS // chunks, 1) % min(chunks, _BANK_CHUNKS) * CHUNK
 
     def offset(self, line: Value, byte: Value, more_lines: int = 0, more_bytes: int = 0) -> Value:
-        """The constants must have no bit in common with what they are added to. They then cost one XOR at most."""
+        """The offset in a stage of a byte of a line.
+
+        The two constants must have no bit in common with what they are added to. They then cost one XOR at most.
+        """
         own = line * self.pitch + (byte ^ self._shift(line))
         return (own ^ (more_bytes ^ self._shift(more_lines))) + (self.start + more_lines * self.pitch)
 
@@ -54,7 +57,9 @@ class SharedTile:
         Of each four `paired` lines, the first two go to one group of eight places and the others to the next group.
         A 16-bit transposing load of both groups then gives a thread four consecutive bytes along k.
         """
-        return place & ~14 | (place & 6) << 1 | (place & 8) >> 2 if self.paired else place
+        if not self.paired:
+            return place
+        return (place & ~14) | ((place & 6) << 1) | ((place & 8) >> 2)
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Loader:
 
     @property
     def _stride(self) -> Value:
-        """Between lines, in bytes."""
+        """The bytes from one line of the array to the next."""
         return self.k.f.value(self.array.strides[0 if self.tile.along_k else 1]) * self.tile.dtype.bytes
 
     def is_aligned(self, size: int) -> Value:
@@ -82,11 +87,16 @@ class Loader:
         return self.array.at(0, k).pointer, lines, length * self.tile.dtype.bytes
 
     def copy_aligned(self, stage: Value, k: Int) -> None:
-        """For lines that start at multiples of a chunk."""
-        tile, thread, (origin, lines, length) = self.tile, gpu.thread_id(stage.f), self._window(k)
+        """Copy one step in whole chunks. The array's lines must start at multiples of a chunk."""
+        tile = self.tile
+        thread = gpu.thread_id(stage.f)
+        origin, lines, length = self._window(k)
         chunks = tile.pitch // CHUNK
-        place, byte, at_once = thread // chunks, thread % chunks * CHUNK, self.threads // chunks
-        line, valid = tile.line_at(place), clamp(length - byte, 0, CHUNK)
+        at_once = self.threads // chunks
+        place = thread // chunks
+        byte = thread % chunks * CHUNK
+        line = tile.line_at(place)
+        valid = clamp(length - byte, 0, CHUNK)
         source = origin + (line.to(S64) * self._stride + byte.to(S64))
         for _ in stage.f.when(at_once <= tile.lines or place < tile.lines):
             for further in range(0, tile.lines, at_once):
@@ -98,13 +108,15 @@ class Loader:
                 )
 
     def copy_any(self, stage: Value, k: Int) -> None:
-        """Word by word; for lines that do not even start at whole words, element by element and not asynchronously."""
-        f, tile, (origin, lines, length) = stage.f, self.tile, self._window(k)
+        """Copy one step word by word. Lines that do not start at whole words go by element, and synchronously."""
+        f, tile = stage.f, self.tile
+        origin, lines, length = self._window(k)
         for by_words in f.branch(tile.dtype.bytes == 4 or self.is_aligned(4)):
             size = 4 if by_words else tile.dtype.bytes
             for first in f.loop(gpu.thread_id(f) * size, tile.lines * tile.pitch, self.threads * size):
                 place, byte = f.value(first) // tile.pitch, f.value(first) % tile.pitch
-                line, offset = tile.line_at(place), stage + tile.offset(place, byte)
+                line = tile.line_at(place)
+                offset = stage + tile.offset(place, byte)
                 source = origin + (line.to(S64) * self._stride + byte.to(S64))
                 valid = select(line < lines, clamp(length - byte, 0, size), 0)
                 if by_words:

@@ -13,7 +13,7 @@ Fragments = tuple[list[Value], list[Value]]  # a lane's registers of src and of 
 
 
 @dataclass(frozen=True)
-class Side:
+class WarpTile:
     """A warp's part of a tile."""
 
     tile: SharedTile
@@ -24,8 +24,10 @@ class Side:
 
 
 class Unit(ABC):
-    def __init__(self, src: Side, weights: Side) -> None:
-        self.src, self.weights, self.f = src, weights, src.first.f
+    def __init__(self, src: WarpTile, weights: WarpTile) -> None:
+        self.src = src
+        self.weights = weights
+        self.f = src.first.f
         self.lane = gpu.thread_id(self.f) % gpu.WARP
 
     @property
@@ -49,13 +51,13 @@ class Unit(ABC):
 
 
 class TensorCores(Unit):
-    """Works in fragments of 16 rows or columns by 32 bytes of k: four words a lane, one from each quarter.
+    """It works in fragments of 16 rows or columns by 32 bytes of k: four words a lane, one from each quarter.
 
     Lane 4g + t holds word t of line g of a quarter. Half h of the rows or columns and half q of k make quarter h + 2q
     of src, and quarter 2h + q of weights.
     """
 
-    def __init__(self, src: Side, weights: Side) -> None:
+    def __init__(self, src: WarpTile, weights: WarpTile) -> None:
         super().__init__(src, weights)
         self.types = src.tile.dtype, weights.tile.dtype
         self.row_groups, self.column_groups = range(src.extent // 16), range(weights.extent // 8)
@@ -78,9 +80,11 @@ class TensorCores(Unit):
         )
         return src, weights
 
-    def _fragment(self, side: Side, stage: Value, first: int, k: int) -> list[Value]:
+    def _fragment(self, side: WarpTile, stage: Value, first: int, k: int) -> list[Value]:
         """The words arrive in the order in which `mma` wants them, in neighbouring registers, so none is moved."""
-        tile, size, is_src = side.tile, side.tile.dtype.bytes, side is self.src
+        tile = side.tile
+        size = tile.dtype.bytes
+        is_src = side is self.src
         if tile.paired:  # bytes are transposed in pairs and then sorted, so the halves are the even and the odd lines
             offset = tile.offset(side.first_k + self.lane, side.first, k, first)
             words = gpu.load_matrices(stage + offset, transposed=True)
@@ -88,7 +92,8 @@ class TensorCores(Unit):
             return [gpu.pick_bytes(words[2 * q], words[2 * q + 1], range(h, 8, 2)) for h, q in quarters]
         fast, slow = self.lane // 8 % 2, self.lane // 16
         lower, further = (fast, slow) if tile.along_k == is_src else (slow, fast)
-        line, byte = lower * 8 + self.lane % 8, further * CHUNK
+        line = lower * 8 + self.lane % 8
+        byte = further * CHUNK
         if tile.along_k:
             offset = tile.offset(side.first + line, side.first_k * size + byte, first, k * size)
         else:
@@ -136,7 +141,7 @@ class TensorCores(Unit):
         return results
 
     @staticmethod
-    def _place(side: Side, fragment: int, half: int, line: Value) -> Value:
+    def _place(side: WarpTile, fragment: int, half: int, line: Value) -> Value:
         if side.tile.paired:
             return side.first + line * 2 + (16 * fragment + half)
         return side.first + line + (16 * fragment + 8 * half)
@@ -145,7 +150,7 @@ class TensorCores(Unit):
 class FmaUnits(Unit):
     """The lanes form a 4×8 grid. Each loads vectors of four elements of any type, and widens them to f32."""
 
-    def __init__(self, src: Side, weights: Side) -> None:
+    def __init__(self, src: WarpTile, weights: WarpTile) -> None:
         super().__init__(src, weights)
         self.grid = (src, self.lane // 8, 4), (weights, self.lane % 8, 8)
         self.rows, self.columns = (self._places(*axis) for axis in self.grid)
@@ -157,7 +162,7 @@ class FmaUnits(Unit):
         return 4
 
     @staticmethod
-    def _places(side: Side, position: Value, lanes: int) -> list[Value]:
+    def _places(side: WarpTile, position: Value, lanes: int) -> list[Value]:
         """A lane's rows or columns, chosen so that neighbouring lanes read neighbouring lines or chunks."""
         if side.tile.along_k:
             return [side.first + position + i for i in range(0, side.extent, lanes)]
@@ -168,9 +173,10 @@ class FmaUnits(Unit):
         return src, weights
 
     @staticmethod
-    def _elements(stage: Value, k: int, side: Side, position: Value, lanes: int) -> list[Value]:
-        """Four steps of k for each of the lane's rows or columns in turn."""
-        tile, size = side.tile, side.tile.dtype.bytes
+    def _elements(stage: Value, k: int, side: WarpTile, position: Value, lanes: int) -> list[Value]:
+        """Load four elements along k for each of the lane's rows or columns in turn."""
+        tile = side.tile
+        size = tile.dtype.bytes
         elements: list[Value] = []
         for i in range(0, side.extent, lanes if tile.along_k else 4 * lanes):
             if tile.along_k:

@@ -20,7 +20,8 @@ from kernelgen.schedules.gpu import BOX_LINES, WarpgroupTiling
 
 BOX_BYTES = BOX_LINES * hopper.SWIZZLED_BYTES  # a box is 64 rows or columns of one step along k
 WARP_ROWS, STORED_COLUMNS = 16, 32  # the sums that a warp passes through shared memory at a time
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+PRODUCER_REGISTERS = 40
+CONSUMER_REGISTERS = 232
 MAPPED = ("src", "weights")
 
 
@@ -30,8 +31,8 @@ def tensor_maps(config: Matmul) -> list[dict[str, Any]]:
     return [{"argument": name, "box": [BOX_LINES, length]} for name in MAPPED]
 
 
-class Layout:
-    """Of shared memory: the stages, each consumer warp's sums, and two barriers for each stage."""
+class SharedLayout:
+    """Offsets in shared memory: of the stages, each consumer warp's sums, and two barriers for each stage."""
 
     def __init__(self, config: Matmul, tiling: WarpgroupTiling) -> None:
         self.src_bytes = tiling.m // BOX_LINES * BOX_BYTES
@@ -47,8 +48,9 @@ class Layout:
 class Ring:
     """One thread's position in the ring of stages."""
 
-    def __init__(self, f: Function, layout: Layout, stages: int) -> None:
-        self._layout, self._stages = layout, stages
+    def __init__(self, f: Function, layout: SharedLayout, stages: int) -> None:
+        self._layout = layout
+        self._stages = stages
         self._index = f.var(f.const(0, S32))
         self.parity = f.var(f.const(0, S32))  # of the number of laps so far
 
@@ -77,10 +79,12 @@ def define(module: Module, name: str, config: Matmul, tiling: WarpgroupTiling) -
 class ResidentBlock:
     def __init__(self, module: Module, name: str, config: Matmul, tiling: WarpgroupTiling) -> None:
         self.args, self.maps = define_kernel(module, name, config, tiling.threads, len(MAPPED))
-        self.f, self.config, self.tiling = self.args.f, config, tiling
+        self.f = self.args.f
+        self.config = config
+        self.tiling = tiling
         if tiling.cluster > 1:
             gpu.group_in_clusters(self.f, tiling.cluster)
-        self.layout = Layout(config, tiling)
+        self.layout = SharedLayout(config, tiling)
         self.m, self.n, k = (self.f.value(self.args.size(name, getattr(config, name))) for name in "mnk")
         self.steps = self.f.value(ceil_div(k, tiling.k)).to(S32)
         self.along_k = not config.src.transposed, config.weights.transposed
@@ -195,8 +199,9 @@ class ResidentBlock:
                 hopper.arrive(barrier)
 
     def _store(self, sums: list[Var], place: Place, warp: Value) -> None:
-        """One warp's rows, which begin at `place`."""
-        f, lane = self.f, self.thread % gpu.WARP
+        """Pass one warp's rows, which begin at `place`, through the epilogue to dst."""
+        f = self.f
+        lane = self.thread % gpu.WARP
         start = warp * self.layout.sums_bytes + self.layout.sums
         shared = SharedSums(WARP_ROWS, STORED_COLUMNS, self.config.dst.transposed, start=start)
         rows = minimum(self.m - place.row, WARP_ROWS).to(S32)

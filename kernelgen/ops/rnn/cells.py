@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from kernelgen.config import Rnn
 from kernelgen.lang import Value, fma
-from kernelgen.maths.singles import ELTWISE, logistic, tanh
+from kernelgen.maths import functions
+from kernelgen.maths.singles import logistic, tanh
 
 INSTRUCTIONS = {"vanilla": 25, "lstm": 110, "gru": 70}  # about, for one vector
 
@@ -13,7 +14,7 @@ def cell(config: Rnn, from_src: Sequence[Value], from_state: Sequence[Value], me
     """The new h and the new memory, which is c in an LSTM and h in the others."""
     gates = [x + h for x, h in zip(from_src, from_state, strict=True)]
     if activation := config.activation:
-        h = ELTWISE[activation.op][0](gates[0], activation.alpha or 0, activation.beta or 0)
+        h = functions.compute(activation.op, [gates[0]], activation.alpha or 0, activation.beta or 0)
         return h, h
     if config.cell == "lstm":
         admit, forget, candidate, emit = gates
