@@ -12,7 +12,6 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.cache import DEFAULT_LIMIT, AnswerCache
 from kernelgen_client.fetching.embedded import Embedded
 from kernelgen_client.fetching.files import StrPath, default_cache_dir
-from kernelgen_client.fetching.progress import progress_bar
 from kernelgen_client.fetching.protocol import Answer, Request, parse_json
 from kernelgen_client.fetching.transport import DefaultTimeout, Transport
 from kernelgen_client.fetching.trust import Trust, Verified, is_loopback
@@ -173,6 +172,8 @@ class BaseClient:
                 f"this config for {request.target} is in no bundle, and the embedded service does not sign: "
                 "a client with a public_key needs a URL"
             )
+        from kernelgen_client.fetching.progress import progress_bar  # which a warm start does without
+
         with progress_bar(self.service, request):
             answer = self.service.fetch(request, patient=patient)
         verified = self.trust.open(request, answer, self.service.origin)

@@ -47,7 +47,7 @@ def _held_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:
     return None
 
 
-class _Translation:
+class _OnnxTranslation:
     def __init__(self, file: ModelFile) -> None:
         self.file = file
         self.weights: dict[str, Initializer] = {}
@@ -154,7 +154,7 @@ def _scalar(value: Any) -> Any:
 def read_model(given: Any) -> Source:
     file = ModelFile(given)
     model = file.model
-    translation = _Translation(file)
+    translation = _OnnxTranslation(file)
     write_out_functions(model)
     graph = translation.graph(model.graph, {}, 0)
     inputs = []
