@@ -81,9 +81,10 @@ const char *{prefix}_target(void);
 
 
 def header(recipes: Sequence[Recipe], prefix: str) -> str:
-    """Of one config, for one target or several."""
+    """The header of one config, for one target or several."""
     recipe, *others = recipes
-    config, signature = recipe.config.canonical(), recipe.config.signature()
+    config = recipe.config.canonical()
+    signature = recipe.config.signature()
     if not signature.arguments:
         raise Unsupported(("config", "op"), "the runtime serves the Python client and has no C header")
     # A name that the user chose could be a keyword, a macro or another field, so it is set apart.

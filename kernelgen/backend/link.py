@@ -41,7 +41,7 @@ def _page(word: int, address: int, place: int) -> int:
 
 @dataclass(frozen=True)
 class _Low12:
-    """The offset in its page, in units of the instruction's access."""
+    """Writes an address's offset in its page, in units of the instruction's access."""
 
     unit: int
 
@@ -79,7 +79,8 @@ def _is_loaded(section: Section) -> bool:
 def link(elf_object: bytes) -> Linked:
     elf = ELFFile(io.BytesIO(elf_object))
     sections = list(elf.iter_sections())
-    image, starts = bytearray(), {}
+    image = bytearray()
+    starts: dict[int, int] = {}  # of the sections in the image, by their numbers
     for index, section in enumerate(sections):
         if _is_loaded(section) and section["sh_size"]:
             if section["sh_flags"] & SH_FLAGS.SHF_WRITE:
@@ -94,11 +95,12 @@ def link(elf_object: bytes) -> Linked:
         return int(starts[symbol["st_shndx"]] + symbol["st_value"])
 
     symbols = [s for table in sections if isinstance(table, SymbolTableSection) for s in table.iter_symbols()]
+    known = _RELOCATIONS[elf["e_machine"]]
     exported = {symbol.name: offset(symbol) for symbol in symbols if symbol["st_info"]["bind"] != "STB_LOCAL"}
     for section in sections:
         if isinstance(section, RelocationSection) and section["sh_info"] in starts:
             for relocation in section.iter_relocations():
-                kind, known = relocation["r_info_type"], _RELOCATIONS[elf["e_machine"]]
+                kind = relocation["r_info_type"]
                 if kind not in known:
                     raise LinkError(f"the relocation {kind} is not position-independent, or not known")
                 place = starts[section["sh_info"]] + relocation["r_offset"]

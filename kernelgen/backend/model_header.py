@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelgen.backend.header import C_TYPES
 from kernelgen.config.graph import MAX_RANK
-from kernelgen.standalone.records import MEANINGS, Code, File
+from kernelgen.standalone.records import MEANINGS, TargetCode, WeightsFile
 
 ABI = 1
 
@@ -97,10 +97,11 @@ const char *${prefix}_message(const ${prefix}_context * /* or null */, int32_t /
 """)
 
 
-def model_header(codes: Sequence[Code], file: File, fixed: Sequence[str], prefix: str) -> str:
+def model_header(codes: Sequence[TargetCode], file: WeightsFile, fixed: Sequence[str], prefix: str) -> str:
     """`fixed` names the inputs whose values were built in."""
     model = codes[0].manifest["model"]
     statuses = [(f"KERNELGEN_{status.name} = {status.value}", meaning) for status, meaning in MEANINGS.items()]
+    built_in = f" Built in, with the values that the build was given: {', '.join(map(_quoted, fixed))}."
     return _TEMPLATE.substitute(
         prefix=prefix,
         key=file.header[-16:].hex(),
@@ -109,7 +110,7 @@ def model_header(codes: Sequence[Code], file: File, fixed: Sequence[str], prefix
         size=file.size,
         rank=MAX_RANK,
         statuses=_lines(statuses),
-        fixed=f" Built in, with the values that the build was given: {', '.join(map(_quoted, fixed))}." * bool(fixed),
+        fixed=built_in if fixed else "",
         inputs=_lines([*_places(model["inputs"], f"{prefix}_INPUT"), (f"{prefix}_INPUTS", "")]),
         outputs=_lines([*_places(model["outputs"], f"{prefix}_OUTPUT"), (f"{prefix}_OUTPUTS", "")]),
     )
@@ -129,7 +130,7 @@ def _places(tensors: Sequence[Mapping[str, Any]], stem: str) -> Iterator[tuple[s
 
 
 def _quoted(name: str) -> str:
-    """For a comment, which it must not end, nor open another, nor hold a trigraph."""
+    """Quotes a name for a C comment. It must not end the comment, open another, or hold a trigraph."""
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", ascii(name[:100]))
 
 

@@ -17,7 +17,7 @@ from kernelgen.ops import gpu
 from kernelgen.runtime import layout
 from kernelgen.schedules import GraphSchedule
 from kernelgen.standalone import kernel, model
-from kernelgen.standalone.records import Code, File
+from kernelgen.standalone.records import TargetCode, WeightsFile
 
 Form = Literal["object", "header", "asm", "ir"]
 PREFIX = "kernel"
@@ -82,7 +82,7 @@ def render_several(recipes: Sequence[Recipe], form: str, prefix: str) -> bytes:
     return emit.to_object(module.text(), module.target)
 
 
-def render_model(codes: Sequence[Code], file: File, fixed: Sequence[str], form: str, prefix: str) -> bytes:
+def render_model(codes: Sequence[TargetCode], file: WeightsFile, fixed: Sequence[str], form: str, prefix: str) -> bytes:
     """The same for a model that is built already."""
     check_prefix(prefix)
     if form == "header":

@@ -14,6 +14,7 @@ from kernelgen import schedules
 from kernelgen.config import Config
 from kernelgen.config.errors import Unsupported
 from kernelgen.hardware.targets import TARGETS, Target
+from kernelgen_client import contract
 
 __all__ = ["ABI", "Built", "Recipe", "Unsupported", "compiler_digest", "find_target"]
 
@@ -27,6 +28,8 @@ def _digests() -> tuple[str, str]:
     for name in sorted(path.relative_to(root).as_posix() for path in root.rglob("*.py")):
         source = (root / name).read_text(encoding="utf-8")  # text mode: a checkout's line ends do not count
         (graphs if name.startswith("graph/") else kernels).update(json.dumps([name, source]).encode())
+    for path in sorted(Path(contract.__file__).parent.glob("*.py")):
+        kernels.update(json.dumps([path.name, path.read_text(encoding="utf-8")]).encode())
     graphs.update(kernels.digest())
     return kernels.hexdigest(), graphs.hexdigest()
 

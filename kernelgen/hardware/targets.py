@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from kernelgen_client.contract.cpus import FEATURES
+
 KIB = 1024
 EMULABLE = {
     "avxvnni", "avx512f", "avx512dq", "avx512bw", "avx512vl", "avx512vnni", "avx512bf16",
@@ -56,21 +58,21 @@ class Target:
     def calling_convention(self) -> str:
         return {"x86_64": "sysv", "aarch64": "aapcs64", "nvptx64": "ptx"}[self.arch]
 
-    def _plus(self, name: str, *features: str, **numbers: int) -> "Target":
-        return replace(self, name=name, features=self.features + features, **numbers)  # type: ignore[arg-type]
+    def _plus(self, name: str, **numbers: int) -> "Target":
+        return replace(self, name=name, features=FEATURES[self.arch][name], **numbers)  # type: ignore[arg-type]
 
 
-_SSE41 = Target("sse41", "x86_64", ("sse3", "ssse3", "sse4.1"), lanes=4, registers=16, l1=32 * KIB, l2=256 * KIB)
-_AVX = _SSE41._plus("avx", "sse4.2", "avx", lanes=8)
-_AVX2 = _AVX._plus("avx2", "avx2", "fma", "f16c", l2=512 * KIB)
-_AVX2_VNNI = _AVX2._plus("avx2_vnni", "avxvnni", l2=1024 * KIB)
-_AVX512 = _AVX2._plus("avx512", "avx512f", "avx512dq", "avx512bw", "avx512vl", lanes=16, registers=32, l2=1024 * KIB)
-_AVX512_VNNI = _AVX512._plus("avx512_vnni", "avx512vnni")
-_AVX512_BF16 = _AVX512_VNNI._plus("avx512_bf16", "avx512bf16")
-_AMX = _AVX512_BF16._plus("amx", "amx-tile", "amx-int8", "amx-bf16", l1=48 * KIB, l2=2048 * KIB)
-_NEON = Target("neon", "aarch64", ("neon",), lanes=4, registers=32, l1=32 * KIB, l2=512 * KIB)
-_NEON_DOT = _NEON._plus("neon_dot", "dotprod", l1=64 * KIB)
-_NEON_I8MM = _NEON_DOT._plus("neon_i8mm", "i8mm", "bf16", l2=1024 * KIB)
+_SSE41 = Target("sse41", "x86_64", FEATURES["x86_64"]["sse41"], lanes=4, registers=16, l1=32 * KIB, l2=256 * KIB)
+_AVX = _SSE41._plus("avx", lanes=8)
+_AVX2 = _AVX._plus("avx2", l2=512 * KIB)
+_AVX2_VNNI = _AVX2._plus("avx2_vnni", l2=1024 * KIB)
+_AVX512 = _AVX2._plus("avx512", lanes=16, registers=32, l2=1024 * KIB)
+_AVX512_VNNI = _AVX512._plus("avx512_vnni")
+_AVX512_BF16 = _AVX512_VNNI._plus("avx512_bf16")
+_AMX = _AVX512_BF16._plus("amx", l1=48 * KIB, l2=2048 * KIB)
+_NEON = Target("neon", "aarch64", FEATURES["aarch64"]["neon"], lanes=4, registers=32, l1=32 * KIB, l2=512 * KIB)
+_NEON_DOT = _NEON._plus("neon_dot", l1=64 * KIB)
+_NEON_I8MM = _NEON_DOT._plus("neon_i8mm", l2=1024 * KIB)
 # A GPU's core is a multiprocessor, and its `l1` the shared memory of one.
 _SM_80 = Target("sm_80", "nvptx64", ("sm_80", "ptx70"), lanes=1, registers=255, l1=100 * KIB, l2=0)
 _SM_90 = Target("sm_90", "nvptx64", ("sm_90", "ptx78"), lanes=1, registers=255, l1=228 * KIB, l2=0)

@@ -15,7 +15,7 @@ _AHEAD = 4096  # bytes: the hardware's prefetcher stops at each page's end
 
 
 def define_checksum(module: Module, name: str, *, export: bool = True) -> Function:
-    """`checksum(memory, size)`, of the whole cache lines among those bytes. A buffer of weights has no others."""
+    """`checksum(memory, size)` covers the whole cache lines among those bytes. A buffer of weights has no others."""
     f = module.function(name, [POINTER, S64], U64, export=export)
     memory, size = f.args
     keys = f.var(f.const(range(1, _LANES + 1), U64) * _GOLDEN)

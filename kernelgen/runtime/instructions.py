@@ -1,4 +1,4 @@
-"""The table of steps that a model's artifact holds, as `graph/assembler.py` writes it and `runtime/walker.py` runs it.
+"""The table of steps that a model's artifact holds, as the graph compiler writes it and `walker` runs it.
 
 An instruction is four 32-bit words: its operation, and a, b and c. Those are mostly registers: the 64-bit words of a
 *frame*, which the caller owns. `CALL` and `RUN` are followed by a count, and that many registers: an argument block.
@@ -37,14 +37,3 @@ class Op(IntEnum):
     GROW = auto()  # a is a buffer, and a + 1 its contents: it gets room for b bytes, and keeps the first c
     JUMP = auto()  # by b words from the next instruction, if a is 0
     DRAW = auto()  # a = a random number from the system, from 0 to LARGEST_READ
-
-
-class Status(IntEnum):
-    """A positive one is the number of a failed check, counted from 1."""
-
-    DONE = 0
-    NO_MEMORY = -1
-    OVERFLOW = -2
-    PAUSED = -3  # so that the caller can see a signal, or time the step `detail`. Call again to go on
-    WANTS_WEIGHT = -4  # put the weight `detail` at `address`, and call again
-    REFUSED = -5  # by the kernel of the step `detail`

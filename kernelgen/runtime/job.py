@@ -3,11 +3,16 @@
 from typing import NamedTuple
 
 from kernelgen.hardware.dtypes import S64
-from kernelgen.lang import Int, Value, maximum, minimum
-from kernelgen.runtime.layout import Kernel, Plan, Record, State, is_null
+from kernelgen.lang import Int, Value, ceil_div, maximum, minimum
+from kernelgen.runtime.layout import CallPlan, KernelEntries, State
+from kernelgen.runtime.structs import Struct
 
 # The least work, in cycles, that a phase must have for each thread: about twice the cost of a fork and join.
 WORK_A_THREAD = 4000
+
+
+def threads_repaid(work: Value) -> Value:
+    return maximum(work, WORK_A_THREAD) // WORK_A_THREAD
 
 
 class Phase(NamedTuple):
@@ -16,30 +21,22 @@ class Phase(NamedTuple):
     threads: Value  # at most `tasks`, so 0 for an empty phase
 
 
-class Job(Record):
+class Job(Struct):
     """It lies on the caller's stack, and no thread writes it while others take part."""
 
-    fields = (
-        "state",
-        "kernel",
-        "block",
-        "plan",
-        "shared",  # the call's shared scratch, which the caller's own scratch follows
-        "phase_work",  # the kernel's `work` entry, or null to take `average_work` for every phase
-        "average_work",
-    )
+    fields = ("state", "kernel", "block", "plan", "shared")  # the caller's own scratch follows the shared one
 
     @property
     def state(self) -> State:
         return State(self.pointer("state"))
 
     @property
-    def kernel(self) -> Kernel:
-        return Kernel(self.pointer("kernel"))
+    def kernel(self) -> KernelEntries:
+        return KernelEntries(self.pointer("kernel"))
 
     @property
-    def plan(self) -> Plan:
-        return Plan(self.pointer("plan"))
+    def plan(self) -> CallPlan:
+        return CallPlan(self.pointer("plan"))
 
     @property
     def callers_scratch(self) -> Value:
@@ -47,17 +44,26 @@ class Job(Record):
 
     def phase(self, number: Int, limit: Value) -> Phase:
         """A phase with as many threads as its work repays, up to `limit`. Every thread that asks gets one answer."""
-        f, block = self.f, self.pointer("block")
+        f = self.f
+        block = self.pointer("block")
         tasks = f.call_pointer(self.kernel.pointer("tasks"), S64, block, number)
         threads = f.var(minimum(tasks, limit))
-        for _ in f.when(threads.value > 1):  # so the short steps of a small RNN, of one task each, skip the question
-            work = f.var(self["average_work"])
-            for _ in f.when(~is_null(self.pointer("phase_work"))):
-                work.value = f.call_pointer(self.pointer("phase_work"), S64, block, number)
-            threads.value = minimum(threads.value, maximum(work.value, WORK_A_THREAD) // WORK_A_THREAD)
+        # The limit reflects the whole call's work already. The short steps of a small RNN have one task each.
+        for _ in f.when((threads.value > 1) & (self.plan["phases"] > 1)):
+            work = f.call_pointer(self.kernel.pointer("work"), S64, block, number)
+            threads.value = minimum(threads.value, threads_repaid(work))
         return Phase(f.value(number), tasks, threads.value)
 
-    def run(self, phase: Phase, begin: Int, end: Int, scratch: Value) -> None:
-        """Those tasks of the phase, on this thread."""
+    def run_alone(self, phase: Phase) -> None:
+        """Runs all of the phase on the calling thread."""
+        self._run(phase, 0, phase.tasks, self.callers_scratch)
+
+    def run_share(self, phase: Phase, index: Value, scratch: Value) -> None:
+        """Runs one of the phase's equal shares. It is the same at every call, so its weights stay in a core's cache."""
+        begin = ceil_div(phase.tasks * index, phase.threads)
+        end = ceil_div(phase.tasks * (index + 1), phase.threads)
+        self._run(phase, begin, end, scratch)
+
+    def _run(self, phase: Phase, begin: Int, end: Int, scratch: Value) -> None:
         arguments = self.pointer("block"), phase.number, begin, end, self.pointer("shared"), scratch
         self.f.call_pointer(self.kernel.pointer("run"), None, *arguments)

@@ -1,31 +1,22 @@
-"""The runtime's records: arrays of 64-bit words with names. The client fills its share from the manifest's lists.
+"""The memory that the runtime shares with its callers. The client fills its part from the lists in the manifest.
 
-Clients and runtimes of any age meet, so the records that clients fill have versions:
-
-- `fields` is version 1, and never changes. Nor do LIBC and PYTHON, which are part of it.
-- A later version appends fields, in `added`. The manifest lists them apart, so a client never sees one that it does not
-  know. It fills the versions that both sides know, and writes the last of those into `State.version`.
-- The runtime reads an added field through `State.read_added`, which gives 0 if the client did not fill it.
-- A record that clients lay out in arrays cannot grow, since its stride would change.
+Any model runs on any runtime, and stored models depend on `State` up to the end of its `SystemTable`, and on all of
+`KernelEntries`. Those never change. The rest may, since each runtime comes with its own manifest.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any
 
 from kernelgen.hardware.dtypes import F64, POINTER, S32, S64, DType
-from kernelgen.lang import Int, Numeric, Value, load, store
+from kernelgen.lang import Int, Numeric, Value
+from kernelgen.runtime.structs import Struct
+from kernelgen.runtime.system.table import LIBC, SystemTable
 
-VERSION = 3
-WORD = 8
-MAX_THREADS, MAX_ARGUMENTS, MAX_SLOTS = 512, 64, 256
+MAX_THREADS = 512
+MAX_ARGUMENTS = 64
+MAX_SLOTS = 256
 APART = 128  # bytes between words that different threads write: cores fetch cache lines in pairs
 
-# The functions that the client hands over, and what each returns.
-LIBC: dict[str, DType | None] = {
-    "aligned_alloc": POINTER, "clock_gettime": None, "free": None, "madvise": None, "pthread_create": S32,
-    "pthread_detach": None, "pthread_getspecific": POINTER, "pthread_setspecific": S32, "pthread_sigmask": None,
-    "sched_yield": None, "sigfillset": None, "syscall": None,
-}  # fmt: skip
+# The functions of Python that the client hands over, and what each returns.
 PYTHON: dict[str, DType | None] = {
     "PyEval_RestoreThread": None, "PyEval_SaveThread": POINTER, "PyFloat_AsDouble": F64,
     "PyLong_AsLongLongAndOverflow": S64, "PyObject_Vectorcall": POINTER, "PyTuple_New": POINTER,
@@ -33,81 +24,41 @@ PYTHON: dict[str, DType | None] = {
 }  # fmt: skip
 
 
-class Record:
-    fields: ClassVar[tuple[str, ...]] = ()
-    added: ClassVar[Mapping[int, tuple[str, ...]]] = {}  # by version
+class State(Struct):
+    """The settings of a call. `pool` points to POOL_BYTES that start as zeros, and are zeroed after a fork.
 
-    def __init__(self, base: Value) -> None:
-        self.base, self.f = base, base.f
-
-    @classmethod
-    def all_fields(cls) -> tuple[str, ...]:
-        return cls.fields + tuple(field for fields in cls.added.values() for field in fields)
-
-    @classmethod
-    def size(cls) -> int:
-        return WORD * len(cls.all_fields())
-
-    def neighbour(self, index: Int) -> Self:
-        """In an array of records, the one that many further on."""
-        return type(self)(self.base + index * self.size())
-
-    def address(self, field: str) -> Value:
-        return self.base + WORD * self.all_fields().index(field)
-
-    def __getitem__(self, field: str) -> Value:
-        return load(self.address(field), S64)
-
-    def __setitem__(self, field: str, value: Numeric) -> None:
-        store(self.address(field), self.f.value(value))
-
-    def pointer(self, field: str) -> Value:
-        return load(self.address(field), POINTER)
-
-    def flag(self, field: str) -> Value:
-        return self[field].ne(0)
-
-
-class State(Record):
-    """One for each loaded runtime. `pool` points to POOL_BYTES that start as zeros, and are zeroed after a fork.
-
-    Clients put it at the start of a zeroed page, so `version` reads as 0 where a client of version 1 filled it.
     With `fits_affinity`, a call takes no more of the `threads` than the pool has CPUs at the time.
     """
 
-    fields = ("threads", "pool", "scratch_key", *LIBC, *PYTHON)
-    added: ClassVar = {2: ("version",), 3: ("fits_affinity",)}
+    fields = ("threads", "pool", *SystemTable.fields, *PYTHON, "fits_affinity")
 
-    def read_added(self, record: Record, field: str, dtype: DType = S64) -> Value:
-        """A field that is younger than version 1, or 0 if the client is older than the field."""
-        (version,) = (version for version, fields in record.added.items() if field in fields)
-        value = self.f.var(self.f.const(0, dtype))
-        for _ in self.f.when(self["version"] >= version):
-            value.value = load(record.address(field), dtype)
-        return value.value
+    @property
+    def system(self) -> SystemTable:
+        return SystemTable(self.address(SystemTable.fields[0]))
 
-    def call(self, name: str, *args: Numeric) -> Value:
-        return self.f.call_pointer(self.pointer(name), (LIBC | PYTHON)[name], *args)
+    def python(self, name: str, *args: Numeric) -> Value:
+        return self.f.call_pointer(self.pointer(name), PYTHON[name], *args)
 
 
-class Kernel(Record):
-    """A kernel's entries, and null or the `Team` that runs it in place of the pool."""
+class KernelEntries(Struct):
+    """`team` is null, or the `Team` that runs the kernel in place of the pool."""
 
-    fields = ("plan", "tasks", "run", "call", "team")
-    added: ClassVar = {2: ("work",)}  # null for a kernel that lacks this entry
+    fields = ("plan", "tasks", "run", "call", "team", "work")
 
 
-class Team(Record):
+class Team(Struct):
     """An OpenMP runtime's functions, under GNU's names, which LLVM's and Intel's export too. Zeroed after a fork."""
 
     fields = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 
-class Plan(Record):
+class CallPlan(Struct):
+    """The C ABI's `kernelgen_plan_t`."""
+
     fields = ("phases", "shared_bytes", "thread_bytes", "work")
 
 
-class Call(Record):
+class BoundCall(Struct):
     """A kernel with some arguments bound."""
 
     fields = (
@@ -129,11 +80,19 @@ class Call(Record):
         "int_type",
         "tuple_items",  # where a tuple's items start
         "PyArray_Empty",
+        "size_steps",
+        "size_step_count",
     )
-    added: ClassVar = {2: ("size_steps", "size_step_count")}
+
+    @property
+    def state(self) -> State:
+        return State(self.pointer("state"))
+
+    def parameter(self, index: Int) -> "CallParameter":
+        return CallParameter(self.pointer("parameters")).neighbour(index)
 
 
-class Parameter(Record):
+class CallParameter(Struct):
     fields = (
         "name",
         "dtype",
@@ -153,20 +112,20 @@ class Parameter(Record):
     )
 
 
-class Pair(Record):
+class Pair(Struct):
     fields = ("first", "second", "may_alias")
 
 
-class SizeStep(Record):
+class SizeStep(Struct):
     """`result = operation(left, right)` on slots of the argument block. `operation` indexes SIZE_OPERATIONS."""
 
-    added: ClassVar = {2: ("operation", "result", "left", "right")}
+    fields = ("operation", "result", "left", "right")
 
 
 SIZE_OPERATIONS = ("+", "-", "*", "//", "min", "max", "assign", "require_at_most")
 
 
-class Seat(Record):
+class Seat(Struct):
     """A thread's place in the pool. Its first cache line is all that a thread needs to run a part of a phase."""
 
     fields = (
@@ -179,7 +138,7 @@ class Seat(Record):
         return APART
 
 
-class Pool(Record):
+class PoolState(Struct):
     """The seats follow these words, each of which has its cache lines to itself."""
 
     fields = ("lock", "workers", "sleepers", "done", "counted", "passed_over", "mask", "mask_version", "cpus", "looked")
@@ -191,18 +150,17 @@ class Pool(Record):
         return Seat(self.base + APART * len(self.fields)).neighbour(index)
 
 
-POOL_BYTES = APART * (len(Pool.fields) + MAX_THREADS)
+POOL_BYTES = APART * (len(PoolState.fields) + MAX_THREADS)
 
 
 def describe() -> dict[str, Any]:
     """The `layout` in the runtime's manifest."""
-    records = State, Kernel, Team, Call, Parameter, Pair, SizeStep
+    records = {
+        "State": State, "Kernel": KernelEntries, "Team": Team, "Call": BoundCall, "Parameter": CallParameter,
+        "Pair": Pair, "SizeStep": SizeStep,
+    }  # fmt: skip
     return {
-        "records": {record.__name__: list(record.fields) for record in records if record.fields},
-        "added": [
-            {"version": version, "records": {r.__name__: list(r.added[version]) for r in records if version in r.added}}
-            for version in range(2, VERSION + 1)
-        ],
+        "records": {name: list(record.fields) for name, record in records.items()},
         "size_operations": list(SIZE_OPERATIONS),
         "libc": list(LIBC),
         "python": list(PYTHON),
@@ -211,7 +169,3 @@ def describe() -> dict[str, Any]:
         "max_arguments": MAX_ARGUMENTS,
         "max_slots": MAX_SLOTS,
     }
-
-
-def is_null(pointer: Value) -> Value:
-    return pointer.to(S64).eq(0)

@@ -7,45 +7,63 @@ takes turns with the caller's.
 """
 
 from kernelgen.hardware.dtypes import POINTER, S32, S64
-from kernelgen.lang import Function, Module, Value, Var, atomic_store, ceil_div, compare_exchange, minimum, store
-from kernelgen.runtime import system
+from kernelgen.lang import Function, Module, Value, Var, atomic_store, compare_exchange, minimum, store
+from kernelgen.runtime import cores, scratch
 from kernelgen.runtime.job import Job, Phase
-from kernelgen.runtime.layout import APART, Record, Team, is_null
+from kernelgen.runtime.layout import APART, Team
+from kernelgen.runtime.structs import Struct, is_null, null
 
 
-class Region(Record):
+class ParallelRegion(Struct):
     """What the threads of a parallel region are given. `lock` points to a word that guards the caller's scratch."""
 
     fields = ("job", "first_phase", "limit", "float_mode", "lock")
+
+
+def has_team(job: Job) -> Value:
+    """True if the kernel names a team, and no fork has zeroed that."""
+    found = job.f.var(job.kernel.flag("team"))
+    for _ in job.f.when(found.value):
+        found.value = _team(job).flag("GOMP_parallel")
+    return found.value
+
+
+def share_out(job: Job, phase: Phase, limit: Value) -> Value:
+    """Runs the rest of the call in one parallel region."""
+    f = job.f
+    lock = f.stack(APART)
+    store(lock, f.const(0))
+    region = ParallelRegion.on_stack(
+        f, job=job.base, first_phase=phase.number, limit=limit, float_mode=cores.float_mode(f), lock=lock
+    )
+    # Always the whole team: libgomp ends the threads that a region leaves out, and starts new ones for the next.
+    whole_team = f.const(0, S32)
+    no_flags = f.const(0, S32)
+    member = f.address(_define_member(f.module))
+    f.call_pointer(_team(job).pointer("GOMP_parallel"), None, member, region.base, whole_team, no_flags)
+    return job.plan["phases"]
+
+
+def _team(job: Job) -> Team:
+    return Team(job.kernel.pointer("team"))
 
 
 def _ask(team: Team, name: str) -> Value:
     return team.f.call_pointer(team.pointer(name), S32).to(S64)
 
 
-def define_on_team(module: Module) -> Function:
-    """`on_team(job, first_phase, limit)`: the phases from that one on, in one parallel region."""
-    member = _define_member(module)
-    f = module.function("on_team", [POINTER, S64, S64])
-    region, team, lock = Region(f.stack(Region.size())), Team(Job(f.args[0]).kernel.pointer("team")), f.stack(APART)
-    store(lock, f.const(0))
-    for field, value in zip(Region.fields, [*f.args, system.float_mode(f), lock], strict=True):
-        region[field] = value
-    # Always the whole team: libgomp ends the threads that a region leaves out, and starts new ones for the next.
-    whole_team, no_flags = f.const(0, S32), f.const(0, S32)
-    f.call_pointer(team.pointer("GOMP_parallel"), None, f.address(member), region.base, whole_team, no_flags)
-    return f
-
-
 def _define_member(module: Module) -> Function:
-    """Each thread takes the same share of a phase at every call, and so finds its weights in its own cache."""
+    """`member(region)` is what each thread of the team runs."""
     f = module.function("member", [POINTER])
-    region = Region(f.args[0])
+    region = ParallelRegion(f.args[0])
     job = Job(region.pointer("job"))
-    team = Team(job.kernel.pointer("team"))
-    index, limit = _ask(team, "omp_get_thread_num"), minimum(_ask(team, "omp_get_num_threads"), region["limit"])
-    buffer, last_threads, own_mode = f.var(system.null(f)), f.var(0), system.float_mode(f)
-    system.set_float_mode(region["float_mode"])
+    team = _team(job)
+    index = _ask(team, "omp_get_thread_num")
+    limit = minimum(_ask(team, "omp_get_num_threads"), region["limit"])
+    buffer = f.var(null(f))
+    last_threads = f.var(0)
+    own_mode = cores.float_mode(f)
+    cores.set_float_mode(region["float_mode"])
     for number in f.loop(region["first_phase"], job.plan["phases"]):
         phase = job.phase(number, limit)
         for _ in f.when(phase.threads > 0):
@@ -55,21 +73,21 @@ def _define_member(module: Module) -> Function:
             last_threads.value = phase.threads
             for _ in f.when(index < phase.threads):
                 _run_share(job, phase, index, buffer, region.pointer("lock"))
-    system.set_float_mode(own_mode)
-    system.release_scratch(job.state, buffer.value, job.plan["thread_bytes"])
+    cores.set_float_mode(own_mode)
+    scratch.release(job.state.system, buffer.value, job.plan["thread_bytes"])
     return f
 
 
 def _run_share(job: Job, phase: Phase, index: Value, buffer: Var, lock: Value) -> None:
-    """Thread `index`'s part of a phase. `buffer` is its scratch, which is null until it first takes part."""
-    f, needed = job.f, job.plan["thread_bytes"]
-    begin, end = (ceil_div(phase.tasks * share, phase.threads) for share in (index, index + 1))
+    """Runs thread `index`'s part of a phase. `buffer` is its scratch, which is null until it first takes part."""
+    f = job.f
+    needed = job.plan["thread_bytes"]
     for _ in f.when((index > 0) & is_null(buffer.value)):
-        buffer.value = system.thread_scratch(job.state, needed)
+        buffer.value = scratch.acquire(job.state.system, needed)
     for uses_callers in f.branch((needed > 0) & is_null(buffer.value)):
         if uses_callers:
-            system.spin_until(job.state, lambda: compare_exchange(lock, f.const(0), 1).eq(0))
-            job.run(phase, begin, end, job.callers_scratch)
+            cores.spin_until(job.state.system, lambda: compare_exchange(lock, f.const(0), 1).eq(0))
+            job.run_share(phase, index, job.callers_scratch)
             atomic_store(lock, f.const(0))
         else:
-            job.run(phase, begin, end, system.contents(buffer.value))
+            job.run_share(phase, index, scratch.contents(buffer.value))

@@ -1,6 +1,6 @@
-"""The caller's side of the pool: plan a call, choose its threads, find its scratch and run its phases."""
+"""The caller's side of the thread pool. `workers` is the other side."""
 
-from kernelgen.hardware.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S64
 from kernelgen.lang import (
     Function,
     Module,
@@ -10,182 +10,125 @@ from kernelgen.lang import (
     atomic_update,
     ceil_div,
     compare_exchange,
-    load,
-    maximum,
     minimum,
-    select,
-    store,
 )
-from kernelgen.runtime import affinity, openmp, system, workers
-from kernelgen.runtime.job import WORK_A_THREAD, Job
-from kernelgen.runtime.layout import Kernel, Plan, Pool, State, Team, is_null
-
-NO_MEMORY = -1
-_SIG_SETMASK, _SIGSET_BYTES = 2, 128
+from kernelgen.runtime import affinity, cores, scratch, workers
+from kernelgen.runtime.job import Job, Phase
+from kernelgen.runtime.layout import PoolState, State
+from kernelgen.runtime.structs import is_null
 
 
-def define_execute(module: Module, name: str, *, export: bool = True) -> tuple[Function, Function]:
-    """`status name(state, kernel, block)`, and its second half: `status perform(state, kernel, block, plan)`."""
-    perform = _define_perform(module)
-    f = module.function(name, [POINTER] * 3, S32, export=export)
-    plan = Plan(f.stack(Plan.size()))
-    status = make_plan(Kernel(f.args[1]), f.args[2], plan)
-    for _ in f.when(status.ne(0)):
-        f.ret(status)
-    f.ret(f.call(perform, *f.args, plan.base))
-    return f, perform
+class ThreadPool:
+    """Defines the pool's functions."""
 
+    def __init__(self, module: Module) -> None:
+        self.follow_affinity = affinity.define_follow(module)
+        self._drain = workers.define_drain(module)
+        self._worker = workers.define_worker(module, self._drain)
+        self._on_pool = self._define_on_pool(module)
 
-def make_plan(kernel: Kernel, block: Value, plan: Plan) -> Value:
-    return kernel.f.call_pointer(kernel.pointer("plan"), S32, block, plan.base)
+    def share_out(self, job: Job, phase: Phase, limit: Value) -> Value:
+        """Runs the rest of the call. It declines if another caller has the pool, whose threads are then busy anyway."""
+        f = job.f
+        state = job.state
+        pool = PoolState(state.pointer("pool"))
+        following = f.var(phase.number)
+        for _ in f.when(compare_exchange(pool.address("lock"), f.const(0), 1).eq(0)):
+            most = f.var(limit)
+            cpus = f.call(self.follow_affinity, state.base)
+            for _ in f.when(state.flag("fits_affinity") & (cpus > 0)):
+                most.value = minimum(limit, cpus)
+            threads = minimum(phase.threads, most.value)
+            for _ in f.when((threads > 1) & workers.worth_waking(state.system, pool, threads, job.plan["work"])):
+                f.call(self._on_pool, job.base, phase.number, most.value)
+                following.value = job.plan["phases"]
+            atomic_store(pool.address("lock"), f.const(0))
+        return following.value
 
+    def add_worker(self, state: State) -> Value:
+        """Starts the thread of the next seat, or gives false."""
+        f = state.f
+        pool = PoolState(state.pointer("pool"))
+        index = pool["workers"] + 1
+        seat = pool.seat(index)
+        seat["state"] = state.base
+        seat["index"] = index
+        has_started = state.system.start_thread(seat.address("thread"), f.address(self._worker), seat.base)
+        for _ in f.when(has_started):
+            pool["workers"] = index
+        return has_started
 
-def _define_perform(module: Module) -> Function:
-    """A call fails only here, before any task has run. Later shortages cost threads, but never the call."""
-    phase_by_phase = _define_phase_by_phase(module)
-    f = module.function("perform", [POINTER] * 4, S32)
-    state, kernel, block, plan = State(f.args[0]), Kernel(f.args[1]), f.args[2], Plan(f.args[3])
-    needed = plan["shared_bytes"] + plan["thread_bytes"]
-    scratch = system.thread_scratch(state, needed)
-    for _ in f.when((needed > 0) & is_null(scratch)):
-        f.ret(NO_MEMORY)
-    memory, alone = system.contents(scratch), f.var(True)
-    limit = atomic_load(state.address("threads"), S64, "monotonic")
-    for _ in f.when((limit > 1) & (plan["work"] >= 2 * WORK_A_THREAD)):
-        phase_work = select(plan["phases"] > 1, state.read_added(kernel, "work", POINTER), system.null(f))
-        average = plan["work"] // maximum(plan["phases"], 1)
-        for _ in f.when(~is_null(phase_work) | (average >= 2 * WORK_A_THREAD)):
-            job = Job(f.stack(Job.size()))
-            for field, value in zip(Job.fields, [*f.args, memory, phase_work, average], strict=True):
-                job[field] = value
-            f.call(phase_by_phase, job.base, limit)
-            alone.value = False
-    for _ in f.when(alone.value):
-        f.call_pointer(kernel.pointer("call"), None, block, memory)
-    system.release_scratch(state, scratch, needed)
-    f.ret(0)
-    return f
+    def _define_on_pool(self, module: Module) -> Function:
+        """`on_pool(job, first_phase, limit)` runs the phases from that one on, with the pool locked."""
+        f = module.function("on_pool", [POINTER, S64, S64])
+        job = Job(f.args[0])
+        state, plan = job.state, job.plan
+        pool = PoolState(state.pointer("pool"))
+        mode = cores.float_mode(f)
+        pool.seat(0)["scratch"] = scratch.buffer_around(job.callers_scratch)
+        limit = f.var(f.args[2])
+        seated = f.var(1)  # workers are engaged when a phase first has tasks for them
+        for number in f.loop(f.args[1], plan["phases"]):
+            phase = job.phase(number, limit.value)
+            for _ in f.when(phase.threads > seated.value):
+                seated.value = self._engage(state, pool, phase.threads, plan["thread_bytes"])
+                for _ in f.when(seated.value < phase.threads):
+                    limit.value = seated.value
+            threads = minimum(phase.threads, limit.value)
+            for _ in f.when(threads.eq(1)):
+                job.run_alone(phase)
+            for _ in f.when(threads > 1):
+                self._share_phase(job, pool, phase._replace(threads=threads), mode)
+        for _ in f.when(plan["thread_bytes"] > scratch.MOST_KEPT):
+            for index in f.loop(1, seated.value):
+                state.system.free(pool.seat(index).pointer("scratch"))
+                pool.seat(index)["scratch"] = 0
+        return f
 
+    def _share_phase(self, job: Job, pool: PoolState, phase: Phase, float_mode: Value) -> None:
+        """Deals the tasks out, runs a part, and waits for the rest."""
+        f = job.f
+        system = job.state.system
+        grain = f.value(ceil_div(phase.tasks, workers.MAX_UNITS))
+        units = f.value(ceil_div(phase.tasks, grain))
+        common = {
+            "run": job.kernel["run"], "block": job["block"], "shared": job["shared"], "float_mode": float_mode,
+            "phase": phase.number, "tasks": phase.tasks, "grain": grain,
+        }  # fmt: skip
 
-def _define_phase_by_phase(module: Module) -> Function:
-    """`phase_by_phase(job, limit)`: runs phases alone until one repays more threads, and hands the rest to those."""
-    on_pool, on_team = _define_on_pool(module), openmp.define_on_team(module)
-    follow_affinity = affinity.define_follow(module)
-    f = module.function("phase_by_phase", [POINTER, S64])
-    job, limit = Job(f.args[0]), f.var(f.args[1])
-    for number in f.loop(job.plan["phases"]):
-        phase = job.phase(number, limit.value)
-        for _ in f.when(phase.threads > 1):
-            for _ in f.when(job.kernel.flag("team")):
-                for _ in f.when(Team(job.kernel.pointer("team")).flag("GOMP_parallel")):
-                    f.call(on_team, job.base, number, limit.value)
-                    f.ret()
-            pool = Pool(job.state.pointer("pool"))
-            # If another caller has the pool, its threads are busy anyway.
-            for _ in f.when(compare_exchange(pool.address("lock"), f.const(0), 1).eq(0)):
-                cpus = f.call(follow_affinity, job.state.base)
-                for _ in f.when(job.state.read_added(job.state, "fits_affinity").ne(0) & (cpus > 0)):
-                    limit.value = minimum(limit.value, cpus)
-                threads = minimum(phase.threads, limit.value)
-                worth = (threads > 1) & workers.worth_waking(job.state, pool, threads, job.plan["work"])
-                for _ in f.when(worth):
-                    f.call(on_pool, job.base, number, limit.value)
-                atomic_store(pool.address("lock"), f.const(0))
-                for _ in f.when(worth):
-                    f.ret()
-            limit.value = 1
-        for _ in f.when(phase.tasks > 0):
-            job.run(phase, 0, phase.tasks, job.callers_scratch)
-    return f
+        def start(index: Value) -> Value:
+            """It rounds up, since the caller starts first and should have no less to do than the others."""
+            return f.value(ceil_div(units * index, phase.threads))
 
+        def deal(index: Value) -> Value:
+            for field, value in common.items():
+                pool.seat(index)[field] = value
+            return workers.Range(start(index), start(index + 1), phase.threads).word
 
-def _define_on_pool(module: Module) -> Function:
-    """`on_pool(job, first_phase, limit)`: the phases from that one on, with the pool locked."""
-    drain = workers.define_drain(module)
-    worker = workers.define_worker(module, drain)
-    f = module.function("on_pool", [POINTER, S64, S64])
-    job, limit = Job(f.args[0]), f.var(f.args[2])
-    state, plan = job.state, job.plan
-    pool, mode = Pool(state.pointer("pool")), system.float_mode(f)
-    pool.seat(0)["scratch"] = system.buffer_around(job.callers_scratch)
-    seated = f.var(1)  # workers are engaged when a phase first has tasks for them
-    for number in f.loop(f.args[1], plan["phases"]):
-        phase = job.phase(number, limit.value)
-        for _ in f.when(phase.threads > seated.value):
-            seated.value = _engage(state, pool, worker, phase.threads, plan["thread_bytes"])
-            for _ in f.when(seated.value < phase.threads):
-                limit.value = seated.value
-        threads = minimum(phase.threads, limit.value)
-        for _ in f.when(threads.eq(1)):
-            job.run(phase, 0, phase.tasks, job.callers_scratch)
-        for _ in f.when(threads > 1):
-            common = {"run": job.kernel["run"], "block": job["block"], "shared": job["shared"], "float_mode": mode}
-            _share_phase(state, pool, drain, common | {"phase": phase.number}, phase.tasks, threads)
-    for _ in f.when(plan["thread_bytes"] > system.KEPT_SCRATCH):
-        for index in f.loop(1, seated.value):
-            state.call("free", pool.seat(index).pointer("scratch"))
-            pool.seat(index)["scratch"] = 0
-    return f
+        for index in f.loop(1, phase.threads):
+            atomic_store(pool.seat(index).address("range"), deal(f.value(index)))
+        atomic_update("xchg", pool.seat(0).address("range"), deal(f.const(0)))
+        workers.wake(system, pool, phase.threads)
+        by_others = f.var(units)
+        for seat in workers.seats_from(pool, 0, phase.threads):
+            by_others.value -= f.call(self._drain, seat.base, pool.seat(0).base)
+        # The count only grows, so the caller never has to write its cache line.
+        goal = pool["counted"] + by_others.value
+        pool["counted"] = goal
+        cores.spin_until(system, lambda: atomic_load(pool.address("done"), S64).eq(goal))
 
-
-def _share_phase(
-    state: State, pool: Pool, drain: Function, common: dict[str, Value], tasks: Value, threads: Value
-) -> None:
-    """Deal the tasks out, run a part, and wait for the rest. `common` has the fields that every seat gets."""
-    f = state.f
-    grain = f.value(ceil_div(tasks, workers.MAX_UNITS))
-    units = f.value(ceil_div(tasks, grain))
-
-    def start(index: Value) -> Value:
-        """Rounded up, since the caller starts first and should have no less to do than the others."""
-        return f.value(ceil_div(units * index, threads))
-
-    def deal(index: Value) -> Value:
-        for field, value in (common | {"tasks": tasks, "grain": grain}).items():
-            pool.seat(index)[field] = value
-        return workers.Range(start(index), start(index + 1), threads).word
-
-    for index in f.loop(1, threads):
-        atomic_store(pool.seat(index).address("range"), deal(f.value(index)))
-    atomic_update("xchg", pool.seat(0).address("range"), deal(f.const(0)))
-    workers.wake(state, pool, threads)
-    by_others = f.var(units)
-    for seat in workers.seats_from(pool, 0, threads):
-        by_others.value -= f.call(drain, seat.base, pool.seat(0).base)
-    # The count only grows, so the caller never has to write its cache line.
-    goal = pool["counted"] + by_others.value
-    pool["counted"] = goal
-    system.spin_until(state, lambda: atomic_load(pool.address("done"), S64).eq(goal))
-
-
-def _engage(state: State, pool: Pool, worker: Function, wanted: Value, scratch_bytes: Value) -> Value:
-    """Give the first seats a thread and scratch. Returns how many are ready, which is fewer if the system refuses."""
-    f = state.f
-    ready = f.var(1)
-    for leave_if in f.repeat(lambda: ready.value < wanted):
-        seat = pool.seat(ready.value)
-        for _ in f.when(system.capacity(seat.pointer("scratch")) < scratch_bytes):
-            state.call("free", seat.pointer("scratch"))
-            seat["scratch"] = system.allocate(state, scratch_bytes)
-            leave_if(is_null(seat.pointer("scratch")))
-        for _ in f.when(ready.value > pool["workers"]):
-            leave_if(seat_thread(state, pool, worker, ready.value).ne(0))
-            state.call("pthread_detach", seat["thread"])
-        ready.value += 1
-    return ready.value
-
-
-def seat_thread(state: State, pool: Pool, worker: Function, index: Value) -> Value:
-    """Starts the next seat's thread, or gives the error. Signals belong to the program's own threads, so it takes only
-    those of its own faults, which would kill the process if they were blocked."""
-    f, seat = state.f, pool.seat(index)
-    every, before = f.stack(_SIGSET_BYTES), f.stack(_SIGSET_BYTES)
-    seat["state"], seat["index"] = state.base, index
-    state.call("sigfillset", every)
-    store(every, load(every, S64) & ~sum(1 << number - 1 for number in (system.SIGBUS, system.SIGSEGV)))
-    state.call("pthread_sigmask", _SIG_SETMASK, every, before)
-    error = state.call("pthread_create", seat.address("thread"), system.null(f), f.address(worker), seat.base)
-    state.call("pthread_sigmask", _SIG_SETMASK, before, system.null(f))
-    for _ in f.when(error.eq(0)):
-        pool["workers"] = index
-    return error
+    def _engage(self, state: State, pool: PoolState, wanted: Value, scratch_bytes: Value) -> Value:
+        """Gives the first seats a thread and scratch. Returns how many are ready: fewer if the system refuses."""
+        f = state.f
+        ready = f.var(1)
+        for leave_if in f.repeat(lambda: ready.value < wanted):
+            seat = pool.seat(ready.value)
+            for _ in f.when(scratch.capacity(seat.pointer("scratch")) < scratch_bytes):
+                state.system.free(seat.pointer("scratch"))
+                seat["scratch"] = scratch.allocate(state.system, scratch_bytes)
+                leave_if(is_null(seat.pointer("scratch")))
+            for _ in f.when(ready.value > pool["workers"]):
+                leave_if(~self.add_worker(state))
+                state.system.detach(seat["thread"])
+            ready.value += 1
+        return ready.value

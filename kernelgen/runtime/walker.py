@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from kernelgen.hardware.dtypes import F64, POINTER, S32, S64, U8
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Module, Value, Var, View, load, maximum, minimum, select
-from kernelgen.runtime import system
-from kernelgen.runtime.instructions import HOST, LARGEST_READ, MAX_BLOCK, WORDS, Op, Status
-from kernelgen.runtime.layout import State, is_null
+from kernelgen.runtime import scratch
+from kernelgen.runtime.instructions import HOST, LARGEST_READ, MAX_BLOCK, WORDS, Op
+from kernelgen.runtime.layout import State
+from kernelgen.runtime.structs import is_null
+from kernelgen.runtime.system.table import SystemTable
+from kernelgen_client.contract.frames import WalkStatus
 
 PAUSE_AFTER_NS = 50_000_000  # of a loop
 _TURNS_A_LOOK = 16  # between readings of the clock
@@ -35,6 +38,7 @@ class _Machine:
             f.ret(f.value(status).to(S32))
 
     def fill(self, block: View) -> None:
+        """Copies the registers that follow the instruction into an argument block."""
         count = self.word(0)
         for i in block.pointer.f.loop(count):
             block.set(i, self[self.word(1 + i)])
@@ -44,26 +48,31 @@ class _Machine:
 def generate(target: Target, prefix: str) -> str:
     module = Module(target)
     f = module.function(f"{prefix}_walk", [POINTER], S32, export=True)
-    frame, block = View(f.args[0], S64), View(f.stack(8 * MAX_BLOCK), S64)
+    frame = View(f.args[0], S64)
+    block = View(f.stack(8 * MAX_BLOCK), S64)
     m = _Machine(frame, f.var(frame.get(HOST.index("next"))))
-    state, turns, started = State(m["state"].to(POINTER)), f.var(0), f.var(0)
+    state = State(m["state"].to(POINTER))
+    turns = f.var(0)
+    started = f.var(0)
     for _ in f.repeat():
         operation, a, b, c = (m.word(i) for i in range(WORDS))
         m.next.value += 4 * WORDS
         for op in f.switch(operation, map(int, Op)):
             match op:
                 case Op.STOP:
-                    m.leave(int(Status.DONE))
+                    m.leave(WalkStatus.DONE)
                 case Op.SET:
                     m[a] = b & 0xFFFFFFFF | c << 32
                 case Op.ADD | Op.SUB | Op.MUL:
                     function = _ARITHMETIC[Op(op)]
-                    m.leave(int(Status.OVERFLOW), abs(function(m[b].to(F64), m[c].to(F64))) > 9e18)
+                    m.leave(WalkStatus.OVERFLOW, abs(function(m[b].to(F64), m[c].to(F64))) > 9e18)
                     m[a] = function(m[b], m[c])
                 case Op.DIV:
                     m[a] = select(m[c].eq(0), 0, m[b] // select(m[c].eq(0), 1, m[c]))
-                case Op.MIN | Op.MAX:
-                    m[a] = minimum(m[b], m[c]) if op == Op.MIN else maximum(m[b], m[c])
+                case Op.MIN:
+                    m[a] = minimum(m[b], m[c])
+                case Op.MAX:
+                    m[a] = maximum(m[b], m[c])
                 case Op.REQUIRE:
                     m.leave(c, select(b.eq(0), m[a] < 0, m[a].ne(0)))
                 case Op.READ:
@@ -74,38 +83,40 @@ def generate(target: Target, prefix: str) -> str:
                 case Op.RUN:
                     m.fill(block)
                     m["detail"] = b
-                    status = f.call_pointer(
-                        m["execute"].to(POINTER), S32, state.base, frame.at(a).pointer, block.pointer
-                    )
-                    m.leave(select(status < 0, int(Status.NO_MEMORY), int(Status.REFUSED)), status.ne(0))
-                    m.leave(int(Status.PAUSED), m["stepping"].ne(0))
+                    execute = m["execute"].to(POINTER)
+                    status = f.call_pointer(execute, S32, state.base, frame.at(a).pointer, block.pointer)
+                    m.leave(select(status < 0, WalkStatus.NO_MEMORY, WalkStatus.REFUSED), status.ne(0))
+                    m.leave(WalkStatus.PAUSED, m["stepping"].ne(0))
                 case Op.FETCH:
-                    m["detail"], m["address"] = a, m[b]
-                    m.leave(int(Status.WANTS_WEIGHT))
+                    m["address"] = m[b]
+                    m["detail"] = a
+                    m.leave(WalkStatus.WANTS_WEIGHT)
                 case Op.GROW:
-                    _grow(m, state, a, m[b], m[c])
+                    _grow(m, state.system, a, m[b], m[c])
                 case Op.JUMP:
                     back = m[a].eq(0) & (b < 0)
                     m.next.value += select(m[a].eq(0), 4 * b, 0)
                     turns.value += back.to(S64)
                     for _ in f.when(back & (turns.value % _TURNS_A_LOOK).eq(1)):
-                        now = system.nanoseconds(state)
+                        now = state.system.nanoseconds()
                         started.value = select(turns.value.eq(1), now, started.value)
                         m["detail"] = -1
-                        m.leave(int(Status.PAUSED), now - started.value > PAUSE_AFTER_NS)
+                        m.leave(WalkStatus.PAUSED, now - started.value > PAUSE_AFTER_NS)
                 case Op.DRAW:
-                    m[a] = select(m["seed"].ne(0), m["seed"], system.random_word(state)) % LARGEST_READ
+                    m[a] = select(m["seed"].ne(0), m["seed"], state.system.random_word()) % LARGEST_READ
     return module.text()
 
 
-def _grow(m: _Machine, state: State, register: Value, size: Value, kept: Value) -> None:
+def _grow(m: _Machine, system: SystemTable, register: Value, size: Value, kept: Value) -> None:
     """A buffer that keeps its contents doubles, so that appending to it takes linear time."""
-    f, old = size.f, m[register].to(POINTER)
-    for _ in f.when(system.capacity(old) <= size):
-        m.leave(int(Status.NO_MEMORY), size > LARGEST_READ)
-        new = system.allocate(state, maximum(size + 1, 2 * kept))
-        m.leave(int(Status.NO_MEMORY), is_null(new))
+    f = size.f
+    old = m[register].to(POINTER)
+    for _ in f.when(scratch.capacity(old) <= size):
+        m.leave(WalkStatus.NO_MEMORY, size > LARGEST_READ)
+        new = scratch.allocate(system, maximum(size + 1, 2 * kept))
+        m.leave(WalkStatus.NO_MEMORY, is_null(new))
         for i in f.loop(0, kept, 64):  # a capacity is whole cache lines
-            View(system.contents(new), U8).at(i).store(View(system.contents(old), U8).at(i).load(64))
-        state.call("free", old)
-        m[register], m[register + 1] = new.to(S64), system.contents(new).to(S64)
+            View(scratch.contents(new), U8).at(i).store(View(scratch.contents(old), U8).at(i).load(64))
+        system.free(old)
+        m[register] = new.to(S64)
+        m[register + 1] = scratch.contents(new).to(S64)

@@ -22,8 +22,10 @@ from kernelgen.lang import (
     minimum,
     select,
 )
-from kernelgen.runtime import affinity, system
-from kernelgen.runtime.layout import Pool, Seat, State
+from kernelgen.runtime import affinity, cores, scratch
+from kernelgen.runtime.layout import PoolState, Seat, State
+from kernelgen.runtime.structs import null
+from kernelgen.runtime.system.table import SystemTable
 
 SLEEP_AFTER_NS = 100_000
 WORK_TO_WAKE = 200_000  # cycles; few enough that such a call is over well within SLEEP_AFTER_NS
@@ -57,10 +59,12 @@ class Range(NamedTuple):
 
 
 def define_drain(module: Module) -> Function:
-    """`units drain(seat, own)`: run pieces of a seat's range, as the thread with the seat `own`, until none is left."""
+    """`units drain(seat, own)` runs pieces of a seat's range until none is left. `own` is this thread's seat."""
     f = module.function("drain", [POINTER, POINTER], S64)
     seat, own = map(Seat, f.args)
-    is_own, index, done = seat.base.to(S64).eq(own.base.to(S64)), own["index"], f.var(0)
+    is_own = seat.base.to(S64).eq(own.base.to(S64))
+    index = own["index"]
+    done = f.var(0)
     for leave_if in f.repeat():
         left = Range.on(seat)
         leave_if((left.units <= 0) | (index >= left.threads))
@@ -68,18 +72,20 @@ def define_drain(module: Module) -> Function:
         cut = select(is_own, left.end - left.units // 4, left.begin + left.units // 2)
         rest = Range(select(is_own, cut, left.begin), select(is_own, left.end, cut), left.threads)
         for _ in f.when(compare_exchange(seat.address("range"), left.word, rest.word).eq(left.word)):
-            begin, end, grain = select(is_own, left.begin, cut), select(is_own, cut, left.end), seat["grain"]
-            system.set_float_mode(seat["float_mode"])
+            begin = select(is_own, left.begin, cut)
+            end = select(is_own, cut, left.end)
+            grain = seat["grain"]
+            cores.set_float_mode(seat["float_mode"])
             tasks = begin * grain, minimum(end * grain, seat["tasks"])
             block, shared = seat.pointer("block"), seat.pointer("shared")
-            scratch = system.contents(own.pointer("scratch"))
-            f.call_pointer(seat.pointer("run"), None, block, seat["phase"], *tasks, shared, scratch)
+            local = scratch.contents(own.pointer("scratch"))
+            f.call_pointer(seat.pointer("run"), None, block, seat["phase"], *tasks, shared, local)
             done.value += end - begin
     f.ret(done.value)
     return f
 
 
-def seats_from(pool: Pool, index: Int, threads: Value) -> Iterator[Seat]:
+def seats_from(pool: PoolState, index: Int, threads: Value) -> Iterator[Seat]:
     """A loop over the seats in use, starting with a thread's own."""
     for step in pool.f.loop(threads):
         place = pool.f.value(index + step)
@@ -87,22 +93,24 @@ def seats_from(pool: Pool, index: Int, threads: Value) -> Iterator[Seat]:
 
 
 def define_worker(module: Module, drain: Function) -> Function:
-    """The body of a thread, given its seat."""
+    """`worker(seat)` is the body of a thread."""
     f = module.function("worker", [POINTER], POINTER)
     seat = Seat(f.args[0])
-    state, index = State(seat.pointer("state")), seat["index"]
-    pool = Pool(state.pointer("pool"))
+    index = seat["index"]
+    state = State(seat.pointer("state"))
+    system = state.system
+    pool = PoolState(state.pointer("pool"))
     mask_version = f.var(0)
     for _ in f.repeat():
-        affinity.adopt(state, pool, mask_version)
-        system.spin_until(state, lambda: Range.on(seat).units > 0, SLEEP_AFTER_NS)
+        affinity.adopt(system, pool, mask_version)
+        cores.spin_until(system, lambda: Range.on(seat).units > 0, SLEEP_AFTER_NS)
         own = Range.on(seat)
         for has_work in f.branch(own.units > 0):
             if not has_work:
-                _sleep(state, pool, seat)
+                _sleep(system, pool, seat)
                 continue
             for _ in f.when(own.threads.eq(0)):
-                f.ret(system.null(f))
+                f.ret(null(f))
             for victim in seats_from(pool, index, own.threads):
                 units = f.call(drain, victim.base, seat.base)
                 for _ in f.when(units > 0):
@@ -110,35 +118,38 @@ def define_worker(module: Module, drain: Function) -> Function:
     return f
 
 
-def _sleep(state: State, pool: Pool, seat: Seat) -> None:
-    """The futex has a bit for each sleeper. Later seats share the last, which at worst wakes them for nothing."""
-    f, word = state.f, pool.address("sleepers")
+def _sleep(system: SystemTable, pool: PoolState, seat: Seat) -> None:
+    """`sleepers` has a bit for each sleeper. Later seats share the last, which at worst wakes them for nothing."""
+    f = pool.f
+    word = pool.address("sleepers")
     bit = (f.const(1) << minimum(seat["index"], 31)).to(S32)
     atomic_update("or", word, bit)
     for leave_if in f.repeat():
         sleepers = atomic_load(word, S32, "seq_cst")
         leave_if((sleepers & bit).eq(0) | (Range.on(seat).units > 0))
-        system.futex(state, word, system.FUTEX_WAIT_BITSET, sleepers, bit.to(S64))
+        system.sleep(word, sleepers, bit)
 
 
-def _sleeping(pool: Pool, threads: Value) -> Value:
+def _sleeping(pool: PoolState, threads: Value) -> Value:
     needed = (pool.f.const(1) << minimum(threads, 32)) - 1
     return atomic_load(pool.address("sleepers"), S32, "seq_cst") & needed.to(S32)
 
 
-def worth_waking(state: State, pool: Pool, threads: Value, work: Value) -> Value:
+def worth_waking(system: SystemTable, pool: PoolState, threads: Value, work: Value) -> Value:
     """Waking a worker costs more than it saves on one short call, but not on a run of them."""
     worth = pool.f.var(True)
     for _ in pool.f.when((work < WORK_TO_WAKE) & _sleeping(pool, threads).ne(0)):
-        now = system.nanoseconds(state)
-        worth.value, pool["passed_over"] = now - pool["passed_over"] < SLEEP_AFTER_NS, now
+        now = system.nanoseconds()
+        worth.value = now - pool["passed_over"] < SLEEP_AFTER_NS
+        pool["passed_over"] = now
     return worth.value
 
 
-def wake(state: State, pool: Pool, threads: Value) -> None:
-    """Call after a full barrier, so that a worker on its way to sleep either is seen here or sees its range."""
-    f, word = state.f, pool.address("sleepers")
+def wake(system: SystemTable, pool: PoolState, threads: Value) -> None:
+    """It must follow a full barrier, so that a worker on its way to sleep either is seen here or sees its range."""
+    f = pool.f
+    word = pool.address("sleepers")
     bits = _sleeping(pool, threads)
     for _ in f.when(bits.ne(0)):
         atomic_update("and", word, ~bits)
-        system.futex(state, word, system.FUTEX_WAKE_BITSET, 2**31 - 1, bits.to(S64))
+        system.wake(word, bits)

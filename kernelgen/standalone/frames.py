@@ -1,199 +1,249 @@
-"""One target's code for a context: from the caller's tensors to the frame's registers, the walker, and back."""
+"""One target's code for a context: from the caller's tensors to the frame's registers, the walker, and back.
+
+The checks of shapes and the messages are the client's own: `contract.frames` runs here on runtime values.
+"""
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
-from kernelgen.hardware.dtypes import DTYPES, F64, POINTER, S32, S64
+from kernelgen.hardware.dtypes import DTYPES, F64, POINTER, S32, S64, DType
 from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Module, Value, View, atomic_update, round_up, select
 from kernelgen.lang.system import text
-from kernelgen.runtime import instructions, system
-from kernelgen.runtime.instructions import HOST, LARGEST_READ
-from kernelgen.runtime.layout import WORD, is_null
-from kernelgen.standalone.messages import template
-from kernelgen.standalone.records import MEANINGS, MESSAGE_BYTES, Code, Context, Status, Tensor, libc
+from kernelgen.runtime import scratch
+from kernelgen.runtime.instructions import LARGEST_READ
+from kernelgen.runtime.structs import WORD, is_null
+from kernelgen.runtime.system import process
+from kernelgen.standalone.messages import ShapeAt, template
+from kernelgen.standalone.records import MESSAGE_BYTES, ContextHandle, CTensor, Status, TargetCode, fail_if
 from kernelgen.standalone.targets import image_address
+from kernelgen_client.contract.frames import FAILURES, BoundSizes, Described, WalkStatus, check_message, shape_faults
 
-Described = Mapping[str, Any]  # an input or an output, as the manifest has it
-_TOO_LARGE = "with these inputs, a size is too large"
+_SPARE_REGISTERS = 2  # after the model's own, for the numbers in a message
 
 
-def _item_bytes(tensor: Described) -> int:
-    return 1 if tensor["dtype"] == "bool" else DTYPES[tensor["dtype"]].bytes
+@dataclass(frozen=True)
+class _Shape:
+    """A tensor's shape as `shape_faults` takes it."""
+
+    tensor: CTensor
+
+    def rank(self) -> Value:
+        return self.tensor["rank"]
+
+    def __getitem__(self, axis: int) -> Value:
+        return self.tensor.shape.get(axis)
 
 
 class Frames:
     """Defines `start(context)`, `resize(context, inputs)`, `run(context, inputs, outputs, workspace, bytes)` and
     `finish(context)`. All but the last give a status."""
 
-    def __init__(self, module: Module, code: Code, fail: Function) -> None:
-        self._module, self._code, self._model, self._fail = module, code, code.manifest["model"], fail
-        self._spare = self._model["registers"]  # two more, for the numbers in a message
-        self.context_bytes = Context.padded_size() + MESSAGE_BYTES + WORD * (self._spare + 2)
-        self._walk, self._owns = self._define_walk(), self._define_owns()
-        self.start, self.resize, self.finish = self._define_start(), self._define_resize(), self._define_finish()
+    def __init__(self, module: Module, code: TargetCode, fail: Function) -> None:
+        self._module = module
+        self._code = code
+        self._model = code.manifest["model"]
+        self._host = {name: register for register, name in enumerate(self._model["host"])}
+        self._fail = fail
+        registers = self._model["registers"] + _SPARE_REGISTERS
+        self.context_bytes = ContextHandle.padded_size() + MESSAGE_BYTES + WORD * registers
+        self._walk = self._define_walk()
+        self._owns = self._define_owns()
+        self.start = self._define_start()
+        self.resize = self._define_resize()
         self.run = self._define_run()
+        self.finish = self._define_finish()
 
-    def _begin(self, name: str, *parameters: Any, returns: Any = S32) -> tuple[Function, Context, View]:
+    def _begin(self, name: str, *parameters: DType, returns: DType | None = S32) -> tuple[Function, ContextHandle]:
+        """A new function whose first argument is a context."""
         f = self._module.function(name, [POINTER, *parameters], returns)
-        return f, (context := Context(f.args[0])), View(context.frame, S64)
+        return f, ContextHandle(f.args[0])
 
-    def _refuse(self, context: Context, when: Bool, status: Status, *parts: str | Value) -> None:
-        f, spares = context.f, itertools.count(self._spare)
+    def _refuse(self, context: ContextHandle, when: Bool, status: Status, *parts: str | Value | _Shape) -> None:
+        f = context.f
+        spares = itertools.count(self._model["registers"])
+
+        def in_template(part: str | Value | _Shape) -> str | int | ShapeAt:
+            if isinstance(part, str):
+                return part
+            register: int = next(spares)
+            if isinstance(part, _Shape):
+                context.frame.set(register, part.tensor.base.to(S64))
+                return ShapeAt(register)
+            context.frame.set(register, part)
+            return register
+
         for _ in f.when(when):
-            message = [part if isinstance(part, str) else next(spares) for part in parts]
-            for place, part in zip(message, parts, strict=True):
-                if not isinstance(place, str) and not isinstance(part, str):
-                    View(context.frame, S64).set(place, part)
-            f.ret(f.call(self._fail, context.base, int(status), text(f, template(message))))
+            f.ret(f.call(self._fail, context.base, status, text(f, template(map(in_template, parts)))))
 
-    def _section(self, context: Context, name: str) -> None:
+    def _section(self, context: ContextHandle, name: str) -> None:
         _pass_on(context.f.call(self._walk, context.base, self._model["sections"][name]))
 
     def _define_walk(self) -> Function:
-        f, context, frame = self._begin("walk", S64)
-        frame.set(HOST.index("fault"), 0)
-        frame.set(HOST.index("next"), f.args[1])
-        walk = frame.get(HOST.index("image")).to(POINTER) + self._code.manifest["entries"]["walk"]
-        status, ends = f.var(f.const(int(instructions.Status.PAUSED), S32)), instructions.Status
-        for _ in f.repeat(lambda: status.value.eq(int(ends.PAUSED))):
-            status.value = f.call_pointer(walk, S32, context.frame)
-        self._refuse(context, status.value.eq(int(ends.NO_MEMORY)), Status.NO_MEMORY, MEANINGS[Status.NO_MEMORY])
-        self._refuse(context, status.value.eq(int(ends.OVERFLOW)), Status.BAD_INPUT, _TOO_LARGE)
-        self._refuse(context, status.value < 0, Status.BAD_INPUT, "a kernel refuses its sizes")
-        if checks := [template([f"{self._node(x['node'])}: ", *x["message"]]) + b"\0" for x in self._model["checks"]]:
+        """`status walk(context, section)` runs the section to its end."""
+        f, context = self._begin("walk", S64)
+        frame = context.frame
+        frame.set(self._host["fault"], 0)
+        frame.set(self._host["next"], f.args[1])
+        walk = frame.get(self._host["image"]).to(POINTER) + self._code.manifest["entries"]["walk"]
+        status = f.var(f.const(WalkStatus.PAUSED, S32))
+        for _ in f.repeat(lambda: status.value.eq(WalkStatus.PAUSED)):
+            status.value = f.call_pointer(walk, S32, frame.pointer)
+        for failure, message in FAILURES.items():
+            kind = Status.NO_MEMORY if failure == WalkStatus.NO_MEMORY else Status.BAD_INPUT
+            self._refuse(context, status.value.eq(failure), kind, message)
+        checks = [template(check_message(self._code.manifest, check)) + b"\0" for check in self._model["checks"]]
+        if checks:
             starts = View(f.table(itertools.accumulate(map(len, checks), initial=0), S32), S32)
             for _ in f.when(status.value > 0):
-                message = text(f, b"".join(checks)) + starts.get(status.value.to(S64) - 1).to(S64)
-                f.ret(f.call(self._fail, context.base, int(Status.BAD_INPUT), message))
+                chosen = text(f, b"".join(checks)) + starts.get(status.value.to(S64) - 1).to(S64)
+                f.ret(f.call(self._fail, context.base, Status.BAD_INPUT, chosen))
         f.ret(0)
         return f
 
-    def _node(self, index: int) -> str:
-        node = self._code.manifest["config"]["nodes"][index]
-        return f"{node['op']} {node['name'][:100]!r}" if node.get("name") else f"{node['op']} #{index}"
-
     def _define_start(self) -> Function:
-        f, context, frame = self._begin("start")
-        model, image = context.model, image_address(f, self._code.target, self._code.image)
-        given = {"frame": context.frame, "image": image, "state": context.base}
-        for name, value in (given | {"execute": model["execute"], "arena": model["weights"]}).items():
-            frame.set(HOST.index(name), value.to(S64))
+        """The file's index is not signed, so each buffer of weights must have the size that the code computes."""
+        f, context = self._begin("start")
+        frame = context.frame
+        given = {
+            "frame": frame.pointer,
+            "image": image_address(f, self._code.target, self._code.image),
+            "state": context.base,
+            "execute": context.model["execute"],
+            "arena": context.model["weights"],
+        }
+        for name, value in given.items():
+            frame.set(self._host[name], value.to(S64))
         self._section(context, "start")
-        for (register, _), buffer in zip(self._model["arena"], self._code.buffers, strict=True):
-            frame.set(register, buffer.offset)
+        rows = [
+            (offset_register, buffer.offset, size_register, buffer.size)
+            for (offset_register, size_register), buffer in zip(self._model["arena"], self._code.buffers, strict=True)
+        ]
+        table = View(f.table(itertools.chain.from_iterable(rows), S64), S64, (4, 1))
+        for row in f.loop(len(rows)):
+            offset_register, offset, size_register, size = (table.get(row, column) for column in range(4))
+            fail_if(frame.get(size_register).ne(size), Status.WRONG_WEIGHTS)
+            frame.set(offset_register, offset)
         f.ret(0)
         return f
 
     def _define_finish(self) -> Function:
-        f, _, frame = self._begin("finish", returns=None)
+        f, context = self._begin("finish", returns=None)
         for register in self._model["growing"]:
-            libc(f, "free", frame.get(register))
+            process.free(context.frame.get(register))
         return f
 
     def _define_resize(self) -> Function:
         """Sizes are worked out again only if one has changed."""
-        f, context, frame = self._begin("resize", POINTER)
-        firsts: dict[int, str] = {}  # the input that gave each register
-        for index, given in enumerate(self._model["inputs"]):
-            tensor, name, rank = Tensor(f.args[1]).neighbour(index), repr(given["name"][:100]), len(given["shape"])
-
-            def refuse(when: Value, *parts: str | Value, name: str = name) -> None:
-                self._refuse(context, when, Status.BAD_INPUT, f"input {name}: ", *parts)
-
-            refuse(tensor["rank"].ne(rank), f"expected the rank {rank}, got ", tensor["rank"])
-            for axis, wanted in enumerate(given["shape"]):
-                size = tensor[f"size{axis}"]
-                if isinstance(wanted, int):
-                    refuse(size.ne(wanted), f"expected the size {wanted} on axis {axis}, got ", size)
-                    continue
-                (low, high), register, said = wanted["bounds"], wanted["register"], f"{wanted['name'][:100]} is "
-                before = frame.get(register)
-                if register in firsts:
-                    refuse(size.ne(before), said, size, " here, and ", before, f" in {firsts[register]}")
-                    continue
-                refuse((size < low) | (size > high), said, size, f", and must be from {low} to {high}")
-                firsts[register], context["needed"] = name, select(size.eq(before), context["needed"], -1)
-                frame.set(register, size)
+        f, context = self._begin("resize", POINTER)
+        inputs = self._model["inputs"]
+        shapes = [_Shape(CTensor(f.args[1]).neighbour(index)) for index in range(len(inputs))]
+        bound: BoundSizes = {}
+        for fault in shape_faults(inputs, shapes, bound, f.when, _Shape.rank):
+            self._refuse(context, True, Status.BAD_INPUT, *fault.message)
+        for register, (_, size) in bound.items():
+            context["needed"] = select(size.eq(context.frame.get(register)), context["needed"], -1)
+            context.frame.set(register, size)
         for _ in f.when(context["needed"] < 0):
             self._section(context, "sizes")
-            context["needed"] = self._place_outputs(context, None)
+            context["needed"] = self._workspace_bytes(context)
         f.ret(0)
         return f
 
-    def _place_outputs(self, context: Context, workspace: Value | None) -> Value:
-        """Those that a call is given memory for follow its own part of the workspace. Returns the size of all."""
-        frame = View(context.frame, S64)
-        end = frame.get(self._model["memory"]["workspace"])
-        for output in (x for x in self._model["outputs"] if x["given"]):
-            sizes = [context.f.value(_size(frame, size)) for size in (_item_bytes(output), *output["shape"])]
-            if workspace is None:
-                rough = sum([end.to(F64), math.prod((size.to(F64) for size in sizes[1:]), start=sizes[0].to(F64))])
-                self._refuse(context, context.f.value(rough > LARGEST_READ), Status.NO_MEMORY, _TOO_LARGE)
-            else:
-                frame.set(output["address"], workspace.to(S64) + end)
-            end += round_up(math.prod(sizes[1:], start=sizes[0]), CACHE_LINE)
+    def _given_outputs(self) -> list[Described]:
+        """Those that a call is given memory for. They follow its own part of the workspace."""
+        return [output for output in self._model["outputs"] if output["given"]]
+
+    def _workspace_bytes(self, context: ContextHandle) -> Value:
+        f = context.f
+        end = context.frame.get(self._model["memory"]["workspace"])
+        for output in self._given_outputs():
+            factors = _byte_factors(context.frame, output)
+            rough = end.to(F64) + math.prod(f.value(factor).to(F64) for factor in factors)
+            self._refuse(context, rough > LARGEST_READ, Status.NO_MEMORY, FAILURES[WalkStatus.OVERFLOW])
+            end += round_up(math.prod(factors), CACHE_LINE)
         return end
 
+    def _place_outputs(self, context: ContextHandle, workspace: Value) -> None:
+        address = workspace.to(S64) + context.frame.get(self._model["memory"]["workspace"])
+        for output in self._given_outputs():
+            context.frame.set(output["address"], address)
+            address += round_up(math.prod(_byte_factors(context.frame, output)), CACHE_LINE)
+
     def _define_owns(self) -> Function:
-        """`owns(context, address)`: whether it lies in memory of the context's that a call may write or free."""
-        f, context, frame = self._begin("owns", POINTER)
+        """`owns(context, address)` says whether that lies in memory of the context's that a call may write or free."""
+        f, context = self._begin("owns", POINTER)
+        growing = [context.frame.get(register).to(POINTER) for register in self._model["growing"]]
         found = _is_within(f.args[1], context.base, self.context_bytes)
-        for buffer in (context.pointer("workspace"), *(frame.get(x).to(POINTER) for x in self._model["growing"])):
-            found |= _is_within(f.args[1], system.contents(buffer), system.capacity(buffer))
+        for buffer in (context.pointer("workspace"), *growing):
+            found |= _is_within(f.args[1], scratch.contents(buffer), scratch.capacity(buffer))
         f.ret(found.to(S32))
         return f
 
     def _define_run(self) -> Function:
-        f, context, frame = self._begin("run", POINTER, POINTER, POINTER, S64)
-        _, inputs, outputs, callers, size = f.args
+        f, context = self._begin("run", POINTER, POINTER, POINTER, S64)
+        _, inputs, outputs, callers_workspace, size = f.args
+        frame = context.frame
         _pass_on(f.call(self.resize, context.base, inputs))
-        needed, workspace = context["needed"], f.var(callers)
+        needed = context["needed"]
         parts = "the workspace has ", size, " bytes, and these inputs need ", needed
-        self._refuse(context, ~is_null(callers) & (size < needed), Status.SMALL_WORKSPACE, *parts)
+        self._refuse(context, ~is_null(callers_workspace) & (size < needed), Status.SMALL_WORKSPACE, *parts)
         for index, given in enumerate(self._model["inputs"]):
-            self._set_address(context, given, Tensor(inputs).neighbour(index), callers)
-        for _ in f.when(is_null(callers)):
-            for _ in f.when(system.capacity(context.pointer("workspace")) <= needed):
-                libc(f, "free", context.pointer("workspace"))
-                context["workspace"] = own = system.allocate(context.state, needed + 1)
-                self._refuse(
-                    context, is_null(own), Status.NO_MEMORY, "cannot allocate a workspace of ", needed, " bytes"
-                )
-            workspace.value = system.contents(context.pointer("workspace"))
-        frame.set(HOST.index("workspace"), workspace.value.to(S64))
+            self._set_address(context, given, CTensor(inputs).neighbour(index), callers_workspace)
+        workspace = f.var(callers_workspace)
+        for _ in f.when(is_null(callers_workspace)):
+            workspace.value = self._own_workspace(context, needed)
+        frame.set(self._host["workspace"], workspace.value.to(S64))
         if self._code.needs_random_calls:
-            call = system.random_word(context.state) % LARGEST_READ
+            call = context.state.system.random_word() % LARGEST_READ
         else:
             call = atomic_update("add", context.model.address("calls"), f.const(1), "monotonic")
-        frame.set(HOST.index("calls"), call)
+        frame.set(self._host["calls"], call)
         self._place_outputs(context, workspace.value)
         self._section(context, "run")
         for index, output in enumerate(self._model["outputs"]):
-            tensor = Tensor(outputs).neighbour(index)
-            tensor["data"], tensor["rank"] = frame.get(output["address"]), len(output["shape"])
-            for axis, each in enumerate(output["shape"]):
-                tensor[f"size{axis}"] = _size(frame, each)
+            tensor = CTensor(outputs).neighbour(index)
+            tensor["data"] = frame.get(output["address"])
+            tensor["rank"] = len(output["shape"])
+            for axis, length in enumerate(_sizes(frame, output)):
+                tensor.shape.set(axis, length)
         f.ret(0)
         return f
 
-    def _set_address(self, context: Context, given: Described, tensor: Tensor, workspace: Value) -> None:
-        f, data, name = context.f, tensor.pointer("data"), f"input {given['name'][:100]!r}: "
+    def _own_workspace(self, context: ContextHandle, needed: Value) -> Value:
+        for _ in context.f.when(scratch.capacity(context.pointer("workspace")) <= needed):
+            process.free(context.pointer("workspace"))
+            context["workspace"] = scratch.allocate(context.state.system, needed + 1)
+            parts = "cannot allocate a workspace of ", needed, " bytes"
+            self._refuse(context, is_null(context.pointer("workspace")), Status.NO_MEMORY, *parts)
+        return scratch.contents(context.pointer("workspace"))
+
+    def _set_address(self, context: ContextHandle, given: Described, tensor: CTensor, workspace: Value) -> None:
+        f = context.f
+        data = tensor.pointer("data")
+        name = f"input {given['name']!r}"
         has_elements = f.value(True)
         for axis in range(len(given["shape"])):
-            has_elements &= tensor[f"size{axis}"] > 0
+            has_elements &= tensor.shape.get(axis) > 0
         for _ in f.when(has_elements):
             is_unusable = is_null(data) | (data.to(S64) % _item_bytes(given)).ne(0)
-            self._refuse(context, is_unusable, Status.BAD_INPUT, name, "its data is null or misaligned")
+            self._refuse(context, is_unusable, Status.BAD_INPUT, name, ": its data is null or misaligned")
             in_callers = ~is_null(workspace) & _is_within(data, workspace, context["needed"])
-            is_overwritten = in_callers | f.call(self._owns, context.base, data).ne(0)
-            self._refuse(context, is_overwritten, Status.BAD_INPUT, name, "this call would overwrite it; copy it first")
-        View(context.frame, S64).set(given["address"], select(has_elements, data.to(S64), context.base.to(S64)))
+            is_in_use = in_callers | f.call(self._owns, context.base, data).ne(0)
+            self._refuse(context, is_in_use, Status.BAD_INPUT, name, ": this call would overwrite it; copy it first")
+        context.frame.set(given["address"], select(has_elements, data.to(S64), context.base.to(S64)))
 
 
-def _size(frame: View, size: int | Described) -> Int:
-    return size if isinstance(size, int) else frame.get(size["register"])
+def _item_bytes(tensor: Described) -> int:
+    return 1 if tensor["dtype"] == "bool" else DTYPES[tensor["dtype"]].bytes
+
+
+def _sizes(frame: View, tensor: Described) -> list[Int]:
+    return [size if isinstance(size, int) else frame.get(size["register"]) for size in tensor["shape"]]
+
+
+def _byte_factors(frame: View, tensor: Described) -> list[Int]:
+    return [_item_bytes(tensor), *_sizes(frame, tensor)]
 
 
 def _is_within(address: Value, start: Value, size: Int) -> Value:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from kernelgen.building.recipe import Built
 from kernelgen.hardware.dtypes import POINTER, S32, S64, DType
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import Function, Module, atomic_load, atomic_store, maximum
+from kernelgen.lang import Function, Module, atomic_load, atomic_store
 from kernelgen.lang.system import text, variable
+from kernelgen.runtime.structs import null
 from kernelgen.standalone.targets import image_address, is_supported, plain_module
 
 _ENTRIES: dict[str, tuple[list[DType], DType | None]] = {
@@ -21,35 +22,36 @@ _ENTRIES: dict[str, tuple[list[DType], DType | None]] = {
 
 
 def generate(kernels: Mapping[Target, Built], prefix: str) -> Module:
-    """The best target comes first."""
-    targets = list(kernels)
-    module = plain_module(targets[0])
-    choose = _define_choose(module, targets)
+    """`kernels` has the best target first."""
+    numbered = dict(enumerate(kernels, 1))
+    module = plain_module(numbered[1])
+    choose = _define_choose(module, numbered)
 
     f = module.function(f"{prefix}_supported", [], S32, export=True)
     f.ret((f.call(choose) > 0).to(S32))
 
     f = module.function(f"{prefix}_target", [], POINTER, export=True)
-    for number in f.switch(f.call(choose), [*range(1, len(targets) + 1), -1]):
-        f.ret(text(f, targets[number - 1].name.encode()) if number > 0 else f.const(0, POINTER))
+    for number in f.switch(f.call(choose), [*numbered, -1]):
+        f.ret(text(f, numbered[number].name.encode()) if number > 0 else null(f))
 
     for name, (parameters, returns) in _ENTRIES.items():
         f = module.function(f"{prefix}_{name}", parameters, returns, export=True)
-        for number in f.switch(maximum(f.call(choose), 0), [*range(1, len(targets)), 0]):  # the last by default
-            manifest, image = kernels[target := targets[number - 1]]
+        for number in f.switch(f.call(choose), numbered):  # the last if the CPU runs none
+            target = numbered[number]
+            manifest, image = kernels[target]
             entry = image_address(f, target, image) + manifest["entries"][name]
             f.ret(f.call_pointer(entry, returns, *f.args))
     return module
 
 
-def _define_choose(module: Module, targets: list[Target]) -> Function:
-    """`choose()`: the target's number, from 1, or -1. It is kept, as asking takes microseconds in a virtual machine."""
+def _define_choose(module: Module, numbered: Mapping[int, Target]) -> Function:
+    """`choose()` gives the target's number, or -1. It keeps that, as asking takes microseconds in a virtual machine."""
     f = module.function("choose", [], S64)
     kept = variable(f, "choice")
     choice = f.var(atomic_load(kept, S64))
     for _ in f.when(choice.value.eq(0)):
         choice.value = -1
-        for number, target in enumerate(targets, 1):
+        for number, target in numbered.items():
             for _ in f.when(choice.value < 0):
                 for _ in f.when(is_supported(f, target)):
                     choice.value = number

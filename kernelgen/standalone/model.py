@@ -2,130 +2,160 @@
 
 from collections.abc import Iterator, Sequence
 
-from kernelgen.hardware.dtypes import POINTER, S32, S64
+from kernelgen.hardware.dtypes import POINTER, S32, S64, DType
 from kernelgen.lang import CACHE_LINE, Function, Module, Value, load, select, store
 from kernelgen.lang.system import text
-from kernelgen.runtime import system
-from kernelgen.runtime.layout import POOL_BYTES, State, is_null
+from kernelgen.runtime.layout import POOL_BYTES, State
+from kernelgen.runtime.structs import is_null, null
+from kernelgen.runtime.system import process
 from kernelgen.standalone import threads
 from kernelgen.standalone.frames import Frames
 from kernelgen.standalone.messages import define_fail
-from kernelgen.standalone.records import MEANINGS, Code, Context, File, Model, Options, Status, fail_if, libc, zeroed
+from kernelgen.standalone.records import (
+    MEANINGS,
+    ContextHandle,
+    LoadOptions,
+    ModelHandle,
+    Status,
+    TargetCode,
+    WeightsFile,
+    fail_if,
+    zeroed,
+)
 from kernelgen.standalone.targets import is_supported, plain_module
-from kernelgen.standalone.weights import OVERWRITTEN, Weights
+from kernelgen.standalone.weights import OVERWRITTEN, WeightsGuard
 
 
-def generate(codes: Sequence[Code], file: File, prefix: str) -> Module:
-    """The best target comes first."""
+def generate(codes: Sequence[TargetCode], file: WeightsFile, prefix: str) -> Module:
+    """`codes` has the best target first."""
     module = plain_module(codes[0].target)
     entries = _Entries(module, codes, file, prefix)
-    entries.define_loading()
-    entries.define_contexts()
-    entries.define_calls()
-    entries.define_texts()
+    entries.define_load(entries.define_load_memory())
+    entries.define_unload()
+    entries.define_open(entries.define_close())
+    entries.define_workspace_size()
+    entries.define_run()
+    entries.define_target()
+    entries.define_message()
     return module
 
 
 class _Entries:
-    def __init__(self, module: Module, codes: Sequence[Code], file: File, prefix: str) -> None:
-        self._module, self._codes, self._file, self._prefix = module, codes, file, prefix
-        self._weights = Weights(module, codes, file)
+    def __init__(self, module: Module, codes: Sequence[TargetCode], file: WeightsFile, prefix: str) -> None:
+        self._module = module
+        self._codes = codes
+        self._file = file
+        self._prefix = prefix
+        self._weights = WeightsGuard(module, codes, file)
         fail = define_fail(module)
         self._frames = [Frames(module, code, fail) for code in codes]
 
-    def _entry(self, name: str, pointers: int, *, sized: bool = False, returns: bool = True) -> Function:
-        parameters = [POINTER] * pointers + [S64] * sized
-        return self._module.function(f"{self._prefix}_{name}", parameters, S32 if returns else None, export=True)
+    def _entry(self, name: str, *parameters: DType, returns: DType | None = S32) -> Function:
+        return self._module.function(f"{self._prefix}_{name}", parameters, returns, export=True)
 
-    def _chosen(self, model: Model) -> Iterator[Frames]:
+    def _chosen(self, model: ModelHandle) -> Iterator[Frames]:
+        """A switch over the targets."""
         return (self._frames[number] for number in model.f.switch(model["code"], range(len(self._frames))))
 
-    def define_loading(self) -> None:
-        weights = self._weights
-        f = adopt = self._module.function(
-            f"{self._prefix}_load_memory", [POINTER, POINTER, S64, POINTER], S32, export=True
-        )
+    def define_load_memory(self) -> Function:
+        f = self._entry("load_memory", POINTER, POINTER, S64, POINTER)
         result, memory, size, given = f.args
         _clear(result)
-        defaults = f.table([0] * len(Options.fields), S64)
-        options = Options(select(is_null(given), defaults.to(S64), given.to(S64)).to(POINTER))
-        fail_if(is_null(memory) | (memory.to(S64) % CACHE_LINE).ne(0) | (options["threads"] < 0), Status.BAD_ARGUMENT)
-        fail_if(weights.is_other_file(memory, size), Status.WRONG_WEIGHTS)
+        defaults = f.table([0] * len(LoadOptions.fields), S64)
+        options = LoadOptions(select(is_null(given), defaults.to(S64), given.to(S64)).to(POINTER))
+        fail_if(is_null(memory) | _is_misaligned(memory) | (options["threads"] < 0), Status.BAD_ARGUMENT)
+        fail_if(self._weights.is_other_file(memory, size), Status.WRONG_WEIGHTS)
         number = self._choose(options.pointer("target"))
-        fail_if(f.call(weights.check, memory, number).ne(0), Status.WRONG_WEIGHTS)
-        model = Model(zeroed(f, Model.padded_size() + POOL_BYTES))
-        model["code"], model["weights"] = number, memory
+        fail_if(f.call(self._weights.check, memory, number).ne(0), Status.WRONG_WEIGHTS)
+        model = ModelHandle(zeroed(f, ModelHandle.padded_size() + POOL_BYTES))
+        model["code"] = number
+        model["weights"] = memory
         threads.start(model, options)
         store(result, model.base)
         f.ret(0)
-
-        f = self._entry("load", 3)
-        result, path, given = f.args
-        _clear(result)
-        fail_if(is_null(path), Status.BAD_ARGUMENT)
-        mapping = weights.map(path)
-        status = f.call(adopt, result, mapping.pointer("address"), self._file.size, given)
-        for is_loaded in f.branch(status.eq(0)):
-            if is_loaded:
-                Model(load(result, POINTER))["mapping"] = mapping.base
-            else:
-                f.call(weights.unmap, mapping.base)
-        f.ret(status)
-
-        f = self._entry("unload", 1, returns=False)
-        for _ in f.when(~is_null((model := Model(f.args[0])).base)):
-            threads.stop(model)
-            for _ in f.when(model.flag("mapping")):
-                f.call(weights.unmap, model.pointer("mapping"))
-            libc(f, "free", model.base)
+        return f
 
     def _choose(self, name: Value) -> Value:
-        """The number of the named target, or of the best if that is null; or else the function fails."""
-        f, chosen = name.f, name.f.var(-1)
+        """The number of the named target, or of the best for a null name. The function fails if the CPU lacks it."""
+        f = name.f
+        chosen = f.var(-1)
         for number, code in enumerate(self._codes):
             is_allowed = f.var(chosen.value < 0)
             for _ in f.when(is_allowed.value & ~is_null(name)):
-                is_allowed.value = libc(f, "strcmp", name, text(f, code.target.name.encode())).eq(0)
+                is_allowed.value = process.is_text(name, code.target.name)
             for _ in f.when(is_allowed.value):
                 chosen.value = select(is_supported(f, code.target), f.const(number), -1)
         fail_if(chosen.value < 0, Status.UNSUPPORTED_CPU)
         return chosen.value
 
-    def define_contexts(self) -> None:
-        f = close = self._entry("close", 1, returns=False)
-        for _ in f.when(~is_null((context := Context(f.args[0])).base)):
+    def define_load(self, load_memory: Function) -> None:
+        f = self._entry("load", POINTER, POINTER, POINTER)
+        result, path, options = f.args
+        _clear(result)
+        fail_if(is_null(path), Status.BAD_ARGUMENT)
+        mapping = self._weights.map(path)
+        status = f.call(load_memory, result, mapping.pointer("address"), self._file.size, options)
+        for is_loaded in f.branch(status.eq(0)):
+            if is_loaded:
+                ModelHandle(load(result, POINTER))["mapping"] = mapping.base
+            else:
+                self._weights.unmap(mapping.base)
+        f.ret(status)
+
+    def define_unload(self) -> None:
+        f = self._entry("unload", POINTER, returns=None)
+        model = ModelHandle(f.args[0])
+        for _ in f.when(~is_null(model.base)):
+            threads.stop(model)
+            for _ in f.when(model.flag("mapping")):
+                self._weights.unmap(model.pointer("mapping"))
+            process.free(model.base)
+
+    def define_close(self) -> Function:
+        f = self._entry("close", POINTER, returns=None)
+        context = ContextHandle(f.args[0])
+        for _ in f.when(~is_null(context.base)):
             for frames in self._chosen(context.model):
                 f.call(frames.finish, context.base)
             for memory in (context.pointer("scratch"), context.pointer("workspace"), context.base):
-                libc(f, "free", memory)
+                process.free(memory)
+        return f
 
-        f = self._entry("open", 2)
-        result, model = f.args[0], Model(f.args[1])
+    def define_open(self, close: Function) -> None:
+        f = self._entry("open", POINTER, POINTER)
+        result = f.args[0]
+        model = ModelHandle(f.args[1])
         _clear(result)
         fail_if(is_null(model.base), Status.BAD_ARGUMENT)
-        context = Context(zeroed(f, max(frames.context_bytes for frames in self._frames)))
-        for field in State.all_fields():
+        context = ContextHandle(zeroed(f, max(frames.context_bytes for frames in self._frames)))
+        for field in State.fields:
             context[field] = model[field]
-        context["model"], context["scratch_key"], context["needed"] = model.base, context.address("scratch"), -1
+        context["model"] = model.base
+        context["scratch_key"] = context.address("scratch")
+        context["needed"] = -1
         for frames in self._chosen(model):
-            for _ in f.when((status := f.call(frames.start, context.base)).ne(0)):
+            status = f.call(frames.start, context.base)
+            for _ in f.when(status.ne(0)):
                 f.call(close, context.base)
                 f.ret(status)
         store(result, context.base)
         f.ret(0)
 
-    def define_calls(self) -> None:
-        f = self._entry("workspace_size", 3)
-        context, (_, inputs, result) = self._called_with(f), f.args
+    def define_workspace_size(self) -> None:
+        f = self._entry("workspace_size", POINTER, POINTER, POINTER)
+        _, inputs, result = f.args
+        context = self._begin_call(f)
         fail_if(is_null(result), Status.BAD_ARGUMENT)
         for frames in self._chosen(context.model):
             status = f.call(frames.resize, context.base, inputs)
             store(result, select(status.eq(0), context["needed"], 0))
             f.ret(status)
 
-        f = self._entry("run", 4, sized=True)
-        context, (_, _, outputs, workspace, _) = self._called_with(f), f.args
-        fail_if(is_null(outputs) | (workspace.to(S64) % CACHE_LINE).ne(0), Status.BAD_ARGUMENT)
+    def define_run(self) -> None:
+        f = self._entry("run", POINTER, POINTER, POINTER, POINTER, S64)
+        _, _, outputs, workspace, _ = f.args
+        context = self._begin_call(f)
+        fail_if(is_null(outputs) | _is_misaligned(workspace), Status.BAD_ARGUMENT)
         written = f.call(self._weights.written, context.model.base)
         fail_if(written.eq(OVERWRITTEN), Status.WRONG_WEIGHTS)
         for frames in self._chosen(context.model):
@@ -133,33 +163,40 @@ class _Entries:
             fail_if(f.call(self._weights.written, context.model.base).ne(written), Status.WRONG_WEIGHTS)
             f.ret(status)
 
-    def _called_with(self, f: Function) -> Context:
-        """For an entry whose first arguments are a context and the inputs."""
+    def _begin_call(self, f: Function) -> ContextHandle:
+        """Checks an entry's first two arguments, the context and the inputs, and clears the last failure."""
         fail_if(is_null(f.args[0]), Status.BAD_ARGUMENT)
-        context = Context(f.args[0])
+        context = ContextHandle(f.args[0])
         context["status"] = 0
         if self._codes[0].manifest["model"]["inputs"]:
             fail_if(is_null(f.args[1]), Status.BAD_ARGUMENT)
         return context
 
-    def define_texts(self) -> None:
-        f = self._module.function(f"{self._prefix}_target", [POINTER], POINTER, export=True)
+    def define_target(self) -> None:
+        f = self._entry("target", POINTER, returns=POINTER)
         for _ in f.when(is_null(f.args[0])):
-            f.ret(system.null(f))
-        for number in f.switch(Model(f.args[0])["code"], range(len(self._codes))):
+            f.ret(null(f))
+        for number in f.switch(ModelHandle(f.args[0])["code"], range(len(self._codes))):
             f.ret(text(f, self._codes[number].target.name.encode()))
 
-        f = self._module.function(f"{self._prefix}_message", [POINTER, S32], POINTER, export=True)
-        context, status = Context(f.args[0]), f.args[1].to(S64)
+    def define_message(self) -> None:
+        f = self._entry("message", POINTER, S32, returns=POINTER)
+        context = ContextHandle(f.args[0])
+        status = f.args[1].to(S64)
         for _ in f.when(~is_null(context.base) & status.ne(0)):
             for _ in f.when(context["status"].eq(status)):
                 f.ret(context.message)
-        meanings = {**{int(code): meaning for code, meaning in MEANINGS.items()}, -1: "no such status"}
+        meanings = {int(code): meaning for code, meaning in MEANINGS.items()}
+        meanings[-1] = "no such status"  # a switch takes its last case for any other value
         for code in f.switch(status, meanings):
             f.ret(text(f, meanings[code].encode()))
 
 
+def _is_misaligned(memory: Value) -> Value:
+    return (memory.to(S64) % CACHE_LINE).ne(0)
+
+
 def _clear(result: Value) -> None:
-    """So that a failure leaves a handle that may be closed."""
+    """Sets a handle to null, so that it may be closed after a failure."""
     fail_if(is_null(result), Status.BAD_ARGUMENT)
-    store(result, system.null(result.f))
+    store(result, null(result.f))

@@ -1,23 +1,17 @@
-"""What a model's object keeps and is given, and the C library as it calls it."""
+"""What a model's object is built from, what it is given, and what it keeps."""
 
 from enum import IntEnum
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from kernelgen.config.graph import MAX_RANK
-from kernelgen.hardware.dtypes import POINTER, S32, S64, DType
+from kernelgen.hardware.dtypes import S64
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import Function, Numeric, Value
-from kernelgen.lang.system import external
-from kernelgen.runtime.layout import APART, LIBC, Record, State, is_null
+from kernelgen.lang import Function, Value, View
+from kernelgen.runtime.layout import APART, State
+from kernelgen.runtime.structs import Struct, is_null
+from kernelgen.runtime.system import process
 
 MESSAGE_BYTES = 512
-PROT_READ, MAP_PRIVATE = 1, 2
-_LIBC: dict[str, DType | None] = LIBC | {
-    "__errno_location": POINTER, "close": None, "fstat": None, "getpid": S32, "memcmp": S32, "memset": None,
-    "mmap": POINTER, "munmap": None, "open": S32, "pthread_join": None, "raise": None, "sigaction": None,
-    "fclose": None, "fgets": POINTER, "fopen": POINTER, "snprintf": None, "sscanf": S32,
-    "strcmp": S32, "strlen": S64, "strncmp": S32, "strrchr": POINTER, "strstr": POINTER,
-}  # fmt: skip
 
 
 class Status(IntEnum):
@@ -51,7 +45,7 @@ class Packed(NamedTuple):
     checksum: int
 
 
-class Code(NamedTuple):
+class TargetCode(NamedTuple):
     """A model for one target."""
 
     target: Target
@@ -61,35 +55,29 @@ class Code(NamedTuple):
     needs_random_calls: bool  # whether it draws no seed of its own, and takes a random number as that of the call
 
 
-class File(NamedTuple):
-    """That of the weights. Its header holds a hash of the checksums of all that follows."""
-
-    header: bytes
+class WeightsFile(NamedTuple):
+    header: bytes  # it holds a hash of the checksums of all that follows
     size: int
 
 
-class Options(Record):
+class LoadOptions(Struct):
+    """The header's `kernelgen_options_t`."""
+
     fields = ("target", "threads", "parallel", "pool")
 
 
-class Tensor(Record):
+class CTensor(Struct):
+    """The header's `kernelgen_tensor_t`."""
+
     fields = ("data", "rank", *(f"size{axis}" for axis in range(MAX_RANK)))
 
-
-class Mapping(Record):
-    """The mapped file of weights, and its times when the weights were last found sound. `next` links an object's."""
-
-    fields = ("address", "descriptor", "mtime", "ctime", "next")
+    @property
+    def shape(self) -> View:
+        return View(self.address("size0"), S64)
 
 
-class _WithState(Record):
+class _Handle(Struct):
     """It begins with the runtime's state, so the `execute` that the walker calls finds the rest from that."""
-
-    own: ClassVar[tuple[str, ...]] = ()
-
-    @classmethod
-    def all_fields(cls) -> tuple[str, ...]:
-        return State.all_fields() + cls.own
 
     @property
     def state(self) -> State:
@@ -105,43 +93,37 @@ class _WithState(Record):
         return cls.size() + -cls.size() % APART
 
 
-class Model(_WithState):
+class ModelHandle(_Handle):
     """The included pool follows it. Nothing but `calls` changes once it is loaded."""
 
-    own = ("code", "weights", "mapping", "execute", "parallel", "callers_pool", "process", "calls")
+    fields = (*State.fields, "code", "weights", "mapping", "execute", "parallel", "callers_pool", "process", "calls")
 
 
-class Context(_WithState):
-    """Its message follows it, and then the frame."""
+class ContextHandle(_Handle):
+    """Its message follows it, and then the frame. `needed` is -1 while the frame's sizes are not valid."""
 
-    own = ("model", "scratch", "workspace", "needed", "status")  # `needed` is -1 while the frame's sizes are not valid
+    fields = (*State.fields, "model", "scratch", "workspace", "needed", "status")
 
     @property
-    def model(self) -> Model:
-        return Model(self.pointer("model"))
+    def model(self) -> ModelHandle:
+        return ModelHandle(self.pointer("model"))
 
     @property
     def message(self) -> Value:
         return self.tail
 
     @property
-    def frame(self) -> Value:
-        return self.tail + MESSAGE_BYTES
-
-
-def libc(f: Function, name: str, *args: Numeric) -> Value:
-    return f.call_pointer(external(f, name), _LIBC[name], *args)
+    def frame(self) -> View:
+        return View(self.tail + MESSAGE_BYTES, S64)
 
 
 def fail_if(condition: Value, status: Status) -> None:
     for _ in condition.f.when(condition):
-        condition.f.ret(int(status))
+        condition.f.ret(status)
 
 
-def zeroed(f: Function, size: Numeric) -> Value:
-    """New memory, or else the function fails."""
-    size = (f.value(size) + (APART - 1)) & -APART
-    memory = libc(f, "aligned_alloc", APART, size)
+def zeroed(f: Function, size: int) -> Value:
+    """New memory. If there is none, the function fails."""
+    memory = process.allocate_zeros(f, APART, size)
     fail_if(is_null(memory), Status.NO_MEMORY)
-    libc(f, "memset", memory, f.const(0, S32), size)
     return memory

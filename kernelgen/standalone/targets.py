@@ -19,7 +19,7 @@ def best_first(targets: Iterable[Target]) -> list[Target]:
 
 
 def plain_module(target: Target) -> Module:
-    """For code that runs on every CPU of the target's architecture."""
+    """A module for code that runs on every CPU of the target's architecture."""
     return Module(replace(target, features=(), lanes=4))
 
 
@@ -28,5 +28,5 @@ def is_supported(f: Function, target: Target) -> Value:
 
 
 def image_address(f: Function, target: Target, image: bytes) -> Value:
-    """Arm's code finds its data by page."""
+    """Puts the image into the object. Arm's code finds its data by page, and so must begin at one."""
     return machine_code(f, f"image_{target.name}", image, 4096 if target.arch == "aarch64" else 64)

@@ -7,76 +7,63 @@ have changed.
 from collections.abc import Sequence
 
 from kernelgen.hardware.dtypes import POINTER, S32, S64, U64
-from kernelgen.lang import Function, Module, Value, View, atomic_load, atomic_store, load, select, store
-from kernelgen.lang.system import text
-from kernelgen.runtime import system
+from kernelgen.lang import Function, Module, Value, View, atomic_load, atomic_store
 from kernelgen.runtime.checksum import define_checksum
-from kernelgen.runtime.layout import WORD, is_null
-from kernelgen.standalone.bus_errors import BusErrors
-from kernelgen.standalone.records import (
-    MAP_PRIVATE,
-    PROT_READ,
-    Code,
-    File,
-    Mapping,
-    Model,
-    Status,
-    fail_if,
-    libc,
-    zeroed,
-)
+from kernelgen.runtime.structs import Struct, is_null
+from kernelgen.runtime.system import process
+from kernelgen.runtime.system.files import FileMapper, OpenFile, set_errno
+from kernelgen.standalone.records import ModelHandle, Status, TargetCode, WeightsFile, fail_if, zeroed
 
 OVERWRITTEN = -(2**63)  # in place of a time
-_READ_ONLY_NO_WAIT_CLOSE_ON_EXEC = 0o4000 | 0o2000000
-_STAT_BYTES, _SIZE, _MTIME, _CTIME = 144, 48, 88, 104  # the offsets in `struct stat` are the same on both architectures
-_CLOCK_REALTIME = 0
-_TICK_NS = 20_000_000  # twice the longest tick of the clock from which Linux takes a file's times
 
 
-class Weights:
-    """Defines `unmap(mapping)`, `status check(memory, code)` for the number of a target's code, and `written(model)`.
+class WatchedFile(Struct):
+    """The mapped file, and its times when the weights were last found sound."""
 
-    The last gives the file's mtime, 0 for weights that are no file, or OVERWRITTEN.
+    fields = (*OpenFile.fields, "mtime", "ctime")
+
+
+class WeightsGuard:
+    """Defines `status check(memory, code)`, for the number of a target's code, and `written(model)`.
+
+    The second gives the file's mtime, 0 for weights that are no file, or OVERWRITTEN.
     """
 
-    def __init__(self, module: Module, codes: Sequence[Code], file: File) -> None:
-        self._module, self._codes, self._file = module, codes, file
-        self._bus_errors = BusErrors(module, file.size)
-        self.unmap, self.check = self._define_unmap(), self._define_check()
+    def __init__(self, module: Module, codes: Sequence[TargetCode], file: WeightsFile) -> None:
+        self._module = module
+        self._codes = codes
+        self._file = file
+        self._mapper = FileMapper(module, file.size)
+        self.check = self._define_check()
         self.written = self._define_written()
 
-    def map(self, path: Value) -> Mapping:
-        """Or else the function fails. All processes share the page cache's copy."""
-        f, size = path.f, self._file.size
-        mapping = Mapping(zeroed(f, Mapping.size()))
-        mapping["descriptor"] = libc(f, "open", path, _READ_ONLY_NO_WAIT_CLOSE_ON_EXEC).to(S64)
-        _give_up_if(mapping["descriptor"] < 0, mapping)
-        mapping["address"] = libc(f, "mmap", system.null(f), size, PROT_READ, MAP_PRIVATE, mapping["descriptor"], 0)
-        _give_up_if(mapping["address"].eq(-1), mapping)
-        found, mapping["mtime"], mapping["ctime"] = _size_and_times(mapping)
-        f.call(self._bus_errors.guard, mapping.base)
-        for _ in f.when(found.ne(size)):
-            f.call(self.unmap, mapping.base)
-            f.ret(int(Status.WRONG_WEIGHTS))
-        libc(f, "madvise", mapping["address"], size, system.MADV_HUGEPAGE)
+    def map(self, path: Value) -> WatchedFile:
+        """If the file cannot be mapped or has another size, the function fails."""
+        f = path.f
+        mapping = WatchedFile(zeroed(f, WatchedFile.size()))
+        error = f.call(self._mapper.map, mapping.base, path)
+        for _ in f.when(error.ne(0)):
+            process.free(mapping.base)
+            set_errno(error)
+            f.ret(Status.CANNOT_READ)
+        status = OpenFile(mapping.base).status()
+        mapping["mtime"] = status.mtime
+        mapping["ctime"] = status.ctime
+        for _ in f.when(status.size.ne(self._file.size)):
+            self.unmap(mapping.base)
+            f.ret(Status.WRONG_WEIGHTS)
         return mapping
 
-    def is_other_file(self, memory: Value, size: Value) -> Value:
-        """Whether the size or the header differs."""
-        f, header = memory.f, self._file.header
-        differs = f.var(size.ne(self._file.size))
-        for _ in f.when(~differs.value):
-            differs.value = libc(f, "memcmp", memory, text(f, header), len(header)).ne(0)
-        return differs.value
+    def unmap(self, mapping: Value) -> None:
+        mapping.f.call(self._mapper.unmap, mapping)
+        process.free(mapping)
 
-    def _define_unmap(self) -> Function:
-        f = self._module.function("unmap", [POINTER])
-        mapping = Mapping(f.args[0])
-        f.call(self._bus_errors.release, mapping.base)
-        libc(f, "munmap", mapping["address"], self._file.size)
-        libc(f, "close", mapping["descriptor"])
-        libc(f, "free", mapping.base)
-        return f
+    def is_other_file(self, memory: Value, size: Value) -> Value:
+        """True if the size or the header differs."""
+        differs = memory.f.var(size.ne(self._file.size))
+        for _ in memory.f.when(~differs.value):
+            differs.value = ~process.begins_with(memory, self._file.header)
+        return differs.value
 
     def _define_check(self) -> Function:
         checksum = define_checksum(self._module, "checksum", export=False)
@@ -93,46 +80,19 @@ class Weights:
     def _define_written(self) -> Function:
         """Renaming, `chmod` and `touch` change a file's times too, so the bytes decide."""
         f = self._module.function("written", [POINTER], S64)
-        model = Model(f.args[0])
-        mapping = Mapping(model.pointer("mapping"))
+        model = ModelHandle(f.args[0])
+        mapping = WatchedFile(model.pointer("mapping"))
         for _ in f.when(is_null(mapping.base)):
             f.ret(0)
-        size, mtime, ctime = _size_and_times(mapping)
-        for _ in f.when(self.is_other_file(model.pointer("weights"), size)):
+        status = OpenFile(mapping.base).status()
+        for _ in f.when(self.is_other_file(model.pointer("weights"), status.size)):
             f.ret(OVERWRITTEN)
-        sound_mtime, sound_ctime = (atomic_load(mapping.address(field), S64) for field in ("mtime", "ctime"))
-        for _ in f.when(mtime.ne(sound_mtime) | ctime.ne(sound_ctime)):
+        sound_mtime = atomic_load(mapping.address("mtime"), S64)
+        sound_ctime = atomic_load(mapping.address("ctime"), S64)
+        for _ in f.when(status.mtime.ne(sound_mtime) | status.ctime.ne(sound_ctime)):
             for _ in f.when(f.call(self.check, model.pointer("weights"), model["code"]).ne(0)):
                 f.ret(OVERWRITTEN)
-            atomic_store(mapping.address("mtime"), mtime)
-            atomic_store(mapping.address("ctime"), ctime)
-        f.ret(mtime)
+            atomic_store(mapping.address("mtime"), status.mtime)
+            atomic_store(mapping.address("ctime"), status.ctime)
+        f.ret(status.mtime)
         return f
-
-
-def _size_and_times(mapping: Mapping) -> tuple[Value, Value, Value]:
-    """The file's size, which is -1 if `fstat` fails, and its mtime and ctime in nanoseconds.
-
-    A write may leave a recent ctime as it is. The present time then takes its place, so that it equals no later one.
-    """
-    f = mapping.f
-    status, clock = f.stack(_STAT_BYTES), f.stack(2 * WORD)
-    libc(f, "memset", status, -1, _STAT_BYTES)
-    libc(f, "fstat", mapping["descriptor"], status)
-    mtime, ctime = (system.in_nanoseconds(status + offset) for offset in (_MTIME, _CTIME))
-    libc(f, "clock_gettime", _CLOCK_REALTIME, clock)
-    now = system.in_nanoseconds(clock)
-    is_recent = (ctime > now - _TICK_NS) & (ctime < now + _TICK_NS)
-    return load(status + _SIZE, S64), mtime, select(is_recent, now, ctime)
-
-
-def _give_up_if(has_failed: Value, mapping: Mapping) -> None:
-    """Frees a mapping that has no memory yet, and fails with the `errno` that the failure left."""
-    f = mapping.f
-    for _ in f.when(has_failed):
-        errno = libc(f, "__errno_location")
-        cause = load(errno, S32)
-        libc(f, "close", mapping["descriptor"])
-        libc(f, "free", mapping.base)
-        store(errno, cause)
-        f.ret(int(Status.CANNOT_READ))

@@ -11,7 +11,8 @@ from kernelgen.building import compiler
 from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen.hardware.targets import TARGETS
-from kernelgen.ops import supported
+from kernelgen.runtime.system import cpus
+from kernelgen_client import host, system
 from kernelgen_service.cli import main
 from support import needs
 from support.c_model import STRICT
@@ -141,12 +142,18 @@ OBSTACLES = {
 
 @pytest.mark.skipif(TARGETS[BEST].arch != "x86_64", reason="AMX is x86's")
 @pytest.mark.parametrize("obstacle", [None, *OBSTACLES])
-def test_amx_needs_its_palette_and_permission(obstacle, tmp_path, monkeypatch):
+def test_amx_needs_its_palette_and_permission_in_c_and_in_python(obstacle, tmp_path, monkeypatch):
     """CPUID, XCR0 and the system call are answered from a table. Whatever it lacks has all bits set."""
     answers = PALETTE | OBSTACLES.get(obstacle, {})
-    monkeypatch.setattr(supported, "call_machine_code", lambda f, _, __, to, *x: f.const(answers.get(x, -1), to))
+    monkeypatch.setattr(cpus, "call_machine_code", lambda f, _, __, to, *x: f.const(answers.get(x, -1), to))
     options = ["--target", "avx512_bf16,amx", f"--output={tmp_path}/k.o"]
     assert main(["build", '{"op": "matmul", "m": 1, "n": 1, "k": 1}', *options]) == 0
     run("gcc", "-shared", "k.o", "-o", "k.so", folder=tmp_path)
     picked = ctypes.CFUNCTYPE(ctypes.c_char_p)(("kernel_target", ctypes.CDLL(tmp_path / "k.so")))()
     assert picked == (b"avx512_bf16" if obstacle else b"amx")
+
+    monkeypatch.setattr(host, "_read", lambda register: answers.get(register.arguments, -1))
+    monkeypatch.setattr(host, "_has", host._has.__wrapped__)
+    monkeypatch.setattr(system, "request_tiles", lambda: answers[0x1023, 18] == 0)
+    monkeypatch.delenv(host.AMX_SWITCH, raising=False)
+    assert host.host_targets()[0] == picked.decode()

@@ -13,8 +13,9 @@ import pytest
 from kernelgen.hardware.targets import TARGETS
 from kernelgen.standalone.records import Status
 from kernelgen_client import ArgumentError, Client
+from kernelgen_client.loading import thread_count
 from kernelgen_client.onnx import InferenceSession
-from kernelgen_service.cli import main
+from kernelgen_service.cli import build_model, main
 from support import needs
 from support.c_model import STRICT, Library, build, converse, first_output, link, tensors
 from support.graphs import Net, floats
@@ -108,16 +109,15 @@ def test_another_architecture(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["included", "callers"])
-def test_a_wrong_input_is_named_and_the_next_call_works(built, way):
+def test_a_wrong_input_gets_the_sessions_message_and_the_next_call_works(built, way):
     (ids, gain), session = feed(4), InferenceSession(small_model(), client=Client(shared().url))
-    with pytest.raises(ArgumentError) as beyond:
-        session.run(None, {"ids": ids + 50, "gain": gain})
-    wrong = {
-        str(beyond.value): [ids + 50, gain],
-        "input 'ids': expected the rank 1, got 2": [ids[None], gain],
-        "input 'gain': expected the size 1 on axis 1, got 120": [ids, floats(4, 120)],
-        "input 'gain': length is 3 here, and 4 in 'ids'": [ids, gain[:3]],
-    }
+    wrong = {}
+    for arrays in ([ids + 50, gain], [ids[None], gain], [ids[0, ...], gain], [ids, floats(4, 120)]):
+        with pytest.raises(ArgumentError) as refusal:
+            session.run(None, {"ids": arrays[0], "gain": arrays[1]})
+        wrong[str(refusal.value)] = arrays
+    assert "input 'gain': expected the shape [length, 1], got [4, 120]" in wrong
+    wrong["input 'gain': length is 3 here, and 4 in 'ids'"] = [ids, gain[:3]]  # a session would build another program
     calls = [call for each in wrong.values() for call in (each, feed(4))]
     results = converse([built / "net", built / "net.kgm", 2, way], calls, DTYPES).results
     assert results[::2] == [(Status.BAD_INPUT, message) for message in wrong]
@@ -137,6 +137,48 @@ def test_other_weights_are_refused(library, tmp_path):
     for path, cause in ((tmp_path / "missing", errno.ENOENT), (tmp_path, errno.ENODEV)):
         assert (library.load(result, bytes(path), None), ctypes.get_errno()) == (Status.CANNOT_READ, cause)
     assert str(tmp_path / "other") not in Path("/proc/self/maps").read_text()
+
+
+def test_a_buffer_that_is_shorter_than_the_code_needs_is_refused(built, tmp_path, monkeypatch):
+    """The file's index is not signed. A session refuses such a file as it opens."""
+    packed = build_model._packed
+
+    def shortened(reader, numbers):
+        return {number: buffer._replace(size=0, checksum=0) for number, buffer in packed(reader, numbers).items()}
+
+    monkeypatch.setattr(build_model, "_packed", shortened)
+    assert main(["build", str(built / "net.kgm"), "--prefix=net", f"--target={BEST}", f"-o{tmp_path}/net.o"]) == 0
+    library, context = Library(tmp_path), np.ones(1, np.int64)
+    model = library.handle("load", bytes(built / "net.kgm"), None)
+    assert (library.open(context, model), context[0]) == (Status.WRONG_WEIGHTS, 0)
+    library.unload(model)
+
+
+@pytest.mark.skipif(thread_count.usable_cpus() < 2, reason="one CPU cannot show a pin")
+def test_a_model_with_the_default_threads_leaves_its_workers_asleep_once_it_is_confined_to_one_cpu(library):
+    def switches(task):
+        """None until it sleeps."""
+        status = dict(line.split(":\t") for line in Path(f"/proc/self/task/{task}/status").read_text().splitlines())
+        return status["voluntary_ctxt_switches"] if status["State"][0] == "S" else None
+
+    cpus, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+    model = library.handle("load", library.weights, None)
+    context, worker = library.handle("open", model), min(set(os.listdir("/proc/self/task")) - before)
+
+    def call_wakes_the_worker():
+        eventually(lambda: switches(worker))
+        asleep = switches(worker)
+        for _ in range(20):
+            first_output(library, context, feed(49))
+        return switches(worker) != asleep
+
+    eventually(call_wakes_the_worker)
+    os.sched_setaffinity(0, [min(cpus)])
+    try:
+        eventually(lambda: not call_wakes_the_worker())
+    finally:
+        os.sched_setaffinity(0, cpus)
+        library.close(context), library.unload(model)
 
 
 def test_wrong_arguments_are_refused(library):

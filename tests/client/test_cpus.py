@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kernelgen.runtime.layout import MAX_THREADS
-from kernelgen_client.loading import thread_count
+from kernelgen_client import system
 from kernelgen_service.cli import main
 from support import probe
 from support.c_model import Library
@@ -94,7 +94,7 @@ def tasks():
 
 
 def test_quotas_in_python(quota, tmp_path):
-    assert thread_count.cpu_quota(tmp_path) == quota
+    assert system.cpu_quota(str(tmp_path)) == quota
 
 
 def test_quotas_in_c(quota, library, tmp_path, monkeypatch):
@@ -126,12 +126,11 @@ def test_a_pinned_thread_that_loads_a_model_in_c_does_not_pin_its_pool(library, 
 
 PINNED = """
 import os, sys, threading
-from kernelgen_client import get_num_threads, set_num_threads
-from kernelgen_client.loading import thread_count
+from kernelgen_client import get_num_threads, set_num_threads, system
 from support import probe
 from support.services import eventually
 
-thread_count.cpu_quota = lambda: 2
+system.cpu_quota = lambda: 2
 both = set(sorted(os.sched_getaffinity(0))[:2])
 one = {min(both)}
 os.sched_setaffinity(0, both)

@@ -8,10 +8,10 @@ import threading
 import numpy as np
 import pytest
 
-from kernelgen.runtime import layout, system
+from kernelgen.runtime import layout, scratch, structs
 from kernelgen.runtime.job import WORK_A_THREAD
 from kernelgen_client import kernel
-from kernelgen_client.loading import memory, runtime
+from kernelgen_client.loading import runtime
 from support import needs, probe
 from support.kernels import threads
 
@@ -74,12 +74,12 @@ def test_a_phase_gets_only_the_threads_that_it_repays(place):
     assert_threads_by_phase(expected, on=place(probe.load()), work=len(expected) * (3 * WORK_A_THREAD - 1))
 
 
-def test_a_kernel_without_a_work_entry_is_judged_by_its_average_phase(place):
+def test_each_phase_of_a_stored_kernel_without_a_work_entry_gets_the_threads_of_the_whole_call(place):
     manifest, image = probe.artifact()
     entries = {name: offset for name, offset in manifest["entries"].items() if name != "work"}
     older = place(kernel.load(manifest | {"entries": entries}, image, probe.runtime_artifact))
     assert_threads_by_phase([3, 3], on=older, heavy=[0])
-    assert_threads_by_phase([1, 1], on=older, heavy=[0], work=3 * WORK_A_THREAD)
+    assert_threads_by_phase([1, 1], on=older, heavy=[0], work=2 * WORK_A_THREAD - 1)
 
 
 @pytest.mark.parametrize("heavy", [(), (0,), (1, 3), (4, 5, 8), (7,)])
@@ -140,10 +140,10 @@ def test_openmps_threads_get_their_own_float_mode_back(openmp):
 def allocations(granted):
     """Refuses the runtime's allocations after the first few. Yields a list with an item for each one refused."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
-    allocate, tickets, refused = prototype(("aligned_alloc", memory.libc())), threading.Semaphore(granted), []
+    allocate, tickets, refused = prototype(("aligned_alloc", ctypes.CDLL(None))), threading.Semaphore(granted), []
     scarce = prototype(lambda *request: allocate(*request) if tickets.acquire(False) else refused.append(request))
     state = runtime.load(*probe.runtime_artifact()).state
-    word = ctypes.c_void_p.from_address(state + layout.WORD * layout.State.fields.index("aligned_alloc"))
+    word = ctypes.c_void_p.from_address(state + structs.WORD * layout.State.fields.index("aligned_alloc"))
     original, word.value = word.value, ctypes.cast(scarce, ctypes.c_void_p).value
     try:
         yield refused
@@ -151,7 +151,7 @@ def allocations(granted):
         word.value = original
 
 
-LARGE = system.KEPT_SCRATCH + 64  # no thread keeps this much, so each must allocate it at every call
+LARGE = scratch.MOST_KEPT + 64  # no thread keeps this much, so each must allocate it at every call
 
 
 @pytest.mark.parametrize("granted", [1, 2])

@@ -161,10 +161,10 @@ def test_calls_go_on_when_no_thread_can_be_started():
 @pytest.mark.parametrize(("target", "arch"), [("neon", "aarch64"), ("sse41", "x86_64")])
 def test_the_pool_of_each_architecture_under_qemu(target, arch, tmp_path):
     (tmp_path / "runtime.o").write_bytes(probe.runtime_object(target))
-    own = {"threads": "4", "pool": "(intptr_t)pool", "scratch_key": "key", "version": str(layout.VERSION)}
+    own = {"threads": "4", "pool": "(intptr_t)pool", "scratch_key": "key"}
     own |= dict.fromkeys([*layout.PYTHON, "fits_affinity"], "0")
-    state = ",".join(own.get(field, f"(intptr_t){field}") for field in layout.State.all_fields())
-    kernel = ",".join("0" if field == "team" else f"(intptr_t)probe_{field}" for field in layout.Kernel.all_fields())
+    state = ",".join(own.get(field, f"(intptr_t){field}") for field in layout.State.fields)
+    kernel = ",".join("0" if field == "team" else f"(intptr_t)probe_{field}" for field in layout.KernelEntries.fields)
     defines = [f"-DSTATE={state}", f"-DKERNEL={kernel}", f"-DPOOL_BYTES={layout.POOL_BYTES}"]
     sources = [Path(__file__).with_name("pool_main.c"), tmp_path / "runtime.o", f"-I{probe.SOURCE.parent}", "-lm"]
     compiler = needs.program(f"{arch}-linux-gnu-gcc")

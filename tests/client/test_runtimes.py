@@ -1,4 +1,4 @@
-"""Runtimes of other versions, several in one process, and whose runtime a client may run."""
+"""Stored runtimes, several in one process, and whose runtime a client may run."""
 
 import copy
 import os
@@ -6,7 +6,7 @@ import os
 import pytest
 
 from kernelgen.runtime import layout
-from kernelgen_client import Client, ServiceError, TrustError, base_client, host, kernel
+from kernelgen_client import Client, LoadError, ServiceError, TrustError, base_client, host, kernel
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.bundle import write_bundle
 from kernelgen_client.fetching.protocol import Request, sha256
@@ -21,40 +21,25 @@ KERNEL, RUNTIME = Request(CONFIG, host.base_target()), Request(runtime.CONFIG, h
 OURS, THEIRS = (Signer.parse(letter * 43 + b"=", "a test key") for letter in (b"A", b"Q"))
 
 
-def test_version_1_of_the_records_never_changes():
-    released, today = probe.released_runtime()[0]["layout"], layout.describe()
-    for part in ("records", "libc", "python"):
-        assert today[part] == released[part]
-    assert not layout.Parameter.added and not layout.Pair.added and len(layout.SizeStep.added) == 1
-    assert runtime.VERSION == layout.VERSION
+def test_what_stored_models_read_never_moves():
+    """Their walkers call the C library through the state, and their tables lay out each kernel's record."""
+    released, today = probe.released_runtime()[0]["layout"]["records"], layout.describe()["records"]
+    through_libc = released["State"].index("syscall") + 1
+    assert today["State"][:through_libc] == released["State"][:through_libc]
+    assert today["Kernel"] == [*released["Kernel"], "work"]
 
 
-def test_a_future_runtime_is_given_the_fields_that_this_client_knows():
+def test_a_runtime_that_needs_more_says_to_upgrade():
     manifest, image = copy.deepcopy(probe.runtime_artifact())
-    new_fields = {"State": ["a"], "Kernel": ["b"], "Call": ["c"], "Unheard": ["d"]}
-    manifest["layout"]["added"].append({"version": layout.VERSION + 1, "records": new_fields})
-    loaded = kernel.load(*probe.artifact(), lambda: (manifest, image))
-    assert loaded._binding.runtime.version == layout.VERSION
-    with threads(2):
-        assert probe.threads_seen(2, on=loaded) == 2
-
-
-def test_todays_runtime_ignores_the_fields_that_an_older_client_lacks(monkeypatch):
-    """What follows such a client's records in memory is arbitrary, so here it would crash the runtime."""
-    manifest, image = copy.deepcopy(probe.runtime_artifact())
-    manifest["layout"]["loaded by"] = "a client of version 1"
-    monkeypatch.setattr(runtime, "VERSION", 1)
-    older = runtime.load(manifest, image)
-    record, garbage = older.record, {"Kernel": [1], "Call": [1, 1]}
-    monkeypatch.setattr(older, "record", lambda kind, values: record(kind, values) + garbage.get(kind, []))
-    with threads(2):
-        assert probe.threads_seen(2, on=kernel.load(*probe.artifact(), lambda: (manifest, image)), phases=2) == 2
+    manifest["layout"]["records"]["State"].append("unheard")
+    with pytest.raises(LoadError, match=r"needs 'unheard'.*upgrade the client"):
+        runtime.load(manifest, image)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_the_thread_count_and_forks_reach_every_loaded_runtime():
     both = [probe.load(), kernel.load(*probe.artifact(), probe.released_runtime)]
-    assert [loaded._binding.runtime.version for loaded in both] == [layout.VERSION, 1]
+    assert both[0]._binding.runtime is not both[1]._binding.runtime
     with threads(1):
         assert [probe.threads_seen(2, attempts=5, on=loaded) for loaded in both] == [1, 1]
     with threads(2):

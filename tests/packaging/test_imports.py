@@ -13,6 +13,7 @@ from support.services import python
 
 ROOT = Path(__file__).parents[2]
 COMPILER, SERVICE, CLIENT = "kernelgen", "service/kernelgen_service", "client/kernelgen_client"
+CONTRACT = "kernelgen_client.contract"
 
 
 def module_name(path, package):
@@ -59,7 +60,13 @@ def test_no_import_cycles(package):
 )
 def test_the_compiler_and_the_client_stand_alone(package, allowed):
     allowed = allowed | sys.stdlib_module_names
-    assert [(file, name) for file, name in imports(package) if name.partition(".")[0] not in allowed] == []
+    outside = [(file, name) for file, name in imports(package) if name.partition(".")[0] not in allowed]
+    assert [(file, name) for file, name in outside if not name.startswith(CONTRACT)] == []
+
+
+def test_what_the_compiler_takes_from_the_client_needs_only_the_standard_library():
+    names = {name.partition(".")[0] for file, name in imports(CLIENT) if file.startswith(f"{CLIENT}/contract/")}
+    assert names and names <= sys.stdlib_module_names
 
 
 @pytest.mark.parametrize(

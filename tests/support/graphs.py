@@ -139,12 +139,11 @@ def build(recipe):
 def _eager_runtime():
     """It shares out even the least work, so that small models run on several threads."""
     from kernelgen.building import compiler
-    from kernelgen.runtime import job, pool, workers
+    from kernelgen.runtime import job, workers
 
     with (
         mock.patch.object(job, "WORK_A_THREAD", 1),
-        mock.patch.object(pool, "WORK_A_THREAD", 1),
-        mock.patch.object(workers, "worth_waking", lambda state, pool, threads, work: work >= 0),
+        mock.patch.object(workers, "worth_waking", lambda system, pool, threads, work: work >= 0),
     ):
         return compiler.build(Recipe.of(parse(runtime.CONFIG), host.base_target()))
 

@@ -32,8 +32,7 @@ class CpuBinding(Binding):
         return shared
 
     def _entry_table(self, team: int) -> Array:
-        """The runtime's `Kernel` record. An older kernel has no `work` entry."""
-        return np.array(self.runtime.record("Kernel", {"work": 0, **self._entries, "team": team}), np.int64)
+        return np.array(self.runtime.kernel_record(self._entries, team), np.int64)
 
     def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
         return check(parameter, value, sizes, no_copy=BOUND_IN_PLACE if lasting and parameter.role != "const" else "")

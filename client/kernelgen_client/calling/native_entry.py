@@ -62,7 +62,7 @@ def function(binding: CpuBinding) -> Callable[..., Any]:
     ):
         return binding.call
     sizes = SizeSteps(binding)
-    operations = layout.get("size_operations", ())  # a runtime of version 1 has none
+    operations = layout["size_operations"]
     if len(sizes.block) > layout["max_slots"] or any(step.operation not in operations for step in sizes.steps):
         return binding.call
     definition = ctypes.addressof(_definition(binding.runtime))

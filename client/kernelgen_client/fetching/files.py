@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from kernelgen_client.contract.linux import FILE_CLOCK_TICK_NS
+
 StrPath = str | os.PathLike[str]
 _DESCRIPTORS = "/proc/self/fd"
-_TICK_NS = 20_000_000  # twice the longest tick of the clock from which Linux takes a file's times
 
 
 def default_cache_dir() -> str:
@@ -29,7 +30,7 @@ def make_private(folder: StrPath) -> None:
 
 def is_recent(ctime_ns: int) -> bool:
     """Whether another write to a file with that time of change might leave its times as they are."""
-    return abs(time.time_ns() - ctime_ns) < _TICK_NS
+    return abs(time.time_ns() - ctime_ns) < FILE_CLOCK_TICK_NS
 
 
 def write_whole(path: StrPath, data: bytes, mode: int = 0o600) -> None:

@@ -2,5 +2,5 @@
 
 `layout` is the container, and `index` what it says of the model. `compiling` writes a file, with the weights that
 `packing` prepares, and `opening` runs one. That file is a `mapping`, which `watching` checks before and after each
-call, and `bus_errors` keeps from ending the process when it is truncated.
+call.
 """

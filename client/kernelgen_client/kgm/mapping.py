@@ -1,17 +1,15 @@
 """A file that is mapped into memory, and the signs that something has written to it since."""
 
-import mmap
 import os
 import stat
 import weakref
-from contextlib import suppress
 
 import numpy as np
 
+from kernelgen_client import system
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.fetching.files import StrPath
-from kernelgen_client.kgm import bus_errors
 
 _HEADER_BYTES = 64  # they hold a hash of all that follows
 
@@ -22,9 +20,9 @@ class MappedFile:
     def __init__(self, path: StrPath) -> None:
         self.name = os.fsdecode(path)
         self.data: Array = np.empty(0, np.uint8)
-        self._pages: mmap.mmap | bytes = b""
+        self._pages: system.Pages | bytes = b""
         try:
-            with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            with open(path, "rb", opener=system.open_without_waiting) as file:
                 if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
                     raise ConfigError(f"{self.name} is not a regular file, so it cannot be mapped")
                 self._descriptor = os.dup(file.fileno())
@@ -39,11 +37,9 @@ class MappedFile:
         self.first_times = status.st_mtime_ns, status.st_ctime_ns
 
     def _map(self, size: int) -> None:
-        self._pages = mmap.mmap(self._descriptor, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-        with suppress(OSError):  # a system without transparent huge pages
-            self._pages.madvise(mmap.MADV_HUGEPAGE)
+        self._pages = system.map_file(self._descriptor, size)
         self.data = np.frombuffer(self._pages, np.uint8)
-        bus_errors.guard(self._pages, address_of(self.data))
+        system.survive_truncation(self._pages, address_of(self.data))
 
     def times(self) -> tuple[int, int]:
         """The file's mtime and ctime. Raises ConfigError if its size or its header is no longer the same."""

@@ -1,27 +1,27 @@
 """Memory for packed weights and workspaces."""
 
-import mmap
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
+from kernelgen_client import system
+from kernelgen_client.system import HUGE_PAGE
+
+_CACHE_LINE = 64
 
 
 def aligned_buffer(size: int) -> NDArray[Any]:
-    """Zeros that begin at a cache line. From half a huge page up, huge pages spare the TLB."""
-    huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE
-    if not huge:
+    """At least that many zeros, which begin at a cache line. From half a huge page up, huge pages spare the TLB."""
+    huge_bytes = (size + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE
+    if not huge_bytes:
         room = np.zeros(size + _CACHE_LINE, np.uint8)
         return room[-room.ctypes.data % _CACHE_LINE :]
     try:
-        pages = mmap.mmap(-1, max(size, huge) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        pages = system.new_pages(max(size, huge_bytes) + HUGE_PAGE)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
     room = np.frombuffer(pages, np.uint8)
-    start = -room.ctypes.data % _HUGE_PAGE
-    with suppress(OSError):  # a system without transparent huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
+    start = -room.ctypes.data % HUGE_PAGE
+    system.prefer_huge_pages(pages, start, huge_bytes)
     return room[start:]

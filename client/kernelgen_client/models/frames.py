@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen_client import system
 from kernelgen_client.calling.arguments import Array, address_of
+from kernelgen_client.contract.frames import FAILURES, Described, WalkStatus, check_message
 from kernelgen_client.errors import ArgumentError
-from kernelgen_client.loading import memory
 from kernelgen_client.loading.buffers import aligned_buffer
+from kernelgen_client.loading.memory import Code
 
-Walk = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
-_NO_MEMORY, _OVERFLOW, PAUSED, WANTS_WEIGHT = -1, -2, -3, -4
+_Walk = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+_PAUSES = (WalkStatus.PAUSED, WalkStatus.WANTS_WEIGHT)
 
 
 class RankDiffers(ArgumentError):
@@ -23,12 +25,15 @@ class RankDiffers(ArgumentError):
 
 
 class Frame:
-    def __init__(self, manifest: Mapping[str, Any], code: memory.Code, registers: Mapping[str, int]) -> None:
+    def __init__(self, manifest: Mapping[str, Any], code: Code, registers: Mapping[str, int]) -> None:
         """`registers` has the values of those that the caller sets, by their names."""
-        self._manifest, self._model, self._code = manifest, manifest["model"], code
-        self._walk = Walk(code.address + manifest["entries"]["walk"])
-        self._array = np.zeros(self._model["registers"], np.int64)
-        self._address, self.words = address_of(self._array), self._array.data
+        self._manifest = manifest
+        self._model = manifest["model"]
+        self._code = code
+        self._walk = _Walk(code.address + manifest["entries"]["walk"])
+        array = np.zeros(self._model["registers"], np.int64)
+        self._address = address_of(array)
+        self.words = array.data
         self.host = {name: register for register, name in enumerate(self._model["host"])}
         for name, value in {**registers, "frame": self._address, "image": code.address}.items():
             self.words[self.host[name]] = value
@@ -39,33 +44,32 @@ class Frame:
 
     def walk(self, section: str, on_pause: Callable[[int], None] | None = None) -> None:
         """Runs a section to its end. `on_pause` gets each status with which the walker asks to be called again."""
-        self.words[self.host["fault"]], self.words[self.host["next"]] = 0, self._model["sections"][section]
+        self.words[self.host["fault"]] = 0
+        self.words[self.host["next"]] = self._model["sections"][section]
         while status := self._walk(self._address):
-            if status not in (PAUSED, WANTS_WEIGHT):
+            if status not in _PAUSES:
                 raise self._error(status)
             if on_pause:
                 on_pause(status)
 
     def reserve(self, size: int) -> None:
-        """The workspace only grows."""
+        """Makes the workspace at least that large."""
         if self._workspace is None or self._workspace.size < size:
             self._workspace = None  # before the next one is made
             self._workspace = aligned_buffer(size)
             self.words[self.host["workspace"]] = address_of(self._workspace)
 
-    def shape(self, tensor: Mapping[str, Any]) -> tuple[int, ...]:
+    def shape(self, tensor: Described) -> tuple[int, ...]:
         return tuple(size if isinstance(size, int) else self.words[size["register"]] for size in tensor["shape"])
 
     def _error(self, status: int) -> Exception:
-        if status == _NO_MEMORY:
-            return MemoryError("cannot allocate the memory that the model needs for these inputs")
+        if status == WalkStatus.NO_MEMORY:
+            return MemoryError(FAILURES[status])
         if status < 0:
-            return ArgumentError(
-                "with these inputs, a size is too large" if status == _OVERFLOW else "a kernel refuses its sizes"
-            )
+            return ArgumentError(FAILURES[status])
         check = self._model["checks"][status - 1]
-        message = "".join(part if isinstance(part, str) else str(self.words[part]) for part in check["message"])
-        message = f"{describe_node(self._manifest['config'], check['node'])}: {message}"
+        parts = check_message(self._manifest, check)
+        message = "".join(part if isinstance(part, str) else str(self.words[part]) for part in parts)
         if "other_case" not in check:
             return ArgumentError(message)
         error = RankDiffers(message)
@@ -73,11 +77,6 @@ class Frame:
         return error
 
 
-def describe_node(config: Mapping[str, Any], index: int) -> str:
-    node = config["nodes"][index]
-    return f"{node['op']} {node['name']!r}" if node.get("name") else f"{node['op']} #{index}"
-
-
 def _free(words: memoryview, registers: Sequence[int]) -> None:
     for register in registers:
-        memory.libc().free(words[register])
+        system.free(words[register])

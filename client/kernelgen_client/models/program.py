@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen_client.calling.arguments import Array, address_of
+from kernelgen_client.contract.frames import BoundSizes, Described, WalkStatus, shape_faults
 from kernelgen_client.errors import ArgumentError, ConfigError, LoadError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.kernel import ABI
 from kernelgen_client.loading.buffers import aligned_buffer
 from kernelgen_client.loading.memory import Code
 from kernelgen_client.loading.runtime import Runtime
-from kernelgen_client.models.frames import WANTS_WEIGHT, Frame
+from kernelgen_client.models.frames import Frame
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.old_formats.seeds import needs_random_calls, random_call
 
-Tensors = Sequence[Mapping[str, Any]]  # as the manifest describes them
+Tensors = Sequence[Described]
 Supply = Callable[[str, int], object]  # writes the weight of that name to that address
 
 
@@ -31,7 +32,7 @@ class SizesDiffer(ArgumentError):
 
 
 class Timing(NamedTuple):
-    """Of one step in one call. Its work is None where that depends on the data."""
+    """The time of one step in one call. Its work is None where that depends on the data."""
 
     seconds: float
     turns: int
@@ -53,7 +54,8 @@ class Program:
         self, artifact: Artifact, runtime: Runtime, weights: Supply | Mapped, threads: int | None, team: int = 0
     ) -> None:
         """`team` is from `Runtime.team`, for a program that runs on OpenMP's threads."""
-        self.manifest, self.model = artifact.manifest, artifact.manifest["model"]
+        self.manifest = artifact.manifest
+        self.model = artifact.manifest["model"]
         if self.manifest["abi"] != ABI:
             raise LoadError(
                 f"the model has ABI {self.manifest['abi']} and this client ABI {ABI}; upgrade the older side"
@@ -61,14 +63,15 @@ class Program:
         self._code = Code(artifact.image)
         self._next_call = random_call if needs_random_calls(self.manifest) else itertools.count().__next__
         self._registers = {"execute": runtime.entries["execute"], "state": runtime.state_for(threads)}
-        self._registers |= {"team": team} if team else {}
+        if team:
+            self._registers["team"] = team
         self._offsets: dict[int, int] = {}  # by their registers, where they are not those that `start` sets
         self._arena = self._adopt(weights) if isinstance(weights, Mapped) else self._load(weights)
         self._around = weights.around if isinstance(weights, Mapped) else operator.call
         self._idle: list[Frame] = []
 
     def _adopt(self, weights: Mapped) -> Array:
-        """The signed code says how large each buffer is."""
+        """Uses the weights where they lie, if each buffer has the size that the signed code computes."""
         words = self.new_frame().words
         for (register, size), (offset, found) in zip(self.model["arena"], weights.places, strict=True):
             if found != words[size]:
@@ -85,13 +88,14 @@ class Program:
         return [self._arena[words[offset] : words[offset] + words[size]] for offset, size in self.model["arena"]]
 
     def _load(self, supply: Supply) -> Array:
-        frame, memory = self.new_frame(), self.model["memory"]
+        frame = self.new_frame()
+        memory = self.model["memory"]
         arena = aligned_buffer(frame.words[memory["arena"]])
         self._registers["arena"] = frame.words[frame.host["arena"]] = address_of(arena)
         frame.reserve(frame.words[memory["load"]])
 
         def on_pause(status: int) -> None:
-            if status == WANTS_WEIGHT:
+            if status == WalkStatus.WANTS_WEIGHT:
                 supply(self.model["weights"][frame.words[frame.host["detail"]]], frame.words[frame.host["address"]])
 
         frame.walk("load", on_pause)
@@ -114,14 +118,15 @@ class Program:
             self.release()
 
     def run(self, feeds: Mapping[str, Any], timings: list[Timing] | None = None) -> list[Array]:
-        """All outputs. With `timings` to fill, the call stops after each step."""
+        """Returns all outputs. With `timings` to fill, the call stops after each step."""
         try:
             frame = self._idle.pop()
         except IndexError:
             frame = self.new_frame()
         try:
             arrays = self.set_addresses(frame, self.model["inputs"], feeds)
-            if (shapes := [array.shape for array in arrays]) != frame.shapes:
+            shapes = [array.shape for array in arrays]
+            if shapes != frame.shapes:
                 frame.shapes = None
                 self.set_sizes(frame, self.model["inputs"], shapes, {})
                 self.resize(frame)
@@ -131,10 +136,11 @@ class Program:
             self._idle.append(frame)
 
     def set_addresses(self, frame: Frame, inputs: Tensors, feeds: Mapping[str, Any]) -> list[Array]:
-        """The arrays must live until the call is over."""
+        """Points the frame at the feeds. Returns their arrays, which must live until the call is over."""
         arrays = []
         for given in inputs:
-            array, dtype = feeds[given["name"]], dtype_of(given["dtype"])
+            array = feeds[given["name"]]
+            dtype = dtype_of(given["dtype"])
             is_array = type(array) is np.ndarray and array.dtype == dtype
             if not (is_array and array.flags.c_contiguous and array.flags.aligned):
                 array = as_feed(given["name"], array, dtype)
@@ -143,28 +149,28 @@ class Program:
         return arrays
 
     def finish(self, frame: Frame, outputs: Tensors, timings: list[Timing] | None) -> list[Array]:
+        """Makes the call. A `given` output is written where it lies, and any other is copied afterwards."""
         words = frame.words
-        results: list[Any] = [empty(frame.shape(x), dtype_of(x["dtype"])) if x["given"] else None for x in outputs]
-        for output, result in zip(outputs, results, strict=True):
-            if result is not None:
-                words[output["address"]] = address_of(result)
+        results: list[Any] = [None] * len(outputs)
+        for index, output in enumerate(outputs):
+            if output["given"]:
+                results[index] = empty(frame.shape(output), dtype_of(output["dtype"]))
+                words[output["address"]] = address_of(results[index])
         words[frame.host["calls"]] = self._next_call()
         if timings is None:
             self._around(lambda: frame.walk("run"))
         else:
             self._around(lambda: timings.extend(self._timed(frame)))
         for index, output in enumerate(outputs):
-            if results[index] is None:
-                result = results[index] = empty(frame.shape(output), dtype_of(output["dtype"]))
-                ctypes.memmove(address_of(result), words[output["address"]], result.nbytes)
+            if not output["given"]:
+                results[index] = empty(frame.shape(output), dtype_of(output["dtype"]))
+                ctypes.memmove(address_of(results[index]), words[output["address"]], results[index].nbytes)
         return results
 
-    def set_sizes(
-        self, frame: Frame, inputs: Tensors, shapes: Sequence[tuple[int, ...]], seen: dict[int, tuple[str, int]]
-    ) -> None:
-        """`seen` has, and gets, each register's size and the input that gave it."""
-        match_sizes(inputs, shapes, seen)
-        for register, (_, size) in seen.items():
+    def set_sizes(self, frame: Frame, inputs: Tensors, shapes: Sequence[tuple[int, ...]], bound: BoundSizes) -> None:
+        """Adds these inputs' free sizes to `bound`, and writes all of that to the frame."""
+        match_sizes(inputs, shapes, bound)
+        for register, (_, size) in bound.items():
             frame.words[register] = size
 
     def resize(self, frame: Frame) -> None:
@@ -172,12 +178,16 @@ class Program:
         frame.reserve(frame.words[self.model["memory"]["workspace"]])
 
     def _timed(self, frame: Frame) -> list[Timing]:
-        steps, words = self.model["steps"], frame.words
-        seconds, turns, start = [0.0] * len(steps), [0] * len(steps), time.perf_counter()
+        steps = self.model["steps"]
+        words = frame.words
+        seconds = [0.0] * len(steps)
+        turns = [0] * len(steps)
+        start = time.perf_counter()
 
         def on_pause(_: int) -> None:
             nonlocal start
-            took, step = time.perf_counter() - start, words[frame.host["detail"]]
+            took = time.perf_counter() - start
+            step = words[frame.host["detail"]]
             if step >= 0:
                 seconds[step] += took
                 turns[step] += 1
@@ -192,23 +202,15 @@ class Program:
         return [Timing(took, count, *each) for took, count, each in zip(seconds, turns, work, strict=True)]
 
 
-def match_sizes(inputs: Tensors, shapes: Sequence[tuple[int, ...]], seen: dict[int, tuple[str, int]]) -> None:
-    """Checks the shapes, and adds each free size to `seen` under its register."""
-    for given, shape in zip(inputs, shapes, strict=True):
-        name, declared = given["name"], given["shape"]
-        if len(shape) != len(declared) or any(
-            isinstance(a, int) and a != b for a, b in zip(declared, shape, strict=True)
-        ):
-            expected = ", ".join(str(size) if isinstance(size, int) else size["name"] for size in declared)
-            raise ArgumentError(f"input {name!r}: expected the shape [{expected}], got {list(shape)}")
-        for free, size in ((a, b) for a, b in zip(declared, shape, strict=True) if not isinstance(a, int)):
-            (low, high), (other, before) = free["bounds"], seen.setdefault(free["register"], (name, size))
-            if not low <= size <= high:
-                raise ArgumentError(f"input {name!r}: {free['name']} is {size}, and must be from {low} to {high}")
-            if size != before:
-                error = SizesDiffer(f"input {name!r}: {free['name']} is {size} here, and {before} in {other!r}")
-                error.name = free["name"]
-                raise error
+def match_sizes(inputs: Tensors, shapes: Sequence[tuple[int, ...]], bound: BoundSizes) -> None:
+    """Checks the inputs' shapes, and adds their free sizes to `bound`."""
+    for fault in shape_faults(inputs, shapes, bound):
+        message = "".join(str(list(part) if isinstance(part, tuple) else part) for part in fault.message)
+        if fault.unequal is None:
+            raise ArgumentError(message)
+        error = SizesDiffer(message)
+        error.name = fault.unequal
+        raise error
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

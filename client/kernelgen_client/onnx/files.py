@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from kernelgen_client import system
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ConfigError, LoadError
 from kernelgen_client.models.source import read_into
@@ -51,7 +52,7 @@ class _OpenFile:
 
     def __init__(self, path: Path) -> None:
         try:
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for a writer
+            self.descriptor = system.open_without_waiting(path, os.O_RDONLY)  # a pipe would wait for a writer
         except OSError as error:
             raise ConfigError(f"{path}: {error.strerror}") from None
         weakref.finalize(self, os.close, self.descriptor).atexit = False

@@ -10,7 +10,7 @@ from kernelgen.building import compiler
 from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen.hardware.targets import TARGETS
-from kernelgen.standalone.records import Code, File, Packed
+from kernelgen.standalone.records import Packed, TargetCode, WeightsFile
 from kernelgen.standalone.targets import best_first
 from kernelgen_client import host
 from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
@@ -57,9 +57,9 @@ def from_compiled(path: Path, forms: Mapping[Path, str], options: Namespace) -> 
     for entry in entries:
         manifest, image = compiled.graph(entry)
         buffers = [packed[number] for number in entry.buffers]
-        codes.append(Code(TARGETS[entry.target], manifest, image, buffers, needs_random_calls(manifest)))
+        codes.append(TargetCode(TARGETS[entry.target], manifest, image, buffers, needs_random_calls(manifest)))
     data, fixed = compiled.reader.data, [name for name, _, _ in entries[0].variant.values]
-    file = File(data[: compiled.reader.blobs[0].offset].tobytes(), data.size)
+    file = WeightsFile(data[: compiled.reader.blobs[0].offset].tobytes(), data.size)
     return {path: compiler.render_model(codes, file, fixed, form, options.prefix) for path, form in forms.items()}
 
 

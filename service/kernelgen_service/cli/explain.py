@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelgen_client import get_num_threads
 from kernelgen_client.calling.arguments import Array
-from kernelgen_client.models.frames import describe_node
+from kernelgen_client.contract.frames import describe_node
 from kernelgen_client.models.program import Timing
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.timing import medians, take_turns, time_call, time_limit
