@@ -2,18 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal
 
-from kernelgen.ir.algebra import OPERATORS, Size, evaluate
+from kernelgen.ir.algebra import Size, evaluate, to_json
 
 Role = Literal["input", "const", "output", "inout"]
-
-
-def to_json(size: Size) -> Any:
-    """Writes a size as a manifest has it: a number, a name, or `[operator, left, right]`."""
-    return evaluate(size, str, {op: partial(lambda *parts: list(parts), op) for op in OPERATORS})
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,10 @@ from kernelgen.config.operand import Shape
 from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument, Signature
-from kernelgen.ir.formulas import Extent, Formula, Read
+from kernelgen.ir.algebra import Size, from_json, to_json
+from kernelgen.ir.formulas import Formula, Read
 
+SizeField = Annotated[Size, PlainValidator(from_json), PlainSerializer(to_json)]
 FormulaField = Annotated[Formula, PlainValidator(Formula.from_json), PlainSerializer(Formula.to_json)]
 
 
@@ -21,7 +23,7 @@ class Nest(OpConfig):
     """A nest of loops around a formula, whose root stores the result."""
 
     op: Literal["nest"]
-    extents: tuple[Extent, ...]  # of every axis, those that are only reduced over included
+    extents: tuple[SizeField, ...]  # of every axis, those that are only reduced over included
     parallel: tuple[int, ...]  # the result's axes that tasks divide, outermost first
     row: tuple[int, ...] = ()  # its other axes, which run inside those
     vector: int | None  # the axis along which vectors lie
@@ -37,9 +39,9 @@ class Nest(OpConfig):
 class Strided(Model):
     """An operand of attention."""
 
-    batch: tuple[Extent, ...]  # the stride of each parallel axis but the last
-    rows: Extent
-    columns: Extent
+    batch: tuple[SizeField, ...]  # the stride of each parallel axis but the last
+    rows: SizeField
+    columns: SizeField
     dtype: Literal["f32", "f16"] = "f32"  # keys and values may be f16
 
 
@@ -47,8 +49,8 @@ class Attention(Nest):
     """dst = formula(queries @ keys) @ values. The last parallel axis counts queries, and the row counts keys."""
 
     op: Literal["attention"]  # type: ignore[assignment]
-    depth: Extent  # of a query
-    width: Extent  # of a value
+    depth: SizeField  # of a query
+    width: SizeField  # of a value
     queries: Strided
     keys: Strided
     values: Strided

@@ -291,6 +291,16 @@ def evaluate(size: Size, value_of: Callable[[str], T], operators: Operators = OP
     return size if isinstance(size, int) else fold(size, lambda atom: value_of(atom.name), operators)
 
 
+def to_json(size: Size) -> Any:
+    """Writes a size as a manifest has it: a number, a name, or `[operator, left, right]`."""
+    return evaluate(size, str, {op: functools.partial(lambda *parts: list(parts), op) for op in OPERATORS})
+
+
+def from_json(size: int | str) -> Size:
+    """Reads a size of a kernel's config, which is a number or the name of an argument."""
+    return argument(size) if isinstance(size, str) else size
+
+
 def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
     """Rebuilds `size` with some of its atoms replaced, and simplifies it again. A replacement is taken as it is."""
     if not any(atom in replacements for atom in _bottom_up(size, lambda atom: atom.operands)):

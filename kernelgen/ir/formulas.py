@@ -13,10 +13,9 @@ from functools import cached_property
 from typing import Any, TypeVar, get_args
 
 from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 
-Extent = int | str  # a number, or the name of a size that each call passes
-Stride = Size | str  # the planner's expression, until it becomes an `Extent` in a kernel's config
 CONVERSIONS = ("cast", "bitcast", "saturate")
 ROW, COLUMN = 0, 1  # the axes of a product's result
 _BROADCAST_AXES = {"tensor": (), "row": (ROW,), "channel": (COLUMN,), "full": (ROW, COLUMN)}
@@ -45,7 +44,7 @@ class Number(_Term):
 class SizeValue(_Term):
     """A size that is known only at run time."""
 
-    size: Stride
+    size: Size
     dtype: str = "s64"
 
 
@@ -89,7 +88,7 @@ class ArrayAccess(_Term):
 
     array: str
     dtype: str
-    strides: tuple[Stride, ...]  # in elements, by axis. Those that are left out at the end are 0
+    strides: tuple[Size, ...]  # in elements, by axis. Those that are left out at the end are 0
     offset: "Term | None" = None
 
     def __post_init__(self) -> None:
@@ -99,7 +98,7 @@ class ArrayAccess(_Term):
     def strided_axes(self) -> list[int]:
         return [axis for axis, stride in enumerate(self.strides) if stride != 0]
 
-    def stride(self, axis: int | None) -> Stride:
+    def stride(self, axis: int | None) -> Size:
         return 0 if axis is None or axis >= len(self.strides) else self.strides[axis]
 
     def is_indexed_along(self, axis: int | None) -> bool:
@@ -191,6 +190,16 @@ def _relinked(fields: Mapping[str, Any], link: Callable[[Any], Any]) -> dict[str
     return {**fields, **linked}
 
 
+def _with_sizes(fields: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """A term's fields, with `convert` applied to each size."""
+    converted = dict(fields)
+    if "size" in fields:
+        converted["size"] = convert(fields["size"])
+    if "strides" in fields:
+        converted["strides"] = tuple(map(convert, fields["strides"]))
+    return converted
+
+
 def content(term: Term) -> Hashable:
     """Equal for terms of one kind with the same fields and the very same inputs, so one can stand for the other."""
     if isinstance(term, Number):  # `==` would confuse the two zeros, and tell NaN from NaN
@@ -232,7 +241,7 @@ class Formula:
         places = {term: place for place, term in enumerate(self.terms)}
         records = []
         for term in self.terms:
-            fields = _relinked(_fields(term), places.__getitem__)
+            fields = _with_sizes(_relinked(_fields(term), places.__getitem__), algebra.to_json)
             if isinstance(term, Number):
                 fields["value"] = repr(term.value)  # JSON has no infinity, and its readers round 64-bit integers
             lists = {name: list(value) for name, value in fields.items() if isinstance(value, tuple)}
@@ -248,7 +257,7 @@ class Formula:
             if kind is Number:
                 text = fields["value"]
                 fields["value"] = int(text) if text.removeprefix("-").isdigit() else float(text)
-            terms.append(kind(**_relinked(fields, terms.__getitem__)))
+            terms.append(kind(**_with_sizes(_relinked(fields, terms.__getitem__), algebra.from_json)))
         return cls(terms[-1])
 
     def __eq__(self, other: object) -> bool:
@@ -310,7 +319,7 @@ def _bracketed(term: Term, texts: Mapping[Term, str]) -> str:
     return f"({texts[term]})" if is_infix else texts[term]
 
 
-def _factor(size: Stride) -> str:
+def _factor(size: Size) -> str:
     text = str(size)
     return text if text.isalnum() else f"({text})"
 

@@ -17,7 +17,7 @@ from kernelgen.ir.formulas import Apply
 from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, known, maximum, minimum, prefetch, round_up
 from kernelgen.ops.evaluator import Point
 from kernelgen.ops.nest.evaluation import Evaluation, width
-from kernelgen.ops.nest.program import count, cycles, row_bytes, row_views, runs, size
+from kernelgen.ops.nest.program import count, cycles, row_bytes, row_views, runs
 from kernelgen.ops.nest.rows import kept_terms, passes, row_reductions
 from kernelgen.ops.product import (
     Columns,
@@ -146,7 +146,7 @@ class Attend(Program[Attention, AttentionSchedule]):
 
     def _lengths(self, args: Arguments) -> tuple[Int, Int]:
         config = self.config
-        return size(args, config.extents[config.parallel[-1]]), size(args, config.extents[config.row[0]])
+        return args.evaluate(config.extents[config.parallel[-1]]), args.evaluate(config.extents[config.row[0]])
 
     def _pitch(self, keys: Int) -> Int:
         """Of the scores, in elements."""
@@ -155,7 +155,7 @@ class Attend(Program[Attention, AttentionSchedule]):
         return spread_over_sets(4 * (round_up(keys, lanes) + widest)) // 4
 
     def _sums_pitch(self, args: Arguments) -> Int:
-        return round_up(size(args, self.config.width), self.mixing.blocking.vectors * self.target.lanes)
+        return round_up(args.evaluate(self.config.width), self.mixing.blocking.vectors * self.target.lanes)
 
     def _block(self, args: Arguments) -> Int:
         """The queries whose scores stay in L2."""
@@ -167,7 +167,7 @@ class Attend(Program[Attention, AttentionSchedule]):
         config, keys, block = self.config, self._lengths(args)[1], self._block(args)
         columns = round_up(keys, self.scoring.blocking.vectors * self.target.lanes)
         sizes = [
-            self.scoring.format.size(size(args, config.depth), columns),
+            self.scoring.format.size(args.evaluate(config.depth), columns),
             self.mixing.format.size(keys, self._sums_pitch(args)) if self.packs_values else 0,
             4 * block * self._pitch(keys),
             4 * block * self._sums_pitch(args),
@@ -182,13 +182,13 @@ class Attend(Program[Attention, AttentionSchedule]):
 
     def plan(self, args: Arguments) -> Plan:
         config, (queries, keys) = self.config, self._lengths(args)
-        products = self.scoring.cycles(queries, keys, size(args, config.depth))
-        products += self.mixing.cycles(queries, size(args, config.width), keys)
+        products = self.scoring.cycles(queries, keys, args.evaluate(config.depth))
+        products += self.mixing.cycles(queries, args.evaluate(config.width), keys)
         work = count(args, config, config.parallel[:-1]) * products + cycles(args, config, self.target.lanes)
         return Plan(work, thread_bytes=self._scratches(args).end)
 
     def _counts(self, args: Arguments) -> list[Int]:
-        batch = (size(args, self.config.extents[axis]) for axis in self.config.parallel[:-1])
+        batch = (args.evaluate(self.config.extents[axis]) for axis in self.config.parallel[:-1])
         return [*batch, ceil_div(self._lengths(args)[0], self._block(args))]
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
@@ -199,12 +199,12 @@ class Attend(Program[Attention, AttentionSchedule]):
 
     def _matrix(self, args: Arguments, name: str, entry: Sequence[Int]) -> View:
         layout: Strided = getattr(self.config, name)
-        strides = tuple(size(args, stride) for stride in (*layout.batch, layout.rows, layout.columns))
+        strides = tuple(args.evaluate(stride) for stride in (*layout.batch, layout.rows, layout.columns))
         return View(args.pointer(name), DTYPES[layout.dtype], strides)[entry]
 
     def _panels(self, args: Arguments, local: Value) -> tuple[Panels, Panels]:
         parts = self._scratches(args)
-        keys = Panels(self.scoring.format, local + parts.keys, size(args, self.config.depth))
+        keys = Panels(self.scoring.format, local + parts.keys, args.evaluate(self.config.depth))
         return keys, Panels(self.mixing.format, local + parts.values, self._lengths(args)[1])
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
@@ -227,7 +227,7 @@ class Attend(Program[Attention, AttentionSchedule]):
                 factors = View(local + parts.factors, F32)
                 for i in f.loop(rows):
                     factor = factors.get(i)
-                    for j, length in f.pieces(0, size(args, config.width), self.target.lanes):
+                    for j, length in f.pieces(0, args.evaluate(config.width), self.target.lanes):
                         dst.at(i, j).store(sums.at(i, j).load(self.target.lanes) * factor, length)
 
     def _keys_seen(self, args: Arguments, entry: Sequence[Int], top: Int, rows: Int) -> Int:
@@ -254,11 +254,11 @@ class Attend(Program[Attention, AttentionSchedule]):
         return self._seen(args, count) if self.config.live_values is None else count
 
     def _original(self, args: Arguments, layout: Strided, pointer: Value) -> Original:
-        view = View(pointer, DTYPES[layout.dtype], (size(args, layout.rows), size(args, layout.columns)))
+        view = View(pointer, DTYPES[layout.dtype], (args.evaluate(layout.rows), args.evaluate(layout.columns)))
         return Original(view, along_k=known(view.strides[0], 1))
 
     def _pack_keys(self, args: Arguments, pointer: Value, seen: Value, local: Value) -> None:
-        length, depth, keys = self._seen(args, seen), size(args, self.config.depth), self._panels(args, local)[0]
+        length, depth, keys = self._seen(args, seen), args.evaluate(self.config.depth), self._panels(args, local)[0]
         original, step = self._original(args, self.config.keys, pointer), PAGES * CACHE_LINE
         key_bytes = depth * original.view.dtype.bytes
         for columns in _panel_columns(keys, length, self.scoring):
@@ -268,7 +268,7 @@ class Attend(Program[Attention, AttentionSchedule]):
         _clear_last_tile(keys, length, self.scoring)
 
     def _pack_values(self, args: Arguments, pointer: Value, count: Value, local: Value) -> None:
-        length, values = size(args, self.config.width), self._panels(args, local)[1]
+        length, values = args.evaluate(self.config.width), self._panels(args, local)[1]
         original = self._original(args, self.config.values, pointer)
         for columns in _panel_columns(values, length, self.mixing):
             pack(values, columns, 0, self._mixed(args, count), original, 0, columns.first)
@@ -280,12 +280,12 @@ class Attend(Program[Attention, AttentionSchedule]):
 
     def _score(self, args: Arguments, pointer: Value, rows: Value, seen: Value, local: Value) -> None:
         config, product, keys = self.config, self.scoring, self._seen(args, seen)
-        view = View(pointer, F32, (size(args, config.queries.rows), size(args, config.queries.columns)))
+        view = View(pointer, F32, (args.evaluate(config.queries.rows), args.evaluate(config.queries.columns)))
         queries, panels = Matrix(view, product.cut(None)), self._panels(args, local)[0]
         scores, widened = Scratch(self._scores(args, local)), local + self._scratches(args).widened
         for left in args.f.loop(0, keys, product.blocking.block_n):
             region = Region(0, rows, left, minimum(left + product.blocking.block_n, keys))
-            product.multiply(queries, panels, region, scores, size(args, config.depth), scratch=widened)
+            product.multiply(queries, panels, region, scores, args.evaluate(config.depth), scratch=widened)
 
     def _weigh(self, args: Arguments, top: Value, rows: Value, seen: Value, local: Value, *entry: Value) -> None:
         """Scores become weights, in place."""
@@ -321,7 +321,7 @@ class Attend(Program[Attention, AttentionSchedule]):
         return lines
 
     def _mix(self, args: Arguments, pointer: Value, rows: Value, count: Value, local: Value) -> None:
-        product, length = self.mixing, size(args, self.config.width)
+        product, length = self.mixing, args.evaluate(self.config.width)
         dense = View(pointer, F32, (length, 1))
         values = self._panels(args, local)[1] if self.packs_values else _Streamed(lambda _: dense, self.target.lanes)
         sums = Scratch(View(local + self._scratches(args).sums, F32, (self._sums_pitch(args), 1)))

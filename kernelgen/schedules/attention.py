@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config.steps import Attention
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.formulas import Extent
+from kernelgen.ir.algebra import Size
 from kernelgen.schedules import nest, tile
 from kernelgen.schedules.arithmetic import Arithmetic
 
@@ -26,7 +26,7 @@ class AttentionSchedule:
     registers: int  # for each value of the row program
 
 
-def fixed_size(extent: Extent) -> int | None:
+def fixed_size(extent: Size) -> int | None:
     """The size of a head, if the products' code has it built in."""
     return extent if isinstance(extent, int) and extent <= WIDEST_BLOCK else None
 

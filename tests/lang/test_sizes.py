@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pytest
 
-from kernelgen.config.signature import to_json
 from kernelgen.ir.algebra import (
     OPERATORS,
     argument,
@@ -18,6 +17,7 @@ from kernelgen.ir.algebra import (
     size_of,
     smaller,
     spell,
+    to_json,
 )
 from kernelgen.lang import maximum, minimum
 from support.functions import execute

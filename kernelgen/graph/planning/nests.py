@@ -16,7 +16,6 @@ from kernelgen.ir.formulas import (
     ArrayAccess,
     Counter,
     Cumulative,
-    Extent,
     Formula,
     Load,
     Reduction,
@@ -82,13 +81,18 @@ class Arrangement:
             total += turns * (each + (8 / length if vector in reduced else 0))
         return total
 
-    def extent(self, size: Size) -> Extent:
+    def extent(self, size: Size) -> Any:
+        """The size in a config's JSON."""
+        return algebra.to_json(self._passed(size))
+
+    def _passed(self, size: Size) -> Size:
+        """The size as the kernel sees it: a number, or one of its arguments."""
         if isinstance(size, int) and (not self._any_size or size in (0, 1)):
             return size
         if self._any_size or size not in self._sizes:
             self._sizes.append(size)
-            return f"s{len(self._sizes) - 1}"
-        return f"s{self._sizes.index(size)}"
+            return algebra.argument(f"s{len(self._sizes) - 1}")
+        return algebra.argument(f"s{self._sizes.index(size)}")
 
     def arranged(self, root: Term) -> list[dict[str, Any]]:
         """A term as a config holds it: with the kernel's axes in place of loops, and with names for sizes."""
@@ -99,13 +103,13 @@ class Arrangement:
 
         def arrange(term: Term) -> Term:
             match term:
-                case SizeValue(size) if not isinstance(size, str):
-                    return SizeValue(self.extent(size))
+                case SizeValue(size):
+                    return SizeValue(self._passed(size))
                 case Counter(loop):
                     return Counter(numbers[loop])
                 case Load() | Store():
                     strides = self.formula.strides(term)
-                    return replace(term, strides=tuple(self.extent(strides[loop]) for loop in numbers))
+                    return replace(term, strides=tuple(self._passed(strides[loop]) for loop in numbers))
                 case Reduction():
                     return replace(term, over=axes(term.over))
                 case Result() | Cumulative():

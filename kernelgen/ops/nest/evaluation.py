@@ -7,6 +7,7 @@ from functools import partial
 from kernelgen.config.steps import Nest
 from kernelgen.hardware.dtypes import BOOL, DTYPES, F32, F64, U8
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import Size, evaluate
 from kernelgen.ir.formulas import (
     Apply,
     ArrayAccess,
@@ -17,7 +18,6 @@ from kernelgen.ir.formulas import (
     Result,
     SizeValue,
     Store,
-    Stride,
     Term,
     identity,
 )
@@ -71,8 +71,8 @@ class Evaluation(Evaluator):
         self._sizes = {name: args.size(name) for name in nest.runtime_sizes}
         self._arrays = {name: args.pointer(name) for name in nest.arrays}
 
-    def size(self, size: Stride) -> Int:
-        return size if isinstance(size, int) else self._sizes[str(size)]
+    def size(self, size: Size) -> Int:
+        return evaluate(size, self._sizes.__getitem__)
 
     def extent(self, axis: int) -> Int:
         return self.size(self.nest.extents[axis])
@@ -194,7 +194,7 @@ class Evaluation(Evaluator):
         """For a vector that a long inner loop moves in large steps, as down the pixels of a channels-last image."""
         axis = term.strided_axes[-1]
         stride, extent = term.strides[axis], self.nest.extents[axis]
-        is_long = axis not in self.nest.parallel and (isinstance(extent, str) or extent > 4 * AHEAD)
+        is_long = axis not in self.nest.parallel and (not isinstance(extent, int) or extent > 4 * AHEAD)
         if is_long and isinstance(stride, int) and abs(stride) * item_bytes >= FAR:
             for line in range(0, lanes * item_bytes, CACHE_LINE):
                 prefetch(start + (AHEAD * stride * item_bytes + line), 2)
@@ -269,7 +269,8 @@ class Evaluation(Evaluator):
             return False
         turns = 1
         for axis in term.over:
-            if isinstance(extent := self.nest.extents[axis], str):
+            extent = self.nest.extents[axis]
+            if not isinstance(extent, int):
                 return True
             turns *= ceil_div(extent, self.width) if axis == self.nest.vector else extent
         return turns > BLOCK
@@ -290,7 +291,7 @@ class Evaluation(Evaluator):
     def _widths(self) -> set[int]:
         """Of the vectors in a loop over all of the vector axis."""
         extent = self.nest.extents[self.nest.vector or 0] if self.nest.extents else 0
-        if isinstance(extent, str):
+        if not isinstance(extent, int):
             return {self.width, self.f.target.lanes}
         whole, rest = divmod(extent, self.width)
         return {self.width} - {0 if whole else self.width} | ({1 << (rest - 1).bit_length()} if rest else set())

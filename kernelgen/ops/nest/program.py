@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from kernelgen.config.steps import Nest
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.formulas import Apply, ArrayAccess, Extent, Number, Reduction, Term
+from kernelgen.ir.formulas import Apply, ArrayAccess, Number, Reduction, Term
 from kernelgen.lang import Int, Value, View, ceil_div, maximum, minimum, round_up
 from kernelgen.maths import functions
 from kernelgen.ops.evaluator import Point
@@ -17,14 +17,10 @@ from kernelgen.schedules.nest import NestSchedule
 MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come from L2 or beyond
 
 
-def size(args: Arguments, extent: Extent) -> Int:
-    return args.size(extent) if isinstance(extent, str) else extent
-
-
 def count(args: Arguments, nest: Nest, axes: Iterable[int]) -> Int:
     total: Int = 1
     for axis in axes:
-        total *= size(args, nest.extents[axis])
+        total *= args.evaluate(nest.extents[axis])
     return total
 
 
@@ -87,13 +83,14 @@ class Loops(Program[Nest, NestSchedule]):
         self.divided = list(config.parallel)
         while len(self.divided) > 1:
             inner = [config.extents[axis] for axis in (*config.parallel[len(self.divided) - 1 :], *reduced)]
-            if not all(isinstance(extent, int) for extent in inner) or math.prod(map(int, inner)) > schedule.whole:
+            fixed = [extent for extent in inner if isinstance(extent, int)]
+            if len(fixed) < len(inner) or math.prod(fixed) > schedule.whole:
                 break
             self.divided.pop()
         self.units = [self.width if axis == config.vector else 1 for axis in self.divided]
 
     def _counts(self, args: Arguments) -> list[Int]:
-        extents = (size(args, self.config.extents[axis]) for axis in self.divided)
+        extents = (args.evaluate(self.config.extents[axis]) for axis in self.divided)
         return [ceil_div(extent, unit) for extent, unit in zip(extents, self.units, strict=True)]
 
     def plan(self, args: Arguments) -> Plan:
