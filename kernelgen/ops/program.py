@@ -1,7 +1,7 @@
 """What every CPU op has in common: the argument block, and the entry points of the C ABI."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, TypeVar
@@ -155,6 +155,22 @@ class Program(ABC, Generic[C, S]):
         for index, number in enumerate((plan.phases, *scratch, plan.work)):
             result.set(index, number)
         args.f.ret(0)
+
+
+def consecutive_tasks(begin: Value, end: Value, counts: Sequence[Int]) -> Iterator[tuple[list[Int], Int]]:
+    """Visits a range of a row-major grid of tasks, a row at a time. Yields the first task's index, and their number."""
+    f = begin.f
+    task = f.var(begin)
+    for _ in f.repeat(lambda: task.value < end):
+        rest: Int = task.value
+        index: list[Int] = []
+        for each in reversed(counts[1:]):
+            index.insert(0, rest % maximum(each, 1))
+            rest //= maximum(each, 1)
+        index.insert(0, rest)
+        length = minimum(end - task.value, counts[-1] - index[-1])
+        task.value += length
+        yield index, length
 
 
 def _wrong_sizes(args: Arguments) -> Iterator[tuple[str, Bool]]:

@@ -2,9 +2,22 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 from kernelgen_client import ArgumentError, ConfigError
-from support.graphs import MICROSOFT, Net, assert_close, by_onnxruntime, floats, plan, run_guarded, session, thorough
+from support.graphs import (
+    MICROSOFT,
+    Net,
+    assert_close,
+    by_onnxruntime,
+    by_reference,
+    floats,
+    plan,
+    run_guarded,
+    session,
+    thorough,
+)
+from support.guard import fence
 
 ONE_HEAD, GROUPED = {"num_heads": 1}, {"num_heads": 2, "kv_num_heads": 1}
 TABLE = floats(9, 8)
@@ -44,6 +57,23 @@ def test_unidirectional_attention_without_a_past_begins_at_the_first_key(values,
     v = column(*values)
     (y,) = run("MultiHeadAttention", column(*expected) * 0, v * 0, v, unidirectional=1, **ONE_HEAD)
     assert y.ravel().tolist() == expected
+
+
+def test_keys_and_values_that_a_causal_mask_hides_are_skipped():
+    """A skipped value's NaN stays out of the result, though 0 × NaN is NaN. A skipped key may lie on a guard page."""
+    net = Net(24)
+    shapes = {"q": [1, 1, "queries", 8], "k": [1, 1, "keys", 8], "v": [1, 1, "keys", 8]}
+    model = net.model(net.Attention(*(net.input(name, shape) for name, shape in shapes.items()), is_causal=1))
+    own = session(model)
+    q, k, v = (floats(1, 1, 200, 8, seed=seed) for seed in range(3))
+    (expected,) = by_reference(model, {"q": q, "k": k, "v": v})
+
+    v[:, :, -1] = np.nan
+    (y,) = own.run(None, {"q": q, "k": k, "v": v})
+    assert_close([y[:, :, :100]], [expected[:, :, :100]])  # these queries are not in the last block
+
+    k, v = (as_strided(fence(x[:, :, :3], at_end=True).array, (1, 1, 100, 8), x.strides) for x in (k, v))
+    assert_close(own.run(None, {"q": q[:, :, :3], "k": k, "v": v}), [expected[:, :, :3]])
 
 
 def stale_caches(lengths, capacity, filler, dtype=np.float32):

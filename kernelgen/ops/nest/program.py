@@ -1,17 +1,17 @@
 """A nest as a program. A task is one turn of the outer parallel axes; the small inner ones stay whole."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 from kernelgen.config.steps import Nest
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.formulas import Apply, ArrayAccess, Number, Reduction, Term
-from kernelgen.lang import Int, Value, View, ceil_div, maximum, minimum, round_up
+from kernelgen.lang import Int, Value, View, ceil_div, minimum, round_up
 from kernelgen.maths import functions
 from kernelgen.ops.evaluator import Point
 from kernelgen.ops.nest.evaluation import Evaluation, width
 from kernelgen.ops.nest.rows import kept_terms
-from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.ops.program import Arguments, Plan, Program, consecutive_tasks
 from kernelgen.schedules.nest import NestSchedule
 
 MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come from L2 or beyond
@@ -57,22 +57,6 @@ def row_views(args: Arguments, nest: Nest, lanes: int, terms: Iterable[Term], sc
     return {term: View(scratch + i * pitch, functions.working_type(term.dtype)) for i, term in enumerate(terms)}
 
 
-def runs(begin: Value, end: Value, counts: Sequence[Int]) -> Iterator[tuple[list[Int], Int]]:
-    """Tasks that are numbered in row-major order, in runs along the last axis: each one's first index and length."""
-    f = begin.f
-    task = f.var(begin)
-    for _ in f.repeat(lambda: task.value < end):
-        rest: Int = task.value
-        index: list[Int] = []
-        for each in reversed(counts[1:]):
-            index.insert(0, rest % maximum(each, 1))
-            rest //= maximum(each, 1)
-        index.insert(0, rest)
-        length = minimum(end - task.value, counts[-1] - index[-1])
-        task.value += length
-        yield index, length
-
-
 class Loops(Program[Nest, NestSchedule]):
     def __init__(self, config: Nest, target: Target, schedule: NestSchedule) -> None:
         config = config.model_copy(update={"vector": schedule.vector})
@@ -105,7 +89,7 @@ class Loops(Program[Nest, NestSchedule]):
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         nest = self.config
-        for index, length in runs(begin, end, self._counts(args) or [1]):
+        for index, length in consecutive_tasks(begin, end, self._counts(args) or [1]):
             evaluation = Evaluation(args, nest, self.width, row_views(args, nest, self.width, self.kept, local))
             point, ranges = Point(), {}
             for axis, first, unit in zip(self.divided, index, self.units, strict=False):

@@ -1,0 +1,197 @@
+"""Stages, and the driver that cuts a chain of them into tasks.
+
+A *stage* computes a region of its result, and says which regions of earlier stages' results that needs. A task is one
+block of the last stage. From that block the driver works backwards to every other stage's region, as Halide's bounds
+inference does, and then computes them in order:
+
+    for each row of blocks:                 # as far as this thread has it
+        compute the shared stages, for all of that row
+        for each block in the row:
+            compute the other stages
+
+The last stage writes dst. The other results lie in the thread's scratch, which the driver lays out. Regions may overlap
+from task to task, as halos do, and then each task computes its own copy.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce, wraps
+from typing import NamedTuple
+
+from kernelgen.lang import CACHE_LINE, Int, Value, ceil_div, known, maximum, minimum, round_up
+from kernelgen.ops.program import Arguments, C, Plan, Program, S, consecutive_tasks
+
+
+class Interval(NamedTuple):
+    start: Int
+    length: Int
+
+    @property
+    def stop(self) -> Int:
+        return self.start + self.length
+
+
+Box = tuple[Interval, ...]  # a region, as an interval along each axis
+Lengths = tuple[Int, ...]
+
+
+class Crop(NamedTuple):
+    """A region of a stage's result, and the place where it lies."""
+
+    region: Box
+    pointer: Value
+    capacity: Lengths  # of the largest region that the place must hold
+
+
+def same_region(region: Box) -> Box:
+    return region
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`compute(args, scratch, result, *inputs)` gets a `Crop` of its own, and one of each stage in `needs`.
+
+    It runs in a function of its own, and may update an input in place for the stages that follow it.
+    """
+
+    compute: Callable[..., None]
+    # From a region of this stage to the region of each input. Its lengths must not depend on where the region starts.
+    needs: Mapping["Stage", Callable[[Box], Box]] = field(default_factory=dict)
+    # Narrows a region to the part that exists or that matters. Only tasks call it, so it may read the arguments.
+    # A larger region must not end up smaller.
+    trim: Callable[[Box], Box] = same_region
+    result_bytes: Callable[[Lengths], Int] = lambda _: 0  # for a capacity
+    scratch_bytes: Callable[[Lengths], Int] = lambda _: 0  # of its temporaries, which the next stage overwrites
+    is_shared: bool = False  # by the blocks of a row. Its inputs must be shared too
+
+
+@dataclass(frozen=True)
+class Chain:
+    stages: Sequence[Stage]  # each comes after its inputs
+    extents: Lengths  # of the last stage
+    block: Lengths  # along the first of those axes. Every task takes all of the others
+
+    @property
+    def counts(self) -> list[Int]:
+        """The number of blocks along each axis that is cut."""
+        return [ceil_div(extent, length) for extent, length in zip(self.extents, self.block, strict=False)]
+
+    def fitted(self, stage: Stage, budget: int, unit: int) -> "Chain":
+        """Shortens the block's last axis to as many units as keep that stage's result within `budget` bytes."""
+        *outer, most = self.block
+        unit_bytes = stage.result_bytes(self._lengths((*outer, unit))[stage])
+        units = minimum(budget // maximum(unit_bytes, 1), most // unit)
+        return replace(self, block=(*outer, maximum(units, 1) * unit))
+
+    def region(self, index: Sequence[Int], blocks: Int = 1) -> Box:
+        """The last stage's region in the block at `index`, or in so many blocks from there along the row."""
+        lengths = (*self.block[:-1], blocks * self.block[-1])
+        cut = (
+            _interval(i * step, length, extent, step)
+            for i, step, length, extent in zip(index, self.block, lengths, self.extents, strict=False)
+        )
+        return (*cut, *(Interval(0, extent) for extent in self.extents[len(self.block) :]))
+
+    def regions(self, last: Box, *, trims: bool = True) -> dict[Stage, Box]:
+        """Infers each stage's region from that of the last."""
+        regions = {self.stages[-1]: last}
+        for stage in reversed(self.stages):
+            if trims:
+                regions[stage] = stage.trim(regions[stage])
+            for source, need in stage.needs.items():
+                needed = need(regions[stage])
+                regions[source] = tuple(map(_hull, regions.get(source, needed), needed))
+        return regions
+
+    def _lengths(self, block: Lengths) -> dict[Stage, Lengths]:
+        """The lengths of each stage's region, for a block of the last stage and before any trimming."""
+        last = tuple(Interval(0, length) for length in (*block, *self.extents[len(block) :]))
+        return {stage: tuple(x.length for x in box) for stage, box in self.regions(last, trims=False).items()}
+
+    def capacities(self) -> dict[Stage, Lengths]:
+        block = tuple(map(minimum, self.block, self.extents))
+        for_block, for_row = self._lengths(block), self._lengths((*block[:-1], self.extents[len(block) - 1]))
+        return {stage: for_row[stage] if stage.is_shared else for_block[stage] for stage in self.stages}
+
+
+class Chained(Program[C, S]):
+    """An op that is a chain of stages."""
+
+    @abstractmethod
+    def chain(self, args: Arguments) -> Chain: ...
+
+    @abstractmethod
+    def cycles(self, args: Arguments) -> Int:
+        """Estimates the time of a whole call on one thread."""
+
+    def plan(self, args: Arguments) -> Plan:
+        capacities = self.chain(args).capacities()
+        temporaries = reduce(maximum, (stage.scratch_bytes(capacity) for stage, capacity in capacities.items()))
+        return Plan(self.cycles(args), thread_bytes=_offsets(capacities)[-1] + temporaries)
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        return math.prod(self.chain(args).counts)
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        chain = self.chain(args)
+        capacities = chain.capacities()
+        *pointers, scratch = (local + offset for offset in _offsets(capacities))
+        crops: dict[Stage, Crop] = {}
+
+        def compute(last: Box, *, is_shared: bool) -> None:
+            regions = chain.regions(last)
+            for stage, pointer in zip(chain.stages, pointers, strict=True):
+                if stage.is_shared == is_shared:
+                    crops[stage] = Crop(regions[stage], pointer, capacities[stage])
+                    _call(args, stage, scratch, [crops[each] for each in (stage, *stage.needs)])
+
+        for (*row, first), blocks in consecutive_tasks(begin, end, chain.counts):
+            compute(chain.region([*row, first], blocks), is_shared=True)
+            for index in args.f.loop(first, first + blocks):
+                compute(chain.region([*row, index]), is_shared=False)
+
+
+def _interval(start: Int, length: Int, extent: Int, step: Int) -> Interval:
+    """Clips whole blocks of `step` to the extent. What all tasks have in common stays a plain int."""
+    if isinstance(extent, int) and isinstance(step, int) and 0 < extent <= step:
+        return Interval(0, extent)
+    if known(step, 1) or (isinstance(extent, int) and isinstance(step, int) and extent % step == 0):
+        return Interval(start, length)
+    return Interval(start, minimum(extent - start, length))
+
+
+def _hull(a: Interval, b: Interval) -> Interval:
+    if a is b:
+        return a
+    start = minimum(a.start, b.start)
+    return Interval(start, maximum(a.stop, b.stop) - start)
+
+
+def _offsets(capacities: Mapping[Stage, Lengths]) -> list[Int]:
+    """Where each stage's result lies in scratch, and last where the temporaries begin."""
+    offsets: list[Int] = [0]
+    for stage, capacity in capacities.items():
+        offsets.append(offsets[-1] + round_up(stage.result_bytes(capacity), CACHE_LINE))
+    return offsets
+
+
+def _call(args: Arguments, stage: Stage, scratch: Value, crops: Sequence[Crop]) -> None:
+    """Runs a stage in a function of its own. Only runtime values become parameters, so plain ints stay plain."""
+    numbers = [x for region, pointer, capacity in crops for part in (*region, [pointer], capacity) for x in part]
+    values = list(dict.fromkeys(x for x in numbers if isinstance(x, Value)))
+
+    @wraps(stage.compute)
+    def body(args: Arguments, scratch: Value, *parameters: Value) -> None:
+        passed = dict(zip(values, parameters, strict=True))
+
+        def inside(numbers: Lengths) -> Lengths:
+            return tuple(passed[x] if isinstance(x, Value) else x for x in numbers)
+
+        def crop(region: Box, pointer: Value, capacity: Lengths) -> Crop:
+            return Crop(tuple(Interval(*inside(x)) for x in region), passed[pointer], inside(capacity))
+
+        stage.compute(args, scratch, *(crop(*each) for each in crops))
+
+    args.call(body, scratch, *values)
