@@ -1,22 +1,22 @@
-"""ONNX's own node tests: a seeded sample, or all of them with --all.
+"""ONNX's own node tests: a seeded one for each operator, or all of them with --all."""
 
-Importing the module of an operator makes its cases, so only the modules in the sample are imported.
-"""
-
+import functools
 import importlib
 import pkgutil
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
+import onnx.backend.test.case.base
 import onnx.backend.test.case.node as node_tests
 from onnx import TensorProto, numpy_helper
 
 from kernelgen.graph.operators.call import TYPES
 from support.graphs import run_guarded
 
-SAMPLE = 30
-SLOW = {"attention", "lppool", "maxpool"}  # to import
+SLOW_TO_MAKE = "3d_default"  # the poolings' references take seconds
+SLOW_TO_BUILD = "test_stft"  # its length is an input, which takes 45 kernels
 RANDOM = ("bernoulli", "random")
 NOT_SUPPORTED = (
     "training_dropout", "dequantizepacked", "test_det_", "image_decoder", "melweightmatrix", "tfidfvectorizer",
@@ -24,29 +24,51 @@ NOT_SUPPORTED = (
 )  # fmt: skip
 
 
-def cases_of(module):
+@functools.cache
+def makers():
+    """For each class of ONNX's cases, the functions that make them. Its base class would call them all at import."""
+    names = sorted(f"{node_tests.__name__}.{x.name}" for x in pkgutil.iter_modules(node_tests.__path__) if not x.ispkg)
+    base = type("Base", (), {})
+    with mock.patch.object(onnx.backend.test.case.base, "Base", base):
+        for name in names:
+            importlib.import_module(name)
+    return [[getattr(cls, name) for name in vars(cls) if name.startswith("export")] for cls in base.__subclasses__()]
+
+
+def cases_of(maker):
     """Those of the standard domain, on dense tensors of ordinary types."""
-    before = len(node_tests._NodeTestCases)
-    with warnings.catch_warnings():
+    np.random.seed(0)
+    with warnings.catch_warnings(), mock.patch.object(node_tests, "_NodeTestCases", []) as made:
         warnings.simplefilter("ignore")
-        importlib.import_module(f"{node_tests.__name__}.{module}")
+        maker()
     return [
         case
-        for case in node_tests._NodeTestCases[before:]
+        for case in made
         if {x.type.tensor_type.elem_type for x in (*case.model.graph.input, *case.model.graph.output)} <= TYPES.keys()
         and not any(node.domain for node in case.model.graph.node)
         and not any(word in case.name for word in (*RANDOM, *NOT_SUPPORTED))
     ]
 
 
+def sample():
+    """One case of each class. An expanded case has the operator's function body in its place."""
+    rng = random.Random(0)
+    for own in makers():
+        quick = [maker for maker in own if SLOW_TO_MAKE not in maker.__name__]
+        for maker in rng.sample(quick, len(quick)):
+            cases = [case for case in cases_of(maker) if "_expanded" not in case.name and case.name != SLOW_TO_BUILD]
+            if cases:
+                yield rng.choice(cases)
+                break
+
+
 def pytest_generate_tests(metafunc):
-    rng, modules = random.Random(0), sorted(x.name for x in pkgutil.iter_modules(node_tests.__path__) if not x.ispkg)
     if metafunc.config.getoption("all"):
-        cases = [case for module in modules for case in cases_of(module)]
+        cases = [case for own in makers() for maker in own for case in cases_of(maker)]
     else:
-        chosen = rng.sample([module for module in modules if module not in SLOW], SAMPLE)
-        cases = [rng.choice(each) for each in map(cases_of, chosen) if each]
-    assert len(cases) > SAMPLE / 2
+        cases = list(sample())
+    operators = {node.op_type for case in cases for node in case.model.graph.node}
+    assert len(operators) > 170 and {"Attention", "MaxPool", "Conv", "LSTM"} <= operators
     metafunc.parametrize("case", cases, ids=lambda case: case.name)
 
 
