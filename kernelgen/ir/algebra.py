@@ -6,29 +6,34 @@ Every size knows bounds on its value. `==` asks whether two sizes are provably e
 """
 
 import functools
-import hashlib
-import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal, TypeVar, overload
 
-from kernelgen.ir.errors import Refused
+from kernelgen.ir.polynomials import (
+    Atom,
+    Kind,
+    Polynomial,
+    Shape,
+    Size,
+    as_atom,
+    bounds,
+    divide_exactly,
+    floor_divide,
+    kinds,
+    memoized,
+    monomial,
+    spell,
+    terms,
+)
+
+# What is taken from `polynomials` and offered here too
+__all__ = [
+    "Atom", "Kind", "Polynomial", "Shape", "Size", "as_atom", "bounds",
+    "divide_exactly", "kinds", "monomial", "spell", "terms",
+]  # fmt: skip
 
 T = TypeVar("T")
-
-MAX_TERMS = 512
-MAX_DEGREE = 256
-MAX_BOUND = 2**65536  # squaring a size again and again would make its bounds too long to compute
-
-Kind = Literal[
-    "argument",  # a runtime size in a kernel's argument block
-    "input",  # the length of an axis of a model's input
-    "packed",  # the bytes of a kernel's packed weights
-    "read",  # a number that is read from a tensor during the call
-    "loop",  # a kernel's loop counter
-    "term",  # a value that a kernel computes
-]
-Operation = Literal["//", "min", "max", "broadcast"]
 
 Operators = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -36,114 +41,6 @@ Operators = Mapping[str, Callable[[Any, Any], Any]]
 OPERATORS: Operators = {
     "+": operator.add, "*": operator.mul, "//": operator.floordiv, "min": min, "max": max,
 }  # fmt: skip
-
-
-class Atom:
-    """An unknown of the kind `op`, or the operation `op` on `operands`.
-
-    `name` tells an unknown from the others of its kind, and `of` is what it stands for. It has the typical value of
-    the size `usual`.
-    """
-
-    def __init__(
-        self,
-        op: Kind | Operation,
-        operands: "tuple[Size, ...]",
-        bounds: tuple[int, int],
-        usual: "Size | None" = None,
-        name: str = "",
-        of: Any = None,
-    ) -> None:
-        self.op = op
-        self.operands = operands
-        self.low, self.high = bounds
-        self.name = name
-        self.of = of
-        if max(-self.low, self.high) > MAX_BOUND:
-            raise Refused("a size's formula is too long")
-        self.usual = usual
-        self.estimate: int | None = None  # its typical value, once that has been asked for
-        self.kinds: frozenset[str] = frozenset().union(*map(kinds, operands)) if operands else frozenset([op])
-        spelling = repr((op, name, [x if isinstance(x, int) else x.key for x in operands]))
-        self.key: str = hashlib.blake2s(spelling.encode(), digest_size=12).hexdigest()  # the same in every process
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __lt__(self, other: "Atom") -> bool:
-        return self.key < other.key
-
-    @property
-    def size(self) -> "Size":
-        return self.low if self.low == self.high else Polynomial([((self,), 1)])
-
-
-Monomial = tuple[Atom, ...]
-Terms = Sequence[tuple[Monomial, int]]
-
-
-class Polynomial:
-    __array_priority__ = 1  # so that NumPy's integers defer to it
-
-    def __init__(self, terms: Terms) -> None:
-        if len(terms) > MAX_TERMS or max(len(atoms) for atoms, _ in terms) > MAX_DEGREE:
-            raise Refused("a size's formula is too long")
-        # The highest degree comes first. No two terms have the same keys, so the sort looks no further.
-        ranked = [(len(atoms), tuple([atom.key for atom in atoms]), factor, atoms) for atoms, factor in terms]
-        ranked.sort(reverse=True)
-        self.terms = tuple([(atoms, factor) for _, _, factor, atoms in ranked])
-        self.key = tuple([(keys, factor) for _, keys, factor, _ in ranked])
-        self.kinds: frozenset[str] = frozenset().union(*[atom.kinds for atoms, _ in terms for atom in atoms])
-        self.bounds: tuple[int, int] | None = None  # once they have been asked for
-        self._hash = hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Polynomial) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __bool__(self) -> bool:
-        raise TypeError(f"{self} is known only at run time")
-
-    def __add__(self, other: "Size") -> "Size":
-        return _add(self, other) if isinstance(other, int | Polynomial) else NotImplemented
-
-    def __mul__(self, other: "Size") -> "Size":
-        return _multiply(self, other) if isinstance(other, int | Polynomial) else NotImplemented
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __neg__(self) -> "Size":
-        return self * -1
-
-    def __sub__(self, other: "Size") -> "Size":
-        return self + -other if isinstance(other, int | Polynomial) else NotImplemented
-
-    def __rsub__(self, other: int) -> "Size":
-        return -self + other
-
-    def __floordiv__(self, other: "Size") -> "Size":
-        return _floor_divide(self, other)
-
-    def __rfloordiv__(self, other: int) -> "Size":
-        return _floor_divide(other, self)
-
-    def __mod__(self, other: "Size") -> "Size":
-        return self - self // other * other
-
-    def __rmod__(self, other: int) -> "Size":
-        return other - other // self * self
-
-    def __repr__(self) -> str:
-        return spell(self)
-
-
-Size = int | Polynomial
-Shape = tuple[Size, ...]
 
 
 def unknown(kind: Kind, name: str, bounds: tuple[int, int], usual: Size | None, of: Any = None) -> Size:
@@ -162,63 +59,8 @@ def size_of(fixed: int | None, name: str) -> Size:
     return argument(name) if fixed is None else fixed
 
 
-def terms(size: Size) -> Terms:
-    """Lists each product of atoms with its factor, the highest degree first."""
-    if isinstance(size, Polynomial):
-        return size.terms
-    return (((), size),) if size else ()
-
-
-def _collect(parts: Iterable[tuple[Monomial, int]]) -> Size:
-    total: dict[Monomial, int] = {}
-    for atoms, factor in parts:
-        total[atoms] = total.get(atoms, 0) + factor
-    left = [term for term in total.items() if term[1]]
-    return Polynomial(left) if any(atoms for atoms, _ in left) else total.get((), 0)
-
-
-_ARGUMENTS = frozenset(["argument"])
-
-
-def _memoized(operation: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
-    """Caches results for kernels' sizes, whose formulas every candidate schedule repeats.
-
-    Graphs' sizes are not cached, since unknowns of two graphs may have one name and differ in their bounds.
-    """
-    cached = functools.lru_cache(maxsize=4096, typed=True)(operation)
-
-    def apply(a: Size, b: Size) -> Size:
-        is_kernels = (isinstance(a, int) or kinds(a) == _ARGUMENTS) and (isinstance(b, int) or kinds(b) == _ARGUMENTS)
-        return cached(a, b) if is_kernels else operation(a, b)
-
-    return apply
-
-
-@_memoized
-def _add(a: Size, b: Size) -> Size:
-    return a if b == 0 else _collect([*terms(a), *terms(b)])
-
-
-@_memoized
-def _multiply(a: Size, b: Size) -> Size:
-    if len(terms(a)) * len(terms(b)) > 16 * MAX_TERMS:
-        raise Refused("a size's formula is too long")
-    return a if b == 1 else _collect((tuple(sorted(p + q)), x * y) for p, x in terms(a) for q, y in terms(b))
-
-
-def monomial(atoms: Iterable[Atom], factor: int = 1) -> Size:
-    return _collect([(tuple(sorted(atoms)), factor)])
-
-
 def product(sizes: Iterable[Size]) -> Size:
     return functools.reduce(operator.mul, sizes, 1)
-
-
-def as_atom(size: Size) -> Atom | None:
-    match terms(size):
-        case [((atom,), 1)]:
-            return atom
-    return None
 
 
 def _atoms(sizes: Iterable[Size]) -> list[Atom]:
@@ -242,10 +84,6 @@ def _bottom_up(size: Size, sources: Callable[[Atom], Iterable[Size]]) -> Iterato
 def unknowns(size: Size) -> Iterator[Atom]:
     """Yields each of the size's unknowns once."""
     return (atom for atom in _bottom_up(size, lambda atom: atom.operands) if not atom.operands)
-
-
-def kinds(size: Size) -> frozenset[str]:
-    return size.kinds if isinstance(size, Polynomial) else frozenset()
 
 
 def fold(
@@ -305,7 +143,7 @@ def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
     """Rebuilds `size` with some of its atoms replaced, and simplifies it again. A replacement is taken as it is."""
     if not any(atom in replacements for atom in _bottom_up(size, lambda atom: atom.operands)):
         return size
-    operators = {**OPERATORS, "//": _floor_divide, "min": smaller, "max": larger, "broadcast": broadcast}
+    operators = {**OPERATORS, "//": floor_divide, "min": smaller, "max": larger, "broadcast": broadcast}
     return fold(size, lambda atom: atom.size, operators, known=dict(replacements))
 
 
@@ -338,22 +176,6 @@ def typical(size: Size) -> int:
     return fold(size, usual, known=estimates)
 
 
-def bounds(size: Size) -> tuple[int, int]:
-    if not isinstance(size, Polynomial):
-        return size, size
-    if size.bounds is None:
-        lowest = highest = 0
-        for atoms, factor in size.terms:
-            low = high = factor
-            for atom in atoms:
-                corners = low * atom.low, low * atom.high, high * atom.low, high * atom.high
-                low, high = min(corners), max(corners)
-            lowest += low
-            highest += high
-        size.bounds = lowest, highest
-    return size.bounds
-
-
 def at_least(a: Size, b: Size) -> bool:
     """True if a ≥ b is provable."""
     if _exceeds(a, b):
@@ -383,12 +205,12 @@ def _extreme(op: Literal["min", "max"], a: Size, b: Size) -> Size:
     return Atom(op, _ordered((a, b)), (low, high)).size
 
 
-@_memoized
+@memoized
 def smaller(a: Size, b: Size) -> Size:
     return _extreme("min", a, b)
 
 
-@_memoized
+@memoized
 def larger(a: Size, b: Size) -> Size:
     return _extreme("max", a, b)
 
@@ -454,71 +276,3 @@ def broadcast(a: Size, b: Size) -> Size:
             return member
     lows, highs = zip(*map(bounds, members), strict=True)
     return Atom("broadcast", members, (max(min(lows), 0), max(highs))).size
-
-
-def divide_exactly(a: Size, b: Size) -> Size | None:
-    """The polynomial that gives `a` when it is multiplied by `b`, if there is one."""
-    if b == 0:
-        return None
-    quotient: Size = 0
-    leading, divisor = terms(b)[0]
-    for _ in range(MAX_TERMS):
-        if a == 0:
-            return quotient
-        atoms, factor = terms(a)[0]
-        rest = list(atoms)
-        for atom in leading:
-            if atom not in rest:
-                return None
-            rest.remove(atom)
-        if factor % divisor:
-            return None
-        part = monomial(rest, factor // divisor)
-        quotient, a = quotient + part, a - part * b
-    return None
-
-
-@_memoized
-def _floor_divide(a: Size, b: Size) -> Size:
-    """During a call, a division by 0 gives 0."""
-    if b == 0:
-        raise Refused("a size is divided by 0")
-    if (exact := divide_exactly(a, b)) is not None:
-        return exact
-    if not isinstance(b, int):
-        low, high = bounds(a)
-        reach = max(high, -low)
-        positive = low >= 0 and bounds(b)[0] >= 0
-        return Atom("//", (a, b), (0 if positive else -reach, reach)).size
-    if b < 0:
-        return -a // -b
-    whole = _collect((atoms, factor // b) for atoms, factor in terms(a))
-    rest = a - whole * b
-    common = math.gcd(b, *(factor for atoms, factor in terms(rest) if atoms))
-    rest, b = _collect((atoms, factor // common) for atoms, factor in terms(rest)), b // common
-    constant = dict(terms(rest)).get((), 0)
-    if (inner := as_atom(rest - constant)) and inner.op == "//" and isinstance(by := inner.operands[1], int):
-        return whole + (inner.operands[0] + constant * by) // (by * b)
-    low, high = bounds(rest)
-    return whole + Atom("//", (rest, b), (low // b, high // b)).size
-
-
-def spell(size: Size, depth: int = 3) -> str:
-    """Writes a size for people, as Python reads it. What is nested more than `depth` deep is left out."""
-
-    def of(atom: Atom, is_alone: bool) -> str:
-        if not atom.operands:
-            return str(atom.of) if atom.op in ("input", "argument") else "?"
-        inner = [spell(x, depth - 1) if depth else "…" for x in atom.operands]
-        if atom.op != "//":
-            return f"{atom.op}({', '.join(inner)})"
-        quotient = "//".join(part if part.isalnum() else f"({part})" for part in inner)
-        return quotient if is_alone else f"({quotient})"
-
-    parts = []
-    for atoms, factor in terms(size):
-        factors = [of(atom, is_alone=factor == 1 and len(atoms) == 1) for atom in atoms]
-        if factor != 1 or not atoms:
-            factors.insert(0, str(factor))
-        parts.append("*".join(factors))
-    return "+".join(parts).replace("+-", "-") or "0"
