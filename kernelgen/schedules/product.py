@@ -14,7 +14,7 @@ PANEL_COLUMNS = 16  # so a row of words is a cache line
 K_UNIT = 16  # groups and quantised stretches of k are multiples of this
 LONGEST_SECTION = 512  # a longer group repeats its header, so that a block of k need not hold all of it
 LONGEST_SPAN = 2**16  # so many products of a quantised src (±127) and centred weights (±255) fit in s32
-LONGEST_EXACT = 33025  # and so many of two centred bytes
+LONGEST_EXACT = 33025  # so many products of two centred bytes fit in s32
 
 
 def outgrows_s32(config: ProductConfig, k: int | None) -> bool:
@@ -52,12 +52,12 @@ class Factors:
 
     @property
     def words(self) -> int:
-        """Of k in one step of the innermost loop. A byte of 4-bit weights holds elements of two."""
+        """The words of k in one step of the innermost loop. A byte of 4-bit weights holds elements of two."""
         return max(self.arithmetic.words, 2 if DTYPES[self.weights.dtype].bits == 4 else 1)
 
     @property
     def step(self) -> int:
-        """The same in elements."""
+        """The elements of k in one such step."""
         return self.words * self.arithmetic.depth
 
     @property
@@ -75,7 +75,7 @@ class Factors:
 
     @property
     def column_sums(self) -> bool:
-        """The same for src's zero point and the sums of the weights' columns."""
+        """Whether src's zero point is taken off afterwards, which needs the sums of the weights' columns."""
         return self.arithmetic.compensates and bool(self.src.zero_point)
 
     @property
@@ -96,10 +96,10 @@ class Factors:
 
     @property
     def section(self) -> int | None:
-        """Of grouped weights: the longest stretch of k, within a limit, that lies in one group and has whole spans."""
+        """The longest stretch of k, within a limit, that lies in one group of the weights and has whole spans."""
         if not self.weights.group:
             return None
-        whole = round_up(max(self.k or 1, 1), K_UNIT)
+        whole = round_up(self.k or 1, K_UNIT)
         unit = min(self._quantised or K_UNIT, whole)
         group = self.weights.group if self.weights.group < whole else 0
         lengths = range(unit, min(LONGEST_SECTION, group or whole) + 1, unit)
@@ -110,7 +110,11 @@ class Factors:
         """The stretch of k over which no scale or zero point changes. None for all of k."""
         if not self._quantised:
             return self.section
-        return min(self._quantised, self.section or round_up(max(self.k or 1, 1), K_UNIT))
+        return min(self._quantised, self.section or round_up(self.k or 1, K_UNIT))
+
+    @property
+    def has_whole_spans(self) -> bool:
+        return self.k is not None and self.span is not None and self.k % self.span == 0
 
 
 @dataclass(frozen=True)
@@ -122,4 +126,4 @@ class Blocking:
     block_k: int  # a block of weights, which stays in a cache while the rows of a region pass it
     block_n: int
     unroll: int = 1  # of the innermost loop
-    prefetch: bool = False  # the next block
+    prefetch: bool = False  # whether tiles prefetch weights

@@ -7,11 +7,11 @@ from kernelgen.lang import Function, Value, View, dot, load, matrix_dot, small_d
 from kernelgen.schedules.arithmetic import Arithmetic
 
 Tile = list[list[Value]]  # by row, then by vector
-Words = Callable[[int], Iterable[Value]]  # a word of k, to that word's vectors of weights
+Words = Callable[[int], Iterable[Value]]  # loads the vectors of weights for a word of k
 
 
 class Accumulator:
-    """Starts at zero. Types change the instruction, and not the loops around it."""
+    """A tile's sums, which start at zero. Types change the instruction, and not the loops around it."""
 
     def __init__(self, f: Function, arithmetic: Arithmetic, rows: int, vectors: int) -> None:
         self.arithmetic = arithmetic
@@ -20,8 +20,11 @@ class Accumulator:
 
     @staticmethod
     def of(f: Function, arithmetic: Arithmetic, rows: int, vectors: int) -> "Accumulator":
-        kinds = {"matrix_dot": _Paired if rows > 1 else Accumulator, "diagonal": _Diagonal}
-        return kinds.get(arithmetic.instruction, Accumulator)(f, arithmetic, rows, vectors)
+        if arithmetic.instruction == "diagonal":
+            return _Diagonal(f, arithmetic, rows, vectors)
+        if arithmetic.instruction == "matrix_dot" and rows > 1:
+            return _Paired(f, arithmetic, rows, vectors)
+        return Accumulator(f, arithmetic, rows, vectors)
 
     def read(self) -> Tile:
         return [[x.value for x in row] for row in self._sums]
@@ -59,7 +62,7 @@ class _Diagonal(Accumulator):
 
 
 class _Paired(Accumulator):
-    """For Arm's 2×2 products. A register holds two columns of two rows, and an instruction takes two words of each."""
+    """Arm's 2×2 products: a register holds two columns of two rows, and an instruction takes two words of each."""
 
     def __init__(self, f: Function, arithmetic: Arithmetic, rows: int, vectors: int) -> None:
         super().__init__(f, arithmetic, rows + rows % 2, vectors)
@@ -69,10 +72,11 @@ class _Paired(Accumulator):
         return _regroup(super().read())[: self._rows]
 
     def write(self, tile: Tile) -> None:
-        super().write(_regroup([*tile, tile[-1]][: len(self._sums)]))
+        super().write(_regroup([*tile, tile[-1]] if self._rows % 2 else tile))
 
     def multiply(self, src: Sequence[View], weights: Words, words: int) -> None:
-        arithmetic, depth = self.arithmetic, self.arithmetic.depth
+        arithmetic = self.arithmetic
+        depth = arithmetic.depth
         for word in range(0, words, 2):
             rows = [load(row.at(word * depth).pointer, row.dtype, 2 * depth).bitcast(U64) for row in (*src, src[-1])]
             pairs = [rows[i].shuffle([0, 1], rows[i + 1]).bitcast(arithmetic.a) for i in range(0, len(src), 2)]
@@ -85,7 +89,7 @@ class _Paired(Accumulator):
 
 
 def _regroup(tile: Tile) -> Tile:
-    """From rows to 2×2 squares, and equally back."""
+    """Turns pairs of rows into 2×2 squares. It is its own inverse."""
     return [
         [upper.shuffle(order, lower) for upper, lower in zip(tile[i], tile[i + 1], strict=True)]
         for i in range(0, len(tile), 2)

@@ -23,8 +23,9 @@ ROWS_A_STEP = 4  # of the backlog. A step hides about 64 float instructions
 
 
 def registers(f: Function, height: Int) -> Tiles:
-    """For a tile of so many rows, so that none beyond it is read or written."""
-    upper, lower = minimum(height, TILE_ROWS), maximum(height - TILE_ROWS, 1)
+    """Configures the registers for a tile of so many rows, so that none beyond it is read or written."""
+    upper = minimum(height, TILE_ROWS)
+    lower = maximum(height - TILE_ROWS, 1)
     return Tiles(f, [upper, upper, lower, lower, upper, lower, TILE_ROWS, TILE_ROWS])
 
 
@@ -32,13 +33,17 @@ class Backlog:
     """The finished sums of one tile, on their way to the sink."""
 
     def __init__(self, f: Function, factors: Factors, flush: Flush) -> None:
-        self._f, self._flush = f, flush
+        self._f = f
+        self._flush = flush
         self.sums = View(f.stack(4 * SIDE * SIDE), factors.total, (SIDE, 1))
         self._top, self._height, self._done, self._left, self._width = (f.var(0) for _ in range(5))
 
     def hold(self, rows: RowTile, columns: Columns) -> None:
-        self._top.value, self._height.value, self._done.value = rows.row(0), rows.height, 0
-        self._left.value, self._width.value = columns.first, columns.count
+        self._top.value = rows.row(0)
+        self._height.value = rows.height
+        self._done.value = 0
+        self._left.value = columns.first
+        self._width.value = columns.count
 
     def work_off(self, most: Int = SIDE) -> None:
         done = self._done.value
@@ -55,12 +60,15 @@ class AmxJob:
     backlog: Backlog | None  # None if the cells are the result
 
     def run(self) -> None:
-        job, f, backlog = self.job, self.job.f, self.backlog
-        cells = self._cells()
+        job = self.job
+        f = job.f
+        backlog = self.backlog
+        cells = _rows_from(job.cell(0), job.cell(1))
         for _ in f.when(job.is_last):
             job.sink.expect(job.rows, job.columns)
         for both in f.branch(job.rows.height > TILE_ROWS):
-            places = {SUMS + 2 * i + v: (i, v) for i in range(1 + both) for v in range(job.columns.vectors)}
+            halves = (0, 1) if both else (0,)
+            places = {SUMS + 2 * i + v: (i, v) for i in halves for v in range(job.columns.vectors)}
             self._begin(places, cells)
             self._multiply(places)
             if backlog:
@@ -72,12 +80,11 @@ class AmxJob:
                 if backlog and last:
                     backlog.hold(job.rows, job.columns)
 
-    def _cells(self) -> View:
-        return _rows_from(self.job.cell(0), self.job.cell(1))
-
     def _begin(self, places: dict[int, tuple[int, int]], cells: View) -> None:
         """Sums begin at 0 or at their cells' values, plus the zero points' share."""
-        job, f, factors, tiles = self.job, self.job.f, self.job.factors, self.tiles
+        job = self.job
+        f = job.f
+        factors = job.factors
         shares = job.column_shares(job.runs([0])) if factors.row_sums or factors.column_sums else None
         for resumed in f.branch(job.resumes):
             sums: View | None = cells if resumed else None
@@ -85,25 +92,32 @@ class AmxJob:
                 sums = View(f.stack(4 * SIDE * SIDE), S32, (SIDE, 1))
                 zero_points = job.weights_zero_points()
                 for i in f.loop(job.rows.height):
-                    (total,) = job.row_totals(job.runs([i]), 1)
+                    total = job.row_totals(job.runs([i]), 1)[0] if factors.row_sums else 0
                     for v, (x, z) in enumerate(zip(shares, zero_points, strict=True)):
-                        x += cells.at(i, v * x.lanes).load(x.lanes) if resumed else 0
+                        if resumed:
+                            x += cells.at(i, v * x.lanes).load(x.lanes)
                         sums.at(i, v * x.lanes).store(z * total + x if factors.row_sums else x)
             elif shares:
                 sums = View(f.stack(4 * SIDE), S32, (0, 1))
                 for v, x in enumerate(shares):
                     sums.at(0, v * x.lanes).store(x)
             for register, (i, v) in places.items():
-                tiles.load(register, sums.at(i * TILE_ROWS, v * TILE_ROWS)) if sums else tiles.clear(register)
+                if sums:
+                    self.tiles.load(register, sums.at(i * TILE_ROWS, v * TILE_ROWS))
+                else:
+                    self.tiles.clear(register)
 
     def _multiply(self, places: dict[int, tuple[int, int]]) -> None:
-        job, f, tiles, step, panels = self.job, self.job.f, self.tiles, self.job.factors.step, self.job.elements
-        assert isinstance(panels, Panels)
+        job = self.job
+        tiles = self.tiles
+        step = job.factors.step
+        assert isinstance(job.elements, Panels)
         arithmetic = job.factors.arithmetic
         is_long = (job.factors.k or 2**31) > step
         for run in job.runs([0, 1]):
-            src, weights = _rows_from(*run.rows).at(0, run.start), panels.of_entry(run.entry)
-            for k in f.loop(0, round_up(run.length, step), step):
+            src = _rows_from(*run.rows).at(0, run.start)
+            weights = job.elements.of_entry(run.entry)
+            for k in job.f.loop(0, round_up(run.length, step), step):
                 for register, (i, v) in places.items():
                     if v == 0:
                         tiles.load(SRC + i, src.at(i * TILE_ROWS, k))

@@ -6,7 +6,7 @@ Elements keep their size until they are in registers. A byte of 4-bit weights ho
 """
 
 from dataclasses import dataclass, replace
-from typing import overload
+from typing import TypeVar, overload
 
 from kernelgen.hardware.dtypes import BF16, CODE_VALUES, DTYPES, F32, S4, S8, S32, U4, U8, U16, U32, DType
 from kernelgen.lang import (
@@ -30,18 +30,19 @@ from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, We
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import PANEL_COLUMNS, Factors
 
+K = TypeVar("K", int, Int)
 INTEGER_CODES = {U4: tuple(range(16)), S4: (*range(8), *range(-8, 0))}
 
 
 def as_multiplied(x: Value, dtype: DType) -> Value:
-    """Elements in the instruction's type, which holds each of them exactly."""
+    """Converts elements to the instruction's type, which holds each of them exactly."""
     if x.dtype == dtype or dtype.is_integer:
         return x.to(dtype)
     return widen(x) if dtype == F32 else (widen(x).bitcast(U32) >> 16).to(U16).bitcast(BF16)
 
 
 def spread_over_sets(size: Int) -> Int:
-    """A stride in whole cache lines at which neighbours do not all fall into the same few sets of L1."""
+    """Rounds a stride up to cache lines, so that neighbours do not all fall into the same few sets of L1."""
     size = round_up(size, CACHE_LINE)
     return size + select(size % 2048 < 1, CACHE_LINE, 0)
 
@@ -55,32 +56,42 @@ class Format:
     fields: tuple[tuple[str, DType], ...] = ()  # of a header: each has a value for every column
     section: int | None = None  # None: one header serves all of k
     centres: bool = False  # whether a zero point is subtracted in registers
-    scales: bool = False  # and a scale applied there
+    scales: bool = False  # whether a scale is applied in registers
     width: int = PANEL_COLUMNS
 
     @classmethod
     def of(cls, factors: Factors) -> "Format":
-        arithmetic, weights, dtype = factors.arithmetic, factors.weights, DTYPES[factors.weights.dtype]
-        fields = [("sum", S32)] * factors.column_sums
-        fields += [("scale", DTYPES[weights.scale_dtype])] * (weights.scale == "group")
-        fields += [("zero_point", S8 if dtype.kind == "signed" else U8)] * (weights.zero_point in ("channel", "group"))
-        centres = bool(weights.zero_point) and not arithmetic.compensates
-        scales = weights.scale == "group" and not factors.folds
-        section = factors.section or (factors.skippable if factors.column_sums else None)
+        weights = factors.weights
+        dtype = DTYPES[weights.dtype]
+        fields = []
+        if factors.column_sums:
+            fields.append(("sum", S32))
+        if weights.scale == "group":
+            fields.append(("scale", DTYPES[weights.scale_dtype]))
+        if weights.zero_point in ("channel", "group"):
+            fields.append(("zero_point", S8 if dtype.kind == "signed" else U8))
         return cls(
-            arithmetic, dtype, factors.step, factors.offset, tuple(fields), section, centres, scales, factors.panel
-        )
+            factors.arithmetic, dtype, factors.step, factors.offset, tuple(fields),
+            section=factors.section or (factors.skippable if factors.column_sums else None),
+            centres=bool(weights.zero_point) and not factors.arithmetic.compensates,
+            scales=weights.scale == "group" and not factors.folds,
+            width=factors.panel,
+        )  # fmt: skip
 
     @property
     def name(self) -> str:
         """The stored type, the elements of k that lie together, a panel's columns, and the header: `s8x4x16+sum`."""
-        element = self.stored if self.dtype.bits > 4 else U4 if self.offset else self.dtype
+        element = self.stored
+        if self.dtype.bits == 4:
+            element = U4 if self.offset else self.dtype
         return "+".join([f"{element}x{self.bundle}x{self.width}", *dict(self.fields)])
 
     @property
     def stored(self) -> DType:
-        """What a vector of the panel is loaded as."""
-        return U8 if self.dtype.bits == 4 else self.arithmetic.b if self.arithmetic.compensates else self.dtype
+        """The type that a vector of the panel is loaded as."""
+        if self.dtype.bits == 4:
+            return U8
+        return self.arithmetic.b if self.arithmetic.compensates else self.dtype
 
     @property
     def bundle(self) -> int:
@@ -101,14 +112,11 @@ class Format:
     def header_bytes(self) -> int:
         return self.width * sum(dtype.bytes for _, dtype in self.fields)
 
-    def row_bytes(self, k: Int) -> Int:
-        return k * self.step_bytes(1)
-
-    def step_bytes(self, step: int) -> int:
-        return step * self.width * self.dtype.bits // 8
+    def row_bytes(self, k: K) -> K:
+        return k * (self.width * self.dtype.bits // 8)
 
     def padded(self, k: Int) -> Int:
-        """With room for whole 32-bit words of the given elements, which is how transposed weights are packed."""
+        """Rounds k up to whole steps, and to whole words of the given elements, as transposed weights are packed."""
         return round_up(k, max(self.unit, 32 // self.dtype.bits))
 
     def panel_bytes(self, k: Int) -> Int:
@@ -131,7 +139,7 @@ class Panels(Weights):
     format: Format
     pointer: Value
     k: Int  # the rows that it has room for
-    zero_point: Value | None = None  # the tensor's, if the weights have that kind
+    zero_point: Value | None = None  # if the weights have one for the whole tensor
     first: Int = 0  # its first row and column
     left: Int = 0
     entry_bytes: int = 0  # from one matrix to the next in a list
@@ -144,8 +152,9 @@ class Panels(Weights):
         return replace(self, pointer=self.pointer + entry * self.entry_bytes) if self.entry_bytes else self
 
     def _locate(self, columns: Columns, vector: Int) -> tuple[Value, Int]:
-        """A vector's panel, and its first column there. Where tiles begin with a panel, both are constant offsets."""
-        width, first = self.format.width, columns.first - self.left
+        """A vector's panel, and its first column there. Where a tile begins a panel, both are constant offsets."""
+        width = self.format.width
+        first = columns.first - self.left
         ahead = vector * self.format.arithmetic.lanes
         if columns.multiple % width == 0:
             return self.pointer + first // width * self.pitch + ahead // width * self.pitch, ahead % width
@@ -153,14 +162,17 @@ class Panels(Weights):
 
     def row(self, columns: Columns, k: Int, vector: Int) -> Value:
         """The address of a vector's words. `k` begins a bundle."""
-        fmt, (panel, column) = self.format, self._locate(columns, vector)
+        fmt = self.format
+        panel, column = self._locate(columns, vector)
         return panel + column * (fmt.bundle * fmt.dtype.bits // 8) + fmt.row_bytes(k - self.first)
 
     def field(self, name: str, columns: Columns, k: Int, vector: Int) -> View:
         """A vector's values in the header of the section that holds row `k`."""
-        fmt, (panel, column) = self.format, self._locate(columns, vector)
+        fmt = self.format
+        panel, column = self._locate(columns, vector)
         offset = fmt.row_bytes(fmt.padded(self.k))
-        offset += 0 if fmt.section is None else (k - self.first) // fmt.section * fmt.header_bytes
+        if fmt.section is not None:
+            offset += (k - self.first) // fmt.section * fmt.header_bytes
         for other, dtype in fmt.fields:
             if other == name:
                 return View(panel + offset, dtype).at(column)
@@ -171,7 +183,7 @@ class Panels(Weights):
         return [self.field(name, columns, k, v).load(self.format.arithmetic.lanes) for v in range(columns.vectors)]
 
     def zero_points(self, columns: Columns, k: Int) -> list[Value]:
-        """Of the elements as they are stored."""
+        """The zero points of the elements as they are stored, which includes the format's offset."""
         fmt = self.format
         if "zero_point" in dict(fmt.fields):
             return [x.to(S32) + fmt.offset for x in self.header("zero_point", columns, k)]
@@ -179,8 +191,9 @@ class Panels(Weights):
         return [(common + fmt.offset).splat(fmt.arithmetic.lanes)] * columns.vectors
 
     def elements(self, row: Value, word: int) -> Value:
-        """A vector in the instruction's type, before any zero point or scale: that many words after `row`."""
-        fmt, arithmetic = self.format, self.format.arithmetic
+        """Loads the vector that is `word` words after `row`, in the instruction's type but not centred or scaled."""
+        fmt = self.format
+        arithmetic = fmt.arithmetic
         high = word % 2 if fmt.dtype.bits == 4 else 0
         pointer = row + fmt.row_bytes((word - high) * arithmetic.depth)
         x = load(pointer, fmt.stored, arithmetic.lanes * arithmetic.depth, aligned=True)
@@ -195,14 +208,15 @@ class Panels(Weights):
         return as_multiplied(codes << spare >> spare if fmt.dtype == S4 else codes & 15, arithmetic.b)
 
     def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
-        fmt, arithmetic, panels = self.format, self.format.arithmetic, self.of_entry(entry)
+        fmt = self.format
+        panels = self.of_entry(entry)
         rows = [panels.row(columns, k, vector) for vector in range(columns.vectors)]
         scales = [widen(x) for x in panels.header("scale", columns, k)] if fmt.scales else []
         shifts = [-x for x in panels.zero_points(columns, k)] if fmt.centres else []
-        if arithmetic.b == F32:
+        if fmt.arithmetic.b == F32:
             shifts = [shift.to(F32) * (scales[v] if scales else 1) for v, shift in enumerate(shifts)]
-        else:
-            shifts = [shift.to(arithmetic.b).shuffle([i // 2 for i in range(2 * shift.lanes)]) for shift in shifts]
+        else:  # a column's word has two elements
+            shifts = [x.to(fmt.arithmetic.b).shuffle([i // 2 for i in range(2 * x.lanes)]) for x in shifts]
 
         def read(k: Int, word: int, vector: int) -> Value:
             x = self.elements(rows[vector] + fmt.row_bytes(k), word)
@@ -217,13 +231,15 @@ class Panels(Weights):
 
     def _after(self, block: Block) -> Int:
         """The bytes from a block to the next, which is further along k or else at the top of the next columns."""
-        fmt, start = self.format, block.first - self.first
+        fmt = self.format
+        start = block.first - self.first
         beside = ceil_div(block.right - block.left, fmt.width) * self.pitch - fmt.row_bytes(start)
         return select(start + block.length < self.k, fmt.row_bytes(block.length), beside)
 
     def next_block(self, columns: Columns, block: Block, step: int, share: Share, sharers: int) -> Prefetcher:
         streams = View(self.row(columns, block.first, 0) + self._after(block), U8, (self.pitch, 1))
-        step_bytes, steps = self.format.step_bytes(step), ceil_div(block.length, step)
+        step_bytes = self.format.row_bytes(step)
+        steps = ceil_div(block.length, step)
         if self.format.arithmetic.instruction == "tiles":
             return share_out_lines(streams, self._panel_count(columns), step_bytes, steps, share)
         return share_out(streams, self._panel_count(columns), step_bytes, steps, share, sharers)
@@ -234,10 +250,10 @@ class Panels(Weights):
         back = (columns.first - block.left) // fmt.width * self.pitch
         following = select(columns.first + columns.count < block.right, count * self.pitch, self._after(block) - back)
         streams = View(self.row(columns, block.first, 0), U8, (self.pitch, 1))
-        return ReadAhead(streams, count, fmt.row_bytes(block.length), following, fmt.step_bytes(step))
+        return ReadAhead(streams, count, fmt.row_bytes(block.length), following, fmt.row_bytes(step))
 
     def prefetch_headers(self, columns: Columns, block: Block, k: Int) -> None:
-        """Those of the same section in the next block of columns."""
+        """Prefetches the headers of the same section in the next block of columns."""
         first = self.field(self.format.fields[0][0], columns, k, 0).pointer
         beside = ceil_div(block.right - block.left, self.format.width)
         for panel in range(self._panel_count(columns)):

@@ -25,7 +25,7 @@ class Product:
     factors: Factors
     blocking: Blocking
     typical_rows: int  # of a region
-    row_range: tuple[int, int]  # the fewest and the most that a call's regions are written for
+    row_range: tuple[int, int]  # the fewest and the most rows that a region can have
 
     @cached_property
     def format(self) -> Format:
@@ -46,25 +46,27 @@ class Product:
 
     @property
     def scratch_bytes(self) -> int:
-        """For a block of expanded weights."""
+        """The size of a block of expanded weights, if any is needed."""
         return self.format.expanded.size(self.blocking.block_k, self.blocking.block_n) if self._may_expand else 0
 
     def cycles(self, m: Int, n: Int, k: Int) -> Int:
-        """Two vector products in each, and fetching the weights costs about as much as three more rows."""
+        """Estimates the time: two vector products a cycle, and fetching the weights costs about three more rows."""
         arithmetic = self.factors.arithmetic
         if arithmetic.instruction == "along_k":
             return (m + 2) * n * (k // arithmetic.lanes + 8) // PER_CYCLE
-        vectors, words = ceil_div(n, arithmetic.lanes), ceil_div(k, arithmetic.depth)
+        vectors = ceil_div(n, arithmetic.lanes)
+        words = ceil_div(k, arithmetic.depth)
         if self.on_amx:  # a line of weights takes three cycles to fetch, and three more for each tile of rows
             return 3 * (ceil_div(m, self.blocking.rows) + 1) * vectors * words
         return (m + 3) * vectors * words // PER_CYCLE
 
     def cut(self, m: int | None) -> Cut:
-        """For a matrix of `m` rows, or of any number within the range, whose regions begin at whole tiles."""
+        """The cut for a matrix of `m` rows, or of any number in `row_range`, whose regions begin at whole tiles."""
         if self.on_amx:
             return any_tiles
-        rows, most = self.blocking.rows, self.row_range[1]
+        rows = self.blocking.rows
         if m is None:
+            most = self.row_range[1]
             return whole_tiles(range(most + 1) if most < rows else None)
         return whole_tiles({tiles * rows + last for tiles in range(min(m // rows, rows) + 1) for last in (0, m % rows)})
 
@@ -85,12 +87,13 @@ class Product:
 
         If it `resumes`, the sink's cells hold sums to add to. `scratch` has `scratch_bytes`.
         """
-        f, size = sink.f, self.blocking.block_k
+        f = sink.f
+        size = self.blocking.block_k
         backlog = amx.Backlog(f, self.factors, sink.flush) if self.on_amx and sink.flush else None
         is_short = isinstance(length, int) and (length - 1) // size * size < LONG_SUM
         can_be_late = self.factors.total.is_float and not is_short
-        for offset in f.loop(0, maximum(length, 1), size):
-            whole = isinstance(length, int) and length > 0 and length % size == 0
+        whole = isinstance(length, int) and length > 0 and length % size == 0
+        for offset in f.loop(0, maximum(length, 1), size):  # an empty sum is still written
             block = Block(first + offset, size if whole else minimum(length - offset, size), region.left, region.right)
             ready = weights.prepare(block, lambda: self._column_tiles(f, region.left, region.right))
             for tile, elements in self._row_tiles(f, rows, ready, block, region, scratch):
@@ -108,7 +111,10 @@ class Product:
                         unroll=self.blocking.unroll,
                         prefetcher=self._prefetcher(weights, elements is ready, tile, columns, block, words),
                     )  # fmt: skip
-                    (amx.AmxJob(job, registers, backlog) if registers else job).run()
+                    if registers:
+                        amx.AmxJob(job, registers, backlog).run()
+                    else:
+                        job.run()
         if backlog:
             backlog.work_off()
 
@@ -118,8 +124,9 @@ class Product:
     def _row_tiles(
         self, f: Function, rows: Rows, weights: Weights, block: Block, region: Region, scratch: Value | None
     ) -> Iterator[tuple[RowTile, Weights]]:
-        """Each tile, with its weights. Many rows share a decoded copy, and a few decode for themselves."""
-        height, count = self.blocking.rows, region.bottom - region.top
+        """Yields each tile with its weights. Many rows share a decoded copy, and a few decode for themselves."""
+        height = self.blocking.rows
+        count = region.bottom - region.top
         if not self._may_expand:
             yield from ((tile, weights) for tile in rows.tiles(f, region.top, count, height))
             return
@@ -146,23 +153,32 @@ class Product:
             return vectors <= f.target.registers - 4
         return rows <= most_rows(self.factors.arithmetic, f.target, vectors)
 
+    def _widening(self, f: Function, height: int) -> int:
+        """How many usual tiles one of few rows spans, to have enough independent sums to hide the FMA's latency."""
+        fmt = self.format
+        vectors = self.blocking.vectors
+        sums = LATENCY if fmt.scales or fmt.centres else LATENCY * PER_CYCLE  # decoding takes half the slots
+        tiles = self.blocking.block_n // (vectors * fmt.arithmetic.lanes)
+        fewest = min(sums // (height * vectors), tiles)
+        for times in range(fewest, 2 * fewest):
+            if tiles % times == 0 and self._fits(f, height, times * vectors):  # no narrow tile is left over
+                return times
+        return fewest
+
     def _columns_for(self, f: Function, tile: RowTile, region: Region, widens: bool) -> Iterator[Columns]:
-        """A tile with few rows takes more columns, so that it has enough independent sums to hide the FMA's latency."""
-        fmt, blocking, n, left = self.format, self.blocking, self.factors.n, region.left
+        """Loops over widened tiles where there are any, and then over usual ones."""
+        left = region.left
+        times = 1
         if widens and self.factors.weights.const and isinstance(tile.height, int):
-            sums = LATENCY if fmt.scales or fmt.centres else LATENCY * PER_CYCLE  # decoding takes half the slots
-            usual = blocking.vectors * fmt.arithmetic.lanes
-            each, tiles = tile.height * blocking.vectors, blocking.block_n // usual
-            times = min(sums // each, tiles)
-            fitting = (more for more in range(times, 2 * times) if self._fits(f, tile.height, more * blocking.vectors))
-            times = next((more for more in fitting if tiles % more == 0), times)  # so that no narrow tile is left over
-            if times > 1:
-                width = times * usual
-                left = region.right - (region.right - region.left) % width
-                for first in f.loop(region.left, left, width):
-                    yield Columns(first, width, times * blocking.vectors, usual)
-                if blocking.block_n % width == 0 and n is not None and n % width == 0:
-                    return
+            times = self._widening(f, tile.height)
+        if times > 1:
+            usual = self.blocking.vectors * self.factors.arithmetic.lanes
+            width = times * usual
+            left = region.right - (region.right - region.left) % width
+            for first in f.loop(region.left, left, width):
+                yield Columns(first, width, times * self.blocking.vectors, usual)
+            if self.blocking.block_n % width == 0 and self.factors.n is not None and self.factors.n % width == 0:
+                return
         yield from self._column_tiles(f, left, region.right)
 
     def _prefetcher(
@@ -171,7 +187,8 @@ class Product:
         """The tiles of a region share out the next block. One that may be the only one reads ahead for itself."""
         if not self.blocking.prefetch:
             return None
-        height, step = self.blocking.rows, words * self.factors.arithmetic.depth
+        height = self.blocking.rows
+        step = words * self.factors.arithmetic.depth
         is_short = not known(tile.height, height) and self.row_range[0] < height
         if not self.on_amx and (is_short or (as_packed and self.format.decodes) or self.row_range[1] < 2 * height):
             return weights.just_ahead(columns, block, step)

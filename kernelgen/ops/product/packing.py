@@ -12,6 +12,7 @@ from kernelgen.lang import (
     ceil_div,
     dot,
     interleave,
+    known,
     minimum,
     prefetch,
     round_up,
@@ -20,6 +21,7 @@ from kernelgen.lang import (
     transpose,
 )
 from kernelgen.ops.product.formats import Panels
+from kernelgen.ops.product.rows import stretches
 from kernelgen.ops.product.weights import Block, Columns, Reader, Weights, column_tiles
 
 ROWS_AHEAD = 8  # the hardware does not prefetch across a row's stride
@@ -31,7 +33,7 @@ class Original:
 
     view: View  # by k and column. Of 4-bit weights, the contiguous axis counts bytes
     along_k: bool = False  # whether k is that axis
-    header: Callable[[str, Int], View] | None = None  # a field's values for a row of k, by column
+    header: Callable[[str, Int], View] | None = None  # gives a header field's values for a row of k, by column
     unit: int = 1  # every number of rows that is packed at once is a multiple of this
 
 
@@ -42,15 +44,20 @@ def pack(
 
     The rows are padded with zeros. Columns past the last hold numbers that are never used.
     """
-    f, fmt, view = panels.pointer.f, panels.format, original.view
+    f = panels.pointer.f
+    fmt = panels.format
+    view = original.view
     per_byte = 2 if fmt.dtype.bits == 4 else 1
     origin = view.at(row // per_byte, column) if original.along_k else view.at(row, column // per_byte)
     packer = _Packer(panels, columns, k, rows, replace(origin, dtype=unsigned(origin.dtype.bits)), original.unit)
-    packer.from_columns() if original.along_k else packer.from_rows()
+    if original.along_k:
+        packer.from_columns()
+    else:
+        packer.from_rows()
     if not fmt.fields:
         return
     lanes = fmt.arithmetic.lanes
-    for start in [0] if fmt.section is None else f.loop(0, rows, fmt.section):
+    for start, length in stretches(f, rows, fmt.section):
         for vector in f.loop(columns.vectors):
             one = _vector(columns, vector, lanes)
             for name, dtype in fmt.fields:
@@ -58,14 +65,13 @@ def pack(
                     values = original.header(name, row + start).at(column + vector * lanes)
                     panels.field(name, one, k + start, 0).store(values.load(lanes, one.count).to(dtype))
             if "sum" in dict(fmt.fields):
-                length = rows if fmt.section is None else minimum(rows - start, fmt.section)
                 panels.field("sum", one, k + start, 0).store(_column_sums(panels, one, k + start, length))
 
 
 def pack_matrix(panels: Panels, n: int, k: Int, rows: Int, original: Original, column: Int = 0) -> None:
-    """`pack` for all `n` columns, a panel at a time."""
-    fmt, lanes = panels.format, panels.format.arithmetic.lanes
-    for columns in column_tiles(panels.pointer.f, 0, n, n, fmt.width // lanes, lanes):
+    """Packs all `n` columns, a panel at a time."""
+    lanes = panels.format.arithmetic.lanes
+    for columns in column_tiles(panels.pointer.f, 0, n, n, panels.format.width // lanes, lanes):
         pack(panels, columns, k, rows, original, 0, column + columns.first)
 
 
@@ -88,9 +94,10 @@ class Unpacked(Weights):
 
 def expand(panels: Panels, into: Panels, columns: Columns, first: Int, length: Int) -> None:
     """Decodes some rows of a tile's columns once, for all the tiles that will read them."""
-    f, fmt, depth = panels.pointer.f, panels.format, panels.format.arithmetic.depth
-    for start in [0] if fmt.section is None else f.loop(0, length, fmt.section):
-        rows = length if fmt.section is None else minimum(length - start, fmt.section)
+    f = panels.pointer.f
+    fmt = panels.format
+    depth = fmt.arithmetic.depth
+    for start, rows in stretches(f, length, fmt.section):
         read = panels.reader(columns, first + start)
         for k in f.loop(0, round_up(rows, fmt.unit), fmt.bundle):
             for word in range(fmt.bundle // depth):
@@ -99,14 +106,17 @@ def expand(panels: Panels, into: Panels, columns: Columns, first: Int, length: I
 
 
 def _vector(columns: Columns, vector: Int, lanes: int) -> Columns:
-    whole = isinstance(columns.count, int) and columns.count == columns.vectors * lanes
+    whole = known(columns.count, columns.vectors * lanes)
     return Columns(columns.first + vector * lanes, lanes if whole else columns.count - vector * lanes, 1, lanes)
 
 
 def _column_sums(panels: Panels, vector: Columns, first: Int, rows: Int) -> Value:
-    """Of the weights less their zero points."""
-    f, fmt, arithmetic = panels.pointer.f, panels.format, panels.format.arithmetic
-    total, padded = f.var(f.const(0, S32, arithmetic.lanes)), round_up(rows, fmt.bundle)
+    """Σ(b − zb) over these rows of packed weights."""
+    f = panels.pointer.f
+    fmt = panels.format
+    arithmetic = fmt.arithmetic
+    total = f.var(f.const(0, S32, arithmetic.lanes))
+    padded = round_up(rows, fmt.bundle)
     for k in f.loop(0, padded, fmt.bundle):
         for word in range(fmt.bundle // arithmetic.depth):
             x = panels.elements(panels.row(vector, first + k, 0), word)
@@ -131,7 +141,9 @@ class _Packer:
         return bool((self.rows if isinstance(self.rows, int) else self.unit) % unit)
 
     def from_rows(self) -> None:
-        f, fmt, vectors = self.weights.pointer.f, self.panels.format, self.columns.vectors
+        f = self.weights.pointer.f
+        fmt = self.panels.format
+        vectors = self.columns.vectors
         whole = self.rows - self.rows % fmt.bundle
         for k in f.loop(0, whole, fmt.bundle):
             for row in range(fmt.bundle):
@@ -139,17 +151,19 @@ class _Packer:
                     prefetch(self.weights.at(k + row + ROWS_AHEAD).pointer + offset)
             for vector in range(vectors):
                 self._write(k, vector, [self._row(k + i, vector) for i in range(fmt.bundle)])
-        for k in f.loop(whole, round_up(self.rows, fmt.unit), fmt.bundle) if self._ragged(fmt.unit) else ():
+        if not self._ragged(fmt.unit):
+            return
+        for k in f.loop(whole, round_up(self.rows, fmt.unit), fmt.bundle):
             for v in f.loop(vectors):
                 rows = [self._row(minimum(k + i, self.rows - 1), v) for i in range(fmt.bundle)]
                 self._write(k, v, self._without_padding(k, rows))
 
     def _row(self, k: Int, vector: Int) -> Value:
-        fmt, count = self.panels.format, self.columns.count
-        lanes, first = fmt.arithmetic.lanes, vector * fmt.arithmetic.lanes
-        if fmt.dtype.bits > 4:
-            return self.weights.at(k, first).load(lanes, count - first)
-        pairs = self.weights.at(k, first // 2).load(lanes // 2, ceil_div(count, 2) - first // 2)
+        lanes = self.panels.format.arithmetic.lanes
+        first = vector * lanes
+        if self.panels.format.dtype.bits > 4:
+            return self.weights.at(k, first).load(lanes, self.columns.count - first)
+        pairs = self.weights.at(k, first // 2).load(lanes // 2, ceil_div(self.columns.count, 2) - first // 2)
         return interleave([pairs & 15, pairs >> 4])
 
     def _without_padding(self, k: Int, rows: Sequence[Value]) -> list[Value]:
@@ -157,15 +171,18 @@ class _Packer:
 
     def from_columns(self) -> None:
         """Reads 32 bits of each column as one lane, and transposes squares of those in registers."""
-        f, fmt = self.weights.pointer.f, self.panels.format
-        lanes, columns, per_lane = fmt.arithmetic.lanes, self.weights.T, 32 // fmt.dtype.bits
-        per_element, side = self.weights.dtype.bits // fmt.dtype.bits, lanes * per_lane
-        square, direct = View(f.stack(4 * lanes * lanes), U32, (lanes, 1)), per_lane == fmt.arithmetic.depth
-        count = self.columns.count
-        is_whole = isinstance(count, int) and count == self.columns.vectors * lanes
+        f = self.weights.pointer.f
+        fmt = self.panels.format
+        lanes = fmt.arithmetic.lanes
+        per_lane = 32 // fmt.dtype.bits
+        per_element = self.weights.dtype.bits // fmt.dtype.bits  # 2 for 4-bit weights, which are read as bytes
+        side = lanes * per_lane  # the rows of k in a square
+        square = View(f.stack(4 * lanes * lanes), U32, (lanes, 1))
+        direct = per_lane == fmt.arithmetic.depth
+        is_whole = known(self.columns.count, self.columns.vectors * lanes)
 
         def words(column: Int, k: Int, rows: Int) -> Value:
-            view = columns.at(column if is_whole else minimum(column, count - 1), k // per_element)
+            view = self.weights.T.at(column if is_whole else minimum(column, self.columns.count - 1), k // per_element)
             return view.load(side // per_element, ceil_div(rows, per_element)).bitcast(U32)
 
         for vector in f.loop(self.columns.vectors):
@@ -188,7 +205,8 @@ class _Packer:
                     self._write(start, vector, self._without_padding(start, rows) if fmt.dtype.bits == 4 else rows)
 
     def _write(self, k: Int, vector: Int, rows: Sequence[Value]) -> None:
-        fmt, depth = self.panels.format, self.panels.format.arithmetic.depth
+        fmt = self.panels.format
+        depth = fmt.arithmetic.depth
         flipped = [x ^ fmt.offset for x in rows]  # adding half the range flips the top bit
         words = [interleave(flipped[i : i + depth]) for i in range(0, len(rows), depth)]
         for i in range(0, len(words), fmt.bundle // depth):
@@ -197,6 +215,6 @@ class _Packer:
 
 
 def _elements(lanes: Value, dtype: DType) -> list[Value]:
-    """Of each 32-bit lane: the first elements, the second ones, and so on."""
+    """Splits 32-bit lanes into a vector of their first elements, one of their second elements, and so on."""
     element = unsigned(max(dtype.bits, 8))
     return [(lanes >> shift & (1 << dtype.bits) - 1).to(element) for shift in range(0, 32, dtype.bits)]

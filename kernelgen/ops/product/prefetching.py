@@ -12,7 +12,7 @@ STREAM_BYTES = 4096  # how far ahead a lone tile prefetches, shared among up to 
 
 
 def share_out(streams: View, count: int, step_bytes: int, steps: Int, share: Share, sharers: int) -> Prefetcher:
-    """One tile's part of `count` streams of `steps` × `step_bytes`, into L2. It expects about `sharers` tiles."""
+    """Prefetches one tile's part of `count` streams of `steps` × `step_bytes` into L2. About `sharers` tiles do."""
     each = ceil_div(count * ceil_div(step_bytes, CACHE_LINE), sharers)  # the cursors of one tile
     stride = minimum(ceil_div(step_bytes, maximum(share.count * each // count, 1)), CACHE_LINE)
     places = [share.index * each + index for index in range(each)]  # the cursors of all tiles take the streams in turns
@@ -26,7 +26,7 @@ def share_out(streams: View, count: int, step_bytes: int, steps: Int, share: Sha
 
 
 def share_out_lines(streams: View, count: int, step_bytes: int, steps: Int, share: Share) -> Prefetcher:
-    """The same for steps of many cache lines, which have time for a loop."""
+    """Like `share_out`, for steps of many cache lines, which have time for a loop."""
     part = round_up(ceil_div(step_bytes, share.count), CACHE_LINE)
 
     def fetch(step: Int) -> None:

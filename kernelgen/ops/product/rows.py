@@ -1,7 +1,7 @@
 """Where the rows of a product's left factor come from."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -20,7 +20,19 @@ class Run:
     following: View | None = None  # the next tile's rows, if they lie together and are worth prefetching
 
     def part(self, offset: Int, length: Int) -> "Run":
-        return Run(self.rows, self.start + offset, self.k + offset, length, self.entry, self.following)
+        return replace(self, start=self.start + offset, k=self.k + offset, length=length)
+
+
+def stretches(f: Function, length: Int, size: int | None, whole: bool = False) -> Iterator[tuple[Int, Int]]:
+    """Loops over `length` of k, `size` at a time or else all at once. Yields each stretch's start and length.
+
+    `whole` promises that `length` is a multiple of `size`.
+    """
+    if size is None:
+        yield 0, length
+        return
+    for start in f.loop(0, length, size):
+        yield start, size if whole else minimum(length - start, size)
 
 
 @dataclass(frozen=True)
@@ -37,25 +49,26 @@ class RowTile:
 
     height: Int  # a plain int, except on AMX
     row: Callable[[Int], Int]  # the number in the result of the tile's i-th row
-    runs: Callable[[Sequence[Int], Int, Int], Iterator[Run]]  # of these of its rows, given the first k and a length
+    runs: Callable[[Sequence[Int], Int, Int], Iterator[Run]]  # given some of its rows, the first k and a length
     share: Share
-    consecutive: bool = True  # whether the numbers are
+    consecutive: bool = True  # whether the rows are consecutive in the result
 
 
 class Rows(Protocol):
     @property
     def notes(self) -> Int:
-        """Of staged rows: the bytes from a row's start to its notes."""
+        """The bytes from the start of a staged row to its notes."""
 
     def tiles(self, f: Function, top: Int, count: Int, height: int) -> Iterator[RowTile]:
-        """Code that visits each of `count` rows once, in tiles of at most `height`."""
+        """Writes code that visits each of `count` rows once, in tiles of at most `height`."""
 
 
-Cut = Callable[[Function, Int, int], Iterator[tuple[Int, Int, Share]]]  # so many rows, to each tile's first and height
+# Given a number of rows and the greatest height, a cut loops over tiles. It yields each one's first row and height.
+Cut = Callable[[Function, Int, int], Iterator[tuple[Int, Int, Share]]]
 
 
 def whole_tiles(counts: Collection[int] | None = None) -> Cut:
-    """Whole tiles, then the rest. Every height has code of its own, so name the numbers of rows if they are few."""
+    """Cuts whole tiles, then the rest. Every height has code of its own, so name the row `counts` if they are few."""
 
     def cut(f: Function, count: Int, height: int) -> Iterator[tuple[Int, Int, Share]]:
         rests = range(height) if counts is None else sorted({each % height for each in counts})
@@ -67,13 +80,14 @@ def whole_tiles(counts: Collection[int] | None = None) -> Cut:
 
 
 def even_tiles(counts: Collection[int] | None = None) -> Cut:
-    """As many tiles, of nearly equal height: with few of them, a short last one would cost too much."""
+    """Cuts as many tiles, of nearly equal height: with few of them, a short last one would cost too much."""
 
     def cut(f: Function, count: Int, height: int) -> Iterator[tuple[Int, Int, Share]]:
         parts = {each: ceil_div(each, height) for each in counts or range(1, height + 1) if each}
         heights = {rows for each, tiles in parts.items() for rows in (each // tiles, ceil_div(each, tiles))}
         tiles = ceil_div(count, height)
-        shortest, taller = count // maximum(tiles, 1), count % maximum(tiles, 1)
+        shortest = count // maximum(tiles, 1)
+        taller = count % maximum(tiles, 1)  # so many tiles have one row more
         for index in f.loop(tiles):
             first = index * shortest + minimum(index, taller)
             for rows in f.switch(shortest + minimum(maximum(taller - index, 0), 1), sorted(heights) or [1]):
@@ -83,7 +97,7 @@ def even_tiles(counts: Collection[int] | None = None) -> Cut:
 
 
 def any_tiles(f: Function, count: Int, height: int) -> Iterator[tuple[Int, Int, Share]]:
-    """For AMX, whose one copy of the code takes any height."""
+    """The cut for AMX, whose one copy of the code takes any height."""
     tiles = ceil_div(count, height)
     return ((i * height, minimum(count - i * height, height), Share(i, tiles)) for i in f.loop(tiles))
 

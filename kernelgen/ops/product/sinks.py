@@ -31,7 +31,7 @@ class Sink:
 
     @property
     def flush(self) -> Flush | None:
-        """For finished sums anywhere in memory. None if they must end in their cells."""
+        """The function that takes finished sums from anywhere in memory. None if they must end in their cells."""
         return None
 
     def cell(self, rows: RowTile, i: Int, column: Int) -> View:
@@ -44,7 +44,7 @@ class Sink:
                 cell.at(v * x.lanes).store(x)
 
     def expect(self, rows: RowTile, columns: Columns) -> None:
-        """A tile begins the last of its sums."""
+        """Is called when a tile begins its last block of k, so that the sink can prefetch."""
 
     def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
         """Takes a tile's finished sums."""
@@ -52,14 +52,14 @@ class Sink:
         self.from_cells(rows, columns)
 
     def from_cells(self, rows: RowTile, columns: Columns) -> None:
-        """The same, for sums that are in their cells."""
+        """Takes a tile's finished sums from their cells."""
 
 
 @dataclass(frozen=True)
 class Scratch(Sink):
     """The cells are the result."""
 
-    finish: Callable[[Int, Value], Value] | None = None  # of a column and a finished vector from there on
+    finish: Callable[[Int, Value], Value] | None = None  # maps a finished vector, given its first column
 
     def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
         if finish := self.finish:
@@ -67,11 +67,13 @@ class Scratch(Sink):
         self.keep(rows, columns, sums)
 
     def from_cells(self, rows: RowTile, columns: Columns) -> None:
+        if not self.finish:
+            return
         lanes = self.f.target.lanes
-        for i in self.f.loop(rows.height) if self.finish else ():
+        for i in self.f.loop(rows.height):
             for v in self.f.loop(columns.vectors):
                 cell = self.cell(rows, i, columns.first + v * lanes)
-                cell.store(self.finish(columns.first + v * lanes, cell.load(lanes)))  # type: ignore[misc]
+                cell.store(self.finish(columns.first + v * lanes, cell.load(lanes)))
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Destination:
         return self.several_passes or self._waits
 
     def scratch_bytes(self, rows: Int) -> Int:
-        """For regions of at most so many rows, rounded up to whole tiles."""
+        """The size of the cells for regions of at most so many rows, which are whole tiles."""
         return self.output.sums_bytes(rows if self.holds_region else self.blocking.rows, self.blocking.block_n)
 
     @contextmanager
@@ -105,7 +107,8 @@ class Destination:
         cells = sums.at(-region.top if self.holds_region else 0, -region.left)
         yield Scratch(cells) if self._waits else _Stored(cells, self, args, entry, shift)
         if self._waits:
-            rows, columns = region.bottom - region.top, region.right - region.left
+            rows = region.bottom - region.top
+            columns = region.right - region.left
             self.output.flush(args, entry, region.top, rows, shift + region.left, columns, sums)
 
 
@@ -127,14 +130,16 @@ class _Stored(Sink):
         return self.cells[rows.row(i) if self.to.holds_region else i].at(column)
 
     def expect(self, rows: RowTile, columns: Columns) -> None:
-        """A tile that is over before a line could arrive asks for those of a later one."""
-        to, height = self.to, rows.height
+        """Prefetches dst. A tile that is over before a line could arrive asks for those of a later tile."""
+        to = self.to
         if not (to.prefetches and isinstance(columns.count, int)):
             return
-        if to.output.in_memory:  # its sums leave a tile later. Of a narrow dst, it would ask for each line many times
-            for i in self.f.loop(height) if to.output.epilogue.dtype.bits == 32 else ():
+        if to.output.in_memory:  # its sums leave a tile later, so it asks for its own lines
+            if to.output.epilogue.dtype.bits != 32:  # it would ask for each line many times
+                return
+            for i in self.f.loop(rows.height):
                 to.output.prefetch(self.args, self.entry, [rows.row(i)], self.shift + columns.first, columns.count)
-        elif known(height, to.blocking.rows):
+        elif known(rows.height, to.blocking.rows):
             words = min(to.blocking.block_k, to.factors.k or 2**31) // to.factors.arithmetic.depth
             row_cycles = max(words * to.blocking.block_n // to.factors.arithmetic.lanes // PER_CYCLE, 8)
             ahead = MEMORY_CYCLES // (row_cycles * to.blocking.rows) * to.blocking.rows

@@ -3,6 +3,7 @@
 After its elements, a staged row may have two *notes* for each span of k: minus their sum, and their scale.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from kernelgen.lang import (
     dot,
     first_lanes,
     fma,
+    known,
     maximum,
     minimum,
     prefetch,
@@ -28,6 +30,7 @@ from kernelgen.lang import (
 from kernelgen.maths.singles import ROUNDER, SMALLEST_NORMAL
 from kernelgen.ops.output import COLUMN_AHEAD
 from kernelgen.ops.product.formats import as_multiplied, spread_over_sets
+from kernelgen.ops.product.rows import stretches
 from kernelgen.schedules.product import Factors
 
 LARGEST_STEP = 127
@@ -39,7 +42,7 @@ class Notes:
     span: int | None
 
     def negated_sum(self, row: View, k: Int) -> View:
-        """Of the span that begins at `k`."""
+        """The place of −Σa for the span that begins at `k`."""
         return View(row.pointer + (self.offset + (k // self.span * 8 if self.span else 0)), S32)
 
     def scale(self, row: View, k: Int) -> View:
@@ -61,10 +64,10 @@ class Staging:
     @property
     def needed(self) -> bool:
         """Whether the tile cannot read the rows as they are."""
-        factors, instruction = self.factors, self.factors.arithmetic.instruction
+        factors = self.factors
         ragged = factors.step > 1 and (factors.k is None or factors.k % factors.step > 0)
         converted = DTYPES[factors.src.dtype] != self.dtype
-        return instruction != "along_k" and (self.has_notes or ragged or converted)
+        return factors.arithmetic.instruction != "along_k" and (self.has_notes or ragged or converted)
 
     @property
     def width(self) -> int:
@@ -86,7 +89,7 @@ class Staging:
         return View(pointer, self.dtype, (self.row_bytes(k) // self.dtype.bytes, 1))
 
     def stage(self, src: View, staged: View, rows: Int, k: Int, zero_point: Value | None) -> None:
-        """Whole rows, with their notes. src is transposed in registers if the factors say that it lies that way."""
+        """Writes whole rows with their notes. A transposed src is transposed back in registers."""
         f = src.pointer.f
         if self.factors.src.quantize:
             for row in f.loop(rows):
@@ -99,7 +102,7 @@ class Staging:
         self.complete(staged, rows, k)
 
     def copy(self, src: View, staged: View, length: Int, zero_point: Value | None, rests: list[int] | None) -> None:
-        """A part of one row, and zeros to the end of the last vector."""
+        """Writes a part of one row, and zeros to the end of the last vector."""
         for i, count in src.pointer.f.pieces(0, length, self.width, rests):
             lanes = self.width
             if isinstance(count, int):  # a short rest needs no whole vector
@@ -107,42 +110,52 @@ class Staging:
             staged.at(i).store(self._convert(src.at(i).load(lanes, count), count, zero_point))
 
     def complete(self, staged: View, rows: Int, k: Int) -> None:
-        """Once the elements are there: the zeros of a step that is longer than a vector, and the sums."""
-        f, factors, arithmetic = staged.pointer.f, self.factors, self.factors.arithmetic
-        lanes = arithmetic.lanes
-        for row in f.loop(rows) if factors.step > lanes or factors.row_sums else ():
-            for i in f.loop(round_up(k, lanes), round_up(k, factors.step), lanes) if factors.step > lanes else ():
-                staged.at(row, i).store(f.const(0, self.dtype, lanes))
-            for start, length in self._spans(f, k) if factors.row_sums else ():
-                width = min(self.width, factors.span & -factors.span) if factors.span else self.width
-                total = f.var(f.const(0, S32, lanes))
-                for i, count in f.pieces(0, length, width, self._rests(width)):
-                    x = staged.at(row, start + i).load(width, count).resize(self.width)
-                    total.value = dot(total.value, x, f.const(1, arithmetic.partner(arithmetic.a), self.width))
-                self.notes(k).negated_sum(staged[row], start).set(0, -reduce(total.value))
+        """Finishes rows whose elements are there: pads them to a step that is longer than a vector, and sums them."""
+        f = staged.pointer.f
+        step = self.factors.step
+        lanes = self.factors.arithmetic.lanes
+        if step <= lanes and not self.factors.row_sums:
+            return
+        for row in f.loop(rows):
+            if step > lanes:
+                for i in f.loop(round_up(k, lanes), round_up(k, step), lanes):
+                    staged.at(row, i).store(f.const(0, self.dtype, lanes))
+            if self.factors.row_sums:
+                self._note_sums(staged, row, k)
+
+    def _note_sums(self, staged: View, row: Int, k: Int) -> None:
+        f = staged.pointer.f
+        arithmetic = self.factors.arithmetic
+        width = math.gcd(self.width, self.factors.span or 0)
+        for start, length in self._spans(f, k):
+            total = f.var(f.const(0, S32, arithmetic.lanes))
+            for i, count in f.pieces(0, length, width, self._rests(width)):
+                x = staged.at(row, start + i).load(width, count).resize(self.width)
+                total.value = dot(total.value, x, f.const(1, arithmetic.partner(arithmetic.a), self.width))
+            self.notes(k).negated_sum(staged[row], start).set(0, -reduce(total.value))
 
     def _spans(self, f: Function, k: Int) -> Iterator[tuple[Int, Int]]:
         span = self.factors.span
-        if span is None:
-            return iter([(0, k)])
-        whole = isinstance(k, int) and k % span == 0
-        return ((start, span if whole else minimum(k - start, span)) for start in f.loop(0, k, span))
+        return stretches(f, k, span, whole=span is not None and isinstance(k, int) and k % span == 0)
 
     def _rests(self, lanes: int) -> list[int] | None:
         return None if self.factors.k is None else [self.factors.k % lanes]
 
     def _convert(self, x: Value, count: Int, zero_point: Value | None) -> Value:
-        """Lanes from `count` on are zero, and stay so."""
+        """Converts and centres a vector. Its lanes from `count` on are zero, and stay so."""
         x = as_multiplied(x, self.dtype)
         if zero_point is None or self.factors.arithmetic.compensates:
             return x
         x -= zero_point.to(self.dtype)
-        return x if isinstance(count, int) and count == x.lanes else select(first_lanes(x.f, x.lanes, count), x, 0)
+        return x if known(count, x.lanes) else select(first_lanes(x.f, x.lanes, count), x, 0)
 
     def _transpose(self, src: View, staged: View, rows: Int, k: Int, zero_point: Value | None) -> None:
-        """A square at a time. The last elements of the rows go first, as their vectors may reach into the next row."""
-        f, lanes, wide = src.pointer.f, self.factors.arithmetic.lanes, self.factors.arithmetic.total
-        square, squares = View(f.stack(4 * lanes * lanes), wide, (lanes, 1)), ceil_div(k, lanes)
+        """Transposes a square at a time. The rows' ends go first, as their vectors may reach into the next row."""
+        f = src.pointer.f
+        lanes = self.factors.arithmetic.lanes
+        wide = self.factors.arithmetic.total
+        square = View(f.stack(4 * lanes * lanes), wide, (lanes, 1))
+        squares = ceil_div(k, lanes)
         is_whole = self.factors.k is not None and self.factors.k % lanes == 0
 
         def write(row: Int, start: Int, x: Value) -> None:
@@ -168,7 +181,8 @@ class Staging:
                     write(top + j, start, square[j].load(lanes))
 
     def _quantise(self, src: View, staged: View, k: Int) -> None:
-        f, lanes = src.pointer.f, self.factors.arithmetic.lanes
+        f = src.pointer.f
+        lanes = self.factors.arithmetic.lanes
         for start, length in self._spans(f, k):
             # Compared as integers, NaN is the largest magnitude. It, or an infinity, becomes the scale too.
             magnitudes = f.var(f.const(0, S32, lanes))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from kernelgen.hardware.dtypes import F32, S32
 from kernelgen.lang import (
@@ -24,7 +25,7 @@ from kernelgen.lang import (
 from kernelgen.ops.product.accumulators import Accumulator, Tile
 from kernelgen.ops.product.formats import Panels
 from kernelgen.ops.product.prefetching import ReadAhead
-from kernelgen.ops.product.rows import RowTile, Run
+from kernelgen.ops.product.rows import RowTile, Run, stretches
 from kernelgen.ops.product.sinks import Sink
 from kernelgen.ops.product.staging import Notes
 from kernelgen.ops.product.weights import Block, Columns, InPlace, Prefetcher, Weights
@@ -56,8 +57,12 @@ class TileJob:
     prefetcher: Prefetcher | None
 
     def run(self) -> None:
-        along_k = self.factors.arithmetic.instruction == "along_k"
-        (self._along_k if along_k else self._folded if self.factors.folds else self._in_registers)()
+        if self.factors.arithmetic.instruction == "along_k":
+            self._along_k()
+        elif self.factors.folds:
+            self._folded()
+        else:
+            self._in_registers()
 
     @property
     def _height(self) -> int:
@@ -72,17 +77,14 @@ class TileJob:
     def runs(self, rows: Sequence[Int] | None = None) -> Iterator[Run]:
         return self.rows.runs(rows or range(self._height), self.block.first, self.block.length)
 
-    def _stretches(self, run: Run, size: int | None) -> Iterator[Run]:
-        """A run in parts of that size, whose length is known at build time if all are whole."""
-        if size is None:
-            yield run
-            return
-        whole = self.factors.k is not None and self.factors.k % size == 0
-        for offset in self.f.loop(0, run.length, size):
-            yield run.part(offset, size if whole else minimum(run.length - offset, size))
+    def _spans(self) -> Iterator[Run]:
+        for run in self.runs():
+            for offset, length in stretches(self.f, run.length, self.factors.span, self.factors.has_whole_spans):
+                yield run.part(offset, length)
 
     def _cells(self) -> list[list[View]]:
-        lanes, rows = self.factors.arithmetic.lanes, (self.cell(i) for i in range(self._height))
+        lanes = self.factors.arithmetic.lanes
+        rows = (self.cell(i) for i in range(self._height))
         return [[row.at(vector * lanes) for vector in range(self.columns.vectors)] for row in rows]
 
     def _waiting_sums(self) -> Tile:
@@ -98,7 +100,8 @@ class TileJob:
     def _multiply(self, acc: Accumulator, run: Run) -> None:
         """The innermost loop, over a run that lies within one section."""
         step = self.words * self.factors.arithmetic.depth
-        read, rows = self.elements.reader(self.columns, run.k, run.entry), [row.at(run.start) for row in run.rows]
+        read = self.elements.reader(self.columns, run.k, run.entry)
+        rows = [row.at(run.start) for row in run.rows]
         done = (run.k - self.block.first) // step
         if self.prefetcher and self.factors.section and self.elements is self.weights:
             self._panels.prefetch_headers(self.columns, self.block, run.k)
@@ -132,23 +135,29 @@ class TileJob:
         for _ in self.f.when(self.is_last):
             self.sink.expect(self.rows, self.columns)
         by_span = factors.row_sums or self.elements is self.weights
-        for run in self.runs():
-            for span in self._stretches(run, factors.span if by_span else None):
-                if factors.row_sums and factors.span:
-                    acc.add(self._span_corrections(span))
-                self._multiply(acc, span)
+        for run in self._spans() if by_span else self.runs():
+            if factors.row_sums and factors.span:
+                acc.add(self._span_corrections(run))
+            self._multiply(acc, run)
         for _ in self.f.when(self.is_late):
             acc.add(self._waiting_sums())
         for last in self.f.branch(self.is_last):
-            (self.sink.from_registers if last else self.sink.keep)(self.rows, self.columns, acc.read())
+            if last:
+                self.sink.from_registers(self.rows, self.columns, acc.read())
+            else:
+                self.sink.keep(self.rows, self.columns, acc.read())
 
     def _folded(self) -> None:
         """Each span is summed in integer registers, then scaled and added to f32 totals in the cells."""
-        f, factors, lanes, cells = self.f, self.factors, self.factors.arithmetic.lanes, self._cells()
+        f = self.f
+        factors = self.factors
+        lanes = factors.arithmetic.lanes
+        cells = self._cells()
         for resumed in f.branch(self.resumes):
-            for cell in () if resumed else (cell for row in cells for cell in row):
-                cell.store(f.const(0, F32, lanes))
-        for span in (span for run in self.runs() for span in self._stretches(run, factors.span)):
+            if not resumed:
+                for cell in chain(*cells):
+                    cell.store(f.const(0, F32, lanes))
+        for span in self._spans():
             acc = Accumulator.of(f, factors.arithmetic, self._height, self.columns.vectors)
             if factors.row_sums:
                 acc.write(self._span_corrections(span))
@@ -171,7 +180,7 @@ class TileJob:
         return [[zero_point * total for zero_point in zero_points] for total in sums]
 
     def _corrections(self) -> Tile:
-        """Where the zero points hold for all of k. A row's or a section's whole sum counts in the run that opens it."""
+        """The share of zero points that hold for all of k. A row's or a section's sum counts in its first run."""
         shares = self.column_shares(self.runs([0]))
         if not self.factors.row_sums:
             return [shares] * self._height
@@ -182,41 +191,43 @@ class TileJob:
         return self._panels.zero_points(self.columns, self._panels.first)
 
     def row_totals(self, runs: Iterator[Run], height: int) -> list[Value]:
+        """−Σa for each row, counted in the run that starts it."""
         totals = [self.f.var(self.f.const(0, S32)) for _ in range(height)]
-        for run in runs if self.factors.row_sums else ():
+        for run in runs:
             for _ in self.f.when(equal(run.start, 0)):
                 for total, row in zip(totals, run.rows, strict=True):
                     total.value += self.notes.negated_sum(row, 0).get()
         return [total.value for total in totals]
 
     def column_shares(self, runs: Iterator[Run]) -> list[Value]:
-        f, lanes = self.f, self.factors.arithmetic.lanes
-        totals = [f.var(f.const(0, S32, lanes)) for _ in range(self.columns.vectors)]
-        for run in runs if self.factors.column_sums else ():
-            for k in self._sections_opened(run):
-                for total, x in zip(
-                    totals, self._panels.of_entry(run.entry).header("sum", self.columns, k), strict=True
-                ):
-                    total.value += x
+        """−za Σ(b − zb) for each vector, over the sections that begin in these runs."""
+        zero = self.f.const(0, S32, self.factors.arithmetic.lanes)
+        totals = [self.f.var(zero) for _ in range(self.columns.vectors)]
+        if self.factors.column_sums:
+            for run in runs:
+                for k in self._sections_opened(run):
+                    sums = self._panels.of_entry(run.entry).header("sum", self.columns, k)
+                    for total, x in zip(totals, sums, strict=True):
+                        total.value += x
         return [x.value if self.src_zero_point is None else x.value * -self.src_zero_point for x in totals]
 
     def _sections_opened(self, run: Run) -> Iterator[Int]:
-        panels, section = self._panels, self._panels.format.section
+        panels = self._panels
+        section = panels.format.section
         if section is None:
             return (run.k for _ in self.f.when(equal(run.k, panels.first)))
         return self.f.loop(panels.first + round_up(run.k - panels.first, section), run.k + run.length, section)
 
     def _along_k(self) -> None:
-        """For a few rows by weights that are contiguous along k: each sum fills a vector, which is reduced at last."""
-        f, shape = self.f, (self.factors.arithmetic, self._height, self.columns.vectors)
-        totals = Accumulator(f, *shape)
+        """Dot products with weights that are contiguous along k. Each sum fills a vector, and is reduced at the end."""
+        zeros = partial(Accumulator, self.f, self.factors.arithmetic, self._height, self.columns.vectors)
+        totals = zeros()
         for run in self.runs():
             if (self.factors.k or 2**31) <= LONG_SUM:
                 totals.write(self._dots(run, totals.read()))
                 continue
-            for offset in f.loop(0, run.length, LONG_SUM):
-                part = run.part(offset, minimum(run.length - offset, LONG_SUM))
-                totals.add(self._dots(part, Accumulator(f, *shape).read()))
+            for offset, length in stretches(self.f, run.length, LONG_SUM):
+                totals.add(self._dots(run.part(offset, length), zeros().read()))
         for i, row in enumerate(totals.read()):
             for j, total in enumerate(row):
                 self.cell(i).set(j, reduce(total))
@@ -224,17 +235,16 @@ class TileJob:
 
     def _dots(self, run: Run, start: Tile) -> Tile:
         """Adds a run's products, lane by lane, to these vectors."""
-        f, lanes, columns = self.f, self.factors.arithmetic.lanes, self.columns
+        lanes = self.factors.arithmetic.lanes
         assert isinstance(self.weights, InPlace)
-        totals = [[f.var(x) for x in row] for row in start]
-        matrix = self.weights.matrix(run.entry).at(run.k, columns.first).T
-        sides = (
-            [row.at(run.start) for row in run.rows],
-            [matrix[minimum(j, columns.count - 1)] for j in range(columns.vectors)],
-        )
-        for k, count in f.pieces(0, run.length, lanes):
+        totals = [[self.f.var(x) for x in row] for row in start]
+        matrix = self.weights.matrix(run.entry).at(run.k, self.columns.first).T
+        rows = [row.at(run.start) for row in run.rows]
+        columns = [matrix[minimum(j, self.columns.count - 1)] for j in range(self.columns.vectors)]
+        for k, count in self.f.pieces(0, run.length, lanes):
             # Where the other axis has one element, a transposed array is contiguous along k too.
-            a, b = ([widen(replace(x, strides=(1,)).at(k).load(lanes, count)) for x in side] for side in sides)
+            a = [widen(replace(x, strides=(1,)).at(k).load(lanes, count)) for x in rows]
+            b = [widen(replace(x, strides=(1,)).at(k).load(lanes, count)) for x in columns]
             for x, row in zip(a, totals, strict=True):
                 for y, total in zip(b, row, strict=True):
                     total.value = fma(x, y, total.value)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kernelgen.lang import Function, Int, Value, View, ceil_div, minimum, select
 from kernelgen.ops.product.rows import Share
 
-Reader = Callable[[Int, int], Iterable[Value]]  # from k and a word after it, to a tile's vectors as they are multiplied
+Reader = Callable[[Int, int], Iterable[Value]]  # loads a tile's vectors, ready to multiply, so many words after row k
 Prefetcher = Callable[[Int], None]  # called at each step of a tile, with the step's number in the block
 
 
@@ -32,13 +32,14 @@ class Columns:
 
 
 def column_tiles(f: Function, left: Int, right: Int, n: int | None, vectors: int, lanes: int) -> Iterator[Columns]:
-    """For a range that ends at a whole tile or at `n`. Where that is not known, the last tile is whole or half."""
-    width, half = vectors * lanes, ceil_div(vectors, 2)
+    """Loops over columns that end at a whole tile or at `n`. If `n` is not known, the last tile is whole or half."""
+    width = vectors * lanes
     if n is not None:
         for first, count in f.pieces(left, right, width, [n % width]):
             assert isinstance(count, int)
             yield Columns(first, count, ceil_div(count, lanes), width)
         return
+    half = ceil_div(vectors, 2)
     for first in f.loop(left, right, width):
         count = minimum(right - first, width)
         for needed in f.switch(select(count > half * lanes, vectors, half), sorted({half, vectors})):
@@ -62,22 +63,23 @@ class Weights(ABC):
 
     @abstractmethod
     def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
-        """From row `k` to the end of its section, with k counted from there."""
+        """The reader of the rows from `k` to the end of its section. It counts k from there."""
 
     def next_block(self, columns: Columns, block: Block, step: int, share: Share, sharers: int) -> Prefetcher | None:
-        """For one of several tiles that read the same block, and take `step` of k at a time."""
+        """The prefetcher for one of several tiles that read the same block, `step` of k at a time."""
         return None
 
     def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher | None:
-        """For a tile that is the only one to read these weights."""
+        """The prefetcher for a tile that is the only one to read these weights."""
         return None
 
 
 @dataclass(frozen=True)
 class InPlace(Weights):
-    matrix: Callable[[Int], View]  # of an entry, by k and column
+    matrix: Callable[[Int], View]  # gives an entry's weights, by k and column
     lanes: int
 
     def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
-        matrix, starts = self.matrix(entry).at(k, columns.first), range(0, columns.vectors * self.lanes, self.lanes)
+        matrix = self.matrix(entry).at(k, columns.first)
+        starts = range(0, columns.vectors * self.lanes, self.lanes)
         return lambda k, _: [matrix.at(k, start).load(self.lanes, columns.count - start) for start in starts]
