@@ -44,8 +44,9 @@ class BatchReduce(Gemm[Brgemm]):
 
     def pack(self, args: Arguments, packed: Value) -> None:
         self.constants.pack(args, packed)
-        for entry in args.f.loop(args.size("count")) if self.config.weights.const else ():
-            self.pack_entry(args, packed, entry)
+        if self.config.weights.const:
+            for entry in args.f.loop(args.size("count")):
+                self.pack_entry(args, packed, entry)
 
     def _live_rows(self, args: Arguments, entry: Int) -> tuple[Int, Int]:
         if not self.config.virtual_padding:
@@ -67,7 +68,8 @@ class BatchReduce(Gemm[Brgemm]):
                 row, element = (1, m) if config.src.transposed else (k, 1)
                 highest = args.size("src_size") - 1 - (bottom - 1) * row - (k - 1) * element
                 yield "src_offsets", ((src < -top * row) | (src > highest)) & (top < bottom)
-                yield "weights_offsets", n > 0 and (weights < 0) | (weights > args.size("weights_size") - k * n)
+                if n > 0:
+                    yield "weights_offsets", (weights < 0) | (weights > args.size("weights_size") - k * n)
 
     def plan(self, args: Arguments) -> Plan:
         sums = self.destination.scratch_bytes(self.most_tiles * self.schedule.rows)
@@ -86,12 +88,16 @@ class BatchReduce(Gemm[Brgemm]):
                 task.value += taken
                 across = (0, self.n) if self.n <= columns else (left, minimum(left + columns, self.n))
                 region = Region(tile * rows, minimum((tile + taken) * rows, self.m), *across)
-                (self._all_at_once if self.in_registers else self._entry_by_entry)(args, region, local)
+                if self.in_registers:
+                    self._all_at_once(args, region, local)
+                else:
+                    self._entry_by_entry(args, region, local)
 
     def _all_at_once(self, args: Arguments, region: Region, local: Value) -> None:
         rows = Matrices(lambda entry: self.operands.src(args, entry), args.size("count"), self.product.cut(self.m))
         zero_point = self.constants.zero_point(args, "src")
-        weights, width = self.weights(args, local), self.product.blocking.block_n
+        weights = self.weights(args, local)
+        width = self.product.blocking.block_n
         for left in args.f.loop(region.left, region.right, width):
             part = replace(region, left=left, right=minimum(left + width, self.n) if self.n % width else left + width)
             with self.destination.sink(args, 0, part, local + self.sums_at) as sink:
@@ -99,13 +105,16 @@ class BatchReduce(Gemm[Brgemm]):
 
     def _entry_by_entry(self, args: Arguments, region: Region, local: Value) -> None:
         """Each entry is prepared, and adds its live rows to sums in scratch."""
-        f, factors, padded = args.f, self.product.factors, self.config.virtual_padding
+        f = args.f
+        factors = self.product.factors
+        padded = self.config.virtual_padding
         height, width = region.bottom - region.top, region.right - region.left
         sums = View(local + self.sums_at, factors.total, (self.schedule.block_n, 1))
         for row in f.loop(height):
             for column in f.loop(0, width, factors.arithmetic.lanes):
                 sums.at(row, column).store(f.const(0, sums.dtype, factors.arithmetic.lanes))
-        sink, zero_point = Scratch(sums.at(-region.top, -region.left)), self.constants.zero_point(args, "src")
+        sink = Scratch(sums.at(-region.top, -region.left))
+        zero_point = self.constants.zero_point(args, "src")
         for entry in f.loop(args.size("count")):
             top, bottom = self._live_rows(args, entry) if padded else (region.top, region.bottom)
             live = replace(region, top=maximum(top, region.top), bottom=minimum(bottom, region.bottom))

@@ -3,8 +3,7 @@
 from kernelgen.hardware.dtypes import F32
 from kernelgen.lang import Int, Value, View, clamp, minimum, widen
 from kernelgen.ops.matmul import Multiplication
-from kernelgen.ops.product import Panels
-from kernelgen.ops.product.weights import Columns
+from kernelgen.ops.product import Columns, Panels
 from kernelgen.ops.program import Arguments, Plan
 
 
@@ -21,8 +20,13 @@ class LookUp(Multiplication):
         return args.size("m")
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, fmt, k, factors = args.f, self.product.format, self.config.k or 0, self.product.factors
-        lanes, depth, panels = fmt.arithmetic.lanes, fmt.arithmetic.depth, self.weights(args, local, 0)
+        f = args.f
+        k = self.config.k or 0
+        fmt = self.product.format
+        factors = self.product.factors
+        lanes = fmt.arithmetic.lanes
+        depth = fmt.arithmetic.depth
+        panels = self.weights(args, local, 0)
         assert isinstance(panels, Panels)
         spilled = f.stack(4 * lanes)
 
@@ -31,7 +35,8 @@ class LookUp(Multiplication):
             return View(spilled, vector.dtype).get(place)
 
         for row in f.loop(begin, end):
-            column, dst = clamp(args.view("src").get(row), 0, (self.config.n or 1) - 1), args.view("dst")[row]
+            column = clamp(args.view("src").get(row), 0, (self.config.n or 1) - 1)
+            dst = args.view("dst")[row]
             lane = column % lanes
             vector = Columns(column - lane, lanes, 1, lanes)
             for first in f.loop(0, k, fmt.section or k):
@@ -41,5 +46,6 @@ class LookUp(Multiplication):
                     for word in range(factors.words):
                         words = panels.elements(panels.row(vector, start, 0), word)
                         for i in range(depth):
-                            for _ in f.when((place := start + word * depth + i) < k):
+                            place = start + word * depth + i
+                            for _ in f.when(place < k):
                                 dst.set(place, (widen(element(words, lane * depth + i)) - zero) * scale)

@@ -15,9 +15,13 @@ class Constants:
         self.bytes = 0
         if config is None or not config.weights.const:
             return
-        weights, signature = config.weights, config.signature()
-        names = ["weights_scale"] * (weights.scale in ("tensor", "channel"))
-        for name in names + ["weights_zero_point"] * (weights.zero_point == "tensor"):
+        names = []
+        if config.weights.scale in ("tensor", "channel"):
+            names.append("weights_scale")
+        if config.weights.zero_point == "tensor":
+            names.append("weights_zero_point")
+        signature = config.signature()
+        for name in names:
             count = int(signature[name].shape[0]) if signature[name].shape else 1
             self._places[name] = self.bytes, count
             self.bytes += round_up(count * DTYPES[signature[name].dtype].bytes, CACHE_LINE)
@@ -29,11 +33,11 @@ class Constants:
                 replace(original, pointer=packed + offset).set(i, original.get(i))
 
     def view(self, args: Arguments, name: str) -> View:
-        """Any argument, during a call."""
+        """An argument during a call: its copy if it has one."""
         view = args.view(name)
         return replace(view, pointer=args.packed + self._places[name][0]) if name in self._places else view
 
     def zero_point(self, args: Arguments, operand: str) -> Value | None:
-        """If the operand has one for the whole tensor."""
+        """The operand's zero point, if it has one for the whole tensor."""
         name = f"{operand}_zero_point"
         return self.view(args, name).get() if name in args.signature.slots and not args.signature[name].shape else None

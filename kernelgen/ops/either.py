@@ -11,7 +11,7 @@ from kernelgen.ops.program import Arguments, C, Program, S
 class Either(Program[C, S], ABC):
     @abstractmethod
     def chosen(self, args: Arguments) -> Iterator[Program[C, Any]]:
-        """A branch, whose body is written once for each program."""
+        """Writes a branch, and yields the program of each side."""
 
     def of_chosen(self, args: Arguments, number: Callable[[Program[C, Any]], Int]) -> Value:
         result = args.f.var(0)

@@ -36,7 +36,9 @@ class Gemm(Program[C, GemmSchedule], ABC):
     ) -> None:
         super().__init__(config, target, schedule)
         p = self.problem = Problem.of(config, schedule.swapped)
-        factors, blocking, self.constants = p.factors(target, schedule.method), schedule.blocking, Constants(config)
+        factors = p.factors(target, schedule.method)
+        blocking = schedule.blocking
+        self.constants = Constants(config)
         self.product = Product(factors, blocking, p.typical["m"], row_range or p.row_range)
         self.operands = Operands(config, schedule.swapped, self.constants, self.product.on_amx)
         self.packed_format = self.product.format.name if config.weights.const else None
@@ -49,10 +51,10 @@ class Gemm(Program[C, GemmSchedule], ABC):
 
         # With few rows, it is quicker to scatter them into a transposed dst than to transpose mostly empty squares.
         transposed = config.dst.transposed != schedule.swapped and p.row_range[1] > target.lanes // 2
-        lanes = factors.arithmetic.lanes
-        tile = blocking.vectors * factors.arithmetic.columns
-        epilogue, fetcher = self.operands.epilogue, self.operands.fetcher
-        self.output = Output(epilogue, fetcher, lanes, p.n, p.n, transposed, tile=tile, in_memory=self.product.on_amx)
+        self.output = Output(
+            self.operands.epilogue, self.operands.fetcher, factors.arithmetic.lanes, p.n, p.n, transposed,
+            tile=blocking.vectors * factors.arithmetic.columns, in_memory=self.product.on_amx,
+        )  # fmt: skip
         several_passes = blocking.block_k < (2**31 if p.k is None else p.k)
         # A runtime m that is typically small is not always, and beside a long sum the prefetches cost nothing.
         dst_bytes = p.typical["m"] * p.typical["n"] * self.output.epilogue.dtype.bytes
@@ -67,7 +69,7 @@ class Gemm(Program[C, GemmSchedule], ABC):
 
     @property
     def matrix_bytes(self) -> int:
-        """Of const weights, for one entry."""
+        """The size of one entry's packed const weights."""
         return self.product.format.size(self.problem.k or 0, self.problem.n or 0)
 
     def cycles(self, m: Int, n: Int, k: Int) -> Int:
@@ -79,8 +81,9 @@ class Gemm(Program[C, GemmSchedule], ABC):
         pack_matrix(panels, self.problem.n or 0, 0, self.problem.k or 0, self._original(args, entry))
 
     def weights(self, args: Arguments, local: Value, entry: Int | None = None) -> Weights:
-        """Those of one entry or, if they need no packing in the call, of all."""
-        schedule, zero_point = self.schedule, self.constants.zero_point(args, "weights")
+        """The weights of one entry or, if they need no packing in the call, of all."""
+        schedule = self.schedule
+        zero_point = self.constants.zero_point(args, "weights")
         if schedule.in_place:
             return InPlace(
                 lambda each: self.operands.weights(args, each if entry is None else entry), self.target.lanes
@@ -99,11 +102,11 @@ class Gemm(Program[C, GemmSchedule], ABC):
         return replace(panels, entry_bytes=self.matrix_bytes) if isinstance(self.config, Brgemm) else panels
 
     def _original(self, args: Arguments, entry: Int) -> Original:
-        weights, k = self.problem.weights, self.problem.k
+        weights = self.problem.weights
 
         def header(field: str, row: Int) -> View:
             values = args.view(f"weights_{field}")
             return values[row // weights.group] if weights.group and len(values.strides) == 2 else values
 
-        unit = 1 if k is None else math.gcd(k, self.schedule.block_k)
+        unit = 1 if self.problem.k is None else math.gcd(self.problem.k, self.schedule.block_k)
         return Original(self.operands.weights(args, entry), weights.transposed, header, unit)

@@ -36,22 +36,22 @@ class Multiplication(Gemm[Matmul]):
     def __init__(self, config: Matmul, target: Target, schedule: GemmSchedule) -> None:
         super().__init__(config, target, schedule)
         self.slab_phases = 2 if self.stages_src else 1
+        p = self.problem
         # Const weights of a few columns are the rows of the transposed product, so they are kept as staged rows.
-        self.keeps_rows = self.problem.src.const
-        row_bytes = self.staging.row_bytes(self.problem.k or 1)
+        self.keeps_rows = p.src.const
+        if self.keeps_rows:
+            self.packed_format = "f32 rows"
+        row_bytes = self.staging.row_bytes(p.k or 1)
         assert isinstance(row_bytes, int)
         rows = max(target.l2 * 2 // 5 // max(row_bytes, 1), STRIPE_ROWS)
-        repays = (
-            self.problem.weights.const and not self.product.format.decodes and rows * row_bytes <= target.l2 * 3 // 5
-        )
-        self.stripe = ceil_div(rows, schedule.rows) if repays and self.problem.row_range[1] > rows else 0  # in tiles
+        repays = p.weights.const and not self.product.format.decodes and rows * row_bytes <= target.l2 * 3 // 5
+        self.stripe = ceil_div(rows, schedule.rows) if repays and p.row_range[1] > rows else 0  # in tiles
         # A src that only one block of columns reads arrives from beyond L2 at the full rate.
-        p, in_place = self.problem, not (self.stages_src or self.problem.src.strided or self.problem.src.transposed)
+        in_place = not (self.stages_src or p.src.strided or p.src.transposed)
         self.streams = in_place and p.typical["n"] <= schedule.block_n and target.exceeds_l2(p.typical["m"] * row_bytes)
-        self.packed_format = "f32 rows" if self.keeps_rows else self.packed_format
 
     def packed_size(self, args: Arguments) -> Int:
-        m, _, k = self.problem.m or 0, self.problem.n, self.problem.k or 0
+        m, k = self.problem.m or 0, self.problem.k or 0
         size = m * self.staging.row_bytes(k) if self.keeps_rows else self.matrix_bytes
         return self.constants.bytes + size if self.config.weights.const else 0
 
@@ -71,14 +71,16 @@ class Multiplication(Gemm[Matmul]):
 
     def _tiles(self, args: Arguments) -> tuple[Int, Int, Int]:
         """The tiles of rows in one entry of the batch, in the whole batch, and in a slab."""
-        (m, _, k), rows = self.operands.sizes(args), self.schedule.rows
-        each, fewest = ceil_div(m, rows), 1 if self.stages_src else SLAB_ROWS // rows
+        m, _, k = self.operands.sizes(args)
+        rows = self.schedule.rows
+        each = ceil_div(m, rows)
+        fewest = 1 if self.stages_src else SLAB_ROWS // rows
         total = each * self._batch(args)
         slabs = ceil_div(total, maximum(SLAB_BYTES // (rows * self.staging.row_bytes(k)), fewest))
         return each, total, maximum(ceil_div(total, maximum(slabs, 1)), 1)
 
     def _slab(self, args: Arguments, phase: Value) -> tuple[Int, Int]:
-        """Its first tile, and how many it has."""
+        """The first tile of a phase's slab, and how many it has."""
         _, total, most = self._tiles(args)
         if isinstance(total, int) and isinstance(most, int) and total <= most:
             return 0, total
@@ -86,19 +88,23 @@ class Multiplication(Gemm[Matmul]):
         return first, minimum(total - first, most)
 
     def _cycles(self, args: Arguments) -> tuple[Int, Int]:
-        """Of all the staging, and of all the multiplying."""
-        (m, n, k), batch = self.operands.sizes(args), self._batch(args)
-        return batch * self.staging.cycles(m, k) if self.stages_src else 0, batch * self.cycles(m, n, k)
+        """The cycles of all the staging, and of all the multiplying."""
+        m, n, k = self.operands.sizes(args)
+        batch = self._batch(args)
+        staging = batch * self.staging.cycles(m, k) if self.stages_src else 0
+        return staging, batch * self.cycles(m, n, k)
 
     def _is_one_task(self, args: Arguments) -> bool:
-        (m, n, _), work = self.operands.sizes(args), self._cycles(args)[1]
+        m, n, _ = self.operands.sizes(args)
+        _, work = self._cycles(args)
         if not (isinstance(work, int) and isinstance(m, int) and isinstance(n, int) and known(self._batch(args), 1)):
             return False
         fits = n <= self.schedule.block_n and m <= self.most_tiles * self.schedule.rows
         return fits and m * n > 0 and work < ONE_TASK_CYCLES and not self.stages_src
 
     def plan(self, args: Arguments) -> Plan:
-        (_, total, most), rows = self._tiles(args), self.schedule.rows
+        _, total, most = self._tiles(args)
+        rows = self.schedule.rows
         staged = most * rows * self.staging.row_bytes(self.operands.sizes(args)[2]) if self.stages_src else 0
         own = self.weights_bytes + self.destination.scratch_bytes(self.most_tiles * rows)
         return Plan(sum(self._cycles(args)), self.slab_phases * ceil_div(total, most), staged, own)
@@ -128,21 +134,28 @@ class Multiplication(Gemm[Matmul]):
                 continue
             most = self.most_tiles if self.destination.holds_region else S64.high
             with borrowed(args.f, self.product.on_amx):
-                for tasks in self._joined(args, phase, begin, end, most, True):
+                for tasks in self._joined(args, phase, begin, end, most, multiplies=True):
                     self._multiply(args, tasks, shared, local)
 
     def _joined(
         self, args: Arguments, phase: Value, begin: Value, end: Value, most: int, multiplies: bool
     ) -> Iterator[Tasks]:
-        """The tasks as regions of at most `most` tiles."""
-        (m, n, _), rows, columns = self.operands.sizes(args), self.schedule.rows, self.schedule.block_n
-        each, (first, count) = maximum(self._tiles(args)[0], 1), self._slab(args, phase)
-        count, task, blocks = maximum(count, 1), args.f.var(begin), maximum(ceil_div(n, columns), 1)
-        stripe = ceil_div(count, ceil_div(count, self.stripe)) if self.stripe and multiplies else count
+        """Joins the tasks into regions of at most `most` tiles. They are numbered by stripe, block and tile."""
+        m, n, _ = self.operands.sizes(args)
+        rows, columns = self.schedule.rows, self.schedule.block_n
+        each = maximum(self._tiles(args)[0], 1)
+        first, count = self._slab(args, phase)
+        count = maximum(count, 1)
+        task = args.f.var(begin)
+        blocks = maximum(ceil_div(n, columns), 1)
+        is_striped = self.stripe > 0 and multiplies
+        stripe = ceil_div(count, ceil_div(count, self.stripe)) if is_striped else count
         for _ in args.f.repeat(lambda: task.value < end):
-            top = 0 if stripe is count else task.value // (stripe * blocks) * stripe
-            tiles, rest = minimum(stripe, count - top), task.value - top * blocks
-            left, within = rest // tiles * columns, top + rest % tiles
+            top = task.value // (stripe * blocks) * stripe if is_striped else 0  # the stripe's first tile in the slab
+            tiles = minimum(stripe, count - top)
+            rest = task.value - top * blocks
+            left = rest // tiles * columns
+            within = top + rest % tiles
             entry: Int = 0
             tile = first + within
             if self.config.batched:
@@ -154,20 +167,24 @@ class Multiplication(Gemm[Matmul]):
             yield Tasks(entry, Region(*down, *across), (within - tile) * rows)
 
     def _stage(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value) -> None:
-        k, zero_point = self.operands.sizes(args)[2], self.constants.zero_point(args, "src")
-        for entry, region, offset in self._joined(args, phase, begin, end, S64.high, False):
-            src, staged = self.operands.src(args, entry), self.staging.rows(shared, k).at(offset)
+        _, _, k = self.operands.sizes(args)
+        zero_point = self.constants.zero_point(args, "src")
+        for entry, region, offset in self._joined(args, phase, begin, end, S64.high, multiplies=False):
+            src = self.operands.src(args, entry)
+            staged = self.staging.rows(shared, k).at(offset)
             self.staging.stage(src.at(region.top), staged.at(region.top), region.bottom - region.top, k, zero_point)
 
     def _multiply(self, args: Arguments, tasks: Tasks, shared: Value, local: Value) -> None:
-        k, (entry, region, offset) = self.operands.sizes(args)[2], tasks
+        _, _, k = self.operands.sizes(args)
+        entry, region, offset = tasks
         if self.stages_src:
             src = self.staging.rows(shared, k).at(offset)
         else:
             src = self._kept_rows(args.packed) if self.keeps_rows else self.operands.src(args, entry)
         rows = Matrix(src, self.product.cut(self.problem.m), self.staging.notes(k).offset, self.streams)
         with self.destination.sink(args, entry, region, local + self.weights_bytes) as sink:
-            weights, zero_point = self.weights(args, local, entry), self.constants.zero_point(args, "src")
+            weights = self.weights(args, local, entry)
+            zero_point = self.constants.zero_point(args, "src")
             self.product.multiply(
                 rows, weights, region, sink, k, src_zero_point=zero_point, scratch=self.expansions(local)
             )

@@ -29,15 +29,16 @@ class Operands:
         return (n, m, k) if self.swapped else (m, n, k)
 
     def src(self, args: Arguments, entry: Int) -> View:
-        """By row and k."""
+        """An entry's left factor, by row and k."""
         return self._factor(args, "weights", entry).T if self.swapped else self._factor(args, "src", entry)
 
     def weights(self, args: Arguments, entry: Int) -> View:
-        """By k and column. Of 4-bit weights, the contiguous axis counts bytes."""
+        """An entry's right factor, by k and column. For 4-bit weights, the contiguous axis counts bytes."""
         return self._factor(args, "src", entry).T if self.swapped else self._factor(args, "weights", entry)
 
     def _factor(self, args: Arguments, name: str, entry: Int) -> View:
-        config, operand = self.config, getattr(self.config, name)
+        config = self.config
+        operand = getattr(config, name)
         if not isinstance(config, Brgemm) or config.addressing == "stride":
             return _matrix(args.view(name), entry, operand.transposed)
         rows, columns = (config.m, config.k) if name == "src" else (config.k, config.n)

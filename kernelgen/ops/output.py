@@ -31,7 +31,7 @@ Place = tuple[Int, Bool]  # a row, and whether it exists
 
 
 def runs_within_blocks(f: Function, first: Int, count: Int, block: int, most: int) -> Iterator[tuple[Value, Value]]:
-    """`count` columns from `first` on, which is anywhere in a block, in runs of at most `most` that stay within one."""
+    """Cuts `count` columns from `first` on into runs of at most `most`, none of which crosses a block's end."""
     done = f.var(0)
     for _ in f.repeat(lambda: done.value < count):
         start = done.value
@@ -76,17 +76,18 @@ class Output:
         return rows * (round_up(columns, self.lanes) // self.lanes) * self.epilogue.cost // 2
 
     def sums_bytes(self, rows: Int, stride: int) -> Int:
-        """For sums that wait for `flush`, which reads whole vectors and squares of them."""
+        """The size of sums that wait for `flush`, which reads whole vectors and squares of them."""
         beyond = max(self.lanes - stride, 0)
         return round_up(4 * (stride * (rows + (0 if self.takes_tiles else self.lanes)) + beyond), CACHE_LINE)
 
     def store(
         self, args: Arguments, entry: Int, rows: Sequence[Place], column: Int, count: Int, sums: list[list[Value]]
     ) -> None:
-        """Sums in registers, by row and vector, to `count` columns of the rows that exist."""
+        """Finishes sums that are in registers, by row and vector, into `count` columns of the rows that exist."""
         part = self._part
         parts = [[piece for x in row for piece in split(x, part)] for row in sums]
-        start, stop = 0, min(count, part * len(parts[0])) if isinstance(count, int) else part * len(parts[0])
+        start = 0
+        stop = min(count, part * len(parts[0])) if isinstance(count, int) else part * len(parts[0])
         while start < stop:
             joins = isinstance(count, int) and not self.block and start + JOINED_LANES <= count
             width = JOINED_LANES if joins else part
@@ -96,15 +97,17 @@ class Output:
         self._clear_padding(args, entry, rows, column + count)
 
     def prefetch(self, args: Arguments, entry: Int, rows: Sequence[Int], column: Int, count: int) -> None:
-        """What a later `store` will read and write."""
+        """Prefetches what a later `store` will read and write."""
         for start in range(0, count, self.block or CACHE_LINE // 4):
             for read, view in self.fetcher(args, entry, column + start).views.items():
-                for row in rows if read.broadcast == "full" else ():
-                    prefetch(view.at(row).pointer, 2)
+                if read.broadcast == "full":
+                    for row in rows:
+                        prefetch(view.at(row).pointer, 2)
 
     def _clear_padding(self, args: Arguments, entry: Int, rows: Sequence[Place], end: Int) -> None:
         """Whoever stores the last column also zeroes the rest of its block."""
-        f, columns = args.f, self.columns or 0
+        f = args.f
+        columns = self.columns or 0
         spare = -columns % (self.block or 1)
         for _ in f.when(spare > 0 and equal(end, columns)):
             dst = self.fetcher(args, entry, columns).dst
@@ -113,13 +116,18 @@ class Output:
                     dst.at(row).store(f.const(0, dst.dtype, self.block), spare)
 
     def flush(self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View) -> None:
-        """Sums in memory, by row and column. All callers share one copy of the epilogue."""
-        body = self._flush_columns if self.transposed else self._flush_runs if self._straddles else self._flush_rows
+        """Finishes sums that are in memory, by row and column. All callers share one copy of the epilogue."""
+        body = self._flush_rows
+        if self.transposed:
+            body = self._flush_columns
+        elif self._straddles:
+            body = self._flush_runs
         args.call(body, entry, top, rows, column, count, sums.pointer, dtype=sums.dtype, stride=sums.strides[0])
 
     def _flush_rows(self, args: Arguments, *values: Value, dtype: DType, stride: int) -> None:
         entry, top, rows, column, count, pointer = values
-        f, sums = args.f, View(pointer, dtype, (stride, 1))
+        f = args.f
+        sums = View(pointer, dtype, (stride, 1))
         if self.in_memory and not self.block:
             for j, width in f.pieces(0, count, self.tile, None if self.group is None else [self.group % self.tile]):
                 self._down(args, entry, top, rows, column + j, width, sums.at(0, j), self.tile)
@@ -144,9 +152,10 @@ class Output:
     def _down(
         self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View, most: int
     ) -> None:
-        """Up to `most` columns of every row, with what the rows share computed once."""
+        """Finishes up to `most` columns of every row. What the rows share is computed once."""
         lanes = round_up(count, self.lanes) if isinstance(count, int) else most
-        fetcher, load = self.fetcher(args, entry, column), partial(View.load, lanes=lanes, count=count)
+        fetcher = self.fetcher(args, entry, column)
+        load = partial(View.load, lanes=lanes, count=count)
         shared = fetcher.for_all_rows(load)
         for i in args.f.loop(rows):
             result = fetcher.at(top + i).finish(sums[i].load(lanes), load, shared)
@@ -154,7 +163,8 @@ class Output:
 
     def _flush_runs(self, args: Arguments, *values: Value, dtype: DType, stride: int) -> None:
         entry, top, rows, column, count, pointer = values
-        f, sums = args.f, View(pointer, dtype, (stride, 1))
+        f = args.f
+        sums = View(pointer, dtype, (stride, 1))
         for j, length in runs_within_blocks(f, column, count, self.block, self._part):
             fetcher = self.fetcher(args, entry, column + j)
             for i in f.loop(rows):
@@ -164,7 +174,9 @@ class Output:
     def _flush_columns(self, args: Arguments, *values: Value, dtype: DType, stride: int) -> None:
         """Squares of sums are transposed first, so that the epilogue runs along the columns."""
         entry, top, rows, column, count, pointer = values
-        f, lanes, sums = args.f, self.lanes, View(pointer, dtype, (stride, 1))
+        f = args.f
+        lanes = self.lanes
+        sums = View(pointer, dtype, (stride, 1))
         square = View(f.stack(4 * lanes * lanes), dtype, (lanes, 1))
         for start in f.loop(0, count, lanes):
             fetcher = self.fetcher(args, entry, column + start).T
@@ -178,8 +190,10 @@ class Output:
 
 
 def _finish(fetcher: Fetcher, rows: Sequence[Place], sums: Sequence[Sequence[Value]], count: Int) -> None:
-    """Each row has the same number of vectors, which lie side by side in dst."""
-    f, lanes, epilogue = sums[0][0].f, sums[0][0].lanes, fetcher.epilogue
+    """Applies the epilogue and stores. Each row has the same number of vectors, which lie side by side in dst."""
+    f = sums[0][0].f
+    lanes = sums[0][0].lanes
+    epilogue = fetcher.epilogue
     starts = range(0, lanes * len(sums[0]), lanes)
     loads = [partial(View.load, lanes=lanes, count=count - start) for start in starts]
     shared = [

@@ -30,8 +30,10 @@ class Postgemm(Program[RnnPostgemm, Fixed]):
         return batch * ceil_div(hidden, TASK_COLUMNS)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, lanes, hidden = args.f, self.target.lanes, self._sizes(args)[1]
-        src, outputs = args.view("src"), [args.view(name) for name in self.config.outputs]
+        lanes = self.target.lanes
+        _, hidden = self._sizes(args)
+        src = args.view("src")
+        outputs = [args.view(name) for name in self.config.outputs]
         fetcher = Fetcher.of(self.epilogue, args.view, args.view)
 
         def finish(row: Int, column: Int, count: Int) -> None:
@@ -41,7 +43,7 @@ class Postgemm(Program[RnnPostgemm, Fixed]):
                 output[row].at(column).store(result, count)
 
         pieces = maximum(ceil_div(hidden, TASK_COLUMNS), 1)
-        for task in f.loop(begin, end):
+        for task in args.f.loop(begin, end):
             row, left = (task, 0) if known(pieces, 1) else (task // pieces, task % pieces * TASK_COLUMNS)
-            for column, count in f.pieces(left, minimum(left + TASK_COLUMNS, hidden), lanes):
+            for column, count in args.f.pieces(left, minimum(left + TASK_COLUMNS, hidden), lanes):
                 finish(row, column, count)

@@ -19,9 +19,9 @@ Instruction = Literal[
 ]
 
 
-def _overwrites(target: Target) -> bool:
-    """SSE's instructions overwrite an operand, so that needs a copy."""
-    return target.arch == "x86_64" and not target.has("avx")
+def _temporaries(target: Target) -> int:
+    """SSE's instructions overwrite an operand, so they need one more register for a copy of it."""
+    return 2 if target.arch == "x86_64" and not target.has("avx") else 1
 
 
 def repays_tiles(src: Operand, k: int | None, n: int | None) -> bool:
@@ -45,12 +45,12 @@ class Arithmetic:
 
     @property
     def words(self) -> int:
-        """Of k in one instruction."""
+        """The words of k in one instruction."""
         return {"matrix_dot": 2, "tiles": TILE_ROWS}.get(self.instruction, 1)
 
     @property
     def columns(self) -> int:
-        """Of the result, in one register."""
+        """The columns of the result in one register."""
         return 1 if self.instruction == "along_k" else self.lanes
 
     @property
@@ -69,24 +69,25 @@ class Arithmetic:
         return self.b if dtype == self.a else self.a
 
     def for_seven_bits(self, src: Operand, weights: Operand, target: Target) -> "Arithmetic | None":
-        """A quicker one, if there is any, that is exact for weights of seven bits."""
+        """A quicker arithmetic that is exact for weights of seven bits, if there is one."""
         applies = self.a == S16 and target.arch == "x86_64" and (src.dtype, weights.dtype) == ("u8", "s8")
         return Arithmetic(self.lanes, U8, S8, "small_dot", self.temporaries + 1) if applies else None
 
     @classmethod
     def floats(cls, target: Target) -> "Arithmetic":
-        return cls(target.lanes, temporaries=1 + _overwrites(target))
+        return cls(target.lanes, temporaries=_temporaries(target))
 
     @classmethod
     def halfwords(cls, target: Target) -> "Arithmetic":
-        """For integers on any target. There is room to subtract zero points first."""
-        temporaries = 1 + _overwrites(target) if target.arch == "x86_64" else 6
+        """16-bit integer products, which every target has. They have room to subtract zero points first."""
+        temporaries = _temporaries(target) if target.arch == "x86_64" else 6
         return cls(target.lanes if target.has("avx2") else 4, S16, S16, temporaries=temporaries)
 
     @classmethod
     def of(cls, src: Operand, weights: Operand, target: Target, *, tiles: bool = False) -> "Arithmetic":
         """`tiles` allows AMX where the operands do."""
-        a, b = S8 if src.quantize else DTYPES[src.dtype], DTYPES[weights.dtype]
+        a = S8 if src.quantize else DTYPES[src.dtype]
+        b = DTYPES[weights.dtype]
         best: Instruction = "matrix_dot" if target.has("i8mm") else "dot"
         if tiles and target.has("amx-tile") and not (weights.group or src.quantize):
             best = "tiles"

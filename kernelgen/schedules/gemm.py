@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kernelgen.config import Brgemm, Matmul, Operand
 from kernelgen.config.steps import Fused
@@ -47,6 +48,7 @@ class Problem:
     typical: Mapping[str, int]  # the value of each size, or its typical one
     hinted: frozenset[str]  # the runtime sizes whose typical value the config gives, or limits
     row_range: tuple[int, int]
+    swapped: bool
     is_alone: bool  # it has one matrix of weights, and is no step of a model, whose other layers would evict them
 
     @classmethod
@@ -62,7 +64,7 @@ class Problem:
         if swapped:
             src, weights = (x.model_copy(update={"transposed": not x.transposed}) for x in (weights, src))
         is_alone = config.op == "matmul" and not isinstance(config, Fused)
-        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range, is_alone)
+        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range, swapped, is_alone)
 
     def factors(self, target: Target, method: str) -> Factors:
         arithmetic = Arithmetic.of(self.src, self.weights, target, tiles=method == "tiles")
@@ -81,7 +83,7 @@ class Problem:
 
 
 def _is_plain(config: Matmul | Brgemm) -> bool:
-    """Both operands are floats that need no decoding, so either can take the other's role."""
+    """Whether both operands are floats that need no decoding, so that either can take the other's role."""
     dtypes = DTYPES[config.src.dtype], DTYPES[config.weights.dtype]
     return all(dtype.is_float and dtype.bits >= 8 for dtype in dtypes) and not config.weights.group
 
@@ -101,17 +103,14 @@ def candidates(config: Matmul | Brgemm, target: Target) -> list[GemmSchedule]:
 
 def for_long_sums(config: Matmul | Brgemm, target: Target) -> GemmSchedule:
     p = Problem.of(config, swapped=False)
-    arithmetic = p.factors(target, "long").arithmetic
-    return _blocked(config, p, target, arithmetic, "long", False, *_shapes(config, p, target, arithmetic)[0])
+    rows, vectors = _shapes(config, p, target, p.factors(target, "long").arithmetic)[0]
+    return _blocked(config, p, target, "long", rows, vectors)
 
 
 def _dots(config: Matmul | Brgemm, target: Target) -> Iterator[GemmSchedule]:
-    """Where a vector across n would be nearly empty, or packing would cost more than the product."""
-    if (
-        not isinstance(config, Matmul)
-        or not _is_plain(config)
-        or (config.k is not None and config.k < 2 * target.lanes)
-    ):
+    """Offers dot products where a vector across n would be nearly empty, or packing would cost too much."""
+    is_short = config.k is not None and config.k < 2 * target.lanes
+    if is_short or not isinstance(config, Matmul) or not _is_plain(config):
         return
     src_along_k = not config.src.transposed or (config.m == 1 and not (config.src.strided or config.weights.const))
     weights_along_k = config.weights.transposed or (config.n == 1 and not config.weights.strided)
@@ -119,9 +118,8 @@ def _dots(config: Matmul | Brgemm, target: Target) -> Iterator[GemmSchedule]:
     few_rows = config.m is not None and 0 < config.m <= FEW and not config.weights.const
     if src_along_k and (weights_along_k or config.weights.const) and (few_columns or few_rows):
         rows = (config.n if few_columns else config.m) or 1
-        yield GemmSchedule(
-            "dots", few_columns, rows, 4 if rows * 5 + 2 <= target.registers else 2, 0, 16, in_place=True
-        )
+        vectors = 4 if rows * 5 + 2 <= target.registers else 2
+        yield GemmSchedule("dots", few_columns, rows, vectors, block_k=0, block_n=16, in_place=True)
 
 
 def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[GemmSchedule]:
@@ -129,20 +127,23 @@ def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[G
     factors = p.factors(target, "tiles" if repays_tiles(p.src, p.k, p.n) else "vectors")
     arithmetic = factors.arithmetic
     if arithmetic.instruction == "tiles":
-        method, shapes = "tiles", [(2 * TILE_ROWS, 2)]
+        method = "tiles"
+        shapes = [(2 * TILE_ROWS, 2)]
     else:
-        method, shapes = "vectors", _shapes(config, p, target, arithmetic)
+        method = "vectors"
+        shapes = _shapes(config, p, target, arithmetic)
+    blocked = partial(_blocked, config, p, target, method)
     if factors.panel > PANEL_COLUMNS:  # the best guess is a tile that never straddles two panels
         shape = next((rows, vectors) for rows, vectors in shapes if factors.panel % (vectors * arithmetic.lanes) == 0)
-        best = _blocked(config, p, target, arithmetic, method, swapped, *shape)
+        best = blocked(*shape)
         if best.rows == 1:  # it needs two panels to hide the FMA's latency
             best = replace(best, block_n=min(round_up(best.block_n, 2 * factors.panel), p.typical["n"]))
         yield best
-    first, *others = (_blocked(config, p, target, arithmetic, method, swapped, *shape) for shape in shapes[:3])
+    first, *others = (blocked(*shape) for shape in shapes[:3])
     yield first
     yield from others
     for share in (8, 2):
-        yield _blocked(config, p, target, arithmetic, method, swapped, first.rows, first.vectors, share)
+        yield blocked(first.rows, first.vectors, share)
     if method == "vectors":
         yield replace(first, unroll=2 if first.unroll == 1 else 1)
     if _can_stay(p, arithmetic) and first.block_k > K_UNIT:
@@ -150,9 +151,9 @@ def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[G
     if p.weights.const:
         yield replace(first, prefetch=not first.prefetch)
         # A block of columns is also what a thread takes, so these divide the work more and less finely.
-        width, n = first.vectors * arithmetic.lanes, max(p.typical["n"], 1)
+        width = first.vectors * arithmetic.lanes
         for columns in (width, 4 * first.block_n):
-            yield replace(first, block_n=min(columns, round_up(n, width)))
+            yield replace(first, block_n=min(columns, round_up(max(p.typical["n"], 1), width)))
 
 
 def _shapes(config: Matmul | Brgemm, p: Problem, target: Target, arithmetic: Arithmetic) -> list[tuple[int, int]]:
@@ -179,11 +180,13 @@ def _can_stay(p: Problem, arithmetic: Arithmetic) -> bool:
 
 
 def _blocked(
-    config: Matmul | Brgemm, p: Problem, target: Target, arithmetic: Arithmetic, method: str, swapped: bool,
-    rows: int, vectors: int, share: int = 4,
-) -> GemmSchedule:  # fmt: skip
+    config: Matmul | Brgemm, p: Problem, target: Target, method: str, rows: int, vectors: int, share: int = 4
+) -> GemmSchedule:
     """A block of weights takes one `share` of L2. Rows of src and the next block need the rest."""
-    width, elements = vectors * arithmetic.lanes, target.l2 // share // arithmetic.b.bytes
+    factors = p.factors(target, method)
+    arithmetic = factors.arithmetic
+    width = vectors * arithmetic.lanes
+    elements = target.l2 // share // arithmetic.b.bytes
     k, n = max(p.typical["k"], 1), max(p.typical["n"], 1)
     m = p.typical["m"] if p.m is not None or "m" in p.hinted else None
     # At 64 columns, src arrives from L3 at two bytes a cycle or less.
@@ -192,21 +195,20 @@ def _blocked(
     if in_place and isinstance(config, Matmul) and k * n * 4 > target.l2 // 8:
         in_place = m is not None and m <= 2 * rows
         if in_place and n > 2 * width:  # a few whole rows at a time are streams that the hardware prefetches
-            deepest, elements = K_UNIT, K_UNIT * min(1024, max(width, n // 2))
-    factors = p.factors(target, method)
-    block_k = evenly(
-        k if p.k is not None else max(k, deepest), deepest, factors.section or factors.span or K_UNIT * arithmetic.depth
-    )
-    panels = max(1, min(elements // block_k, 1024) // width)
+            deepest = K_UNIT
+            elements = K_UNIT * min(1024, max(width, n // 2))
+    unit = factors.section or factors.span or K_UNIT * arithmetic.depth
+    block_k = evenly(k if p.k is not None else max(k, deepest), deepest, unit)
+    tiles = max(1, min(elements // block_k, 1024) // width)
     # With few rows, threads can only share out the columns. While src stays in L2 wide blocks gain nothing either,
     # and the first block of const weights, which nothing prefetches, had better be small.
     narrow = m is None or m < 4 * rows or (p.weights.const and m * k * arithmetic.a.bytes <= target.l2 // 2)
     if narrow and not in_place:
         fewest = 128 if method == "tiles" and (m is None or m > rows) else 64
-        panels = min(panels, max(1, fewest // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
-    block_n = min(panels * width, round_up(n, width))
+        tiles = min(tiles, max(1, fewest // width, SMALLEST_TASK // (block_k * width * arithmetic.b.bytes)))
+    block_n = min(tiles * width, round_up(n, width))
     # Between two calls of a model's layer, the others push its weights out of L2.
     cached = 2 * target.l1 if isinstance(config, Fused) else target.l2 // 2
     prefetch = p.weights.const and p.weights_bytes > cached
     unroll = tile.unroll(target) if method == "vectors" else 1
-    return GemmSchedule(method, swapped, rows, vectors, block_k, block_n, in_place, unroll, prefetch)
+    return GemmSchedule(method, p.swapped, rows, vectors, block_k, block_n, in_place, unroll, prefetch)

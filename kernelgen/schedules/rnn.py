@@ -21,35 +21,40 @@ class RnnSchedule:
     rows: int  # of the register tile
     vectors: int
     chunk_rows: int  # about this many rows of src, in whole steps, are multiplied at once
-    prefetch: bool  # the next block of weights
+    prefetch: bool  # whether tiles of several rows prefetch weights
 
 
-def _typical(config: Rnn) -> tuple[int, int]:
-    steps, batch = (config.typical(size_of(getattr(config, name), name), USUAL_SIZES) for name in ("steps", "batch"))
-    return steps, batch
+def typical(config: Rnn, name: str) -> int:
+    """The value of `steps` or `batch`, or its typical one if the call decides."""
+    return config.typical(size_of(getattr(config, name), name), USUAL_SIZES)
 
 
-def typical_rows(config: Rnn, schedule: RnnSchedule) -> tuple[int, int]:
-    """Of the product with src, and of that with the state."""
-    steps, batch = _typical(config)
-    return max(min(steps * batch, schedule.chunk_rows), batch), batch
+def typical_chunk(config: Rnn, schedule: RnnSchedule) -> int:
+    """The rows of src that are typically multiplied at once."""
+    batch = typical(config, "batch")
+    return max(min(typical(config, "steps") * batch, schedule.chunk_rows), batch)
+
+
+def gate_columns(config: Rnn, target: Target) -> int:
+    """The columns of either matrix, with each gate padded to whole vectors."""
+    return config.gates * round_up(config.hidden, target.lanes)
 
 
 def panel_columns(config: Rnn, target: Target) -> int:
     """The width of both matrices' panels. Every step reads the recurrent matrix, so it stays in L2 if it fits."""
-    n = config.gates * round_up(config.hidden, target.lanes)
+    n = gate_columns(config, target)
     stays = n * config.hidden * F32.bytes < target.l2
     return cached_panel(Arithmetic.floats(target), n) if stays else PANEL_COLUMNS
 
 
 def block_columns(config: Rnn, target: Target, schedule: RnnSchedule) -> int:
-    """Of a task: whole hidden units, and enough for a tile that is widened for a small batch."""
+    """The columns of a task: whole hidden units, and enough for a tile that is widened for a small batch."""
     vectors = math.lcm(schedule.vectors, config.gates)
     return vectors * ceil_div(LATENCY * PER_CYCLE, vectors * max(config.batch or 1, 1)) * target.lanes
 
 
 def blocking(config: Rnn, target: Target, schedule: RnnSchedule, rows: int | None, k: int) -> Blocking:
-    """For either product. Where several tiles of rows pass, a block is one tile wide, and so stays in L1 for them."""
+    """Cuts up either product. Where several tiles of rows pass, a block is one tile wide, and so stays in L1."""
     height = schedule.rows if rows is None else evenly(rows, schedule.rows)
     is_tall = (rows or config.batch or 0) > height
     columns = schedule.vectors * target.lanes if is_tall else block_columns(config, target, schedule)
@@ -58,33 +63,27 @@ def blocking(config: Rnn, target: Target, schedule: RnnSchedule, rows: int | Non
     return Blocking(height, schedule.vectors, evenly(k, deepest, K_UNIT), columns, unroll(target), prefetch)
 
 
+def _cycles(config: Rnn, target: Target, rows: int, vectors: int) -> float:
+    """Estimates the time of both products with this tile."""
+    steps, batch = typical(config, "steps"), typical(config, "batch")
+
+    def per_word(height: int) -> float:
+        return ceil_div(max(height, 1), rows) * (step_cycles(evenly(height, rows), vectors) + STREAM_CYCLES * vectors)
+
+    across = round_up(gate_columns(config, target) // target.lanes, math.lcm(vectors, config.gates)) // vectors
+    return across * (config.input * per_word(steps * batch) + config.hidden * steps * per_word(batch))
+
+
 def candidates(config: Rnn, target: Target) -> list[RnnSchedule]:
-    arithmetic, gates = Arithmetic.floats(target), config.gates
-    steps, batch = _typical(config)
-    width = gates * ceil_div(config.hidden, target.lanes)
-
-    def cycles(tile: tuple[int, int]) -> float:
-        rows, vectors = tile
-
-        def product(height: int) -> float:
-            tiles = ceil_div(max(height, 1), rows)
-            return tiles * (step_cycles(evenly(height, rows), vectors) + STREAM_CYCLES * vectors)
-
-        block = math.lcm(vectors, gates)
-        return (
-            round_up(width, block)
-            // vectors
-            * (config.input * product(steps * batch) + config.hidden * steps * product(batch))
-        )
-
     # One register is left over: with none, LLVM starts a broadcast early and spills a sum.
-    free = target.registers - 2 - arithmetic.temporaries
-    tiles = sorted(((min(free // vectors - 1, VARIED_ROWS), vectors) for vectors in (4, 3, 2, 1)), key=cycles)
-    large = width * target.lanes * (config.input + config.hidden) * F32.bytes > target.l2 // 2
+    free = target.registers - 2 - Arithmetic.floats(target).temporaries
+    tiles = [(min(free // vectors - 1, VARIED_ROWS), vectors) for vectors in (4, 3, 2, 1)]
+    tiles.sort(key=lambda tile: _cycles(config, target, *tile))
+    large = target.exceeds_l2(gate_columns(config, target) * (config.input + config.hidden) * F32.bytes)
     options = [(CHUNK_ROWS, large), (CHUNK_ROWS, not large), (CHUNK_ROWS // 4, large)]
     schedules = [RnnSchedule(*tile, *option) for option in options for tile in tiles[:3]]
     panel = panel_columns(config, target)
     if panel > PANEL_COLUMNS:  # the best guess is a tile that never straddles two panels
-        rows, vectors = next(tile for tile in tiles if panel % (tile[1] * target.lanes) == 0)
+        rows, vectors = next((rows, vectors) for rows, vectors in tiles if panel % (vectors * target.lanes) == 0)
         schedules.insert(0, RnnSchedule(rows, vectors, CHUNK_ROWS, large))
     return schedules

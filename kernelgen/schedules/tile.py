@@ -20,19 +20,22 @@ def unroll(target: Target) -> int:
 
 
 def step_cycles(rows: int, vectors: int) -> float:
-    """For one word of k. The small last term prefers fewer loads among tiles that keep the multipliers busy."""
+    """The time of one word of k. The small last term prefers fewer loads among tiles that keep the multipliers busy."""
     return max(rows * vectors / PER_CYCLE, (rows + vectors) / PER_CYCLE, LATENCY) + (rows + vectors) / 16
 
 
 def _split(size: int, piece: int) -> list[tuple[int, int]]:
-    return [(piece, size // piece), (size % piece, int(size % piece > 0))]
+    """The lengths of the pieces, each with its number."""
+    whole, rest = divmod(size, piece)
+    return [(piece, whole), (rest, 1)] if rest else [(piece, whole)]
 
 
 def shapes(
     arithmetic: Arithmetic, target: Target, m: int | None, n: int | None, row_limit: int = 32, typical_m: int = 120
 ) -> list[tuple[int, int]]:
-    """Tiles as (rows, vectors), those with the fewest cycles for an m × n result first."""
-    height, width = max(typical_m if m is None else m, 1), 60 if n is None else ceil_div(max(n, 1), arithmetic.lanes)
+    """Lists tiles as (rows, vectors), those with the fewest cycles for an m × n result first."""
+    height = max(typical_m if m is None else m, 1)
+    width = 60 if n is None else ceil_div(max(n, 1), arithmetic.lanes)
     cycles = {}
     for vectors in range(1, min(width, target.registers // 5) + 1):
         rows = min(most_rows(arithmetic, target, vectors), row_limit, VARIED_ROWS if m is None else height)

@@ -11,7 +11,7 @@ INSTRUCTIONS = {"vanilla": 25, "lstm": 110, "gru": 70}  # about, for one vector
 
 
 def cell(config: Rnn, from_src: Sequence[Value], from_state: Sequence[Value], memory: Value) -> tuple[Value, Value]:
-    """The new h and the new memory, which is c in an LSTM and h in the others."""
+    """Returns the new h and the new memory, which is c in an LSTM and h in the others."""
     gates = [x + h for x, h in zip(from_src, from_state, strict=True)]
     if activation := config.activation:
         h = functions.compute(activation.op, [gates[0]], activation.alpha or 0, activation.beta or 0)

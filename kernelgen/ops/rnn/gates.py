@@ -31,13 +31,14 @@ class Gates:
     def of(
         cls, config: Rnn, target: Target, schedule: rnn.RnnSchedule, suffix: str, rows: int | None, offset: int = 0
     ) -> "Gates":
-        """For the matrix `ih` or `hh`. `rows` is their number, if that is fixed."""
-        n, k = config.gates * round_up(config.hidden, target.lanes), config.input if suffix == "ih" else config.hidden
+        """The product with the matrix `ih` or `hh`. `rows` is the number of rows that it multiplies, if fixed."""
+        n = rnn.gate_columns(config, target)
+        k = config.input if suffix == "ih" else config.hidden
         factors = Factors(
             Arithmetic.floats(target), n, k, weights=Operand(const=True), panel=rnn.panel_columns(config, target)
         )
         blocking = rnn.blocking(config, target, schedule, rows, k)
-        typical = rnn.typical_rows(config, schedule)[suffix == "hh"]
+        typical = rnn.typical_chunk(config, schedule) if suffix == "ih" else rnn.typical(config, "batch")
         product = Product(factors, blocking, typical, (0, 2**31) if rows is None else (rows, rows))
         return cls(config, suffix, product, n, k, offset)
 
@@ -57,7 +58,9 @@ class Gates:
         return Panels(self.product.format, packed + self._weights_offset, self.k)
 
     def pack(self, args: Arguments, packed: Value) -> None:
-        lanes, gates, hidden = self.product.factors.arithmetic.lanes, self.config.gates, self.config.hidden
+        lanes = self.product.factors.arithmetic.lanes
+        gates = self.config.gates
+        hidden = self.config.hidden
         bias = args.view(f"bias_{self.suffix}")
         weights = Original(args.view(f"weights_{self.suffix}").T, along_k=True)
         for vector in args.f.loop(self.n // lanes):
@@ -70,7 +73,7 @@ class Gates:
     def multiply(
         self, packed: Value, first: Int, count: int, src: View, rows: Int, counts: Collection[int] | None, out: View
     ) -> None:
-        """`count` columns, or up to the last. `counts` has the values that `rows` can take, where those are few."""
+        """Computes `count` columns, or up to the last. `counts` has the values that `rows` can take, if few."""
         weights = self._panels(packed)
         width = self.product.blocking.block_n
 

@@ -21,7 +21,7 @@ from kernelgen.schedules.rnn import RnnSchedule, block_columns
 SLAB_ROWS = 384  # more than a chunk has, so that a chunk of several steps has the whole batch
 
 
-class Step(NamedTuple):
+class TimeStep(NamedTuple):
     number: Int
     top: Int  # the slab's first sequence
     rows: Int
@@ -37,7 +37,8 @@ class Layer(Program[Rnn, RnnSchedule]):
         self.input = Gates.of(config, target, schedule, "ih", all_rows)
         self.recurrent = Gates.of(config, target, schedule, "hh", batch if self.one_slab else None, self.input.end)
         self.columns = block_columns(config, target, schedule)
-        self.blocks, self.packed_format = ceil_div(self.input.n, self.columns), self.input.product.format.name
+        self.blocks = ceil_div(self.input.n, self.columns)
+        self.packed_format = self.input.product.format.name
 
     def packed_size(self, args: Arguments) -> Int:
         return self.recurrent.end
@@ -60,12 +61,12 @@ class Layer(Program[Rnn, RnnSchedule]):
         steps, batch, _ = self._sizes(args)
         return steps if self.one_slab else steps * ceil_div(batch, SLAB_ROWS)
 
-    def _step_of(self, args: Arguments, phase: Value) -> Step:
+    def _step_of(self, args: Arguments, phase: Value) -> TimeStep:
         steps, batch, _ = self._sizes(args)
         if self.one_slab:
-            return Step(phase, 0, batch)
+            return TimeStep(phase, 0, batch)
         top = phase // maximum(steps, 1) * SLAB_ROWS
-        return Step(phase % maximum(steps, 1), top, minimum(batch - top, SLAB_ROWS))
+        return TimeStep(phase % maximum(steps, 1), top, minimum(batch - top, SLAB_ROWS))
 
     def _from_src(self, args: Arguments, shared: Value) -> View:
         """The product of a chunk's src, by block, row and column."""
@@ -76,21 +77,25 @@ class Layer(Program[Rnn, RnnSchedule]):
         return minimum(chunk, steps) * minimum(batch, SLAB_ROWS)
 
     def _cycles(self, steps: Int, rows: Int) -> tuple[Int, Int]:
-        """For the product with so many steps of src, and for one step."""
-        config, n = self.config, self.input.n
+        """The cycles of the product with so many steps of src, and those of one step."""
+        config = self.config
+        n = self.input.n
         cell = rows * (n // self.target.lanes // config.gates * cells.INSTRUCTIONS[config.cell] // 2)
         recurrence = self.recurrent.product.cycles(rows, n, config.hidden)
         return self.input.product.cycles(steps * rows, n, config.input), recurrence + cell
 
     def plan(self, args: Arguments) -> Plan:
-        (steps, batch, _), row_bytes = self._sizes(args), self.columns * F32.bytes
-        (projection, step), shared = self._cycles(steps, batch), self.blocks * self._chunk_rows(args) * row_bytes
+        steps, batch, _ = self._sizes(args)
+        projection, step = self._cycles(steps, batch)
+        row_bytes = self.columns * F32.bytes
+        shared = self.blocks * self._chunk_rows(args) * row_bytes
         return Plan(
             projection + steps * step, self._stepping_phases(args) + 1, shared, minimum(batch, SLAB_ROWS) * row_bytes
         )
 
     def work(self, args: Arguments, phase: Value) -> Int:
-        (steps, _, chunk), step = self._sizes(args), self._step_of(args, phase)
+        steps, _, chunk = self._sizes(args)
+        step = self._step_of(args, phase)
         projection, recurrence = self._cycles(minimum(steps - step.number, chunk), step.rows)
         opens_chunk = equal(step.number % chunk, 0)
         return select(phase < self._stepping_phases(args), recurrence + select(opens_chunk, projection, 0), 0)
@@ -113,12 +118,15 @@ class Layer(Program[Rnn, RnnSchedule]):
         written = args.view("dst")[self._time(args, step - 1)]
         return View(select(equal(step, 0), args.pointer("h0"), written.pointer), F32, written.strides)
 
-    def _step(self, args: Arguments, step: Step, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, (steps, _, chunk), (number, top, rows) = args.f, self._sizes(args), step
+    def _step(self, args: Arguments, step: TimeStep, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        f = args.f
+        steps, _, chunk = self._sizes(args)
+        number, top, rows = step
         first = number - number % chunk
         length = minimum(steps - first, chunk)
         earliest = minimum(self._time(args, first), self._time(args, first + length - 1))
-        from_state, last_h = View(local, F32, (self.columns, 1)), self._last_h(args, number).at(top)
+        from_state = View(local, F32, (self.columns, 1))
+        last_h = self._last_h(args, number).at(top)
         for _ in f.when(equal(number, first)):
             args.call(self._project, begin, end, args.view("src").at(earliest, top).pointer, length * rows, shared)
         for task in f.loop(begin, end):
@@ -132,24 +140,32 @@ class Layer(Program[Rnn, RnnSchedule]):
             args.call(self._activate, *step, block, gates.pointer, local)
 
     def _project(self, args: Arguments, begin: Value, end: Value, src: Value, rows: Value, shared: Value) -> None:
-        (steps, _, chunk), counts = self._sizes(args), None
+        """Multiplies a chunk's src by these blocks of weights."""
+        steps, _, chunk = self._sizes(args)
+        counts = None
         if isinstance(steps, int) and isinstance(chunk, int) and self.slab_rows:
             counts = {length * slab for length in (chunk, steps % chunk) for slab in self.slab_rows}
+        matrix = View(src, F32, (self.config.input, 1))
         for block in args.f.loop(begin, end):
-            matrix, out = View(src, F32, (self.config.input, 1)), self._from_src(args, shared)[block]
+            out = self._from_src(args, shared)[block]
             self.input.multiply(args.packed, block * self.columns, self.columns, matrix, rows, counts, out)
 
     def _activate(
         self, args: Arguments, step: Value, top: Value, rows: Value, block: Value, gates: Value, local: Value
     ) -> None:
-        f, lanes, config, units = args.f, self.target.lanes, self.config, self.columns // self.config.gates
+        """Applies the cell to a block of hidden units."""
+        f = args.f
+        config = self.config
+        lanes = self.target.lanes
+        units = self.columns // config.gates
         from_src, from_state = (View(pointer, F32, (self.columns, 1)) for pointer in (gates, local))
         h = args.view("dst")[self._time(args, step)]
         if config.cell == "lstm":
             c = args.view("c_n")
             memory = View(select(step.eq(0), args.pointer("c0"), c.pointer), F32, c.strides)
         else:
-            c, memory = None, self._last_h(args, step)
+            c = None
+            memory = self._last_h(args, step)
 
         def apply(unit: Int, count: int) -> None:
             columns = [(unit - block * units) * config.gates + gate * lanes for gate in range(config.gates)]
