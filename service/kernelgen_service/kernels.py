@@ -23,7 +23,7 @@ from .pool import WorkerPool
 from .records import FORMAT, TuningRecord, TuningRecords
 from .refusal import Refusal
 from .settings import Settings
-from .store import Store, StoreEntry
+from .store import ArtifactStore, StoreEntry
 
 if TYPE_CHECKING:
     from .shared import SharedTier
@@ -38,7 +38,7 @@ class Kernels:
         self._settings = settings
         self._shared = _connect(settings.redis_url.get_secret_value()) if settings.redis_url else None
         disk = DiskTier(settings.cache_dir / ("service" if secret else "embedded"), settings.cache_size)
-        self.store = Store(disk, settings.cache_size, secret or b"", self._shared)
+        self.store = ArtifactStore(disk, settings.cache_size, secret or b"", self._shared)
         self.pool = WorkerPool(settings, traces=secret is None)
         self._records = TuningRecords(settings.cache_dir / "tuning", self._shared)
         self._building: dict[str, asyncio.Task[tuple[StoreEntry, bool]]] = {}

@@ -51,7 +51,7 @@ class StoreEntry:
         return Artifact.decode(self.data).manifest
 
 
-class Store:
+class ArtifactStore:
     """On disk and in Redis an entry has an HMAC of its name and data, so a damaged or planted one is a miss."""
 
     def __init__(self, disk: DiskTier, limit: int, secret: bytes, shared: "SharedTier | None") -> None:
