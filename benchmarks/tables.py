@@ -13,6 +13,12 @@ from benchmarks.suites import SUITES
 NOT_MEASURED = "Not measured."
 _SPELLING = {"onnxruntime_genai": "ONNX Runtime GenAI", "llama_cpp": "llama-cpp-python"}
 _SPELLING |= {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+_MODEL_PARTS = {
+    "models": "f32 transformers, convnets and speech",
+    "survey": "other f32 families",
+    "quantised": "int8 MiniLM, ResNet-50 and MobileNetV2",
+    "decoder": "SmolLM2-135M in 4 bits",
+}
 _MARKED = re.compile(r"(<!-- record: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -23,15 +29,17 @@ def fill(page: str, record: Record) -> str:
 
 def table(record: Record, name: str) -> str:
     if name == "summary":
-        return markdown(_summary(record))
+        return markdown(_summary(record, {name: suite.title for name, suite in SUITES.items()}))
     if name == "setup":
         return _setup(record)
     if name == "headline":
-        return markdown(_headline(record))
+        return markdown(_summary(record, _MODEL_PARTS))
     if name in ("models", "quantised", "survey"):
         return markdown(_models(record, name))
     if name == "decoder":
         return markdown(_decoder(record))
+    if name.endswith("-windows"):
+        return markdown(_by_window(record, name.removesuffix("-windows")))
     if name in SUITES:
         return markdown(_comparison(record, name))
     if not select(name):
@@ -59,16 +67,34 @@ def _times(speedup: float) -> str:
     return f"**{speedup:.2f}×**" if speedup < 1 else f"{speedup:.2f}×"
 
 
-def _summary(record: Record) -> list[Row]:
+def _mean_and_worst(values: list[float]) -> str:
+    return f"{_times(geometric_mean(values))}, worst {_times(min(values))}"
+
+
+def _summary(record: Record, titles: dict[str, str]) -> list[Row]:
+    """A row for each of these suites, with its speedups on each number of threads."""
     rows = []
-    for name, suite in SUITES.items():
+    for name, title in titles.items():
         row = {}
         for threads, cases in measured(record, name).items():
             if values := speedups(cases):
-                row[threads_text(threads)] = f"{_times(geometric_mean(values))}, worst {_times(min(values))}"
+                row[threads_text(threads)] = _mean_and_worst(values)
         if row:
-            rows.append({"suite": suite.title, threads_text(1): ""} | row)
+            rows.append({"suite": title, threads_text(1): ""} | row)
     return rows
+
+
+def _by_window(record: Record, suite: str) -> list[Row]:
+    """A row for each window and stride in a suite of convolutions, whose cases begin as `depthwise 3×3/2 1×96×112²`."""
+    merged: dict[str, Row] = defaultdict(dict)
+    for threads, rows in measured(record, suite).items():
+        windows = defaultdict(list)
+        for row in rows:
+            windows[re.split(r" \d+×\d+×", row["case"])[0]].append(row)
+        for window, layers in windows.items():
+            if values := speedups(layers):
+                merged[window] |= {"layers": len(values), threads_text(threads): _mean_and_worst(values)}
+    return [{"window": window} | row for window, row in merged.items()]
 
 
 def _comparison(record: Record, suite: str) -> list[Row]:
@@ -85,13 +111,18 @@ def _comparison(record: Record, suite: str) -> list[Row]:
 
 
 def _models(record: Record, name: str) -> list[Row]:
-    return [
-        {"model": row["case"], "threads": threads}
-        | {f"{who}, ms": _milliseconds(time) for who, time in row.items() if who != "case"}
-        | {"speedup": _verdict(row)}
-        for threads, rows in measured(record, name).items()
-        for row in rows
-    ]
+    """A row for each model, with every library's time on one thread, and only kernelgen's on more."""
+    merged: dict[str, Row] = defaultdict(dict)
+    for threads, rows in measured(record, name).items():
+        for row in rows:
+            line = merged[row["case"]]
+            if threads == 1:
+                line |= {f"{who}, ms": _milliseconds(time) for who, time in row.items() if who != "case"}
+                line["speedup"] = _verdict(row)
+            else:
+                line[f"{threads_text(threads)}, ms"] = _milliseconds(row[OURS])
+                line[f"speedup on {threads}"] = _verdict(row)
+    return [{"model": model} | line for model, line in merged.items()]
 
 
 def _decoder(record: Record) -> list[Row]:
@@ -102,17 +133,6 @@ def _decoder(record: Record) -> list[Row]:
         for threads, rows in measured(record, "decoder").items()
         for row in rows
     ]
-
-
-def _headline(record: Record) -> list[Row]:
-    """A line for each model: the times on one thread, and the speedup on each number of threads."""
-    merged: dict[str, Row] = {}
-    quantised = [row | {"model": row["model"].replace(",", " in int8,", 1)} for row in _models(record, "quantised")]
-    for row in _models(record, "models") + quantised:
-        model, threads, speedup = row.pop("model"), row.pop("threads"), row.pop("speedup")
-        merged.setdefault(model, {"model": model} | (row if threads == 1 else {}))
-        merged[model]["speedup" if threads == 1 else f"on {threads_text(threads)}"] = speedup
-    return list(merged.values())
 
 
 def _milliseconds(microseconds: float | str) -> float | str:

@@ -85,11 +85,22 @@ def test_a_model_is_fetched_once_and_never_kept_in_part(monkeypatch, tmp_path):
     assert zoo.Model("M", "m", interrupted, {}).path().read_text() == "whole"
 
 
-def test_the_headline_marks_a_loss():
+def test_the_tables_of_models_mark_a_loss():
     one, two = ({"rows": [{"case": "M", "kernelgen": ours, "A": 3000.0, "B": "wrong"}]} for ours in (125.0, 4000.0))
-    assert tables.table({"models-1": one, "models-2": two}, "headline").splitlines()[::2] == [
-        "| model | kernelgen, ms | A, ms | B, ms | speedup | on 2 threads |",
-        "| M | 0.125 | 3.00 | wrong | 24.00× | **0.75×** |",
+    figures = {"models-1": one, "models-2": two}
+    assert tables.table(figures, "models").splitlines()[::2] == [
+        "| model | kernelgen, ms | A, ms | B, ms | speedup | 2 threads, ms | speedup on 2 |",
+        "| M | 0.125 | 3.00 | wrong | 24.00× | 4.00 | **0.75×** |",
+    ]
+    assert tables.table(figures, "headline").endswith("| 24.00×, worst 24.00× | **0.75×**, worst **0.75×** |")
+
+
+def test_layers_are_grouped_by_window():
+    times = {"1×1 1×8×4² → 8, nhwc": 0.5, "depthwise 3×3/2 1×8×4² → 8, nhwc": 3.0, "1×1 1×16×2² → 8, nhwc": 8.0}
+    rows = [{"case": case, "kernelgen": 1.0, "oneDNN": time} for case, time in times.items()]
+    assert tables.table({"resnet8-1": {"rows": rows}}, "resnet8-windows").splitlines()[2:] == [
+        "| 1×1 | 2 | 2.00×, worst **0.50×** |",
+        "| depthwise 3×3/2 | 1 | 3.00×, worst 3.00× |",
     ]
 
 
@@ -155,5 +166,5 @@ def test_the_pages_show_the_record_and_every_part():
     figures = record.load(command.ROOT / command.RECORD)
     pages = [(command.ROOT / page).read_text() for page in command.PAGES]
     assert [tables.fill(page, figures) for page in pages] == pages
-    shown = set(re.findall(r"<!-- record: (\S+) -->", pages[0]))
+    shown = set(re.findall(r"<!-- record: (\S+?)(?:-windows)? -->", pages[0]))
     assert [name for name in PARTS if not shown & {name, name.partition("-")[0]}] == []
