@@ -80,7 +80,7 @@ class FusedConv2d(Conv2d, Fused):
     pass
 
 
-class Columns(Matmul):
+class ColumnLookUp(Matmul):
     """dst[i] is the column src[i] of the weights, as f32. The other fields are those of their product."""
 
     op: Literal["columns"]  # type: ignore[assignment]
@@ -128,7 +128,7 @@ class Walker(OpConfig):
 
 _FUSED: dict[str, type[OpConfig]] = {"matmul": FusedMatmul, "conv2d": FusedConv2d}
 _OWN: dict[str, type[OpConfig]] = {
-    "nest": Nest, "attention": Attention, "columns": Columns, "sort": Sort, "suppress": Suppress, "walker": Walker,
+    "nest": Nest, "attention": Attention, "columns": ColumnLookUp, "sort": Sort, "suppress": Suppress, "walker": Walker,
 }  # fmt: skip
 
 

@@ -7,11 +7,11 @@ from kernelgen.config import Config
 from kernelgen.config.steps import Walker
 from kernelgen.hardware.targets import Target
 from kernelgen.ops import attention, columns, conv, gpu, long_sums, nest, ranking, rnn, rnn_postgemm, shuffle
-from kernelgen.ops.program import Program
+from kernelgen.ops.program import CpuOp
 from kernelgen.runtime import library, walker
 from kernelgen.schedules import Schedule
 
-_PROGRAMS: dict[str, Callable[[Any, Target, Any], Program[Any, Any]]] = {
+_PROGRAMS: dict[str, Callable[[Any, Target, Any], CpuOp[Any, Any]]] = {
     "matmul": long_sums.gemm,
     "brgemm": long_sums.gemm,
     "conv2d": conv.conv2d,

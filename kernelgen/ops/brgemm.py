@@ -13,7 +13,7 @@ from kernelgen.lang import Bool, Int, Value, View, ceil_div, maximum, minimum
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
 from kernelgen.ops.product import Matrices, Matrix, Region, Scratch
-from kernelgen.ops.program import Arguments, Plan
+from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.schedules.gemm import GemmSchedule
 
 STAGED_BYTES = 1 << 20  # of src, for each thread
@@ -71,9 +71,9 @@ class BatchReduce(Gemm[Brgemm]):
                 if n > 0:
                     yield "weights_offsets", (weights < 0) | (weights > args.size("weights_size") - k * n)
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         sums = self.destination.scratch_bytes(self.most_tiles * self.schedule.rows)
-        return Plan(self.cycles(self.m, self.n, self.k * args.size("count")), thread_bytes=self.sums_at + sums)
+        return CallPlan(self.cycles(self.m, self.n, self.k * args.size("count")), thread_bytes=self.sums_at + sums)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return self.tiles * ceil_div(self.n, self.schedule.block_n)

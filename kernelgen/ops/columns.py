@@ -4,14 +4,14 @@ from kernelgen.hardware.dtypes import F32
 from kernelgen.lang import Int, Value, View, clamp, minimum, widen
 from kernelgen.ops.matmul import Multiplication
 from kernelgen.ops.product import Columns, Panels
-from kernelgen.ops.program import Arguments, Plan
+from kernelgen.ops.program import Arguments, CallPlan
 
 
 class LookUp(Multiplication):
     """It packs as the product does, so the two share one copy. Any scale is a group's."""
 
-    def plan(self, args: Arguments) -> Plan:
-        return Plan(args.size("m") * 8 * (self.config.k or 0))
+    def plan(self, args: Arguments) -> CallPlan:
+        return CallPlan(args.size("m") * 8 * (self.config.k or 0))
 
     def work(self, args: Arguments, phase: Value) -> Int:
         return self.plan(args).work

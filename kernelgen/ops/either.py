@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kernelgen.lang import Int, Value
-from kernelgen.ops.program import Arguments, C, Program, S
+from kernelgen.ops.program import Arguments, C, CpuOp, S
 
 
-class Either(Program[C, S], ABC):
+class Either(CpuOp[C, S], ABC):
     @abstractmethod
-    def chosen(self, args: Arguments) -> Iterator[Program[C, Any]]:
+    def chosen(self, args: Arguments) -> Iterator[CpuOp[C, Any]]:
         """Writes a branch, and yields the program of each side."""
 
-    def of_chosen(self, args: Arguments, number: Callable[[Program[C, Any]], Int]) -> Value:
+    def of_chosen(self, args: Arguments, number: Callable[[CpuOp[C, Any]], Int]) -> Value:
         result = args.f.var(0)
         for program in self.chosen(args):
             result.value = number(program)

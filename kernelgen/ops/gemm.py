@@ -23,14 +23,14 @@ from kernelgen.ops.product import (
     Weights,
     pack_matrix,
 )
-from kernelgen.ops.program import Arguments, Program
+from kernelgen.ops.program import Arguments, CpuOp
 from kernelgen.schedules.gemm import GemmSchedule, Problem
 
 C = TypeVar("C", bound=Matmul | Brgemm)
 SUMS_BYTES = 1 << 19  # of a region whose sums wait in scratch
 
 
-class Gemm(Program[C, GemmSchedule], ABC):
+class Gemm(CpuOp[C, GemmSchedule], ABC):
     def __init__(
         self, config: C, target: Target, schedule: GemmSchedule, row_range: tuple[int, int] | None = None
     ) -> None:

@@ -14,12 +14,12 @@ from kernelgen.lang import Bool, Int, Value
 from kernelgen.ops.brgemm import BatchReduce
 from kernelgen.ops.either import Either
 from kernelgen.ops.matmul import Multiplication
-from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.ops.program import Arguments, CallPlan, CpuOp
 from kernelgen.schedules.gemm import GemmSchedule, for_long_sums
 from kernelgen.schedules.product import LONGEST_EXACT, outgrows_s32
 
 
-def gemm(config: Matmul | Brgemm, target: Target, schedule: GemmSchedule) -> Program[Any, GemmSchedule]:
+def gemm(config: Matmul | Brgemm, target: Target, schedule: GemmSchedule) -> CpuOp[Any, GemmSchedule]:
     """The program of a matmul or a brgemm."""
     most_terms = 2**63 if isinstance(config, Brgemm) else config.k
     if most_terms is None:
@@ -29,7 +29,7 @@ def gemm(config: Matmul | Brgemm, target: Target, schedule: GemmSchedule) -> Pro
     return _program(config, target, schedule)
 
 
-def _program(config: Matmul | Brgemm, target: Target, schedule: GemmSchedule) -> Program[Any, GemmSchedule]:
+def _program(config: Matmul | Brgemm, target: Target, schedule: GemmSchedule) -> CpuOp[Any, GemmSchedule]:
     if isinstance(config, Brgemm):
         return BatchReduce(config, target, schedule)
     return Multiplication(config, target, schedule)
@@ -42,7 +42,7 @@ class ShortOrLong(Either[Matmul | Brgemm, GemmSchedule]):
         self._long = _program(config, target, for_long_sums(config, target))
         self.packed_format = self._short.packed_format
 
-    def chosen(self, args: Arguments) -> Iterator[Program[Any, GemmSchedule]]:
+    def chosen(self, args: Arguments) -> Iterator[CpuOp[Any, GemmSchedule]]:
         """Const weights fix the number of terms, so packing makes the same choice as every call."""
         terms = args.size("k", self.config.k)
         if isinstance(self.config, Brgemm):
@@ -60,13 +60,13 @@ class ShortOrLong(Either[Matmul | Brgemm, GemmSchedule]):
     def faults(self, args: Arguments) -> Iterator[tuple[str, Bool]]:
         return self._short.faults(args)
 
-    def plan(self, args: Arguments) -> Plan:
-        numbers = {field.name: args.f.var(0) for field in fields(Plan)}
+    def plan(self, args: Arguments) -> CallPlan:
+        numbers = {field.name: args.f.var(0) for field in fields(CallPlan)}
         for program in self.chosen(args):
             plan = program.plan(args)
             for name, number in numbers.items():
                 number.value = getattr(plan, name)
-        return Plan(**{name: number.value for name, number in numbers.items()})
+        return CallPlan(**{name: number.value for name, number in numbers.items()})
 
     def work(self, args: Arguments, phase: Value) -> Int:
         return self.of_chosen(args, lambda program: program.work(args, phase))

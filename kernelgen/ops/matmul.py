@@ -15,7 +15,7 @@ from kernelgen.lang import Bool, Int, Value, View, ceil_div, equal, known, maxim
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
 from kernelgen.ops.product import Matrix, Region
-from kernelgen.ops.program import Arguments, Plan
+from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.schedules.gemm import GemmSchedule
 
 SLAB_BYTES = 8 << 20
@@ -102,12 +102,12 @@ class Multiplication(Gemm[Matmul]):
         fits = n <= self.schedule.block_n and m <= self.most_tiles * self.schedule.rows
         return fits and m * n > 0 and work < ONE_TASK_CYCLES and not self.stages_src
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         _, total, most = self._tiles(args)
         rows = self.schedule.rows
         staged = most * rows * self.staging.row_bytes(self.operands.sizes(args)[2]) if self.stages_src else 0
         own = self.weights_bytes + self.destination.scratch_bytes(self.most_tiles * rows)
-        return Plan(sum(self._cycles(args)), self.slab_phases * ceil_div(total, most), staged, own)
+        return CallPlan(sum(self._cycles(args)), self.slab_phases * ceil_div(total, most), staged, own)
 
     def work(self, args: Arguments, phase: Value) -> Int:
         _, total, most = self._tiles(args)

@@ -32,7 +32,7 @@ class Arguments:
         return self.block.f
 
     def size(self, name: str, fixed: int | None = None) -> Int:
-        """`fixed` is the config's value, if it has one."""
+        """A size from the block, or `fixed` if the config gives it."""
         return View(self.block, S64).get(self.signature.sizes[name]) if fixed is None else fixed
 
     def evaluate(self, size: algebra.Size) -> Int:
@@ -47,7 +47,8 @@ class Arguments:
 
     def view(self, name: str) -> View:
         """An argument with its axes as they are stored."""
-        argument, slot = self.signature[name], self.signature.slots[name]
+        argument = self.signature[name]
+        slot = self.signature.slots[name]
         strides: list[Int] = [1] if argument.shape else []
         for axis, size in reversed(list(enumerate(argument.shape))[1:]):
             dense = strides[0] * (self.size(size) if isinstance(size, str) else size)
@@ -70,14 +71,14 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CallPlan:
     work: Int  # about the cycles that one thread would take
     phases: Int = 1
     shared_bytes: Int = 0
     thread_bytes: Int = 0
 
 
-class Program(ABC, Generic[C, S]):
+class CpuOp(ABC, Generic[C, S]):
     """An op. Each method writes the body of the entry point of its name into `args.f`."""
 
     packed_format: str | None = None  # the name of the format that `pack` writes
@@ -93,11 +94,11 @@ class Program(ABC, Generic[C, S]):
         return
 
     def faults(self, args: Arguments) -> Iterator[tuple[str, Bool]]:
-        """Arguments, each with a condition under which its values are out of range."""
+        """Yields arguments' names, each with a condition under which its values are out of range."""
         yield from ()
 
     @abstractmethod
-    def plan(self, args: Arguments) -> Plan: ...
+    def plan(self, args: Arguments) -> CallPlan: ...
 
     def work(self, args: Arguments, phase: Value) -> Int:
         """One phase's part of the plan's work. An op whose phases differ says how."""
@@ -109,12 +110,12 @@ class Program(ABC, Generic[C, S]):
 
     @abstractmethod
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        """`begin` is below `end`."""
+        """Runs a phase's tasks from `begin` up to `end`, of which there is at least one."""
 
     def generate(self, prefix: str) -> str:
-        module, signature = Module(self.target.machine), self.config.signature()
+        module = Module(self.target.machine)
         supported.define(module, prefix)
-        seen_from = partial(Arguments, signature=signature, subroutines={})
+        seen_from = partial(Arguments, signature=self.config.signature(), subroutines={})
 
         f = module.function(f"{prefix}_packed_size", [POINTER], S64, export=True)
         f.ret(self.packed_size(seen_from(f.args[0])))
@@ -138,7 +139,8 @@ class Program(ABC, Generic[C, S]):
             self.run(seen_from(f.args[0]), *f.args[1:])
 
         f = module.function(f"{prefix}_call", [POINTER, POINTER], export=True)
-        (block, scratch), planned = f.args, View(f.stack(32), S64)
+        block, scratch = f.args
+        planned = View(f.stack(32), S64)
         for _ in f.when(f.call(plan, block, planned.pointer).eq(0)):
             for phase in f.loop(planned.get(0)):
                 f.call(run, block, phase, 0, f.call(tasks, block, phase), scratch, scratch + planned.get(1))

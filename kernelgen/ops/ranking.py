@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from kernelgen.config.steps import Sort, Suppress
 from kernelgen.hardware.dtypes import F32, S32, S64
 from kernelgen.lang import Bool, Int, Value, View, first_lanes, maximum, minimum, reduce, round_up, select
-from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.ops.program import Arguments, CallPlan, CpuOp
 
 
 class _Item(NamedTuple):
@@ -78,14 +78,14 @@ def _by_bytes(args: Arguments, row: Value, local: Value) -> None:
         args.view("dst").set((row, i), halves.get(side.value, i, 1))
 
 
-class Sorting(Program[Sort, Any]):
+class Sorting(CpuOp[Sort, Any]):
     def _sorts_all(self, args: Arguments) -> Bool:
         """A heap's unforeseeable branches cost more than passes over the whole row, unless it is small beside that."""
         return args.size("k") >= maximum(args.size("n") // 32, 48)
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         n, k, whole = args.size("n"), args.size("k"), self._sorts_all(args)
-        return Plan(
+        return CallPlan(
             args.size("rows") * select(whole, 30 * n, 2 * n + 100 * k), thread_bytes=select(whole, 32 * n, 16 * k)
         )
 
@@ -98,14 +98,14 @@ class Sorting(Program[Sort, Any]):
                 args.call(_by_bytes if whole else _by_heap, row, local)
 
 
-class Suppression(Program[Suppress, Any]):
+class Suppression(CpuOp[Suppress, Any]):
     """The marked boxes wait in scratch, edge by edge, so that a box meets a vector of them at a time."""
 
     def _pitch(self, args: Arguments) -> Int:
         return round_up(args.size("n"), self.target.lanes)
 
-    def plan(self, args: Arguments) -> Plan:
-        return Plan(args.size("rows") * args.size("n") * 50, thread_bytes=20 * self._pitch(args))
+    def plan(self, args: Arguments) -> CallPlan:
+        return CallPlan(args.size("rows") * args.size("n") * 50, thread_bytes=20 * self._pitch(args))
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return args.size("rows")

@@ -6,13 +6,13 @@ from kernelgen.config import RnnPostgemm
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, ceil_div, known, maximum, minimum
 from kernelgen.ops.epilogue import Epilogue, Fetcher
-from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.ops.program import Arguments, CallPlan, CpuOp
 from kernelgen.schedules import Fixed
 
 TASK_COLUMNS = 4096
 
 
-class Postgemm(Program[RnnPostgemm, Fixed]):
+class Postgemm(CpuOp[RnnPostgemm, Fixed]):
     def __init__(self, config: RnnPostgemm, target: Target, schedule: Fixed) -> None:
         super().__init__(config, target, schedule)
         self.epilogue = Epilogue.of(config)
@@ -20,10 +20,10 @@ class Postgemm(Program[RnnPostgemm, Fixed]):
     def _sizes(self, args: Arguments) -> tuple[Int, Int]:
         return args.size("batch", self.config.batch), args.size("hidden", self.config.hidden)
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         batch, hidden = self._sizes(args)
         instructions = self.epilogue.cost + len(self.config.outputs)
-        return Plan(batch * ceil_div(hidden, self.target.lanes) * instructions // 2)
+        return CallPlan(batch * ceil_div(hidden, self.target.lanes) * instructions // 2)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         batch, hidden = self._sizes(args)

@@ -21,7 +21,7 @@ from functools import reduce, wraps
 from typing import NamedTuple
 
 from kernelgen.lang import CACHE_LINE, Int, Value, ceil_div, known, maximum, minimum, round_up
-from kernelgen.ops.program import Arguments, C, Plan, Program, S, consecutive_tasks
+from kernelgen.ops.program import Arguments, C, CallPlan, CpuOp, S, consecutive_tasks
 
 
 class Interval(NamedTuple):
@@ -116,7 +116,7 @@ class Chain:
         return {stage: for_row[stage] if stage.is_shared else for_block[stage] for stage in self.stages}
 
 
-class Chained(Program[C, S]):
+class Chained(CpuOp[C, S]):
     """An op that is a chain of stages."""
 
     @abstractmethod
@@ -126,10 +126,10 @@ class Chained(Program[C, S]):
     def cycles(self, args: Arguments) -> Int:
         """Estimates the time of a whole call on one thread."""
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         capacities = self.chain(args).capacities()
         temporaries = reduce(maximum, (stage.scratch_bytes(capacity) for stage, capacity in capacities.items()))
-        return Plan(self.cycles(args), thread_bytes=_offsets(capacities)[-1] + temporaries)
+        return CallPlan(self.cycles(args), thread_bytes=_offsets(capacities)[-1] + temporaries)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return math.prod(self.chain(args).counts)

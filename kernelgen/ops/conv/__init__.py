@@ -21,14 +21,14 @@ from kernelgen.ops.conv.direct import Direct
 from kernelgen.ops.conv.dots import Dots
 from kernelgen.ops.conv.seven_bits import SevenOrEightBits
 from kernelgen.ops.conv.winograd import Winograd
-from kernelgen.ops.program import Program
+from kernelgen.ops.program import CpuOp
 from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv import ConvSchedule
 from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
 from kernelgen.schedules.conv_direct import DirectSchedule
 
 
-def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> Program[Conv2d, Any]:
+def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> CpuOp[Conv2d, Any]:
     if isinstance(schedule, DirectSchedule):
         if schedule.dots:
             return Dots(config, target, schedule, conv_direct.dot_factors(config, target))

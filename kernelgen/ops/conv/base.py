@@ -14,14 +14,14 @@ from kernelgen.ops.conv.images import Image
 from kernelgen.ops.epilogue import Epilogue, Fetcher
 from kernelgen.ops.output import Output
 from kernelgen.ops.product import Original, Panels, pack_matrix
-from kernelgen.ops.program import Arguments, Program
+from kernelgen.ops.program import Arguments, CpuOp
 from kernelgen.schedules import conv_geometry
 from kernelgen.schedules.conv_geometry import Axis
 
 S = TypeVar("S")
 
 
-class Convolution(Program[Conv2d, S], ABC):
+class Convolution(CpuOp[Conv2d, S], ABC):
     def __init__(self, config: Conv2d, target: Target, schedule: S, lanes: int, group: int) -> None:
         """Sums come in vectors of `lanes`, which start anew every `group` output channels."""
         super().__init__(config, target, schedule)

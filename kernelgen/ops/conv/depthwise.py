@@ -32,7 +32,7 @@ from kernelgen.ops.conv.images import both, sweep
 from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch, taps_inside
 from kernelgen.ops.product import Columns, Format, Panels, Staging, expand
 from kernelgen.ops.product.tiles import LONG_SUM
-from kernelgen.ops.program import Arguments, Plan
+from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.schedules import conv_depthwise, conv_geometry
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
@@ -93,14 +93,14 @@ class Depthwise(Convolution[DepthwiseSchedule]):
     def _sums_bytes(self, patches: Patches) -> Int:
         return 0 if self.from_registers else self.output.sums_bytes(patches.height * patches.width, self.schedule.block)
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         patches, channels = self._patches(args), self.config.out_channels
         pixels = patches.y.outputs * patches.x.outputs
         cycles = pixels * ceil_div(channels, self.lanes) * (self.k + 2) + self.output.cycles(pixels, channels)
         scratch = (
             self.expanded_bytes + self._sums_bytes(patches) + (self._staged(patches).bytes if self.stages_src else 0)
         )
-        return Plan(self.batch(args) * cycles, thread_bytes=scratch)
+        return CallPlan(self.batch(args) * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return self.batch(args) * self._patches(args).count * self.blocks

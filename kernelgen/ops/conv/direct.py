@@ -18,7 +18,7 @@ from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch
 from kernelgen.ops.conv.unrolled import UnrolledPatch, UnrolledWindows
 from kernelgen.ops.conv.windows import Windows
 from kernelgen.ops.product import Destination, Matrix, Panels, Product, Region, Rows, Staging, Weights, whole_tiles
-from kernelgen.ops.program import Arguments, Plan
+from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv_direct import DirectSchedule
 from kernelgen.schedules.conv_geometry import is_pointwise, typical
@@ -85,7 +85,7 @@ class Direct(Convolution[DirectSchedule]):
     def _sums_bytes(self, patches: Patches) -> Int:
         return self.destination.scratch_bytes(round_up(patches.height * patches.width, self.schedule.rows))
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         patches = self._patches(args)
         pixels = patches.y.outputs * patches.x.outputs
         cycles = self.product.cycles(pixels, self.columns, self.k) + self.output.cycles(pixels, self.columns)
@@ -94,7 +94,7 @@ class Direct(Convolution[DirectSchedule]):
             + self._sums_bytes(patches)
             + (self._staged(patches).bytes if self.stages_src else 0)
         )
-        return Plan(self.batch(args) * self.config.groups * cycles, thread_bytes=scratch)
+        return CallPlan(self.batch(args) * self.config.groups * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return self.batch(args) * self._patches(args).count * (self.config.groups * self.blocks)

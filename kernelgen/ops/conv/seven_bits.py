@@ -14,7 +14,7 @@ from kernelgen.hardware.targets import Target
 from kernelgen.lang import CACHE_LINE, Int, Value, View, maximum, reduce
 from kernelgen.ops.conv.direct import Direct
 from kernelgen.ops.either import Either
-from kernelgen.ops.program import Arguments, Plan
+from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.schedules import conv_direct, tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_direct import DirectSchedule
@@ -50,7 +50,7 @@ class SevenOrEightBits(Either[Conv2d, DirectSchedule]):
         for is_small in packed.f.branch(View(packed + self._choice_at, S32).get() <= LARGEST):
             yield self.small if is_small else self.wide
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         """For either way, so that it may come before packing."""
         small, wide = self.small.plan(args), self.wide.plan(args)
         return replace(wide, thread_bytes=maximum(small.thread_bytes, wide.thread_bytes))

@@ -35,7 +35,7 @@ from kernelgen.ops.conv.images import Channels, Image, both, sweep, within
 from kernelgen.ops.conv.transforms import Transform, on_both_axes
 from kernelgen.ops.conv.winograd_weights import WinogradWeights
 from kernelgen.ops.product import Columns, Matrix, Product, Region, Scratch, Staging, even_tiles
-from kernelgen.ops.program import Arguments, Plan
+from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.schedules import conv_geometry, conv_winograd
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_winograd import WinogradSchedule
@@ -120,11 +120,13 @@ class Winograd(Convolution[WinogradSchedule]):
         tiles = conv_winograd.tiles(self.config, self.schedule.outputs)
         return args.evaluate(tiles), args.evaluate(conv_winograd.band(self.config, self.schedule))
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         tiles, columns, positions = self._tiles(args)[0], self.config.out_channels, self.transform.inputs**2
         transforms = tiles * (ceil_div(self.channels + columns, self.lanes) * conv_winograd.TRANSFORM_CYCLES)
         work = positions * (self.product.cycles(tiles, columns, self.channels) + transforms)
-        return Plan(work, thread_bytes=self.input_bytes + self.product_bytes + self.buffer_bytes + self.verdict_bytes)
+        return CallPlan(
+            work, thread_bytes=self.input_bytes + self.product_bytes + self.buffer_bytes + self.verdict_bytes
+        )
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return ceil_div(*self._tiles(args)) * ceil_div(self.config.out_channels, self.width)

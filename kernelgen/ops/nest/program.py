@@ -11,7 +11,7 @@ from kernelgen.maths import functions
 from kernelgen.ops.evaluator import Point
 from kernelgen.ops.nest.evaluation import Evaluation, width
 from kernelgen.ops.nest.rows import kept_terms
-from kernelgen.ops.program import Arguments, Plan, Program, consecutive_tasks
+from kernelgen.ops.program import Arguments, CallPlan, CpuOp, consecutive_tasks
 from kernelgen.schedules.nest import NestSchedule
 
 MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come from L2 or beyond
@@ -57,7 +57,7 @@ def row_views(args: Arguments, nest: Nest, lanes: int, terms: Iterable[Term], sc
     return {term: View(scratch + i * pitch, functions.working_type(term.dtype)) for i, term in enumerate(terms)}
 
 
-class Loops(Program[Nest, NestSchedule]):
+class Loops(CpuOp[Nest, NestSchedule]):
     def __init__(self, config: Nest, target: Target, schedule: NestSchedule) -> None:
         config = config.model_copy(update={"vector": schedule.vector})
         super().__init__(config, target, schedule)
@@ -77,9 +77,9 @@ class Loops(Program[Nest, NestSchedule]):
         extents = (args.evaluate(self.config.extents[axis]) for axis in self.divided)
         return [ceil_div(extent, unit) for extent, unit in zip(extents, self.units, strict=True)]
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         scratch = len(self.kept) * row_bytes(args, self.config, self.width)
-        return Plan(cycles(args, self.config, self.target.lanes), thread_bytes=scratch)
+        return CallPlan(cycles(args, self.config, self.target.lanes), thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         total = minimum(count(args, self.config, self.config.row), 1)

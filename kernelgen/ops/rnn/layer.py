@@ -13,7 +13,7 @@ from kernelgen.config import Rnn
 from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, ceil_div, equal, maximum, minimum, select
-from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.ops.program import Arguments, CallPlan, CpuOp
 from kernelgen.ops.rnn import cells
 from kernelgen.ops.rnn.gates import Gates
 from kernelgen.schedules.rnn import RnnSchedule, block_columns
@@ -27,7 +27,7 @@ class TimeStep(NamedTuple):
     rows: Int
 
 
-class Layer(Program[Rnn, RnnSchedule]):
+class Layer(CpuOp[Rnn, RnnSchedule]):
     def __init__(self, config: Rnn, target: Target, schedule: RnnSchedule) -> None:
         super().__init__(config, target, schedule)
         steps, batch = config.steps, config.batch
@@ -84,12 +84,12 @@ class Layer(Program[Rnn, RnnSchedule]):
         recurrence = self.recurrent.product.cycles(rows, n, config.hidden)
         return self.input.product.cycles(steps * rows, n, config.input), recurrence + cell
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         steps, batch, _ = self._sizes(args)
         projection, step = self._cycles(steps, batch)
         row_bytes = self.columns * F32.bytes
         shared = self.blocks * self._chunk_rows(args) * row_bytes
-        return Plan(
+        return CallPlan(
             projection + steps * step, self._stepping_phases(args) + 1, shared, minimum(batch, SLAB_ROWS) * row_bytes
         )
 

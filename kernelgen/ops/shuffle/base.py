@@ -7,7 +7,7 @@ from kernelgen.config import Shuffle
 from kernelgen.hardware.dtypes import F32, S64, U64, unsigned
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Function, Int, Value, View, maximum, minimum, select
-from kernelgen.ops.program import Arguments, Plan, Program
+from kernelgen.ops.program import Arguments, CallPlan, CpuOp
 from kernelgen.schedules.shuffle import Geometry, ShuffleSchedule, fewest_pixels
 
 BYTES_A_CYCLE = 16
@@ -30,7 +30,7 @@ def divide(index: Value, count: Int) -> tuple[Value, Value]:
     return (a // b).to(S64), (a % b).to(S64)
 
 
-class Mover(Program[Shuffle, ShuffleSchedule]):
+class Mover(CpuOp[Shuffle, ShuffleSchedule]):
     def __init__(self, config: Shuffle, target: Target, schedule: ShuffleSchedule) -> None:
         super().__init__(config, target, schedule)
         self.shape = Geometry.of(config)
@@ -46,9 +46,9 @@ class Mover(Program[Shuffle, ShuffleSchedule]):
     def pixels(self, args: Arguments) -> Int:
         return args.evaluate(self.shape.pixels)
 
-    def plan(self, args: Arguments) -> Plan:
+    def plan(self, args: Arguments) -> CallPlan:
         size = self.images(args) * self.pixels(args) * (self.shape.padded * self.shape.element)
-        return Plan(size // BYTES_A_CYCLE, thread_bytes=self.scratch_bytes)
+        return CallPlan(size // BYTES_A_CYCLE, thread_bytes=self.scratch_bytes)
 
     def image(self, args: Arguments, name: str, index: Int) -> View:
         """One image of src or dst, with the axes block of channels, pixel, and channel within the block."""
