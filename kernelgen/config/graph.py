@@ -110,7 +110,8 @@ class Values(Model):
             for value in self.values:
                 if isinstance(value, str) or value % 1 or not low <= value < low + (1 << bits):
                     refuse(("values",), f"{value} is not a value of type {self.dtype}", "int_type")
-        normal = [x if isinstance(x, str) else float(x) if "f" in self.dtype else int(x) for x in self.values]
+        number = float if "f" in self.dtype else int
+        normal = [x if isinstance(x, str) else number(x) for x in self.values]
         object.__setattr__(self, "values", tuple(normal))  # the model is frozen
         return self
 
@@ -135,7 +136,7 @@ def _attribute(value: object) -> object:
     if isinstance(value, Model):
         return value
     if isinstance(value, Mapping):
-        return (Body if "nodes" in value else Values).model_validate(value)
+        return Body.model_validate(value) if "nodes" in value else Values.model_validate(value)
     if isinstance(value, list | tuple):
         if len(value) > MAX_VALUES:
             refuse((), f"an attribute has at most {MAX_VALUES} values", "too_long")
@@ -178,23 +179,27 @@ def _opsets(value: object) -> object:
 
 
 def all_nodes(nodes: tuple[Node, ...]) -> Iterator[Node]:
-    """With those of the graphs inside them."""
+    """Yields the nodes, and those of the graphs inside them."""
     for node in nodes:
         yield node
         for value in node.attributes.values():
-            yield from all_nodes(value.nodes) if isinstance(value, Body) else ()
+            if isinstance(value, Body):
+                yield from all_nodes(value.nodes)
 
 
 def _check_limits(graph: Mapping[str, Any]) -> None:
-    """On the JSON, a level at a time, so that too large a graph is refused before any of it is validated."""
-    graphs, count = [graph], 0
+    """Walks the JSON a level at a time, so that too large a graph is refused before any of it is validated."""
+    graphs = [graph]
+    count = 0
     for _ in range(MAX_NESTING + 1):
         nodes = [node for each in graphs if isinstance(each.get("nodes"), list | tuple) for node in each["nodes"]]
-        if (count := count + len(nodes)) > MAX_NODES:
+        count += len(nodes)
+        if count > MAX_NODES:
             break
         tables = (node.get("attributes") for node in nodes if isinstance(node, Mapping))
         values = (value for table in tables if isinstance(table, Mapping) for value in table.values())
-        if not (graphs := [value for value in values if isinstance(value, Mapping) and "nodes" in value]):
+        graphs = [value for value in values if isinstance(value, Mapping) and "nodes" in value]
+        if not graphs:
             return
     refuse(("nodes",), f"the limits are {MAX_NODES:,} nodes, and graphs nested {MAX_NESTING} deep", "too_long")
 
@@ -204,7 +209,9 @@ _TYPED = TYPE_ALIASES | {"int4": "u4", "fp16": "f16", "half": "f16"}  # u4 is th
 
 
 def _switch(value: object) -> object:
-    return "auto" if value is True else None if value is False else value
+    if isinstance(value, bool):
+        return "auto" if value else None
+    return value
 
 
 class Compression(Model):
@@ -231,7 +238,9 @@ class Compression(Model):
 
     @property
     def group_size(self) -> int | None:
-        return self.group if self.group != "auto" else 32 if DTYPES[self.dtype].bits == 4 else None
+        if self.group != "auto":
+            return self.group
+        return 32 if DTYPES[self.dtype].bits == 4 else None
 
 
 class Graph(OpConfig):
