@@ -40,11 +40,30 @@ def table(record: Record, name: str) -> str:
         return markdown(_decoder(record))
     if name.endswith("-windows"):
         return markdown(_by_window(record, name.removesuffix("-windows")))
+    if name.endswith("-range"):
+        return markdown(_ranges(_rows(record, name.removesuffix("-range"))))
     if name in SUITES:
         return markdown(_comparison(record, name))
+    return markdown(_rows(record, name))
+
+
+def _rows(record: Record, name: str) -> list[Row]:
     if not select(name):
         raise ValueError(f"there is no table named {name}")
-    return markdown([row for part in select(name) if part in record for row in record[part]["rows"]])
+    return [row for part in select(name) if part in record for row in record[part]["rows"]]
+
+
+def _ranges(rows: list[Row]) -> list[Row]:
+    """A row for each column of ratios, with its range over all the cases. Times and counts are left out."""
+    ratios = defaultdict(list)
+    for row in rows:
+        for column, value in row.items():
+            if isinstance(value, float) and not column.endswith("µs"):
+                ratios[column].append(value)
+    return [
+        {"ratio": name, "cases": len(x), "lowest": min(x), "geometric mean": geometric_mean(x), "highest": max(x)}
+        for name, x in ratios.items()
+    ]
 
 
 def markdown(rows: list[Row]) -> str:

@@ -95,6 +95,12 @@ def test_the_tables_of_models_mark_a_loss():
     assert tables.table(figures, "headline").endswith("| 24.00×, worst 24.00× | **0.75×**, worst **0.75×** |")
 
 
+def test_a_range_covers_ratios_and_not_times():
+    rows = [{"case": "a", "µs": 9.0, "to a copy": 0.5}, {"case": "b", "µs": 7.0, "to a copy": 8.0}]
+    lines = tables.table({"copy": {"rows": rows}}, "copy-range").splitlines()
+    assert lines[2:] == ["| to a copy | 2 | 0.50 | 2.00 | 8.00 |"]
+
+
 def test_layers_are_grouped_by_window():
     times = {"1×1 1×8×4² → 8, nhwc": 0.5, "depthwise 3×3/2 1×8×4² → 8, nhwc": 3.0, "1×1 1×16×2² → 8, nhwc": 8.0}
     rows = [{"case": case, "kernelgen": 1.0, "oneDNN": time} for case, time in times.items()]
@@ -166,5 +172,5 @@ def test_the_pages_show_the_record_and_every_part():
     figures = record.load(command.ROOT / command.RECORD)
     pages = [(command.ROOT / page).read_text() for page in command.PAGES]
     assert [tables.fill(page, figures) for page in pages] == pages
-    shown = set(re.findall(r"<!-- record: (\S+?)(?:-windows)? -->", pages[0]))
+    shown = set(re.findall(r"<!-- record: (\S+?)(?:-windows|-range)? -->", pages[0]))
     assert [name for name in PARTS if not shown & {name, name.partition("-")[0]}] == []
