@@ -253,7 +253,9 @@ class Formula:
         terms: list[Term] = []
         for record in records:
             fields: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in record.items()}
-            kind = _KINDS[fields.pop("op")]
+            kind = _KINDS.get(fields.pop("op"))
+            if kind is None:  # as in a manifest that an earlier release stored
+                raise ValueError(f"{record['op']!r} is no kind of term")
             if kind is Number:
                 text = fields["value"]
                 fields["value"] = int(text) if text.removeprefix("-").isdigit() else float(text)

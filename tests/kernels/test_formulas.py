@@ -49,3 +49,8 @@ def test_the_arrays_that_a_fused_product_reads_are_its_arguments():
     config = parse_step({"op": "matmul", "m": None, "n": 3, "k": 2, "formula": Formula(root).to_json()})
     arguments = {x.name: (x.dtype, x.shape) for x in config.signature().arguments}
     assert (arguments["gain"], arguments["skip"], config.post_ops) == (("f16", (3,)), ("f32", ("m", 3)), ())
+
+
+def test_a_formula_that_an_earlier_release_stored_is_refused_like_any_bad_config():
+    with pytest.raises(ValueError, match="'result' is no kind of term"):
+        parse_step({"op": "matmul", "m": 1, "n": 3, "k": 2, "formula": [{"op": "result", "dtype": "f32"}]})
