@@ -32,7 +32,7 @@ class Nest(OpConfig):
     runtime_sizes: tuple[str, ...]
 
     def signature(self) -> Signature:
-        """Addresses, then sizes. Shapes are the formula's business, so each array's only lists the sizes."""
+        """The arrays come first, then the sizes. Only the formula knows shapes, so each array just lists the sizes."""
         return Signature(tuple(Argument(name, "input", "u8", self.runtime_sizes) for name in self.arrays))
 
 

@@ -18,7 +18,7 @@ _PROGRAMS: dict[str, Callable[[Any, Target, Any], CpuOp[Any, Any]]] = {
     "shuffle": shuffle.shuffle,
     "rnn_postgemm": rnn_postgemm.Postgemm,
     "rnn": rnn.Layer,
-    "nest": nest.Loops,
+    "nest": nest.NestProgram,
     "attention": attention.Attend,
     "columns": columns.LookUp,
     "sort": ranking.Sorting,

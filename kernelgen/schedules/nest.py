@@ -17,7 +17,7 @@ class NestSchedule:
 
 
 def registers(config: Nest, target: Target) -> list[int]:
-    """Best guess first."""
+    """The registers that a value may take, best guess first."""
     best = 2 if target.registers >= 32 else 1
     if config.formula.of_kind(Reduction):
         best *= 2
@@ -25,11 +25,11 @@ def registers(config: Nest, target: Target) -> list[int]:
 
 
 def _fitted(config: Nest, target: Target, count: int) -> int:
-    """Fewer registers where a fixed axis is so short that a partly filled value would be much of its work."""
+    """Take fewer registers where a fixed axis is so short that a partly filled value would be much of its work."""
     extent = None if config.vector is None else config.extents[config.vector]
-    while (
-        count > 1 and isinstance(extent, int) and extent < 2 * count * target.lanes and extent % (count * target.lanes)
-    ):
+    if not isinstance(extent, int):
+        return count
+    while count > 1 and extent < 2 * count * target.lanes and extent % (count * target.lanes):
         count //= 2
     return count
 
@@ -41,16 +41,16 @@ def candidates(config: Nest, target: Target) -> list[NestSchedule]:
     accesses = config.formula.of_kind(ArrayAccess)
     is_dense = config.vector is not None and all(x.stride(config.vector) in (0, 1) for x in accesses)
     inner_is_fixed = len(config.parallel) > 1 and isinstance(config.extents[config.parallel[-1]], int)
-    return [
-        first,
-        *(replace(first, vector=axis) for axis in _other_axes(config)),
-        *(widths if is_dense else ()),
-        *(replace(first, whole=elements) for elements in (16 * WHOLE_ELEMENTS, 0) if inner_is_fixed),
-    ]
+    schedules = [first, *(replace(first, vector=axis) for axis in _other_axes(config))]
+    if is_dense:
+        schedules += widths
+    if inner_is_fixed:
+        schedules += [replace(first, whole=elements) for elements in (16 * WHOLE_ELEMENTS, 0)]
+    return schedules
 
 
 def _other_axes(config: Nest) -> list[int]:
-    """Those along which some array is contiguous. Scans and scatters have an order, which only the planner knows."""
+    """The axes along which some array is contiguous. A scan or a scatter has an order that only the planner knows."""
     if not config.parallel or config.formula.of_kind(Cumulative):
         return []
     contiguous = {axis for x in config.formula.of_kind(ArrayAccess) for axis in x.strided_axes if x.stride(axis) == 1}

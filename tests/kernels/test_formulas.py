@@ -6,6 +6,7 @@ import math
 import pytest
 
 from kernelgen.config import parse_step
+from kernelgen.ir.algebra import argument
 from kernelgen.ir.formulas import Apply, Formula, Load, Read, Reduction, Result, Store, content, number
 
 
@@ -14,10 +15,10 @@ def apply(function, *operands):
 
 
 def softmax():
-    x = Load("x", "f32", ("n", 1))
+    x = Load("x", "f32", (argument("n"), 1))
     weight = apply("exp", apply("sub", x, Reduction("max", x, (1,), "f32")))
     quotient = apply("div", weight, Reduction("add", weight, (1,), "f32"))
-    return Formula(Store("y", "f16", ("n", 1), operand=Apply("cast", (quotient,), "f16")))
+    return Formula(Store("y", "f16", (argument("n"), 1), operand=Apply("cast", (quotient,), "f16")))
 
 
 def test_shared_terms_and_reductions_are_printed_once():

@@ -8,6 +8,6 @@
 `program` divides the work into tasks.
 """
 
-from kernelgen.ops.nest.program import Loops
+from kernelgen.ops.nest.program import NestProgram
 
-__all__ = ["Loops"]
+__all__ = ["NestProgram"]

@@ -1,13 +1,12 @@
-"""A formula's code. Each term is computed in the outermost loop in which its axes have counters."""
+"""A nest's loops, loads, stores and reductions. Each term is computed in the outermost loop that its axes allow."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from kernelgen.config.steps import Nest
 from kernelgen.hardware.dtypes import BOOL, DTYPES, F32, F64, U8
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.algebra import Size, evaluate
+from kernelgen.ir.algebra import Size, evaluate, product
 from kernelgen.ir.formulas import (
     Apply,
     ArrayAccess,
@@ -35,17 +34,18 @@ from kernelgen.lang import (
     minimum,
     narrow_exactly,
     prefetch,
-    reduce,
     select,
     widen,
 )
 from kernelgen.maths import functions
 from kernelgen.ops.evaluator import Evaluator, Point
-from kernelgen.ops.nest.totals import BLOCK, LongSum, Total
+from kernelgen.ops.nest.totals import BLOCK, LongSum, Total, across_lanes
 from kernelgen.ops.program import Arguments
 
 UNROLLED = 9  # a loop or a window of so few turns is written out
-FAR, AHEAD = 512, 8  # a loop whose steps have so many bytes escapes the hardware's prefetcher; the turns to look ahead
+UNROLLED_TERMS = 40  # unless the formula has so many terms
+FAR = 512  # a loop whose steps have so many bytes escapes the hardware's prefetcher
+AHEAD = 8  # the turns by which such a loop prefetches
 Ranges = Mapping[int, tuple[Int, Int]]
 Hook = Callable[[], None] | None
 _WHOLE: Ranges = {}
@@ -63,10 +63,12 @@ class Evaluation(Evaluator):
     def __init__(
         self, args: Arguments, nest: Nest, lanes: int, rows: Mapping[Term, View], result: View | None = None
     ) -> None:
-        """`rows` says where the terms that are kept between passes wait, and `result` is the row of that term."""
+        """`rows` says where the terms that are kept between passes wait, and `result` is the row of the `Result`."""
         super().__init__(args.f)
-        self.nest, self.width = nest, lanes
-        self._rows, self._result = rows, result
+        self.nest = nest
+        self.width = lanes
+        self._rows = rows
+        self._result = result
         self._written: set[Term] = set()  # the kept terms whose pass is over
         self._sizes = {name: args.size(name) for name in nest.runtime_sizes}
         self._arrays = {name: args.pointer(name) for name in nest.arrays}
@@ -80,7 +82,7 @@ class Evaluation(Evaluator):
     def loops(
         self, point: Point, axes: Sequence[int], wanted: Term, ranges: Ranges = _WHOLE, end_block: Hook = None
     ) -> Iterator[Point]:
-        """Over all of each axis, or over its range. What `wanted` needs is computed as far out as possible.
+        """Loop over all of each axis, or over its range. What `wanted` needs is computed as far out as possible.
 
         The code of `end_block` runs after every BLOCK turns of the first loop.
         """
@@ -96,13 +98,17 @@ class Evaluation(Evaluator):
         elif end_block:
             steps = (point.at(axis, i) for i in self._turns(start, stop, 1, end_block))
         else:
-            turns = 1
-            for each in axes:
-                turns *= size if isinstance(size := self.nest.extents[each], int) else UNROLLED + 1
-            unroll = turns if turns <= UNROLLED and len(self.nest.formula.terms) < 40 and axis not in ranges else 1
+            unroll = 1 if axis in ranges else self._unrolling(axes)
             steps = (point.at(axis, i) for i in self.f.loop(start, stop, unroll=unroll))
         for step in steps:
             yield from self.loops(step, inner, wanted, ranges)
+
+    def _unrolling(self, axes: Sequence[int]) -> int:
+        """The turns of these loops together, if they are few enough to be written out, and otherwise 1."""
+        turns = product(self.nest.extents[axis] for axis in axes)
+        if isinstance(turns, int) and 0 < turns <= UNROLLED and len(self.nest.formula.terms) < UNROLLED_TERMS:
+            return turns
+        return 1
 
     def _turns(self, start: Int, stop: Int, step: int, end_block: Hook) -> Iterator[Int]:
         if not end_block:
@@ -114,16 +120,19 @@ class Evaluation(Evaluator):
             yield from self.f.loop(first, minimum(first + BLOCK * step, stop), step)
 
     def _pieces(self, start: Int, stop: Int, end_block: Hook) -> Iterator[tuple[Int, int, Int]]:
-        lanes, whole = self.f.target.lanes, stop - (stop - start) % self.width
+        """Loop along the vector axis: each vector's first index, its lanes, and how many of those exist."""
+        whole = stop - (stop - start) % self.width
         for first in self._turns(start, whole, self.width, end_block):
             yield first, self.width, self.width
-        if isinstance(stop, int) and isinstance(whole, int):
-            yield from [(whole, 1 << (stop - whole - 1).bit_length(), stop - whole)] if whole < stop else ()
-        else:
-            yield from ((first, lanes, stop - first) for first in self.f.loop(whole, stop, lanes))
+        if not (isinstance(stop, int) and isinstance(whole, int)):
+            lanes = self.f.target.lanes
+            for first in self.f.loop(whole, stop, lanes):
+                yield first, lanes, stop - first
+        elif whole < stop:
+            yield whole, _lanes_for(stop - whole), stop - whole
 
     def _hoist(self, term: Term, point: Point, seen: set[Term]) -> None:
-        """Computes the parts of a term that need no further counter."""
+        """Compute the parts of a term that need no further counter."""
         if term in seen or term in point.values or term in self._written:
             return
         seen.add(term)
@@ -171,7 +180,7 @@ class Evaluation(Evaluator):
         raise AssertionError(f"a {type(term).__name__} has no value in a nest")
 
     def _existing(self, point: Point, x: Value, otherwise: float | Value) -> Value:
-        """With another value in the lanes beyond the axis's end."""
+        """`x`, with another value in the lanes beyond the axis's end."""
         if x.lanes == 1 or known(point.count, point.lanes):
             return x
         return select(first_lanes(self.f, point.lanes, point.count), x, otherwise)
@@ -180,9 +189,8 @@ class Evaluation(Evaluator):
         """The elements along the vector axis. An offset that differs by lane is left to `_lane_by_lane`."""
         dtype = U8 if term.dtype == "bool" else DTYPES[term.dtype]
         view = View(self._arrays[term.array], dtype, tuple(map(self.size, term.strides)))
-        start = view.at(
-            *(point.counters[axis] if stride != 0 else 0 for axis, stride in enumerate(term.strides))
-        ).pointer
+        index = [point.counters[axis] if stride != 0 else 0 for axis, stride in enumerate(term.strides)]
+        start = view.at(*index).pointer
         if offset is not None and offset.lanes == 1:
             start = View(start, dtype).at(offset).pointer
         stride = term.stride(self.nest.vector)
@@ -191,16 +199,17 @@ class Evaluation(Evaluator):
         return View(start, dtype, (self.size(stride),))
 
     def _prefetch(self, term: ArrayAccess, start: Value, item_bytes: int, lanes: int) -> None:
-        """For a vector that a long inner loop moves in large steps, as down the pixels of a channels-last image."""
+        """Prefetch a vector that a long inner loop moves in large steps, as down a channels-last image."""
         axis = term.strided_axes[-1]
-        stride, extent = term.strides[axis], self.nest.extents[axis]
+        stride = term.strides[axis]
+        extent = self.nest.extents[axis]
         is_long = axis not in self.nest.parallel and (not isinstance(extent, int) or extent > 4 * AHEAD)
         if is_long and isinstance(stride, int) and abs(stride) * item_bytes >= FAR:
             for line in range(0, lanes * item_bytes, CACHE_LINE):
                 prefetch(start + (AHEAD * stride * item_bytes + line), 2)
 
     def _lane_by_lane(self, view: View, point: Point, offset: Value) -> list[View]:
-        """Lanes that do not exist get the first one's address."""
+        """Each lane's place in a gather or a scatter. Lanes that do not exist get the first one's."""
         offset = self._existing(point, offset + self.f.const(range(point.lanes)) * view.strides[0], offset.lane(0))
         return [View(view.pointer, view.dtype).at(offset.lane(lane)) for lane in range(point.lanes)]
 
@@ -209,7 +218,8 @@ class Evaluation(Evaluator):
         view = self._view(term, point, offset)
         if offset is not None and offset.lanes > 1:
             return concatenate([lane.get() for lane in self._lane_by_lane(view, point, offset)])
-        if known(stride := view.strides[0], 0) or point.lanes == 1:
+        (stride,) = view.strides
+        if known(stride, 0) or point.lanes == 1:
             return view.get()
         result = self.f.var(self.f.const(0, view.dtype, point.lanes))
         for is_dense in self.f.branch(equal(stride, 1)):
@@ -231,36 +241,29 @@ class Evaluation(Evaluator):
 
     def _reduce(self, term: Reduction, point: Point) -> Value:
         """Across the vector axis each width of vector has a total of its own, and the lanes are combined at last."""
-        f = self.f
-        start = f.const(identity(term.function, term.dtype), functions.working_type(term.dtype))
-        combine, vector = partial(_combine, term.function), self.nest.vector
-        across, own = vector in term.over, point.lanes if vector in term.axes else 1
-        widths = self._widths() if across else set()
-        starts = {lanes: start.splat(lanes) for lanes in widths or {own}}
-        point, totals = replace(point, values=dict(point.values)), dict[int, Total]()
+        start = self.f.const(identity(term.function, term.dtype), functions.working_type(term.dtype))
+        is_across = self.nest.vector in term.over
+        own_lanes = point.lanes if self.nest.vector in term.axes else 1
+        widths = self._widths() if is_across else []
+        starts = {lanes: start.splat(lanes) for lanes in widths or [own_lanes]}
+        point = replace(point, values=dict(point.values))  # what is computed under the condition is unknown after it
+        totals: Mapping[int, Total]
         if self._is_long_sum(term):
-            sums = {lanes: LongSum(zero) for lanes, zero in starts.items()}
-            totals.update(sums)
+            totals = sums = {lanes: LongSum(zero) for lanes, zero in starts.items()}
             places = self._in_blocks(point, term, sums.values())
         else:
-            totals.update({lanes: Total(term.function, first) for lanes, first in starts.items()})
+            totals = {lanes: Total(term.function, first) for lanes, first in starts.items()}
             places = self.loops(point, term.over, term.operand)
-        for _ in f.when(self._has_elements(term)):
+        written: set[Term] = set()
+        for _ in self.f.when(self._has_elements(term)):
             for inner in places:
                 x = self.value(term.operand, inner)
-                x = self._existing(inner, x.splat(inner.lanes), start) if across else x.splat(own)
+                x = self._existing(inner, x.splat(inner.lanes), start) if is_across else x.splat(own_lanes)
                 totals[x.lanes].include(x)
                 written = inner.values.keys() & self._rows.keys()
-            self._written |= written if term.over == self.nest.row else set()
-        if not across:
-            return totals[own].value
-        total, *others = (totals[lanes].value for lanes in sorted(totals, reverse=True))
-        for other in others:
-            while total.lanes > other.lanes:
-                half = total.lanes // 2
-                total = combine(total.shuffle(range(half)), total.shuffle(range(half, total.lanes)))
-            total = combine(total, other)
-        return reduce(total, combine)
+        if term.over == self.nest.row:
+            self._written |= written
+        return across_lanes(term.function, totals.values()) if is_across else totals[own_lanes].value
 
     def _is_long_sum(self, term: Reduction) -> bool:
         """A sum of floats drifts, unless it has few terms for each lane or is made in a wider type than theirs."""
@@ -276,7 +279,7 @@ class Evaluation(Evaluator):
         return turns > BLOCK
 
     def _in_blocks(self, point: Point, term: Reduction, sums: Collection[LongSum]) -> Iterator[Point]:
-        """A long sum's loops. A block is one run of the innermost loop, or BLOCK of its turns."""
+        """Loop over a long sum's axes. A block is one run of the innermost loop, or BLOCK of its turns."""
 
         def end_block() -> None:
             for each in sums:
@@ -288,16 +291,20 @@ class Evaluation(Evaluator):
                 end_block()
             yield from self.loops(outer, [axis], term.operand, end_block=end_block)
 
-    def _widths(self) -> set[int]:
-        """Of the vectors in a loop over all of the vector axis."""
-        extent = self.nest.extents[self.nest.vector or 0] if self.nest.extents else 0
+    def _widths(self) -> list[int]:
+        """The lanes of the vectors in a loop over all of the vector axis, widest first."""
+        assert self.nest.vector is not None
+        extent = self.nest.extents[self.nest.vector]
         if not isinstance(extent, int):
-            return {self.width, self.f.target.lanes}
+            return sorted({self.width, self.f.target.lanes}, reverse=True)
         whole, rest = divmod(extent, self.width)
-        return {self.width} - {0 if whole else self.width} | ({1 << (rest - 1).bit_length()} if rest else set())
+        widths = {self.width} if whole else set()
+        if rest:
+            widths.add(_lanes_for(rest))
+        return sorted(widths, reverse=True)
 
     def store_row(self, point: Point) -> None:
-        """Runs the formula's store for all of the row."""
+        """Run the formula's store for all of the row."""
         store = self.nest.formula.root
         assert isinstance(store, Store)
         self._written = set()
@@ -314,5 +321,6 @@ class Evaluation(Evaluator):
             self._store(store, inner, total.value.to(dtype))
 
 
-def _combine(function: str, a: Value, b: Value) -> Value:
-    return functions.compute(function, [a, b])
+def _lanes_for(count: int) -> int:
+    """The narrowest vector that holds so many elements."""
+    return 1 << (count - 1).bit_length()

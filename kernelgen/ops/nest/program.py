@@ -18,6 +18,7 @@ MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come 
 
 
 def count(args: Arguments, nest: Nest, axes: Iterable[int]) -> Int:
+    """The turns of these loops together."""
     total: Int = 1
     for axis in axes:
         total *= args.evaluate(nest.extents[axis])
@@ -47,7 +48,7 @@ def cycles(args: Arguments, nest: Nest, lanes: int) -> Int:
 
 
 def row_bytes(args: Arguments, nest: Nest, lanes: int) -> Int:
-    """Of a row of the widest type, in whole vectors."""
+    """The bytes of a row of the widest type, in whole vectors."""
     return round_up(count(args, nest, nest.row), max(lanes, 8)) * 8
 
 
@@ -57,14 +58,14 @@ def row_views(args: Arguments, nest: Nest, lanes: int, terms: Iterable[Term], sc
     return {term: View(scratch + i * pitch, functions.working_type(term.dtype)) for i, term in enumerate(terms)}
 
 
-class Loops(CpuOp[Nest, NestSchedule]):
+class NestProgram(CpuOp[Nest, NestSchedule]):
     def __init__(self, config: Nest, target: Target, schedule: NestSchedule) -> None:
         config = config.model_copy(update={"vector": schedule.vector})
         super().__init__(config, target, schedule)
         self.width = width(config, target, schedule.registers)
         self.kept = kept_terms(config, config.formula.root)
         reduced = {axis for term in config.formula.of_kind(Reduction) for axis in term.over} | set(config.row)
-        self.divided = list(config.parallel)
+        self.divided = list(config.parallel)  # the axes that number the tasks
         while len(self.divided) > 1:
             inner = [config.extents[axis] for axis in (*config.parallel[len(self.divided) - 1 :], *reduced)]
             fixed = [extent for extent in inner if isinstance(extent, int)]
@@ -82,7 +83,7 @@ class Loops(CpuOp[Nest, NestSchedule]):
         return CallPlan(cycles(args, self.config, self.target.lanes), thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        total = minimum(count(args, self.config, self.config.row), 1)
+        total = minimum(count(args, self.config, self.config.row), 1)  # an empty row makes no tasks
         for each in self._counts(args):
             total *= each
         return total
@@ -91,7 +92,8 @@ class Loops(CpuOp[Nest, NestSchedule]):
         nest = self.config
         for index, length in consecutive_tasks(begin, end, self._counts(args) or [1]):
             evaluation = Evaluation(args, nest, self.width, row_views(args, nest, self.width, self.kept, local))
-            point, ranges = Point(), {}
+            point = Point()
+            ranges = {}
             for axis, first, unit in zip(self.divided, index, self.units, strict=False):
                 if axis == self.divided[-1] or axis == nest.vector:
                     stop = (first + (length if axis == self.divided[-1] else 1)) * unit

@@ -1,8 +1,9 @@
 """The running total of a reduction, and sums whose error does not grow with their length."""
 
 import math
+from collections.abc import Iterable
 
-from kernelgen.lang import Value, select
+from kernelgen.lang import Value, reduce, select, split
 from kernelgen.maths import functions
 
 BLOCK = 64  # so many floats are added up plainly
@@ -10,7 +11,8 @@ BLOCK = 64  # so many floats are added up plainly
 
 class Total:
     def __init__(self, function: str, start: Value) -> None:
-        self._function, self._total = function, start.f.var(start)
+        self._function = function
+        self._total = start.f.var(start)
 
     def include(self, x: Value) -> None:
         self._total.value = functions.compute(self._function, [self._total.value, x])
@@ -37,3 +39,17 @@ class LongSum(Total):
     @property
     def value(self) -> Value:
         return self._earlier.value + self._total.value
+
+
+def across_lanes(function: str, totals: Iterable[Total]) -> Value:
+    """Combine all the lanes of totals of different widths, of which the widest comes first, into a scalar."""
+
+    def combine(a: Value, b: Value) -> Value:
+        return functions.compute(function, [a, b])
+
+    result, *others = (total.value for total in totals)
+    for other in others:
+        while result.lanes > other.lanes:
+            result = combine(*split(result, result.lanes // 2))
+        result = combine(result, other)
+    return reduce(result, combine)
