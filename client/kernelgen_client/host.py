@@ -6,7 +6,8 @@ import struct
 from functools import cache
 
 from kernelgen_client import system
-from kernelgen_client.contract.cpus import EAX, EBX, ECX, EDX, FEATURES, READERS, REQUIREMENTS, CpuRegister, cpuid
+from kernelgen_client.contract import cpus
+from kernelgen_client.contract.cpus import EAX, EBX, ECX, EDX, FEATURES, CpuRegister, cpuid
 from kernelgen_client.errors import LoadError
 from kernelgen_client.loading.memory import Code
 
@@ -63,17 +64,18 @@ def _obstacle(target: str) -> str | None:
 
 @cache
 def _has(feature: str) -> bool:
-    return all(requirement.is_met_by(_read(requirement.register)) for requirement in REQUIREMENTS[feature])
+    return all(cpus.is_met(requirement, _read(requirement[0])) for requirement in cpus.REQUIREMENTS[feature])
 
 
 @cache
 def _read(register: CpuRegister) -> int:
     if not system.may_read_cpu_registers():
         return 0
-    prototype = ctypes.CFUNCTYPE(ctypes.c_uint64, *[ctypes.c_int64] * len(register.arguments))
-    return int(prototype(_mapped(register.reader).address)(*register.arguments))
+    reader, arguments = register
+    prototype = ctypes.CFUNCTYPE(ctypes.c_uint64, *[ctypes.c_int64] * len(arguments))
+    return int(prototype(_mapped(reader).address)(*arguments))
 
 
 @cache
 def _mapped(reader: str) -> Code:
-    return Code(READERS[reader])
+    return Code(cpus.READERS[reader])

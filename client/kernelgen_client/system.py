@@ -195,7 +195,7 @@ def cpu_quota(root: str = "") -> float:
             continue
         files = linux.QUOTA_FILES[1 if controllers else 2]
         for top, point in mounts:
-            names = f"{path}/".removeprefix(f"{top}/").split("/")
+            names = [name for name in f"{path}/".removeprefix(f"{top}/").split("/") if name]
             for depth in range(len(names) + 1):
                 text = " ".join(_read_text(root + point, *names[:depth], file) for file in files)
                 with suppress(ValueError):  # no such group here, or no limit

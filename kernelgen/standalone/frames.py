@@ -139,8 +139,8 @@ class Frames:
         inputs = self._model["inputs"]
         shapes = [_Shape(CTensor(f.args[1]).neighbour(index)) for index in range(len(inputs))]
         bound: BoundSizes = {}
-        for fault in shape_faults(inputs, shapes, bound, f.when, _Shape.rank):
-            self._refuse(context, True, Status.BAD_INPUT, *fault.message)
+        for message, _ in shape_faults(inputs, shapes, bound, f.when, _Shape.rank):
+            self._refuse(context, True, Status.BAD_INPUT, *message)
         for register, (_, size) in bound.items():
             context["needed"] = select(size.eq(context.frame.get(register)), context["needed"], -1)
             context.frame.set(register, size)

@@ -152,7 +152,7 @@ def test_amx_needs_its_palette_and_permission_in_c_and_in_python(obstacle, tmp_p
     picked = ctypes.CFUNCTYPE(ctypes.c_char_p)(("kernel_target", ctypes.CDLL(tmp_path / "k.so")))()
     assert picked == (b"avx512_bf16" if obstacle else b"amx")
 
-    monkeypatch.setattr(host, "_read", lambda register: answers.get(register.arguments, -1))
+    monkeypatch.setattr(host, "_read", lambda register: answers.get(register[1], -1))
     monkeypatch.setattr(host, "_has", host._has.__wrapped__)
     monkeypatch.setattr(system, "request_tiles", lambda: answers[0x1023, 18] == 0)
     monkeypatch.delenv(host.AMX_SWITCH, raising=False)

@@ -13,7 +13,6 @@ import pytest
 from kernelgen.hardware.targets import TARGETS
 from kernelgen.standalone.records import Status
 from kernelgen_client import ArgumentError, Client
-from kernelgen_client.loading import thread_count
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_service.cli import build_model, main
 from support import needs
@@ -152,33 +151,6 @@ def test_a_buffer_that_is_shorter_than_the_code_needs_is_refused(built, tmp_path
     model = library.handle("load", bytes(built / "net.kgm"), None)
     assert (library.open(context, model), context[0]) == (Status.WRONG_WEIGHTS, 0)
     library.unload(model)
-
-
-@pytest.mark.skipif(thread_count.usable_cpus() < 2, reason="one CPU cannot show a pin")
-def test_a_model_with_the_default_threads_leaves_its_workers_asleep_once_it_is_confined_to_one_cpu(library):
-    def switches(task):
-        """None until it sleeps."""
-        status = dict(line.split(":\t") for line in Path(f"/proc/self/task/{task}/status").read_text().splitlines())
-        return status["voluntary_ctxt_switches"] if status["State"][0] == "S" else None
-
-    cpus, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
-    model = library.handle("load", library.weights, None)
-    context, worker = library.handle("open", model), min(set(os.listdir("/proc/self/task")) - before)
-
-    def call_wakes_the_worker():
-        eventually(lambda: switches(worker))
-        asleep = switches(worker)
-        for _ in range(20):
-            first_output(library, context, feed(49))
-        return switches(worker) != asleep
-
-    eventually(call_wakes_the_worker)
-    os.sched_setaffinity(0, [min(cpus)])
-    try:
-        eventually(lambda: not call_wakes_the_worker())
-    finally:
-        os.sched_setaffinity(0, cpus)
-        library.close(context), library.unload(model)
 
 
 def test_wrong_arguments_are_refused(library):

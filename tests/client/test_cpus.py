@@ -11,9 +11,9 @@ from kernelgen.runtime.layout import MAX_THREADS
 from kernelgen_client import system
 from kernelgen_service.cli import main
 from support import probe
-from support.c_model import Library
+from support.c_model import Library, first_output
 from support.compiled import compiled
-from support.graphs import floats, single
+from support.graphs import Net, floats
 from support.services import eventually, isolated, python  # noqa: F401
 
 CPUS = os.sched_getaffinity(0)
@@ -83,7 +83,8 @@ def quota(request, tmp_path):
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cpus")
-    compiled(single("Neg", {"x": floats(2)}), folder / "net.kgm")
+    net = Net()
+    compiled(net.model(net.MatMul(net.input("x", [1024, 256]), floats(256, 256))), folder / "net.kgm")
     assert main(["build", str(folder / "net.kgm"), "--prefix=net", f"-o{folder}/net.o"]) == 0
     (folder / "pretence.c").write_text(PRETENCE)
     return Library(folder, "-fPIC", "pretence.c", "-Wl,--wrap=fopen,--wrap=syscall")
@@ -122,6 +123,31 @@ def test_a_pinned_thread_that_loads_a_model_in_c_does_not_pin_its_pool(library, 
     assert len(workers) == min(len(CPUS), MAX_THREADS) - 1
     eventually(lambda: all(os.sched_getaffinity(worker) == CPUS for worker in workers))
     library.unload(*models)
+
+
+@needs_two
+def test_a_c_program_that_confines_itself_to_one_cpu_wakes_no_worker(library, tmp_path, monkeypatch):
+    def sleeps():
+        """How often the worker has gone to sleep, or None while it is awake."""
+        status = dict(line.split(":\t") for line in Path(f"/proc/self/task/{worker}/status").read_text().splitlines())
+        return status["voluntary_ctxt_switches"] if status["State"][0] == "S" else None
+
+    def a_call_wakes_it():
+        before = eventually(sleeps)
+        first_output(library, context, [floats(1024, 256)])
+        return sleeps() != before
+
+    monkeypatch.setenv("ROOT", str(tmp_path))
+    others = tasks()
+    model = library.handle("load", library.weights, None)
+    context, worker = library.handle("open", model), min(tasks() - others)
+    assert a_call_wakes_it()
+    os.sched_setaffinity(0, [min(CPUS)])
+    try:
+        eventually(lambda: not a_call_wakes_it())  # the pool looks at most once a millisecond
+    finally:
+        os.sched_setaffinity(0, CPUS)
+        library.close(context), library.unload(model)
 
 
 PINNED = """

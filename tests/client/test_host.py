@@ -66,7 +66,7 @@ def test_older_cpus(cpu, targets, monkeypatch):
 )
 def test_arm_cpus(isar0, isar1, targets, monkeypatch):
     monkeypatch.setattr(system, "architecture", lambda: "aarch64")
-    monkeypatch.setattr(host, "_read", lambda register: {"isar0": isar0, "isar1": isar1}[register.reader])
+    monkeypatch.setattr(host, "_read", lambda register: {"isar0": isar0, "isar1": isar1}[register[0]])
     monkeypatch.setattr(host, "_has", host._has.__wrapped__)
     assert host.host_targets() == targets
 

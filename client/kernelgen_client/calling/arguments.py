@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kernelgen_client.calling import dlpack
 from kernelgen_client.calling.sizes import KnownSize, Sizes
 from kernelgen_client.errors import ArgumentError
 
-Array = NDArray[Any]
+Array = np.ndarray[Any, np.dtype[Any]]  # importing numpy.typing would take 0.6 ms
 
 NUMPY_NAMES = {
     "f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e5m2": "float8_e5m2",

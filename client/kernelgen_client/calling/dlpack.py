@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 
@@ -66,13 +65,13 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def host_view(producer: Any) -> NDArray[Any]:
+def host_view(producer: Any) -> np.ndarray[Any, Any]:
     if producer.__dlpack_device__()[0] not in (CPU, CUDA_HOST):
         raise BufferError("it is not in the CPU's memory")
     return view(producer)
 
 
-def view(producer: Any, **options: Any) -> NDArray[Any]:
+def view(producer: Any, **options: Any) -> np.ndarray[Any, Any]:
     """An array over the tensor's memory. Of a tensor on a device, only the address and the layout may be used."""
     if hasattr(producer, "is_neg") and producer.is_neg():  # PyTorch would export it without the sign
         raise BufferError("its negation is still pending; use tensor.resolve_neg()")

@@ -1,6 +1,6 @@
 """The features of each CPU target, and how to ask a CPU for them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 _SSE41 = ("sse3", "ssse3", "sse4.1")
 _AVX = (*_SSE41, "sse4.2", "avx")
@@ -49,29 +49,25 @@ READERS = {
 }
 EAX, EBX, ECX, EDX = range(4)
 
+CpuRegister = tuple[str, tuple[int, ...]]  # a reader, and its arguments
+Requirement = tuple[CpuRegister, int, int]  # a register, a mask, and the least number that those bits must make
+_XCR0: CpuRegister = "xcr0", ()
+_ISAR0: CpuRegister = "isar0", ()
+_ISAR1: CpuRegister = "isar1", ()
 
-class CpuRegister(NamedTuple):
-    reader: str
-    arguments: tuple[int, ...] = ()
 
-
-class Requirement(NamedTuple):
-    """The bits of `mask` in a register must make a number of at least `least`."""
-
-    register: CpuRegister
-    mask: int
-    least: int
-
-    def is_met_by(self, content: Any) -> Any:
-        return content & self.mask >= self.least
+def is_met(requirement: Requirement, content: Any) -> Any:
+    """Whether a register with that content meets the requirement."""
+    _, mask, least = requirement
+    return content & mask >= least
 
 
 def cpuid(leaf: int, subleaf: int, word: int) -> CpuRegister:
-    return CpuRegister("cpuid", (leaf, subleaf, word))
+    return "cpuid", (leaf, subleaf, word)
 
 
 def _field(register: CpuRegister, shift: int, bits: int, least: int = 1) -> Requirement:
-    return Requirement(register, (2**bits - 1) << shift, least << shift)
+    return register, (2**bits - 1) << shift, least << shift
 
 
 def _has_leaf(leaf: int) -> Requirement:
@@ -84,7 +80,7 @@ def _flag(leaf: int, subleaf: int, word: int, bit: int) -> list[Requirement]:
 
 def _saved(state: int) -> list[Requirement]:
     """The system must save these registers, as XCR0 says. Reading that faults unless OSXSAVE is set."""
-    return [*_flag(1, 0, ECX, 27), Requirement(CpuRegister("xcr0"), state, state)]
+    return [*_flag(1, 0, ECX, 27), (_XCR0, state, state)]
 
 
 _YMM = _saved(0x6)
@@ -119,7 +115,7 @@ REQUIREMENTS: dict[str, list[Requirement]] = {
     "amx-tile": _flag(7, 0, EDX, 24) + _TILES,
     "amx-int8": _flag(7, 0, EDX, 25) + _TILES,
     "neon": [],
-    "dotprod": [_field(CpuRegister("isar0"), 44, 4)],
-    "bf16": [_field(CpuRegister("isar1"), 44, 4)],
-    "i8mm": [_field(CpuRegister("isar1"), 52, 4)],
+    "dotprod": [_field(_ISAR0, 44, 4)],
+    "bf16": [_field(_ISAR1, 44, 4)],
+    "i8mm": [_field(_ISAR1, 52, 4)],
 }

@@ -4,14 +4,15 @@ A *frame* is the 64-bit registers of one call. The manifest's `model` says which
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 Described = Mapping[str, Any]  # an input or an output, as the manifest has it
 BoundSizes = dict[int, tuple[str, Any]]  # by its register: the input that gave a free size, and that size
+# A message of texts, sizes and shapes; and the name of a free size, if the fault is that it has two values.
+ShapeFault = tuple[tuple[Any, ...], str | None]
 
 
-class WalkStatus(IntEnum):
+class WalkStatus:
     """A positive status is the number of a failed check, counted from 1."""
 
     DONE = 0
@@ -22,7 +23,7 @@ class WalkStatus(IntEnum):
     REFUSED = -5  # by the kernel of the step `detail`
 
 
-FAILURES: dict[int, str] = {
+FAILURES = {
     WalkStatus.NO_MEMORY: "cannot allocate the memory that the model needs for these inputs",
     WalkStatus.OVERFLOW: "with these inputs, a size is too large",
     WalkStatus.REFUSED: "a kernel refuses its sizes",
@@ -37,11 +38,6 @@ def describe_node(config: Mapping[str, Any], index: int) -> str:
 def check_message(manifest: Mapping[str, Any], check: Mapping[str, Any]) -> list[str | int]:
     """The parts of a failed check's message. A number stands for the content of that register."""
     return [describe_node(manifest["config"], check["node"]), ": ", *check["message"]]
-
-
-class ShapeFault(NamedTuple):
-    message: tuple[Any, ...]  # texts, sizes and shapes
-    unequal: str | None = None  # the name of a free size, if the fault is that it has two values
 
 
 def _when_true(condition: Any) -> Iterable[None]:
@@ -60,7 +56,8 @@ def shape_faults(
     The compiler passes its own `when`, and so gets every fault, inside the branch that the fault takes.
     """
     for given, shape in zip(inputs, shapes, strict=True):
-        name, declared, rank = given["name"], given["shape"], rank_of(shape)
+        name, declared = given["name"], given["shape"]
+        rank = rank_of(shape)
         for _ in when((rank < len(declared)) | (rank > len(declared))):
             yield _wrong_shape(given, shape)
         differs = False
@@ -76,19 +73,18 @@ def shape_faults(
             size = shape[axis]
             low, high = free["bounds"]
             for _ in when((size < low) | (size > high)):
-                yield ShapeFault((*_size_is(name, free, size), f", and must be from {low} to {high}"))
+                yield (*_size_is(name, free, size), f", and must be from {low} to {high}"), None
             if free["register"] not in bound:
                 bound[free["register"]] = name, size
                 continue
             other, before = bound[free["register"]]
             for _ in when((size < before) | (size > before)):
-                message = (*_size_is(name, free, size), " here, and ", before, f" in {other!r}")
-                yield ShapeFault(message, free["name"])
+                yield (*_size_is(name, free, size), " here, and ", before, f" in {other!r}"), free["name"]
 
 
 def _wrong_shape(given: Described, shape: Any) -> ShapeFault:
     expected = ", ".join(str(size) if isinstance(size, int) else size["name"] for size in given["shape"])
-    return ShapeFault((f"input {given['name']!r}", f": expected the shape [{expected}]", ", got ", shape))
+    return (f"input {given['name']!r}", f": expected the shape [{expected}]", ", got ", shape), None
 
 
 def _size_is(name: str, free: Described, size: Any) -> tuple[Any, ...]:

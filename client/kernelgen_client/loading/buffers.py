@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kernelgen_client import system
 from kernelgen_client.system import HUGE_PAGE
@@ -11,7 +10,7 @@ from kernelgen_client.system import HUGE_PAGE
 _CACHE_LINE = 64
 
 
-def aligned_buffer(size: int) -> NDArray[Any]:
+def aligned_buffer(size: int) -> np.ndarray[Any, Any]:
     """At least that many zeros, which begin at a cache line. From half a huge page up, huge pages spare the TLB."""
     huge_bytes = (size + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE
     if not huge_bytes:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from kernelgen_client import host, system
 from kernelgen_client.errors import ArgumentError, LoadError
@@ -66,7 +66,7 @@ class Runtime:
         """Plans and runs a call without the GIL. Returns the plan's status, or -1 for want of memory."""
         return int(self._execute(self.state, kernel, block))
 
-    def checksum(self, buffer: NDArray[Any]) -> str | None:
+    def checksum(self, buffer: np.ndarray[Any, Any]) -> str | None:
         """The checksum of packed weights, in hexadecimal. A stored runtime may have no such entry, and gives None."""
         if "checksum" not in self.entries:
             return None

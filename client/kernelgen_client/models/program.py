@@ -204,12 +204,12 @@ class Program:
 
 def match_sizes(inputs: Tensors, shapes: Sequence[tuple[int, ...]], bound: BoundSizes) -> None:
     """Checks the inputs' shapes, and adds their free sizes to `bound`."""
-    for fault in shape_faults(inputs, shapes, bound):
-        message = "".join(str(list(part) if isinstance(part, tuple) else part) for part in fault.message)
-        if fault.unequal is None:
+    for parts, unequal in shape_faults(inputs, shapes, bound):
+        message = "".join(str(list(part) if isinstance(part, tuple) else part) for part in parts)
+        if unequal is None:
             raise ArgumentError(message)
         error = SizesDiffer(message)
-        error.name = fault.unequal
+        error.name = unequal
         raise error
 
 

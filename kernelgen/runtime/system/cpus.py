@@ -15,7 +15,8 @@ _ARCH_PRCTL = (
 
 def read_register(f: Function, register: CpuRegister) -> Value:
     """Arm's identification registers are privileged, and Linux emulates their reading."""
-    return call_machine_code(f, register.reader, READERS[register.reader], S64, *register.arguments)
+    reader, arguments = register
+    return call_machine_code(f, reader, READERS[reader], S64, *arguments)
 
 
 def request_tiles(f: Function) -> Value:
