@@ -35,7 +35,10 @@ def to_ir(source: str, target: Target) -> str:
 
 @contextmanager
 def _optimised(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    cpu, features = (target.name, f"+{target.features[-1]}") if target.is_gpu else _BASELINES[target.arch]
+    if target.is_gpu:
+        cpu, features = target.name, f"+{target.features[-1]}"
+    else:
+        cpu, features = _BASELINES[target.arch]
     architecture = llvm.Target.from_triple(target.triple)
     with (
         architecture.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small") as machine,

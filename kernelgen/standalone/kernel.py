@@ -8,7 +8,7 @@ from kernelgen.hardware.targets import Target
 from kernelgen.lang import Function, Module, atomic_load, atomic_store
 from kernelgen.lang.system import text, variable
 from kernelgen.runtime.structs import null
-from kernelgen.standalone.targets import image_address, is_supported, plain_module
+from kernelgen.standalone.targets import choose, image_address, plain_module
 
 _ENTRIES: dict[str, tuple[list[DType], DType | None]] = {
     "packed_size": ([POINTER], S64),
@@ -23,38 +23,32 @@ _ENTRIES: dict[str, tuple[list[DType], DType | None]] = {
 
 def generate(kernels: Mapping[Target, Built], prefix: str) -> Module:
     """`kernels` has the best target first."""
-    numbered = dict(enumerate(kernels, 1))
-    module = plain_module(numbered[1])
-    choose = _define_choose(module, numbered)
+    targets = list(kernels)
+    module = plain_module(targets[0])
+    choice = _define_choice(module, targets)
 
     f = module.function(f"{prefix}_supported", [], S32, export=True)
-    f.ret((f.call(choose) > 0).to(S32))
+    f.ret((f.call(choice) >= 0).to(S32))
 
     f = module.function(f"{prefix}_target", [], POINTER, export=True)
-    for number in f.switch(f.call(choose), [*numbered, -1]):
-        f.ret(text(f, numbered[number].name.encode()) if number > 0 else null(f))
+    for index in f.switch(f.call(choice), [*range(len(targets)), -1]):
+        f.ret(text(f, targets[index].name.encode()) if index >= 0 else null(f))
 
     for name, (parameters, returns) in _ENTRIES.items():
         f = module.function(f"{prefix}_{name}", parameters, returns, export=True)
-        for number in f.switch(f.call(choose), numbered):  # the last if the CPU runs none
-            target = numbered[number]
+        for index in f.switch(f.call(choice), range(len(targets))):  # the last if the CPU runs none
+            target = targets[index]
             manifest, image = kernels[target]
             entry = image_address(f, target, image) + manifest["entries"][name]
             f.ret(f.call_pointer(entry, returns, *f.args))
     return module
 
 
-def _define_choose(module: Module, numbered: Mapping[int, Target]) -> Function:
-    """`choose()` gives the target's number, or -1. It keeps that, as asking takes microseconds in a virtual machine."""
-    f = module.function("choose", [], S64)
-    kept = variable(f, "choice")
-    choice = f.var(atomic_load(kept, S64))
-    for _ in f.when(choice.value.eq(0)):
-        choice.value = -1
-        for number, target in numbered.items():
-            for _ in f.when(choice.value < 0):
-                for _ in f.when(is_supported(f, target)):
-                    choice.value = number
-        atomic_store(kept, choice.value)
-    f.ret(choice.value)
+def _define_choice(module: Module, targets: list[Target]) -> Function:
+    """`choice()` gives the target's index, or -1. It keeps that, as asking takes microseconds in a virtual machine."""
+    f = module.function("choice", [], S64)
+    kept = variable(f, "choice")  # the index plus 2, or 0 before the first call
+    for _ in f.when(atomic_load(kept, S64).eq(0)):
+        atomic_store(kept, choose(f, targets) + 2)
+    f.ret(atomic_load(kept, S64) - 2)
     return f

@@ -1,8 +1,10 @@
 """The entries of a model's object. `backend/model_header.py` declares them, and says what each does."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from kernelgen.hardware.dtypes import POINTER, S32, S64, DType
+from kernelgen.hardware.targets import Target
 from kernelgen.lang import CACHE_LINE, Function, Module, Value, load, select, store
 from kernelgen.lang.system import text
 from kernelgen.runtime.layout import POOL_BYTES, State
@@ -22,7 +24,7 @@ from kernelgen.standalone.records import (
     fail_if,
     zeroed,
 )
-from kernelgen.standalone.targets import is_supported, plain_module
+from kernelgen.standalone.targets import choose, plain_module
 from kernelgen.standalone.weights import OVERWRITTEN, WeightsGuard
 
 
@@ -65,7 +67,8 @@ class _Entries:
         options = LoadOptions(select(is_null(given), defaults.to(S64), given.to(S64)).to(POINTER))
         fail_if(is_null(memory) | _is_misaligned(memory) | (options["threads"] < 0), Status.BAD_ARGUMENT)
         fail_if(self._weights.is_other_file(memory, size), Status.WRONG_WEIGHTS)
-        number = self._choose(options.pointer("target"))
+        number = choose(f, [code.target for code in self._codes], partial(_is_allowed, options.pointer("target")))
+        fail_if(number < 0, Status.UNSUPPORTED_CPU)
         fail_if(f.call(self._weights.check, memory, number).ne(0), Status.WRONG_WEIGHTS)
         model = ModelHandle(zeroed(f, ModelHandle.padded_size() + POOL_BYTES))
         model["code"] = number
@@ -74,19 +77,6 @@ class _Entries:
         store(result, model.base)
         f.ret(0)
         return f
-
-    def _choose(self, name: Value) -> Value:
-        """The number of the named target, or of the best for a null name. The function fails if the CPU lacks it."""
-        f = name.f
-        chosen = f.var(-1)
-        for number, code in enumerate(self._codes):
-            is_allowed = f.var(chosen.value < 0)
-            for _ in f.when(is_allowed.value & ~is_null(name)):
-                is_allowed.value = process.is_text(name, code.target.name)
-            for _ in f.when(is_allowed.value):
-                chosen.value = select(is_supported(f, code.target), f.const(number), -1)
-        fail_if(chosen.value < 0, Status.UNSUPPORTED_CPU)
-        return chosen.value
 
     def define_load(self, load_memory: Function) -> None:
         f = self._entry("load", POINTER, POINTER, POINTER)
@@ -190,6 +180,14 @@ class _Entries:
         meanings[-1] = "no such status"  # a switch takes its last case for any other value
         for code in f.switch(status, meanings):
             f.ret(text(f, meanings[code].encode()))
+
+
+def _is_allowed(name: Value, target: Target) -> Value:
+    """True if the name is null, or the target's."""
+    is_allowed = name.f.var(is_null(name))
+    for _ in name.f.when(~is_null(name)):
+        is_allowed.value = process.is_text(name, target.name)
+    return is_allowed.value
 
 
 def _is_misaligned(memory: Value) -> Value:

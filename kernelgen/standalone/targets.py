@@ -1,11 +1,11 @@
 """The choice among an object's targets."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from kernelgen.config.errors import Unsupported
 from kernelgen.hardware.targets import TARGETS, Target
-from kernelgen.lang import Function, Module, Value
+from kernelgen.lang import Bool, Function, Module, Value, select
 from kernelgen.lang.system import machine_code
 from kernelgen.ops import supported
 
@@ -23,8 +23,14 @@ def plain_module(target: Target) -> Module:
     return Module(replace(target, features=(), lanes=4))
 
 
-def is_supported(f: Function, target: Target) -> Value:
-    return f.call(supported.define_test(f.module, f"runs_{target.name}", target)).ne(0)
+def choose(f: Function, targets: Sequence[Target], is_allowed: Callable[[Target], Bool] = lambda _: True) -> Value:
+    """The index of the first allowed target that this CPU runs, or -1."""
+    chosen = f.var(-1)
+    for index, target in enumerate(targets):
+        for _ in f.when((chosen.value < 0) & is_allowed(target)):
+            runs = f.call(supported.define_test(f.module, f"runs_{target.name}", target))
+            chosen.value = select(runs.ne(0), index, -1)
+    return chosen.value
 
 
 def image_address(f: Function, target: Target, image: bytes) -> Value:

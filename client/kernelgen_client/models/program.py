@@ -83,7 +83,7 @@ class Program:
         return weights.memory
 
     def buffers(self) -> list[Array]:
-        """The bytes of each buffer of packed weights."""
+        """Returns the bytes of each buffer of packed weights."""
         words = self.new_frame().words
         return [self._arena[words[offset] : words[offset] + words[size]] for offset, size in self.model["arena"]]
 
@@ -91,7 +91,8 @@ class Program:
         frame = self.new_frame()
         memory = self.model["memory"]
         arena = aligned_buffer(frame.words[memory["arena"]])
-        self._registers["arena"] = frame.words[frame.host["arena"]] = address_of(arena)
+        self._registers["arena"] = address_of(arena)
+        frame.words[frame.host["arena"]] = address_of(arena)
         frame.reserve(frame.words[memory["load"]])
 
         def on_pause(status: int) -> None:
@@ -108,6 +109,7 @@ class Program:
         return frame
 
     def release(self) -> None:
+        """Frees the frames that no call is using, with their workspaces."""
         self._idle.clear()
 
     def fix_seeds(self) -> None:
