@@ -16,9 +16,9 @@ FEWEST_SKIPPED = 128  # a shorter fixed row is computed whole, even where a mask
 
 @dataclass(frozen=True)
 class AttentionSchedule:
-    scoring_rows: int  # of the register tile of queries @ keys
+    scoring_rows: int  # of the register tile of Q·Kᵀ
     scoring_vectors: int
-    mixing_rows: int  # of that of weights @ values
+    mixing_rows: int  # of the register tile of P·V
     mixing_vectors: int
     block: int  # the elements of keys, or of values, that stay in L1 while a block of queries passes them
     queries: int  # the most in a block, which is also a task
@@ -27,22 +27,20 @@ class AttentionSchedule:
 
 
 def fixed_size(extent: Size) -> int | None:
-    """The size of a head, if the products' code has it built in."""
+    """Returns the size of a head if the products' code has it built in, and otherwise None."""
     return extent if isinstance(extent, int) and extent <= WIDEST_BLOCK else None
 
 
 def fixed_keys(config: Attention) -> int | None:
-    """The number of keys, if the code has it built in. Otherwise each block of queries stops at its last key."""
+    """Returns the number of keys if the code has it built in. Otherwise each block of queries stops at its last key."""
     keys = config.extents[config.row[0]]
     return keys if isinstance(keys, int) and (config.last_key is None or keys < FEWEST_SKIPPED) else None
 
 
 def candidates(config: Attention, target: Target) -> list[AttentionSchedule]:
     arithmetic = Arithmetic.floats(target)
-    scoring, mixing = (
-        tile.shapes(arithmetic, target, None, n, tile.VARIED_ROWS)
-        for n in (fixed_keys(config) or 1024, fixed_size(config.width) or USUAL_HEAD)
-    )
+    scoring = tile.shapes(arithmetic, target, None, fixed_keys(config) or 1024, tile.VARIED_ROWS)
+    mixing = tile.shapes(arithmetic, target, None, fixed_size(config.width) or USUAL_HEAD, tile.VARIED_ROWS)
     width, *widths = nest.registers(config, target)
     first = AttentionSchedule(*scoring[0], *mixing[0], target.l1 // 8, MOST_QUERIES, target.l2 // 8, width)
     return [

@@ -25,7 +25,8 @@ def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
         return _because("Winograd cannot give exact integer sums", _schedules(config, target, "direct"))
     options = {name: _schedules(config, target, name) for name in ("direct", *conv_winograd.OUTPUTS)}
     cycles = {name: _image_cycles(config, target, schedules[0]) for name, schedules in options.items()}
-    best, *others = ranked = sorted(options, key=cycles.__getitem__)
+    ranked = sorted(options, key=cycles.__getitem__)
+    best, *others = ranked
     reason = "estimated cycles an image: " + ", ".join(f"{name} {cycles[name]:,}" for name in ranked)
     # Another algorithm changes more than other blocks do, so the best guess for each comes first.
     worthy = [best, *(name for name in others if cycles[name] <= WORTH_TRYING * cycles[best])]

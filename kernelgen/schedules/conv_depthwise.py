@@ -7,7 +7,7 @@ from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
-from kernelgen.schedules.conv_geometry import axes, batch, fitting, typical
+from kernelgen.schedules.conv_geometry import axes, batch, fitting, group_shape, typical
 from kernelgen.schedules.fields import remark
 
 FEWEST_TASKS = 8  # each patch reads the rows at its edges again
@@ -28,20 +28,22 @@ class DepthwiseSchedule:
 
 
 def applies(config: Conv2d, target: Target) -> bool:
-    depth, outputs = config.shape[1] // config.groups, config.out_channels // config.groups
+    depth, outputs = group_shape(config)
     is_exact = DTYPES[config.src.dtype].is_float or config.kernel[0] * config.kernel[1] * depth <= EXACT_PRODUCTS
     is_small = depth == 1 and 0 < outputs <= 2 * target.lanes
-    return config.groups > 1 and is_exact and (is_small or (depth == outputs > 0 and target.lanes // 2 % depth == 0))
+    is_square = depth == outputs > 0 and target.lanes // 2 % depth == 0
+    return config.groups > 1 and is_exact and (is_small or is_square)
 
 
 def stages(config: Conv2d) -> bool:
-    """Whether each patch of src is first copied to scratch, channels last and in f32."""
+    """True if each patch of src is first copied to scratch, channels last and in f32."""
     return config.layout == "nchw" or DTYPES[config.src.dtype].is_integer or config.shape[1] != config.out_channels
 
 
 def patch(config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> tuple[Size, Size]:
-    """The output rows and columns of a task. The columns are whole tiles."""
-    (y, x), block = axes(config), schedule.block
+    """Returns the output rows and columns of a task. The columns are whole tiles."""
+    y, x = axes(config)
+    block = schedule.block
     room = target.l2 // 4 // (y.stride * x.stride) if stages(config) else target.l2 // 16
 
     def cut(limit: int) -> tuple[Size, Size]:
@@ -54,7 +56,8 @@ def patch(config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> tuple[
 
 
 def candidates(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
-    block, outputs = max(CHANNEL_BLOCKS.get(config.layout, 0), target.lanes), axes(config)[1].outputs
+    outputs = axes(config)[1].outputs
+    block = max(CHANNEL_BLOCKS.get(config.layout, 0), target.lanes)
     if config.layout == "nhwc":
         block = evenly(config.out_channels, STAGED_CHANNELS if stages(config) else 512, target.lanes)
     is_streamed = target.lanes == 16 and typical(config, outputs) >= WIDE_IMAGE and not stages(config)

@@ -9,7 +9,7 @@ from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
-from kernelgen.schedules.conv_geometry import axes, batch, fitting, is_pointwise, typical, with_weights
+from kernelgen.schedules.conv_geometry import axes, batch, fitting, group_shape, is_pointwise, typical, with_weights
 from kernelgen.schedules.fields import remark
 from kernelgen.schedules.product import LONGEST_EXACT, Blocking, Factors, outgrows_s32
 
@@ -40,10 +40,11 @@ class DirectSchedule:
 
 def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None) -> Factors:
     """k runs over the taps of the window, and within each over the channels, which are padded to a whole step."""
-    depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
+    depth, columns = group_shape(config)
     tiles = repays_tiles(config.src, depth, columns)
     arithmetic = arithmetic or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
-    if is_long := outgrows_s32(config, config.kernel[0] * config.kernel[1] * depth):
+    is_long = outgrows_s32(config, config.kernel[0] * config.kernel[1] * depth)
+    if is_long:
         arithmetic = Arithmetic.halfwords(target)
     plain = Factors(arithmetic, columns, 0, config.src, config.weights, is_long=is_long)
     tap = round_up(depth, plain.step)
@@ -55,37 +56,37 @@ def dot_factors(config: Conv2d, target: Target) -> Factors:
 
 
 def stages(config: Conv2d, product: Factors) -> bool:
-    """Whether each patch of src is first copied to scratch, channels last and in the instruction's type."""
-    channels = config.shape[1]
-    arithmetic, depth, block = product.arithmetic, channels // config.groups, CHANNEL_BLOCKS.get(config.layout)
+    """True if each patch of src is first copied to scratch, channels last and in the instruction's type."""
+    arithmetic = product.arithmetic
+    depth, _ = group_shape(config)
+    block = CHANNEL_BLOCKS.get(config.layout, 0)
     if DTYPES[config.src.dtype] != arithmetic.a or product.row_sums:
         return True
     if arithmetic.instruction == "tiles" and not is_pointwise(config):
         return True
-    if product.step > 1 and (config.layout == "nchw" or depth % product.step or (block or 0) % product.step):
+    if product.step > 1 and (config.layout == "nchw" or depth % product.step or block % product.step):
         return True
-    crowded = config.layout == "nhwc" and channels * arithmetic.a.bytes % CROWDED_BYTES == 0
+    crowded = config.layout == "nhwc" and config.channels * arithmetic.a.bytes % CROWDED_BYTES == 0
     return crowded and config.groups >= 4 and config.dilation == (1, 1) and not is_pointwise(config)
 
 
 def blocking(config: Conv2d, product: Factors, schedule: DirectSchedule) -> Blocking:
     """A block of k holds as many weights as a chunk has. It is whole taps, or a part of one."""
     taps = config.kernel[0] * config.kernel[1]
-    tap, unit = product.skippable or 1, max(CHUNK_UNIT, product.step)
+    tap = product.skippable or 1
+    unit = max(CHUNK_UNIT, product.step)
     most = taps * round_up(schedule.chunk, product.step)
     block_k = tap * evenly(taps, most // tap) if most >= tap else evenly(tap, most, unit)
     return Blocking(schedule.rows, schedule.vectors, block_k, schedule.block, schedule.unroll, schedule.prefetch)
 
 
 def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSchedule) -> tuple[Size, Size]:
-    """The output rows and columns of a task: whole rows, or a part of one."""
-    (y, x), rows = axes(config), schedule.rows
-    depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
-    fewest, most, pixel_bytes = (
-        4 * rows,
-        schedule.pixels,
-        round_up(depth, product.step) * product.arithmetic.a.bytes if stages(config, product) else 0,
-    )
+    """Returns the output rows and columns of a task: whole rows, or a part of one."""
+    y, x = axes(config)
+    rows = schedule.rows
+    depth, columns = group_shape(config)
+    fewest, most = 4 * rows, schedule.pixels
+    pixel_bytes = round_up(depth, product.step) * product.arithmetic.a.bytes if stages(config, product) else 0
     if columns >= 4 * schedule.block:  # threads can share a small image by its columns, and read the weights once
         fewest = max(fewest, FEWEST_PIXELS)
     if pixel_bytes:
@@ -94,7 +95,8 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
     # Patches are small enough to share among threads, but each must pay for fetching chunks of weights anew.
     blocks = larger(batch(config) * (config.groups * ceil_div(columns, schedule.block)), 1)
     patches = 1 if depth > schedule.chunk else ceil_div(schedule.tasks, blocks)
-    wanted, across = larger(smaller(ceil_div(y.outputs * x.outputs, patches), most), fewest), larger(x.outputs, 1)
+    wanted = larger(smaller(ceil_div(y.outputs * x.outputs, patches), most), fewest)
+    across = larger(x.outputs, 1)
 
     def cut(limit: int) -> tuple[Size, Size]:
         pixels = smaller(wanted, limit)
@@ -107,14 +109,17 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
 
 
 def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
-    (y, x), arithmetic = axes(config), factors(config, target).arithmetic
+    y, x = axes(config)
+    product = factors(config, target)
+    arithmetic = product.arithmetic
     pixels = y.outputs * x.outputs
     shapes = tile.shapes(arithmetic, target, None, config.out_channels // config.groups)[:3]
     shapes = [(min(rows, max(pixels, 1)) if isinstance(pixels, int) else rows, vectors) for rows, vectors in shapes]
     if arithmetic.instruction == "tiles":
         shapes = [(2 * TILE_ROWS, 2)]
     first, *others = (_direct(config, target, rows, vectors) for rows, vectors in shapes)
-    best, width = replace(first, unroll=tile.unroll(target)), first.vectors * arithmetic.lanes
+    best = replace(first, unroll=tile.unroll(target))
+    width = first.vectors * arithmetic.lanes
     if width >= 64 and typical(config, batch(config) * pixels) <= PATCH_PIXELS:
         best = replace(best, block=width)  # threads share a small image by its channels
     schedules = [
@@ -131,17 +136,18 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
     dots = _dots(config, target)
     is_quicker = dots and image_cycles(config, target, dots[0]) < image_cycles(config, target, best)
     schedules = [*dots, *schedules] if is_quicker else [*schedules, *dots[:1]]
-    product = factors(config, target)
     patches = ([typical(config, size) for size in patch(config, target, product, each)] for each in schedules)
     return [replace(each, height=y, width=x) for each, (y, x) in zip(schedules, patches, strict=True)]
 
 
 def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int = 4) -> DirectSchedule:
     """A block of weights takes one `share` of L2. The next block, src and dst need the rest."""
-    product, taps = factors(config, target), config.kernel[0] * config.kernel[1]
+    product = factors(config, target)
+    taps = config.kernel[0] * config.kernel[1]
     arithmetic = product.arithmetic
-    width, room = vectors * arithmetic.lanes, target.l2 // share // arithmetic.b.bytes
-    depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
+    width = vectors * arithmetic.lanes
+    room = target.l2 // share // arithmetic.b.bytes
+    depth, columns = group_shape(config)
     block_k = room * 5 // 4 // width
     if product.is_long:
         block_k = min(block_k, LONGEST_EXACT // 2)
@@ -151,7 +157,7 @@ def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int 
 
 
 def _dots(config: Conv2d, target: Target) -> list[DirectSchedule]:
-    depth, columns = config.shape[1] // config.groups, config.out_channels // config.groups
+    depth, columns = group_shape(config)
     in_f32 = factors(config, target).arithmetic.a == F32 and DTYPES[config.weights.dtype].is_float
     if not (in_f32 and config.layout == "nhwc" and depth > 0 and 0 < columns <= target.lanes // 2):
         return []
@@ -161,8 +167,9 @@ def _dots(config: Conv2d, target: Target) -> list[DirectSchedule]:
 
 
 def _dot_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> float:
-    """For each output. A row of the window is one run if its pixels lie side by side, and else each tap is."""
-    (down, across), depth = config.kernel, config.shape[1] // config.groups
+    """Estimates one output. A row of the window is one run if its pixels lie side by side, and else each tap is."""
+    down, across = config.kernel
+    depth, _ = group_shape(config)
     is_dense = config.groups == 1 and config.dilation[1] == 1
     runs, length = (down, across * depth) if is_dense else (down * across, depth)
     rows, width = schedule.rows, schedule.vectors
@@ -171,13 +178,18 @@ def _dot_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> flo
 
 
 def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> int:
-    (y, x), product = axes(config), factors(config, target)
+    y, x = axes(config)
+    pixels = typical(config, y.outputs * x.outputs)
     if schedule.dots:
-        return int(typical(config, y.outputs * x.outputs) * config.out_channels * _dot_cycles(config, target, schedule))
-    words, pixels = (product.k or 0) // product.arithmetic.depth, typical(config, y.outputs * x.outputs)
-    vectors = config.groups * ceil_div(config.out_channels // config.groups, product.arithmetic.lanes)
+        return int(pixels * config.out_channels * _dot_cycles(config, target, schedule))
+    product = factors(config, target)
+    depth, columns = group_shape(config)
+    words = (product.k or 0) // product.arithmetic.depth
+    vectors = config.groups * ceil_div(columns, product.arithmetic.lanes)
     step = tile.step_cycles(schedule.rows, schedule.vectors) / (schedule.rows * schedule.vectors)
     if product.arithmetic.instruction == "tiles":
         step = 2 / TILE_ROWS  # at half their peak, with the staging
-    products, is_chunked = pixels * vectors * (words * step + 2), config.shape[1] // config.groups > schedule.chunk
-    return int(with_weights(products, 4 * words * config.out_channels, target) if is_chunked else products)
+    cycles = pixels * vectors * (words * step + 2)
+    if depth > schedule.chunk:
+        cycles = with_weights(cycles, 4 * words * config.out_channels, target)
+    return int(cycles)

@@ -17,7 +17,7 @@ SIDE_BY_CHANNELS = 64 * 56  # networks halve an image's side as they double its 
 
 
 @dataclass(frozen=True)
-class Axis(Generic[T]):
+class ImageAxis(Generic[T]):
     size: T  # of src
     outputs: T
     kernel: int = 1
@@ -32,44 +32,50 @@ class Axis(Generic[T]):
 
     @property
     def padded(self) -> bool:
-        """Whether any tap can fall outside src."""
+        """True if any tap can fall outside src."""
         return self.padding > 0 or self.overhang > 0
 
     def staged_lengths(self, outputs: int) -> tuple[int, int]:
-        """The pixels that so many outputs need: as one copy for each tap, and as all from the first tap to the last."""
+        """Counts the pixels that so many outputs need: with a copy for each tap, and from the first tap to the last."""
         between = (outputs - 1) * self.stride + self.reach
         size: int = self.size if isinstance(self.size, int) else between
         return self.kernel * outputs, min(between, size)
 
 
+def group_shape(config: Conv2d) -> tuple[int, int]:
+    """Returns the input channels and the output channels of one group."""
+    return config.channels // config.groups, config.out_channels // config.groups
+
+
 def is_pointwise(config: Conv2d) -> bool:
-    """Whether the window is one pixel, and visits them all."""
+    """True if the window is one pixel, and visits every pixel."""
     return (config.kernel, config.stride, config.padding) == ((1, 1), (1, 1), (0, 0, 0, 0))
 
 
-def axes(config: Conv2d) -> tuple[Axis[Size], Axis[Size]]:
-    """Down and across. To a pointwise convolution an image is one long row, and in nhwc the whole batch is."""
+def axes(config: Conv2d) -> tuple[ImageAxis[Size], ImageAxis[Size]]:
+    """Returns the y and x axes. To a pointwise convolution an image is one long row, and in nhwc the whole batch is."""
     if is_pointwise(config):
         pixels = config.hw[0] * config.hw[1] * (size_of(config.shape[0], "n") if config.layout == "nhwc" else 1)
-        return Axis(1, 1), Axis(pixels, pixels)
+        return ImageAxis(1, 1), ImageAxis(pixels, pixels)
 
-    def axis(i: int) -> Axis[Size]:
-        size, outputs, (before, after) = config.hw[i], config.out_hw[i], config.padding[i::2]
+    def axis(i: int) -> ImageAxis[Size]:
+        size, outputs = config.hw[i], config.out_hw[i]
+        before, after = config.padding[i::2]
         kernel, stride, dilation = config.kernel[i], config.stride[i], config.dilation[i]
         if isinstance(size, int) and isinstance(outputs, int):
             after = (outputs - 1) * stride + (kernel - 1) * dilation + 1 - before - size
-        return Axis(size, outputs, kernel, stride, dilation, before, after)
+        return ImageAxis(size, outputs, kernel, stride, dilation, before, after)
 
     return axis(0), axis(1)
 
 
 def batch(config: Conv2d) -> Size:
-    """The images, as `axes` sees them."""
+    """Returns the number of images, as `axes` sees them."""
     return 1 if is_pointwise(config) and config.layout == "nhwc" else size_of(config.shape[0], "n")
 
 
 def typical(config: Conv2d, size: Size) -> int:
-    """Without typical values, this is for one image whose side is what networks have at so many channels."""
+    """Returns a size's typical value. The default is one image, with the side that networks have at its channels."""
     side = min(max(SIDE_BY_CHANNELS // max(config.shape[1] // (6 if config.groups > 1 else 1), 1), 7), 224)
     return config.typical(size, {"n": 1, "h": side, "w": side})
 
@@ -77,7 +83,7 @@ def typical(config: Conv2d, size: Size) -> int:
 def fitting(
     config: Conv2d, target: Target, pixel_bytes: int, cut: Callable[[int], tuple[Size, Size]], *, unrolled: bool = False
 ) -> tuple[Size, Size]:
-    """The largest patch whose staged pixels are near L2's size. `cut` gives one of at most about so many outputs.
+    """Finds the largest patch whose staged pixels about fit L2. `cut` gives one of at most about so many outputs.
 
     An `unrolled` patch has at worst a pixel for each tap of each output.
     """
@@ -88,14 +94,15 @@ def fitting(
         return (y[0] * x[0] if unrolled else min(y) * min(x)) * pixel_bytes
 
     room = min(2 * target.l2, MOST_STAGED_BYTES)
+    images = partial(typical, config), partial(evaluate, value_of=large.__getitem__)
     for most in (2**power for power in (31, *range(12, -1, -1))):
-        patch, images = cut(most), (partial(typical, config), partial(evaluate, value_of=large.__getitem__))
+        patch = cut(most)
         if not pixel_bytes or max(staged_bytes(patch, image) for image in images) <= room:
             break
     return patch
 
 
 def with_weights(cycles: float, size: int, target: Target) -> float:
-    """Products whose weights, of `size` bytes, are read once. Those that L2 does not keep mostly arrive meanwhile."""
+    """Adds the time to read `size` bytes of weights once, if L2 cannot keep them. It mostly overlaps the products."""
     waiting = size / BYTES_A_CYCLE if size > target.l2 * 3 // 4 else 0
     return max(cycles, waiting) + min(cycles, waiting) / 8

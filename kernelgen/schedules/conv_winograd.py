@@ -41,7 +41,7 @@ class WinogradSchedule:
 
 
 def tiles(config: Conv2d, outputs: int) -> Size:
-    """Of the whole batch."""
+    """Counts the image tiles of the whole batch."""
     height, width = config.out_hw
     return batch(config) * ceil_div(height, outputs) * ceil_div(width, outputs)
 
@@ -60,9 +60,11 @@ def _weights_bytes(config: Conv2d, outputs: int) -> int:
 
 
 def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> float:
-    """For a band of `count` tiles."""
-    channels, columns = config.shape[1], ceil_div(config.out_channels, target.lanes)
-    parts, size = ceil_div(count, schedule.rows), schedule.outputs + 2
+    """Estimates the products for a band of `count` tiles."""
+    channels = config.channels
+    columns = ceil_div(config.out_channels, target.lanes)
+    parts = ceil_div(count, schedule.rows)
+    size = schedule.outputs + 2
     heights = {count // parts: parts - count % parts, count // parts + 1: count % parts}
     if schedule.chunk:
         steps = sum(down * (size * rows / tile.PER_CYCLE + EXPAND_CYCLES) for rows, down in heights.items())
@@ -80,7 +82,7 @@ def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, 
 
 
 def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> tuple[float, float]:
-    """For a band of `count` tiles: the input transform, and all the rest."""
+    """Estimates the input transform, and all the rest, for a band of `count` tiles."""
     inputs, columns = ceil_div(config.shape[1], target.lanes), ceil_div(config.out_channels, target.lanes)
     scratch = 4 * schedule.positions * count * (inputs + schedule.vectors) * target.lanes
     transform = schedule.positions * count * TRANSFORM_CYCLES * min(max(scratch / (target.l2 / 2), 1), 2)
@@ -90,11 +92,12 @@ def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, cou
 def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads: int = 1) -> float:
     count = _typical_tiles(config, schedule.outputs)
     size = min(schedule.band, count)
-    (whole, rest), (transform, others) = divmod(count, size), _band_cycles(config, target, schedule, size)
+    whole, rest = divmod(count, size)
+    transform, others = _band_cycles(config, target, schedule, size)
     if threads == 1:
         return whole * (transform + others) + (sum(_band_cycles(config, target, schedule, rest)) if rest else 0)
     panels = max(ceil_div(config.out_channels, schedule.vectors * target.lanes), 1)
-    tasks = ceil_div((whole + bool(rest)) * panels, threads)
+    tasks = ceil_div(ceil_div(count, size) * panels, threads)
     return tasks * others / panels + ceil_div(tasks, panels) * transform
 
 
@@ -103,8 +106,9 @@ def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> 
 
 
 def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradSchedule]:
-    arithmetic, outputs = Arithmetic.floats(target), OUTPUTS[algorithm]
-    count, varies = _typical_tiles(config, outputs), not isinstance(tiles(config, outputs), int)
+    outputs = OUTPUTS[algorithm]
+    count = _typical_tiles(config, outputs)
+    varies = not isinstance(tiles(config, outputs), int)
     prefetch = _weights_bytes(config, outputs) > target.l2 // 2
 
     def cost(schedule: WinogradSchedule) -> float:
@@ -113,15 +117,17 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
         return sum(_cycles(config, target, schedule, threads) for threads in THREADS) * (1.02 if uneven else 1)
 
     by_shape = []
-    for rows, vectors in tile.shapes(arithmetic, target, None, config.out_channels):
+    for rows, vectors in tile.shapes(Arithmetic.floats(target), target, None, config.out_channels):
         bands = {evenly(count, rows * parts, unit) for parts in BANDS for unit in (1, rows)}
         if varies and count <= rows * BANDS[-1] // 2:  # a band that holds several images costs a single one nothing
             bands = {rows * BANDS[-1] // 2 // count * count}
-        bands = bands if varies else {min(size, count) for size in bands}
+        if not varies:
+            bands = {min(size, count) for size in bands}
         schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, 1, prefetch) for b in sorted(bands)]
         by_shape.append(sorted(schedules, key=cost))
     if outputs == 4 and _weights_bytes(config, outputs) > target.l2:
-        rows, size = (target.registers - EXPAND_REGISTERS) // (outputs + 2), evenly(count, 16)
+        rows = (target.registers - EXPAND_REGISTERS) // (outputs + 2)
+        size = evenly(count, 16)
         chunk = target.l1 * 2 // 3 // (4 * 9 * target.lanes) // 16 * 16
         by_shape.append([WinogradSchedule(algorithm, min(rows, size), 1, size, 1, True, chunk)])
     (first, *other_bands), *other_shapes = sorted(by_shape, key=lambda schedules: cost(schedules[0]))

@@ -8,7 +8,7 @@ from kernelgen.config import Shuffle
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.algebra import Size, evaluate, size_of
+from kernelgen.ir.algebra import Size, evaluate, round_up, size_of
 
 FEW = 16  # a matrix with at most this many rows or columns is moved by constant permutations
 LARGEST_SQUARE = 16
@@ -33,7 +33,9 @@ class Geometry:
 
     @classmethod
     def of(cls, config: Shuffle) -> "Geometry":
-        images, channels, element = size_of(config.shape[0], "n"), config.channels, DTYPES[config.dtype].bytes
+        images = size_of(config.shape[0], "n")
+        channels = config.channels
+        element = DTYPES[config.dtype].bytes
         pixels: Size = math.prod(size_of(size, name) for name, size in config.spatial.items())
         sides = config.groups, channels // config.groups
         rows, columns = reversed(sides) if config.inverse else sides
@@ -43,7 +45,7 @@ class Geometry:
         if 1 in sides and channels % block == 0:  # nothing changes places, so each image is one plane to copy
             return cls(images, pixels * channels, 1, 1, 1, element)
         if pixels == 1 or channels <= block:  # each pixel's channels lie together, so the images are one row of pixels
-            return cls(1, images * pixels, rows, columns, channels + -channels % block, element)
+            return cls(1, images * pixels, rows, columns, round_up(channels, block), element)
         return cls(images, pixels, rows, columns, block, element)
 
     @property
@@ -53,7 +55,7 @@ class Geometry:
     @property
     def padded(self) -> int:
         """The channels, with the lanes that fill up the last block."""
-        return self.channels + -self.channels % self.block
+        return round_up(self.channels, self.block)
 
     @property
     def channels_last(self) -> bool:
@@ -70,17 +72,17 @@ class ShuffleSchedule:
 
 
 def fewest_pixels(config: Shuffle) -> int:
-    """The least that `Geometry.pixels` can be in any call."""
+    """Returns the least that `Geometry.pixels` can be in any call."""
     return evaluate(Geometry.of(config).pixels, lambda name: config.bounds(name)[0])
 
 
 def staged_bytes(shape: Geometry, lanes: int) -> int:
-    """The staged method's scratch: a vector of pixels for each channel, and one of zeros."""
+    """Sizes the staged method's scratch: a vector of pixels for each channel, and one of zeros."""
     return (shape.padded + 1) * lanes * shape.element
 
 
 def for_few_pixels(schedule: ShuffleSchedule) -> ShuffleSchedule:
-    """What takes over in a call with fewer pixels than one step of `schedule` moves."""
+    """Returns the schedule that takes over in a call with fewer pixels than one step of `schedule` moves."""
     if schedule.method == "staged":
         return ShuffleSchedule("elements", 1, 1)
     return replace(schedule, pixels=1)
@@ -100,7 +102,8 @@ def candidates(config: Shuffle, target: Target) -> list[ShuffleSchedule]:
     if shape.element < 4 and not target.has("avx2"):
         lanes = 16 // shape.element
     widest = _power_of_two(min(lanes, shape.block))
-    side, narrow = min(shape.rows, shape.columns), min(widest, 16 // shape.element)
+    side = min(shape.rows, shape.columns)
+    narrow = min(widest, 16 // shape.element)
     # One instruction permutes 8- and 16-bit elements only within 128 bits (AVX-512's 16-bit ones aside), so they prefer
     # narrow vectors. The exception is a plain interleaving of two rows, or of four with AVX-512, which needs few
     # moves between the 128-bit parts.
@@ -109,7 +112,7 @@ def candidates(config: Shuffle, target: Target) -> list[ShuffleSchedule]:
     widths = [widest, narrow] if free or interleaves else [narrow, widest]
 
     def pixels(channels: int, vectors: int = 1) -> int:
-        """How many fill a vector. Only vectors of whole blocks find the next pixel right after them in memory."""
+        """Counts the pixels that fill a vector. Only a whole block has the next pixel right after it in memory."""
         return _power_of_two(min(lanes // channels, typical // vectors)) if channels == shape.block else 1
 
     span = SPAN_BYTES // (shape.block * shape.element)

@@ -39,4 +39,6 @@ def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> CpuOp[Conv
         return Direct(config, target, schedule, factors)
     if isinstance(schedule, DepthwiseSchedule):
         return Depthwise(config, target, schedule)
-    return (CompactWinograd if schedule.chunk else Winograd)(config, target, schedule)
+    if schedule.chunk:
+        return CompactWinograd(config, target, schedule)
+    return Winograd(config, target, schedule)

@@ -8,6 +8,7 @@ from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import Size
 from kernelgen.lang import Int, View, round_up
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.conv.images import Image
@@ -16,7 +17,7 @@ from kernelgen.ops.output import Output
 from kernelgen.ops.product import Original, Panels, pack_matrix
 from kernelgen.ops.program import Arguments, CpuOp
 from kernelgen.schedules import conv_geometry
-from kernelgen.schedules.conv_geometry import Axis
+from kernelgen.schedules.conv_geometry import ImageAxis
 
 S = TypeVar("S")
 
@@ -25,38 +26,46 @@ class Convolution(CpuOp[Conv2d, S], ABC):
     def __init__(self, config: Conv2d, target: Target, schedule: S, lanes: int, group: int) -> None:
         """Sums come in vectors of `lanes`, which start anew every `group` output channels."""
         super().__init__(config, target, schedule)
-        self.channels, self.depth = config.shape[1], config.shape[1] // config.groups
-        self.taps, self.lanes, self.constants = config.kernel[0] * config.kernel[1], lanes, Constants(config)
+        self.channels = config.channels
+        self.depth = config.channels // config.groups  # the input channels of a group
+        self.taps = config.kernel[0] * config.kernel[1]
+        self.lanes = lanes
+        self.constants = Constants(config)
         epilogue = Epilogue.of(config, folded=True)
         block = CHANNEL_BLOCKS.get(config.layout, 0)
         self.output = Output(epilogue, self._fetcher, lanes, config.out_channels, group, config.layout == "nchw", block)
-        self.large_src, self.large_dst = (
-            target.exceeds_l2(conv_geometry.typical(config, h * w) * channels * DTYPES[operand.dtype].bytes)
-            for (h, w), channels, operand in (
-                (config.hw, self.channels, config.src),
-                (config.out_hw, config.out_channels, config.dst),
-            )
-        )
+        self.large_src = self._exceeds_l2("src", config.src.dtype)
+        self.large_dst = self._exceeds_l2("dst", config.dst.dtype)
+
+    def _shape(self, name: str) -> tuple[int, Size]:
+        """Returns the channels and the pixels of src, or else of an argument that is shaped like dst."""
+        config = self.config
+        if name == "src":
+            return config.channels, config.hw[0] * config.hw[1]
+        return config.out_channels, config.out_hw[0] * config.out_hw[1]
+
+    def _exceeds_l2(self, name: str, dtype: str) -> bool:
+        channels, pixels = self._shape(name)
+        return self.target.exceeds_l2(conv_geometry.typical(self.config, pixels) * channels * DTYPES[dtype].bytes)
 
     def batch(self, args: Arguments) -> Int:
         return args.evaluate(conv_geometry.batch(self.config))
 
-    def axes(self, args: Arguments) -> tuple[Axis[Int], Axis[Int]]:
+    def axes(self, args: Arguments) -> tuple[ImageAxis[Int], ImageAxis[Int]]:
         y, x = (
-            replace(cast(Axis[Int], axis), size=args.evaluate(axis.size), outputs=args.evaluate(axis.outputs))
+            replace(cast(ImageAxis[Int], axis), size=args.evaluate(axis.size), outputs=args.evaluate(axis.outputs))
             for axis in conv_geometry.axes(self.config)
         )
         return y, x
 
     def image(self, args: Arguments, name: str, index: Int) -> Image:
-        """Of src, or of an argument that is shaped like dst."""
-        config, dtype = self.config, DTYPES[args.signature[name].dtype]
-        channels, (height, width) = (
-            (self.channels, config.hw) if name == "src" else (config.out_channels, config.out_hw)
-        )
-        pixels = args.evaluate(height * width)
-        size = pixels * round_up(channels, CHANNEL_BLOCKS.get(config.layout, 1))
-        return Image(View(args.pointer(name), dtype).at(index * size).pointer, dtype, config.layout, channels, pixels)
+        """Returns one image of src, or of an argument that is shaped like dst."""
+        layout = self.config.layout
+        dtype = DTYPES[args.signature[name].dtype]
+        channels, area = self._shape(name)
+        pixels = args.evaluate(area)
+        size = pixels * round_up(channels, CHANNEL_BLOCKS.get(layout, 1))
+        return Image(View(args.pointer(name), dtype).at(index * size).pointer, dtype, layout, channels, pixels)
 
     def _fetcher(self, args: Arguments, image: Int, channel: Int) -> Fetcher:
         return Fetcher.of(
@@ -67,8 +76,9 @@ class Convolution(CpuOp[Conv2d, S], ABC):
         )
 
     def pack_taps(self, args: Arguments, panels: Panels, first: Int, count: int) -> None:
-        """`count` output channels from `first` on. k runs over the taps, and within each over the input channels."""
-        weights, pitch = args.view("weights"), panels.k // self.taps
+        """Packs `count` output channels from `first` on. k runs over the taps, and within each over the channels."""
+        weights = args.view("weights")
+        pitch = panels.k // self.taps
         panels = replace(panels, zero_point=Constants().zero_point(args, "weights"))
         for tap in args.f.loop(self.taps):
             view = replace(weights, strides=(1, self.taps, self.taps * self.depth))[tap]

@@ -32,7 +32,8 @@ class TransformedRow(Weights):
 
     def reader(self, columns: Columns, k: Int, entry: Int = 0) -> Reader:
         at_infinity = equal(self.row, self.transform.inputs - 1)
-        taps, point = self.taps.reader(self.vector, 9 * k + select(at_infinity, 6, 0)), self.point
+        taps = self.taps.reader(self.vector, 9 * k + select(at_infinity, 6, 0))
+        point = self.point
 
         def read(k: Int, _: int) -> Iterator[Value]:
             g = [x for tap in range(3 if point is None else 9) for x in taps(9 * k + tap, 0)]
@@ -43,8 +44,8 @@ class TransformedRow(Weights):
 
     def next_block(self, columns: Columns, block: Block, step: int, share: Share, sharers: int) -> Prefetcher:
         """The tiles of all rows share out the next chunk."""
-        rows, first = self.transform.inputs, self.vector.first
-        chunk = Block(9 * block.first, 9 * block.length, first, first + self.vector.count)
+        rows = self.transform.inputs
+        chunk = Block(9 * block.first, 9 * block.length, self.vector.first, self.vector.first + self.vector.count)
         among_all = Share(self.row * share.count + share.index, rows * share.count)
         return self.taps.next_block(self.vector, chunk, 9 * step, among_all, rows * sharers)
 
@@ -58,15 +59,15 @@ class CompactWinograd(Winograd):
         size, lanes, product = self.transform.inputs, self.lanes, self.product
         self.input_scales = self.transform.scales()
         # A register tile is the positions of one row, side by side.
-        factors = replace(
-            product.factors, arithmetic=replace(product.factors.arithmetic, instruction="diagonal"), n=size * lanes
-        )
+        arithmetic = replace(product.factors.arithmetic, instruction="diagonal")
+        factors = replace(product.factors, arithmetic=arithmetic, n=size * lanes)
         blocking = replace(product.blocking, vectors=size, block_k=schedule.chunk, block_n=size * lanes)
         self.product = replace(product, factors=factors, blocking=blocking)
         self.product_strides = schedule.band * size * lanes, lanes, size * lanes, 1
 
     def _multiply(self, args: Arguments, count: Value, column: Value, inputs: Value, products: Value) -> None:
-        f, points = args.f, View(args.f.table([*self.transform.points, 0], F32), F32)
+        f = args.f
+        points = View(f.table([*self.transform.points, 0], F32), F32)
         for first in f.loop(0, max(self.channels, 1), self.schedule.chunk):
             for i in f.loop(self.transform.inputs):
                 for is_plain in f.branch(points.get(i).eq(0)):
@@ -74,20 +75,15 @@ class CompactWinograd(Winograd):
                     args.call(self._multiply_row, *place, is_plain=is_plain)
 
     def _multiply_row(self, args: Arguments, *parameters: Value, is_plain: bool) -> None:
-        """One row of positions, for one chunk. It needs every register, and so a function of its own."""
+        """Multiplies one row of positions for one chunk. It needs every register, and so a function of its own."""
         count, column, first, i, point, inputs, products = parameters
-        size, lanes, chunk, (position, tile, _) = (
-            self.transform.inputs,
-            self.lanes,
-            self.schedule.chunk,
-            self.input_strides,
-        )
+        size, lanes, chunk = self.transform.inputs, self.lanes, self.schedule.chunk
+        position, tile, _ = self.input_strides
         depth = chunk if self.channels and self.channels % chunk == 0 else minimum(self.channels - first, chunk)
         rows = Matrix(View(inputs, F32, (tile, 1, position)).at(0, 0, i * size), self.cut)
-        vector, sums = Columns(column, lanes, 1, lanes), Scratch(View(products, F32, self.product_strides)[i, 0])
-        weights = TransformedRow(
-            self.weights.windows(args.packed), vector, self.transform, i, None if is_plain else point
-        )
-        self.product.multiply(
-            rows, weights, Region(0, count, 0, size * lanes), sums, depth, first=first, resumes=first > 0
-        )
+        sums = Scratch(View(products, F32, self.product_strides)[i, 0])
+        windows = self.weights.windows(args.packed)
+        vector = Columns(column, lanes, 1, lanes)
+        weights = TransformedRow(windows, vector, self.transform, i, None if is_plain else point)
+        region = Region(0, count, 0, size * lanes)
+        self.product.multiply(rows, weights, region, sums, depth, first=first, resumes=first > 0)

@@ -29,7 +29,7 @@ from kernelgen.lang import (
 )
 from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.images import both, sweep
-from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch, taps_inside
+from kernelgen.ops.conv.patches import Grid, Patch, Patches, StagedAxis, StagedPatch, taps_inside
 from kernelgen.ops.product import Columns, Format, Panels, Staging, expand
 from kernelgen.ops.product.tiles import LONG_SUM
 from kernelgen.ops.program import Arguments, CallPlan
@@ -59,8 +59,10 @@ class Task(NamedTuple):
 class Depthwise(Convolution[DepthwiseSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> None:
         super().__init__(config, target, schedule, target.lanes, config.out_channels)
-        self.multiplier, self.k = config.out_channels // self.channels, self.taps * self.depth
-        self.blocks, self.stages_src = ceil_div(config.out_channels, schedule.block), conv_depthwise.stages(config)
+        self.multiplier = config.out_channels // self.channels
+        self.k = self.taps * self.depth
+        self.blocks = ceil_div(config.out_channels, schedule.block)
+        self.stages_src = conv_depthwise.stages(config)
         src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
         factors = Factors(Arithmetic.floats(target), config.out_channels, self.k, src, config.weights)
         self.format = replace(Format.of(factors), width=self.lanes)  # a tile reads one vector of channels
@@ -82,10 +84,9 @@ class Depthwise(Convolution[DepthwiseSchedule]):
 
     def _staged(self, patches: Patches) -> StagedPatch:
         config, block = self.config, self.schedule.block
-        height, width = (
-            conv_geometry.typical(config, x) for x in conv_depthwise.patch(config, self.target, self.schedule)
-        )
-        y, x = Extent.of(patches.y, patches.height, height), Extent.of(patches.x, patches.width, width)
+        height, width = conv_depthwise.patch(config, self.target, self.schedule)
+        y = StagedAxis.of(patches.y, patches.height, conv_geometry.typical(config, height))
+        x = StagedAxis.of(patches.x, patches.width, conv_geometry.typical(config, width))
         if self.multiplier == 1:
             return StagedPatch(self.staging, y, x, block, [self.channels])
         return StagedPatch(self.staging, y, x, round_up(ceil_div(block - 1, self.multiplier) + 1, self.lanes), None)
@@ -97,9 +98,9 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         patches, channels = self._patches(args), self.config.out_channels
         pixels = patches.y.outputs * patches.x.outputs
         cycles = pixels * ceil_div(channels, self.lanes) * (self.k + 2) + self.output.cycles(pixels, channels)
-        scratch = (
-            self.expanded_bytes + self._sums_bytes(patches) + (self._staged(patches).bytes if self.stages_src else 0)
-        )
+        scratch = self.expanded_bytes + self._sums_bytes(patches)
+        if self.stages_src:
+            scratch += self._staged(patches).bytes
         return CallPlan(self.batch(args) * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
@@ -111,7 +112,9 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         staged = sums.pointer + self._sums_bytes(patches)
         for task in f.loop(begin, end):
             index, number = patches.locate(task)
-            image, first, patch = index // self.blocks, index % self.blocks * block, patches[number]
+            image = index // self.blocks
+            first = index % self.blocks * block
+            patch = patches[number]
             count = minimum(self.config.out_channels - first, block) if self.config.out_channels % block else block
             grid = Grid.in_place(self.image(args, "src", image), first, patches.y, patches.x)
             if self.stages_src:
@@ -132,7 +135,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         self._staged(patches).stage(src, start, stop - start, patches[number], staged, zero_point)
 
     def _weights(self, args: Arguments, first: Int, count: Int, scratch: Value) -> Panels:
-        """In f32. Any others are decoded for the task's channels."""
+        """Returns the weights in f32. Those of another type are decoded into scratch, for the task's channels."""
         zero_point = self.constants.zero_point(args, "weights")
         panels = Panels(self.format, args.packed + self.constants.bytes, self.k, zero_point)
         if not self.format.decodes:
@@ -143,40 +146,43 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         return copy
 
     def _convolve(self, args: Arguments, task: Task, sums: View) -> None:
-        f, lanes, (patches, patch, grid, image, first, count, _) = args.f, self.lanes, task
-        rest, across, width = self.config.out_channels % lanes, patch.right - patch.left, patches.x.outputs
+        f, lanes = args.f, self.lanes
+        patches, patch, grid, image, first, count, _ = task
+        rest = self.config.out_channels % lanes
+        across = patch.right - patch.left
+        width = patches.x.outputs
         # An argument of dst's shape may be dst itself, and then no pixel may be stored twice.
         stores_once = any(read.broadcast == "full" for read in self.output.epilogue.reads)
         for size in self._tile_sizes(f, patches, across):
-            is_exact = (
-                isinstance(width, int) and isinstance(patches.width, int) and not (width % size or patches.width % size)
-            )
+            is_exact = all(isinstance(length, int) and length % size == 0 for length in (width, patches.width))
             for y in f.loop(patch.top, patch.bottom):
                 for start, length, tile in sweep(f, grid.image.layout, count, rest, lanes, ceil_div(across, size)):
                     # The last tile moves left to end with the patch, and so repeats some pixels.
-                    channel, fresh = first + start, patch.left + tile * size
+                    channel = first + start
+                    fresh = patch.left + tile * size
                     x = fresh if is_exact else minimum(fresh, patch.right - size)
                     self._prefetch(args, task, channel, y, x + size * TILES_AHEAD, size)
                     totals = self._tile(f, task, channel, length, y, x, size)
                     if self.from_registers:
-                        pixels = [
-                            (y * width + x + i, is_exact or not stores_once or x + i >= fresh) for i in range(size)
-                        ]
+                        stores_all = is_exact or not stores_once
+                        pixels = [(y * width + x + i, stores_all or x + i >= fresh) for i in range(size)]
                         self.output.store(args, image, pixels, channel, length, [[total] for total in totals])
                         continue
                     for i, total in enumerate(totals):
                         sums.at((y - patch.top) * across + x - patch.left + i, start).store(total)
         if self.from_registers:
             return
-        rows, whole_rows = patch.bottom - patch.top, equal(across, width)
+        rows = patch.bottom - patch.top
+        whole_rows = equal(across, width)
         for y in f.loop(select(whole_rows, 1, rows)):
-            pixel, run = (patch.top + y) * width + patch.left, select(whole_rows, rows * across, across)
+            pixel = (patch.top + y) * width + patch.left
+            run = select(whole_rows, rows * across, across)
             self.output.flush(args, image, pixel, run, first, count, sums.at(y * across))
 
     def _prefetch(self, args: Arguments, task: Task, channel: Int, y: Int, x: Int, size: int) -> None:
-        """A later tile's part of dst, and of the rows of src that no earlier row of outputs has read."""
-        patches, grid, config = task.patches, task.grid, self.config
-        if self.stages_src or config.layout != "nhwc":
+        """Prefetches a later tile's part of dst, and of the rows of src that no earlier row of outputs has read."""
+        patches, grid = task.patches, task.grid
+        if self.stages_src or self.config.layout != "nhwc":
             return
         if self.large_dst and self.from_registers:
             pixels = [y * patches.x.outputs + x + i for i in range(size)]
@@ -188,7 +194,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
                     prefetch(src.at(grid.shift(row, 0) + i).pointer, 2)
 
     def _tile_sizes(self, f: Function, patches: Patches, across: Int) -> Iterator[int]:
-        """Code for each size that a patch's tiles can have: the one that fits its width and repeats the least."""
+        """Branches on the size of a patch's tiles, which is the one that fits its width and repeats the least."""
         most, outputs = self.schedule.pixels, patches.x.outputs
         sizes = sorted({1, ceil_div(most, 2), max(most - 1, 1), most})
 
@@ -205,6 +211,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         return f.switch(best(across), [size for size in sizes if any(known(best(width), size) for width in widths)])
 
     def _spread(self, f: Function, channel: Int) -> Spread:
+        """Returns the shuffle that gives each output channel of a vector its input."""
         lanes, multiplier = range(self.lanes), self.multiplier
         if self.lanes % multiplier == 0:
             return lambda x, k: x.shuffle([lane // multiplier - lane % self.depth + k for lane in lanes])
@@ -213,12 +220,14 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         return lambda x, _: permute(x, index)
 
     def _tile(self, f: Function, task: Task, channel: Int, count: int, y: Int, x: Int, size: int) -> list[Value]:
-        """`count` output channels at `size` pixels, all of which exist."""
-        lanes, axis, grid, spread = self.lanes, task.patches.x, task.grid, self._spread(f, channel)
+        """Computes `count` output channels at `size` pixels, all of which exist."""
+        lanes, axis, grid = self.lanes, task.patches.x, task.grid
+        spread = self._spread(f, channel)
         inputs = grid.channel + channel // self.multiplier - task.first // self.multiplier
         src = grid.image.vector(inputs, lanes if self.stages_src else count, lanes).at(grid.pixel(y, x))
         totals = [f.var(f.const(0, F32, lanes)) for _ in range(size)]
-        earlier = [f.var(f.const(0, F32, lanes)) for _ in range(size if self.k > LONG_SUM else 0)]
+        is_long = self.k > LONG_SUM
+        earlier = [f.var(f.const(0, F32, lanes)) for _ in totals] if is_long else []
         together = axis.kernel if axis.kernel * self.depth <= UNROLLED_TAPS else 1
         # The products, by where they read src. Each place is loaded once, where its first pixel finds it.
         uses: dict[int, list[tuple[int, int]]] = {}
@@ -227,13 +236,14 @@ class Depthwise(Convolution[DepthwiseSchedule]):
                 uses.setdefault(i * axis.stride + tap * axis.dilation, []).append((i, tap))
         for row in f.loop(*taps_inside(task.patches.y, y)):
             for column in f.loop(0, axis.kernel, together):
-                for _ in f.when(bool(earlier) and (row * axis.kernel + column) % PARTIAL_TAPS < together):
+                for _ in f.when(is_long and (row * axis.kernel + column) % PARTIAL_TAPS < together):
                     for kept, total in zip(earlier, totals, strict=True):
                         kept.value += total.value
                         total.value = 0
                 read = task.weights.reader(Columns(channel, lanes, 1, lanes), (row * axis.kernel + column) * self.depth)
                 factors = [factor for k in range(together * self.depth) for factor in read(k, 0)]
-                line, origin = src.at(grid.shift(row, column)), x * axis.stride + column * axis.dilation - axis.padding
+                line = src.at(grid.shift(row, column))
+                origin = x * axis.stride + column * axis.dilation - axis.padding
                 for offset, ((first, first_tap), *_) in sorted(uses.items()):
                     # Only the places near the tile's ends can be beyond the image's sides.
                     inside = both(

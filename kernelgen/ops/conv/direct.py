@@ -14,9 +14,9 @@ from kernelgen.lang import Int, Value, ceil_div, equal, maximum, minimum, round_
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.images import Image
-from kernelgen.ops.conv.patches import Extent, Grid, Patch, Patches, StagedPatch
+from kernelgen.ops.conv.patches import Grid, Patch, Patches, StagedAxis, StagedPatch
 from kernelgen.ops.conv.unrolled import UnrolledPatch, UnrolledWindows
-from kernelgen.ops.conv.windows import Windows
+from kernelgen.ops.conv.windows import PatchWindows
 from kernelgen.ops.product import Destination, Matrix, Panels, Product, Region, Rows, Staging, Weights, whole_tiles
 from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.schedules import conv_direct
@@ -30,9 +30,12 @@ class Direct(Convolution[DirectSchedule]):
         blocking = conv_direct.blocking(config, factors, schedule)
         self.patch = conv_direct.patch(config, target, factors, schedule)
         self.typical_patch = [typical(config, size) for size in self.patch]
-        self.columns, self.k, self.tap = config.out_channels // config.groups, factors.k or 0, factors.skippable or 0
+        self.columns = config.out_channels // config.groups
+        self.k = factors.k or 0
+        self.tap = factors.skippable or 0  # the channels of a tap, with their padding
         super().__init__(config, target, schedule, factors.arithmetic.lanes, self.columns)
-        self.blocks, self.stages_src = ceil_div(self.columns, schedule.block), conv_direct.stages(config, factors)
+        self.blocks = ceil_div(self.columns, schedule.block)
+        self.stages_src = conv_direct.stages(config, factors)
         self.is_matrix = is_pointwise(config) and (self.stages_src or config.layout not in CHANNEL_BLOCKS)
         pixels = math.prod(self.typical_patch)
         is_tiny = self.is_matrix and isinstance(self.patch[1], int) and pixels <= 2 * schedule.rows
@@ -49,7 +52,7 @@ class Direct(Convolution[DirectSchedule]):
         self.rests = [self.depth] if begins_block else None
 
     def _format(self) -> tuple[str, int]:
-        """The name of the packed weights' format, and the bytes of a group's."""
+        """Returns the name of the packed weights' format, and the bytes of one group's weights."""
         return self.product.format.name, self.product.format.size(self.k, self.columns)
 
     def packed_size(self, args: Arguments) -> Int:
@@ -71,8 +74,8 @@ class Direct(Convolution[DirectSchedule]):
         return Patches(*self.axes(args), height, width)
 
     def _staged(self, patches: Patches) -> StagedPatch:
-        y = Extent.of(patches.y, patches.height, self.typical_patch[0])
-        x = Extent.of(patches.x, patches.width, self.typical_patch[1])
+        y = StagedAxis.of(patches.y, patches.height, self.typical_patch[0])
+        x = StagedAxis.of(patches.x, patches.width, self.typical_patch[1])
         pitch = self.staging.row_bytes(self.depth) // self.staging.dtype.bytes
         assert isinstance(pitch, int)
         if self.product.on_amx and not self.is_matrix:
@@ -89,29 +92,30 @@ class Direct(Convolution[DirectSchedule]):
         patches = self._patches(args)
         pixels = patches.y.outputs * patches.x.outputs
         cycles = self.product.cycles(pixels, self.columns, self.k) + self.output.cycles(pixels, self.columns)
-        scratch = (
-            self.product.scratch_bytes
-            + self._sums_bytes(patches)
-            + (self._staged(patches).bytes if self.stages_src else 0)
-        )
+        scratch = self.product.scratch_bytes + self._sums_bytes(patches)
+        if self.stages_src:
+            scratch += self._staged(patches).bytes
         return CallPlan(self.batch(args) * self.config.groups * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return self.batch(args) * self._patches(args).count * (self.config.groups * self.blocks)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, patches, blocks = args.f, self._patches(args), max(self.blocks, 1)
+        f = args.f
+        patches = self._patches(args)
+        blocks = max(self.blocks, 1)
         sums = local + self.product.scratch_bytes
-        staged, all_blocks = sums + self._sums_bytes(patches), blocks * self.config.groups
+        staged = sums + self._sums_bytes(patches)
+        all_blocks = blocks * self.config.groups
         all_patches = maximum(self.batch(args) * patches.count, 1)
         with borrowed(f, self.product.on_amx):
             for task in f.loop(begin, end):
-                place, index = (
-                    (task // all_blocks, task % all_blocks)
-                    if self.stages_src
-                    else (task % all_patches, task // all_patches)
-                )
-                (image, number), group = patches.locate(place), index // blocks
+                if self.stages_src:
+                    place, index = task // all_blocks, task % all_blocks
+                else:
+                    place, index = task % all_patches, task // all_patches
+                image, number = patches.locate(place)
+                group = index // blocks
                 left = index % blocks * self.schedule.block if blocks > 1 else 0
                 if self.stages_src:
                     for _ in f.when(begin.eq(task) | equal(left, 0)):
@@ -125,8 +129,10 @@ class Direct(Convolution[DirectSchedule]):
 
     def _multiply(self, args: Arguments, *parameters: Value) -> None:
         image, number, group, left, scratch, sums, staged = parameters
-        patches, zero_point = self._patches(args), self.constants.zero_point(args, "src")
-        patch, width = patches[number], patches.x.outputs
+        patches = self._patches(args)
+        zero_point = self.constants.zero_point(args, "src")
+        patch = patches[number]
+        width = patches.x.outputs
         across = (left, minimum(left + self.schedule.block, self.columns)) if self.blocks > 1 else (0, self.columns)
         region = Region(patch.top * width + patch.left, (patch.bottom - 1) * width + patch.right, *across)
         weights = self._weights(args, group)
@@ -135,7 +141,8 @@ class Direct(Convolution[DirectSchedule]):
             self.product.multiply(rows, weights, region, sink, self.k, src_zero_point=zero_point, scratch=scratch)
 
     def _rows(self, patches: Patches, patch: Patch, src: Image, group: Value, scratch: Value) -> Rows:
-        notes, in_taps = self.staging.notes(self.depth).offset, self.product.blocking.block_k < self.tap
+        notes = self.staging.notes(self.depth).offset
+        in_taps = self.product.blocking.block_k < self.tap
         staged = self._staged(patches) if self.stages_src else None
         if isinstance(staged, UnrolledPatch):
             by_number = staged.pixels(scratch, patch).at(0, 0, -patch.top * patches.x.outputs - patch.left)
@@ -143,9 +150,11 @@ class Direct(Convolution[DirectSchedule]):
         grid = staged.grid(scratch, patch) if staged else Grid.in_place(src, group * self.depth, patches.y, patches.x)
         if not self.is_matrix:
             words = self.k // self.product.factors.arithmetic.depth
-            splits_blocks = in_taps and self.taps > 1 and self.tap % conv_direct.CHUNK_UNIT
-            return Windows(patches, patch, grid, self.tap, words, in_taps, None if splits_blocks else self.rests, notes)
-        pixels, width, cut = patches.x.outputs, patches.width, self.product.cut(None)
+            splits_blocks = in_taps and self.taps > 1 and self.tap % conv_direct.CHUNK_UNIT != 0
+            rests = None if splits_blocks else self.rests
+            return PatchWindows(patches, patch, grid, self.tap, words, in_taps, rests, notes)
+        pixels, width = patches.x.outputs, patches.width
+        cut = self.product.cut(None)
         if isinstance(pixels, int) and isinstance(width, int) and not self.product.on_amx:
             cut = whole_tiles({width, pixels % width})
         is_dense = not self.stages_src and (self.config.layout, self.config.groups) == ("nhwc", 1)

@@ -3,6 +3,8 @@
 Vectors run along a row of the window instead, and each output is a dot product.
 """
 
+from dataclasses import replace
+
 from kernelgen.hardware.dtypes import F32
 from kernelgen.lang import Int, Value, View, widen
 from kernelgen.ops.conv.direct import Direct
@@ -15,7 +17,7 @@ class Dots(Direct):
         return "f32 rows", 4 * self.k * self.columns
 
     def _rows_of_weights(self, packed: Value) -> View:
-        """By output channel and k."""
+        """Returns the packed weights, by output channel and k."""
         return View(packed + self.constants.bytes, F32, (self.k, 1))
 
     def _weights(self, args: Arguments, group: Int) -> Weights:
@@ -23,8 +25,9 @@ class Dots(Direct):
 
     def pack(self, args: Arguments, packed: Value) -> None:
         self.constants.pack(args, packed)
-        f, given, rows = args.f, args.view("weights"), self._rows_of_weights(packed)
-        given = View(given.pointer, given.dtype, (self.k, self.taps, 1))
+        f = args.f
+        given = replace(args.view("weights"), strides=(self.k, self.taps, 1))
+        rows = self._rows_of_weights(packed)
         for output in f.loop(self.config.out_channels):
             for channel in f.loop(self.depth):
                 for tap in f.loop(self.taps):

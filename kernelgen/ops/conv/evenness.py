@@ -53,7 +53,7 @@ T = TypeVar("T", int, Int)
 
 
 def empty_bit(row: T, column: T) -> T:
-    """The place in a verdict of an output's bit."""
+    """Returns the place of an output's bit in a verdict."""
     return 4 * column + row
 
 
@@ -62,7 +62,7 @@ def _bits(x: Value) -> Value:
 
 
 def _leading_bit(x: Value) -> Value:
-    """The largest power of two that is not above `x`."""
+    """Returns the largest power of two that is not above `x`."""
     return (x.bitcast(U32) & 0x7F800000).bitcast(F32)
 
 
@@ -80,7 +80,7 @@ def _totals(vectors: Sequence[Value]) -> Value:
 
 
 def _are_near(top: Value, magnitudes: Sequence[Value], factor: int) -> Value:
-    """Whether each is 0 or at least `top` / `factor`. Taking 1 off the bits turns a zero into the largest number."""
+    """True if each is 0 or at least `top` / `factor`. Taking 1 off the bits turns a zero into the largest number."""
     least = reduce(fold(minimum, (x - 1 for x in magnitudes)), minimum)
     return (least.to(S64) + 1 + ((factor.bit_length() - 1) << 23)) >= top.to(S64)
 
@@ -109,7 +109,7 @@ class Evenness:
     # The weights, once
 
     def survey(self, windows: Panels, columns: int, are_floats: bool) -> None:
-        """The k of `windows` runs over the input channels, and within each over the 9 taps."""
+        """Finds the weights' kind and scales. The k of `windows` runs over the channels, then over the 9 taps."""
         f, lanes = self.pointer.f, self.lanes
         for channel in f.loop(round_up(self.channels, CACHE_LINE // 4)):
             self._scales.set(channel, 1.0)
@@ -126,7 +126,8 @@ class Evenness:
                 share = reduce(select(window.value > 0, window.value / total.value, 0), maximum)
                 self._scales.set(channel, maximum(self._scales.get(channel), _leading_bit(share * LARGEST_SCALE)))
         top = reduce(largest.value, maximum).bitcast(F32)
-        strongest, is_coarse = f.var(f.const(0, S32, lanes)), f.var(f.const(1, S32, lanes))
+        strongest = f.var(f.const(0, S32, lanes))
+        is_coarse = f.var(f.const(1, S32, lanes))
         for read in self._vectors(windows, columns):
             fewest = f.var(f.const(STRONG_WEIGHTS, S32, lanes))
             for tap in f.loop(9):
@@ -143,7 +144,7 @@ class Evenness:
         self._kind.set(0, select(is_even & (top < LARGEST_WEIGHT), kind, _UNEVEN).to(S32))
 
     def _vectors(self, windows: Panels, columns: int) -> Iterator[Callable[[Int], Value]]:
-        """For each vector of output channels, a function from k to its weights."""
+        """Loops over the vectors of output channels, and yields a function from k to their weights."""
         for column in self.pointer.f.loop(0, columns, self.lanes):
             read = windows.reader(Columns(column, self.lanes, 1, self.lanes), 0)
             yield lambda k, read=read: next(iter(read(k, 0)))  # type: ignore[misc]
@@ -155,13 +156,17 @@ class Evenness:
 
         Returns True if they are so alike that every tile among them is even, unless a window holds only padding.
         """
-        f, (height, width), (y, x), rows = self.pointer.f, size, corner, self.outputs + 2
+        f = self.pointer.f
+        height, width = size
+        y, x = corner
+        rows = self.outputs + 2
         for column in f.loop(columns):
             to[column].store(f.const(0, U32, COLUMN))
         start, stop = maximum(x, 0), select(height > 0, minimum(x + columns, width), 0)
         numbers = f.const([min(i, rows - 1) for i in range(COLUMN)], S32) + f.value(y).to(S32)
         nearest = maximum(minimum(numbers, f.value(height - 1).to(S32)), 0)  # a row of padding reads one that exists
-        inside, lines = numbers.eq(nearest), [nearest.lane(i).to(S64) * width for i in range(rows)]
+        inside = numbers.eq(nearest)
+        lines = [nearest.lane(i).to(S64) * width for i in range(rows)]
         inside &= first_lanes(f, COLUMN, rows)
         if src.layout == "nchw":
             for column, count in f.pieces(start, stop, self.lanes):
@@ -174,20 +179,21 @@ class Evenness:
         return self._is_all_even(to.at(-x), inside, (start, stop))
 
     def _across_channels(self, src: Image, pixels: Sequence[Int]) -> Value:
-        """The magnitudes of these pixels, a lane for each."""
+        """Returns the magnitudes of these pixels, one in each lane."""
         f, lanes = self.pointer.f, self.lanes
         zero = f.const(0, F32, lanes)
         sums = [f.var(zero) for _ in pixels]
         for channel, count in f.pieces(0, self.channels, lanes, [self.channels % lanes]):
             assert isinstance(count, int)
-            vector, scales = src.vector(channel, count, lanes), self._scales.at(channel).load(lanes)
+            vector = src.vector(channel, count, lanes)
+            scales = self._scales.at(channel).load(lanes)
             for total, pixel in zip(sums, pixels, strict=True):
                 total.value = fma(abs(select(first_lanes(f, lanes, count), vector.load(pixel), 0)), scales, total.value)
         vectors = [total.value for total in sums] + [zero] * (-len(sums) % 4)
         return concatenate([_totals(vectors[i : i + 4]) for i in range(0, len(vectors), 4)]).resize(COLUMN)
 
     def _along_rows(self, src: Image, starts: Sequence[Int], count: Int) -> list[Value]:
-        """For nchw: the magnitudes of `count` pixels from each start on."""
+        """Returns the magnitudes of `count` pixels of nchw from each start on."""
         f = self.pointer.f
         sums = [f.var(f.const(0, F32, self.lanes)) for _ in starts]
         for channel in f.loop(self.channels):
@@ -197,7 +203,7 @@ class Evenness:
         return [total.value for total in sums]
 
     def _is_all_even(self, magnitudes: View, rows: Value, columns: tuple[Int, Int]) -> Value:
-        """A quick test for a whole strip, of the pixels that are no padding. It never contradicts `verdict`."""
+        """Tests a whole strip quickly, leaving out its padding. This never contradicts `verdict`."""
         f = self.pointer.f
         most, least = f.var(f.const(0, U32, COLUMN)), f.var(f.const(-1, U32, COLUMN))
         for column in f.loop(*columns):
@@ -208,7 +214,7 @@ class Evenness:
         return is_even & self._kind.get().eq(_ORDINARY)
 
     def verdict(self, magnitudes: View, rows: Int, columns: Int) -> Value:
-        """Of the tile that has these magnitudes, and so many rows and columns of outputs that exist."""
+        """Judges the tile that has these magnitudes, and so many rows and columns of outputs inside the image."""
         f, size = self.pointer.f, self.outputs
         # A vector has a lane for each row of outputs.
         pixels = [[magnitudes.at(j, tap).load(size) for tap in range(3)] for j in range(size + 2)]
@@ -223,6 +229,7 @@ class Evenness:
         is_even &= top.bitcast(F32) < LARGEST_MAGNITUDE
         marks = (f.const([1 << empty_bit(i, j) for i in range(size)], S32) for j in range(size))
         empty = reduce(fold(Value.__or__, (select(x.eq(0), mark, 0) for x, mark in zip(windows, marks, strict=True))))
-        last_bits, kind = reduce(fold(Value.__or__, every_pixel), Value.__or__) & SPARE_BITS, self._kind.get()
+        last_bits = reduce(fold(Value.__or__, every_pixel), Value.__or__) & SPARE_BITS
+        kind = self._kind.get()
         can_be_exact = kind.eq(_COARSE) & last_bits.eq(0) & (top > 0)
         return select(is_even & kind.ne(_UNEVEN) & ~can_be_exact, select(top > 0, empty, EVEN), DIRECT)

@@ -24,7 +24,7 @@ class Channels:
             prefetch(view.at(pixel).pointer, 2)
 
     def load(self, pixel: Int, inside: Bool = True) -> Value:
-        """In f32. Zeros unless the pixel is `inside` the image."""
+        """Loads a pixel as f32, or zeros if it is not `inside` the image."""
         vectors = []
         for view, count in self.parts:
             zeros = view.pointer.f.table([0.0] * self.lanes, F32)
@@ -43,11 +43,11 @@ class Image:
 
     @property
     def block(self) -> int:
-        """Of a blocked layout, or else 0."""
+        """The channels in a block of the layout, or 0 if it has no blocks."""
         return CHANNEL_BLOCKS.get(self.layout, 0)
 
     def view(self, channel: Int = 0) -> View:
-        """By pixel and channel, as far as that channel's block goes."""
+        """Returns a view by pixel and channel, which is valid to the end of that channel's block."""
         if self.block:
             blocks = View(self.pointer, self.dtype, (self.block * self.pixels, self.block, 1))
             return blocks[channel // self.block].at(0, channel % self.block)
@@ -55,7 +55,7 @@ class Image:
         return View(self.pointer, self.dtype, strides).at(0, channel)
 
     def runs(self, first: Int, count: Int, rests: Iterable[int] | None) -> Iterator[tuple[Int, Int]]:
-        """`count` channels from `first` on, in runs that each lie in one view.
+        """Loops over `count` channels from `first` on, in runs that each lie in one view.
 
         With `rests`, `first` begins a block, and what is left after the whole blocks is one of those numbers.
         """
@@ -67,14 +67,14 @@ class Image:
         return f.pieces(0, count, self.block, [rest % self.block for rest in rests])
 
     def vector(self, channel: Int, count: int, lanes: int) -> Channels:
-        """Not for nchw. Lanes from `count` on hold anything."""
+        """Returns a vector of channels, in any layout but nchw. Lanes from `count` on may hold anything."""
         part = min(self.block or lanes, lanes)
         stored = round_up(count, part) if self.block else count
         return Channels([(self.view(channel + i), stored - i) for i in range(0, lanes, part)], lanes)
 
 
 def sweep(f: Function, layout: str, count: Int, rest: int, lanes: int, places: Int) -> Iterator[tuple[Int, int, Int]]:
-    """Every vector of `count` channels, and its length, at each of some places, in the order of the layout's memory."""
+    """Loops over the vectors of `count` channels at some places, in memory order. Yields channel, length and place."""
     by_pixel = layout == "nhwc"
     for outer in f.loop(places if by_pixel else 1):
         for channel, length in f.pieces(0, count, lanes, [rest]):
@@ -84,12 +84,15 @@ def sweep(f: Function, layout: str, count: Int, rest: int, lanes: int, places: I
 
 
 def within(index: Int, size: Int, lowest: int, highest: Int) -> Bool:
-    """Whether an index lies in `range(size)`. What its bounds settle at build time is not tested at run time."""
+    """True if an index lies in `range(size)`. What its bounds settle at build time is not tested at run time."""
     fits = isinstance(highest, int) and isinstance(size, int) and highest < size
     return both(lowest >= 0 or index >= 0, fits or index < size)
 
 
 def both(a: Bool, b: Bool) -> Bool:
+    """Computes `a and b`, at build time where either is known."""
     if isinstance(a, bool):
-        return a and b
-    return (b and a) if isinstance(b, bool) else a & b
+        return b if a else False
+    if isinstance(b, bool):
+        return a if b else False
+    return a & b

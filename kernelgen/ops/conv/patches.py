@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, maximum, minimum, round_up
 from kernelgen.ops.conv.images import Image
 from kernelgen.ops.product import Staging
-from kernelgen.schedules.conv_geometry import Axis
+from kernelgen.schedules.conv_geometry import ImageAxis
 
 
-def taps_inside(axis: Axis[Int], index: Int) -> tuple[Int, Int]:
-    """The first tap of an output that is inside the image, and the first beyond it."""
+def taps_inside(axis: ImageAxis[Int], index: Int) -> tuple[Int, Int]:
+    """Returns the range of an output's taps that lie inside the image."""
     if not axis.padded:
         return 0, axis.kernel
     origin = index * axis.stride - axis.padding
@@ -18,8 +18,8 @@ def taps_inside(axis: Axis[Int], index: Int) -> tuple[Int, Int]:
     return minimum(ceil_div(before, axis.dilation), axis.kernel), minimum(ceil_div(reach, axis.dilation), axis.kernel)
 
 
-def crossing(axis: Axis[Int], tap: Int, edge: Int) -> Int:
-    """The first output for which a tap is at or beyond that place in the image."""
+def crossing(axis: ImageAxis[Int], tap: Int, edge: Int) -> Int:
+    """Returns the first output for which a tap is at or beyond that place in the image."""
     return ceil_div(maximum(edge + axis.padding - tap * axis.dilation, 0), axis.stride)
 
 
@@ -35,8 +35,8 @@ class Patch:
 class Patches:
     """How an image's outputs are divided."""
 
-    y: Axis[Int]
-    x: Axis[Int]
+    y: ImageAxis[Int]
+    x: ImageAxis[Int]
     height: Int
     width: Int
 
@@ -49,12 +49,12 @@ class Patches:
         return ceil_div(self.y.outputs, self.height) * self.across
 
     def locate(self, index: Int) -> tuple[Int, Int]:
-        """Of a patch among those of several images: its image, and its number there."""
+        """Splits a patch's index in the batch into its image and its number there."""
         count = maximum(self.count, 1)
         return index // count, index % count
 
     def __getitem__(self, index: Int) -> Patch:
-        def side(axis: Axis[Int], size: Int, number: Int) -> tuple[Int, Int]:
+        def side(axis: ImageAxis[Int], size: Int, number: Int) -> tuple[Int, Int]:
             if isinstance(size, int) and isinstance(axis.outputs, int) and axis.outputs <= size:
                 return 0, axis.outputs
             return number * size, minimum((number + 1) * size, axis.outputs)
@@ -74,12 +74,12 @@ class Grid:
     taps: tuple[Int, Int]
 
     @classmethod
-    def in_place(cls, image: Image, channel: Int, y: Axis[Int], x: Axis[Int]) -> "Grid":
+    def in_place(cls, image: Image, channel: Int, y: ImageAxis[Int], x: ImageAxis[Int]) -> "Grid":
         origin = -x.padding - y.padding * x.size
         return cls(image, channel, origin, (y.stride * x.size, x.stride), (y.dilation * x.size, x.dilation))
 
     def pixel(self, y: Int, x: Int) -> Int:
-        """That of an output's first tap."""
+        """Returns the pixel of an output's first tap."""
         return self.origin + y * self.outputs[0] + x * self.outputs[1]
 
     def shift(self, i: Int, j: Int) -> Int:
@@ -87,19 +87,19 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Extent:
+class StagedAxis:
     """One axis of a staged patch.
 
     It holds the image from the first tap to the last, unless strides and dilation leave so much of that unread that a
     copy for each tap is smaller. So staging never takes more time or room than there are multiplications.
     """
 
-    axis: Axis[Int]
+    axis: ImageAxis[Int]
     outputs: Int
     by_tap: bool
 
     @classmethod
-    def of(cls, axis: Axis[Int], outputs: Int, typical: int) -> "Extent":
+    def of(cls, axis: ImageAxis[Int], outputs: Int, typical: int) -> "StagedAxis":
         copies, between = axis.staged_lengths(typical)
         return cls(axis, outputs, by_tap=copies < between or axis.stride > axis.kernel)
 
@@ -110,7 +110,7 @@ class Extent:
 
     @property
     def steps(self) -> tuple[Int, Int]:
-        """From output to output, and from tap to tap."""
+        """The distances from output to output, and from tap to tap."""
         return (1, self.outputs) if self.by_tap else (self.axis.stride, self.axis.dilation)
 
     @property
@@ -118,12 +118,12 @@ class Extent:
         return self.axis.stride if self.by_tap else 1
 
     def origin(self, begin: Int) -> Int:
-        """The place that the first tap of output 0 would have, in a patch that begins with that output."""
+        """Returns the place that the first tap of output 0 would have, in a patch that begins with that output."""
         axis = self.axis
         return -begin if self.by_tap else -axis.padding - maximum(begin * axis.stride - axis.padding, 0)
 
     def pieces(self, f: Function, begin: Int, end: Int) -> Iterator[tuple[Int, Int, Int]]:
-        """What these outputs read inside the image: each piece's place here, its place in src, and its length."""
+        """Loops over what these outputs read of the image. Yields a piece's staged place, place in src and length."""
         axis = self.axis
         if not self.by_tap:
             start = begin * axis.stride - axis.padding
@@ -141,26 +141,30 @@ class StagedPatch:
     """Some channels of the pixels that a patch reads, each pixel as one staged row. Padding is not stored."""
 
     staging: Staging
-    y: Extent
-    x: Extent
+    y: StagedAxis
+    x: StagedAxis
     pitch: int  # elements from pixel to pixel
     rests: list[int] | None  # the numbers of channels that are staged at once, if those begin with a layout's block
 
     @property
     def bytes(self) -> Int:
-        """With room for the vector that may be written beyond the last pixel."""
+        """The size includes room for the vector that may be written beyond the last pixel."""
         elements = self.y.size * self.x.size * self.pitch + self.staging.width
         return round_up(elements * self.staging.dtype.bytes, CACHE_LINE)
 
     def grid(self, scratch: Value, patch: Patch) -> Grid:
-        (down, row), (across, column), width = self.y.steps, self.x.steps, self.x.size
-        image, origin = Image(scratch, self.staging.dtype, "nhwc", self.pitch), self.y.origin(patch.top) * width
-        return Grid(image, 0, origin + self.x.origin(patch.left), (down * width, across), (row * width, column))
+        down, row = self.y.steps
+        across, column = self.x.steps
+        width = self.x.size
+        image = Image(scratch, self.staging.dtype, "nhwc", self.pitch)
+        origin = self.y.origin(patch.top) * width + self.x.origin(patch.left)
+        return Grid(image, 0, origin, (down * width, across), (row * width, column))
 
     def stage(
         self, src: Image, channel: Int, count: Int, patch: Patch, scratch: Value, zero_point: Value | None
     ) -> None:
-        f, staged = scratch.f, View(scratch, self.staging.dtype, (self.pitch, 1))
+        f = scratch.f
+        staged = View(scratch, self.staging.dtype, (self.pitch, 1))
         for top, first_row, rows in self.y.pieces(f, patch.top, patch.bottom):
             for row in f.loop(rows):
                 for left, first_column, pixels in self.x.pieces(f, patch.left, patch.right):

@@ -35,7 +35,8 @@ class SevenOrEightBits(Either[Conv2d, DirectSchedule]):
         return self._choice_at + CACHE_LINE
 
     def pack(self, args: Arguments, packed: Value) -> None:
-        f, lanes, weights = args.f, self.target.lanes, View(args.pointer("weights"), S8)
+        f, lanes = args.f, self.target.lanes
+        weights = View(args.pointer("weights"), S8)
         largest = f.var(f.const(0, S32, lanes))
         for i, count in f.pieces(0, self.config.out_channels * self.wide.depth * self.wide.taps, lanes):
             largest.value = maximum(largest.value, abs(weights.at(i).load(lanes, count).to(S32)))
@@ -51,6 +52,6 @@ class SevenOrEightBits(Either[Conv2d, DirectSchedule]):
             yield self.small if is_small else self.wide
 
     def plan(self, args: Arguments) -> CallPlan:
-        """For either way, so that it may come before packing."""
+        """Plans for both ways, so that the plan may be made before the weights are packed."""
         small, wide = self.small.plan(args), self.wide.plan(args)
         return replace(wide, thread_bytes=maximum(small.thread_bytes, wide.thread_bytes))

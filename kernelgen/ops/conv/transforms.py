@@ -18,11 +18,15 @@ POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
 def _add(total: Value, factor: float, x: Value) -> Value:
-    return total + x if factor == 1 else total - x if factor == -1 else fma(x, factor, total)
+    if factor == 1:
+        return total + x
+    if factor == -1:
+        return total - x
+    return fma(x, factor, total)
 
 
 def _combine(factors: Iterable[float], values: Sequence[Value]) -> Value:
-    """A term with the factor 1 goes first, where it needs no product."""
+    """Sums the values times their factors. A term with the factor 1 goes first, where it needs no product."""
     terms = [(float(factor), x) for factor, x in zip(factors, values, strict=False) if factor]
     (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
     total = first * factor
@@ -41,19 +45,19 @@ class Transform:
 
     @property
     def points(self) -> list[float]:
-        """All but infinity, which comes last."""
+        """The finite interpolation points. Infinity follows them."""
         return [0.0, *(sign * point for point in POINTS[self.outputs] for sign in (1, -1))]
 
     def scales(self) -> list[float]:
-        """Of the rows of G."""
+        """Returns the scale factor of each row of G."""
         return [*(1 / math.prod(p - other for other in self.points if other != p) for p in self.points), 1.0]
 
     def weights(self) -> NDArray[np.float64]:
-        """G."""
+        """Returns the matrix G."""
         return np.diag(self.scales()) @ np.array([*([1, p, p * p] for p in self.points), [0, 0, 1]], np.float64)
 
     def evaluate(self, g: Sequence[Value]) -> Iterator[Value]:
-        """G g, without the scales."""
+        """Computes G g, without the scales."""
         yield g[0]
         for point in POINTS[self.outputs]:
             even = _add(g[0], point**2, g[2])
@@ -62,7 +66,7 @@ class Transform:
         yield g[2]
 
     def forward(self, d: Sequence[Value]) -> list[Value]:
-        """Bᵀ d. The row of a point holds the coefficients of the polynomial that is zero at all the others."""
+        """Computes Bᵀ d. The row of a point holds the coefficients of the polynomial that is zero at all the others."""
         squares = [point**2 for point in POINTS[self.outputs]]
         result = [_combine(polyfromroots(squares), d[0::2])]
         for point in POINTS[self.outputs]:
@@ -72,19 +76,21 @@ class Transform:
         return [*result, _combine(polyfromroots(squares), d[1::2])]
 
     def backward(self, m: Sequence[Value]) -> list[Value]:
-        """Aᵀ m. Row i holds the points to the power of i."""
+        """Computes Aᵀ m. Row i holds the points to the power of i."""
         pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
-        halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
+        even = [a + b for a, b in pairs]
+        odd = [a - b for a, b in pairs]
         result = []
         for i in range(self.outputs):
-            factors = [i == 0, i == self.outputs - 1, *(point**i for point in POINTS[self.outputs])]
-            result.append(_combine(factors, [m[0], m[-1], *halves[i % 2]]))
+            at_infinity = 1 if i == self.outputs - 1 else 0
+            factors = [0**i, at_infinity, *(point**i for point in POINTS[self.outputs])]
+            result.append(_combine(factors, [m[0], m[-1], *(odd if i % 2 else even)]))
         return result
 
 
 def on_both_axes(
     transform: Callable[[Sequence[Value]], list[Value]], size: int, element: Callable[[int, int], Value]
 ) -> Iterator[list[Value]]:
-    """The rows of T x Tᵀ. Elements are asked for, and rows computed, as late as possible, which spares registers."""
+    """Yields the rows of T x Tᵀ. Elements are loaded and rows computed as late as possible, to spare registers."""
     columns = [transform([element(i, j) for i in range(size)]) for j in range(size)]
     return (transform(row) for row in zip(*columns, strict=True))

@@ -16,7 +16,7 @@ from kernelgen.ops.product.rows import Consecutive, Cut, any_tiles
 
 @dataclass(frozen=True)
 class UnrolledPatch(StagedPatch):
-    """By column of the window, line, and output. `x` is by tap."""
+    """A staged patch whose axes are the column of the window, the line and the output. `x` is always by tap."""
 
     @property
     def lines(self) -> Int:
@@ -34,8 +34,9 @@ class UnrolledPatch(StagedPatch):
         return View(scratch, self.staging.dtype, strides)
 
     def _lines(self, f: Function, patch: Patch) -> Iterator[tuple[Int, Int]]:
-        """Each line that the patch reads, and its row in the image."""
-        y, height = self.y.axis, patch.bottom - patch.top
+        """Loops over the lines that the patch reads. Yields each one's number, and its row in the image."""
+        y = self.y.axis
+        height = patch.bottom - patch.top
         for tap in f.loop(y.kernel if self.y.by_tap else 1):
             for i in f.loop(height if self.y.by_tap else height - 1 + y.reach):
                 yield tap * self.y.outputs + i, (patch.top + i) * y.stride - y.padding + tap * y.dilation
@@ -43,7 +44,8 @@ class UnrolledPatch(StagedPatch):
     def stage(
         self, src: Image, channel: Int, count: Int, patch: Patch, scratch: Value, zero_point: Value | None
     ) -> None:
-        f, y, x, staged = scratch.f, self.y.axis, self.x.axis, self.pixels(scratch, patch)
+        f, y, x = scratch.f, self.y.axis, self.x.axis
+        staged = self.pixels(scratch, patch)
         for tap in f.loop(x.kernel):  # staging may write beyond a pixel's end, so they go in the order of memory
             first, stop = (clamp(f.value(crossing(x, tap, edge)), patch.left, patch.right) for edge in (0, x.size))
             for line, row in self._lines(f, patch):
@@ -56,9 +58,11 @@ class UnrolledPatch(StagedPatch):
                 self._pad(to.at(end), patch.right - end, count, zero_point)
 
     def _pad(self, to: View, pixels: Int, count: Int, zero_point: Value | None) -> None:
+        if not (self.y.axis.padded or self.x.axis.padded):
+            return
         f, staging = to.pointer.f, self.staging
         value = f.const(0, staging.dtype) if zero_point is None else zero_point.to(staging.dtype)
-        for pixel in f.loop(pixels) if self.y.axis.padded or self.x.axis.padded else ():
+        for pixel in f.loop(pixels):
             for i in f.loop(0, count, staging.width):
                 to.at(pixel, i).store(value.splat(staging.width))
             staging.complete(to.at(pixel), 1, count)
@@ -79,8 +83,7 @@ class UnrolledWindows(Consecutive):
         depth, across, down = self.depth, self.staged.x.axis.kernel, self.staged.y.steps[1]
         for tap in f.loop(first // depth, ceil_div(first + length, depth)):
             k = tap * depth
-            start, stop = (
-                (maximum(first - k, 0), minimum(first + length - k, depth)) if self.blocks_in_taps else (0, depth)
-            )
+            start = maximum(first - k, 0) if self.blocks_in_taps else 0
+            stop = minimum(first + length - k, depth) if self.blocks_in_taps else depth
             tile = self.pixels[tap % across, tap // across * down].at(top)
             yield Run([tile[i] for i in rows], start, k + start, stop - start)

@@ -4,7 +4,7 @@ The patch falls into *rectangles* whose pixels all have the same taps inside the
 are any pixels of one rectangle. So padding is neither stored nor multiplied, and narrow images fill their tiles.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -15,13 +15,13 @@ from kernelgen.lang import Function, Int, View, ceil_div, known, maximum, minimu
 from kernelgen.ops.conv.patches import Grid, Patch, Patches, crossing, taps_inside
 from kernelgen.ops.product import RowTile, Run
 from kernelgen.ops.product.rows import Share
-from kernelgen.schedules.conv_geometry import Axis
+from kernelgen.schedules.conv_geometry import ImageAxis
 
 SHORT_SUM = 256  # up to so many words, finding the pixels of a tile is a fair part of its time
 
 
 class Side(NamedTuple):
-    """Of a rectangle: outputs along one axis, and the taps that are inside the image for all of them."""
+    """A side of a rectangle: outputs along one axis, and the taps that are inside the image for all of them."""
 
     start: Int
     length: Int
@@ -29,7 +29,7 @@ class Side(NamedTuple):
     end_tap: Int
 
 
-def _sides(f: Function, axis: Axis[Int], begin: Int, end: Int) -> Iterator[Side]:
+def _sides(f: Function, axis: ImageAxis[Int], begin: Int, end: Int) -> Iterator[Side]:
     if not axis.padded:
         yield Side(begin, end - begin, 0, axis.kernel)
         return
@@ -43,8 +43,8 @@ def _sides(f: Function, axis: Axis[Int], begin: Int, end: Int) -> Iterator[Side]
         yield Side(start, stop - start, *taps)
 
 
-def _side_lengths(axis: Axis[Int], patch: Int, height: int) -> set[int]:
-    """Every length that `_sides` gives within patches of this size, as far as a tile's height tells them apart."""
+def _side_lengths(axis: ImageAxis[Int], patch: Int, height: int) -> set[int]:
+    """Returns every length that `_sides` gives within patches of this size, modulo a tile's height."""
     if not (isinstance(axis.size, int) and isinstance(axis.outputs, int) and isinstance(patch, int)):
         return set(range(height))
     crossings = {crossing(axis, tap, edge) for tap in range(axis.kernel) for edge in (0, axis.size)}
@@ -57,7 +57,7 @@ def _side_lengths(axis: Axis[Int], patch: Int, height: int) -> set[int]:
 
 
 @dataclass(frozen=True)
-class Windows:
+class PatchWindows:
     """A row's number is that of its output pixel, and its k runs over the taps and within each over the channels."""
 
     patches: Patches
@@ -70,26 +70,30 @@ class Windows:
     notes: Int = 0
 
     def tiles(self, f: Function, top: Int, count: Int, height: int) -> Iterator[RowTile]:
-        patches, patch, index = self.patches, self.patch, f.var(0)
+        patches, patch = self.patches, self.patch
         down, across = _side_lengths(patches.y, patches.height, height), _side_lengths(patches.x, patches.width, height)
-        rests, whole = sorted({a * b % height for a in down for b in across}), maximum(count // height, 1)
+        rests = sorted({a * b % height for a in down for b in across})
+        index = f.var(0)  # counts the whole tiles, which share the prefetching
+        whole = maximum(count // height, 1)
         for rows in _sides(f, patches.y, patch.top, patch.bottom):
             for columns in _sides(f, patches.x, patch.left, patch.right):
                 for size, places, straight in self._walk(f, rows, columns, height, rests):
-                    pixels, share = (
-                        partial(self._pixel, places, straight),
-                        Share(minimum(index.value, whole - 1), whole),
-                    )
-                    index.value += int(size == height)
-                    runs = partial(self._runs, f, rows, columns, partial(pixels, 0, self.grid.outputs[1]))
-                    yield RowTile(size, partial(pixels, 1, 1), runs, share, consecutive=straight)
+                    share = Share(minimum(index.value, whole - 1), whole)
+                    if size == height:
+                        index.value += 1
+                    in_src = partial(self._pixel, places, straight, 0, self.grid.outputs[1])
+                    in_dst = partial(self._pixel, places, straight, 1, 1)
+                    runs = partial(self._runs, f, rows, columns, in_src)
+                    yield RowTile(size, in_dst, runs, share, consecutive=straight)
 
     def _walk(
         self, f: Function, rows: Side, columns: Side, height: int, rests: list[int]
     ) -> Iterator[tuple[int, View, bool]]:
-        """Each tile's height, a table of its pixels in src and in dst, and whether they lie side by side."""
-        places, outputs = View(f.stack(16 * height), S64, (2, 1)), self.patches.x.outputs
-        y, x, right = f.var(rows.start), f.var(columns.start), columns.start + columns.length
+        """Yields each tile's height, a table of its pixels in src and in dst, and whether they lie side by side."""
+        places = View(f.stack(16 * height), S64, (2, 1))
+        outputs = self.patches.x.outputs
+        y, x = f.var(rows.start), f.var(columns.start)
+        right = columns.start + columns.length
         has_straight = self.words <= SHORT_SUM and not (isinstance(outputs, int) and outputs < 4 * height)
         for _, size in f.pieces(0, rows.length * columns.length, height, rests):
             assert isinstance(size, int)
@@ -105,7 +109,7 @@ class Windows:
 
     @staticmethod
     def _pixel(places: View, straight: bool, side: int, step: Int, i: Int) -> Int:
-        """Read anew at each use, so that it holds no register. Of pixels side by side, the table has the first."""
+        """Reads a pixel from the table at each use, to spare a register. A straight tile lists only its first."""
         return places.get(0, side) + i * step if straight else places.get(i, side)
 
     def _runs(
@@ -113,16 +117,17 @@ class Windows:
         f: Function,
         rows: Side,
         columns: Side,
-        pixel: "partial[Int]",
+        pixel: Callable[[Int], Int],
         tile: Sequence[Int],
         first: Int,
         length: Int,
     ) -> Iterator[Run]:
-        grid, depth, across, pixels = self.grid, self.depth, self.patches.x.kernel, [pixel(i) for i in tile]
+        grid, depth, across = self.grid, self.depth, self.patches.x.kernel
+        pixels = [pixel(i) for i in tile]
         is_all = known(length, self.patches.y.kernel * across * depth)
 
         def clipped(start: Int, stop: Int, origin: Int, unit: int) -> tuple[Int, Int]:
-            """Those of these units of k, counted from `origin`, that reach into the block."""
+            """Clips a range of units of k, counted from `origin`, to those that reach into the block."""
             if is_all:
                 return start, stop
             low, high = maximum(first - origin, 0), maximum(first + length - origin, 0)

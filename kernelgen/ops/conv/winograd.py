@@ -56,7 +56,7 @@ class Strip:
 
 
 def _odd_lines(elements: int) -> int:
-    """A stride at which neighbours fall into different sets of a cache."""
+    """Returns a stride at which neighbours fall into different sets of a cache."""
     line = CACHE_LINE // 4
     return (ceil_div(elements, line) | 1) * line
 
@@ -67,7 +67,7 @@ def _square(f: Function, size: int) -> Iterator[tuple[Int, Int]]:
 
 
 def _end_of_run(verdicts: View, start: Int, count: Int, verdict: int) -> Value:
-    """The first tile from `start` on that has another verdict, or else `count`."""
+    """Returns the first tile from `start` on that has another verdict, or else `count`."""
     f = verdicts.pointer.f
     index = f.var(start)
     for leave_if in f.repeat(lambda: index.value < count):
@@ -79,11 +79,13 @@ def _end_of_run(verdicts: View, start: Int, count: Int, verdict: int) -> Value:
 class Winograd(Convolution[WinogradSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
         super().__init__(config, target, schedule, target.lanes, config.out_channels)
-        self.transform, lanes, band = Transform(schedule.outputs), self.lanes, schedule.band
-        size, self.width = self.transform.inputs, schedule.vectors * lanes
+        self.transform = Transform(schedule.outputs)
+        lanes, band, size = self.lanes, schedule.band, self.transform.inputs
+        self.width = schedule.vectors * lanes  # the output channels of a task
         self.input_scales = [1.0] * size
 
-        tiles, arithmetic = conv_winograd.tiles(config, schedule.outputs), Arithmetic.floats(target)
+        tiles = conv_winograd.tiles(config, schedule.outputs)
+        arithmetic = Arithmetic.floats(target)
         blocking = Blocking(
             schedule.rows, schedule.vectors, max(self.channels, 1), self.width, schedule.unroll, schedule.prefetch
         )
@@ -92,9 +94,8 @@ class Winograd(Convolution[WinogradSchedule]):
         self.cut = even_tiles({band, tiles % band} if isinstance(tiles, int) else None)
         self.weights = WinogradWeights(config, self.constants, self.transform, self.product.format, not schedule.chunk)
         self.packed_format = self.weights.name
-        self.staging = Staging(
-            Factors(arithmetic, None, self.channels, config.src.model_copy(update={"transposed": True}))
-        )
+        channels_first = config.src.model_copy(update={"transposed": True})
+        self.staging = Staging(Factors(arithmetic, None, self.channels, channels_first))
         parts = lanes // min(self.output.block or lanes, lanes)
         self.from_registers = self.output.takes_tiles and self.output.epilogue.cost * parts <= INLINE_COST
 
@@ -116,23 +117,25 @@ class Winograd(Convolution[WinogradSchedule]):
         self.weights.pack(args, packed)
 
     def _tiles(self, args: Arguments) -> tuple[Int, Int]:
-        """Of the whole batch, and of a band."""
+        """Returns the number of tiles in the whole batch, and in a band."""
         tiles = conv_winograd.tiles(self.config, self.schedule.outputs)
         return args.evaluate(tiles), args.evaluate(conv_winograd.band(self.config, self.schedule))
 
     def plan(self, args: Arguments) -> CallPlan:
-        tiles, columns, positions = self._tiles(args)[0], self.config.out_channels, self.transform.inputs**2
+        tiles, _ = self._tiles(args)
+        columns = self.config.out_channels
         transforms = tiles * (ceil_div(self.channels + columns, self.lanes) * conv_winograd.TRANSFORM_CYCLES)
-        work = positions * (self.product.cycles(tiles, columns, self.channels) + transforms)
-        return CallPlan(
-            work, thread_bytes=self.input_bytes + self.product_bytes + self.buffer_bytes + self.verdict_bytes
-        )
+        work = self.schedule.positions * (self.product.cycles(tiles, columns, self.channels) + transforms)
+        scratch = self.input_bytes + self.product_bytes + self.buffer_bytes + self.verdict_bytes
+        return CallPlan(work, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         return ceil_div(*self._tiles(args)) * ceil_div(self.config.out_channels, self.width)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, (tiles, band), each = args.f, self._tiles(args), max(ceil_div(self.config.out_channels, self.width), 1)
+        f = args.f
+        tiles, band = self._tiles(args)
+        each = max(ceil_div(self.config.out_channels, self.width), 1)  # the tasks of a band
         inputs, products = local, local + self.input_bytes
         buffer = products + self.product_bytes
         verdicts = View(buffer + self.buffer_bytes, S32)
@@ -159,7 +162,8 @@ class Winograd(Convolution[WinogradSchedule]):
             done.value = stop + 1
 
     def _strips(self, args: Arguments, first: Int, count: Int) -> Iterator[Strip]:
-        done, size = args.f.var(0), self.schedule.outputs
+        done = args.f.var(0)
+        size = self.schedule.outputs
         down, across = (ceil_div(axis.outputs, size) for axis in self.axes(args))
         for _ in args.f.repeat(lambda: done.value < count):
             index = done.value
@@ -171,12 +175,13 @@ class Winograd(Convolution[WinogradSchedule]):
     def _inside(
         self, f: Function, corner: tuple[Int, Int], axes: Iterable[tuple[range, Int, Int]]
     ) -> Iterator[list[list[Bool]]]:
-        """Whether each row, and each column, of a tile lies in an image. Each axis has the offsets from the tile's
-        first output pixel, the number of outputs, and the image's size.
+        """Yields whether each row, and each column, of a tile lies in an image.
 
+        Each axis has the offsets from the tile's first output pixel, the number of outputs, and the image's size.
         With runtime sizes nearly every pixel needs a test, so the tiles that need none have code of their own.
         """
-        step, tests = self.schedule.outputs, []
+        step = self.schedule.outputs
+        tests = []
         for start, (offsets, outputs, size) in zip(corner, axes, strict=True):
             last = (ceil_div(outputs, step) - 1) * step
             tests.append([within(start + offset, size, offset, last + offset) for offset in offsets])
@@ -199,8 +204,11 @@ class Winograd(Convolution[WinogradSchedule]):
     def _judge(self, args: Arguments, *parameters: Value) -> None:
         """Gives a verdict to each tile of a strip, while its pixels are still in a cache."""
         count, image, y, x, buffer, verdicts = parameters
-        size, (down, across), evenness = self.schedule.outputs, self.axes(args), self.weights.evenness(args.packed)
-        magnitudes, corner = View(buffer, U32, (COLUMN, 1)), (y - down.padding, x - across.padding)
+        size = self.schedule.outputs
+        down, across = self.axes(args)
+        evenness = self.weights.evenness(args.packed)
+        magnitudes = View(buffer, U32, (COLUMN, 1))
+        corner = y - down.padding, x - across.padding
         src = self.image(args, "src", image)
         is_all_even = evenness.measure(src, (down.size, across.size), corner, count * size + 2, magnitudes)
         for is_settled in args.f.branch(max(self.config.padding) < 3 and is_all_even):
@@ -210,8 +218,9 @@ class Winograd(Convolution[WinogradSchedule]):
                 View(verdicts, S32).set(tile, verdict)
 
     def _sources(self, args: Arguments, strip: Strip, buffer: Value) -> Iterator[tuple[Int, Int, Channels, Int]]:
-        """For each tile of a strip and each vector of channels: both their numbers, the pixels, and their row pitch."""
-        f, lanes, layout, (down, across) = args.f, self.lanes, self.config.layout, self.axes(args)
+        """Loops over a strip's tiles and vectors of channels. Yields both indices, the pixels and their row pitch."""
+        f, lanes, layout = args.f, self.lanes, self.config.layout
+        down, across = self.axes(args)
         if layout != "nchw":
             src = self.image(args, "src", strip.image)
             for channel, length, tile in sweep(f, layout, self.channels, self.channels % lanes, lanes, strip.count):
@@ -228,13 +237,14 @@ class Winograd(Convolution[WinogradSchedule]):
                 yield tile, channel, staged.vector(0, lanes, lanes).at(-(y * self.pitch + x)), self.pitch
 
     def _stage(self, args: Arguments, image: Value, channel: Value, pixel: Value, pixels: Value, to: Value) -> None:
-        """One vector of channels at some pixels of a row of nchw."""
+        """Copies one vector of channels at some pixels of a row from nchw to channels last."""
         count = minimum(self.channels - channel, self.lanes) if self.channels % self.lanes else self.lanes
         src = self.image(args, "src", image).view(channel).at(pixel)
         self.staging.stage(src, View(to, F32, (self.lanes, 1)), pixels, count, None)
 
     def _transform_tile(self, args: Arguments, strip: Strip, tile: Int, src: Channels, pitch: Int, to: View) -> None:
-        size, (down, across) = self.transform.inputs, self.axes(args)
+        size = self.transform.inputs
+        down, across = self.axes(args)
         x = strip.x + tile * self.schedule.outputs
         axes = [(range(-axis.padding, size - axis.padding), axis.outputs, axis.size) for axis in (down, across)]
         lines = [src.at((strip.y - down.padding + i) * pitch + x - across.padding) for i in range(size)]
@@ -253,10 +263,10 @@ class Winograd(Convolution[WinogradSchedule]):
 
     def _multiply(self, args: Arguments, count: Value, column: Value, inputs: Value, products: Value) -> None:
         """The weights of each position are a stretch of the packed k."""
-        total, weights = self.config.out_channels, self.weights.transformed(args.packed)
-        region = Region(
-            0, count, column, minimum(column + self.width, total) if total % self.width else column + self.width
-        )
+        total = self.config.out_channels
+        weights = self.weights.transformed(args.packed)
+        right = minimum(column + self.width, total) if total % self.width else column + self.width
+        region = Region(0, count, column, right)
         for position in args.f.loop(self.transform.inputs**2):
             first = position * self.channels
             rows = Matrix(View(inputs, F32, self.input_strides)[position].at(0, -first), self.cut)
@@ -268,7 +278,8 @@ class Winograd(Convolution[WinogradSchedule]):
     def _transform_back(
         self, args: Arguments, first: Value, count: Value, column: Value, products: Value, buffer: Value
     ) -> None:
-        f, lanes, size, total = args.f, self.lanes, self.schedule.outputs, self.config.out_channels
+        f, lanes, size = args.f, self.lanes, self.schedule.outputs
+        total = self.config.out_channels
         channels = minimum(total - column, self.width)
         for strip in self._strips(args, first, count):
             sums = View(products, F32, self.product_strides).at(0, 0, strip.index)
@@ -286,14 +297,18 @@ class Winograd(Convolution[WinogradSchedule]):
 
     def _flush(self, args: Arguments, strip: Strip, channel: Int, count: Int, results: View) -> None:
         """Takes one vector of a strip's results, by row and column, through the epilogue to dst."""
-        size, (height, width) = self.schedule.outputs, (axis.outputs for axis in self.axes(args))
-        corner, pixels = strip.y * width + strip.x, minimum(strip.count * size, width - strip.x)
+        size = self.schedule.outputs
+        height, width = (axis.outputs for axis in self.axes(args))
+        corner = strip.y * width + strip.x
+        pixels = minimum(strip.count * size, width - strip.x)
         for y in args.f.loop(minimum(height - strip.y, size)):
             self.output.flush(args, strip.image, corner + y * width, pixels, channel, count, results[y])
 
     def _store_tile(self, args: Arguments, strip: Strip, tile: Int, channel: Int, count: int, sums: View) -> None:
-        size, (down, across) = self.schedule.outputs, self.axes(args)
-        x, axes = strip.x + tile * size, [(range(size), axis.outputs, axis.outputs) for axis in (down, across)]
+        size = self.schedule.outputs
+        down, across = self.axes(args)
+        x = strip.x + tile * size
+        axes = [(range(size), axis.outputs, axis.outputs) for axis in (down, across)]
         for rows, columns in self._inside(args.f, (strip.y, x), axes):
             for i, row in enumerate(self._result(sums)):
                 for _ in args.f.when(i == 0 or rows[i]):
@@ -310,13 +325,15 @@ class Winograd(Convolution[WinogradSchedule]):
         """Writes one tile's outputs: its direct sums, or else Winograd's with exact zeros for its empty windows."""
         tile, verdict, column, products, buffer = parameters
         f, lanes, size = args.f, self.lanes, self.schedule.outputs
-        sums, results = View(products, F32, self.product_strides), View(buffer, F32, (self.pitch * lanes, lanes, 1))
+        sums = View(products, F32, self.product_strides)
+        results = View(buffer, F32, (self.pitch * lanes, lanes, 1))
         channels = minimum(self.config.out_channels - column, self.width)
         for strip in self._strips(args, tile, 1):
             for _ in f.when(verdict.eq(DIRECT)):
                 self._sum_directly(args, replace(strip, count=1), column, channels, sums, buffer)
             for start in f.loop(0, channels, lanes):
-                cells, empty = sums.at(0, 0, 0, start), select(verdict.eq(DIRECT), 0, verdict).to(S64)
+                cells = sums.at(0, 0, 0, start)
+                empty = select(verdict.eq(DIRECT), 0, verdict).to(S64)
                 for _ in f.when(verdict.ne(DIRECT)):
                     self._transform_in_place(cells)
                 for i, j in _square(f, size):
@@ -325,8 +342,9 @@ class Winograd(Convolution[WinogradSchedule]):
                 self._flush(args, strip, column + start, minimum(channels - start, lanes), results)
 
     def _transform_in_place(self, cells: View) -> None:
-        """The output transform as loops, which is slower than `_result` and a fraction of its code."""
-        f, size, (down, across, *_) = cells.pointer.f, self.transform.inputs, cells.strides
+        """Computes the output transform with loops, which is slower than `_result` and a fraction of its code."""
+        f, size = cells.pointer.f, self.transform.inputs
+        down, across, *_ = cells.strides
         for strides, count in (((across, down, 1), size), ((down, across, 1), self.schedule.outputs)):
             for index in f.loop(count):
                 line = replace(cells, strides=strides)[index]
@@ -336,8 +354,9 @@ class Winograd(Convolution[WinogradSchedule]):
     def _sum_directly(
         self, args: Arguments, strip: Strip, column: Value, channels: Int, sums: View, buffer: Value
     ) -> None:
-        """The sums of a strip of one tile take the place of its products."""
-        f, lanes, size, (down, across) = args.f, self.lanes, self.transform.inputs, self.axes(args)
+        """Overwrites the products of a strip of one tile with its direct sums."""
+        f, lanes, size = args.f, self.lanes, self.transform.inputs
+        down, across = self.axes(args)
         pixels = View(f.stack(4 * size**2 * lanes), F32, (size * lanes, lanes, 1))
         for i, j in _square(f, self.schedule.outputs):
             for start in f.loop(0, channels, lanes):
@@ -353,7 +372,8 @@ class Winograd(Convolution[WinogradSchedule]):
     def _add_channels(self, args: Arguments, channel: Value, column: Value, staged: Value, cells: Value) -> None:
         """Adds one vector of input channels to a tile's direct sums for one vector of output channels."""
         f, lanes, size = args.f, self.lanes, self.schedule.outputs
-        pixels, sums = View(staged, F32, ((size + 2) * lanes, lanes, 1)), View(cells, F32, self.product_strides)
+        pixels = View(staged, F32, ((size + 2) * lanes, lanes, 1))
+        sums = View(cells, F32, self.product_strides)
         read = self.weights.windows(args.packed).reader(Columns(column, lanes, 1, lanes), 9 * channel)
         for top in f.loop(0, size, 2):
             totals = {(i, j): f.var(sums.at(top + i, j).load(lanes)) for i in range(2) for j in range(size)}

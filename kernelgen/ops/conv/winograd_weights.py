@@ -50,22 +50,27 @@ class WinogradWeights:
         return Evenness(packed + self.constants.bytes, self.config.channels, self._lanes, self.transform.outputs)
 
     def transformed(self, packed: Value) -> Panels:
-        """Their k runs over the positions, and within each over the input channels."""
+        """Returns the transformed weights. k runs over the positions, and within each over the input channels."""
         return Panels(self.format, packed + self._transformed_offset, self.transform.inputs**2 * self.config.channels)
 
     def windows(self, packed: Value) -> Panels:
-        """Their k runs over the input channels, and within each over the 9 taps."""
+        """Returns the 3×3 weights. k runs over the input channels, and within each over the 9 taps."""
         return Panels(self._windows_format, packed + self._windows_offset, 9 * self.config.channels)
 
     def pack(self, args: Arguments, packed: Value) -> None:
-        f, lanes, total, operand = args.f, self._lanes, self.config.out_channels, self.config.weights
+        f, lanes = args.f, self._lanes
+        total = self.config.out_channels
+        operand = self.config.weights
         self.constants.pack(args, packed)
         weights = replace(args.view("weights"), strides=(9, 1, 9 * self.config.channels))
         taps = View(f.stack(4 * 9 * lanes), F32, (lanes, 1))
         for column in f.loop(0, total, lanes):
-            centre, vector = f.const(0, F32, lanes), Columns(column, lanes, 1, lanes)
+            vector = Columns(column, lanes, 1, lanes)
+            centre = f.const(0, F32, lanes)
             if operand.zero_point:
-                values = replace(args.view("weights_zero_point"), strides=(int(operand.zero_point == "channel"),))
+                values = replace(
+                    args.view("weights_zero_point"), strides=(1 if operand.zero_point == "channel" else 0,)
+                )
                 centre = widen(values.at(column).load(lanes, total - column))
             for channel in f.loop(self.config.channels):
                 for tap in f.loop(9):
@@ -77,7 +82,7 @@ class WinogradWeights:
         self.evenness(packed).survey(self.windows(packed), total, DTYPES[operand.dtype].is_float)
 
     def _pack_transformed(self, packed: Value, vector: Columns, channel: Int, taps: View) -> None:
-        """G g Gᵀ of one vector of windows, computed in f64."""
+        """Packs G g Gᵀ for one vector of windows. It is computed in f64."""
         f, lanes, size = packed.f, self._lanes, self.transform.inputs
         matrix = View(f.table(self.transform.weights().ravel().tolist(), F64), F64, (3, 1))
         result = View(f.stack(4 * lanes), F32, (lanes, 1))

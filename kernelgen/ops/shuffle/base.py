@@ -14,18 +14,18 @@ BYTES_A_CYCLE = 16
 
 
 def cover(f: Function, start: Int, stop: Int, size: int) -> Iterator[Int]:
-    """The starts of pieces of `size` that cover a range at least that long. The last may overlap the one before."""
+    """Loops over pieces of `size` that cover a range at least that long. The last may overlap the one before."""
     for index in f.loop(start, stop, size):
         yield index if size == 1 else minimum(index, stop - size)
 
 
 def count_pieces(length: Int, size: int) -> Int:
-    """The pieces of `size` in `length`, if the last takes the rest too. Anything but an empty range has one."""
+    """Counts the pieces of `size` in `length`, where the last takes the rest too. Only an empty range has none."""
     return maximum(length // size, minimum(length, 1))
 
 
 def divide(index: Value, count: Int) -> tuple[Value, Value]:
-    """`divmod` of numbers that are not negative, without the instructions that a sign would need."""
+    """Computes `divmod` of numbers that are not negative, without the instructions that a sign would need."""
     a, b = index.to(U64), index.like(count).to(U64)
     return (a // b).to(S64), (a % b).to(S64)
 
@@ -51,7 +51,7 @@ class Mover(CpuOp[Shuffle, ShuffleSchedule]):
         return CallPlan(size // BYTES_A_CYCLE, thread_bytes=self.scratch_bytes)
 
     def image(self, args: Arguments, name: str, index: Int) -> View:
-        """One image of src or dst, with the axes block of channels, pixel, and channel within the block."""
+        """Returns one image of src or dst, by block of channels, pixel, and channel within the block."""
         shape, pixels = self.shape, self.pixels(args)
         dtype = F32 if shape.element == 4 else unsigned(8 * shape.element)  # AVX shuffles only floats at full width
         strides = (shape.padded * pixels, pixels * shape.block, shape.block, 1)
@@ -88,7 +88,9 @@ class ByPixels(Mover):
         return self.images(args) * count_pieces(self.pixels(args), self.grain)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, pixels, task = args.f, self.pixels(args), args.f.var(begin)
+        f = args.f
+        pixels = self.pixels(args)
+        task = f.var(begin)
         each = count_pieces(pixels, self.grain)  # the tasks of one image
         most = max(self.schedule.span // self.grain, 1) if self.schedule.span else each  # the tasks of one move
         may_be_short = max(fewest_pixels(self.config), 1) < self.grain
@@ -99,4 +101,5 @@ class ByPixels(Mover):
             stop = select(last < each, last * self.grain, pixels)
             src, dst = (self.image(args, name, image) for name in ("src", "dst"))
             for short in f.branch(may_be_short and pixels < self.grain):
-                (self.narrow if short else self).move(src, dst, first * self.grain, stop, local)
+                mover = self.narrow if short else self
+                mover.move(src, dst, first * self.grain, stop, local)

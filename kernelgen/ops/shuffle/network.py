@@ -15,7 +15,7 @@ Elements = Sequence[int | None]  # what each lane holds; None is a lane that nob
 
 
 @dataclass
-class Node:
+class LazyVector:
     """A vector, whose code is written when it is first used."""
 
     elements: Elements
@@ -26,11 +26,12 @@ class Node:
         return self.make()
 
 
-def network(wanted: Sequence[Elements], sources: Sequence[Node], repeats: int) -> list[Node]:
-    """A node for each wanted vector. The real vectors hold `repeats` pixels, whose lanes are all shuffled alike."""
+def network(wanted: Sequence[Elements], sources: Sequence[LazyVector], repeats: int) -> list[LazyVector]:
+    """Builds each wanted vector. The real vectors hold `repeats` pixels, whose lanes are all shuffled alike."""
     needs = [[source for source in sources if _taken(elements, [source])] for elements in wanted]
     results = {i: _shuffled(wanted[i], inputs, repeats) for i, inputs in enumerate(needs) if len(inputs) <= 2}
-    if others := [i for i in range(len(wanted)) if i not in results]:
+    others = [i for i in range(len(wanted)) if i not in results]
+    if others:
         used = [source for source in sources if any(source in needs[i] for i in others)]
         halves = used[: len(used) // 2], used[len(used) // 2 :]
         parts = [_shared([_taken(wanted[i], half) for i in others], half, repeats) for half in halves]
@@ -39,28 +40,32 @@ def network(wanted: Sequence[Elements], sources: Sequence[Node], repeats: int) -
     return [results[i] for i in range(len(wanted))]
 
 
-def _taken(elements: Elements, sources: Sequence[Node]) -> list[int]:
+def _taken(elements: Elements, sources: Sequence[LazyVector]) -> list[int]:
     available = {element for source in sources for element in source.elements}
     return [element for element in elements if element is not None and element in available]
 
 
-def _shared(parts: Sequence[list[int]], sources: Sequence[Node], repeats: int) -> list[Node | None]:
-    """For each list of elements, a vector that has them all: a source, or a new one shared with the next lists."""
+def _shared(parts: Sequence[list[int]], sources: Sequence[LazyVector], repeats: int) -> list[LazyVector | None]:
+    """Finds a vector that has all of each part's elements: a source, or a new one that neighbouring parts share."""
     width = len(sources[0].elements)
-    whole = [next((source for source in sources if set(part) <= set(source.elements)), None) for part in parts]
+    found: dict[int, LazyVector] = {}
     bins: list[list[int]] = []
-    places = {}
+    places: dict[int, int] = {}  # the bin of each part that no source has
     for i, part in enumerate(parts):
-        if whole[i] is None:
+        holders = [source for source in sources if set(part) <= set(source.elements)]
+        if not holders:
             if not bins or len({*bins[-1], *part}) > width:
                 bins.append([])
             bins[-1] = list(dict.fromkeys(bins[-1] + part))
             places[i] = len(bins) - 1
-    nodes = network([_arranged(elements, sources) for elements in bins], sources, repeats)
-    return [nodes[places[i]] if i in places else whole[i] if part else None for i, part in enumerate(parts)]
+        elif part:
+            found[i] = holders[0]
+    made = network([_arranged(elements, sources) for elements in bins], sources, repeats)
+    found |= {i: made[place] for i, place in places.items()}
+    return [found.get(i) for i in range(len(parts))]
 
 
-def _arranged(elements: list[int], sources: Sequence[Node]) -> Elements:
+def _arranged(elements: list[int], sources: Sequence[LazyVector]) -> Elements:
     """Where they can, elements stay in their lanes: a blend is cheaper than a shuffle."""
     width = len(sources[0].elements)
     by_lane = {lane: x for source in sources for lane, x in enumerate(source.elements) if x in elements}
@@ -69,9 +74,9 @@ def _arranged(elements: list[int], sources: Sequence[Node]) -> Elements:
     return [by_lane.get(lane) for lane in range(width)]
 
 
-def _shuffled(elements: Elements, inputs: Sequence[Node], repeats: int) -> Node:
+def _shuffled(elements: Elements, inputs: Sequence[LazyVector], repeats: int) -> LazyVector:
     width = len(elements)
     places = {x: i * width * repeats + lane for i, node in enumerate(inputs) for lane, x in enumerate(node.elements)}
     order = [lane if x is None else places[x] for lane, x in enumerate(elements)]
     lanes = [repeat * width + lane for repeat in range(repeats) for lane in order]
-    return Node(elements, lambda: inputs[0].value.shuffle(lanes, inputs[-1].value))
+    return LazyVector(elements, lambda: inputs[0].value.shuffle(lanes, inputs[-1].value))

@@ -10,11 +10,11 @@ from functools import partial
 
 from kernelgen.lang import Int, Value, View, concatenate, round_up, split
 from kernelgen.ops.shuffle.base import ByPixels, cover
-from kernelgen.ops.shuffle.network import Elements, Node, network
+from kernelgen.ops.shuffle.network import Elements, LazyVector, network
 
 
 @dataclass(frozen=True)
-class Run:
+class PeriodicLoop:
     """Vectors of dst that one loop writes."""
 
     vectors: list[int]  # the first channel of each, in the first period
@@ -28,9 +28,9 @@ class Permutes(ByPixels):
         f = local.f
 
         def periods() -> Iterator[tuple[list[int], View, View]]:
-            for run in self._runs():
-                for period in f.loop(run.periods):
-                    yield run.vectors, self.at(src, period * run.src_step), self.at(dst, period * run.dst_step)
+            for loop in self._loops():
+                for period in f.loop(loop.periods):
+                    yield loop.vectors, self.at(src, period * loop.src_step), self.at(dst, period * loop.dst_step)
 
         if self.shape.channels_last:
             for pixel in cover(f, start, stop, self.grain):
@@ -41,28 +41,29 @@ class Permutes(ByPixels):
             for pixel in cover(f, start, stop, self.grain):
                 self._permute(vectors, source.at(0, pixel), target.at(0, pixel))
 
-    def _runs(self) -> list[Run]:
+    def _loops(self) -> list[PeriodicLoop]:
         shape, width = self.shape, self.schedule.channels
         unit, alignment = (width, 1) if shape.channels_last else (shape.block, shape.block)
         if shape.rows <= shape.columns:  # dst interleaves the few rows of src
-            starts, periods = [0], shape.columns // unit
+            starts = [0]
+            periods = shape.columns // unit
             src_step, dst_step = unit, shape.rows * unit
         else:  # each of the few rows of dst takes every so many channels of src
             starts = [round_up(row * shape.rows, alignment) for row in range(shape.columns)]
             periods = max(min(((row + 1) * shape.rows - start) // unit for row, start in enumerate(starts)), 0)
             src_step, dst_step = shape.columns * unit, unit
         periodic = [start + offset for offset in range(0, dst_step, width) for start in starts]
-        gaps = zip([start + periods * dst_step for start in starts], [*starts[1:], shape.padded], strict=True)
-        if not periods:
-            gaps = zip([0], [shape.padded], strict=True)
+        gaps = [(0, shape.padded)]
+        if periods:
+            gaps = list(zip([start + periods * dst_step for start in starts], [*starts[1:], shape.padded], strict=True))
         # Each gap is filled backwards from its end. Its vectors then have the same offset within the rows as those of
         # a period, and need only the same cheap shuffles.
         rest = [max(last - width, 0) for start, stop in gaps for last in range(stop, start, -width)]
         rest.sort(key=lambda first: first if shape.rows <= shape.columns else first % shape.rows)
-        return [Run(periodic, periods, src_step, dst_step), Run(rest)]
+        return [PeriodicLoop(periodic, periods, src_step, dst_step), PeriodicLoop(rest)]
 
     def _sources(self, first: int) -> Elements:
-        """The channels of src that make a vector of dst."""
+        """Returns the channels of src that make a vector of dst."""
         shape, channels = self.shape, range(first, first + self.schedule.channels)
         return [c % shape.rows * shape.columns + c // shape.rows if c < shape.channels else None for c in channels]
 
@@ -78,23 +79,24 @@ class Permutes(ByPixels):
         for pixel, part in enumerate(split(vector, self._adjacent)):
             place.at(0, pixel).store(part)
 
-    def _windows(self, wanted: list[Elements], src: View) -> list[Node]:
-        """The fewest loads that cover the wanted channels. Where two overlap, only the first offers the channel."""
-        width, loads, stop = self.schedule.channels, [], 0
+    def _windows(self, wanted: list[Elements], src: View) -> list[LazyVector]:
+        """Covers the wanted channels with the fewest loads. Where two overlap, only the first offers the channel."""
+        shape, width = self.shape, self.schedule.channels
+        loads = []
+        stop = 0
         for channel in sorted({channel for elements in wanted for channel in elements if channel is not None}):
             if channel >= stop:
-                first = (
-                    min(channel, self.shape.padded - width) if self.shape.channels_last else channel // width * width
-                )
+                first = min(channel, shape.padded - width) if shape.channels_last else channel // width * width
                 own = [c if c >= stop else None for c in range(first, first + width)]
-                loads.append(Node(own, partial(self._load, self.at(src, first))))
+                loads.append(LazyVector(own, partial(self._load, self.at(src, first))))
                 stop = first + width
         return loads
 
     def _permute(self, vectors: list[int], src: View, dst: View) -> None:
         f, shape, repeats = src.pointer.f, self.shape, self.schedule.pixels
         wanted = {first: self._sources(first) for first in vectors if first < shape.channels}
-        firsts, side = list(wanted), min(shape.rows, shape.columns)
+        firsts = list(wanted)
+        side = min(shape.rows, shape.columns)
         for index in range(0, len(firsts), side):
             together = {first: wanted[first] for first in firsts[index : index + side]}
             elements = list(together.values())

@@ -22,8 +22,10 @@ class Planes(Mover):
         return self.images(args) * self.shape.channels * self._pieces(args)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, shape, pixels, pieces = args.f, self.shape, self.pixels(args), self._pieces(args)
-        src, dst, step = self.image(args, "src", 0), self.image(args, "dst", 0), TASK_BYTES // shape.element
+        f, shape = args.f, self.shape
+        pixels, pieces = self.pixels(args), self._pieces(args)
+        src, dst = self.image(args, "src", 0), self.image(args, "dst", 0)
+        step = TASK_BYTES // shape.element
 
         def source_of(plane: Value) -> Value:
             _, channel = divide(plane, shape.channels)
@@ -57,7 +59,7 @@ class Planes(Mover):
                     yield partial(_copy_in_steps, size=size, width=width, most=2 * UNROLL if width == self.lanes else 2)
 
     def _copy_aligned(self, src: View, dst: View, size: Int) -> None:
-        """Between the first vector and the last, the stores are aligned."""
+        """Copies a long plane. Between the first vector and the last, the stores are aligned."""
         f, lanes = src.pointer.f, self.lanes
         _move(src, dst, 0, lanes)
         aligned = lanes - dst.pointer.to(S64) // self.shape.element % lanes
@@ -71,14 +73,14 @@ def _move(src: View, dst: View, start: Int, width: int) -> None:
 
 
 def _copy_exactly(src: View, dst: View, size: int, lanes: int) -> None:
-    """Of a known size: whole vectors, then the narrowest that holds the rest, overlapping the one before."""
+    """Copies whole vectors, and then the narrowest one that holds the rest, which overlaps the one before."""
     for first in range(0, size, lanes):
         width = min(1 << (size - first - 1).bit_length(), lanes)
         _move(src, dst, min(first, size - width), width)
 
 
 def _copy_in_steps(src: View, dst: View, size: Int, width: int, most: int) -> None:
-    """Of one to `most` vectors of `width`, without a loop. The last vector overlaps the one before."""
+    """Copies one to `most` vectors of `width`, without a loop. The last vector overlaps the one before."""
     _move(src, dst, 0, width)
     for first in range(width, (most - 1) * width, width):
         for _ in src.pointer.f.when(first + width < size):

@@ -11,7 +11,8 @@ class Squares(ByPixels):
     """Transposes each pixel's matrix straight from src to dst. No row of a square may cross into another block."""
 
     def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
-        f, side, rows, columns = local.f, self.schedule.channels, self.shape.rows, self.shape.columns
+        f, side = local.f, self.schedule.channels
+        rows, columns = self.shape.rows, self.shape.columns
 
         def move_square(top: Int, left: Int, pixel: Int) -> None:
             square = [self.at(src, (top + i) * columns + left, pixel).load(self.lanes) for i in range(side)]
@@ -32,7 +33,7 @@ class Squares(ByPixels):
 
 
 class Staged(ByPixels):
-    """For rows that start anywhere in a block.
+    """Transposes through scratch, for rows that start anywhere in a block.
 
     A grain of pixels is transposed into scratch, where each vector holds one channel. Those vectors are then picked in
     dst's order and transposed back. A last vector of zeros is the source of the lanes past the channels.
@@ -47,14 +48,14 @@ class Staged(ByPixels):
         return self.lanes
 
     def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
-        f, shape, side, step = local.f, self.shape, self.schedule.channels, self.schedule.pixels
+        f, shape = local.f, self.shape
+        side, step = self.schedule.channels, self.schedule.pixels
         staged = View(local, src.dtype, (self.lanes, 1))
         staged[shape.padded].store(f.const(0, src.dtype, self.lanes))
 
         def source(channel: Int) -> Int:
-            return select(
-                channel < shape.channels, channel % shape.rows * shape.columns + channel // shape.rows, shape.padded
-            )
+            exists = channel < shape.channels
+            return select(exists, channel % shape.rows * shape.columns + channel // shape.rows, shape.padded)
 
         for pixel in cover(f, start, stop, self.grain):
             for first in cover(f, 0, shape.padded, side):
