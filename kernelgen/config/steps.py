@@ -45,7 +45,7 @@ class Strided(Model):
     dtype: Literal["f32", "f16"] = "f32"  # keys and values may be f16
 
 
-class Attention(Nest):
+class AttentionConfig(Nest):
     """dst = formula(queries @ keys) @ values. The last parallel axis counts queries, and the row counts keys."""
 
     op: Literal["attention"]  # type: ignore[assignment]
@@ -128,7 +128,8 @@ class Walker(OpConfig):
 
 _FUSED: dict[str, type[OpConfig]] = {"matmul": FusedMatmul, "conv2d": FusedConv2d}
 _OWN: dict[str, type[OpConfig]] = {
-    "nest": Nest, "attention": Attention, "columns": ColumnLookUp, "sort": Sort, "suppress": Suppress, "walker": Walker,
+    "nest": Nest, "attention": AttentionConfig, "columns": ColumnLookUp,
+    "sort": Sort, "suppress": Suppress, "walker": Walker,
 }  # fmt: skip
 
 

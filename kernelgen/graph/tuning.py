@@ -6,7 +6,7 @@ from typing import Any
 from kernelgen import schedules
 from kernelgen.config import Config
 from kernelgen.config.errors import Unsupported
-from kernelgen.config.steps import Attention, Fused
+from kernelgen.config.steps import AttentionConfig, Fused
 from kernelgen.graph.linking import configs
 from kernelgen.hardware.targets import Target
 from kernelgen.schedules.graph import UNFUSED, GraphSchedule, kernel_name
@@ -22,7 +22,7 @@ def _running(plan: Plan) -> dict[str, Config]:
 
 
 def _offered(config: Config, target: Target) -> list[dict[str, Any]]:
-    is_fused = isinstance(config, Attention) or (isinstance(config, Fused) and len(config.formula.terms) > 1)
+    is_fused = isinstance(config, AttentionConfig) or (isinstance(config, Fused) and len(config.formula.terms) > 1)
     return [*map(schedules.decisions, schedules.candidates(config, target)), *[UNFUSED] * is_fused]
 
 

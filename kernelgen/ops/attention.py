@@ -11,7 +11,7 @@ from functools import partial
 from itertools import permutations
 
 from kernelgen.config.operand import Operand
-from kernelgen.config.steps import Attention, Strided
+from kernelgen.config.steps import AttentionConfig, Strided
 from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.formulas import Apply, Term
@@ -40,7 +40,7 @@ def _factors(target: Target, right: Strided, n: int | None, k: int | None) -> Fa
     return Factors(Arithmetic.floats(target), n, k, weights=Operand(dtype=right.dtype))
 
 
-def _scoring(config: Attention, target: Target, schedule: AttentionSchedule) -> Product:
+def _scoring(config: AttentionConfig, target: Target, schedule: AttentionSchedule) -> Product:
     """Makes the product Q·Kᵀ."""
     depth = fixed_size(config.depth)
     block_k = depth or USUAL_HEAD
@@ -49,7 +49,7 @@ def _scoring(config: Attention, target: Target, schedule: AttentionSchedule) -> 
     return Product(_factors(target, config.keys, fixed_keys(config), depth), blocking, schedule.queries, ANY_ROWS)
 
 
-def _mixing(config: Attention, target: Target, schedule: AttentionSchedule, prefetches: bool) -> Product:
+def _mixing(config: AttentionConfig, target: Target, schedule: AttentionSchedule, prefetches: bool) -> Product:
     """Makes the product P·V."""
     width = fixed_size(config.width)
     block_n = round_up(width or USUAL_HEAD, schedule.mixing_vectors * target.lanes)
@@ -85,7 +85,7 @@ def _clear_last_tile(panels: Panels, count: Int, product: Product) -> None:
         View(panels.pointer + offset, F32).store(f.const(0, F32, lanes))
 
 
-def _split_off_factor(config: Attention) -> tuple[Term, Term | None]:
+def _split_off_factor(config: AttentionConfig) -> tuple[Term, Term | None]:
     """Splits off a last factor that holds for a whole row, as a softmax's does. It is cheaper to apply after P·V."""
     root = config.formula.root
     if isinstance(root, Apply) and root.function == "mul":
@@ -122,8 +122,8 @@ class _UpTo(Evaluation):
         return self.keys if axis == self.nest.vector else super().extent(axis)
 
 
-class Attend(Chained[Attention, AttentionSchedule]):
-    def __init__(self, config: Attention, target: Target, schedule: AttentionSchedule) -> None:
+class Attend(Chained[AttentionConfig, AttentionSchedule]):
+    def __init__(self, config: AttentionConfig, target: Target, schedule: AttentionSchedule) -> None:
         super().__init__(config, target, schedule)
         self.width = width(config, target, schedule.registers)
         self.scoring = _scoring(config, target, schedule)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kernelgen.config.steps import Attention
+from kernelgen.config.steps import AttentionConfig
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size
 from kernelgen.schedules import nest, tile
@@ -31,13 +31,13 @@ def fixed_size(extent: Size) -> int | None:
     return extent if isinstance(extent, int) and extent <= WIDEST_BLOCK else None
 
 
-def fixed_keys(config: Attention) -> int | None:
+def fixed_keys(config: AttentionConfig) -> int | None:
     """Returns the number of keys if the code has it built in. Otherwise each block of queries stops at its last key."""
     keys = config.extents[config.row[0]]
     return keys if isinstance(keys, int) and (config.last_key is None or keys < FEWEST_SKIPPED) else None
 
 
-def candidates(config: Attention, target: Target) -> list[AttentionSchedule]:
+def candidates(config: AttentionConfig, target: Target) -> list[AttentionSchedule]:
     arithmetic = Arithmetic.floats(target)
     scoring = tile.shapes(arithmetic, target, None, fixed_keys(config) or 1024, tile.VARIED_ROWS)
     mixing = tile.shapes(arithmetic, target, None, fixed_size(config.width) or USUAL_HEAD, tile.VARIED_ROWS)
