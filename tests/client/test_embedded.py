@@ -10,6 +10,7 @@ import pytest
 
 import kernelgen
 from kernelgen_client import Client, ServiceError
+from kernelgen_client.fetching import embedded
 from support.services import PATIENCE, alive, environment, eventually, isolated, matmul, python  # noqa: F401
 
 PRELUDE = """if True:
@@ -70,6 +71,15 @@ def test_its_answers_end_when_the_compiler_changes(tmp_path):
     with (copy / "targets.py").open("a") as source:
         source.write("# an upgrade\n")
     assert run()[0] != first
+
+
+def test_the_contract_counts_as_a_part_of_the_compiler(tmp_path, monkeypatch):
+    copy = shutil.copytree(embedded._CONTRACT, tmp_path / "contract")
+    before = embedded.installed_compiler()
+    monkeypatch.setattr(embedded, "_CONTRACT", copy)
+    assert embedded.installed_compiler() == before
+    (copy / "cpus.py").write_text("# an upgrade")
+    assert embedded.installed_compiler() != before
 
 
 def test_a_service_that_cannot_start_says_why(tmp_path):

@@ -3,11 +3,13 @@
 import _thread
 import contextlib
 import hashlib
+import itertools
 import os
 import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from kernelgen_client import contract
 from kernelgen_client.errors import KernelgenError, ServiceError
 from kernelgen_client.fetching.protocol import Answer, Request
 from kernelgen_client.fetching.transport import Transport, has_problem
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     import httpx
 
     from kernelgen_client.fetching.local_service import LocalService
+
+_CONTRACT = os.path.dirname(contract.__file__)  # the part of the client that the compiler imports
 
 
 def _package_folder(name: str) -> str | None:
@@ -29,7 +33,7 @@ def installed_compiler() -> str | None:
     if not (compiler and llvmlite):
         return None
     paths = [os.path.join(llvmlite, "_version.py")]
-    for folder, subfolders, names in os.walk(compiler):
+    for folder, subfolders, names in itertools.chain(os.walk(compiler), os.walk(_CONTRACT)):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         paths += [os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")]
     digest = hashlib.sha256()

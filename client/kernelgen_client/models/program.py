@@ -57,9 +57,7 @@ class Program:
         self.manifest = artifact.manifest
         self.model = artifact.manifest["model"]
         if self.manifest["abi"] != ABI:
-            raise LoadError(
-                f"the model has ABI {self.manifest['abi']} and this client ABI {ABI}; upgrade the older side"
-            )
+            raise LoadError(f"the model has ABI {self.manifest['abi']} and this client ABI {ABI}; upgrade the client")
         self._code = Code(artifact.image)
         self._next_call = random_call if needs_random_calls(self.manifest) else itertools.count().__next__
         self._registers = {"execute": runtime.entries["execute"], "state": runtime.state_for(threads)}
