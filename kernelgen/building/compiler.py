@@ -10,10 +10,10 @@ from kernelgen.backend.header import header
 from kernelgen.backend.link import link
 from kernelgen.backend.model_header import model_header
 from kernelgen.building.recipe import Built, Recipe
-from kernelgen.config import Graph
+from kernelgen.config import GraphConfig
 from kernelgen.config.errors import Unsupported
-from kernelgen.graph import linking, tuning
 from kernelgen.ops import gpu
+from kernelgen.planning import linking, tuning
 from kernelgen.runtime import layout
 from kernelgen.schedules import GraphSchedule
 from kernelgen.standalone import kernel, model
@@ -25,7 +25,7 @@ PREFIX = "kernel"
 
 def build(recipe: Recipe) -> Built:
     target = recipe.target
-    if isinstance(recipe.config, Graph):
+    if isinstance(recipe.config, GraphConfig):
         planned = plan(recipe)
         kernels = list(map(build, linking.recipes(recipe, planned)))
         return linking.link(recipe, planned, kernels)
@@ -42,18 +42,19 @@ def build(recipe: Recipe) -> Built:
 
 def plan(recipe: Recipe) -> dict[str, Any]:
     """Of a graph. The passes, and the onnx package with them, are loaded only for that."""
-    from kernelgen.graph import planning
+    from kernelgen.planning.plan import plan as plan_graph
 
-    assert isinstance(recipe.config, Graph) and isinstance(recipe.schedule, GraphSchedule)
-    default, schedule = planning.plan(recipe.config), recipe.schedule.for_planning
-    unfused = schedule.kernels and tuning.unfused_nodes(schedule, default)
-    return planning.plan(recipe.config, unfused) if unfused else default
+    config, schedule = recipe.config, recipe.schedule
+    assert isinstance(config, GraphConfig) and isinstance(schedule, GraphSchedule)
+    default = plan_graph(config, recipe.target)
+    unfused = tuning.unfused_nodes(schedule, default) if schedule.for_planning.kernels else None
+    return plan_graph(config, recipe.target, unfused) if unfused else default
 
 
 def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
     """The kernel as an ELF object, its C header, assembly or optimised IR, with its symbols named `{prefix}_…`."""
     check_prefix(prefix)
-    if isinstance(recipe.config, Graph):
+    if isinstance(recipe.config, GraphConfig):
         raise Unsupported(("config",), f"a graph has no {form} of its own; its manifest has the key of each kernel")
     if recipe.target.is_gpu and form in ("object", "header"):
         raise Unsupported(("target",), f"a GPU kernel has no {form}; its assembly is the PTX that the driver loads")

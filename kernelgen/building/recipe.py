@@ -27,7 +27,9 @@ def _digests() -> tuple[str, str]:
     kernels, graphs = (hashlib.sha256(version(package).encode()) for package in ("llvmlite", "onnx"))
     for name in sorted(path.relative_to(root).as_posix() for path in root.rglob("*.py")):
         source = (root / name).read_text(encoding="utf-8")  # text mode: a checkout's line ends do not count
-        (graphs if name.startswith("graph/") else kernels).update(json.dumps([name, source]).encode())
+        (graphs if name.startswith(("graph/", "passes/", "planning/")) else kernels).update(
+            json.dumps([name, source]).encode()
+        )
     for path in sorted(Path(contract.__file__).parent.glob("*.py")):
         kernels.update(json.dumps([path.name, path.read_text(encoding="utf-8")]).encode())
     graphs.update(kernels.digest())

@@ -9,7 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 from kernelgen.config.base import OpConfig
 from kernelgen.config.brgemm import Brgemm
 from kernelgen.config.conv2d import Conv2d
-from kernelgen.config.graph import Graph
+from kernelgen.config.graph import GraphConfig
 from kernelgen.config.matmul import Matmul
 from kernelgen.config.operand import Operand
 from kernelgen.config.post_ops import Binary, Eltwise, PostOp, Sum, with_op
@@ -20,7 +20,7 @@ from kernelgen.config.shuffle import Shuffle
 from kernelgen.config.steps import step_class
 
 __all__ = [
-    "OPS", "Binary", "Brgemm", "Config", "Conv2d", "Eltwise", "Graph", "Matmul", "Operand", "PostOp", "Rnn",
+    "OPS", "Binary", "Brgemm", "Config", "Conv2d", "Eltwise", "GraphConfig", "Matmul", "Operand", "PostOp", "Rnn",
     "RnnPostgemm", "RuntimeConfig", "Shuffle", "Sum", "parse", "parse_step", "problems",
 ]  # fmt: skip
 
@@ -31,7 +31,7 @@ OPS: dict[str, type[OpConfig]] = {
     "shuffle": Shuffle,
     "rnn_postgemm": RnnPostgemm,
     "rnn": Rnn,
-    "graph": Graph,
+    "graph": GraphConfig,
     "runtime": RuntimeConfig,
 }
 
@@ -46,7 +46,7 @@ def _by_op(value: object, _union: object) -> OpConfig:
 
 
 Config = Annotated[
-    Matmul | Brgemm | Conv2d | Shuffle | RnnPostgemm | Rnn | Graph | SkipJsonSchema[RuntimeConfig],
+    Matmul | Brgemm | Conv2d | Shuffle | RnnPostgemm | Rnn | GraphConfig | SkipJsonSchema[RuntimeConfig],
     Field(discriminator="op"),
     WrapValidator(_by_op),
 ]

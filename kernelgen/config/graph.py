@@ -65,7 +65,7 @@ Element = Annotated[int | float | str, PlainValidator(_number, json_schema_input
 DeclaredSize = Annotated[int | str | None, PlainValidator(_declared_size, json_schema_input_type=int | str | None)]
 
 
-class Input(Model):
+class DeclaredInput(Model):
     """A tensor that each call supplies."""
 
     name: Name
@@ -74,7 +74,7 @@ class Input(Model):
     """A name or null leaves a size to each call. Sizes of one name are taken to be equal where they meet."""
 
 
-class Weight(Model):
+class DeclaredWeight(Model):
     """A tensor that the caller supplies once. Its values are no part of the config."""
 
     name: Name
@@ -243,18 +243,18 @@ class Compression(Model):
         return 32 if DTYPES[self.dtype].bits == 4 else None
 
 
-class Graph(OpConfig):
+class GraphConfig(OpConfig):
     """A model, or any other graph of ONNX's operators, as one piece of code."""
 
-    model_config = ConfigDict(json_schema_extra={"examples": EXAMPLES})
+    model_config = ConfigDict(title="Graph", json_schema_extra={"examples": EXAMPLES})
 
     op: Literal["graph"]
     opset: Annotated[
         dict[OptionalName, Version], BeforeValidator(_opsets, json_schema_input_type=Version | dict[str, Version])
     ]
     """The version of ONNX's operators, or an object with the version of each domain."""
-    inputs: tuple[Input, ...] = ()
-    weights: tuple[Weight, ...] = ()
+    inputs: tuple[DeclaredInput, ...] = ()
+    weights: tuple[DeclaredWeight, ...] = ()
     constants: tuple[Constant, ...] = ()
     nodes: Annotated[tuple[Node, ...], Field(max_length=MAX_NODES)]
     """In any order that has no cycle."""

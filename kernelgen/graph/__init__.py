@@ -1,5 +1,5 @@
-"""The graph compiler: from a `graph` config to kernels' configs and a table of steps. It uses no LLVM.
+"""The front end of the graph compiler: from a `graph` config to a graph of primitives.
 
-`lowering` turns ONNX's operators into primitives, by the tables in `operators/`. `planning/` groups those into steps,
-gives each result a layout and a place, and assembles the table. `linking` joins that with the kernels' code.
+`lowering` translates each node by the tables in `operators/`. Those call the functions in the other modules here,
+which check their operands, fold what is known, and make the primitives.
 """

@@ -5,21 +5,30 @@ So an intermediate beyond 65504 does not overflow, whether it is fused or stored
 and the model's own casts do round.
 """
 
-from kernelgen.graph.codes import viewed
-from kernelgen.graph.tensors import VIEWS, Tensor
-
-LOOSE_CAST = ("cast", 0, 0)  # the data of a cast that operations look through
-_ROUNDS = 1  # the alpha of any other
+from kernelgen.ir.patterns import Cast
+from kernelgen.ir.products import PRODUCT_TYPES
+from kernelgen.ir.tensors import Tensor, View
+from kernelgen.ir.views import viewed
 
 
 def unrounded(x: Tensor) -> Tensor | None:
     """The wider tensor that an f16 result stands for. None for any other tensor."""
-    if x.dtype != "f16":
-        return None
-    if x.op in VIEWS:
-        wider = unrounded(x.operands[0])
-        return wider and viewed(x, wider)
-    return x.operands[0] if x.op == "map" and x.data == LOOSE_CAST else None
+    match x:
+        case View(source, dtype="f16") if wider := unrounded(source):
+            return viewed(x, wider)
+        case Cast(wider, dtype="f16", rounds=False):
+            return wider
+    return None
+
+
+def before_widening(x: Tensor) -> Tensor | None:
+    """The tensor of halves that this one is a cast of, with the same views."""
+    match x:
+        case View(source) if narrower := before_widening(source):
+            return viewed(x, narrower)
+        case Cast(narrower, dtype="f32") if narrower.dtype in PRODUCT_TYPES:
+            return narrower
+    return None
 
 
 def converted(x: Tensor, dtype: str) -> Tensor:
@@ -27,7 +36,7 @@ def converted(x: Tensor, dtype: str) -> Tensor:
     if dtype != "f16":
         return x.to(dtype)
     x = unrounded(x) or x
-    return x if x.dtype == dtype else x.apply("cast", dtype=dtype, alpha=_ROUNDS)
+    return x if x.dtype == dtype else x.apply("cast", dtype=dtype, rounds=True)
 
 
 def as_factor(x: Tensor) -> Tensor:

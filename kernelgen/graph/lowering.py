@@ -3,20 +3,23 @@
 import graphlib
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
-from kernelgen.config import Graph as GraphConfig
 from kernelgen.config.base import quoted
-from kernelgen.config.graph import Body, Input, Node, all_nodes
+from kernelgen.config.graph import Body, GraphConfig, Node, all_nodes
 from kernelgen.config.sized import SizeHint
 from kernelgen.graph import operators
 from kernelgen.graph.cases import Cases
 from kernelgen.graph.operators.call import Call, Item, literal
-from kernelgen.graph.primitives import TRAVELLING_ELEMENTS
-from kernelgen.graph.tables import tied_layers
-from kernelgen.graph.tensors import VIEWS, Graph, SameName, Tensor
+from kernelgen.graph.primitives import apply
+from kernelgen.graph.values import TRAVELLING_ELEMENTS
 from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Atom, Size
 from kernelgen.ir.errors import NeedsValues, Refused
+from kernelgen.ir.folding import from_sizes, is_symbolic, sizes_of
+from kernelgen.ir.graphs import Graph, Statement
+from kernelgen.ir.nodes import Dense, Input, Reshape, Weight
+from kernelgen.ir.tensors import Expand, GraphBuilder, Tensor, View
+from kernelgen.ir.views import resized
 
 MOST_REASONS = 100  # in one message
 MOST_NAMES = 20  # for one reason
@@ -27,12 +30,6 @@ MOST_EXPANSIONS = 32  # of functions inside functions
 MOST_ATTEMPTS = 16  # at guessing the conditions that decide ranks
 
 
-class Lowered(NamedTuple):
-    graph: Graph
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-
-
 def label(nodes: Sequence[Node], index: int) -> str:
     return ascii(nodes[index].name[-LONGEST_NAME:]) if nodes[index].name else f"#{index}"
 
@@ -40,7 +37,8 @@ def label(nodes: Sequence[Node], index: int) -> str:
 def names_used(node: Node) -> Iterator[str]:
     """Its inputs, and what its bodies take from around them."""
     yield from filter(None, node.inputs)
-    for body in (value for value in node.attributes.values() if isinstance(value, Body)):
+    bodies = [value for value in node.attributes.values() if isinstance(value, Body)]
+    for body in bodies:
         own = {*body.inputs, *(x.name for x in body.constants), *(name for x in body.nodes for name in x.outputs)}
         used = [*(name for inner in body.nodes for name in names_used(inner)), *body.outputs]
         yield from (name for name in used if name not in own)
@@ -69,130 +67,137 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str], given: Collectio
 
 
 def _shortened(x: Item) -> Item:
-    """A long chain of views ends in a copy, which is a join of one part."""
-    chain, view = [], x
-    while isinstance(view, Tensor) and view.op in VIEWS:
-        chain.append(view.op)
-        view = view.operands[0]
-    if (chain.count("reshape") > MOST_RESHAPES or len(chain) > MOST_VIEWS) and x.rank and x.op != "expand":
-        return x.graph.make("concat", [x], 0, x.shape, x.dtype)
+    """Ends a long chain of views, so that indices through it stay short."""
+    chain: list[View] = []
+    view = x
+    while isinstance(view, View):
+        chain.append(view)
+        view = view.source
+    is_long = len(chain) > MOST_VIEWS or sum(isinstance(view, Reshape) for view in chain) > MOST_RESHAPES
+    if is_long and not isinstance(x, Expand):
+        return x.builder.add(Dense(x, shape=x.shape, dtype=x.dtype))
     return x
 
 
+def _with_joined_sizes(x: Tensor) -> Tensor:
+    """A tensor from before two sizes of one name met, as the nodes after that must see it."""
+    joined = x.builder.joined
+    if x.value is not None and is_symbolic(x.value):
+        return x.builder.literal(from_sizes(list(map(joined, sizes_of(x.value))), x.value.shape, x.dtype), x.dtype)
+    return resized(x, tuple(map(joined, x.shape)))
+
+
 class Translator:
+    """Translates the nodes of one graph or function. `values` has what each name stands for."""
+
     def __init__(self, cases: Cases, opset: Mapping[str, int], values: ChainMap[str, Item], depth: int = 0) -> None:
-        self.cases, self.opset, self.values, self._depth = cases, opset, values, depth
+        self._cases = cases
+        self._opset = opset
+        self._values = values
+        self._depth = depth
 
     def value(self, name: str) -> Item:
-        if name not in self.values:
+        if name not in self._values:
             raise Refused(f"nothing defines {quoted(name)}")
-        return self.values[name]
+        item = self._values[name]
+        return _with_joined_sizes(item) if isinstance(item, Tensor) and item.builder.joins else item
 
     def translate(self, node: Node) -> None:
         inputs = [self.value(name) if name else None for name in node.inputs]
-        results = operators.translate(Call(self.cases, node, node.opsets(self.opset), self.run), inputs)
+        results = operators.translate(Call(self._cases, node, node.opsets(self._opset), self.run), inputs)
         if any(node.outputs[len(results) :]):
             raise Refused(f"it has {len(node.outputs)} outputs, of which {len(results)} can be computed")
-        self.values.update((name, _shortened(x)) for name, x in zip(node.outputs, results, strict=False) if name)
+        self._values.update((name, _shortened(x)) for name, x in zip(node.outputs, results, strict=False) if name)
 
     def run(self, body: Body, inputs: Sequence[Item], opset: Mapping[str, int] | None = None) -> list[Item]:
         """A graph inside a node or, with an `opset` of its own, a function, which sees none of the values around it."""
         if len(inputs) != len(body.inputs) or self._depth > MOST_EXPANSIONS:
             raise Refused(f"its graph takes {len(body.inputs)} inputs and not {len(inputs)}, or is nested too deeply")
-        own = dict(zip(body.inputs, inputs, strict=True))
-        own |= {x.name: literal(self.cases.graph, x) for x in body.constants}
-        values = ChainMap(own) if opset else self.values.new_child(own)
-        inner = Translator(self.cases, opset or self.opset, values, self._depth + 1)
-        graph, outer = self.cases.graph, self.cases.graph.place
+        builder = self._cases.builder
+        own = dict(zip(body.inputs, inputs, strict=True)) | {x.name: literal(builder, x) for x in body.constants}
+        values = ChainMap(own) if opset else self._values.new_child(own)
+        inner = Translator(self._cases, opset or self._opset, values, self._depth + 1)
+        outer = builder.place
         for index in needed_nodes(body.nodes, body.outputs, own):
             op = quoted(body.nodes[index].op)[1:-1]
             place = f"in its {op}, " if opset else f"in its {op} {label(body.nodes, index)}, "
-            graph.place = outer if opset else outer + place  # a check names no part of ONNX's own functions
+            builder.place = outer if opset else outer + place  # a check names no part of ONNX's own functions
             try:
                 inner.translate(body.nodes[index])
             except Refused as error:
                 raise Refused(f"{place}{error}") from None
             finally:
-                graph.place = outer
+                builder.place = outer
         return [inner.value(name) for name in body.outputs]
 
 
-def lower(config: GraphConfig) -> Lowered:
-    """Raises Refused, or NeedsValues. The translations see the sizes' bounds, and never what is typical."""
-    bounds = {name: SizeHint(min=hint.min, max=hint.max) for name, hint in config.sizes.items()}
-    lowered = _lower_some_case(config.model_copy(update={"sizes": bounds}))
-    for given, x in zip(config.inputs, lowered.inputs, strict=True):
-        for axis, (declared, size) in enumerate(zip(given.shape, x.shape, strict=True)):
-            if atom := algebra.as_atom(size):
-                hint = config.sizes.get(declared, SizeHint()) if isinstance(declared, str) else SizeHint()
-                default = 1 if axis == 0 else 128 if x.rank < 4 else 224
-                atom.usual = hint.typical or default
-    return lowered
+def lower(config: GraphConfig) -> Graph:
+    """Raises Refused, or NeedsValues. The sizes get their bounds, and no typical values.
 
-
-def _lower_some_case(config: GraphConfig) -> Lowered:
-    """A guess at a rank may leave a later node unbuildable. Then guesses are reversed, as few as possible."""
-    attempts, errors = [frozenset[str]()], list[Refused]()
-    while len(errors) < min(len(attempts), MOST_ATTEMPTS):
-        reversed_guesses, guessed = attempts[len(errors)], list[str]()
-        try:
-            return _lower_case(config, reversed_guesses, guessed)
-        except Refused as error:
-            errors.append(error)
-        further = (reversed_guesses | {name} for name in guessed[:MOST_ATTEMPTS])
+    A guess at a rank may leave a later node unbuildable. Then other guesses are tried, the fewest reversed first.
+    """
+    attempts = [frozenset[str]()]
+    reports: list[str] = []
+    while len(reports) < min(len(attempts), MOST_ATTEMPTS):
+        reversed_guesses = attempts[len(reports)]
+        cases = Cases(GraphBuilder(apply), config.cases, reversed_guesses)
+        outcome = _lower_case(config, cases)
+        if isinstance(outcome, Graph):
+            return outcome
+        reports.append(outcome)
+        further = (reversed_guesses | {name} for name in cases.guessed[:MOST_ATTEMPTS])
         attempts = list(dict.fromkeys([*attempts, *further]))
-    raise errors[0]
+    raise Refused(reports[0])
 
 
-def _lower_case(config: GraphConfig, reversed_guesses: frozenset[str], guessed: list[str]) -> Lowered:
-    """Adds the names of the conditions that it guesses to `guessed`."""
-    joined: set[str] = set()
-
-    def once(graph: Graph) -> Lowered:
-        return _lower(Cases(graph, config.cases, reversed_guesses, guessed), config, joined)
-
-    while True:
-        try:
-            lowered = once(Graph(config.compress))
-            tied = tied_layers(lowered.graph)
-            return once(Graph(config.compress, tied)) if tied else lowered
-        except SameName as name:
-            joined.add(name.args[0])
-
-
-def _inputs(graph: Graph, config: GraphConfig, joined: Collection[str]) -> list[Tensor]:
-    """Each free size is an unknown of its own, but for the names that have been `joined`."""
-    names: dict[algebra.Atom, str] = {}
-
-    def size(given: Input, number: int, axis: int) -> algebra.Size:
-        if isinstance(declared := given.shape[axis], int):
-            return declared
-        hint = config.sizes.get(declared or "", SizeHint())
-        identity = f"name {declared}" if declared in joined else f"place {number} {axis}"
-        shown = declared or f"{given.name}[{axis}]"
-        result = algebra.unknown("input", identity, (hint.min, hint.max), None, shown)
-        if declared and declared not in joined and (atom := algebra.as_atom(result)):
-            names[atom] = declared
-        return result
-
-    graph.names = names
-    return [
-        graph.make("input", (), x.name, [size(x, number, axis) for axis in range(len(x.shape))], x.dtype)
-        for number, x in enumerate(config.inputs)
-    ]
+def _inputs(builder: GraphBuilder, config: GraphConfig) -> list[Tensor]:
+    """Each free size is an unknown of its own. The builder joins those of one name if they meet."""
+    by_name: dict[str, list[Atom]] = defaultdict(list)
+    inputs = []
+    for number, given in enumerate(config.inputs):
+        shape: list[Size] = []
+        for axis, declared in enumerate(given.shape):
+            if isinstance(declared, int):
+                shape.append(declared)
+                continue
+            hint = config.sizes.get(declared or "", SizeHint())
+            shown = declared or f"{given.name}[{axis}]"
+            shape.append(algebra.unknown("input", f"place {number} {axis}", (hint.min, hint.max), None, shown))
+            if declared and (atom := algebra.as_atom(shape[-1])):
+                by_name[declared].append(atom)
+        inputs.append(builder.add(Input(given.name, shape=tuple(shape), dtype=given.dtype)))
+    builder.namesakes = {atom: atoms for atoms in by_name.values() if len(atoms) > 1 for atom in atoms}
+    return inputs
 
 
-def _lower(cases: Cases, config: GraphConfig, joined: Collection[str]) -> Lowered:
-    graph = cases.graph
-    inputs, nodes = _inputs(graph, config, joined), config.nodes
-    values: dict[str, Item] = {x.data: x for x in inputs} | {x.name: literal(graph, x) for x in config.constants}
-    values |= {x.name: graph.make("weight", (), x.name, x.shape, x.dtype) for x in config.weights}
-    translator, order = Translator(cases, config.opset, ChainMap(values)), needed_nodes(nodes, config.outputs, values)
+def _lower_case(config: GraphConfig, cases: Cases) -> Graph | str:
+    """The graph, or else a report on the nodes that cannot be built."""
+    builder = cases.builder
+    statements: list[Statement] = []
+    with builder.scope(statements):
+        inputs = _inputs(builder, config)
+        values: dict[str, Item] = {given.name: x for given, x in zip(config.inputs, inputs, strict=True)}
+        values |= {x.name: literal(builder, x) for x in config.constants}
+        values |= {x.name: builder.add(Weight(x.name, shape=x.shape, dtype=x.dtype)) for x in config.weights}
+        order = needed_nodes(config.nodes, config.outputs, values)
+        translator = Translator(cases, config.opset, ChainMap(values))
+        if report := _translate_all(config, order, translator, builder):
+            return report
+        outputs = [translator.value(name) for name in config.outputs]
+    for name, output in zip(config.outputs, outputs, strict=True):
+        if not isinstance(output, Tensor):
+            return f"the output {quoted(name)} is not a tensor"
+    return Graph(builder, inputs, statements, outputs)
+
+
+def _translate_all(config: GraphConfig, order: list[int], translator: Translator, builder: GraphBuilder) -> str | None:
+    """Goes on past a node that fails, and gives a report on all such."""
     reasons: dict[tuple[str, str], list[int]] = defaultdict(list)
-    failed: set[str] = set()
     needs: dict[str, set[str]] = defaultdict(set)
-    for graph.node in order:
-        node = nodes[graph.node]
+    failed: set[str] = set()
+    for index in order:
+        builder.node = index
+        node = config.nodes[index]
         try:
             if unknown := {why for inner in all_nodes((node,)) if (why := operators.refusal(inner, config.opset))}:
                 raise Refused("; ".join(sorted(unknown)))
@@ -200,19 +205,13 @@ def _lower(cases: Cases, config: GraphConfig, joined: Collection[str]) -> Lowere
                 translator.translate(node)
                 continue
         except Refused as error:
-            reasons[node.op, str(error)].append(graph.node)
+            reasons[node.op, str(error)].append(index)
         except NeedsValues as error:
             needs[node.op].update(error.names)
         failed.update(node.outputs)
-    if reasons:
-        raise Refused(_report(nodes, reasons))
-    if needs:
+    if needs and not reasons:
         raise NeedsValues([*(name for names in needs.values() for name in names), *_likewise(config, needs)])
-    outputs = [translator.value(name) for name in config.outputs]
-    for name, output in zip(config.outputs, outputs, strict=True):
-        if not isinstance(output, Tensor):
-            raise Refused(f"the output {quoted(name)} is not a tensor")
-    return Lowered(graph, inputs, [x for x in outputs if isinstance(x, Tensor)])
+    return _report(config.nodes, reasons) if reasons else None
 
 
 def _likewise(config: GraphConfig, needs: Mapping[str, set[str]]) -> Iterator[str]:
@@ -229,9 +228,12 @@ def _likewise(config: GraphConfig, needs: Mapping[str, set[str]]) -> Iterator[st
 
 def _report(nodes: Sequence[Node], reasons: Mapping[tuple[str, str], Sequence[int]]) -> str:
     total = sum(map(len, reasons.values()))
-    lines = [f"{total} node{'s' * (total > 1)} cannot be built:"]
+    lines = [f"{total} nodes cannot be built:" if total > 1 else "1 node cannot be built:"]
     for (op, reason), indices in list(reasons.items())[:MOST_REASONS]:
         names = ", ".join(label(nodes, index) for index in indices[:MOST_NAMES])
-        more = f" and {len(indices) - MOST_NAMES} more" * (len(indices) > MOST_NAMES)
-        lines.append(f"{quoted(op)[1:-1]} {names}{more}: {reason}")
-    return "\n  ".join(lines + [f"and {len(reasons) - MOST_REASONS} more reasons"] * (len(reasons) > MOST_REASONS))
+        if len(indices) > MOST_NAMES:
+            names += f" and {len(indices) - MOST_NAMES} more"
+        lines.append(f"{quoted(op)[1:-1]} {names}: {reason}")
+    if len(reasons) > MOST_REASONS:
+        lines.append(f"and {len(reasons) - MOST_REASONS} more reasons")
+    return "\n  ".join(lines)

@@ -4,9 +4,9 @@ import itertools
 from typing import Any, NamedTuple
 
 from kernelgen.graph.primitives import clip, pad, reduce, take_along, where
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import fixed, move_axis, narrow, pick, reshape, unsqueeze
 from kernelgen.hardware.dtypes import CODE_VALUES, DType
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import fixed, move_axis, narrow, pick, reshape, unsqueeze
 
 RANGES = (1.12, 1.09, 1.06, 1.04, 1.02, 1, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87)  # tried for a 4-bit group, over its own
 
@@ -31,15 +31,15 @@ class _Grid(NamedTuple):
 
     def nearest(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The codes, and their values in steps."""
-        graph, steps, zero = x.graph, self.in_steps(x), self.zero or 0
+        builder, steps, zero = x.builder, self.in_steps(x), self.zero or 0
         if self.dtype.is_integer:
             codes = clip(steps.apply("round") + zero, self.dtype.low, self.dtype.high)
             return codes, codes - zero
         values = CODE_VALUES[self.dtype]
-        codes = graph.scalar(values.index(min(values)), "f32")
+        codes = builder.scalar(values.index(min(values)), "f32")
         for lower, upper in itertools.pairwise(sorted(set(values))):
-            codes = where(steps > (lower + upper) / 2, graph.scalar(values.index(upper), "f32"), codes)
-        return codes, take_along(graph.literal(values, "f32"), 0, codes.to("s64"))
+            codes = where(steps > (lower + upper) / 2, builder.scalar(values.index(upper), "f32"), codes)
+        return codes, take_along(builder.literal(values, "f32"), 0, codes.to("s64"))
 
 
 def rounded(rows: Tensor, dtype: DType, group: int) -> tuple[Tensor, dict[str, Tensor]]:
@@ -50,7 +50,7 @@ def rounded(rows: Tensor, dtype: DType, group: int) -> tuple[Tensor, dict[str, T
     least, most = reduce("min", groups, [3]).apply("min", 0), reduce("max", groups, [3]).apply("max", 0)
     share: Any = 1
     if dtype.bits == 4:
-        shares = unsqueeze(rows.graph.literal(RANGES, "f32"), 1)
+        shares = unsqueeze(rows.builder.literal(RANGES, "f32"), 1)
         grid = _Grid.over(dtype, least * shares, most * shares)
         errors = grid.nearest(groups)[1] - grid.in_steps(groups)
         importance = abs(groups) + (most * 0.25 - least * 0.25)  # large weights count for more in a model's results

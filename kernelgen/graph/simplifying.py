@@ -4,28 +4,29 @@ import math
 
 import numpy as np
 
-from kernelgen.graph import folding
-from kernelgen.graph.halves import LOOSE_CAST
-from kernelgen.graph.rewrites import by_reciprocal, is_moderate
-from kernelgen.graph.tensors import Tensor
 from kernelgen.hardware.dtypes import S32
-from kernelgen.ir import algebra
+from kernelgen.ir import algebra, folding
+from kernelgen.ir.nodes import Map
+from kernelgen.ir.tensors import Tensor
 
 _MODULAR = ("add", "sub", "mul", "neg", "where")  # these give the same whether an operand has wrapped or not
 _LARGEST_FACTOR = 2**24  # an s32 formula with a larger coefficient may be meant to wrap, as a hash is
 _IDENTITIES = {"add": -0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}  # x + 0.0 is not x if that is -0.0
 
 
-def folded(data: tuple[str, float, float], operands: list[Tensor], dtype: str) -> Tensor | None:
-    """The result as a literal, if the operands are known. `data` is the function with its alpha and beta."""
-    function, values = data[0], [x.value for x in operands if x.value is not None]
-    if len(values) < len(operands) or (value := folding.fold(function, values, dtype)) is None:
+def folded(result: Map) -> Tensor | None:
+    """The result as a literal, if its arguments are known."""
+    values = [x.value for x in result.arguments if x.value is not None]
+    if len(values) < len(result.arguments):
         return None
-    if dtype == "f16" and data == LOOSE_CAST and np.isinf(value).any():  # its users must see the wider value
+    value = folding.fold(result.function, values, result.dtype)
+    if value is None:
         return None
-    if function not in _MODULAR and not all(map(has_not_wrapped, operands)):
+    if result.function == "cast" and result.dtype == "f16" and not result.rounds and np.isinf(value).any():
+        return None  # its users must see the wider value
+    if result.function not in _MODULAR and not all(map(has_not_wrapped, result.arguments)):
         return None
-    return operands[0].graph.literal(value, dtype)
+    return result.first.builder.literal(value, result.dtype)
 
 
 def has_not_wrapped(x: Tensor) -> bool:
@@ -37,22 +38,27 @@ def has_not_wrapped(x: Tensor) -> bool:
         return False
     for size in sizes:
         room = algebra.smaller(size - int(S32.low), int(S32.high) - size)
-        x.graph.require_natural(room, "the size ", size, " does not fit into 32 bits")
+        x.builder.require_natural(room, "the size ", size, " does not fit into 32 bits")
     return True
 
 
-def simplified(function: str, operands: list[Tensor]) -> Tensor | None:
-    x, y = operands[0], operands[-1]
+def is_moderate(x: Tensor) -> bool:
+    """Whether it is a number whose reciprocal, and whose product with another such, are normal in f32."""
+    return x.number is not None and x.dtype == "f32" and 2**-60 < abs(x.number) < 2**60
+
+
+def simplified(result: Map) -> Tensor | None:
+    """A cheaper tensor with the same bits, if there is one."""
+    function = result.function
+    x, y = result.arguments[0], result.arguments[-1]
     if _is_identity(function, y):
         return x
     if function in ("add", "mul") and _is_identity(function, x):
         return y
     if function == "where" and x.number is not None:
-        return operands[1] if x.number else y
+        return result.second if x.number else result.third
     if function == "div" and is_moderate(y) and abs(math.frexp(y.number)[0]) == 0.5:
         return x * (1 / float(y.number))
-    if function in ("erf", "tanh") and (product := by_reciprocal(x)) is not x:  # as in GELU
-        return product.apply(function)
     return None
 
 

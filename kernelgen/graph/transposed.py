@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from kernelgen.graph.convolution import convolve
 from kernelgen.graph.primitives import full, iota, pad, where
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import expand, flip, narrow, permute, replaced, reshape
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import expand, flip, narrow, permute, replaced, reshape
 
 
 class Axis(NamedTuple):
@@ -102,14 +102,14 @@ def _for_phases(x: Tensor, weights: Tensor, axes: Sequence[Axis], chosen: Sequen
 
 def convolve_transposed(x: Tensor, weights: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
     """By weights of the shape `[c, out / groups, *window]`."""
-    graph = x.graph
-    graph.require_equal(x.shape[1], weights.shape[0], "the input's channels do not fit the weights")
-    y = full(graph, (x.shape[0], groups * weights.shape[1], *(axis.length for axis in axes)), 0, x.dtype)
+    builder = x.builder
+    builder.require_equal(x.shape[1], weights.shape[0], "the input's channels do not fit the weights")
+    y = full(builder, (x.shape[0], groups * weights.shape[1], *(axis.length for axis in axes)), 0, x.dtype)
     for chosen in itertools.product(*(_phases(*pair) for pair in zip(axes, weights.shape[2:], strict=True))):
-        is_chosen = graph.scalar(1, "bool")
+        is_chosen = builder.scalar(1, "bool")
         for place, (axis, phases) in enumerate(zip(axes, chosen, strict=True), 2):
             if phases.number != axis.stride:
-                phase = (iota(graph, axis.length, place, x.rank) + axis.start) % axis.stride
+                phase = (iota(builder, axis.length, place, x.rank) + axis.start) % axis.stride
                 is_chosen &= (phase >= phases.first) & (phase < phases.first + phases.number)
         y = where(is_chosen, _for_phases(x, weights, axes, chosen, groups), y)
     return y

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelgen import config
 from kernelgen.building.recipe import Built, Recipe, Unsupported
-from kernelgen.graph import linking, tuning
+from kernelgen.planning import linking, tuning
 from kernelgen.schedules import GraphSchedule, decisions
 from kernelgen_client.fetching.artifact import Artifact
 

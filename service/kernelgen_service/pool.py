@@ -12,7 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kernelgen.building.recipe import Recipe, compiler_digest
-from kernelgen.config.graph import Graph, all_nodes
+from kernelgen.config.graph import GraphConfig, all_nodes
 
 from . import metrics
 from .logs import event
@@ -113,7 +113,7 @@ class WorkerPool:
         return result
 
     def _seconds_for(self, recipe: Recipe) -> float:
-        nodes = sum(1 for _ in all_nodes(recipe.config.nodes)) if isinstance(recipe.config, Graph) else 0
+        nodes = sum(1 for _ in all_nodes(recipe.config.nodes)) if isinstance(recipe.config, GraphConfig) else 0
         return self._settings.build_seconds * max(1, nodes / NODES_A_BUILD)
 
     async def _attempt(self, job: dict[str, Any], limit: float, *, again: bool = True) -> tuple[bytes, float]:

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from kernelgen.config import parse
-from kernelgen.graph import planning
-from support.graphs import MICROSOFT, Net, by_onnxruntime, check, config_of, floats, step_kinds
+from support.graphs import MICROSOFT, Net, by_onnxruntime, check, config_of, floats, plan_config, step_kinds
 
 LENGTH = 8192
 TYPICAL = {"length": LENGTH, "keys": LENGTH, "size": 64, "width": 256, "heads": 4, "shared": 2}
@@ -91,7 +89,7 @@ def test_no_buffer_grows_with_the_square_of_the_length(name):
     config = config_of(model_of(name))
     named = {size for x in config["inputs"] for size in x["shape"]}
     config["sizes"] = {size: {"typical": value} for size, value in TYPICAL.items() if size in named}
-    planned = planning.plan(parse(config))
+    planned = plan_config(config)
     assert [step["kind"] for step in planned["model"]["steps"]].count("attention") == 1
     assert sum(size for *_, size in planned["model"]["memory"]["buffers"]) < LENGTH**2
     assert not planned["at_load"]

@@ -12,9 +12,11 @@ from pydantic import ValidationError
 
 from kernelgen.config import parse
 from kernelgen.config.errors import Unsupported
-from kernelgen.graph import linking, planning
 from kernelgen.graph.operators.call import OPERATORS
 from kernelgen.graph.operators.schemas import NEWEST_OPSET
+from kernelgen.hardware.targets import TARGETS
+from kernelgen.planning import linking
+from kernelgen.planning import plan as planning
 from support.graphs import config_of, floats, plan, single
 from support.operators.draw import GENERATORS, case
 from support.random_graphs import random_graph
@@ -34,7 +36,7 @@ def outcome(data):
     canonical = json.dumps(config.canonical(), allow_nan=False)
     assert json.dumps(parse(json.loads(canonical)).canonical()) == canonical
     try:
-        planned = planning.plan(config)
+        planned = planning.plan(config, TARGETS["avx2"])
     except Unsupported:
         return "refused"
     linking.configs(json.loads(json.dumps(planned, allow_nan=False)))

@@ -7,7 +7,8 @@ import tracemalloc
 import pytest
 
 from kernelgen.config import parse
-from kernelgen.graph import planning
+from kernelgen.hardware.targets import TARGETS
+from kernelgen.planning import plan as planning
 from support.graphs import Net, config_of, floats, plan, thorough
 from support.random_graphs import random_graph
 
@@ -70,7 +71,7 @@ def cost(model):
     tracemalloc.start()
     try:
         with cProfile.Profile() as profile:
-            planning.plan(config)
+            planning.plan(config, TARGETS["avx2"])
         return sum(entry.callcount for entry in profile.getstats()), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -8,7 +8,7 @@ import pytest
 from kernelgen.building import compiler
 from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.graph import linking, tuning
+from kernelgen.planning import linking, tuning
 from kernelgen_client.fetching.artifact import Artifact
 from support.graphs import Local, Net, build, config_of, floats, session, thorough
 from support.machines import BEST, HOST

@@ -6,13 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import kernelgen.graph
-from kernelgen.config import parse
-from kernelgen.graph import lowering
+import kernelgen
 from kernelgen.graph.operators.call import OPERATORS
 from kernelgen.ir import algebra
 from kernelgen_client import ArgumentError
-from support.graphs import Net, assert_close, check, config_of, floats, session, thorough
+from support.graphs import Net, assert_close, check, config_of, floats, plan_config, session, thorough
 from support.operators.comparison import compare, judged_calls
 from support.operators.draw import GENERATORS, case
 
@@ -20,25 +18,25 @@ LARGEST = 2**31 - 1
 
 
 def test_only_planning_asks_for_a_typical_value():
-    folder = Path(kernelgen.graph.__file__).parent
+    root = Path(kernelgen.__file__).parent
     users = {
-        path.relative_to(folder).as_posix()
-        for path in folder.rglob("*.py")
+        path.relative_to(root).as_posix()
+        for folder in ("ir", "graph", "passes")
+        for path in (root / folder).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Attribute | ast.alias)
         and (node.attr if isinstance(node, ast.Attribute) else node.name) in ("typical", "usual", "estimate")
     }
-    assert {name for name in users if not name.startswith("planning/")} == {"lowering.py"}
+    assert users == {"ir/algebra.py", "ir/polynomials.py"}
 
 
 def test_there_is_no_typical_value_while_nodes_are_translated(monkeypatch):
     net = Net()
-    config = config_of(net.model(net.Relu(net.input("x", ["n"]))))
-    config = parse(config | {"sizes": {"n": {"typical": 7}}})
-    assert algebra.typical(lowering.lower(config).outputs[0].count) == 7
+    config = config_of(net.model(net.Relu(net.input("x", ["n"])))) | {"sizes": {"n": {"typical": 7}}}
+    assert plan_config(config)["model"]["outputs"][0]["shape"][0]["typical"] == 7
     monkeypatch.setitem(OPERATORS, "Relu", lambda n, x: x * algebra.typical(x.count))
     with pytest.raises(AssertionError, match="no typical value during lowering"):
-        lowering.lower(config)
+        plan_config(config)
 
 
 @pytest.mark.parametrize("typical", [1, 2, LARGEST])

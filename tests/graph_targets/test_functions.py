@@ -9,7 +9,7 @@ import pytest
 from kernelgen.building import compiler
 from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
-from kernelgen.graph import linking, planning
+from kernelgen.planning import linking
 from support import walker
 from support.graphs import Net, config_of, single, thorough
 from support.machines import BEST, CONVERTING, machine
@@ -102,5 +102,5 @@ def test_functions_of_two_operands(dtype, on):
 
 def test_bf16_is_not_rounded_by_the_instruction_that_drops_subnormals():
     recipe = Recipe.of(parse(config_of(single("Neg", {"x": np.ones(64, ml_dtypes.bfloat16)}))), "avx512_bf16")
-    nest = linking.recipes(recipe, planning.plan(recipe.config))[0]
+    nest = linking.recipes(recipe, compiler.plan(recipe))[0]
     assert b"vcvtneps2bf16" not in compiler.render(nest, "asm")

@@ -5,8 +5,9 @@ import pytest
 from onnx import TensorProto, helper
 
 from kernelgen.graph.operators.sampling import _scaled
-from kernelgen.graph.tensors import Graph
+from kernelgen.graph.primitives import apply
 from kernelgen.ir import algebra
+from kernelgen.ir.tensors import GraphBuilder
 from kernelgen_client import ArgumentError
 from support.graphs import (
     Net,
@@ -30,7 +31,7 @@ def test_a_scaled_size_is_the_floor_of_the_product_in_f32():
     size, rng = algebra.unknown("input", "n", (0, 2**31 - 1), None), np.random.default_rng(0)
 
     for scale in np.float32([0.7, 0.9, 1 / 3, 1.3, 0.01, 5 / 7, 2.3, 0.75, 100.1]):
-        formula = _scaled(size, Graph().scalar(float(scale), "f32"))
+        formula = _scaled(size, GraphBuilder(apply).scalar(float(scale), "f32"))
         for n in [*range(0, 700, 10), *(rng.integers(1, 300, 30) * 210).tolist()]:
             assert algebra.evaluate(formula, {"n": n}.get) == int(scale * np.float32(n))
 

@@ -12,7 +12,7 @@ from kernelgen.building import compiler
 from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen.config.errors import Unsupported
-from kernelgen.graph import linking
+from kernelgen.planning import linking
 from kernelgen_client import Client, ConfigError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import Answer, sha256

@@ -21,8 +21,10 @@ from pydantic import ValidationError
 from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen.config.errors import Unsupported
-from kernelgen.graph import linking, planning
-from kernelgen.graph.planning.assembler import Assembler
+from kernelgen.hardware.targets import TARGETS
+from kernelgen.planning import linking, manifest
+from kernelgen.planning import plan as planning
+from kernelgen.planning.assembler import Assembler
 from kernelgen_client import ConfigError, host
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.loading import runtime
@@ -117,7 +119,11 @@ def config_of(model):
 
 
 def plan(model):
-    return planning.plan(parse(config_of(model)))
+    return plan_config(config_of(model))
+
+
+def plan_config(config, target="avx512"):
+    return planning.plan(parse(config), TARGETS[target])
 
 
 def step_kinds(model):
@@ -158,14 +164,14 @@ class Local:
         self.requests += 1
         try:
             recipe = Recipe.of(parse(json.loads(json.dumps(config))), target or host.host_targets()[0])
-            planned = json.loads(json.dumps(self.plan(recipe.config)))
+            planned = json.loads(json.dumps(self.plan(recipe)))
         except (Unsupported, ValidationError) as error:
             raise ConfigError(str(error)) from error
         kernels = list(map(build, linking.recipes(recipe, planned)))
         return Artifact(*linking.link(recipe, planned, kernels)), runtime.load(*_eager_runtime())
 
-    def plan(self, config):
-        return planning.plan(config)
+    def plan(self, recipe):
+        return planning.plan(recipe.config, recipe.target)
 
 
 def session(model, *arguments, **options):
@@ -175,7 +181,7 @@ def session(model, *arguments, **options):
 class _Apart(Local):
     """Gives each kept weight and each buffer of the workspace an address of its own, which `guarded` fills in."""
 
-    def plan(self, config):
+    def plan(self, recipe):
         places = {"arena": [], "workspace": []}
 
         class Separating(Assembler):
@@ -187,8 +193,8 @@ class _Apart(Local):
                     places[base].append((self.places[buffer][0], self.size(buffer.size)))
                 return self.number(0)
 
-        with mock.patch.object(planning, "Assembler", Separating):
-            planned = planning.plan(config)
+        with mock.patch.object(manifest, "Assembler", Separating):
+            planned = super().plan(recipe)
         return planned | {"model": planned["model"] | {"apart": places}} if "model" in planned else planned
 
 

@@ -14,11 +14,12 @@ from kernelgen.graph.operators.heads import (
     rotated_at,
     side_by_side,
 )
-from kernelgen.graph.primitives import iota, pad, require_within
-from kernelgen.graph.tensors import FLOATS, Tensor
-from kernelgen.graph.views import narrow, unsqueeze
+from kernelgen.graph.primitives import iota, pad
+from kernelgen.graph.values import require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import FLOATS, Tensor
+from kernelgen.ir.views import narrow, unsqueeze
 
 LONGEST_WINDOW = 2**60  # a longer one hides no more keys, and would overflow
 
@@ -54,7 +55,7 @@ def _attention(
     q = as_heads(query, n["q_num_heads"])
     k, v = (as_heads(x, n["kv_num_heads"]) for x in (key, value))
     batch, _, queries, _ = q.shape
-    positions, end = iota(n.graph, queries, 2, 4), None
+    positions, end = iota(n.builder, queries, 2, 4), None
     if past_key and past_value:
         k, v = extended(past_key, k), extended(past_value, v)
         positions += past_key.shape[2]
@@ -66,13 +67,13 @@ def _attention(
 
     if given and given.rank:  # the keys beyond a short mask are hidden
         covered = given.shape[-1]
-        n.graph.require_natural(keys - covered, "a mask of ", covered, " keys is longer than the ", keys, " keys")
+        n.builder.require_natural(keys - covered, "a mask of ", covered, " keys is longer than the ", keys, " keys")
         if n.wants(3):
             given = given if given.dtype == "bool" or given.is_float else given.to(q.dtype)
             after = [0] * (given.rank - 1) + [algebra.larger(keys - covered, 0)]
             given = pad(given, [0] * given.rank, after, -math.inf if given.is_float else 0)
         else:
-            n.graph.require_equal(v.shape[2], keys, "the values do not fit the keys")
+            n.builder.require_equal(v.shape[2], keys, "the values do not fit the keys")
             k, v = narrow(k, 2, 0, covered), narrow(v, 2, 0, covered)
     biases = [given] if given and given.dtype != "bool" else []
     mask = _band(n, positions)._replace(biases=biases, allowed=given, end=end)
@@ -91,7 +92,7 @@ def _rotary_embedding(n: Call, x: Tensor, cos: Tensor, sin: Tensor, positions: T
     if cos.rank != (2 if positions else 3):
         raise Refused(f"its tables must have two axes with position_ids and three without, and one is {cos!r}")
     turning = n["rotary_embedding_dim"] or heads.shape[3]
-    n.graph.require_equal(cos.shape[-1], turning // 2, "the tables must be half as wide as the rotated part")
+    n.builder.require_equal(cos.shape[-1], turning // 2, "the tables must be half as wide as the rotated part")
     if positions:
         require_within(positions, 0, cos.shape[0] - 1, "the position")
         y = rotated_at(heads, positions, cos, sin, n["interleaved"])

@@ -8,11 +8,11 @@ import numpy as np
 
 from kernelgen.config.graph import Body, Node, Values
 from kernelgen.graph.cases import Cases
-from kernelgen.graph.folding import NUMPY_TYPES
-from kernelgen.graph.primitives import known_integers
-from kernelgen.graph.tensors import Graph, Tensor
-from kernelgen.graph.views import expand
+from kernelgen.graph.values import known_integers
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.folding import NUMPY_TYPES
+from kernelgen.ir.tensors import GraphBuilder, Tensor
+from kernelgen.ir.views import expand
 
 F = TypeVar("F", bound=Callable[..., Any])
 Item = Any  # a tensor; a sequence, as in `flow.py`; or None for an optional that is absent
@@ -37,12 +37,12 @@ def operator(*names: str) -> Callable[[F], F]:
     return register
 
 
-def literal(graph: Graph, given: Values) -> Tensor:
+def literal(builder: GraphBuilder, given: Values) -> Tensor:
     numbers = [float(x) if isinstance(x, str) else x for x in given.values]
     array = np.array(numbers, np.float64 if "f" in given.dtype else NUMPY_TYPES[given.dtype])
     if array.size == 1:
-        return expand(graph.literal(array.reshape((1,) * len(given.shape)), given.dtype), given.shape)
-    return graph.literal(array.reshape(given.shape), given.dtype)
+        return expand(builder.literal(array.reshape((1,) * len(given.shape)), given.dtype), given.shape)
+    return builder.literal(array.reshape(given.shape), given.dtype)
 
 
 @dataclass
@@ -54,8 +54,8 @@ class Call:
     attributes: dict[str, Any] = field(default_factory=dict)  # checked, and with their defaults
 
     @property
-    def graph(self) -> Graph:
-        return self.cases.graph
+    def builder(self) -> GraphBuilder:
+        return self.cases.builder
 
     @property
     def opset(self) -> int:

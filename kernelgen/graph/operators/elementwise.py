@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.halves import converted, unrounded
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
-from kernelgen.graph.primitives import apply, as_divisor, clip, where
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import expand_to, reshape
+from kernelgen.graph.primitives import apply, clip, where
+from kernelgen.graph.values import as_divisor
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.folding import NUMPY_TYPES
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import expand_to, reshape
 
 _SAME = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs", "Sqrt": "sqrt", "Exp": "exp",
@@ -48,7 +49,7 @@ def sqrt(x: Tensor) -> Tensor:
 
 
 def sign(x: Tensor) -> Tensor:
-    return where(x > 0, x.graph.like(1, x), where(x < 0, x.graph.like(-1, x), x))
+    return where(x > 0, x.builder.like(1, x), where(x < 0, x.builder.like(-1, x), x))
 
 
 def leaky(x: Tensor, slope: Any) -> Tensor:
@@ -181,7 +182,7 @@ def power(_: Call, x: Tensor, y: Tensor) -> Tensor:
         return (
             result if x.is_float else where(abs(result - result.apply("round")) < 1e-9, result.apply("round"), result)
         ).to(x.dtype)
-    exponent, result = abs(y.to("s64")), x.graph.like(1, x)
+    exponent, result = abs(y.to("s64")), x.builder.like(1, x)
     exponent, square = exponent.apply("min", (exponent & 1) + 126), x  # by then, every even base has wrapped to 0
     for bit in range(7):
         result, square = where((exponent & 1 << bit).eq(0), result, result * square), square * square

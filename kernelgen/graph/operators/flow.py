@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from kernelgen.graph.control import Joined, Turn, branch, is_local, loop, truth
 from kernelgen.graph.operators.call import OPERATORS, Call, Item, operator
 from kernelgen.graph.operators.sequences import Appended, Common, Ragged, Stack, common_sizes, joined
-from kernelgen.graph.primitives import as_sizes, concat
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import flip, move_axis, normal_axis, pick, reshape, unsqueeze
+from kernelgen.graph.primitives import concat
+from kernelgen.graph.values import as_sizes
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import flip, move_axis, normal_axis, pick, reshape, unsqueeze
 
 
 def _tensors(items: Sequence[Item]) -> list[Tensor]:
@@ -23,7 +24,7 @@ def _if(n: Call, condition: Tensor) -> tuple[Item, ...]:
     bodies, holds = {True: n["then_branch"], False: n["else_branch"]}, truth(condition)
     if isinstance(holds, int):
         return tuple(n.run(bodies[bool(holds)], []))
-    return tuple(branch(n.graph, holds, lambda side: _tensors(n.run(bodies[side], [])), n.cases))
+    return tuple(branch(n.builder, holds, lambda side: _tensors(n.run(bodies[side], [])), n.cases))
 
 
 def _for_stacking(tensors: Sequence[Tensor], common: Common) -> list[Tensor | Joined]:
@@ -31,7 +32,7 @@ def _for_stacking(tensors: Sequence[Tensor], common: Common) -> list[Tensor | Jo
     if None not in common:
         return [concat([unsqueeze(x, 0) for x in tensors], 0)]
     elements = concat([reshape(x, (x.count,)) for x in tensors], 0)
-    return [Joined(elements), concat([unsqueeze(x.graph.sizes(x.shape), 0) for x in tensors], 0)]
+    return [Joined(elements), concat([unsqueeze(x.builder.sizes(x.shape), 0) for x in tensors], 0)]
 
 
 def _rows_of_turns(x: Tensor) -> Tensor:
@@ -41,12 +42,15 @@ def _rows_of_turns(x: Tensor) -> Tensor:
 @operator("Loop")
 def _loop(n: Call, count: Tensor | None = None, condition: Tensor | None = None, *initial: Item) -> tuple[Item, ...]:
     """The body's condition ends the loop also where there is none to begin with, as in ONNX Runtime."""
-    carried, begins = [i for i, item in enumerate(initial) if isinstance(item, Tensor)], n.graph.serial()
+    most = as_sizes(reshape(count, ()), "the number of turns")[0] if count else None
+    first = truth(condition) if condition else 1
+    carried = [i for i, item in enumerate(initial) if isinstance(item, Tensor)]
+    begins = n.builder.serial()
     appended: dict[int, Common] = {}  # for each sequence that grows, the sizes that are the same in all turns
 
     def turn(number: Size, state: list[Tensor]) -> Turn:
         items = [state[carried.index(i)] if i in carried else Appended(item) for i, item in enumerate(initial)]
-        again, *results = n.run(n["body"], [n.graph.scalar(number, "s64"), n.graph.scalar(1, "bool"), *items])
+        again, *results = n.run(n["body"], [n.builder.scalar(number, "s64"), n.builder.scalar(1, "bool"), *items])
         added: list[Tensor | Joined] = []
         for i, item in ((i, item) for i, item in enumerate(results[: len(initial)]) if i not in carried):
             if not isinstance(item, Appended) or item.before is not initial[i]:
@@ -56,10 +60,9 @@ def _loop(n: Call, count: Tensor | None = None, condition: Tensor | None = None,
                 appended[i] = common_sizes(shapes)
                 added += _for_stacking(item.tensors, appended[i])
         again, *state = _tensors([again, *(results[i] for i in carried)])
-        return truth(again), state, [*added, *_tensors(results[len(initial) :])]
+        return Turn(truth(again), state, [*added, *_tensors(results[len(initial) :])])
 
-    most = as_sizes(reshape(count, ()), "the number of turns")[0] if count else None
-    results = loop(n.graph, most, truth(condition) if condition else 1, [initial[i] for i in carried], turn)
+    results = loop(n.builder, most, first, [initial[i] for i in carried], turn)
     final = dict(enumerate(initial)) | {i: results.pop(0) for i in carried}
     for i, common in appended.items():
         x = results.pop(0)
@@ -80,13 +83,13 @@ def _scan(n: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
         scanned[0].shape[0],
     )
     for x in scanned:
-        n.graph.require_equal(x.shape[0], length, "the scanned axes differ")
+        n.builder.require_equal(x.shape[0], length, "the scanned axes differ")
 
     def turn(number: Size, state: list[Tensor]) -> Turn:
         results = _tensors(n.run(n["body"], [*state, *(pick(x, 0, number) for x in scanned)]))
-        return 1, results[:carried], results[carried:]
+        return Turn(1, results[:carried], results[carried:])
 
-    results = loop(n.graph, length, 1, inputs[:carried], turn)
+    results = loop(n.builder, length, 1, inputs[:carried], turn)
     axes, backwards = (
         n[name] or [0] * len(results[carried:]) for name in ("scan_output_axes", "scan_output_directions")
     )
@@ -105,5 +108,5 @@ def _get_element(n: Call, x: Item) -> Item:
 
 OPERATORS.update(
     Optional=lambda n, x=None: x,
-    OptionalHasElement=lambda n, x=None: n.graph.scalar(int(x is not None), "bool"),
+    OptionalHasElement=lambda n, x=None: n.builder.scalar(int(x is not None), "bool"),
 )

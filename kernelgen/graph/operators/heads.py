@@ -8,18 +8,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelgen.graph.halves import converted
-from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.reductions import precise, softmax
 from kernelgen.graph.operators.shapes import split
-from kernelgen.graph.primitives import concat, iota, reduce, resized, scatter, take_along, where
+from kernelgen.graph.primitives import concat, iota, scatter, take_along, where
 from kernelgen.graph.products import matmul
-from kernelgen.graph.rewrites import as_logits
-from kernelgen.graph.slots import cleared
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, expand_to, flip, move_axis, replaced, reshape, unsqueeze
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.nodes import Cleared, Map
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import along, expand_to, flip, move_axis, replaced, reshape, resized, transposed, unsqueeze
 
 
 class Mask(NamedTuple):
@@ -51,7 +49,9 @@ def as_heads(x: Tensor, heads: Size | None) -> Tensor:
         return x
     if x.rank != 3 or heads is None or (isinstance(heads, int) and heads < 1):
         raise Refused(f"{x!r} must have four axes, or three and a positive number of heads")
-    x.graph.require_natural(-(x.shape[2] % heads), "a width of ", x.shape[2], " is not divisible by ", heads, " heads")
+    x.builder.require_natural(
+        -(x.shape[2] % heads), "a width of ", x.shape[2], " is not divisible by ", heads, " heads"
+    )
     return move_axis(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
 
 
@@ -65,13 +65,13 @@ def fitted(x: Tensor, shape: Sequence[Size], what: str) -> Tensor:
     if x.rank != len(shape):
         raise Refused(f"{what} must have {len(shape)} axes, and is {x!r}")
     for axis, (own, size) in enumerate(zip(x.shape, shape, strict=True)):
-        x.graph.require_equal(own, size, f"axis {axis} of {what} does not fit")
+        x.builder.require_equal(own, size, f"axis {axis} of {what} does not fit")
     return resized(x, tuple(shape))
 
 
 def per_entry(x: Tensor, batch: Size, what: str) -> Tensor:
     """One integer for each entry of the batch, as s64 `[batch, 1, 1, 1]`."""
-    x.graph.require_equal(x.count, batch, f"{what} needs a number for each entry of the batch")
+    x.builder.require_equal(x.count, batch, f"{what} needs a number for each entry of the batch")
     return reshape(x.to("s64"), (batch, 1, 1, 1))
 
 
@@ -82,9 +82,14 @@ def extended(past: Tensor, new: Tensor) -> Tensor:
     return concat([past, new], 2)
 
 
+def cleared(cache: Tensor, end: Tensor) -> Tensor:
+    """The cache with zeros from slot `end` on. That is s64, `[batch or 1, 1, 1, 1]`."""
+    return cache if 0 in cache.shape else cache.builder.add(Cleared(cache, end, shape=cache.shape, dtype=cache.dtype))
+
+
 def written(cache: Tensor, new: Tensor, start: Tensor | Size) -> Tensor:
     """A cache with new keys or values in the slots from `start` on. The caller checks that they fit."""
-    slots = iota(new.graph, new.shape[2], 2, 4) + start
+    slots = iota(new.builder, new.shape[2], 2, 4) + start
     return scatter(cache, [0, 1, slots, 3], converted(new, new.dtype))
 
 
@@ -92,7 +97,7 @@ def _default_scale(scores: Tensor, depth: Size) -> Tensor | float:
     """1 / sqrt(head size)."""
     if isinstance(depth, int):
         return 1 / math.sqrt(max(depth, 1))
-    return 1 / scores.graph.scalar(algebra.larger(depth, 1), scores.dtype).apply("sqrt")
+    return 1 / scores.builder.scalar(algebra.larger(depth, 1), scores.dtype).apply("sqrt")
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -100,20 +105,6 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     if b.dtype == "f16":
         return precise(matmul(a.to("f16"), b))
     return matmul(a.to(precise(b).dtype), precise(b))
-
-
-def _softmax_or_zeros(scores: Tensor, sink: Tensor | None) -> Tensor:
-    """A row of minus infinity gives zeros. A sink is one more score in each row, whose weight goes to no value."""
-    scores = as_logits(scores)
-    top = reduce("larger", scores, [3])
-    if sink:
-        top = top.apply("max", sink)
-    top = where(top.eq(-math.inf), 0, top)
-    terms = (scores - top).apply("exp_of_negative")
-    total = reduce("add", terms, [3])
-    if sink:
-        total += (sink - top).apply("exp_of_negative")
-    return terms * (1 / total.apply("max", 1))  # the terms of any other row add up to at least 1
 
 
 class _Rows(NamedTuple):
@@ -132,21 +123,21 @@ class _Rows(NamedTuple):
 
 
 def _masked(scores: Tensor, mask: Mask, rows: _Rows) -> Tensor:
-    graph, keys = scores.graph, scores.shape[3]
+    builder, keys = scores.builder, scores.shape[3]
     for bias in mask.biases:
         scores += rows.of(bias.to(scores.dtype), keys)
     if mask.allowed and mask.allowed.dtype == "bool":
         scores = where(rows.of(mask.allowed, keys), scores, -math.inf)
     elif mask.allowed:
         # Made at the scores' own shape, since a comparison that is then broadcast would be stored.
-        operands = [rows.of(x, keys) for x in (mask.allowed.to(scores.dtype), graph.like(-math.inf, scores))]
-        scores = where(graph.make("map", operands, ("equal", 0, 0), scores.shape, "bool"), -math.inf, scores)
-    key, last = iota(graph, keys, 3, 4), mask.last
+        operands = [rows.of(x, keys) for x in (mask.allowed.to(scores.dtype), builder.like(-math.inf, scores))]
+        scores = where(builder.add(Map("equal", tuple(operands), shape=scores.shape, dtype="bool")), -math.inf, scores)
+    key, last = iota(builder, keys, 3, 4), mask.last
     if mask.end:
         last = last.apply("min", mask.end - 1) if last else mask.end - 1
     if mask.first:
         scores = where(rows.of(key >= mask.first, keys), scores, -math.inf)
-    if last:  # outermost, where the planner looks for the keys that it can skip
+    if last:  # outermost, where the pass `find_attention` looks for the keys that it can skip
         scores = where(rows.of(key <= last, keys), scores, -math.inf)
     return scores
 
@@ -171,8 +162,8 @@ def attend(
         raise Refused(f"its queries, keys and values must be floats, and are {q.dtype}, {k.dtype} and {v.dtype}")
     batch, heads, _, depth = q.shape
     shared, keys = k.shape[1:3]
-    q.graph.require_natural(shared - 1, "the keys have no heads")
-    q.graph.require_natural(-(heads % shared), heads, " heads of queries cannot share ", shared, " heads of keys")
+    q.builder.require_natural(shared - 1, "the keys have no heads")
+    q.builder.require_natural(-(heads % shared), heads, " heads of queries cannot share ", shared, " heads of keys")
     k = fitted(k, (k.shape[0], shared, keys, depth), "the keys")
     v = fitted(v, (v.shape[0], shared, keys, v.shape[3]), "the values")
     k, v = (expand_to(x, replaced(x.shape, 0, batch)) for x in (k, v))
@@ -183,10 +174,8 @@ def attend(
     capped = (scaled * (1 / softcap)).apply("tanh") * softcap if softcap > 0 else scaled
     masked = _masked(capped, mask, rows)
     logits = precise(masked.to(precision or masked.dtype))
-    if empty_rows_are_nan:
-        weights = softmax(logits, [3])
-    else:
-        weights = _softmax_or_zeros(logits, sink and rows.of(along(sink.to(logits.dtype), 1, 4), 1))
+    sinks = rows.of(along(sink.to(logits.dtype), 1, 4), 1) if sink else None
+    weights = softmax(logits, [3], empty_rows_are_zero=not empty_rows_are_nan, sink=sinks)
     result = _product(weights.to(precision or weights.dtype), cleared(v, mask.end) if mask.end else v)
     return Attended(*(rows.as_heads(x).to(q.dtype) for x in (result, scaled, capped, masked, weights)))
 
@@ -194,11 +183,11 @@ def attend(
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: object) -> Tensor:
     """`cos` and `sin` broadcast over the pairs of the last axis that turn. Any further elements stay."""
     half, axis = cos.shape[-1], x.rank if interleaved else x.rank - 1
-    x.graph.require_natural(x.shape[-1] - 2 * half, "the rotated part is longer than a head")
+    x.builder.require_natural(x.shape[-1] - 2 * half, "the rotated part is longer than a head")
     turning, rest = split(x, x.rank - 1, [2 * half, x.shape[-1] - 2 * half])
     pairs = reshape(precise(turning), (*x.shape[:-1], *((half, 2) if interleaved else (2, half))))
     cos, sin = (expand_to(unsqueeze(precise(table), axis - x.rank - 1), pairs.shape) for table in (cos, sin))
-    signs = along(x.graph.literal([-1, 1], pairs.dtype), axis, pairs.rank)
+    signs = along(x.builder.literal([-1, 1], pairs.dtype), axis, pairs.rank)
     turned = pairs * cos + flip(pairs, axis) * signs * sin
     return concat([reshape(turned.to(x.dtype), turning.shape), rest], -1)
 

@@ -10,21 +10,15 @@ from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import power
 from kernelgen.graph.operators.reductions import norm, precise
 from kernelgen.graph.operators.shapes import natural, shape_from
-from kernelgen.graph.primitives import (
-    clip,
-    full,
-    iota,
-    known_integers,
-    reduce,
-    require_within,
-    resized,
-    scatter,
-    take,
-    where,
-)
-from kernelgen.graph.tensors import Tensor
+from kernelgen.graph.primitives import clip, full, iota, reduce, scatter, take, where
 from kernelgen.graph.transposed import Axis, convolve_transposed
-from kernelgen.graph.views import (
+from kernelgen.graph.values import known_integers, require_within
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Shape, Size
+from kernelgen.ir.errors import Refused
+from kernelgen.ir.formulas import identity
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import (
     along,
     expand_to,
     move_axis,
@@ -32,13 +26,10 @@ from kernelgen.graph.views import (
     permute,
     pick,
     reshape,
+    resized,
     squeeze,
     unsqueeze,
 )
-from kernelgen.ir import algebra
-from kernelgen.ir.algebra import Shape, Size
-from kernelgen.ir.errors import Refused
-from kernelgen.ir.formulas import identity
 
 
 class Slide(NamedTuple):
@@ -64,7 +55,7 @@ def slides(n: Call, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[Slide
     if min(min(slide.stride, slide.dilation) for slide in found) < 1 or min(pads) < 0:
         raise Refused(rule)
     for taps in kernel:
-        n.graph.require_natural(taps - 1, rule)
+        n.builder.require_natural(taps - 1, rule)
     for axis, (slide, size) in enumerate(zip(found, sizes, strict=True)) if mode.startswith("SAME") else ():
         total = algebra.larger((algebra.ceil_div(size, slide.stride) - 1) * slide.stride + slide.reach - size, 0)
         found[axis] = _shared(slide, total, mode == "SAME_UPPER")
@@ -83,7 +74,7 @@ def with_kernel_shape(n: Call, weights: Tensor) -> Tensor:
     if len(kernel) != weights.rank - 2:
         raise Refused(f"its kernel_shape {list(kernel)} does not fit the weights {weights!r}")
     for own, declared in zip(weights.shape[2:], kernel, strict=True):
-        n.graph.require_equal(own, declared, "its kernel_shape does not fit the weights")
+        n.builder.require_equal(own, declared, "its kernel_shape does not fit the weights")
     return resized(weights, (*weights.shape[:2], *kernel))
 
 
@@ -113,7 +104,7 @@ def _conv_transpose(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = N
             total = whole - (wanted[axis] if wanted else size * slide.stride)
             slide = _shared(slide, algebra.larger(total, 0), n["auto_pad"] == "SAME_UPPER")
             slide = slide._replace(after=total - slide.before)
-        length = natural(n.graph, whole - slide.before - slide.after, "a size of the result")
+        length = natural(n.builder, whole - slide.before - slide.after, "a size of the result")
         axes.append(Axis(slide.stride, slide.dilation, slide.before, length))
     return biased(convolve_transposed(x, weights, axes, n["group"]), bias)
 
@@ -122,7 +113,7 @@ def _shaped(x: Tensor, shape: Shape, name: str) -> Tensor:
     if x.rank != len(shape):
         raise Refused(f"its {name} must have the shape {list(shape)}, and is {x!r}")
     for own, size in zip(x.shape, shape, strict=True):
-        x.graph.require_equal(own, size, f"its {name} does not fit the window and the result")
+        x.builder.require_equal(own, size, f"its {name} does not fit the window and the result")
     return precise(resized(x, shape))
 
 
@@ -154,7 +145,7 @@ def _deform_conv(
     (batch, channels, *sizes), kernel, sets = x.shape, weights.shape[2:], n["offset_group"]
     if sets < 1:
         raise Refused("its offset_group must be positive")
-    n.graph.require_natural(-(channels % sets), f"{sets} offset groups do not divide the ", channels, " channels")
+    n.builder.require_natural(-(channels % sets), f"{sets} offset groups do not divide the ", channels, " channels")
     rank, taps, window = len(sizes), algebra.product(kernel), slides(n, sizes, kernel)
     outputs = [
         output_size(x, size + s.before + s.after, s.reach, s.stride) for size, s in zip(sizes, window, strict=True)
@@ -168,8 +159,8 @@ def _deform_conv(
     offsets = _shaped(offsets, (batch, sets * taps * rank, *outputs), "offset")
     offsets, axes = reshape(offsets, (batch, sets, *kernel, rank, *outputs)), []
     for axis, slide in enumerate(window):
-        start = iota(n.graph, outputs[axis], 1 + axis, len(shape)) * slide.stride - slide.before
-        tap = start + iota(n.graph, slide.taps, 1 + rank + axis, len(shape)) * slide.dilation
+        start = iota(n.builder, outputs[axis], 1 + axis, len(shape)) * slide.stride - slide.before
+        tap = start + iota(n.builder, slide.taps, 1 + rank + axis, len(shape)) * slide.dilation
         axes.append(_neighbours(tap, like_samples(pick(offsets, 2 + rank, axis)), sizes[axis]))
     samples = _sampled(reshape(move_axis(x, 1, -1), (batch, *sizes, *shape[-2:])), axes, shape)
     if mask:
@@ -195,8 +186,8 @@ class Windows:
             if ceil:  # no window begins in the padding at the end
                 count = algebra.smaller(count, (size + slide.before - 1) // slide.stride + 1)
             output, tap = (
-                iota(n.graph, count, 2 + axis, self.axes.stop),
-                iota(n.graph, slide.taps, self.axes[axis], self.axes.stop),
+                iota(n.builder, count, 2 + axis, self.axes.stop),
+                iota(n.builder, slide.taps, self.axes[axis], self.axes.stop),
             )
             self.counts.append(count)
             self.places.append(output * slide.stride + tap * slide.dilation - slide.before)
@@ -233,7 +224,7 @@ def max_pool(n: Call, x: Tensor, function: str = "larger") -> tuple[Tensor, ...]
     if not n.wants(1):
         return (result,)
     rank, steps = windows.axes.stop, x.shape[2:][::-1] if n["storage_order"] else x.shape[2:]
-    index = iota(n.graph, x.shape[0], 0, rank) * x.shape[1] + iota(n.graph, x.shape[1], 1, rank)
+    index = iota(n.builder, x.shape[0], 0, rank) * x.shape[1] + iota(n.builder, x.shape[1], 1, rank)
     for place, size in zip(windows.places[::-1] if n["storage_order"] else windows.places, steps, strict=True):
         index = index * size + place
     hit = functools.reduce(Tensor.__and__, windows.inside(), elements.eq(unsqueeze(result, *windows.axes)))
@@ -262,9 +253,9 @@ def _lp_pool(n: Call, x: Tensor) -> Tensor:
 @operator("MaxUnpool")
 def _max_unpool(n: Call, x: Tensor, index: Tensor, given: Tensor | None = None) -> Tensor:
     axes = zip(x.shape[2:], slides(n, x.shape[2:], n["kernel_shape"]), strict=True)
-    sizes = [natural(n.graph, (size - 1) * s.stride + s.taps - s.before - s.after, "a size") for size, s in axes]
+    sizes = [natural(n.builder, (size - 1) * s.stride + s.taps - s.before - s.after, "a size") for size, s in axes]
     shape = shape_from(given) if given else [*x.shape[:2], *sizes]
-    y = full(n.graph, [algebra.product(shape)], 0, x.dtype)
+    y = full(n.builder, [algebra.product(shape)], 0, x.dtype)
     require_within(index, 0, y.count - 1)
     return reshape(scatter(y, [index], x), shape)
 
@@ -272,10 +263,10 @@ def _max_unpool(n: Call, x: Tensor, index: Tensor, given: Tensor | None = None) 
 @operator("LRN")
 def _local_response_norm(n: Call, x: Tensor) -> Tensor:
     size, y, rank = n["size"], precise(x), x.rank + 1
-    index = iota(n.graph, x.shape[1], 1, rank) + iota(n.graph, size, -1, rank) - (size - 1) // 2
+    index = iota(n.builder, x.shape[1], 1, rank) + iota(n.builder, size, -1, rank) - (size - 1) // 2
     near = take(y, [0, index, *range(2, x.rank)], (*x.shape, size))
     total = squeeze(reduce("add", where((index >= 0) & (index < x.shape[1]), near * near, 0), [-1]), -1)
-    return (y * power(n, total * (n["alpha"] / size) + n["bias"], n.graph.like(-n["beta"], y))).to(x.dtype)
+    return (y * power(n, total * (n["alpha"] / size) + n["bias"], n.builder.like(-n["beta"], y))).to(x.dtype)
 
 
 @operator("Col2Im")
@@ -286,11 +277,11 @@ def _col2im(n: Call, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
     counts = [output_size(x, size, s.reach, s.stride) for size, s in zip(padded, axes, strict=True)]
     columns = reshape(x, (x.shape[0], x.shape[1] // algebra.product(kernel), *kernel, *counts))
     places = [
-        iota(n.graph, s.taps, 2 + axis, rank) * s.dilation
-        + iota(n.graph, counts[axis], 2 + len(kernel) + axis, rank) * s.stride
+        iota(n.builder, s.taps, 2 + axis, rank) * s.dilation
+        + iota(n.builder, counts[axis], 2 + len(kernel) + axis, rank) * s.stride
         for axis, s in enumerate(axes)
     ]
-    y = scatter(full(n.graph, (*columns.shape[:2], *padded), 0, x.dtype), [0, 1, *places], columns, "add")
+    y = scatter(full(n.builder, (*columns.shape[:2], *padded), 0, x.dtype), [0, 1, *places], columns, "add")
     for axis, (slide, size) in enumerate(zip(axes, sizes, strict=True), 2):
         y = narrow(y, axis, slide.before, size)
     return y

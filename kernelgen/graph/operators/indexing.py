@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from kernelgen.graph.folding import sizes_of
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.shapes import from_end, shape_from
-from kernelgen.graph.primitives import full, iota, require_within, resized, scatter, take, take_along, where
-from kernelgen.graph.tables import tied_rows
-from kernelgen.graph.tensors import Tensor, fingerprint
-from kernelgen.graph.views import along, narrow, normal_axis, pick, replaced, reshape, unsqueeze
+from kernelgen.graph.primitives import full, iota, scatter, take, take_along, where
+from kernelgen.graph.values import require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.folding import sizes_of
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import along, narrow, normal_axis, pick, replaced, reshape, resized, unsqueeze
 from kernelgen.runtime.instructions import LARGEST_READ
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max", "mean": "add"}
@@ -37,13 +37,11 @@ def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
     size = x.shape[axis]
     if index.value is None or index.count != 1 or index.is_float or _is_surely_outside(sizes_of(index.value)[0], size):
         index = checked_index(index, size)
-        if x.constant and (x.rank, axis) == (2, 0) and (rows := tied_rows(fingerprint(x), index)):
-            return rows.to(x.dtype)
         return take_along(x, axis, index)
     (given,) = sizes_of(index.value)
-    place = from_end(x.graph, given, size)
+    place = from_end(x.builder, given, size)
     for room in (place, size - 1 - place):
-        x.graph.require_natural(room, "the index ", given, " is out of range for an axis of ", size)
+        x.builder.require_natural(room, "the index ", given, " is out of range for an axis of ", size)
     return reshape(narrow(x, axis, place, 1), replaced(x.shape, axis, *index.shape))
 
 
@@ -87,7 +85,7 @@ def _gather_nd(n: Call, x: Tensor, index: Tensor) -> Tensor:
 
 def _fitted(updates: Tensor, shape: algebra.Shape) -> Tensor:
     for own, size in zip(updates.shape, shape, strict=True):
-        updates.graph.require_equal(own, size, "the updates do not fit the indices")
+        updates.builder.require_equal(own, size, "the updates do not fit the indices")
     return resized(updates, shape)
 
 
@@ -96,8 +94,8 @@ def _scatter(n: Call, x: Tensor, indices: list[Tensor | int], updates: Tensor) -
         return scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"))
     wide = "f64" if x.is_float else "s64"
     result = scatter(x.to(wide), indices, updates.to(wide), "add")
-    ones = full(n.graph, updates.shape, 1, "s64")
-    counts = scatter(full(n.graph, x.shape, 1, "s64"), indices, ones, "add")
+    ones = full(n.builder, updates.shape, 1, "s64")
+    counts = scatter(full(n.builder, x.shape, 1, "s64"), indices, ones, "add")
     return (result / counts.to(wide) if x.is_float else (result - result % counts) / counts).to(x.dtype)
 
 
@@ -117,8 +115,8 @@ def _tensor_scatter(n: Call, cache: Tensor, update: Tensor, starts: Tensor | Non
     axis = normal_axis(n["axis"], cache.rank)
     size, length = cache.shape[axis], update.shape[axis]
     is_circular = n.choice("mode", ("linear", "circular")) == "circular"
-    n.graph.require_natural(size - length, "an update of ", length, " does not fit a cache of ", size)
-    index = iota(n.graph, length, axis, cache.rank)
+    n.builder.require_natural(size - length, "an update of ", length, " does not fit a cache of ", size)
+    index = iota(n.builder, length, axis, cache.rank)
     if starts:
         require_within(starts, 0, LARGEST_READ if is_circular else size - length, "the write index")
         index += along(starts, 0, cache.rank)
@@ -137,7 +135,7 @@ def _loss(n: Call, scores: Tensor, labels: Tensor, weights: Tensor | None = None
 @operator("OneHot")
 def _one_hot(n: Call, index: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     (size,), axis = shape_from(depth.to("s64"), "depth"), normal_axis(n["axis"], index.rank + 1)
-    hit = unsqueeze(wrapped(index.to("s64"), size), axis).eq(iota(n.graph, size, axis, index.rank + 1))
+    hit = unsqueeze(wrapped(index.to("s64"), size), axis).eq(iota(n.builder, size, axis, index.rank + 1))
     values = reshape(values, (2,))
     return where(hit, pick(values, 0, 1), pick(values, 0, 0))
 
@@ -145,12 +143,12 @@ def _one_hot(n: Call, index: Tensor, depth: Tensor, values: Tensor) -> Tensor:
 @operator("ReverseSequence")
 def _reverse_sequence(n: Call, x: Tensor, lengths: Tensor) -> Tensor:
     time, batch = (normal_axis(n[name], x.rank) for name in ("time_axis", "batch_axis"))
-    n.graph.require_equal(lengths.count, x.shape[batch], "it needs a length for each sequence")
+    n.builder.require_equal(lengths.count, x.shape[batch], "it needs a length for each sequence")
     require_within(lengths, 0, x.shape[time], "the sequence length")
     return reversed_sequences(x, lengths, time, batch)
 
 
 def reversed_sequences(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
     """Each sequence's first steps in reverse order. Those beyond its length stay in place."""
-    step, length = iota(x.graph, x.shape[time], time, x.rank), along(lengths, batch, x.rank)
+    step, length = iota(x.builder, x.shape[time], time, x.rank), along(lengths, batch, x.rank)
     return take(x, along_axis(x, time, where(step < length, length - 1 - step, step)), x.shape)

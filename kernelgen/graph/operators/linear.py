@@ -4,20 +4,20 @@ import string
 from collections import Counter
 from typing import NamedTuple
 
-from kernelgen.graph.compression import linear
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.operators.reductions import precise
 from kernelgen.graph.primitives import iota, reduce, take
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import expand, expand_to, move_axis, permute, reshape, squeeze, unsqueeze
+from kernelgen.graph.products import linear
 from kernelgen.ir import algebra
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import expand, expand_to, permute, reshape, squeeze, transposed, unsqueeze
 
 OPERATORS["MatMul"] = lambda n, a, b: linear(a, b)
 
 
-def transposed(x: Tensor, really: object = True) -> Tensor:
-    return move_axis(x, -1, -2) if really else x
+def transposed_if(flag: object, x: Tensor) -> Tensor:
+    return transposed(x) if flag else x
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
@@ -32,7 +32,7 @@ def gemm(n: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     # PyTorch's export of a linear layer after a squeeze relies on.
     if a.rank == 1 and n.opset < 29:
         a = unsqueeze(a, 0)
-    y = _times(linear(transposed(a, n["transA"] and a.rank > 1), transposed(b, n["transB"])), n.get("alpha", 1))
+    y = _times(linear(transposed_if(n["transA"] and a.rank > 1, a), transposed_if(n["transB"], b)), n.get("alpha", 1))
     return y + expand_to(_times(c, n.get("beta", 1)), y.shape) if c and n.get("beta", 1) else y
 
 
@@ -46,8 +46,8 @@ class _Labelled(NamedTuple):
             return self
         shape = tuple(x.shape[self.labels.index(label)] for label in once)
         for label, size in zip(self.labels, x.shape, strict=True):
-            x.graph.require_equal(size, shape[once.index(label)], f"the axes of the label {label} differ")
-        places = [iota(x.graph, shape[axis], axis, len(once)) for axis in map(once.index, self.labels)]
+            x.builder.require_equal(size, shape[once.index(label)], f"the axes of the label {label} differ")
+        places = [iota(x.builder, shape[axis], axis, len(once)) for axis in map(once.index, self.labels)]
         return _Labelled(take(x, places, shape), once)
 
     def keeping(self, labels: str) -> "_Labelled":
@@ -65,7 +65,7 @@ def _contract(a: _Labelled, b: _Labelled, later: str) -> _Labelled:
     rows, columns = ("".join(x for x in own.labels if x not in batch + inner) for own in (a, b))
     left, right = a.ordered(batch + rows + inner), b.ordered(batch + inner + columns)
     outer, down, across = len(batch), len(batch + rows), len(batch + inner)
-    shared = tuple(map(left.graph.broadcast, left.shape[down:], right.shape[outer:across]))
+    shared = tuple(map(left.builder.broadcast, left.shape[down:], right.shape[outer:across]))
     m, n, k = left.shape[outer:down], right.shape[across:], algebra.product(shared)
     left = reshape(expand(left, left.shape[:down] + shared), (*left.shape[:outer], algebra.product(m), k))
     right = reshape(expand(right, right.shape[:outer] + shared + n), (*right.shape[:outer], k, algebra.product(n)))

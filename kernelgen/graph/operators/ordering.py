@@ -1,30 +1,46 @@
 """Sorting and selecting: the operators whose results' sizes or order depend on the data."""
 
-from kernelgen.graph.control import loop
+from kernelgen.graph.control import Turn, loop
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.indexing import along_axis
 from kernelgen.graph.operators.reductions import precise
 from kernelgen.graph.operators.shapes import shape_from
-from kernelgen.graph.primitives import (
-    concat,
-    full,
-    iota,
-    pad,
-    read,
-    reduce,
-    require_within,
-    scan,
-    scatter,
-    take,
-    take_along,
-    where,
-)
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import move_axis, narrow, normal_axis, pick, reshape, squeeze, unsqueeze
+from kernelgen.graph.primitives import concat, full, iota, pad, reduce, scan, scatter, take, take_along, where
+from kernelgen.graph.values import read, require_within
 from kernelgen.ir import algebra
-from kernelgen.ir.algebra import Size
+from kernelgen.ir.algebra import Shape, Size
+from kernelgen.ir.nodes import KernelCall
+from kernelgen.ir.tensors import Tensor, primitive
+from kernelgen.ir.views import move_axis, narrow, normal_axis, pick, reshape, squeeze, unsqueeze
 
 _HIGHEST = 2**63 - 1
+
+
+@primitive
+class Lowest(KernelCall):
+    """The places of the lowest s64 keys along the last axis, in rising order."""
+
+    keys: Tensor
+
+    kernel = "sort"
+
+    def sizes(self) -> Shape:
+        return algebra.product(self.shape[:-1]), self.keys.shape[-1], self.shape[-1]
+
+
+@primitive
+class Survivors(KernelCall):
+    """Which boxes of each row overlap no earlier survivor by more than the limit, up to `most` of them."""
+
+    boxes: Tensor
+    counts: Tensor
+    limit: Tensor
+    most: Tensor
+
+    kernel = "suppress"
+
+    def sizes(self) -> Shape:
+        return algebra.product(self.shape[:-1]), self.shape[-1]
 
 
 def _keys(x: Tensor) -> Tensor:
@@ -37,9 +53,8 @@ def _keys(x: Tensor) -> Tensor:
 
 def lowest(keys: Tensor, count: Size) -> Tensor:
     """The places of so many along the last axis, in a stable order."""
-    keys.graph.require_natural(keys.shape[-1] - count, "it takes ", count, " elements of ", keys.shape[-1])
-    sizes = algebra.product(keys.shape[:-1]), keys.shape[-1], count
-    return keys.graph.make("kernel", [keys], ("sort", sizes), (*keys.shape[:-1], count), "s64")
+    keys.builder.require_natural(keys.shape[-1] - count, "it takes ", count, " elements of ", keys.shape[-1])
+    return keys.builder.add(Lowest(keys, shape=(*keys.shape[:-1], count), dtype="s64"))
 
 
 def _count(x: Tensor, most: Size) -> Size:
@@ -52,7 +67,7 @@ def true_places(mask: Tensor) -> Tensor:
     flat = reshape(mask, (mask.count,))
     count = _count(reduce("add", flat.to("s64"), [0]), mask.count)
     ranks = where(flat, scan("add", flat.to("s64"), 0) - 1, count)
-    places = scatter(full(mask.graph, [count + 1], 0, "s64"), [ranks], iota(mask.graph, mask.count))
+    places = scatter(full(mask.builder, [count + 1], 0, "s64"), [ranks], iota(mask.builder, mask.count))
     return narrow(places, 0, 0, count)
 
 
@@ -67,7 +82,7 @@ def _coordinates(places: Tensor, shape: algebra.Shape) -> list[Tensor]:
 def _non_zero(n: Call, x: Tensor) -> Tensor:
     places = true_places(x.to("bool"))
     rows = [unsqueeze(each, 0) for each in _coordinates(places, x.shape)]
-    return concat(rows, 0) if rows else full(n.graph, (0, places.count), 0, "s64")
+    return concat(rows, 0) if rows else full(n.builder, (0, places.count), 0, "s64")
 
 
 @operator("Compress")
@@ -80,7 +95,7 @@ def _compress(n: Call, x: Tensor, condition: Tensor) -> Tensor:
 
 @operator("TopK")
 def _top_k(n: Call, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    axis, (count,) = normal_axis(n["axis"], x.rank), shape_from(k or n.graph.sizes([n["k"]]), "K")
+    axis, (count,) = normal_axis(n["axis"], x.rank), shape_from(k or n.builder.sizes([n["k"]]), "K")
     keys = _keys(move_axis(x, axis, -1))
     index = move_axis(lowest(~keys if n.get("largest", 1) else keys, count), -1, axis)
     return take(x, along_axis(x, axis, index), index.shape), index
@@ -90,21 +105,19 @@ def _sorted_rows(rows: Tensor) -> Tensor:
     """The order of a matrix's rows: a stable sort by each column, from the last."""
     count, width = rows.shape
 
-    def by_column(turn: Size, state: list[Tensor]) -> tuple[Size, list[Tensor], list[Tensor]]:
+    def by_column(turn: Size, state: list[Tensor]) -> Turn:
         keys = take_along(pick(rows, 1, width - 1 - turn), 0, state[0])
-        return 1, [take_along(state[0], 0, lowest(keys, count))], []
+        return Turn(1, [take_along(state[0], 0, lowest(keys, count))], [])
 
-    return (
-        lowest(pick(rows, 1, 0), count)
-        if width == 1
-        else loop(rows.graph, width, 1, [iota(rows.graph, count)], by_column)[0]
-    )
+    if width == 1:
+        return lowest(pick(rows, 1, 0), count)
+    return loop(rows.builder, width, 1, [iota(rows.builder, count)], by_column)[0]
 
 
 @operator("Unique")
 def _unique(n: Call, x: Tensor) -> tuple[Tensor, ...]:
     x, axis = (reshape(x, (x.count,)), 0) if n["axis"] is None else (x, normal_axis(n["axis"], x.rank))
-    count, step = x.shape[axis], iota(n.graph, x.shape[axis])
+    count, step = x.shape[axis], iota(n.builder, x.shape[axis])
     rows = _keys(reshape(move_axis(x, axis, 0), (count, algebra.product(x.shape[:axis] + x.shape[axis + 1 :]))))
     order = _sorted_rows(rows)
     differs = ~take_along(rows, 0, order).eq(take_along(rows, 0, take_along(order, 0, step - 1)))
@@ -113,7 +126,7 @@ def _unique(n: Call, x: Tensor) -> tuple[Tensor, ...]:
     first, counts = take_along(order, 0, starts), narrow(pad(starts, [0], [1], count), 0, 1, starts.count) - starts
     inverse = scatter(step, [order], scan("add", begins.to("s64"), 0) - 1)
     if not n["sorted"]:
-        again, groups = lowest(first, first.count), iota(n.graph, first.count)
+        again, groups = lowest(first, first.count), iota(n.builder, first.count)
         first, counts = take_along(first, 0, again), take_along(counts, 0, again)
         inverse = take_along(scatter(groups, [again], groups), 0, inverse)
     return take_along(x, axis, first), first, inverse, counts
@@ -121,7 +134,7 @@ def _unique(n: Call, x: Tensor) -> tuple[Tensor, ...]:
 
 @operator("NonMaxSuppression")
 def _suppress(n: Call, boxes: Tensor, scores: Tensor, *options: Tensor | None) -> Tensor:
-    defaults = (n.graph.scalar(0, "s64"), n.graph.scalar(0, "f32"), n.graph.scalar(float("-inf"), "f32"))
+    defaults = (n.builder.scalar(0, "s64"), n.builder.scalar(0, "f32"), n.builder.scalar(float("-inf"), "f32"))
     most, limit, threshold = (
         reshape(given or default, ()) for given, default in zip((*options, None, None, None), defaults, strict=False)
     )
@@ -133,7 +146,7 @@ def _suppress(n: Call, boxes: Tensor, scores: Tensor, *options: Tensor | None) -
     longest = _count(reduce("max", counts, [0, 1]).apply("max", 0), count)
     order = lowest(where(scores > threshold, ~_keys(scores), _HIGHEST), longest)
     ranked = take(edges, [0, unsqueeze(order, 3), 3], (batch, classes, longest, 4))
-    operands = [ranked, counts, limit.to("f32"), most.to("s64")]
-    kept = true_places(n.graph.make("kernel", operands, ("suppress", (batch * classes, longest)), order.shape, "bool"))
+    is_kept = Survivors(ranked, counts, limit.to("f32"), most.to("s64"), shape=order.shape, dtype="bool")
+    kept = true_places(n.builder.add(is_kept))
     box = take_along(reshape(order, (order.count,)), 0, kept)
     return concat([unsqueeze(each, 1) for each in (*_coordinates(kept, order.shape)[:2], box)], 1)

@@ -9,12 +9,11 @@ from kernelgen.graph.operators.images import biased, convolution
 from kernelgen.graph.operators.shapes import tiled
 from kernelgen.graph.primitives import is_zero, reduce, where
 from kernelgen.graph.products import matmul
-from kernelgen.graph.rewrites import in_steps
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, expand_to, narrow, normal_axis, replaced, reshape
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import along, expand_to, narrow, normal_axis, replaced, reshape
 
 EXACT_TERMS = (2**31 - 1) // 255**2  # so many products of any two bytes, less their zero points, fit in s32
 
@@ -25,13 +24,13 @@ def spread(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
         return reshape(values, ())
     axis = normal_axis(axis, x.rank)
     if block:
-        x.graph.require_equal(values.shape[axis], algebra.ceil_div(x.shape[axis], block), "the blocks do not fit")
+        x.builder.require_equal(values.shape[axis], algebra.ceil_div(x.shape[axis], block), "the blocks do not fit")
         values = narrow(tiled(values, replaced((1,) * x.rank, axis, block), each=True), axis, 0, x.shape[axis])
     return expand_to(along(values, axis, x.rank) if values.rank == 1 else values, x.shape)
 
 
 def centred(x: Tensor, zero: Tensor | None, axis: int, block: int = 0, dtype: str = "s32") -> Tensor:
-    """In the form that `codes.py` knows."""
+    """Codes less their zero point, in the form that `passes/codes.py` recognises."""
     exact = dtype if x.dtype in ("u8", "s8", "u16", "s16") else "s32"
     return (x.to(exact) - spread(zero, x, axis, block).to(exact) if zero else x.to(exact)).to(dtype)
 
@@ -50,7 +49,7 @@ def requantised(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, like: T
 def quantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     place, precision = (n.get("axis", 1), n.get("block_size", 0)), n.dtype("precision", scale.dtype)
     x, step = x.to("f32"), spread(scale, x, *place).to("f32")
-    steps = in_steps(x, step) if precision == "f32" else converted(x / step, precision).to("f32")
+    steps = x / step if precision == "f32" else converted(x / step, precision).to("f32")
     return rounded(steps, zero and spread(zero, x, *place), zero.dtype if zero else n.dtype("output_dtype", "u8"))
 
 
@@ -82,7 +81,7 @@ def _without_wrapping(sums: Callable[[str], Tensor], terms: Size, weights: Tenso
         return sums("s32").to("f32")
     if fits == 0:  # a product in f32 with constant weights runs on the bytes too, in parts that each fit
         return sums("f32" if weights.constant else "f64").to("f32")
-    return branch(weights.graph, fits, lambda is_short: [sums("s32" if is_short else "f64").to("f32")])[0]
+    return branch(weights.builder, fits, lambda is_short: [sums("s32" if is_short else "f64").to("f32")])[0]
 
 
 def matmul_real(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:

@@ -9,10 +9,11 @@ import struct
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.reductions import precise, softmax
 from kernelgen.graph.primitives import iota, reduce, scan
-from kernelgen.graph.tensors import ENTROPY, Tensor
-from kernelgen.graph.views import reshape, squeeze, unsqueeze
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape
+from kernelgen.ir.checks import ENTROPY
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import reshape, squeeze, unsqueeze
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # SplitMix64's
@@ -27,14 +28,14 @@ def _mixed(x: Tensor) -> Tensor:
 def uniform(n: Call, shape: Shape, stream: int = 0) -> Tensor:
     """In f32, strictly between 0 and 1."""
     (seed,) = struct.unpack("<Q", struct.pack("<d", n.get("seed", 0.0)))
-    counters = n.graph.counters
+    counters = n.builder.counters
     if n["seed"] is None:
-        seed = 2 * n.graph.serial()
+        seed = 2 * n.builder.serial()
         counters = [ENTROPY.size, *counters]
-    key = n.graph.scalar((seed + stream) % 2**64, "u64")
+    key = n.builder.scalar((seed + stream) % 2**64, "u64")
     for counter in counters:
-        key = _mixed(key + n.graph.scalar(counter + 1, "s64").to("u64") * _GOLDEN)
-    bits = _mixed(iota(n.graph, algebra.product(shape)).to("u64") * _GOLDEN + key).apply("shift_right", 41)
+        key = _mixed(key + n.builder.scalar(counter + 1, "s64").to("u64") * _GOLDEN)
+    bits = _mixed(iota(n.builder, algebra.product(shape)).to("u64") * _GOLDEN + key).apply("shift_right", 41)
     return reshape((bits.to("s32").to("f32") + 0.5) * 2.0**-23, shape)
 
 

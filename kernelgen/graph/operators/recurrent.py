@@ -6,18 +6,18 @@ For the others, one product serves all steps' inputs, and a loop has each step's
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from kernelgen.graph.control import loop
+from kernelgen.graph.control import Turn, loop
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import elu, leaky, softplus
 from kernelgen.graph.operators.indexing import reversed_sequences
-from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.shapes import split
-from kernelgen.graph.primitives import clip, concat, full, require_within, where
+from kernelgen.graph.primitives import clip, concat, full, where
 from kernelgen.graph.products import matmul, recur
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, fixed, flip, move_axis, permute, pick, reshape, unsqueeze
+from kernelgen.graph.values import require_within
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import along, fixed, flip, move_axis, permute, pick, reshape, transposed, unsqueeze
 
 Activation = Callable[[Tensor], Tensor]
 # name: the function of x and its parameters, and their defaults
@@ -98,16 +98,17 @@ def _sequence(
 ) -> list[Tensor]:
     """The last state, and then all outputs."""
 
-    def turn(step: Size, old: list[Tensor]) -> tuple[Size, list[Tensor], list[Tensor]]:
+    def turn(step: Size, old: list[Tensor]) -> Turn:
         new = cell(pick(x, 0, step), *old)
         if not lengths:
-            return 1, new, new[:1]
+            return Turn(1, new, new[:1])
         going = along(lengths, 0, 2) > step
-        return 1, [where(going, a, b) for a, b in zip(new, old, strict=True)], [where(going, new[0], 0)]
+        return Turn(1, [where(going, a, b) for a, b in zip(new, old, strict=True)], [where(going, new[0], 0)])
 
     if x.shape[0] != 1:
-        return loop(x.graph, x.shape[0], 1, state, turn)
+        return loop(x.builder, x.shape[0], 1, state, turn)
     _, last, (output,) = turn(0, state)
+    assert isinstance(output, Tensor)
     return [*last, unsqueeze(output, 0)]
 
 
@@ -128,14 +129,14 @@ def _recurrent(n: Call, x: Tensor, w: Tensor, r: Tensor, *more: Tensor | None) -
     x, lengths = move_axis(x, 0, 1) if n["layout"] else x, lengths and lengths.to("s64")
     (_, batch, _), rows = x.shape, gates * hidden
     if lengths:
-        n.graph.require_equal(lengths.count, batch, "it needs a length for each sequence")
+        n.builder.require_equal(lengths.count, batch, "it needs a length for each sequence")
         require_within(lengths, 0, x.shape[0], "the sequence length")
     w, r = reshape(w, (count, rows, w.shape[-1])), reshape(r, (count, rows, hidden))
-    bias = reshape(bias, (count, 2, rows)) if bias else full(n.graph, (count, 2, rows), 0, x.dtype)
+    bias = reshape(bias, (count, 2, rows)) if bias else full(n.builder, (count, 2, rows), 0, x.dtype)
     states = [
         reshape(move_axis(given, 0, 1) if n["layout"] else given, (count, batch, hidden))
         if given
-        else full(n.graph, (count, batch, hidden), 0, x.dtype)
+        else full(n.builder, (count, batch, hidden), 0, x.dtype)
         for given in initial[: 1 + (gates == 4)]
     ]
     names, sides = n["activations"] or usual * count, []

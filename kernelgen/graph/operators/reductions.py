@@ -6,12 +6,14 @@ from typing import Any
 
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.operators.elementwise import power, sqrt
-from kernelgen.graph.primitives import clip, iota, known_integers, mean, pad, reduce, scan, where
-from kernelgen.graph.rewrites import as_logits
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, expand_to, flip, narrow, normal_axes, normal_axis, reshape, squeeze
+from kernelgen.graph.primitives import clip, iota, mean, pad, reduce, scan, where
+from kernelgen.graph.values import known_integers
 from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir.errors import Refused
 from kernelgen.ir.formulas import identity
+from kernelgen.ir.nodes import Softmax
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import along, expand_to, flip, narrow, normal_axes, normal_axis, reshape, squeeze
 
 Axes = Sequence[int]
 
@@ -63,9 +65,9 @@ def _reduce(n: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
 def place_of(function: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Of the lowest or the highest element. NaN counts as both."""
     size = x.shape[axis]
-    x.graph.require_natural(size - 1, "an empty axis has no extreme")
+    x.builder.require_natural(size - 1, "an empty axis has no extreme")
     hit = x.eq(reduce(function, x, [axis]))
-    hit, index = hit | ~x.eq(x) if x.is_float else hit, iota(x.graph, size, axis, x.rank)
+    hit, index = hit | ~x.eq(x) if x.is_float else hit, iota(x.builder, size, axis, x.rank)
     return reduce("max" if last else "min", where(hit, index, 0 if last else size - 1), [axis])
 
 
@@ -89,10 +91,11 @@ def _cumulative(n: Call, x: Tensor, given: Tensor) -> Tensor:
     return flip(scan(function, x, axis), axis) if n["reverse"] else scan(function, x, axis)
 
 
-def softmax(x: Tensor, axes: Axes) -> Tensor:
-    x = as_logits(x)
-    terms = (x - reduce("larger", x, axes)).apply("exp_of_negative")
-    return terms * (1 / reduce("add", terms, axes))
+def softmax(x: Tensor, axes: Axes, *, empty_rows_are_zero: bool = False, sink: Tensor | None = None) -> Tensor:
+    if not x.is_float:
+        raise Refused(f"it is not defined for {x.dtype}")
+    axes = normal_axes(axes, x.rank)
+    return x.builder.add(Softmax(x, axes, empty_rows_are_zero, sink, shape=x.shape, dtype=x.dtype))
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")
@@ -103,7 +106,7 @@ def _softmax(n: Call, x: Tensor) -> Tensor:
         rows = (
             x if n.opset >= 13 else reshape(x, (*x.shape[:axis], functools.reduce(lambda a, b: a * b, x.shape[axis:])))
         )
-        hit = place_of("max", rows, axis).eq(iota(n.graph, rows.shape[axis], axis, rows.rank))
+        hit = place_of("max", rows, axis).eq(iota(n.builder, rows.shape[axis], axis, rows.rank))
         return reshape(hit.to(x.dtype), x.shape)
     if n.node.op == "Softmax":
         return softmax(y, axes).to(x.dtype)
@@ -179,7 +182,7 @@ def norm(n: Call, x: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
     """By the node's `p`."""
     y = precise(x)
     p: Any = n["p"]
-    return power(n, total(power(n, abs(y), n.graph.like(p, y))), n.graph.like(1 / p, y))
+    return power(n, total(power(n, abs(y), n.builder.like(p, y))), n.builder.like(1 / p, y))
 
 
 @operator("LpNormalization")

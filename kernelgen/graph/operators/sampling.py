@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelgen.graph.folding import NUMPY_TYPES
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.reductions import precise
 from kernelgen.graph.operators.shapes import of_length, shape_from, tiled
-from kernelgen.graph.primitives import clip, elements, iota, reduce, require_all, require_within, take, where
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import along, expand, normal_axes, pick, replaced, reshape, squeeze, unsqueeze
+from kernelgen.graph.primitives import clip, iota, reduce, take, where
+from kernelgen.graph.values import elements, require_all, require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape, Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.folding import NUMPY_TYPES
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import along, expand, normal_axes, pick, replaced, reshape, squeeze, unsqueeze
 
 FINEST_EXACT_SCALE = 16  # a multiple of its reciprocal gives a product that f32 holds exactly, up to a size of 2**20
 NEAR_HALF = 1e-6  # a place that is so near the middle of two elements is taken to be on it, as in ONNX Runtime
@@ -45,7 +46,7 @@ def neighbours(place: Tensor, kernel: Callable[[Tensor], Tensor], radius: int) -
 
 
 def zero_outside(taps: Sequence[Tap], size: Size, dtype: str) -> list[Tap]:
-    return [Tap(i, where((i >= 0) & (i < size), weight or i.graph.scalar(1, dtype), 0)) for i, weight in taps]
+    return [Tap(i, where((i >= 0) & (i < size), weight or i.builder.scalar(1, dtype), 0)) for i, weight in taps]
 
 
 def interpolate(x: Tensor, axes: Sequence[Sequence[Tap] | Tensor | int], shape: Shape) -> Tensor:
@@ -74,7 +75,7 @@ class _Axis(NamedTuple):
 
 
 def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None) -> dict[int, _Axis]:
-    graph, chosen = n.graph, normal_axes(n["axes"] or range(x.rank), x.rank)
+    builder, chosen = n.builder, normal_axes(n["axes"] or range(x.rank), x.rank)
     old, stretches = [x.shape[axis] for axis in chosen], False
     has_scales = scales and isinstance(scales.count, int) and scales.count > 0
     if sizes and sizes.count != 0 and (isinstance(sizes.count, int) or not has_scales):
@@ -83,13 +84,13 @@ def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: 
         new, function = shape_from(sizes, "sizes"), n.choice("keep_aspect_ratio_policy", policies, "stretch")
         stretches, dtype = not function, "f32" if function else "f64"
         factors = [
-            graph.scalar(1, dtype) if a == b else graph.scalar(a, dtype) / b for a, b in zip(new, old, strict=True)
+            builder.scalar(1, dtype) if a == b else builder.scalar(a, dtype) / b for a, b in zip(new, old, strict=True)
         ]
         if function:
             factors = [functools.reduce(lambda a, b: a.apply(function, b), factors)] * len(old)
             new = [shape_from(floor((factors[0] * size).to("f64") + 0.5).to("s64"))[0] for size in old]
     elif scales or n["scales"]:
-        scales = of_length(scales, len(chosen), "scales") if scales else graph.literal(n["scales"], "f32")
+        scales = of_length(scales, len(chosen), "scales") if scales else builder.literal(n["scales"], "f32")
         factors = [each.to("f32") for each in elements(scales, "scales")]
         new = [_scaled(size, factor) for size, factor in zip(old, factors, strict=True)]
     else:
@@ -120,7 +121,7 @@ def _scaled(size: Size, factor: Tensor) -> Size:
 def _source(mode: str, axis: _Axis, i: Tensor) -> Tensor:
     """Where the result's elements lie in the input."""
     centred, steps = axis.unscaled(i + 0.5) - 0.5, algebra.larger(axis.length - 1, 1)
-    several = i.graph.scalar(algebra.less(1, axis.length), "s64").to("bool")
+    several = i.builder.scalar(algebra.less(1, axis.length), "s64").to("bool")
     match mode:
         case "asymmetric":
             return axis.unscaled(i)
@@ -164,7 +165,7 @@ def _filtered(x: Tensor, number: int, axis: _Axis, place: Tensor, kernel: Any, r
     """Against aliasing, the kernel is stretched over all that an element of the result covers."""
     scale = axis.scale.apply("min", 1)
     (half,) = shape_from((radius / scale).apply("ceil").to("s64"))
-    index = unsqueeze(floor(place), -1) + (iota(x.graph, 2 * half, -1, x.rank + 1) + 1 - half).to(place.dtype)
+    index = unsqueeze(floor(place), -1) + (iota(x.builder, 2 * half, -1, x.rank + 1) + 1 - half).to(place.dtype)
     weights = kernel((index - unsqueeze(place, -1)) * scale)
     weights = where((index >= 0) & (index < axis.size), weights, 0) if inside else weights
     taps = Tap(index.to("s64"), weights / reduce("add", weights, [-1]))
@@ -198,7 +199,7 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
         if not kernel and (times := _repeats(n, axis, mode)):
             y = tiled(y, replaced((1,) * x.rank, number, times), each=True)
             continue
-        place = _source(mode, axis, iota(n.graph, axis.length, number, x.rank).to(axis.scale.dtype))
+        place = _source(mode, axis, iota(n.builder, axis.length, number, x.rank).to(axis.scale.dtype))
         outside += [(place < 0) | (place > axis.size - 1)] if axis.crop else []
         if kernel and n["antialias"]:
             y = _filtered(y, number, axis, place, kernel, radius, n["exclude_outside"])
@@ -211,7 +212,7 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
         indices = [taps if each == number else each for each in range(x.rank)]
         y = interpolate(y, indices, replaced(y.shape, number, axis.length))
     if outside:
-        filler = n.graph.scalar(n["extrapolation_value"], "f32").to(y.dtype)
+        filler = n.builder.scalar(n["extrapolation_value"], "f32").to(y.dtype)
         y = where(functools.reduce(Tensor.__or__, outside), filler, y)
     if is_rounded:  # a cubic overshoots its elements
         limits = np.iinfo(NUMPY_TYPES[x.dtype])
@@ -221,7 +222,7 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
 
 def _reflected(x: Tensor, low: Any, span: Any) -> Tensor:
     folded: Tensor = abs(x - low) % (span * 2)
-    return where(x.graph.like(span, x) > 0, folded.apply("min", span * 2 - folded), 0).apply("add", low)
+    return where(x.builder.like(span, x) > 0, folded.apply("min", span * 2 - folded), 0).apply("add", low)
 
 
 @operator("GridSample")
@@ -229,7 +230,7 @@ def _grid_sample(n: Call, x: Tensor, grid: Tensor) -> Tensor:
     kinds = {"nearest": (None, 0), "linear": (_linear, 1), "cubic": (functools.partial(_cubic, -0.75), 2)}
     kernel, radius = n.choice("mode", kinds | {f"bi{name}": kind for name, kind in kinds.items()})
     padding, corners = n.choice("padding_mode", ("zeros", "border", "reflection")), int(bool(n["align_corners"]))
-    n.graph.require_equal(
+    n.builder.require_equal(
         grid.shape[-1], x.rank - 2, "the grid's last axis must have one coordinate for each of the image's"
     )
     axes = []
@@ -254,7 +255,7 @@ def _affine_grid(n: Call, theta: Tensor, size: Tensor) -> Tensor:
     matrices = reshape(precise(theta), (batch, *[1] * rank, rank, rank + 1))
     grid = pick(matrices, -1, rank)
     for axis, length in enumerate(sizes):
-        steps = iota(n.graph, length, 1 + axis, rank + 2).to(grid.dtype)
+        steps = iota(n.builder, length, 1 + axis, rank + 2).to(grid.dtype)
         span = algebra.larger(length - corners, 1)  # a lone aligned element lies at 1, as in ONNX Runtime
         place = (steps * 2 + (span + 1 + corners - 2 * length)) / span
         grid += pick(matrices, -1, rank - 1 - axis) * place
@@ -272,10 +273,10 @@ def _roi_align(n: Call, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
     for axis, size in enumerate(x.shape[2:]):
         start, end = (along(pick(corners, 1, side + 1 - axis), 0, 6) for side in (0, 2))
         step = (end - start if half else (end - start).apply("max", 1)) / bins[axis]
-        count = n.graph.like(n["sampling_ratio"], step) if n["sampling_ratio"] > 0 else step.apply("ceil")
+        count = n.builder.like(n["sampling_ratio"], step) if n["sampling_ratio"] > 0 else step.apply("ceil")
         (most,) = shape_from(reduce("max", count, range(count.rank)).apply("max", 1).to("s64"))
-        sample = iota(n.graph, most, 4 + axis, 6).to(step.dtype)
-        place = start + (iota(n.graph, bins[axis], 2 + axis, 6).to(step.dtype) + (sample + 0.5) / count) * step
+        sample = iota(n.builder, most, 4 + axis, 6).to(step.dtype)
+        place = start + (iota(n.builder, bins[axis], 2 + axis, 6).to(step.dtype) + (sample + 0.5) / count) * step
         valid = (place >= -1) & (place <= size) & (sample < count)
         axes.append([Tap(i, where(valid, weight, 0)) for i, weight in neighbours(clip(place, 0, size - 1), _linear, 1)])
         grids, counts, unused = [*grids, most], [*counts, count], [*unused, sample >= count]

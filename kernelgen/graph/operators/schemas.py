@@ -11,8 +11,8 @@ from onnx import defs, helper, numpy_helper
 from kernelgen.config.base import quoted
 from kernelgen.config.graph import Body, Node, Values
 from kernelgen.graph.operators.call import TYPES, Item
-from kernelgen.graph.tensors import Tensor
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
 
 OLDEST_OPSET, NEWEST_OPSET = 7, defs.onnx_opset_version()
 _NUMBERS = {dtype: number for number, dtype in TYPES.items()}

@@ -9,27 +9,13 @@ from dataclasses import dataclass
 
 from kernelgen.graph.operators.call import OPERATORS, Call, Item, operator
 from kernelgen.graph.operators.shapes import from_end, natural, shape_from, split
-from kernelgen.graph.primitives import (
-    TRAVELLING_ELEMENTS,
-    as_sizes,
-    concat,
-    full,
-    iota,
-    pad,
-    read,
-    reduce,
-    require_all,
-    require_within,
-    scan,
-    scatter,
-    take_along,
-    where,
-)
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import expand, move_axis, narrow, normal_axis, pick, replaced, reshape, squeeze, unsqueeze
+from kernelgen.graph.primitives import concat, full, iota, pad, reduce, scan, scatter, take_along, where
+from kernelgen.graph.values import TRAVELLING_ELEMENTS, as_sizes, read, require_all, require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import expand, move_axis, narrow, normal_axis, pick, replaced, reshape, squeeze, unsqueeze
 from kernelgen.runtime.instructions import LARGEST_READ
 
 MOST_PIECES = 4096
@@ -93,30 +79,30 @@ def _size_at(sizes: Tensor, index: Size) -> Size:
 
 
 def _stretch(x: Tensor, start: Size, count: Size) -> Tensor:
-    x.graph.require_natural(x.count - start - count, "a sequence has fewer elements than its shapes say")
+    x.builder.require_natural(x.count - start - count, "a sequence has fewer elements than its shapes say")
     return narrow(x, 0, start, count)
 
 
 def _rows_of_pieces(lengths: Tensor, outer: Size, total: Size) -> Tensor:
     """For each place of `[outer, total]`, its row once the second axis is cut into pieces that each lie together."""
-    graph, offsets = lengths.graph, _offsets(lengths)
-    ones = full(graph, offsets.shape, 1, "s64")
-    beginning = scatter(full(graph, [total + 1], 0, "s64"), [offsets], ones, "add")
+    builder, offsets = lengths.builder, _offsets(lengths)
+    ones = full(builder, offsets.shape, 1, "s64")
+    beginning = scatter(full(builder, [total + 1], 0, "s64"), [offsets], ones, "add")
     piece = scan("add", narrow(beginning, 0, 0, total), 0) - 1
     start, length = take_along(offsets, 0, piece), take_along(pad(lengths, [0], [1]), 0, piece)
-    return start * outer + iota(graph, outer, 0, 2) * length + iota(graph, total) - start
+    return start * outer + iota(builder, outer, 0, 2) * length + iota(builder, total) - start
 
 
 def _pieces(x: Tensor, axis: int, lengths: Tensor) -> Ragged:
     require_within(lengths, 0, x.shape[axis], "the length")
     count, total = lengths.count, x.shape[axis]
-    x.graph.require_equal(_size_at(_offsets(lengths), count), total, "the parts do not add up to the axis")
+    x.builder.require_equal(_size_at(_offsets(lengths), count), total, "the parts do not add up to the axis")
     outer, inner = algebra.product(x.shape[:axis]), algebra.product(x.shape[axis + 1 :])
     rows = reshape(x, (outer * total, inner))
     if outer != 1:
         places = reshape(_rows_of_pieces(lengths, outer, total), (outer * total, 1))
         rows = scatter(rows, [places, 1], rows)
-    shapes = where(iota(x.graph, x.rank).eq(axis), unsqueeze(lengths, 1), x.graph.sizes(x.shape))
+    shapes = where(iota(x.builder, x.rank).eq(axis), unsqueeze(lengths, 1), x.builder.sizes(x.shape))
     common = tuple(None if each == axis else size for each, size in enumerate(x.shape))
     return Ragged(reshape(rows, (x.count,)), shapes, common)
 
@@ -131,7 +117,7 @@ def _as_ragged(items: Stack | Ragged) -> Ragged:
     if isinstance(items, Ragged):
         return items
     x = items.tensor
-    return Ragged(reshape(x, (x.count,)), expand(x.graph.sizes(x.shape[1:]), (x.shape[0], x.rank - 1)), x.shape[1:])
+    return Ragged(reshape(x, (x.count,)), expand(x.builder.sizes(x.shape[1:]), (x.shape[0], x.rank - 1)), x.shape[1:])
 
 
 def joined(*sequences: Item) -> Stack | Ragged:
@@ -170,9 +156,9 @@ def _part(items: Item, start: Size, count: Size) -> Item:
 
 def _position(n: Call, given: Tensor | None, length: Size, last: Size) -> Size:
     (position,) = as_sizes(given, "the position") if given else (last,)
-    place = from_end(n.graph, position, length)
+    place = from_end(n.builder, position, length)
     for room in (place, last - place):
-        n.graph.require_natural(room, "a sequence of ", length, " has no position ", position)
+        n.builder.require_natural(room, "a sequence of ", length, " has no position ", position)
     return place
 
 
@@ -183,7 +169,7 @@ def _spliced(*parts: Item) -> Item:
 OPERATORS.update(
     SequenceEmpty=lambda n: [],
     SequenceConstruct=lambda n, *tensors: list(tensors),
-    SequenceLength=lambda n, items: n.graph.scalar(_length(items), "s64"),
+    SequenceLength=lambda n, items: n.builder.scalar(_length(items), "s64"),
 )
 
 
@@ -223,17 +209,17 @@ def _split_to_sequence(n: Call, x: Tensor, given: Tensor | None = None) -> Item:
             return list(split(x, axis, shape_from(given, "split")))
         if given.number is None:
             return _pieces(x, axis, reshape(given.to("s64"), (given.count,)))
-        count, length = given.count, natural(n.graph, int(given.number), "a part's length")
-        n.graph.require_equal(count * length, size, "the parts do not add up to the axis")
+        count, length = given.count, natural(n.builder, int(given.number), "a part's length")
+        n.builder.require_equal(count * length, size, "the parts do not add up to the axis")
     else:
         (length,) = shape_from(given, "split") if given else [1]
-        n.graph.require_natural(length - 1, "a part's length is 0")
+        n.builder.require_natural(length - 1, "a part's length is 0")
         count = algebra.ceil_div(size, length)
         if isinstance(count, int) and count <= MOST_PIECES:
             pieces = split(x, axis, [algebra.smaller(length, size - i * length) for i in range(count)])
             return [piece if keeps else squeeze(piece, axis) for piece in pieces]
         if count * length != size:  # the last piece may be shorter
-            return _pieces(x, axis, (size - iota(n.graph, count) * length).apply("min", length))
+            return _pieces(x, axis, (size - iota(n.builder, count) * length).apply("min", length))
     return Stack(move_axis(reshape(x, replaced(x.shape, axis, count, *[length] * keeps)), axis, 0))
 
 

@@ -4,9 +4,13 @@ import itertools
 from collections.abc import Sequence
 
 from kernelgen.graph.operators.call import OPERATORS, Call, literal, operator
-from kernelgen.graph.primitives import as_sizes, concat, iota, known_integers, require_all, resized, take_along, where
-from kernelgen.graph.tensors import Graph, Tensor
-from kernelgen.graph.views import (
+from kernelgen.graph.primitives import concat, iota, take_along, where
+from kernelgen.graph.values import as_sizes, known_integers, require_all
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size, choose, less
+from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import GraphBuilder, Tensor
+from kernelgen.ir.views import (
     broadcast_shape,
     expand,
     narrow,
@@ -15,17 +19,15 @@ from kernelgen.graph.views import (
     permute,
     replaced,
     reshape,
+    resized,
     squeeze,
     unsqueeze,
 )
-from kernelgen.ir import algebra
-from kernelgen.ir.algebra import Size, choose, less
-from kernelgen.ir.errors import Refused
 from kernelgen.runtime.instructions import LARGEST_READ
 
 OPERATORS.update(
-    Shape=lambda n, x: n.graph.sizes(x.shape[n["start"] : n["end"]]),
-    Size=lambda n, x: n.graph.scalar(x.count, "s64"),
+    Shape=lambda n, x: n.builder.sizes(x.shape[n["start"] : n["end"]]),
+    Size=lambda n, x: n.builder.scalar(x.count, "s64"),
     Concat=lambda n, *parts: concat(parts, n["axis"]),
     Transpose=lambda n, x: permute(x, n.get("perm", range(x.rank)[::-1])),
     Unsqueeze=lambda n, x, axes=None: unsqueeze(x, *n.integers("axes", axes)),
@@ -33,29 +35,29 @@ OPERATORS.update(
 )
 
 
-def natural(graph: Graph, size: Size, what: str) -> Size:
+def natural(builder: GraphBuilder, size: Size, what: str) -> Size:
     """A size that a tensor gave, checked and with no doubt left about its sign."""
-    if graph.is_natural(size):
+    if builder.is_natural(size):
         return size
-    graph.require_natural(size, f"{what} is ", size, ", and cannot be negative")
+    builder.require_natural(size, f"{what} is ", size, ", and cannot be negative")
     return algebra.larger(size, 0)
 
 
 def shape_from(x: Tensor, what: str = "the shape") -> list[Size]:
-    return [natural(x.graph, size, f"a size in {what}") for size in as_sizes(x, what)]
+    return [natural(x.builder, size, f"a size in {what}") for size in as_sizes(x, what)]
 
 
 def of_length(x: Tensor, length: int, what: str) -> Tensor:
     """A list whose length only the call shows is checked to have the one that its operator needs."""
     if isinstance(x.count, int):
         return x
-    x.graph.require_equal(x.count, length, f"the length of {what} does not fit the axes")
+    x.builder.require_equal(x.count, length, f"the length of {what} does not fit the axes")
     return resized(reshape(x, (x.count,)), (length,))
 
 
-def from_end(graph: Graph, index: Size, size: Size) -> Size:
+def from_end(builder: GraphBuilder, index: Size, size: Size) -> Size:
     """A negative index counts from the end."""
-    return index if graph.is_natural(index) else index + less(index, 0) * size
+    return index if builder.is_natural(index) else index + less(index, 0) * size
 
 
 @operator("Constant")
@@ -63,13 +65,13 @@ def _constant(n: Call) -> Tensor:
     ((name, value),) = n.attributes.items()
     if name.removesuffix("s") not in ("value", "value_int", "value_float"):
         raise Refused(f"its {name} is not supported")
-    return literal(n.graph, value) if name == "value" else n.graph.literal(value, "s64" if "int" in name else "f32")
+    return literal(n.builder, value) if name == "value" else n.builder.literal(value, "s64" if "int" in name else "f32")
 
 
 @operator("ConstantOfShape")
 def _constant_of_shape(n: Call, shape: Tensor) -> Tensor:
     return expand(
-        reshape(literal(n.graph, n["value"]) if n["value"] else n.graph.scalar(0, "f32"), ()), shape_from(shape)
+        reshape(literal(n.builder, n["value"]) if n["value"] else n.builder.scalar(0, "f32"), ()), shape_from(shape)
     )
 
 
@@ -77,10 +79,10 @@ def _float_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     """In f64. Huge values are halved meanwhile, so that neither the distance nor a multiple of the step overflows."""
     share: Tensor | int = 1
     if start.dtype == "f64":
-        share = where(abs(start).apply("max", abs(limit)) > 1e300, start.graph.like(0.5, start), 1)
+        share = where(abs(start).apply("max", abs(limit)) > 1e300, start.builder.like(0.5, start), 1)
     first, last, step = (x.to("f64") * share for x in (start, limit, delta))
     (count,) = as_sizes(((last - first) / step).apply("ceil").apply("max", 0).to("s64"), "the length")
-    return ((iota(start.graph, algebra.larger(count, 0)).to("f64") * step + first) / share).to(start.dtype)
+    return ((iota(start.builder, algebra.larger(count, 0)).to("f64") * step + first) / share).to(start.dtype)
 
 
 def _integer_count(start: Tensor, limit: Tensor, delta: Tensor) -> Size:
@@ -102,27 +104,27 @@ def _range(n: Call, *inputs: Tensor) -> Tensor:
     if start.is_float:
         return _float_range(start, limit, delta)
     count = _integer_count(start, limit, delta)
-    length = count if n.graph.is_natural(count) else algebra.larger(count, 0)
-    return iota(n.graph, length).to(start.dtype) * delta + start
+    length = count if n.builder.is_natural(count) else algebra.larger(count, 0)
+    return iota(n.builder, length).to(start.dtype) * delta + start
 
 
 @operator("Reshape")
 def _reshape(n: Call, x: Tensor, shape: Tensor) -> Tensor:
-    graph, sizes = n.graph, as_sizes(shape, "the shape")
+    builder, sizes = n.builder, as_sizes(shape, "the shape")
     for axis, size in enumerate(sizes):
         # A size of another tensor is taken as it is, also where it turns out to be 0.
         if not n["allowzero"] and (
-            size == 0 or ("read" in algebra.kinds(size) and size not in graph.natural and axis < x.rank)
+            size == 0 or ("read" in algebra.kinds(size) and size not in builder.natural and axis < x.rank)
         ):
             sizes[axis] = size + (1 - algebra.differs(size, 0)) * x.shape[axis]
     if sizes.count(-1) > 1:
         raise Refused("more than one size is -1")
-    signs = [0 if graph.is_natural(size) else less(size, 0) for size in sizes]
+    signs = [0 if builder.is_natural(size) else less(size, 0) for size in sizes]
     given = [size if sign == 0 else algebra.larger(size, sign) for size, sign in zip(sizes, signs, strict=True)]
     if any(sign != 0 for sign in signs):
         left = x.count // algebra.product(given)
         for axis in (axis for axis, sign in enumerate(signs) if sign != 0):
-            graph.require_natural(sizes[axis] + 1, "a size in the shape is ", sizes[axis])
+            builder.require_natural(sizes[axis] + 1, "a size in the shape is ", sizes[axis])
             given[axis] = left if signs[axis] == 1 else algebra.larger(choose(signs[axis], left, given[axis]), 0)
     return reshape(x, given)
 
@@ -168,11 +170,11 @@ def _tile(n: Call, x: Tensor, repeats: Tensor) -> Tensor:
     return tiled(x, [count for count, _ in zip(counts, x.shape, strict=True)])
 
 
-def _end(graph: Graph, index: Size, size: Size, low: int, high: Size) -> Size:
+def _end(builder: GraphBuilder, index: Size, size: Size, low: int, high: Size) -> Size:
     if isinstance(index, int) and abs(index) >= LARGEST_READ:
         return high if index > 0 else algebra.smaller(low, high)
-    index = from_end(graph, index, size)
-    return algebra.smaller(index if graph.is_natural(index) else algebra.larger(index, low), high)
+    index = from_end(builder, index, size)
+    return algebra.smaller(index if builder.is_natural(index) else algebra.larger(index, low), high)
 
 
 @operator("Slice")
@@ -190,17 +192,17 @@ def _slice(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
         if step == 0:
             raise Refused("a step is 0")
         start, end = (
-            _end(n.graph, start, size, 0, size - backwards),
-            _end(n.graph, end, size, -backwards, size - backwards),
+            _end(n.builder, start, size, 0, size - backwards),
+            _end(n.builder, end, size, -backwards, size - backwards),
         )
         step = max(min(step, 2**31), -(2**31))
         length = algebra.ceil_div(start - end if backwards else end - start, abs(step))
-        x = narrow(x, axis, start, length if n.graph.is_natural(length) else algebra.larger(length, 0), step)
+        x = narrow(x, axis, start, length if n.builder.is_natural(length) else algebra.larger(length, 0), step)
     return x
 
 
 def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> tuple[Tensor, ...]:
-    x.graph.require_equal(sum(lengths), x.shape[axis], "the parts do not add up to the axis")
+    x.builder.require_equal(sum(lengths), x.shape[axis], "the parts do not add up to the axis")
     starts = itertools.accumulate(lengths, initial=0)
     return tuple(narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False))
 
@@ -211,7 +213,7 @@ def _split(n: Call, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, ...
     each = algebra.ceil_div(x.shape[axis], count)
     even = [each] * (count - 1) + [x.shape[axis] - each * (count - 1) if n.opset >= 18 else each]
     lengths = as_sizes(given, "split") if given and given.count != 0 else n["split"] or even
-    return split(x, axis, [natural(n.graph, length, "a part's length") for length in lengths])
+    return split(x, axis, [natural(n.builder, length, "a part's length") for length in lengths])
 
 
 def _mirrored(index: Tensor, size: Size) -> Tensor:
@@ -222,10 +224,10 @@ def _mirrored(index: Tensor, size: Size) -> Tensor:
 
 def _cropped(x: Tensor, axis: int, head: Size, tail: Size) -> tuple[Tensor, Size, Size]:
     """Without what negative margins take away, and the margins that are then left to add."""
-    if x.graph.is_natural(head) and x.graph.is_natural(tail):
+    if x.builder.is_natural(head) and x.builder.is_natural(tail):
         return x, head, tail
     whole = x.shape[axis]
-    length = natural(x.graph, whole + head + tail, "a size of the result")
+    length = natural(x.builder, whole + head + tail, "a size of the result")
     start, before = algebra.clamp(-head, 0, whole), algebra.clamp(head, 0, length)
     size = algebra.larger(whole + algebra.smaller(head, 0) + algebra.smaller(tail, 0), 0)
     return narrow(x, axis, start, size), before, length - before - size
@@ -241,7 +243,7 @@ def _pad(
         zip(normal_axes(chosen, x.rank), zip(margins[: len(chosen)], margins[len(chosen) :], strict=True), strict=True)
     )
     mode = n.choice("mode", ("constant", "edge", "reflect", "wrap"))
-    filler = n.graph.like(reshape(value, ()) if value and value.count != 0 else n.get("value", 0), x)
+    filler = n.builder.like(reshape(value, ()) if value and value.count != 0 else n.get("value", 0), x)
     for axis, (head, tail) in reversed(ends.items()):
         x, before, after = _cropped(x, axis, head, tail)
         size = x.shape[axis]
@@ -250,7 +252,7 @@ def _pad(
         if mode == "constant":
             first, last = (expand(filler, replaced(x.shape, axis, margin)) for margin in (before, after))
         else:
-            places = iota(n.graph, before) - before, iota(n.graph, after) + size
+            places = iota(n.builder, before) - before, iota(n.builder, after) + size
             inside = (_mirrored(i, size) if mode == "reflect" else i % size if mode == "wrap" else i for i in places)
             first, last = (take_along(x, axis, index) for index in inside)
         x = concat([first, x, last], axis)
@@ -278,7 +280,7 @@ def _space_to_depth(n: Call, x: Tensor) -> Tensor:
 def _diagonals(x: Tensor, rank: int) -> Tensor:
     """Of the last two axes: the column less the row."""
     rows, columns = x.shape[-2:]
-    return iota(x.graph, columns, -1, rank) - iota(x.graph, rows, -2, rank)
+    return iota(x.builder, columns, -1, rank) - iota(x.builder, rows, -2, rank)
 
 
 @operator("Trilu")

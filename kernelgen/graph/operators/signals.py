@@ -3,16 +3,16 @@
 import math
 
 from kernelgen.graph.operators.call import Call, operator
-from kernelgen.graph.operators.linear import transposed
 from kernelgen.graph.operators.reductions import precise
 from kernelgen.graph.operators.shapes import natural, shape_from
-from kernelgen.graph.primitives import concat, full, iota, is_zero, known_integers, pad, take_along, where
+from kernelgen.graph.primitives import concat, full, iota, is_zero, pad, take_along, where
 from kernelgen.graph.products import matmul
-from kernelgen.graph.tensors import Graph, Tensor
-from kernelgen.graph.views import expand_to, move_axis, narrow, normal_axis, pick, reshape, unsqueeze
+from kernelgen.graph.values import known_integers
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import GraphBuilder, Tensor
+from kernelgen.ir.views import expand_to, move_axis, narrow, normal_axis, pick, reshape, transposed, unsqueeze
 
 LARGEST_RADIX = 64
 Complex = tuple[Tensor, Tensor]
@@ -24,8 +24,8 @@ def _roots(turns: Tensor, period: Size, dtype: str) -> Complex:
     return angle.apply("cos").to(dtype), angle.apply("sin").to(dtype)
 
 
-def _table(graph: Graph, rows: Size, columns: Size, period: Size, dtype: str) -> Complex:
-    return _roots(iota(graph, rows, 0, 2) * iota(graph, columns, 1, 2), period, dtype)
+def _table(builder: GraphBuilder, rows: Size, columns: Size, period: Size, dtype: str) -> Complex:
+    return _roots(iota(builder, rows, 0, 2) * iota(builder, columns, 1, 2), period, dtype)
 
 
 def _times(x: Complex, y: Complex) -> Complex:
@@ -40,7 +40,7 @@ def _resized(x: Tensor, length: Size) -> Tensor:
 
 def _direct(x: Complex) -> Complex:
     size = x[0].shape[-1]
-    (real, imaginary), (cos, sin) = x, _table(x[0].graph, size, size, size, x[0].dtype)
+    (real, imaginary), (cos, sin) = x, _table(x[0].builder, size, size, size, x[0].dtype)
     if is_zero(imaginary):
         return matmul(real, cos), matmul(real, sin)
     return matmul(real, cos) - matmul(imaginary, sin), matmul(real, sin) + matmul(imaginary, cos)
@@ -48,26 +48,26 @@ def _direct(x: Complex) -> Complex:
 
 def _in_two(x: Complex, factors: list[Size]) -> Complex:
     """Transforms of the first factor's length, and then of the rest's."""
-    graph, shape, first, second = x[0].graph, x[0].shape, factors[0], algebra.product(factors[1:])
+    builder, shape, first, second = x[0].builder, x[0].shape, factors[0], algebra.product(factors[1:])
     real, imaginary = (transposed(reshape(part, (algebra.product(shape[:-1]), first, second))) for part in x)
-    real, imaginary = _times(_direct((real, imaginary)), _table(graph, second, first, first * second, real.dtype))
+    real, imaginary = _times(_direct((real, imaginary)), _table(builder, second, first, first * second, real.dtype))
     real, imaginary = transform((transposed(real), transposed(imaginary)), factors[1:])
     return reshape(transposed(real), shape), reshape(transposed(imaginary), shape)
 
 
 def _by_convolution(x: Complex) -> Complex:
     """Any length. Where the call decides it, the padded one has four factors, each near its fourth root."""
-    graph, size, dtype = x[0].graph, x[0].shape[-1], x[0].dtype
+    builder, size, dtype = x[0].builder, x[0].shape[-1], x[0].dtype
     if isinstance(size, int):
         factors: list[Size] = [1 << (2 * size - 2).bit_length()]
     else:
-        root = graph.scalar(2 * size, "f64").apply("sqrt").apply("sqrt").apply("ceil").apply("max", 1)
+        root = builder.scalar(2 * size, "f64").apply("sqrt").apply("sqrt").apply("ceil").apply("max", 1)
         factors = shape_from(root.to("s64")) * 4
     length = algebra.product(factors)
-    step = iota(graph, length)
+    step = iota(builder, length)
     distance = step.apply("min", length - step)
     cos, sin = _roots(distance * distance, 2 * size, dtype)
-    chirp = _roots(iota(graph, size) * iota(graph, size), 2 * size, dtype)
+    chirp = _roots(iota(builder, size) * iota(builder, size), 2 * size, dtype)
     real, imaginary = (_resized(part, length) for part in _times(x, chirp))
     kernel = transform((where(distance < size, cos, 0), where(distance < size, -sin, 0)), factors)
     real, imaginary = _times(transform((real, imaginary), factors), kernel)
@@ -94,7 +94,7 @@ def _parts(x: Tensor) -> Complex:
     if x.shape[-1] not in (1, 2):
         raise Refused(f"the last axis of {x!r} must have the size 1 for real numbers, or 2 for complex ones")
     real = precise(pick(x, -1, 0))
-    return real, precise(pick(x, -1, 1)) if x.shape[-1] == 2 else full(x.graph, real.shape, 0, real.dtype)
+    return real, precise(pick(x, -1, 1)) if x.shape[-1] == 2 else full(x.builder, real.shape, 0, real.dtype)
 
 
 def _joined(parts: tuple[Tensor, ...], onesided: bool, dtype: str) -> Tensor:
@@ -112,12 +112,12 @@ def _dft(n: Call, x: Tensor, length: Tensor | None = None, given: Tensor | None 
     size = (
         shape_from(length)[0]
         if length
-        else natural(n.graph, 2 * x.shape[axis] - 2, "the length")
+        else natural(n.builder, 2 * x.shape[axis] - 2, "the length")
         if to_real
         else x.shape[axis]
     )
     if to_real:  # the upper half is the mirrored conjugate of the lower
-        step = iota(n.graph, size)
+        step = iota(n.builder, size)
         real, imaginary = (
             take_along(_resized(part, size // 2 + 1), part.rank - 1, step.apply("min", size - step))
             for part in (real, imaginary)
@@ -125,7 +125,7 @@ def _dft(n: Call, x: Tensor, length: Tensor | None = None, given: Tensor | None 
         imaginary = where(step * 2 > size, -imaginary, imaginary)
     parts = (
         _resized(real, size),
-        full(n.graph, (*real.shape[:-1], size), 0, real.dtype) if is_zero(imaginary) else _resized(imaginary, size),
+        full(n.builder, (*real.shape[:-1], size), 0, real.dtype) if is_zero(imaginary) else _resized(imaginary, size),
     )
     result = tuple(part / size for part in transform(parts[::-1])[::-1]) if n["inverse"] else transform(parts)
     return move_axis(_joined(result[: 1 if to_real else 2], n["onesided"] and not to_real, x.dtype), -2, axis)
@@ -134,10 +134,12 @@ def _dft(n: Call, x: Tensor, length: Tensor | None = None, given: Tensor | None 
 @operator("STFT")
 def _stft(n: Call, x: Tensor, hop: Tensor, window: Tensor | None = None, length: Tensor | None = None) -> Tensor:
     (step,), size = shape_from(hop), window.count if window else shape_from(length)[0] if length else x.shape[1]
-    n.graph.require_natural(algebra.smaller(x.shape[1] - size, step - 1), "frames of ", size, " do not fit the signal")
+    n.builder.require_natural(
+        algebra.smaller(x.shape[1] - size, step - 1), "frames of ", size, " do not fit the signal"
+    )
     count = algebra.larger((x.shape[1] - size) // step + 1, 0)
     frames = take_along(
-        x if x.rank == 3 else unsqueeze(x, 2), 1, iota(n.graph, count, 0, 2) * step + iota(n.graph, size, 1, 2)
+        x if x.rank == 3 else unsqueeze(x, 2), 1, iota(n.builder, count, 0, 2) * step + iota(n.builder, size, 1, 2)
     )
     real, imaginary = (
         part * expand_to(window.to(part.dtype), part.shape) if window and not is_zero(part) else part

@@ -13,8 +13,8 @@ from kernelgen.graph.operators.call import OPERATORS, Call, Item
 from kernelgen.graph.operators.microsoft import attention, blocks, fused, grouped, qlinear
 from kernelgen.graph.operators.reductions import layer_norm, rms_norm
 from kernelgen.graph.operators.schemas import typed
-from kernelgen.graph.tensors import Tensor
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
 
 DOMAIN = "com.microsoft"
 IN_ONNX_DOMAIN = ("LayerNormalization", "SimplifiedLayerNormalization")  # the first in opsets before ONNX had it

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelgen.graph.compression import linear
 from kernelgen.graph.operators.call import Call
 from kernelgen.graph.operators.heads import (
     Attended,
@@ -19,33 +18,35 @@ from kernelgen.graph.operators.heads import (
     written,
 )
 from kernelgen.graph.operators.shapes import shape_from, split
-from kernelgen.graph.primitives import concat, iota, require_within, take, take_along, where
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import move_axis, narrow, pick, replaced, reshape, unsqueeze
+from kernelgen.graph.primitives import concat, iota, take, take_along, where
+from kernelgen.graph.products import linear
+from kernelgen.graph.values import require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import move_axis, narrow, pick, replaced, reshape, unsqueeze
 
 
 def one_size(x: Tensor, what: str) -> Size:
     """The one element of an integer tensor, which must not be negative."""
-    x.graph.require_equal(x.count, 1, f"{what} must have one element")
+    x.builder.require_equal(x.count, 1, f"{what} must have one element")
     (size,) = shape_from(reshape(x, (1,)).to("s64"), what)
     return size
 
 
 def _outside_of_spans(mask: Tensor, batch: Size, keys: Size) -> Tensor:
     """A mask of one axis has each entry's end. Then come the starts, or 2 * batch + 2 offsets that only repeat it."""
-    graph, count = mask.graph, mask.shape[0]
+    builder, count = mask.builder, mask.shape[0]
     has_no_starts = algebra.differs(count, 2 * batch)
     misfit = algebra.differs(count, batch) * has_no_starts * algebra.differs(count, 3 * batch + 2)
-    graph.require_natural(-misfit, "a mask of ", count, " numbers does not fit a batch of ", batch)
-    key, ends = iota(graph, keys, 3, 4), narrow(mask, 0, 0, batch)
+    builder.require_natural(-misfit, "a mask of ", count, " numbers does not fit a batch of ", batch)
+    key, ends = iota(builder, keys, 3, 4), narrow(mask, 0, 0, batch)
     require_within(ends, 0, keys, "the mask's end")
     is_outside = key >= per_entry(ends, batch, "the mask")
     if count == batch or has_no_starts == 1:
         return is_outside
-    starts = take_along(mask, 0, iota(graph, batch) + batch).to("s64") * (1 - has_no_starts)
+    starts = take_along(mask, 0, iota(builder, batch) + batch).to("s64") * (1 - has_no_starts)
     require_within(starts, 0, keys, "the mask's start")
     return is_outside | (key < per_entry(starts, batch, "the mask"))
 
@@ -57,12 +58,12 @@ def _padding(mask: Tensor, q: Tensor, keys: Size, past: Size) -> Tensor:
         return _outside_of_spans(mask, batch, keys)
     is_padding = mask.to("s64") <= 0 if mask.dtype == "bool" else mask <= 0
     if mask.rank == 2:  # one column is a placeholder, which hides nothing
-        is_real = mask.graph.scalar(algebra.differs(mask.shape[1], 1) + algebra.less(keys, 2), "s64") > 0
+        is_real = mask.builder.scalar(algebra.differs(mask.shape[1], 1) + algebra.less(keys, 2), "s64") > 0
         return unsqueeze(is_padding & is_real, 1, 2)
     if mask.rank == 3:
         return unsqueeze(is_padding, 1)
     for room in (mask.shape[2] - past - queries, mask.shape[3] - keys):  # it is made for the longest sequence
-        mask.graph.require_natural(room, "a sequence of ", keys, " keys passes the end of the mask")
+        mask.builder.require_natural(room, "a sequence of ", keys, " keys passes the end of the mask")
     return narrow(narrow(is_padding, 2, past, queries), 3, 0, keys)
 
 
@@ -73,12 +74,12 @@ def _masked_attention(
     queries, keys = q.shape[2], k.shape[2]
     biases, last = [bias] if bias else [], None
     if mask:
-        filtered = n.graph.scalar(n.get("mask_filter_value", -10000.0), "f32")
+        filtered = n.builder.scalar(n.get("mask_filter_value", -10000.0), "f32")
         biases.append(where(_padding(mask, q, keys, past), filtered, 0))
     if n["unidirectional"]:
-        last = iota(n.graph, queries, 2, 4) + past
+        last = iota(n.builder, queries, 2, 4) + past
         if past + queries != keys:  # as in ONNX Runtime, the last query sees every key
-            last = where(last.eq(past + queries - 1), n.graph.scalar(keys - 1, "s64"), last)
+            last = where(last.eq(past + queries - 1), n.builder.scalar(keys - 1, "s64"), last)
     return attend(q, k, v, Mask(biases, last=last), scale=n["scale"] or None, empty_rows_are_nan=True)
 
 
@@ -90,7 +91,7 @@ def _cached(cache: Tensor | None, new: Tensor, past: Size | None) -> tuple[Tenso
         present = extended(cache, new)
         return present, present
     capacity, total = cache.shape[2], past + new.shape[2]
-    new.graph.require_natural(capacity - total, total, " tokens pass the end of a cache of ", capacity)
+    new.builder.require_natural(capacity - total, total, " tokens pass the end of a cache of ", capacity)
     present = written(fitted(cache, replaced(new.shape, 2, capacity), "the cache"), new, past)
     return present, narrow(present, 2, 0, total)
 
@@ -106,7 +107,7 @@ def attention(
     past_length: Tensor | None,
 ) -> tuple[Tensor, ...]:
     sizes = n["qkv_hidden_sizes"] or [weights.shape[1] // 3] * 3
-    if len(sizes) != 3 or not all(map(n.graph.is_natural, sizes)):
+    if len(sizes) != 3 or not all(map(n.builder.is_natural, sizes)):
         raise Refused(f"its qkv_hidden_sizes must be three sizes, and is {list(sizes)}")
     projections = [linear(x, part) for part in split(weights, 1, sizes)]
     if bias:
@@ -128,7 +129,7 @@ def projected_attention(
     q, k, v = (as_heads(x, n["num_heads"]) for x in projections)
     used = None
     if past:
-        n.graph.require_equal(past.shape[0], 2, "the past must hold keys and values")
+        n.builder.require_equal(past.shape[0], 2, "the past must hold keys and values")
     if past and n["past_present_share_buffer"]:
         if not past_length:
             raise Refused("with past_present_share_buffer it needs past_sequence_length")
@@ -167,11 +168,11 @@ def _projections(n: Call, query: Tensor, key: Tensor | None, value: Tensor | Non
 
 def _by_beam(x: Tensor, sources: Tensor, past: Size) -> Tensor:
     """`sources` is `[batch, beams, slots]`: the beam in whose cache each past token of each beam lies."""
-    graph, beams = x.graph, sources.shape[1]
-    graph.require_equal(sources.shape[0] * beams, x.shape[0], "cache_indirection does not fit the batch")
-    graph.require_natural(sources.shape[2] - past, past, " past tokens pass the end of cache_indirection")
+    builder, beams = x.builder, sources.shape[1]
+    builder.require_equal(sources.shape[0] * beams, x.shape[0], "cache_indirection does not fit the batch")
+    builder.require_natural(sources.shape[2] - past, past, " past tokens pass the end of cache_indirection")
     require_within(narrow(sources, 2, 0, past), 0, beams - 1, "the beam")
-    slot, entry = iota(graph, x.shape[2], 2, 4), iota(graph, x.shape[0], 0, 4)
+    slot, entry = iota(builder, x.shape[2], 2, 4), iota(builder, x.shape[0], 0, 4)
     beam = take(reshape(sources, (x.shape[0], sources.shape[2])), [0, slot], (x.shape[0], 1, x.shape[2], 1))
     return take(x, [where(slot < past, entry - entry % beams + beam.to("s64"), entry), 1, 2, 3], x.shape)
 
@@ -210,18 +211,18 @@ def rotary_embedding(n: Call, x: Tensor, positions: Tensor, cos: Tensor, sin: Te
     half = cos.shape[1]
     if n["rotary_embedding_dim"]:
         half = n["rotary_embedding_dim"] // 2
-        n.graph.require_natural(
+        n.builder.require_natural(
             algebra.smaller(half, cos.shape[1] - half), "the tables do not fit rotary_embedding_dim"
         )
         sin = narrow(fitted(sin, cos.shape, "sin_cache"), 1, 0, half)
         cos = narrow(cos, 1, 0, half)
-    n.graph.require_natural(half - 1, "its tables are empty")
+    n.builder.require_natural(half - 1, "its tables are empty")
     heads = as_heads(x, n["num_heads"] or x.shape[-1] // (2 * half))
     length, rows = heads.shape[2], cos.shape[0]
     if positions.rank == 2:
         require_within(positions, 0, rows - 1, "the position")
     else:
         require_within(positions, 0, rows - length, "the first position")
-        positions = iota(n.graph, length, 1, 2) + reshape(positions, ()).to("s64")
+        positions = iota(n.builder, length, 1, 2) + reshape(positions, ()).to("s64")
     y = rotated_at(heads, positions, cos, sin, n["interleaved"])
     return y if x.rank == 4 else side_by_side(y)

@@ -4,17 +4,18 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from kernelgen.graph.compression import linear
 from kernelgen.graph.operators import linear as products
 from kernelgen.graph.operators.call import OPERATORS, Call
 from kernelgen.graph.operators.elementwise import elu, gelu, leaky, softplus
 from kernelgen.graph.operators.images import biased, convolution
 from kernelgen.graph.operators.indexing import gather
 from kernelgen.graph.operators.reductions import layer_norm, precise, rms_norm
-from kernelgen.graph.primitives import clip, full, iota, reduce, require_within, where
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import expand_to, move_axis, squeeze
+from kernelgen.graph.primitives import clip, full, iota, reduce, where
+from kernelgen.graph.products import linear
+from kernelgen.graph.values import require_within
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import expand_to, move_axis, squeeze
 
 # name: the function of x and its parameters, and the names that those have in `FusedGemm`
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -65,7 +66,7 @@ def skip_rms_norm(n: Call, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor 
     """No mean is subtracted, so the one that it gives is 0."""
     total = _plus(x, bias) + skip
     y, factor = rms_norm(with_defaults(n, epsilon=1e-12), total, scale)
-    return y, full(n.graph, factor.shape, 0, factor.dtype), factor, total
+    return y, full(n.builder, factor.shape, 0, factor.dtype), factor, total
 
 
 def _rows(table: Tensor, ids: Tensor, what: str) -> Tensor:
@@ -87,12 +88,12 @@ def embed_layer_norm(
 ) -> tuple[Tensor, ...]:
     """`mask_index_type` only declares whether the second output exists."""
     total = _rows(words, ids, "the token")
-    total = _plus(total, _rows(positions, position_ids or iota(n.graph, ids.shape[1]), "the position"))
+    total = _plus(total, _rows(positions, position_ids or iota(n.builder, ids.shape[1]), "the position"))
     if segment_ids and segments:
         total = _plus(total, _rows(segments, segment_ids, "the segment"))
     elif segment_ids or segments:
         raise Refused("it takes both segment_ids and segment_embedding, or neither")
-    ones = mask.eq(1).to("s32") if mask else full(n.graph, (ids.shape[0], 1), 0, "s32")
+    ones = mask.eq(1).to("s32") if mask else full(n.builder, (ids.shape[0], 1), 0, "s32")
     lengths = squeeze(reduce("add", ones, [1]), 1)
     y = layer_norm(with_defaults(n, epsilon=1e-12), total, scale, shift)[0]
     return y.to(words.dtype), lengths, total.to(words.dtype)
@@ -115,7 +116,7 @@ def _factor(n: Call, x: Tensor, side: str) -> Tensor:
         if x.rank < 3:
             raise Refused(f"transBatch{side} needs three axes or more, and its input is {x!r}")
         x = move_axis(x, 0, -2)
-    return products.transposed(x, n[f"trans{side}"] and x.rank > 1)
+    return products.transposed_if(n[f"trans{side}"] and x.rank > 1, x)
 
 
 def matmul(n: Call, a: Tensor, b: Tensor) -> Tensor:

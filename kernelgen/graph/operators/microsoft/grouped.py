@@ -5,18 +5,28 @@ from typing import NamedTuple
 
 from kernelgen.graph.operators import quantised
 from kernelgen.graph.operators.call import Call
-from kernelgen.graph.operators.heads import Mask, as_heads, attend, fitted, per_entry, rotated_at, side_by_side, written
+from kernelgen.graph.operators.heads import (
+    Mask,
+    as_heads,
+    attend,
+    cleared,
+    fitted,
+    per_entry,
+    rotated_at,
+    side_by_side,
+    written,
+)
 from kernelgen.graph.operators.microsoft.attention import one_size
 from kernelgen.graph.operators.microsoft.blocks import unpacked
 from kernelgen.graph.operators.reductions import affine, inverse_root, precise
 from kernelgen.graph.operators.shapes import split
-from kernelgen.graph.primitives import clip, iota, pad, require_within, take, where
-from kernelgen.graph.slots import cleared
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import expand_to, narrow, pick, replaced, reshape, strided
+from kernelgen.graph.primitives import clip, iota, pad, take, where
+from kernelgen.graph.values import require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import expand_to, narrow, pick, replaced, reshape, strided
 
 
 class Inputs(NamedTuple):
@@ -100,22 +110,22 @@ def _normalised(n: Call, side: str, x: Tensor, weight: Tensor | None) -> Tensor:
 
 def _lengths(n: Call, given: Inputs, q: Tensor, new: Size) -> Lengths:
     """Checks that every length lies within the cache and the rotary tables, before anything is written."""
-    graph, (batch, _, queries, _) = n.graph, q.shape
+    builder, (batch, _, queries, _) = n.builder, q.shape
     total = one_size(given.total_sequence_length, "total_sequence_length")
     past = given.past_key.shape[2] if given.past_key else 0
-    graph.require_natural(total - new, "total_sequence_length is ", total, ", and there are ", new, " new tokens")
+    builder.require_natural(total - new, "total_sequence_length is ", total, ", and there are ", new, " new tokens")
     most = total
     if given.past_key:
         misfit = algebra.differs(new, queries) * algebra.differs(new, 0)
-        graph.require_natural(-misfit, "it has ", queries, " queries and ", new, " new keys")
+        builder.require_natural(-misfit, "it has ", queries, " queries and ", new, " new keys")
     if not n["sliding_window_cache"]:
         message = "total_sequence_length is ", total, ", past the end of ", past, " cached and ", new, " new tokens"
-        graph.require_natural(past + new - total, *message)
+        builder.require_natural(past + new - total, *message)
         if not (given.attention_bias or given.query_seqlens or n["qk_output"]):
             most = algebra.larger(total, past)
     if n["do_rotary"] and given.cos_cache and not given.position_ids:
         rows = given.cos_cache.shape[0]
-        graph.require_natural(rows - total, "a context of ", total, " tokens passes the limit of ", rows)
+        builder.require_natural(rows - total, "a context of ", total, " tokens passes the limit of ", rows)
         most = algebra.smaller(most, rows)
 
     end = per_entry(given.seqlens_k, batch, "seqlens_k") + 1
@@ -138,13 +148,13 @@ def _rotated(n: Call, given: Inputs, x: Tensor, first: Tensor, is_later: Size) -
     if not cos or not sin:
         raise Refused("with do_rotary it needs cos_cache and sin_cache")
     batch, _, length, _ = x.shape
-    steps = iota(n.graph, length, 1, 2)
+    steps = iota(n.builder, length, 1, 2)
     positions = reshape(first, (batch, 1)) + steps
     if ids and length != 0:
-        n.graph.require_natural(ids.shape[1] - length, "position_ids has fewer than ", length, " positions")
+        n.builder.require_natural(ids.shape[1] - length, "position_ids has fewer than ", length, " positions")
         ids = expand_to(narrow(ids, 1, 0, length).to("s64"), (batch, length))
         very_first = strided(ids, [0, 0], [0, 0], ids.shape)  # of which a first prompt uses no other
-        positions = where(n.graph.scalar(is_later, "s64").eq(1), ids, very_first + steps)
+        positions = where(n.builder.scalar(is_later, "s64").eq(1), ids, very_first + steps)
         require_within(positions, 0, cos.shape[0] - 1, "the position")
     return rotated_at(x, positions, cos, sin, n["rotary_interleaved"])
 
@@ -175,24 +185,24 @@ def _cached(n: Call, past: Tensor | None, new: Tensor, lengths: Lengths) -> Cach
         present = _appended(past, new, lengths.first_key, algebra.larger(lengths.total - capacity, 0))
         return Cached(present, present)
     window = n["local_window_size"]
-    n.graph.require_natural(capacity - window, "a cache of ", capacity, " slots cannot hold a window of ", window)
+    n.builder.require_natural(capacity - window, "a cache of ", capacity, " slots cannot hold a window of ", window)
     origin = _evicted(lengths.first_key, capacity, window)
     staged = _appended(past, new, lengths.first_key - origin, new.shape[2])
     next_origin = _evicted(lengths.end, capacity, window)
-    slots = iota(n.graph, capacity, 2, 4) + (next_origin - origin)
+    slots = iota(n.builder, capacity, 2, 4) + (next_origin - origin)
     present = take(staged, [0, 1, slots, 3], replaced(staged.shape, 2, capacity))
     return Cached(cleared(present, lengths.end - next_origin), staged, origin)
 
 
 def _mask(n: Call, q: Tensor, keys: Size, lengths: Lengths, origin: Tensor | None, bias: Tensor | None) -> Mask:
-    positions, end = lengths.first_query + iota(n.graph, q.shape[2], 2, 4), lengths.end
+    positions, end = lengths.first_query + iota(n.builder, q.shape[2], 2, 4), lengths.end
     if bias:
-        n.graph.require_equal(bias.shape[3], lengths.total, "attention_bias does not fit total_sequence_length")
+        n.builder.require_equal(bias.shape[3], lengths.total, "attention_bias does not fit total_sequence_length")
     if origin:
         positions, end = positions - origin, end - origin
     if bias and origin:  # its columns are positions, and not slots
         bias = expand_to(bias, replaced(bias.shape, 0, q.shape[0]))
-        bias = take(bias, [0, 1, 2, origin + iota(n.graph, keys, 3, 4)], replaced(bias.shape, 3, keys))
+        bias = take(bias, [0, 1, 2, origin + iota(n.builder, keys, 3, 4)], replaced(bias.shape, 3, keys))
     window = n.get("local_window_size", -1)
     first = positions - (window - 1) if window >= 0 else None
     return Mask([bias] if bias else [], first=first, last=positions if n.get("causal", 1) else None, end=end)
@@ -229,7 +239,7 @@ def group_query_attention(n: Call, *inputs: Tensor | None) -> tuple[Tensor, ...]
         k, v = narrow(k, 2, 0, lengths.total), narrow(v, 2, 0, lengths.total)
 
     mask = _mask(n, q, k.shape[2], lengths, keys.origin, given.attention_bias)
-    sink = given.head_sink or (n.graph.scalar(0, "f32") if n["smooth_softmax"] == 1 else None)
+    sink = given.head_sink or (n.builder.scalar(0, "f32") if n["smooth_softmax"] == 1 else None)
     attended = attend(q, k, v, mask, scale=n["scale"] or None, softcap=n.get("softcap", 0), sink=sink)
     scores = where(attended.masked.eq(-math.inf), 0, attended.masked)
     stages = n.choice("qk_output", {0: (), -1: (), 1: (scores,), 2: (attended.weights,)}, 0)

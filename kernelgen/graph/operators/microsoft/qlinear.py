@@ -5,15 +5,15 @@ from typing import Any
 
 from kernelgen.graph.operators import quantised
 from kernelgen.graph.operators.call import Call
-from kernelgen.graph.operators.linear import transposed
+from kernelgen.graph.operators.linear import transposed_if
 from kernelgen.graph.operators.microsoft import fused
 from kernelgen.graph.operators.microsoft.attention import projected_attention
 from kernelgen.graph.operators.microsoft.fused import as_standard
 from kernelgen.graph.operators.shapes import split
 from kernelgen.graph.primitives import concat, where
-from kernelgen.graph.tensors import Tensor
-from kernelgen.graph.views import expand_to, move_axis, reshape
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import expand_to, move_axis, reshape, transposed
 
 
 def _real(n: Call, triples: tuple[Any, ...]) -> list[Tensor]:
@@ -69,7 +69,7 @@ def gemm(
     scale: Tensor | None,
     zero: Tensor | None,
 ) -> Tensor:
-    y = quantised.matmul_real(transposed(a, n["transA"]), transposed(b, n["transB"]), a_zero, b_zero)
+    y = quantised.matmul_real(transposed_if(n["transA"], a), transposed_if(n["transB"], b), a_zero, b_zero)
     if bias:
         y += expand_to(bias.to("f32"), y.shape)
     y *= a_scale * b_scale * n.get("alpha", 1)
@@ -102,7 +102,7 @@ def dynamic_matmul(n: Call, x: Tensor, b: Tensor, scale: Tensor, zero: Tensor | 
 def _lstm_weights(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """Each direction has one scale and zero point, or one for each column."""
     directions = codes.shape[0]
-    codes.graph.require_natural(directions - 1, "the weights have no direction")
+    codes.builder.require_natural(directions - 1, "the weights have no direction")
     scale, zero = (reshape(each, (directions, 1, each.count // directions)) for each in (scale, zero))
     return transposed((codes.to("f32") - zero.to("f32")) * scale)
 

@@ -1,0 +1,114 @@
+"""How a pass makes one graph from another. Tensors that do not change are shared between the two."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kernelgen.ir.algebra import Polynomial, Size
+from kernelgen.ir.checks import Check
+from kernelgen.ir.folding import from_sizes, is_symbolic, sizes_of
+from kernelgen.ir.graphs import Control, Graph, Statement
+from kernelgen.ir.tensors import Tensor, View, mapped
+from kernelgen.ir.views import viewed
+
+# It gets a tensor whose operands are rewritten already. It gives a tensor of the same shape and type to stand for
+# that, or None to keep it. What a rule makes is not passed to it again.
+Rule = Callable[[Any], Tensor | None]
+
+
+def rewrite(graph: Graph, rules: Mapping[type[Tensor], Rule]) -> Graph:
+    """Applies each rule to every tensor that its primitive or pattern matches, in order and inside bodies too."""
+    tensors = list(graph.all_tensors())
+    return rewrite_chosen(graph, {x: rule for kind, rule in rules.items() for x in tensors if isinstance(x, kind)})
+
+
+def rewrite_chosen(graph: Graph, rules: Mapping[Tensor, Rule]) -> Graph:
+    """Applies to each of these tensors a rule of its own, which an analysis of the whole graph has chosen."""
+    return _Rewriter(rules).graph(graph) if rules else graph
+
+
+def with_results(graph: Graph, change: Callable[[Tensor], Tensor]) -> Graph:
+    """Changes each result, and none of its other uses."""
+    builder = graph.builder
+    statements: list[Statement] = []
+    results = []
+    with builder.scope(statements):
+        for statement in graph.statements:
+            if isinstance(statement, Check):
+                builder.add_check(statement)
+            else:
+                builder.keep(statement)
+        for x in graph.results:
+            builder.node = x.node
+            results.append(change(x))
+    return Graph(builder, graph.inputs, statements, results)
+
+
+def with_sizes(graph: Graph, change: Callable[[Size], Size]) -> Graph:
+    """Changes every size. Views and checks that are then trivial disappear."""
+    return _Rewriter({}, change).graph(graph)
+
+
+class _Rewriter:
+    def __init__(self, rules: Mapping[Tensor, Rule], change_size: Callable[[Size], Size] | None = None) -> None:
+        self._rules = rules
+        self._change_size = change_size
+        self._new: dict[Tensor, Tensor] = {}  # for each tensor that has changed
+
+    def graph(self, old: Graph) -> Graph:
+        builder = old.builder
+        statements: list[Statement] = []
+        with builder.scope(statements):
+            for statement in old.statements:
+                builder.node = statement.node
+                if isinstance(statement, Check):
+                    if check := self._check(statement):
+                        builder.add_check(check)
+                else:
+                    self._visit(statement)
+        inputs, results = self._translated(old.inputs), self._translated(old.results)
+        new = Graph(builder, inputs, statements, results)
+        return old if (new.statements, new.results) == (old.statements, old.results) else new
+
+    def _check(self, check: Check) -> Check | None:
+        if not self._change_size:
+            return check
+        check = dataclasses.replace(check, size=self._translated(check.size), message=self._translated(check.message))
+        return None if check.always_holds else check
+
+    def _visit(self, old: Tensor) -> None:
+        new = self._rebuilt(old)
+        rule = self._rules.get(old)
+        if rule and type(new) is type(old):
+            new = rule(new) or new
+        if new is old:
+            self._new.pop(old, None)  # a constant may have changed in another body
+        else:
+            self._new[old] = new
+
+    def _rebuilt(self, old: Tensor) -> Tensor:
+        """The same primitive of the new operands."""
+        builder = old.builder
+        if self._new.keys().isdisjoint(old.operands) and not self._change_size and not isinstance(old, Control):
+            return builder.keep(old)
+        if self._change_size and old.value is not None and is_symbolic(old.value):
+            sizes = [self._translated(size) for size in sizes_of(old.value)]
+            return builder.literal(from_sizes(sizes, old.value.shape, old.dtype), old.dtype)
+        before = list(old.fields().values())
+        after = [mapped(value, self._translated_part) for value in before]
+        shape = self._translated(old.shape) if self._change_size else old.shape
+        if after == before and shape == old.shape:
+            return builder.keep(old)
+        new = type(old)(*after, shape=shape, dtype=old.dtype, value=old.value)
+        return viewed(new, new.source) if isinstance(new, View) else builder.add(new)
+
+    def _translated(self, value: Any) -> Any:
+        """A field's value in the new graph."""
+        return mapped(value, self._translated_part)
+
+    def _translated_part(self, part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return self._new.get(part, part)
+        if isinstance(part, Graph):
+            return self.graph(part)
+        return self._change_size(part) if self._change_size and isinstance(part, Polynomial) else part

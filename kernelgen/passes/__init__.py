@@ -1,0 +1,53 @@
+"""The passes: functions from a graph to a graph, one in each file. `PASSES` has their order."""
+
+from collections.abc import Callable
+
+from kernelgen.ir.graphs import Graph
+from kernelgen.passes.centre_exactly import centre_exactly
+from kernelgen.passes.compress_layers import compress_layers
+from kernelgen.passes.expand_composites import expand_composites
+from kernelgen.passes.find_attention import find_attention
+from kernelgen.passes.find_caches import find_caches
+from kernelgen.passes.fold_logits import fold_logits
+from kernelgen.passes.fold_requantisation import fold_requantisation
+from kernelgen.passes.join_sizes import join_sizes
+from kernelgen.passes.mark_exact_convolutions import mark_exact_convolutions
+from kernelgen.passes.move_bytes import move_bytes
+from kernelgen.passes.multiply_bytes import multiply_bytes
+from kernelgen.passes.multiply_halves import multiply_halves
+from kernelgen.passes.options import PassOptions
+from kernelgen.passes.require_layouts import require_layouts
+from kernelgen.passes.scale_after_products import scale_after_products
+from kernelgen.passes.tie_tables import tie_tables
+from kernelgen.passes.use_reciprocals import use_reciprocals
+
+Pass = Callable[[Graph, PassOptions], Graph]  # one that changes nothing gives the very graph that it got
+
+PASSES: tuple[Pass, ...] = (
+    join_sizes,
+    # What the products read
+    move_bytes,
+    multiply_bytes,
+    multiply_halves,
+    tie_tables,
+    compress_layers,
+    # The only changes to how a result is rounded
+    centre_exactly,
+    scale_after_products,
+    mark_exact_convolutions,
+    use_reciprocals,
+    fold_requantisation,
+    fold_logits,
+    # Larger units
+    find_attention,
+    find_caches,
+    # What planning takes for granted
+    expand_composites,
+    require_layouts,
+)
+
+
+def run_passes(graph: Graph, options: PassOptions) -> Graph:
+    for each in PASSES:
+        graph = each(graph, options)
+    return graph

@@ -1,0 +1,105 @@
+"""The step for an `Attention`: a product, a row program and a product."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.formulas import Term
+from kernelgen.ir.nodes import Dense
+from kernelgen.ir.products import Attention, Scores
+from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import reshape_unchecked
+from kernelgen.planning.drafting import Draft
+from kernelgen.planning.indexing import Index
+from kernelgen.planning.nests import Arrangement
+from kernelgen.planning.steps import Address, RunKernel
+from kernelgen.planning.storage import Layout, buffer_of, bytes_of, item_bytes
+from kernelgen.planning.writer import StepWriter
+
+
+class DraftedAttention(NamedTuple):
+    weight: Term
+    limits: dict[str, Term]  # by their fields in the config
+    operands: dict[str, Layout]  # with a stride for each loop of the batch, for the rows and for the columns
+
+
+def draft_attention(draft: Draft, x: Attention, scores: Scores) -> DraftedAttention:
+    """The result's loops are those of the batch, then one for the queries and one for the keys."""
+    loops = draft.loops
+    *batch_shape, query_count, key_count = x.weights.shape
+    batch = loops.over(tuple(batch_shape))
+    query = loops.whole(query_count)
+    key = loops.whole(key_count)
+    draft.begin()
+    draft.product = scores
+    *outer, queries, keys = sorted(draft.outer)
+    draft.row = frozenset([keys])
+    row = (*batch, 0 if query_count == 1 else query)
+    limits = {}
+    if x.last_key:
+        limits["last_key"] = draft.value(x.last_key, (*row, 0))
+    if x.live_values:
+        limits["live_values"] = draft.value(x.live_values, (0 if x.live_values.shape[0] == 1 else batch[0], 0, 0, 0))
+    weight = draft.value(x.weights, (*row, key))
+    depth = len(loops.extents)
+    along_depth = loops.whole(scores.queries.shape[-1])
+    width = len(loops.extents)
+    along_width = loops.whole(x.shape[-1])
+
+    def matrix(operand: Tensor, index: Index, rows: int, columns: int) -> Layout:
+        if operand.rank > 2:  # reshapes between the two products may have regrouped the batch
+            operand = reshape_unchecked(operand, (*batch_shape, *operand.shape[-2:]))
+            index = (*batch, *index)
+        return _layout(draft, operand, index, [*outer, rows, columns])
+
+    operands = {
+        "queries": matrix(scores.queries, (row[-1], along_depth), queries, depth),
+        "keys": matrix(scores.keys, (along_depth, key), depth, keys),
+        "values": matrix(x.values, (key, along_width), keys, width),
+    }
+    return DraftedAttention(weight, limits, operands)
+
+
+def _layout(draft: Draft, x: Tensor, index: Index, loops: Sequence[int]) -> Layout:
+    """What no strides describe must be copied first. That still takes less memory than the scores would."""
+    copy = x.builder.add(Dense(x, shape=x.shape, dtype=x.dtype))
+    (buffer, start), place, _ = draft.storage.element(copy if copy in draft.storage else x, index, draft.loops)
+    draft.loops.suggest_cut(place)
+    offset, strides, rest = draft.loops.strides(place)
+    if rest != 0:
+        draft.missing = draft.missing or copy
+    return Layout(Address(buffer, start + offset * item_bytes(x.dtype)), tuple(strides[loop] for loop in loops))
+
+
+def write_attention(
+    writer: StepWriter, draft: Draft, drafted: DraftedAttention, x: Attention, scores: Scores
+) -> Tensor:
+    """Adds the step, and gives the result's place."""
+    *outer, queries, keys = sorted(draft.outer)
+    depth, width = scores.queries.shape[-1], x.shape[-1]
+    # The result lies as the queries do, so that putting the heads side by side again moves nothing.
+    sizes = (*(draft.loops.extents[loop] for loop in (*outer, queries)), width)
+    distances = [abs(algebra.typical(stride)) or 2**62 for stride in drafted.operands["queries"].strides[:-1]]
+    order = [*sorted(range(len(distances)), key=lambda axis: -distances[axis]), len(distances)]
+    place = writer.allocate(x, sizes, order)
+    dst = buffer_of(place)
+    strides = (algebra.product(sizes[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(sizes)))
+    operands = drafted.operands | {"dst": Layout(Address(dst), tuple(strides))}
+
+    arrangement = Arrangement(draft)
+    arrangement.vector = keys
+    config: dict[str, Any] = {name: arrangement.arranged(term) for name, term in drafted.limits.items()}
+    config |= {"depth": arrangement.extent(depth), "width": arrangement.extent(width)}
+    for name, layout in operands.items():
+        arrangement.arrays[name] = layout.address
+        *batch, rows, columns = map(arrangement.extent, layout.strides)
+        config[name] = {"batch": batch, "rows": rows, "columns": columns}
+    config["keys"]["dtype"] = scores.keys.dtype
+    config["values"]["dtype"] = x.values.dtype
+    kernel = writer.kernel(arrangement.config("attention", drafted.weight) | config)
+    nodes = sorted({x.node, scores.node, *draft.nodes})
+    flops: Size = 2 * x.weights.count * (depth + width)
+    traffic = arrangement.traffic + sum(map(bytes_of, (scores.queries, scores.keys, x.values, x)))
+    writer.add(RunKernel(kernel, arrangement.arguments, dst, "attention", nodes, flops, traffic))
+    return place

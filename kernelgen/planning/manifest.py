@@ -1,0 +1,172 @@
+"""From a planner's steps to the finished plan: lays out memory, assembles the table, and describes both."""
+
+import itertools
+import json
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from kernelgen.ir import algebra
+from kernelgen.ir.algebra import Size
+from kernelgen.ir.checks import Check
+from kernelgen.ir.graphs import Graph
+from kernelgen.ir.nodes import Input, KVCache, Scatter
+from kernelgen.ir.products import MatMul
+from kernelgen.ir.tensors import Tensor
+from kernelgen.planning.assembler import Assembler
+from kernelgen.planning.memory import Slot, assign_slots, lifetimes
+from kernelgen.planning.steps import Address, Buffer, Fetch, Grow, RunKernel, Step, bodies_of, buffers_of, nested
+from kernelgen.planning.storage import CAPACITY, Storage, buffer_of, bytes_of
+from kernelgen.planning.writer import StepWriter
+from kernelgen.runtime.instructions import HOST
+
+
+def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, writer: StepWriter) -> dict[str, Any]:
+    code = Assembler()
+    capacity = code.variables[CAPACITY] = code.new()
+    caches = {x: cache for x in graph.results if (cache := _cache_of(x))}
+    results = [Address(buffer_of(storage.place(x))) if x in caches else storage.address(x) for x in graph.results]
+    inputs = [_input(code, storage, x) for x in graph.inputs]
+    given = [_give(code, x, address, x in caches) for x, address in zip(graph.results, results, strict=True)]
+    steps = []
+    for step in writer.steps:
+        if isinstance(step, Check) and _is_on_inputs_alone(step):
+            code.check("sizes", step)  # ahead of everything that is computed from those sizes
+        else:
+            steps.append(step)
+    lasting = dict.fromkeys(address.buffer for address in results)
+    load_steps = _with_fetches(writer.load_steps, [*(x for step in steps for x in buffers_of(step)), *lasting])
+    memory = _lay_out(code, load_steps, steps, lasting)
+    code.assemble("load", load_steps)
+    code.assemble("run", steps)
+    outputs = [
+        {"name": name, "dtype": x.dtype, "shape": _shape(code, x), "given": is_given, "address": code.address(address)}
+        for name, x, address, is_given in zip(output_names, graph.results, results, given, strict=True)
+    ]
+    remarks = {x.node: x.remark for x in graph.all_tensors() if isinstance(x, MatMul) and x.remark}
+    model = {
+        "inputs": inputs,
+        "outputs": outputs,
+        "weights": code.weights,
+        "memory": memory,
+        "checks": code.checks,
+        "remarks": [{"node": node, "text": text} for node, text in sorted(remarks.items())],
+        "steps": [_step(code, run) for run in code.runs],
+        "growing": code.growing,
+        "host": list(HOST),
+        "arena": code.arena,
+        "capacity": capacity,
+        "caches": [
+            {"input": graph.inputs.index(cache.past), "output": graph.results.index(x), "axis": cache.axis}
+            for x, cache in caches.items()
+        ],
+    }
+    words, model["sections"] = code.table()
+    model["registers"] = code.registers
+    return {
+        "kernels": [json.loads(text) for text, _ in writer.kernels],
+        "at_load": sorted({step.kernel for step in load_steps if isinstance(step, RunKernel)}),
+        "words": words,
+        "relocations": code.relocations,
+        "data": code.data.hex(),
+        "model": model,
+    }
+
+
+def _cache_of(output: Tensor) -> KVCache | None:
+    match output:
+        case (KVCache() as cache) | Scatter(KVCache() as cache, in_place=True):
+            return cache
+    return None
+
+
+def _is_on_inputs_alone(check: Check) -> bool:
+    sizes = [part for part in (check.size, *check.message) if not isinstance(part, str)]
+    return not check.waits and not any("read" in algebra.kinds(size) for size in sizes)
+
+
+def _with_fetches(load_steps: Sequence[Step], used_by_calls: Iterable[Buffer]) -> list[Step]:
+    """Asks for each weight just before it is first needed, so that few are in memory at once."""
+    fetched: set[Buffer] = set()
+    steps: list[Step] = []
+
+    def fetch(buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer.weight is not None and buffer not in fetched:
+                fetched.add(buffer)
+                steps.append(Fetch(buffer))
+
+    for step in load_steps:
+        fetch(buffers_of(step))
+        steps.append(step)
+    fetch(used_by_calls)
+    return steps
+
+
+def _input(code: Assembler, storage: Storage, x: Tensor) -> dict[str, Any]:
+    """The caller writes the address, and each size that is not fixed, to its register."""
+    assert isinstance(x, Input)
+    for atom in filter(None, map(algebra.as_atom, x.shape)):
+        code.variables.setdefault(atom, code.new())
+    address = code.new()
+    code.places[buffer_of(storage.place(x))] = address, None
+    return {"name": x.name, "dtype": x.dtype, "shape": _shape(code, x), "address": address}
+
+
+def _shape(code: Assembler, x: Tensor) -> list[Any]:
+    def free(size: Size) -> dict[str, Any]:
+        described = {"register": code.size(size), "name": algebra.spell(size), "typical": algebra.typical(size)}
+        return described | {"bounds": list(algebra.bounds(size))} if isinstance(x, Input) else described
+
+    return [size if isinstance(size, int) else free(size) for size in x.shape]
+
+
+def _give(code: Assembler, x: Tensor, address: Address, is_cache: bool) -> bool:
+    """Whether the caller gives the memory for an output. Otherwise it copies the output after the call."""
+    buffer, offset = address
+    is_known_early = not any("read" in algebra.kinds(size) for size in x.shape)
+    is_whole_buffer = buffer.kind == "work" and offset == 0 and buffer.size == bytes_of(x)
+    is_given = is_cache or (is_known_early and is_whole_buffer)
+    if is_given:
+        buffer.kind = "output"
+        code.places[buffer] = code.new(), None
+    return is_given
+
+
+def _lay_out(code: Assembler, load_steps: list[Step], steps: list[Step], lasting: Collection[Buffer]) -> dict[str, Any]:
+    """The registers with the bytes of the weights' arena and of the workspaces, and the plan of the call's."""
+    spans = lifetimes(steps, lasting)
+    kept = {buffer: Slot({buffer.size: None}) for buffer in [*spans, *lasting] if buffer.kind == "constant"}
+    passing = {x: span for x, span in lifetimes(load_steps).items() if x.kind == "constant" and x not in kept}
+    slots = assign_slots(steps, {buffer: span for buffer, span in spans.items() if buffer.kind == "work"})
+    _share_growing(code, steps, lasting)
+    numbers = {slot: number for number, slot in enumerate(dict.fromkeys(slots.values()))}
+    runs_before = [0, *itertools.accumulate(sum(isinstance(x, RunKernel) for x in nested(step)) for step in steps)]
+
+    def runs_of(first: int, last: int) -> tuple[int, int]:
+        """A step that calls no kernel, such as the reading of a size, counts with the call before it."""
+        through_last = runs_before[min(last + 1, len(steps))]
+        return runs_before[first], max(through_last - 1, runs_before[first])
+
+    return {
+        "arena": code.lay_out(kept, "arena", "start"),
+        "load": code.lay_out(assign_slots(load_steps, passing), "workspace", "start"),
+        "workspace": code.lay_out(slots, "workspace", "sizes"),
+        "buffers": [  # each one's slot, its first and last step, and its typical bytes
+            [numbers[slot], *runs_of(*spans[buffer]), algebra.typical(buffer.size)] for buffer, slot in slots.items()
+        ],
+    }
+
+
+def _share_growing(code: Assembler, steps: list[Step], lasting: Collection[Buffer] = ()) -> None:
+    own = {step.buffer for step in steps if isinstance(step, Grow) and step.buffer.kind == "growing"}
+    code.share(assign_slots(steps, {x: span for x, span in lifetimes(steps, lasting).items() if x in own}))
+    for step in steps:
+        for body in bodies_of(step):
+            _share_growing(code, body)
+
+
+def _step(code: Assembler, run: RunKernel) -> dict[str, Any]:
+    """Its work is given by the inputs' sizes. Where it depends on data, it is left out."""
+    work = {"flops": run.flops, "bytes": run.traffic}
+    known = {name: code.size(size) for name, size in work.items() if "read" not in algebra.kinds(size)}
+    return {"kind": run.kind, "kernel": run.kernel, "nodes": list(run.nodes), **known}

@@ -1,0 +1,74 @@
+"""The graph compiler from end to end. It uses no LLVM."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kernelgen.config.errors import Unsupported
+from kernelgen.config.graph import GraphConfig
+from kernelgen.config.sized import SizeHint
+from kernelgen.graph.lowering import lower
+from kernelgen.hardware.targets import Target
+from kernelgen.ir import algebra
+from kernelgen.ir.errors import NeedsValues, Refused
+from kernelgen.ir.graphs import Graph
+from kernelgen.ir.printing import text_of
+from kernelgen.ir.verifying import verify
+from kernelgen.passes import PASSES, run_passes
+from kernelgen.passes.options import PassOptions
+from kernelgen.planning.manifest import assembled
+from kernelgen.planning.planner import Planner
+
+
+def plan(config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> dict[str, Any]:
+    """JSON with the `kernels`' configs, the table's `words`, `relocations` and `data`, and the manifest's `model`.
+
+    `at_load` has the numbers of the kernels that run in that section. The products of the `unfused` nodes get steps
+    of their own. If the config must hold the values of some weights or inputs as constants, there is only `needs`.
+    """
+    options = PassOptions(target, config.compress, config.winograd, unfused)
+    try:
+        with _as_unsupported():
+            lowered = lower(config)
+            graph = run_passes(lowered, options)
+            verify(graph)
+            _set_typical_sizes(config, lowered)
+            _set_typical_sizes(config, graph)
+            with graph.builder.scope([]):
+                planner = Planner(graph, options)
+                return assembled(graph, config.outputs, planner.storage, planner.writer)
+    except NeedsValues as error:
+        return {"needs": error.names}
+
+
+def explain_passes(config: GraphConfig, target: Target) -> list[tuple[str, str | None]]:
+    """The graph as text after lowering and after each pass, or None after a pass that changed nothing."""
+    with _as_unsupported():
+        graph = lower(config)
+        texts: list[tuple[str, str | None]] = [("lowering", text_of(graph))]
+        for each in PASSES:
+            changed = each(graph, PassOptions(target, config.compress, config.winograd))
+            verify(changed)
+            texts.append((each.__name__, None if changed is graph else text_of(changed)))
+            graph = changed
+    return texts
+
+
+@contextmanager
+def _as_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise Unsupported(("config", "nodes"), str(error)) from None
+    except RecursionError:
+        raise Unsupported(("config", "nodes"), "a chain of views or sizes is too long") from None
+
+
+def _set_typical_sizes(config: GraphConfig, graph: Graph) -> None:
+    """Only planning may ask for these, since it chooses among plans that all give the same results."""
+    for given, x in zip(config.inputs, graph.inputs, strict=True):
+        for axis, (declared, size) in enumerate(zip(given.shape, x.shape, strict=True)):
+            if atom := algebra.as_atom(size):
+                hint = config.sizes.get(declared, SizeHint()) if isinstance(declared, str) else SizeHint()
+                length = 128 if x.rank < 4 else 224
+                atom.usual = hint.typical or (1 if axis == 0 else length)
