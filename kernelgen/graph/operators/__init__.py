@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from kernelgen.config.base import quoted
 from kernelgen.config.graph import Node
 from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
+    activations,
     attention,
     dropout,
     elementwise,
@@ -32,25 +33,21 @@ LEFT_OUT = ("SequenceMap",)  # although they have a function body
 
 
 def refusal(node: Node, opsets: Mapping[str, int]) -> str | None:
-    """Why no node of this operator can be built."""
-    op, opset = quoted(node.op)[1:-1], node.opsets(opsets).get("", 0)
+    """Says why no node of this operator can be built, or gives None if some can."""
+    op = quoted(node.op)[1:-1]
+    opset = node.opsets(opsets).get("", 0)
     if node.domain == f"{microsoft.DOMAIN}.nchwc":
         return "ONNX Runtime laid it out for one kind of CPU; use the original, or one saved with ORT_ENABLE_EXTENDED"
     if node.domain:
-        return (
-            None
-            if f"{node.domain}.{node.op}" in OPERATORS
-            else f"{op} of the domain {quoted(node.domain)} is not supported"
-        )
+        is_known = f"{node.domain}.{node.op}" in OPERATORS
+        return None if is_known else f"{op} of the domain {quoted(node.domain)} is not supported"
     if not (schemas.OLDEST_OPSET <= opset <= schemas.NEWEST_OPSET or schemas.is_as_in_oldest(node.op, opset)):
         return f"opset {opset} is not supported, only {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}"
-    if not (schema := schemas.find(node.op, opset)):
+    schema = schemas.find(node.op, opset)
+    if not schema:
         return None if node.op in microsoft.IN_ONNX_DOMAIN else f"ONNX has no operator {op} in opset {opset}"
-    return (
-        None
-        if node.op in OPERATORS or (schemas.has_body(schema) and node.op not in LEFT_OUT)
-        else f"{op} is not supported"
-    )
+    is_known = node.op in OPERATORS or (schemas.has_body(schema) and node.op not in LEFT_OUT)
+    return None if is_known else f"{op} is not supported"
 
 
 def translate(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
@@ -63,7 +60,8 @@ def translate(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
             call.attributes = schemas.attributes_of(node, call.opset)
             function = OPERATORS.get(f"{node.domain}.{node.op}".removeprefix("."))
         else:
-            inputs, function = microsoft.prepare(call, inputs), OPERATORS[f"{microsoft.DOMAIN}.{node.op}"]
+            inputs = microsoft.prepare(call, inputs)
+            function = OPERATORS[f"{microsoft.DOMAIN}.{node.op}"]
         results = function(call, *inputs) if function else NotImplemented
         if results is NotImplemented:
             if node.domain:
@@ -79,6 +77,6 @@ def translate(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
 
 def _by_body(call: Call, inputs: Sequence[Item]) -> list[Item]:
     body, opset = schemas.body_of(call.node, call.attributes, inputs, call.opset)
-    padded = [*inputs, *[None] * len(body.inputs)][: len(body.inputs)]
+    padded = [inputs[place] if place < len(inputs) else None for place in range(len(body.inputs))]
     results = iter(call.run(body, padded, {"": opset}))
     return [next(results, None) if name else None for name in call.node.outputs]

@@ -55,7 +55,8 @@ def _attention(
     q = as_heads(query, n["q_num_heads"])
     k, v = (as_heads(x, n["kv_num_heads"]) for x in (key, value))
     batch, _, queries, _ = q.shape
-    positions, end = iota(n.builder, queries, 2, 4), None
+    positions = iota(n.builder, queries, 2, 4)
+    end = None
     if past_key and past_value:
         k, v = extended(past_key, k), extended(past_value, v)
         positions += past_key.shape[2]
@@ -63,7 +64,8 @@ def _attention(
         require_within(lengths, 0, k.shape[2], "nonpad_kv_seqlen")
         end = per_entry(lengths, batch, "nonpad_kv_seqlen")
         positions += end - queries
-    presents, keys = (k, v), k.shape[2]
+    presents = k, v
+    keys = k.shape[2]
 
     if given and given.rank:  # the keys beyond a short mask are hidden
         covered = given.shape[-1]

@@ -15,7 +15,7 @@ from kernelgen.ir.tensors import GraphBuilder, Tensor
 from kernelgen.ir.views import expand
 
 F = TypeVar("F", bound=Callable[..., Any])
-Item = Any  # a tensor; a sequence, as in `flow.py`; or None for an optional that is absent
+Item = Any  # a tensor; a sequence, as in `sequences.py`; or None for an optional that is absent
 # By ONNX's numbers for them.
 TYPES = {
     1: "f32", 2: "u8", 3: "s8", 4: "u16", 5: "s16", 6: "s32", 7: "s64", 9: "bool", 10: "f16", 11: "f64", 12: "u32",
@@ -25,7 +25,7 @@ TYPES = {
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
-class Run(Protocol):
+class RunBody(Protocol):
     def __call__(self, body: Body, inputs: Sequence[Item], opset: Mapping[str, int] | None = None) -> list[Item]: ...
 
 
@@ -50,7 +50,7 @@ class Call:
     cases: Cases
     node: Node
     opsets: Mapping[str, int]
-    run: Run
+    run: RunBody
     attributes: dict[str, Any] = field(default_factory=dict)  # checked, and with their defaults
 
     @property
@@ -62,25 +62,30 @@ class Call:
         return self.opsets.get("", 0)
 
     def __getitem__(self, name: str) -> Any:
-        """None for an attribute that is absent and has no default."""
+        """Gives None for an attribute that is absent and has no default."""
         return self.attributes.get(name)
 
     def get(self, name: str, default: Any) -> Any:
         return self.attributes.get(name, default)
 
     def choice(self, name: str, options: Mapping[Any, Any] | Sequence[Any], default: Any = None) -> Any:
-        if (value := self.get(name, default)) not in options:
+        value = self.get(name, default)
+        if value not in options:
             raise Refused(f"its {name} is {value!a}, and not one of {', '.join(map(str, options))}")
         return options[value] if isinstance(options, Mapping) else value
 
     def dtype(self, name: str, default: str | None = None) -> str:
-        if (dtype := TYPES.get(self[name]) if self[name] else default) is None:
+        dtype = TYPES.get(self[name]) if self[name] else default
+        if dtype is None:
             raise Refused(f"its {name} is ONNX's type {self[name]}, which is not supported")
         return dtype
 
     def integers(self, name: str, given: Tensor | None) -> list[int] | None:
-        """What is an attribute in early opsets, and an input in later ones."""
-        return known_integers(given, name) if given else None if self[name] is None else list(self[name])
+        """Reads a list that is an attribute in early opsets, and an input in later ones."""
+        if given:
+            return known_integers(given, name)
+        return None if self[name] is None else list(self[name])
 
     def wants(self, output: int) -> bool:
+        """True if the node has this optional output."""
         return any(self.node.outputs[output : output + 1])

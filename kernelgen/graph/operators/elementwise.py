@@ -1,25 +1,24 @@
-"""Arithmetic, logic, activations and casts."""
+"""Arithmetic, logic and casts."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from kernelgen.graph.halves import converted, unrounded
 from kernelgen.graph.operators.call import OPERATORS, Call, operator
-from kernelgen.graph.primitives import apply, clip, where
+from kernelgen.graph.primitives import apply, where
 from kernelgen.graph.values import as_divisor
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.folding import NUMPY_TYPES
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import expand_to, reshape
+from kernelgen.ir.views import reshape
 
 _SAME = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs", "Sqrt": "sqrt", "Exp": "exp",
-    "Log": "log", "Tanh": "tanh", "Sigmoid": "logistic", "Erf": "erf", "Sin": "sin", "Cos": "cos", "Atan": "atan",
+    "Log": "log", "Erf": "erf", "Sin": "sin", "Cos": "cos", "Atan": "atan",
     "Expm1": "expm1", "Log1p": "log1p", "Floor": "floor", "Ceil": "ceil", "Round": "round", "Equal": "equal",
     "Less": "less", "LessOrEqual": "at_most", "Where": "where", "Not": "not", "And": "and", "Or": "or", "Xor": "xor",
     "BitwiseNot": "not", "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor",
@@ -34,12 +33,6 @@ def _precisely(formula: Callable[[Tensor], Tensor]) -> Callable[[Call, Tensor], 
     return lambda _, x: formula(x.to("f64")).to(x.dtype)
 
 
-def _tuned(function: str, x: Tensor, alpha: float = 0, beta: float = 0) -> Any:
-    """One of the functions that exist for f32 alone."""
-    fits = x.dtype != "f64" and math.isfinite(alpha + beta)
-    return x.apply(function, alpha=alpha, beta=beta) if fits else NotImplemented
-
-
 def _cast(x: Tensor, dtype: str) -> Tensor:
     return x if dtype == x.dtype else converted(x, dtype)
 
@@ -52,32 +45,8 @@ def sign(x: Tensor) -> Tensor:
     return where(x > 0, x.builder.like(1, x), where(x < 0, x.builder.like(-1, x), x))
 
 
-def leaky(x: Tensor, slope: Any) -> Tensor:
-    return where(x < 0, x * slope, x)
-
-
-def _leaky_relu(x: Tensor, alpha: float) -> Tensor:
-    tuned = _tuned("relu", x, alpha)
-    return leaky(x, alpha) if tuned is NotImplemented else tuned
-
-
-def elu(x: Tensor, alpha: float) -> Tensor:
-    tuned = _tuned("elu", x, alpha)
-    return where(x > 0, x, x.apply("expm1") * alpha) if tuned is NotImplemented else tuned
-
-
-def softplus(x: Tensor) -> Tensor:
-    if x.dtype == "f64":
-        return x.apply("max", 0) + (-abs(x)).apply("exp").apply("log1p")
-    return x.apply("soft_relu", alpha=1)
-
-
 def _is_infinite(n: Call, x: Tensor, side: str, sign: int) -> Tensor:
     return converted(x, x.dtype).eq(sign * math.inf if n[f"detect_{side}"] else math.nan)
-
-
-def gelu(x: Tensor, approximate: bool = False) -> Any:
-    return _tuned("gelu_tanh" if approximate else "gelu_erf", x)
 
 
 def _half_exp(x: Tensor) -> Tensor:
@@ -128,19 +97,6 @@ OPERATORS.update(
     Asinh=_precisely(_asinh),
     Acosh=_precisely(_acosh),
     Atanh=_precisely(lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5),
-    Relu=lambda n, x: x.apply("max", 0),
-    LeakyRelu=lambda n, x: _leaky_relu(x, n["alpha"]),
-    PRelu=lambda n, x, slope: leaky(x, expand_to(slope, x.shape)),
-    Elu=lambda n, x: elu(x, n["alpha"]),
-    Celu=lambda n, x: where(x > 0, x, (x / n["alpha"]).apply("expm1") * n["alpha"]),
-    Selu=lambda n, x: elu(x, n["alpha"]) * n["gamma"],
-    ThresholdedRelu=lambda n, x: where(x > n["alpha"], x, 0),
-    HardSigmoid=lambda n, x: clip(x * n["alpha"] + n["beta"], 0, 1),
-    HardSwish=lambda n, x: x * clip(x * (1 / 6) + 0.5, 0, 1),
-    Softplus=lambda n, x: softplus(x),
-    Softsign=lambda n, x: x / (abs(x) + 1),
-    Mish=lambda n, x: _tuned("mish", x),
-    Gelu=lambda n, x: gelu(x, n.choice("approximate", {"none": False, "tanh": True})),
     Cast=lambda n, x: _cast(x, n.dtype("to")),
     CastLike=lambda n, x, like: _cast(x, like.dtype),
 )  # fmt: skip
@@ -159,9 +115,12 @@ def _clip(n: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = N
     """A limit that is absent is the type's largest finite number, so an infinity does not pass."""
     held = NUMPY_TYPES[(unrounded(x) or x).dtype]
     largest = float(np.nextafter(*np.array([np.inf, 0], held))) if x.is_float else None
-    lowest = largest and -largest
+    lowest = None if largest is None else -largest
     for function, limit in (("max", low or n.get("min", lowest)), ("min", high or n.get("max", largest))):
-        x = x if limit is None else x.apply(function, reshape(limit, ()) if isinstance(limit, Tensor) else limit)
+        if isinstance(limit, Tensor):
+            x = x.apply(function, reshape(limit, ()))
+        elif limit is not None:
+            x = x.apply(function, limit)
     return x
 
 
@@ -179,13 +138,17 @@ def power(_: Call, x: Tensor, y: Tensor) -> Tensor:
         return x.apply("power", y)
     if x.is_float or y.is_float:
         result = x.to("f64").apply("power", y.to("f64"))
-        return (
-            result if x.is_float else where(abs(result - result.apply("round")) < 1e-9, result.apply("round"), result)
-        ).to(x.dtype)
-    exponent, result = abs(y.to("s64")), x.builder.like(1, x)
-    exponent, square = exponent.apply("min", (exponent & 1) + 126), x  # by then, every even base has wrapped to 0
+        if not x.is_float:  # a result just below a whole number must not be truncated
+            nearest = result.apply("round")
+            result = where(abs(result - nearest) < 1e-9, nearest, result)
+        return result.to(x.dtype)
+    exponent = abs(y.to("s64"))
+    exponent = exponent.apply("min", (exponent & 1) + 126)  # by then, every even base has wrapped to 0
+    result = x.builder.like(1, x)
+    square = x
     for bit in range(7):
-        result, square = where((exponent & 1 << bit).eq(0), result, result * square), square * square
+        result = where((exponent & (1 << bit)).eq(0), result, result * square)
+        square = square * square
     return where(y < 0, 1 / result, result)
 
 

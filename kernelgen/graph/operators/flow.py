@@ -21,7 +21,8 @@ def _tensors(items: Sequence[Item]) -> list[Tensor]:
 
 @operator("If")
 def _if(n: Call, condition: Tensor) -> tuple[Item, ...]:
-    bodies, holds = {True: n["then_branch"], False: n["else_branch"]}, truth(condition)
+    bodies = {True: n["then_branch"], False: n["else_branch"]}
+    holds = truth(condition)
     if isinstance(holds, int):
         return tuple(n.run(bodies[bool(holds)], []))
     return tuple(branch(n.builder, holds, lambda side: _tensors(n.run(bodies[side], [])), n.cases))
@@ -52,7 +53,9 @@ def _loop(n: Call, count: Tensor | None = None, condition: Tensor | None = None,
         items = [state[carried.index(i)] if i in carried else Appended(item) for i, item in enumerate(initial)]
         again, *results = n.run(n["body"], [n.builder.scalar(number, "s64"), n.builder.scalar(1, "bool"), *items])
         added: list[Tensor | Joined] = []
-        for i, item in ((i, item) for i, item in enumerate(results[: len(initial)]) if i not in carried):
+        for i, item in enumerate(results[: len(initial)]):
+            if i in carried:
+                continue
             if not isinstance(item, Appended) or item.before is not initial[i]:
                 raise Refused("a loop may only append to a sequence that it carries")
             if item.tensors:
@@ -71,17 +74,22 @@ def _loop(n: Call, count: Tensor | None = None, condition: Tensor | None = None,
     return *final.values(), *results
 
 
+def _directions(n: Call, side: str, count: int) -> list[tuple[int, int]]:
+    """Gives the axis of each of `Scan`'s inputs or outputs, and whether it runs backwards."""
+    zeros = [0] * count
+    return list(zip(n[f"scan_{side}_axes"] or zeros, n[f"scan_{side}_directions"] or zeros, strict=True))
+
+
 @operator("Scan")
 def _scan(n: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
     if n.opset < 9:
         raise Refused("it is supported from opset 9 on")
     carried = len(inputs) - n["num_scan_inputs"]
-    axes, backwards = (n[name] or [0] * n["num_scan_inputs"] for name in ("scan_input_axes", "scan_input_directions"))
-    scanned = [move_axis(x, normal_axis(axis, x.rank), 0) for x, axis in zip(inputs[carried:], axes, strict=True)]
-    scanned, length = (
-        [flip(x, 0) if back else x for x, back in zip(scanned, backwards, strict=True)],
-        scanned[0].shape[0],
-    )
+    scanned = []
+    for x, (axis, is_backwards) in zip(inputs[carried:], _directions(n, "input", n["num_scan_inputs"]), strict=True):
+        x = move_axis(x, normal_axis(axis, x.rank), 0)
+        scanned.append(flip(x, 0) if is_backwards else x)
+    length = scanned[0].shape[0]
     for x in scanned:
         n.builder.require_equal(x.shape[0], length, "the scanned axes differ")
 
@@ -90,13 +98,11 @@ def _scan(n: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
         return Turn(1, results[:carried], results[carried:])
 
     results = loop(n.builder, length, 1, inputs[:carried], turn)
-    axes, backwards = (
-        n[name] or [0] * len(results[carried:]) for name in ("scan_output_axes", "scan_output_directions")
-    )
-    stacks = zip(results[carried:], axes, backwards, strict=True)
-    return *results[:carried], *(
-        move_axis(flip(x, 0) if back else x, 0, normal_axis(axis, x.rank)) for x, axis, back in stacks
-    )
+    state, stacks = results[:carried], results[carried:]
+    outputs = []
+    for x, (axis, is_backwards) in zip(stacks, _directions(n, "output", len(stacks)), strict=True):
+        outputs.append(move_axis(flip(x, 0) if is_backwards else x, 0, normal_axis(axis, x.rank)))
+    return *state, *outputs
 
 
 @operator("OptionalGetElement")

@@ -61,7 +61,7 @@ def side_by_side(x: Tensor) -> Tensor:
 
 
 def fitted(x: Tensor, shape: Sequence[Size], what: str) -> Tensor:
-    """The same tensor, after a check that it has this shape."""
+    """Checks that the tensor has this shape, and gives it with these sizes."""
     if x.rank != len(shape):
         raise Refused(f"{what} must have {len(shape)} axes, and is {x!r}")
     for axis, (own, size) in enumerate(zip(x.shape, shape, strict=True)):
@@ -70,13 +70,13 @@ def fitted(x: Tensor, shape: Sequence[Size], what: str) -> Tensor:
 
 
 def per_entry(x: Tensor, batch: Size, what: str) -> Tensor:
-    """One integer for each entry of the batch, as s64 `[batch, 1, 1, 1]`."""
+    """Reshapes one integer for each entry of the batch to s64 `[batch, 1, 1, 1]`."""
     x.builder.require_equal(x.count, batch, f"{what} needs a number for each entry of the batch")
     return reshape(x.to("s64"), (batch, 1, 1, 1))
 
 
 def extended(past: Tensor, new: Tensor) -> Tensor:
-    """A cache with new keys or values joined to its end."""
+    """Appends new keys or values to a cache."""
     if past.rank != 4:
         raise Refused(f"a cache must have four axes, and is {past!r}")
     return concat([past, new], 2)
@@ -88,7 +88,7 @@ def cleared(cache: Tensor, end: Tensor) -> Tensor:
 
 
 def written(cache: Tensor, new: Tensor, start: Tensor | Size) -> Tensor:
-    """A cache with new keys or values in the slots from `start` on. The caller checks that they fit."""
+    """Writes new keys or values into a cache's slots from `start` on. The caller checks that they fit."""
     slots = iota(new.builder, new.shape[2], 2, 4) + start
     return scatter(cache, [0, 1, slots, 3], converted(new, new.dtype))
 
@@ -101,7 +101,7 @@ def _default_scale(scores: Tensor, depth: Size) -> Tensor | float:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """In f32 or f64. Keys or values of f16 are read where they lie."""
+    """Multiplies in f32 or f64. Keys or values of f16 are read where they lie."""
     if b.dtype == "f16":
         return precise(matmul(a.to("f16"), b))
     return matmul(a.to(precise(b).dtype), precise(b))
@@ -123,7 +123,8 @@ class _Rows(NamedTuple):
 
 
 def _masked(scores: Tensor, mask: Mask, rows: _Rows) -> Tensor:
-    builder, keys = scores.builder, scores.shape[3]
+    builder = scores.builder
+    keys = scores.shape[3]
     for bias in mask.biases:
         scores += rows.of(bias.to(scores.dtype), keys)
     if mask.allowed and mask.allowed.dtype == "bool":
@@ -132,7 +133,8 @@ def _masked(scores: Tensor, mask: Mask, rows: _Rows) -> Tensor:
         # Made at the scores' own shape, since a comparison that is then broadcast would be stored.
         operands = [rows.of(x, keys) for x in (mask.allowed.to(scores.dtype), builder.like(-math.inf, scores))]
         scores = where(builder.add(Map("equal", tuple(operands), shape=scores.shape, dtype="bool")), -math.inf, scores)
-    key, last = iota(builder, keys, 3, 4), mask.last
+    key = iota(builder, keys, 3, 4)
+    last = mask.last
     if mask.end:
         last = last.apply("min", mask.end - 1) if last else mask.end - 1
     if mask.first:
@@ -181,8 +183,9 @@ def attend(
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: object) -> Tensor:
-    """`cos` and `sin` broadcast over the pairs of the last axis that turn. Any further elements stay."""
-    half, axis = cos.shape[-1], x.rank if interleaved else x.rank - 1
+    """Applies a rotary embedding. `cos` and `sin` have an angle for each pair; any further elements are kept."""
+    half = cos.shape[-1]
+    axis = x.rank if interleaved else x.rank - 1  # of `pairs`: the one that has the two members of a pair
     x.builder.require_natural(x.shape[-1] - 2 * half, "the rotated part is longer than a head")
     turning, rest = split(x, x.rank - 1, [2 * half, x.shape[-1] - 2 * half])
     pairs = reshape(precise(turning), (*x.shape[:-1], *((half, 2) if interleaved else (2, half))))

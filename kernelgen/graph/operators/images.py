@@ -47,7 +47,8 @@ class Slide(NamedTuple):
 
 
 def slides(n: Call, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[Slide]:
-    rank, mode = len(sizes), n.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "NOTSET")
+    rank = len(sizes)
+    mode = n.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "NOTSET")
     pads = n["pads"] if n["pads"] and mode in ("NOTSET", "") else (0,) * 2 * rank
     steps = (n[name] or (1,) * rank for name in ("strides", "dilations"))
     found = [Slide(*each) for each in zip(kernel, *steps, pads[:rank], pads[rank:], strict=True)]
@@ -56,20 +57,23 @@ def slides(n: Call, sizes: Sequence[Size], kernel: Sequence[Size]) -> list[Slide
         raise Refused(rule)
     for taps in kernel:
         n.builder.require_natural(taps - 1, rule)
-    for axis, (slide, size) in enumerate(zip(found, sizes, strict=True)) if mode.startswith("SAME") else ():
+    if not mode.startswith("SAME"):
+        return found
+    for axis, (slide, size) in enumerate(zip(found, sizes, strict=True)):
         total = algebra.larger((algebra.ceil_div(size, slide.stride) - 1) * slide.stride + slide.reach - size, 0)
-        found[axis] = _shared(slide, total, mode == "SAME_UPPER")
+        found[axis] = _with_padding(slide, total, mode == "SAME_UPPER")
     return found
 
 
-def _shared(slide: Slide, total: Size, upper: bool) -> Slide:
+def _with_padding(slide: Slide, total: Size, upper: bool) -> Slide:
     before = total // 2 if upper else total - total // 2
     return slide._replace(before=before, after=total - before)
 
 
 def with_kernel_shape(n: Call, weights: Tensor) -> Tensor:
     """The weights, with the sizes of their window fixed by the attribute `kernel_shape` if the node has it."""
-    if not (kernel := n["kernel_shape"]):
+    kernel = n["kernel_shape"]
+    if not kernel:
         return weights
     if len(kernel) != weights.rank - 2:
         raise Refused(f"its kernel_shape {list(kernel)} does not fit the weights {weights!r}")
@@ -95,14 +99,17 @@ def _conv(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Te
 
 @operator("ConvTranspose")
 def _conv_transpose(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    weights, rank, axes = with_kernel_shape(n, weights), x.rank - 2, []
-    window, extras = slides(n, x.shape[2:], weights.shape[2:]), n["output_padding"] or (0,) * rank
+    weights = with_kernel_shape(n, weights)
+    rank = x.rank - 2
+    window = slides(n, x.shape[2:], weights.shape[2:])
+    extras = n["output_padding"] or (0,) * rank
+    axes = []
     wanted = (n["output_shape"] or ())[-rank:]
     for axis, (slide, size, extra) in enumerate(zip(window, x.shape[2:], extras, strict=True)):
         whole = (size - 1) * slide.stride + slide.reach + extra
         if wanted or n["auto_pad"].startswith("SAME"):
             total = whole - (wanted[axis] if wanted else size * slide.stride)
-            slide = _shared(slide, algebra.larger(total, 0), n["auto_pad"] == "SAME_UPPER")
+            slide = _with_padding(slide, algebra.larger(total, 0), n["auto_pad"] == "SAME_UPPER")
             slide = slide._replace(after=total - slide.before)
         length = natural(n.builder, whole - slide.before - slide.after, "a size of the result")
         axes.append(Axis(slide.stride, slide.dilation, slide.before, length))
@@ -142,22 +149,27 @@ def _deform_conv(
 ) -> Tensor:
     """Each tap is read at an offset of its own. The samples are `[n, *outputs, *taps, offset group, channel]`."""
     x, weights = fitted(x, with_kernel_shape(n, weights), n["group"])
-    (batch, channels, *sizes), kernel, sets = x.shape, weights.shape[2:], n["offset_group"]
+    batch, channels, *sizes = x.shape
+    kernel = weights.shape[2:]
+    sets = n["offset_group"]
     if sets < 1:
         raise Refused("its offset_group must be positive")
     n.builder.require_natural(-(channels % sets), f"{sets} offset groups do not divide the ", channels, " channels")
-    rank, taps, window = len(sizes), algebra.product(kernel), slides(n, sizes, kernel)
+    rank = len(sizes)
+    taps = algebra.product(kernel)
+    window = slides(n, sizes, kernel)
     outputs = [
         output_size(x, size + s.before + s.after, s.reach, s.stride) for size, s in zip(sizes, window, strict=True)
     ]
     shape = (batch, *outputs, *kernel, sets, channels // sets)
 
     def like_samples(values: Tensor) -> Tensor:
-        """From `[n, offset group, *taps, *outputs]`."""
+        """Transposes `[n, offset group, *taps, *outputs]` to the samples' order."""
         return unsqueeze(permute(values, [0, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank), 1]), -1)
 
     offsets = _shaped(offsets, (batch, sets * taps * rank, *outputs), "offset")
-    offsets, axes = reshape(offsets, (batch, sets, *kernel, rank, *outputs)), []
+    offsets = reshape(offsets, (batch, sets, *kernel, rank, *outputs))
+    axes = []
     for axis, slide in enumerate(window):
         start = iota(n.builder, outputs[axis], 1 + axis, len(shape)) * slide.stride - slide.before
         tap = start + iota(n.builder, slide.taps, 1 + rank + axis, len(shape)) * slide.dilation
@@ -170,25 +182,25 @@ def _deform_conv(
     rows = move_axis(reshape(samples, (batch, algebra.product(outputs), taps, channels)), -1, 1)
     weights = reshape(precise(weights), (*weights.shape[:2], 1, taps))
     y = reshape(convolve(rows, weights, [1, 1], [1, 1], [0] * 4, n["group"]), (batch, weights.shape[0], *outputs))
-    return biased(y, bias and precise(bias)).to(x.dtype)
+    return biased(y, precise(bias) if bias else None).to(x.dtype)
 
 
-class Windows:
-    """Of a pooling. Its tensors have the result's axes, and then one for each of the window's."""
+class PoolWindows:
+    """Indexes a pooling's windows. Its tensors have the result's axes, and then one for each axis of the window."""
 
     def __init__(self, n: Call, x: Tensor) -> None:
-        self.x, self.slides = x, slides(n, x.shape[2:], n["kernel_shape"])
+        self.x = x
+        self.slides = slides(n, x.shape[2:], n["kernel_shape"])
         self.axes = range(x.rank, 2 * x.rank - 2)
         ceil = bool(n["ceil_mode"]) and n["auto_pad"] in ("NOTSET", "")
-        self.counts, self.places = list[Size](), list[Tensor]()
+        self.counts: list[Size] = []
+        self.places: list[Tensor] = []
         for axis, (slide, size) in enumerate(zip(self.slides, x.shape[2:], strict=True)):
             count = output_size(x, size + slide.before + slide.after, slide.reach, slide.stride, ceil=ceil)
             if ceil:  # no window begins in the padding at the end
                 count = algebra.smaller(count, (size + slide.before - 1) // slide.stride + 1)
-            output, tap = (
-                iota(n.builder, count, 2 + axis, self.axes.stop),
-                iota(n.builder, slide.taps, self.axes[axis], self.axes.stop),
-            )
+            output = iota(n.builder, count, 2 + axis, self.axes.stop)
+            tap = iota(n.builder, slide.taps, self.axes[axis], self.axes.stop)
             self.counts.append(count)
             self.places.append(output * slide.stride + tap * slide.dilation - slide.before)
         self.overhangs = ceil or any((slide.before, slide.after) != (0, 0) for slide in self.slides)
@@ -200,14 +212,12 @@ class Windows:
         return [i < size + s.after for i, size, s in zip(self.places, self.x.shape[2:], self.slides, strict=True)]
 
     def elements(self, outside: float | None) -> Tensor:
-        """None leaves the nearest element in the place of one that is outside."""
+        """Gathers the windows, with `outside` beyond the image's edges. None repeats the edge."""
         shape = (*self.x.shape[:2], *self.counts, *(slide.taps for slide in self.slides))
         taken = take(self.x, [0, 1, *self.places], shape)
-        return (
-            taken
-            if outside is None or not self.overhangs
-            else where(functools.reduce(Tensor.__and__, self.inside()), taken, outside)
-        )
+        if outside is None or not self.overhangs:
+            return taken
+        return where(functools.reduce(Tensor.__and__, self.inside()), taken, outside)
 
     def reduce(self, function: str, x: Tensor) -> Tensor:
         return squeeze(reduce(function, x, self.axes), *self.axes)
@@ -215,7 +225,7 @@ class Windows:
 
 @operator("MaxPool")
 def max_pool(n: Call, x: Tensor, function: str = "larger") -> tuple[Tensor, ...]:
-    windows = Windows(n, x)
+    windows = PoolWindows(n, x)
     repeats_edge = all(
         s.dilation == 1 and algebra.at_least(s.taps - 1, algebra.larger(s.before, s.after)) for s in windows.slides
     )
@@ -223,9 +233,10 @@ def max_pool(n: Call, x: Tensor, function: str = "larger") -> tuple[Tensor, ...]
     result = windows.reduce(function, elements)
     if not n.wants(1):
         return (result,)
-    rank, steps = windows.axes.stop, x.shape[2:][::-1] if n["storage_order"] else x.shape[2:]
+    rank = windows.axes.stop
+    axes = list(zip(windows.places, x.shape[2:], strict=True))
     index = iota(n.builder, x.shape[0], 0, rank) * x.shape[1] + iota(n.builder, x.shape[1], 1, rank)
-    for place, size in zip(windows.places[::-1] if n["storage_order"] else windows.places, steps, strict=True):
+    for place, size in reversed(axes) if n["storage_order"] else axes:
         index = index * size + place
     hit = functools.reduce(Tensor.__and__, windows.inside(), elements.eq(unsqueeze(result, *windows.axes)))
     return result, windows.reduce("min", where(hit, index, x.count))
@@ -233,12 +244,12 @@ def max_pool(n: Call, x: Tensor, function: str = "larger") -> tuple[Tensor, ...]
 
 @operator("AveragePool")
 def _average_pool(n: Call, x: Tensor) -> Tensor:
-    windows = Windows(n, x)
-    total, taps = windows.reduce("add", precise(windows.elements(0))), [slide.taps for slide in windows.slides]
+    windows = PoolWindows(n, x)
+    total = windows.reduce("add", precise(windows.elements(0)))
     # What `ceil_mode` adds is no part of `pads`. Only for dilated windows does one of ONNX's node tests count it.
     counts_all = not n["ceil_mode"] or any(slide.dilation > 1 for slide in windows.slides)
     if not windows.overhangs or (n["count_include_pad"] and counts_all):
-        return (total / algebra.product(taps)).to(x.dtype)
+        return (total / algebra.product(slide.taps for slide in windows.slides)).to(x.dtype)
     counted = windows.inside_padding() if n["count_include_pad"] else windows.inside()
     counts = (windows.reduce("add", each.to(total.dtype)) for each in counted)
     return (total / functools.reduce(Tensor.__mul__, counts)).to(x.dtype)
@@ -246,7 +257,7 @@ def _average_pool(n: Call, x: Tensor) -> Tensor:
 
 @operator("LpPool")
 def _lp_pool(n: Call, x: Tensor) -> Tensor:
-    windows = Windows(n, x)
+    windows = PoolWindows(n, x)
     return norm(n, windows.elements(0), functools.partial(windows.reduce, "add")).to(x.dtype)
 
 
@@ -262,7 +273,9 @@ def _max_unpool(n: Call, x: Tensor, index: Tensor, given: Tensor | None = None) 
 
 @operator("LRN")
 def _local_response_norm(n: Call, x: Tensor) -> Tensor:
-    size, y, rank = n["size"], precise(x), x.rank + 1
+    size = n["size"]
+    y = precise(x)
+    rank = x.rank + 1
     index = iota(n.builder, x.shape[1], 1, rank) + iota(n.builder, size, -1, rank) - (size - 1) // 2
     near = take(y, [0, index, *range(2, x.rank)], (*x.shape, size))
     total = squeeze(reduce("add", where((index >= 0) & (index < x.shape[1]), near * near, 0), [-1]), -1)
@@ -271,8 +284,10 @@ def _local_response_norm(n: Call, x: Tensor) -> Tensor:
 
 @operator("Col2Im")
 def _col2im(n: Call, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
-    sizes, kernel = shape_from(image), known_integers(block, "block_shape")
-    axes, rank = slides(n, sizes, kernel), 2 + 2 * len(kernel)
+    sizes = shape_from(image)
+    kernel = known_integers(block, "block_shape")
+    axes = slides(n, sizes, kernel)
+    rank = 2 + 2 * len(kernel)
     padded = [size + s.before + s.after for size, s in zip(sizes, axes, strict=True)]
     counts = [output_size(x, size, s.reach, s.stride) for size, s in zip(padded, axes, strict=True)]
     columns = reshape(x, (x.shape[0], x.shape[1] // algebra.product(kernel), *kernel, *counts))

@@ -24,7 +24,7 @@ def wrapped(index: Tensor, size: algebra.Size) -> Tensor:
 
 
 def checked_index(index: Tensor, size: algebra.Size) -> Tensor:
-    """An index that the model gives, which may count from the end. One out of range ends the call."""
+    """Wraps an index that may count from the end. One out of range ends the call."""
     require_within(index, -size, size - 1)
     return wrapped(index, size)
 
@@ -134,7 +134,8 @@ def _loss(n: Call, scores: Tensor, labels: Tensor, weights: Tensor | None = None
 
 @operator("OneHot")
 def _one_hot(n: Call, index: Tensor, depth: Tensor, values: Tensor) -> Tensor:
-    (size,), axis = shape_from(depth.to("s64"), "depth"), normal_axis(n["axis"], index.rank + 1)
+    (size,) = shape_from(depth.to("s64"), "depth")
+    axis = normal_axis(n["axis"], index.rank + 1)
     hit = unsqueeze(wrapped(index.to("s64"), size), axis).eq(iota(n.builder, size, axis, index.rank + 1))
     values = reshape(values, (2,))
     return where(hit, pick(values, 0, 1), pick(values, 0, 0))
@@ -149,6 +150,7 @@ def _reverse_sequence(n: Call, x: Tensor, lengths: Tensor) -> Tensor:
 
 
 def reversed_sequences(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
-    """Each sequence's first steps in reverse order. Those beyond its length stay in place."""
-    step, length = iota(x.builder, x.shape[time], time, x.rank), along(lengths, batch, x.rank)
+    """Reverses each sequence. The steps beyond its length stay in place."""
+    step = iota(x.builder, x.shape[time], time, x.rank)
+    length = along(lengths, batch, x.rank)
     return take(x, along_axis(x, time, where(step < length, length - 1 - step, step)), x.shape)

@@ -21,7 +21,9 @@ def transposed_if(flag: object, x: Tensor) -> Tensor:
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
-    return x * factor if x.is_float else x * int(factor) if factor % 1 == 0 else (x.to("f64") * factor).to(x.dtype)
+    if x.is_float:
+        return x * factor
+    return x * int(factor) if factor % 1 == 0 else (x.to("f64") * factor).to(x.dtype)
 
 
 @operator("Gemm")
@@ -41,7 +43,8 @@ class _Labelled(NamedTuple):
     labels: str
 
     def diagonal(self) -> "_Labelled":
-        x, once = self.tensor, "".join(dict.fromkeys(self.labels))
+        x = self.tensor
+        once = "".join(dict.fromkeys(self.labels))
         if once == self.labels:
             return self
         shape = tuple(x.shape[self.labels.index(label)] for label in once)
@@ -60,8 +63,10 @@ class _Labelled(NamedTuple):
 
 
 def _contract(a: _Labelled, b: _Labelled, later: str) -> _Labelled:
+    """Multiplies two operands, and sums over the labels that are not among the `later` ones."""
     a, b = a.keeping(later + b.labels), b.keeping(later + a.labels)
-    batch, inner = ("".join(x for x in a.labels if x in b.labels and (x in later) == kept) for kept in (True, False))
+    batch = "".join(x for x in a.labels if x in b.labels and x in later)
+    inner = "".join(x for x in a.labels if x in b.labels and x not in later)
     rows, columns = ("".join(x for x in own.labels if x not in batch + inner) for own in (a, b))
     left, right = a.ordered(batch + rows + inner), b.ordered(batch + inner + columns)
     outer, down, across = len(batch), len(batch + rows), len(batch + inner)
@@ -78,7 +83,8 @@ def _einsum(n: Call, *inputs: Tensor) -> Tensor:
     left, arrow, right = "".join(n["equation"].split()).partition("->")
     if not set(left + right) <= set(string.ascii_letters + ".,"):
         raise Refused("its equation has characters that are no labels")
-    dots, operands = "0123456789!@#$%^"[: max(x.rank for x in inputs)], []
+    dots = "0123456789!@#$%^"[: max(x.rank for x in inputs)]  # labels for the axes that an ellipsis stands for
+    operands = []
     for x, labels in zip(inputs, left.split(","), strict=True):
         labels = labels.replace("...", dots[len(dots) - (x.rank - len(labels) + 3) :])
         if len(labels) != x.rank:

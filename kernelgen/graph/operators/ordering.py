@@ -44,7 +44,7 @@ class Survivors(KernelCall):
 
 
 def _keys(x: Tensor) -> Tensor:
-    """An s64 in the order of each value. Both zeros are equal, and NaN is above all."""
+    """Maps values to s64 keys of the same order. Both zeros are equal, and NaN is above all."""
     if not x.is_float:
         return x.to("s64").apply("xor", -(2**63)) if x.dtype == "u64" else x.to("s64")
     bits = where(x.eq(0), 0, x.to("f64")).apply("bitcast", dtype="s64")
@@ -52,18 +52,18 @@ def _keys(x: Tensor) -> Tensor:
 
 
 def lowest(keys: Tensor, count: Size) -> Tensor:
-    """The places of so many along the last axis, in a stable order."""
+    """Gives the indices of the `count` lowest keys along the last axis, in a stable order."""
     keys.builder.require_natural(keys.shape[-1] - count, "it takes ", count, " elements of ", keys.shape[-1])
     return keys.builder.add(Lowest(keys, shape=(*keys.shape[:-1], count), dtype="s64"))
 
 
 def _count(x: Tensor, most: Size) -> Size:
-    """The one element of x, which is known not to pass `most`."""
+    """Reads the one element of x as a size, which is known not to exceed `most`."""
     return read(reshape(x, (1,)), 0, (0, algebra.bounds(most)[1]), algebra.larger(most // 4, 1))
 
 
 def true_places(mask: Tensor) -> Tensor:
-    """In row-major order. Each true element goes to its rank, and the others to one place more."""
+    """Lists the flat indices of the true elements. Each is scattered to its rank, and the rest to a spare slot."""
     flat = reshape(mask, (mask.count,))
     count = _count(reduce("add", flat.to("s64"), [0]), mask.count)
     ranks = where(flat, scan("add", flat.to("s64"), 0) - 1, count)
@@ -85,9 +85,16 @@ def _non_zero(n: Call, x: Tensor) -> Tensor:
     return concat(rows, 0) if rows else full(n.builder, (0, places.count), 0, "s64")
 
 
+def _flat_or_along_axis(n: Call, x: Tensor) -> tuple[Tensor, int]:
+    """A node with no axis works on the flattened tensor."""
+    if n["axis"] is None:
+        return reshape(x, (x.count,)), 0
+    return x, normal_axis(n["axis"], x.rank)
+
+
 @operator("Compress")
 def _compress(n: Call, x: Tensor, condition: Tensor) -> Tensor:
-    x, axis = (reshape(x, (x.count,)), 0) if n["axis"] is None else (x, normal_axis(n["axis"], x.rank))
+    x, axis = _flat_or_along_axis(n, x)
     places = true_places(condition)
     require_within(places, 0, x.shape[axis] - 1)
     return take_along(x, axis, places)
@@ -95,7 +102,8 @@ def _compress(n: Call, x: Tensor, condition: Tensor) -> Tensor:
 
 @operator("TopK")
 def _top_k(n: Call, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    axis, (count,) = normal_axis(n["axis"], x.rank), shape_from(k or n.builder.sizes([n["k"]]), "K")
+    axis = normal_axis(n["axis"], x.rank)
+    (count,) = shape_from(k or n.builder.sizes([n["k"]]), "K")
     keys = _keys(move_axis(x, axis, -1))
     index = move_axis(lowest(~keys if n.get("largest", 1) else keys, count), -1, axis)
     return take(x, along_axis(x, axis, index), index.shape), index
@@ -116,29 +124,39 @@ def _sorted_rows(rows: Tensor) -> Tensor:
 
 @operator("Unique")
 def _unique(n: Call, x: Tensor) -> tuple[Tensor, ...]:
-    x, axis = (reshape(x, (x.count,)), 0) if n["axis"] is None else (x, normal_axis(n["axis"], x.rank))
-    count, step = x.shape[axis], iota(n.builder, x.shape[axis])
+    x, axis = _flat_or_along_axis(n, x)
+    count = x.shape[axis]
+    step = iota(n.builder, count)
     rows = _keys(reshape(move_axis(x, axis, 0), (count, algebra.product(x.shape[:axis] + x.shape[axis + 1 :]))))
     order = _sorted_rows(rows)
     differs = ~take_along(rows, 0, order).eq(take_along(rows, 0, take_along(order, 0, step - 1)))
     begins = squeeze(reduce("max", differs, [1]), 1) | step.eq(0)
     starts = true_places(begins)
-    first, counts = take_along(order, 0, starts), narrow(pad(starts, [0], [1], count), 0, 1, starts.count) - starts
+    first = take_along(order, 0, starts)
+    counts = narrow(pad(starts, [0], [1], count), 0, 1, starts.count) - starts
     inverse = scatter(step, [order], scan("add", begins.to("s64"), 0) - 1)
     if not n["sorted"]:
-        again, groups = lowest(first, first.count), iota(n.builder, first.count)
+        again = lowest(first, first.count)
+        groups = iota(n.builder, first.count)
         first, counts = take_along(first, 0, again), take_along(counts, 0, again)
         inverse = take_along(scatter(groups, [again], groups), 0, inverse)
     return take_along(x, axis, first), first, inverse, counts
 
 
 @operator("NonMaxSuppression")
-def _suppress(n: Call, boxes: Tensor, scores: Tensor, *options: Tensor | None) -> Tensor:
-    defaults = (n.builder.scalar(0, "s64"), n.builder.scalar(0, "f32"), n.builder.scalar(float("-inf"), "f32"))
-    most, limit, threshold = (
-        reshape(given or default, ()) for given, default in zip((*options, None, None, None), defaults, strict=False)
-    )
-    (batch, classes, count), scores = scores.shape, precise(scores)
+def _suppress(
+    n: Call,
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    limit: Tensor | None = None,
+    threshold: Tensor | None = None,
+) -> Tensor:
+    most = reshape(most, ()) if most else n.builder.scalar(0, "s64")
+    limit = reshape(limit, ()) if limit else n.builder.scalar(0, "f32")
+    threshold = reshape(threshold, ()) if threshold else n.builder.scalar(float("-inf"), "f32")
+    batch, classes, count = scores.shape
+    scores = precise(scores)
     pairs = reshape(boxes.to("f32"), (batch, count, 2, 2))
     a, b = pick(pairs, 2, 0), pick(pairs, 2, 1)
     edges = concat([a - b * 0.5, a + b * 0.5] if n["center_point_box"] else [a.apply("min", b), a.apply("max", b)], 2)

@@ -19,7 +19,7 @@ EXACT_TERMS = (2**31 - 1) // 255**2  # so many products of any two bytes, less t
 
 
 def spread(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
-    """A scale or a zero point for the tensor, for each index of an axis, or for each block along one."""
+    """Broadcasts to x a scale or a zero point that is per tensor, per index of an axis, or per block along one."""
     if values.count == 1:
         return reshape(values, ())
     axis = normal_axis(axis, x.rank)
@@ -32,25 +32,35 @@ def spread(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
 def centred(x: Tensor, zero: Tensor | None, axis: int, block: int = 0, dtype: str = "s32") -> Tensor:
     """Codes less their zero point, in the form that `passes/codes.py` recognises."""
     exact = dtype if x.dtype in ("u8", "s8", "u16", "s16") else "s32"
-    return (x.to(exact) - spread(zero, x, axis, block).to(exact) if zero else x.to(exact)).to(dtype)
+    codes = x.to(exact)
+    if zero:
+        codes -= spread(zero, x, axis, block).to(exact)
+    return codes.to(dtype)
 
 
 def rounded(x: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
     if dtype not in ("u8", "s8", "u16", "s16", "s32"):
         raise Refused(f"quantising to {dtype} is not supported")
-    return (x.apply("round") + zero.to(x.dtype) if zero and not is_zero(zero) else x).apply("saturate", dtype=dtype)
+    if zero and not is_zero(zero):
+        x = x.apply("round") + zero.to(x.dtype)
+    return x.apply("saturate", dtype=dtype)
 
 
 def requantised(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, like: Tensor) -> Tensor:
-    return rounded(x * (1 / reshape(scale, ()).to(x.dtype)), zero and reshape(zero, ()), (zero or like).dtype)
+    steps = x * (1 / reshape(scale, ()).to(x.dtype))
+    return rounded(steps, reshape(zero, ()), zero.dtype) if zero else rounded(steps, None, like.dtype)
 
 
 @operator("QuantizeLinear")
 def quantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    place, precision = (n.get("axis", 1), n.get("block_size", 0)), n.dtype("precision", scale.dtype)
-    x, step = x.to("f32"), spread(scale, x, *place).to("f32")
+    place = n.get("axis", 1), n.get("block_size", 0)
+    precision = n.dtype("precision", scale.dtype)
+    x = x.to("f32")
+    step = spread(scale, x, *place).to("f32")
     steps = x / step if precision == "f32" else converted(x / step, precision).to("f32")
-    return rounded(steps, zero and spread(zero, x, *place), zero.dtype if zero else n.dtype("output_dtype", "u8"))
+    if zero:
+        return rounded(steps, spread(zero, x, *place), zero.dtype)
+    return rounded(steps, None, n.dtype("output_dtype", "u8"))
 
 
 @operator("DequantizeLinear")
@@ -75,7 +85,7 @@ def matmul_integer(n: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, 
 
 
 def _without_wrapping(sums: Callable[[str], Tensor], terms: Size, weights: Tensor) -> Tensor:
-    """As f32: sums of so many products of bytes, which `sums` computes in the type that it is given."""
+    """Gives sums of `terms` products of bytes as f32. `sums` computes them in a type that they cannot overflow."""
     fits = algebra.less(terms, EXACT_TERMS + 1)
     if fits == 1:
         return sums("s32").to("f32")
@@ -108,7 +118,7 @@ def _qlinear_matmul(n: Call, *inputs: Tensor) -> Tensor:
 def _conv_integer(
     n: Call, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, *, dtype: str = "s32"
 ) -> Tensor:
-    x = centred(x, x_zero and reshape(x_zero, ()), 0, dtype=dtype)
+    x = centred(x, reshape(x_zero, ()) if x_zero else None, 0, dtype=dtype)
     return convolution(n, x, centred(w, w_zero, 0, dtype=dtype))
 
 

@@ -26,7 +26,7 @@ def _mixed(x: Tensor) -> Tensor:
 
 
 def uniform(n: Call, shape: Shape, stream: int = 0) -> Tensor:
-    """In f32, strictly between 0 and 1."""
+    """Draws f32 numbers strictly between 0 and 1."""
     (seed,) = struct.unpack("<Q", struct.pack("<d", n.get("seed", 0.0)))
     counters = n.builder.counters
     if n["seed"] is None:
@@ -41,13 +41,13 @@ def uniform(n: Call, shape: Shape, stream: int = 0) -> Tensor:
 
 @operator("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
 def _random(n: Call, like: Tensor | None = None) -> Tensor:
-    shape, dtype = like.shape if like else n["shape"], n.dtype("dtype", like.dtype if like else "f32")
+    shape = like.shape if like else n["shape"]
+    dtype = n.dtype("dtype", like.dtype if like else "f32")
     if "Uniform" in n.node.op:
         return (uniform(n, shape) * float(n["high"] - n["low"]) + float(n["low"])).to(dtype)
     radius = (uniform(n, shape).apply("log") * -2).apply("sqrt")  # by Box and Muller
-    return (radius * (uniform(n, shape, 1) * (2 * math.pi)).apply("cos") * float(n["scale"]) + float(n["mean"])).to(
-        dtype
-    )
+    angle = uniform(n, shape, 1) * (2 * math.pi)
+    return (radius * angle.apply("cos") * float(n["scale"]) + float(n["mean"])).to(dtype)
 
 
 @operator("Bernoulli")
@@ -57,6 +57,7 @@ def _bernoulli(n: Call, x: Tensor) -> Tensor:
 
 @operator("Multinomial")
 def _multinomial(n: Call, x: Tensor) -> Tensor:
-    (batch, classes), limits = x.shape, scan("add", softmax(precise(x), [1]), 1).to("f32")
+    batch, classes = x.shape
+    limits = scan("add", softmax(precise(x), [1]), 1).to("f32")
     passed = unsqueeze(limits, 1) < uniform(n, (batch, n["sample_size"], 1))
     return squeeze(reduce("add", passed.to("s64"), [2]), 2).apply("min", classes - 1).to(n.dtype("dtype"))

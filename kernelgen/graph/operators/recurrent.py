@@ -4,11 +4,11 @@ For the others, one product serves all steps' inputs, and a loop has each step's
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelgen.graph.control import Turn, loop
+from kernelgen.graph.operators.activations import ACTIVATIONS
 from kernelgen.graph.operators.call import Call, operator
-from kernelgen.graph.operators.elementwise import elu, leaky, softplus
 from kernelgen.graph.operators.indexing import reversed_sequences
 from kernelgen.graph.operators.shapes import split
 from kernelgen.graph.primitives import clip, concat, full, where
@@ -19,73 +19,86 @@ from kernelgen.ir.errors import Refused
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import along, fixed, flip, move_axis, permute, pick, reshape, transposed, unsqueeze
 
-Activation = Callable[[Tensor], Tensor]
-# name: the function of x and its parameters, and their defaults
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "relu": (lambda x: x.apply("max", 0), ()),
-    "tanh": (lambda x: x.apply("tanh"), ()),
-    "sigmoid": (lambda x: x.apply("logistic"), ()),
-    "affine": (lambda x, a, b: x * a + b, (1, 0)),
-    "leakyrelu": (leaky, (0.01,)),
-    "thresholdedrelu": (lambda x, a: where(x > a, x, 0), (1,)),
-    "scaledtanh": (lambda x, a, b: (x * b).apply("tanh") * a, (1, 1)),
-    "hardsigmoid": (lambda x, a, b: clip(x * a + b, 0, 1), (0.2, 0.5)),
-    "elu": (elu, (1,)),
-    "softsign": (lambda x: x / (abs(x) + 1), ()),
-    "softplus": (softplus, ()),
+Function = Callable[[Tensor], Tensor]
+# The activations that a cell may name, with the defaults of their parameters
+_DEFAULTS: dict[str, tuple[float, ...]] = {
+    "Relu": (), "Tanh": (), "Sigmoid": (), "Softsign": (), "Softplus": (), "Affine": (1, 0), "LeakyRelu": (0.01,),
+    "ThresholdedRelu": (1,), "ScaledTanh": (1, 1), "HardSigmoid": (0.2, 0.5), "Elu": (1,),
+}  # fmt: skip
+_SPELLINGS = {name.lower(): name for name in _DEFAULTS}
+
+
+class _Kind(NamedTuple):
+    name: str  # of the cell in the RNN kernel
+    gates: int
+    activations: tuple[str, ...]  # the default ones
+
+
+_KINDS = {
+    "RNN": _Kind("vanilla", 1, ("tanh",)),
+    "GRU": _Kind("gru", 3, ("sigmoid", "tanh")),
+    "LSTM": _Kind("lstm", 4, ("sigmoid", "tanh", "tanh")),
 }
-_CELLS = {"RNN": (1, ("tanh",)), "GRU": (3, ("sigmoid", "tanh")), "LSTM": (4, ("sigmoid", "tanh", "tanh"))}  # gates
 
 
-def _activations(n: Call, names: Sequence[str]) -> Iterator[Activation]:
-    """Each takes from the node's lists as many parameters as it has."""
+def _activations(n: Call, names: Sequence[str]) -> Iterator[Function]:
+    """Each activation takes from the node's lists as many parameters as it has."""
     lists = [iter(n[name] or ()) for name in ("activation_alpha", "activation_beta")]
-    for name in names:
-        if name.lower() not in _ACTIVATIONS:
-            raise Refused(f"there is no activation {name!a}")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        yield _bound(function, [next(values, default) for values, default in zip(lists, defaults, strict=False)])
+    for given in names:
+        name = _SPELLINGS.get(given.lower())
+        if not name:
+            raise Refused(f"there is no activation {given!a}")
+        parameters = [next(values, default) for values, default in zip(lists, _DEFAULTS[name], strict=False)]
+        yield _bound(ACTIVATIONS[name].function, parameters)
 
 
-def _bound(function: Callable[..., Tensor], parameters: Sequence[float]) -> Activation:
+def _bound(function: Callable[..., Tensor], parameters: Sequence[float]) -> Function:
     return lambda x: function(x, *parameters)
 
 
 class _Cell:
     def __init__(
-        self, n: Call, weights: Tensor, bias: Tensor, peepholes: Tensor | None, functions: Sequence[Activation]
+        self, n: Call, weights: Tensor, bias: Tensor, peepholes: Tensor | None, functions: Sequence[Function]
     ) -> None:
-        self.n, self.weights, self.bias, self.functions = n, transposed(weights), bias, functions
+        self.n = n
+        self.weights = transposed(weights)
+        self.bias = bias
+        self.functions = functions
         self.peepholes: Sequence[Any] = self._gates(peepholes, 3) if peepholes else [None] * 3
 
     def _gates(self, x: Tensor, count: int) -> tuple[Tensor, ...]:
         return split(x, x.rank - 1, [self.weights.shape[0]] * count)
 
     def _activate(self, number: int, x: Tensor, peephole: Tensor | None = None, state: Tensor | None = None) -> Tensor:
-        x = x + peephole * state if peephole else x
-        return self.functions[number](x if self.n["clip"] is None else clip(x, -self.n["clip"], self.n["clip"]))
+        if peephole:
+            x += peephole * state
+        if self.n["clip"] is not None:
+            x = clip(x, -self.n["clip"], self.n["clip"])
+        return self.functions[number](x)
 
-    def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
+    def vanilla(self, x: Tensor, h: Tensor) -> list[Tensor]:
         return [self._activate(0, matmul(h, self.weights) + self.bias + x)]
 
     def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        (xz, xr, xn), hidden = self._gates(x, 3), self.weights.shape[0]
+        xz, xr, xn = self._gates(x, 3)
+        hidden = self.weights.shape[0]
         if self.n["linear_before_reset"]:
             hz, hr, hn = self._gates(matmul(h, self.weights) + self.bias, 3)
             hn = self._activate(0, xr + hr) * hn
         else:
-            (first, last), (early, late) = (
-                split(y, y.rank - 1, [2 * hidden, hidden]) for y in (self.weights, self.bias)
-            )
-            hz, hr = self._gates(matmul(h, first) + early, 2)
-            hn = matmul(self._activate(0, xr + hr) * h, last) + late
+            gate_weights, new_weights = split(self.weights, 1, [2 * hidden, hidden])
+            gate_bias, new_bias = split(self.bias, 0, [2 * hidden, hidden])
+            hz, hr = self._gates(matmul(h, gate_weights) + gate_bias, 2)
+            hn = matmul(self._activate(0, xr + hr) * h, new_weights) + new_bias
         keep = self._activate(0, xz + hz)
         return [(1 - keep) * self._activate(1, xn + hn) + keep * h]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        (i, o, f, g), (pi, po, pf) = self._gates(matmul(h, self.weights) + self.bias + x, 4), self.peepholes
+        i, o, f, g = self._gates(matmul(h, self.weights) + self.bias + x, 4)
+        pi, po, pf = self.peepholes
         i = self._activate(0, i, pi, c)
-        c = (1 - i if self.n["input_forget"] else self._activate(0, f, pf, c)) * c + i * self._activate(1, g)
+        f = 1 - i if self.n["input_forget"] else self._activate(0, f, pf, c)
+        c = f * c + i * self._activate(1, g)
         return [self._activate(0, o, po, c) * self.functions[2](c), c]
 
 
@@ -96,7 +109,7 @@ def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
 def _sequence(
     cell: Callable[..., list[Tensor]], x: Tensor, state: list[Tensor], lengths: Tensor | None
 ) -> list[Tensor]:
-    """The last state, and then all outputs."""
+    """Runs a cell over the steps of x. Gives the last state, and then the outputs of all steps."""
 
     def turn(step: Size, old: list[Tensor]) -> Turn:
         new = cell(pick(x, 0, step), *old)
@@ -112,48 +125,70 @@ def _sequence(
     return [*last, unsqueeze(output, 0)]
 
 
-def _tuned_cell(n: Call, x: Tensor, w: Tensor, r: Tensor, names: Sequence[str]) -> str | None:
-    """The RNN kernel's name for the node's cell, if it has that cell."""
-    op = n.node.op
-    plain = n["clip"] is None and not n["input_forget"] and (op != "GRU" or n["linear_before_reset"])
-    usual = tuple(name.lower() for name in names) == _CELLS[op][1]
+def _suits_kernel(n: Call, x: Tensor, w: Tensor, r: Tensor, names: Sequence[str]) -> bool:
+    """True if the RNN kernel has the node's cell, with these activations."""
+    plain = n["clip"] is None and not n["input_forget"] and (n.node.op != "GRU" or n["linear_before_reset"])
+    usual = tuple(name.lower() for name in names) == _KINDS[n.node.op].activations
     fits = x.dtype == w.dtype == r.dtype == "f32" and min(fixed(w.shape + r.shape) or [0]) > 0
-    return {"RNN": "vanilla", "GRU": "gru", "LSTM": "lstm"}[op] if plain and usual and fits else None
+    return bool(plain and usual and fits)
 
 
 @operator("RNN", "GRU", "LSTM")
-def _recurrent(n: Call, x: Tensor, w: Tensor, r: Tensor, *more: Tensor | None) -> tuple[Tensor, ...]:
-    bias, lengths, *initial, peepholes = (*more, *[None] * 5)[:5]
+def _recurrent(
+    n: Call,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    kind = _KINDS[n.node.op]
     backwards = n.choice("direction", {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
-    (gates, usual), hidden, count = _CELLS[n.node.op], r.shape[-1], len(backwards)
-    x, lengths = move_axis(x, 0, 1) if n["layout"] else x, lengths and lengths.to("s64")
-    (_, batch, _), rows = x.shape, gates * hidden
+    directions = len(backwards)
+    hidden = r.shape[-1]
+    rows = kind.gates * hidden
+    if n["layout"]:
+        x = move_axis(x, 0, 1)
+    steps, batch, _ = x.shape
     if lengths:
+        lengths = lengths.to("s64")
         n.builder.require_equal(lengths.count, batch, "it needs a length for each sequence")
-        require_within(lengths, 0, x.shape[0], "the sequence length")
-    w, r = reshape(w, (count, rows, w.shape[-1])), reshape(r, (count, rows, hidden))
-    bias = reshape(bias, (count, 2, rows)) if bias else full(n.builder, (count, 2, rows), 0, x.dtype)
-    states = [
-        reshape(move_axis(given, 0, 1) if n["layout"] else given, (count, batch, hidden))
-        if given
-        else full(n.builder, (count, batch, hidden), 0, x.dtype)
-        for given in initial[: 1 + (gates == 4)]
-    ]
-    names, sides = n["activations"] or usual * count, []
+        require_within(lengths, 0, steps, "the sequence length")
+    w = reshape(w, (directions, rows, w.shape[-1]))
+    r = reshape(r, (directions, rows, hidden))
+    bias = reshape(bias, (directions, 2, rows)) if bias else full(n.builder, (directions, 2, rows), 0, x.dtype)
+
+    def initial(given: Tensor | None) -> Tensor:
+        if not given:
+            return full(n.builder, (directions, batch, hidden), 0, x.dtype)
+        return reshape(move_axis(given, 0, 1) if n["layout"] else given, (directions, batch, hidden))
+
+    states = [initial(initial_h), initial(initial_c)] if kind.name == "lstm" else [initial(initial_h)]
+    names = n["activations"] or kind.activations * directions
     functions = list(_activations(n, names))
+    outputs, lasts = [], []
     for side, back in enumerate(backwards):
         own_w, own_r, biases, *state = (pick(each, 0, side) for each in (w, r, bias, *states))
-        w_bias, r_bias, own = pick(biases, 0, 0), pick(biases, 0, 1), slice(side * len(usual), (side + 1) * len(usual))
-        if not lengths and not peepholes and (tuned := _tuned_cell(n, x, w, r, names[own])):
-            *last, y = recur(tuned, x, [own_w, own_r, w_bias, r_bias], state, back)
+        w_bias, r_bias = pick(biases, 0, 0), pick(biases, 0, 1)
+        own = slice(side * len(kind.activations), (side + 1) * len(kind.activations))
+        if not lengths and not peepholes and _suits_kernel(n, x, w, r, names[own]):
+            *last, y = recur(kind.name, x, [own_w, own_r, w_bias, r_bias], state, back)
         else:
-            holes = peepholes and pick(reshape(peepholes, (count, 3 * hidden)), 0, side)
-            cell = getattr(_Cell(n, own_r, r_bias, holes, functions[own]), n.node.op.lower())
+            holes = pick(reshape(peepholes, (directions, 3 * hidden)), 0, side) if peepholes else None
+            cell = getattr(_Cell(n, own_r, r_bias, holes, functions[own]), kind.name)
             projected = matmul(x, transposed(own_w)) + w_bias
             *last, y = _sequence(cell, _reversed(projected, lengths) if back else projected, state, lengths)
-            y = _reversed(y, lengths) if back else y
+            if back:
+                y = _reversed(y, lengths)
             if lengths:  # an empty sequence ends in zeros and not in its first state, as in ONNX Runtime
                 last = [where(along(lengths, 0, 2) > 0, each, 0) for each in last]
-        sides.append([unsqueeze(y, 1), *(unsqueeze(each, 0) for each in last)])
-    y, *last = (concat(parts, int(not number)) for number, parts in enumerate(zip(*sides, strict=True)))
-    return (permute(y, (2, 0, 1, 3)), *(move_axis(each, 0, 1) for each in last)) if n["layout"] else (y, *last)
+        outputs.append(unsqueeze(y, 1))
+        lasts.append([unsqueeze(each, 0) for each in last])
+    y = concat(outputs, 1)
+    final = [concat(parts, 0) for parts in zip(*lasts, strict=True)]
+    if n["layout"]:
+        return permute(y, (2, 0, 1, 3)), *(move_axis(each, 0, 1) for each in final)
+    return y, *final

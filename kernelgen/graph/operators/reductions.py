@@ -9,17 +9,18 @@ from kernelgen.graph.operators.elementwise import power, sqrt
 from kernelgen.graph.primitives import clip, iota, mean, pad, reduce, scan, where
 from kernelgen.graph.values import known_integers
 from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.ir import algebra
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.formulas import identity
 from kernelgen.ir.nodes import Softmax
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import along, expand_to, flip, narrow, normal_axes, normal_axis, reshape, squeeze
+from kernelgen.ir.views import along, expand_to, flip, narrow, normal_axes, normal_axis, replaced, reshape, squeeze
 
 Axes = Sequence[int]
 
 
 def precise(x: Tensor) -> Tensor:
-    """In a type in which long sums and squares are safe."""
+    """Widens 16-bit floats to f32, in which long sums and squares are safe."""
     return x.to("f32") if x.dtype in ("f16", "bf16") else x
 
 
@@ -63,32 +64,35 @@ def _reduce(n: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
 
 
 def place_of(function: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Of the lowest or the highest element. NaN counts as both."""
+    """Argmin or argmax, as `function` says. NaN counts as both the lowest and the highest element."""
     size = x.shape[axis]
     x.builder.require_natural(size - 1, "an empty axis has no extreme")
     hit = x.eq(reduce(function, x, [axis]))
-    hit, index = hit | ~x.eq(x) if x.is_float else hit, iota(x.builder, size, axis, x.rank)
+    if x.is_float:
+        hit |= ~x.eq(x)
+    index = iota(x.builder, size, axis, x.rank)
     return reduce("max" if last else "min", where(hit, index, 0 if last else size - 1), [axis])
 
 
 @operator("ArgMax", "ArgMin")
 def _arg(n: Call, x: Tensor) -> Tensor:
     axis = normal_axis(n["axis"], x.rank)
-    result = place_of(n.node.op[3:].lower(), x, axis, bool(n["select_last_index"]))
+    result = place_of(n.node.op.removeprefix("Arg").lower(), x, axis, bool(n["select_last_index"]))
     return result if n["keepdims"] else squeeze(result, axis)
 
 
 @operator("CumSum", "CumProd")
 def _cumulative(n: Call, x: Tensor, given: Tensor) -> Tensor:
-    (axis,), function = (
-        normal_axes(known_integers(given, "the axis"), x.rank),
-        "add" if n.node.op == "CumSum" else "mul",
-    )
-    x = flip(x, axis) if n["reverse"] else x
+    (axis,) = normal_axes(known_integers(given, "the axis"), x.rank)
+    function = "add" if n.node.op == "CumSum" else "mul"
+    if n["reverse"]:
+        x = flip(x, axis)
     if n["exclusive"]:
-        shifted = pad(x, [int(each == axis) for each in range(x.rank)], [0] * x.rank, identity(function, x.dtype))
+        zeros = (0,) * x.rank
+        shifted = pad(x, replaced(zeros, axis, 1), zeros, identity(function, x.dtype))
         x = narrow(shifted, axis, 0, x.shape[axis])
-    return flip(scan(function, x, axis), axis) if n["reverse"] else scan(function, x, axis)
+    y = scan(function, x, axis)
+    return flip(y, axis) if n["reverse"] else y
 
 
 def softmax(x: Tensor, axes: Axes, *, empty_rows_are_zero: bool = False, sink: Tensor | None = None) -> Tensor:
@@ -100,12 +104,11 @@ def softmax(x: Tensor, axes: Axes, *, empty_rows_are_zero: bool = False, sink: T
 
 @operator("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(n: Call, x: Tensor) -> Tensor:
-    axis, y = normal_axis(n["axis"], x.rank), precise(x)
+    axis = normal_axis(n["axis"], x.rank)
+    y = precise(x)
     axes = [axis] if n.opset >= 13 else range(axis, x.rank)
     if n.node.op == "Hardmax":
-        rows = (
-            x if n.opset >= 13 else reshape(x, (*x.shape[:axis], functools.reduce(lambda a, b: a * b, x.shape[axis:])))
-        )
+        rows = x if n.opset >= 13 else reshape(x, (*x.shape[:axis], algebra.product(x.shape[axis:])))
         hit = place_of("max", rows, axis).eq(iota(n.builder, rows.shape[axis], axis, rows.rank))
         return reshape(hit.to(x.dtype), x.shape)
     if n.node.op == "Softmax":
@@ -115,7 +118,7 @@ def _softmax(n: Call, x: Tensor) -> Tensor:
 
 
 def inverse_root(x: Tensor, axes: Iterable[int], epsilon: float) -> Tensor:
-    """Of the mean square."""
+    """1 / sqrt(mean(x²) + ε)."""
     return 1 / sqrt(mean(x * x, axes) + epsilon)
 
 
@@ -131,7 +134,8 @@ def affine(x: Tensor, scale: Tensor, bias: Tensor | None, dtype: str) -> Tensor:
 
 @operator("LayerNormalization")
 def layer_norm(n: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
-    axes, epsilon = range(normal_axis(n.get("axis", -1), x.rank), x.rank), n.get("epsilon", 1e-5)
+    axes = range(normal_axis(n.get("axis", -1), x.rank), x.rank)
+    epsilon = n.get("epsilon", 1e-5)
     middle = mean(precise(x), axes)
     statistics = middle, inverse_root(precise(x) - middle, axes, epsilon)
     return affine(standardised(x, axes, epsilon), scale, bias, x.dtype), *(each.to("f32") for each in statistics)
@@ -144,24 +148,26 @@ def rms_norm(n: Call, x: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
 
 
 @operator("InstanceNormalization")
-def _instance_norm(n: Call, x: Tensor, *parameters: Tensor) -> Tensor:
-    scale, bias = (along(each, 1, x.rank) for each in parameters)
+def _instance_norm(n: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    scale, bias = along(scale, 1, x.rank), along(bias, 1, x.rank)
     return affine(standardised(x, range(2, x.rank), n["epsilon"]), scale, bias, x.dtype)
 
 
 @operator("GroupNormalization")
-def _group_norm(n: Call, x: Tensor, *parameters: Tensor) -> Tensor:
+def _group_norm(n: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     groups = reshape(x, (x.shape[0], n["num_groups"], x.shape[1] // n["num_groups"], *x.shape[2:]))
     y = standardised(groups, range(2, groups.rank), n["epsilon"])
-    y = reshape(y, x.shape) if n.opset >= 21 else y  # before that, each group has one scale
-    scale, bias = (along(each, 1, y.rank) for each in parameters)
+    if n.opset >= 21:  # before that, each group has one scale
+        y = reshape(y, x.shape)
+    scale, bias = along(scale, 1, y.rank), along(bias, 1, y.rank)
     return reshape(affine(y, scale, bias, x.dtype), x.shape)
 
 
 @operator("BatchNormalization")
 def _batch_norm(n: Call, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
     """In training mode, as a layer that keeps no running statistics is exported, it uses the batch's own."""
-    y, axis = precise(x), min(x.rank - 1, 1)
+    y = precise(x)
+    axis = min(x.rank - 1, 1)
     scale, bias, middle, variance = (
         (along(each, axis, x.rank) if each.rank == 1 else each).to(y.dtype) for each in parameters
     )
@@ -179,7 +185,7 @@ def _batch_norm(n: Call, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
 
 
 def norm(n: Call, x: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
-    """By the node's `p`."""
+    """The p-norm, for the node's `p`. `total` sums over the norm's axes."""
     y = precise(x)
     p: Any = n["p"]
     return power(n, total(power(n, abs(y), n.builder.like(p, y))), n.builder.like(1 / p, y))

@@ -50,7 +50,7 @@ def zero_outside(taps: Sequence[Tap], size: Size, dtype: str) -> list[Tap]:
 
 
 def interpolate(x: Tensor, axes: Sequence[Sequence[Tap] | Tensor | int], shape: Shape) -> Tensor:
-    """For each axis of x: its taps, or an index as `take` has it."""
+    """Sums weighted elements of x. Each of its axes has a list of taps, or else an index as `take` has it."""
     for axis, taps in enumerate(axes):
         if isinstance(taps, Sequence):
             parts = [(interpolate(x, [*axes[:axis], i, *axes[axis + 1 :]], shape), weight) for i, weight in taps]
@@ -67,7 +67,7 @@ class _Axis(NamedTuple):
     stretches: bool  # the scale is the ratio of the two sizes, in f64. Any other is f32, and so are the places
 
     def unscaled(self, x: Tensor) -> Tensor:
-        """With one rounding, so that a place on the edge between two elements is found exactly.
+        """Divides by the scale with one rounding, so that a place on the edge between two elements is found exactly.
 
         In f32 that rounding also absorbs the scale's own: 1 / float32(⅓) is 3.
         """
@@ -75,14 +75,18 @@ class _Axis(NamedTuple):
 
 
 def _axes(n: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None) -> dict[int, _Axis]:
-    builder, chosen = n.builder, normal_axes(n["axes"] or range(x.rank), x.rank)
-    old, stretches = [x.shape[axis] for axis in chosen], False
+    builder = n.builder
+    chosen = normal_axes(n["axes"] or range(x.rank), x.rank)
+    old = [x.shape[axis] for axis in chosen]
+    stretches = False
     has_scales = scales and isinstance(scales.count, int) and scales.count > 0
     if sizes and sizes.count != 0 and (isinstance(sizes.count, int) or not has_scales):
         sizes = of_length(sizes, len(chosen), "sizes")
         policies = {"stretch": "", "not_larger": "min", "not_smaller": "max"}
-        new, function = shape_from(sizes, "sizes"), n.choice("keep_aspect_ratio_policy", policies, "stretch")
-        stretches, dtype = not function, "f32" if function else "f64"
+        new = shape_from(sizes, "sizes")
+        function = n.choice("keep_aspect_ratio_policy", policies, "stretch")
+        stretches = not function
+        dtype = "f64" if stretches else "f32"
         factors = [
             builder.scalar(1, dtype) if a == b else builder.scalar(a, dtype) / b for a, b in zip(new, old, strict=True)
         ]
@@ -120,7 +124,8 @@ def _scaled(size: Size, factor: Tensor) -> Size:
 
 def _source(mode: str, axis: _Axis, i: Tensor) -> Tensor:
     """Where the result's elements lie in the input."""
-    centred, steps = axis.unscaled(i + 0.5) - 0.5, algebra.larger(axis.length - 1, 1)
+    centred = axis.unscaled(i + 0.5) - 0.5
+    steps = algebra.larger(axis.length - 1, 1)
     several = i.builder.scalar(algebra.less(1, axis.length), "s64").to("bool")
     match mode:
         case "asymmetric":
@@ -137,9 +142,8 @@ def _source(mode: str, axis: _Axis, i: Tensor) -> Tensor:
             return i * (axis.size - 1) / steps
         case "tf_crop_and_resize":
             start, end = axis.crop
-            return where(
-                several, i * (end - start) * (axis.size - 1) / steps, (end - start) * (axis.size - 1) * 0.5
-            ) + start * (axis.size - 1)
+            last = axis.size - 1
+            return where(several, i * (end - start) * last / steps, (end - start) * last * 0.5) + start * last
     raise Refused(f"there is no coordinate_transformation_mode {mode!a}")
 
 
@@ -167,7 +171,8 @@ def _filtered(x: Tensor, number: int, axis: _Axis, place: Tensor, kernel: Any, r
     (half,) = shape_from((radius / scale).apply("ceil").to("s64"))
     index = unsqueeze(floor(place), -1) + (iota(x.builder, 2 * half, -1, x.rank + 1) + 1 - half).to(place.dtype)
     weights = kernel((index - unsqueeze(place, -1)) * scale)
-    weights = where((index >= 0) & (index < axis.size), weights, 0) if inside else weights
+    if inside:
+        weights = where((index >= 0) & (index < axis.size), weights, 0)
     taps = Tap(index.to("s64"), weights / reduce("add", weights, [-1]))
     shape = (*replaced(x.shape, number, axis.length), 2 * half)
     parts = interpolate(x, [[taps] if each == number else each for each in range(x.rank)], shape)
@@ -175,7 +180,7 @@ def _filtered(x: Tensor, number: int, axis: _Axis, place: Tensor, kernel: Any, r
 
 
 def _repeats(n: Call, axis: _Axis, mode: str) -> int | None:
-    """How often, if a nearest neighbour only repeats each element."""
+    """If nearest-neighbour upsampling only repeats each element, gives how many times."""
     times = algebra.divide_exactly(axis.length, axis.size)
     is_exact = axis.stretches if axis.scale.number is None else axis.scale.number == times
     repeats = is_exact and (mode, n.get("nearest_mode", "floor")) in _REPEATING
@@ -183,16 +188,22 @@ def _repeats(n: Call, axis: _Axis, mode: str) -> int | None:
 
 
 @operator("Resize", "Upsample")
-def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
-    """A pass for each axis, the last first. So the largest pass of an enlargement reads whole rows."""
-    roi, scales, sizes = (*([None] if n.opset < 11 else []), *inputs, None, None, None)[:3]
+def _resize(
+    n: Call, x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, sizes: Tensor | None = None
+) -> Tensor:
+    """Resizes one axis at a time, the last first, so that the largest pass of an upsampling reads whole rows."""
+    if n.opset < 11:  # the scales are the second input
+        roi, scales = None, roi
     mode = n.get("coordinate_transformation_mode", "asymmetric")
     cubic = functools.partial(_cubic, n.get("cubic_coeff_a", -0.75))
     kernel, radius = n.choice(
         "mode", {"nearest": (None, 0), "linear": (_linear, 1), "bilinear": (_linear, 1), "cubic": (cubic, 2)}
     )
     is_rounded = kernel and not x.is_float
-    y, outside = x.to("f32" if x.dtype in ("u8", "s8", "u16", "s16") else "f64") if is_rounded else x, []
+    y = x
+    if is_rounded:
+        y = x.to("f32" if x.dtype in ("u8", "s8", "u16", "s16") else "f64")
+    outside = []
     for number, axis in sorted(_axes(n, x, roi, scales, sizes).items(), reverse=True):
         if axis.scale.number == 1 and not axis.crop and mode != "tf_half_pixel_for_nn":
             continue
@@ -200,7 +211,8 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
             y = tiled(y, replaced((1,) * x.rank, number, times), each=True)
             continue
         place = _source(mode, axis, iota(n.builder, axis.length, number, x.rank).to(axis.scale.dtype))
-        outside += [(place < 0) | (place > axis.size - 1)] if axis.crop else []
+        if axis.crop:
+            outside.append((place < 0) | (place > axis.size - 1))
         if kernel and n["antialias"]:
             y = _filtered(y, number, axis, place, kernel, radius, n["exclude_outside"])
             continue
@@ -208,7 +220,7 @@ def _resize(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
         if kernel and n["exclude_outside"]:
             taps = zero_outside(taps, axis.size, place.dtype)
             total = functools.reduce(Tensor.__add__, (weight for _, weight in taps if weight))
-            taps = [Tap(i, weight and weight / total) for i, weight in taps]
+            taps = [Tap(i, weight / total) for i, weight in taps if weight]
         indices = [taps if each == number else each for each in range(x.rank)]
         y = interpolate(y, indices, replaced(y.shape, number, axis.length))
     if outside:
@@ -229,10 +241,10 @@ def _reflected(x: Tensor, low: Any, span: Any) -> Tensor:
 def _grid_sample(n: Call, x: Tensor, grid: Tensor) -> Tensor:
     kinds = {"nearest": (None, 0), "linear": (_linear, 1), "cubic": (functools.partial(_cubic, -0.75), 2)}
     kernel, radius = n.choice("mode", kinds | {f"bi{name}": kind for name, kind in kinds.items()})
-    padding, corners = n.choice("padding_mode", ("zeros", "border", "reflection")), int(bool(n["align_corners"]))
-    n.builder.require_equal(
-        grid.shape[-1], x.rank - 2, "the grid's last axis must have one coordinate for each of the image's"
-    )
+    padding = n.choice("padding_mode", ("zeros", "border", "reflection"))
+    corners = 1 if n["align_corners"] else 0
+    rule = "the grid's last axis must have one coordinate for each of the image's"
+    n.builder.require_equal(grid.shape[-1], x.rank - 2, rule)
     axes = []
     for axis, size in enumerate(x.shape[2:]):
         given = unsqueeze(precise(pick(grid, -1, x.rank - 3 - axis)), 1)
@@ -251,7 +263,8 @@ def _grid_sample(n: Call, x: Tensor, grid: Tensor) -> Tensor:
 def _affine_grid(n: Call, theta: Tensor, size: Tensor) -> Tensor:
     """ONNX's function body fails for a batch of 1, and divides by 0 for an aligned axis of one element."""
     batch, _, *sizes = shape_from(size, "size")
-    rank, corners = len(sizes), int(bool(n["align_corners"]))
+    rank = len(sizes)
+    corners = 1 if n["align_corners"] else 0
     matrices = reshape(precise(theta), (batch, *[1] * rank, rank, rank + 1))
     grid = pick(matrices, -1, rank)
     for axis, length in enumerate(sizes):
@@ -268,8 +281,8 @@ def _roi_align(n: Call, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
     half = n.choice("coordinate_transformation_mode", {"half_pixel": 0.5, "output_half_pixel": 0}, "output_half_pixel")
     require_within(images, 0, x.shape[0] - 1, "the batch index")
     corners = precise(reshape(rois, (images.count, 4))) * n["spatial_scale"] - half
-    bins, axes = (n["output_height"], n["output_width"]), []
-    grids, counts, unused = list[Size](), list[Tensor](), list[Tensor]()
+    bins = n["output_height"], n["output_width"]
+    axes, grids, counts, unused = [], [], [], []
     for axis, size in enumerate(x.shape[2:]):
         start, end = (along(pick(corners, 1, side + 1 - axis), 0, 6) for side in (0, 2))
         step = (end - start if half else (end - start).apply("max", 1)) / bins[axis]
@@ -279,12 +292,14 @@ def _roi_align(n: Call, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
         place = start + (iota(n.builder, bins[axis], 2 + axis, 6).to(step.dtype) + (sample + 0.5) / count) * step
         valid = (place >= -1) & (place <= size) & (sample < count)
         axes.append([Tap(i, where(valid, weight, 0)) for i, weight in neighbours(clip(place, 0, size - 1), _linear, 1)])
-        grids, counts, unused = [*grids, most], [*counts, count], [*unused, sample >= count]
-    shape, image = (images.count, x.shape[1], *bins, *grids), along(images, 0, 6)
+        grids.append(most)
+        counts.append(count)
+        unused.append(sample >= count)
+    shape = (images.count, x.shape[1], *bins, *grids)
+    image = along(images, 0, 6)
     if n.choice("mode", ("avg", "max")) == "avg":
-        total = reduce("add", interpolate(x, [image, 1, *axes], shape), [4, 5]) / (counts[0] * counts[1]).apply(
-            "max", 1
-        )
+        total = reduce("add", interpolate(x, [image, 1, *axes], shape), [4, 5])
+        total /= (counts[0] * counts[1]).apply("max", 1)
     else:
         parts = (interpolate(x, [image, 1, [down], [across]], shape) for down in axes[0] for across in axes[1])
         largest = functools.reduce(lambda a, b: a.apply("max", b), parts)

@@ -1,7 +1,7 @@
 """What the onnx package knows of an operator: its inputs, its attributes, and the body that may define it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,7 +25,7 @@ def find(op: str, opset: int) -> defs.OpSchema | None:
 
 
 def is_as_in_oldest(op: str, opset: int) -> bool:
-    """Whether an operator of an earlier opset has not changed up to the oldest supported one."""
+    """True if an operator of an earlier opset has not changed up to the oldest supported one."""
     own, oldest = (find(op, version) for version in (min(opset, OLDEST_OPSET), OLDEST_OPSET))
     return opset < OLDEST_OPSET and own is not None and oldest is not None and own.since_version == oldest.since_version
 
@@ -35,7 +35,7 @@ def has_body(schema: defs.OpSchema) -> bool:
 
 
 def _plain(attribute: onnx.AttributeProto, outer: Mapping[str, Any]) -> Any:
-    """As a config has it. `outer` has the attributes that a function's body may refer to."""
+    """Converts an attribute to a config's form. `outer` has the attributes that a function's body may refer to."""
     if attribute.ref_attr_name:
         return outer.get(attribute.ref_attr_name)
     value = helper.get_attribute_value(attribute)
@@ -51,13 +51,16 @@ def _plain(attribute: onnx.AttributeProto, outer: Mapping[str, Any]) -> Any:
 
 
 def _values(tensor: onnx.TensorProto) -> dict[str, Any]:
-    array, dtype = numpy_helper.to_array(tensor), TYPES[tensor.data_type]
-    return {"dtype": dtype, "shape": array.shape, "values": [(float if "f" in dtype else int)(x) for x in array.flat]}
+    array = numpy_helper.to_array(tensor)
+    dtype = TYPES[tensor.data_type]
+    number = float if "f" in dtype else int
+    return {"dtype": dtype, "shape": array.shape, "values": [number(x) for x in array.flat]}
 
 
 def _nodes(nodes: Sequence[onnx.NodeProto], outer: Mapping[str, Any]) -> list[dict[str, Any]]:
     def attributes(node: onnx.NodeProto) -> dict[str, Any]:
-        return {x.name: value for x in node.attribute if (value := _plain(x, outer)) is not None}
+        values = {x.name: _plain(x, outer) for x in node.attribute}
+        return {name: value for name, value in values.items() if value is not None}
 
     return [{"op": x.op_type, "inputs": [*x.input], "outputs": [*x.output], "attributes": attributes(x)} for x in nodes]
 
@@ -70,12 +73,12 @@ def _declared(op: str, opset: int) -> tuple[dict[str, str], dict[str, Any], set[
     return {name: x.type.name for name, x in declared.items()}, defaults, {n for n, x in declared.items() if x.required}
 
 
-def typed(name: str, value: Any, kind: str) -> Any:
+def _typed(name: str, value: Any, kind: str) -> Any:
     """`kind` is ONNX's name for the attribute's type."""
     if kind == "SPARSE_TENSOR":
         raise Refused(f"its {name} is a sparse tensor, which is not supported; store it as a dense one")
     if kind.endswith("S") and isinstance(value, tuple):
-        return tuple(typed(name, item, kind[:-1]) for item in value)
+        return tuple(_typed(name, item, kind[:-1]) for item in value)
     if kind == "FLOAT" and (isinstance(value, int) or value in ("inf", "-inf", "nan")):
         return float(value)
     if kind == "INT" and isinstance(value, float) and math.isfinite(value) and value.is_integer():
@@ -85,15 +88,21 @@ def typed(name: str, value: Any, kind: str) -> Any:
     return value
 
 
+def checked(
+    given: Mapping[str, Any], kinds: Mapping[str, str], required: Iterable[str], where: str = ""
+) -> dict[str, Any]:
+    """Refuses unknown and missing attributes, and gives each of the others its declared type."""
+    for name in sorted(given.keys() - kinds.keys()):
+        raise Refused(f"it has no attribute {quoted(name)}{where}; it has: {', '.join(sorted(kinds)) or 'none'}")
+    for name in required:
+        if name not in given:
+            raise Refused(f"it lacks the attribute {name}")
+    return {name: _typed(name, value, kinds[name]) for name, value in given.items()}
+
+
 def attributes_of(node: Node, opset: int) -> dict[str, Any]:
     kinds, defaults, required = _declared(node.op, opset)
-    for name in node.attributes.keys() - kinds.keys():
-        raise Refused(
-            f"it has no attribute {quoted(name)} in opset {opset}; it has: {', '.join(sorted(kinds)) or 'none'}"
-        )
-    for name in required - node.attributes.keys():
-        raise Refused(f"it lacks the attribute {name}")
-    return defaults | {name: typed(name, value, kinds[name]) for name, value in node.attributes.items()}
+    return defaults | checked(node.attributes, kinds, sorted(required), f" in opset {opset}")
 
 
 def check_inputs(schema: defs.OpSchema, names: Sequence[str], inputs: Sequence[Item]) -> None:
@@ -118,10 +127,9 @@ def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], o
     if schema.has_function:
         data = schema.get_function_with_opset_version(version)
     else:
-        names = ([f"x{i}" * bool(name) for i, name in enumerate(side)] for side in (node.inputs, node.outputs))
-        proto = helper.make_node(
-            node.op, *names, **{k: v for k, v in attributes.items() if k in node.attributes and v != ()}
-        )
+        names = ([f"x{i}" if name else "" for i, name in enumerate(side)] for side in (node.inputs, node.outputs))
+        given = {name: value for name, value in attributes.items() if name in node.attributes and value != ()}
+        proto = helper.make_node(node.op, *names, **given)
         types = [_type(x).SerializeToString() for x in inputs]
         try:
             data = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
@@ -141,6 +149,5 @@ def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], o
 def _type(x: Item) -> onnx.TypeProto:
     if not isinstance(x, Tensor):
         return onnx.TypeProto()
-    return helper.make_tensor_type_proto(
-        _NUMBERS[x.dtype], [size if isinstance(size, int) else None for size in x.shape]
-    )
+    shape = [size if isinstance(size, int) else None for size in x.shape]
+    return helper.make_tensor_type_proto(_NUMBERS[x.dtype], shape)

@@ -37,11 +37,13 @@ class Ragged:
     """`flat` holds the tensors' elements, one tensor after another, and `shapes` has a row for each tensor."""
 
     def __init__(self, flat: Tensor, shapes: Tensor, common: Common) -> None:
-        self.flat, self.shapes, self.common = flat, shapes, common
+        self.flat = flat
+        self.shapes = shapes
+        self.common = common
         self._offsets = _offsets(squeeze(reduce("mul", shapes, [1]), 1))
 
     def part(self, start: Size, count: Size) -> "Ragged":
-        """The caller has kept it within the sequence."""
+        """Slices the sequence. The caller has checked the range."""
         first, last = (_size_at(self._offsets, place) for place in (start, start + count))
         flat = _stretch(self.flat, first, algebra.larger(last - first, 0))
         return Ragged(flat, narrow(self.shapes, 0, start, count), self.common)
@@ -53,7 +55,8 @@ class Ragged:
 
     def shared_size(self, axis: int) -> Size:
         """Ends the call unless all tensors have one size along that axis."""
-        if (size := self.common[axis]) is None:
+        size = self.common[axis]
+        if size is None:
             sizes = pick(self.shapes, 1, axis)
             size = _size_at(reduce("max", sizes, [0]), 0)
             require_all(sizes.eq(size), f"the tensors to join differ along axis {axis}")
@@ -85,18 +88,20 @@ def _stretch(x: Tensor, start: Size, count: Size) -> Tensor:
 
 def _rows_of_pieces(lengths: Tensor, outer: Size, total: Size) -> Tensor:
     """For each place of `[outer, total]`, its row once the second axis is cut into pieces that each lie together."""
-    builder, offsets = lengths.builder, _offsets(lengths)
+    builder = lengths.builder
+    offsets = _offsets(lengths)
     ones = full(builder, offsets.shape, 1, "s64")
     beginning = scatter(full(builder, [total + 1], 0, "s64"), [offsets], ones, "add")
     piece = scan("add", narrow(beginning, 0, 0, total), 0) - 1
-    start, length = take_along(offsets, 0, piece), take_along(pad(lengths, [0], [1]), 0, piece)
+    start = take_along(offsets, 0, piece)
+    length = take_along(pad(lengths, [0], [1]), 0, piece)
     return start * outer + iota(builder, outer, 0, 2) * length + iota(builder, total) - start
 
 
 def _pieces(x: Tensor, axis: int, lengths: Tensor) -> Ragged:
     require_within(lengths, 0, x.shape[axis], "the length")
-    count, total = lengths.count, x.shape[axis]
-    x.builder.require_equal(_size_at(_offsets(lengths), count), total, "the parts do not add up to the axis")
+    total = x.shape[axis]
+    x.builder.require_equal(_size_at(_offsets(lengths), lengths.count), total, "the parts do not add up to the axis")
     outer, inner = algebra.product(x.shape[:axis]), algebra.product(x.shape[axis + 1 :])
     rows = reshape(x, (outer * total, inner))
     if outer != 1:
@@ -121,7 +126,7 @@ def _as_ragged(items: Stack | Ragged) -> Ragged:
 
 
 def joined(*sequences: Item) -> Stack | Ragged:
-    """One sequence after another, as tensors that a call can index."""
+    """Concatenates sequences, as tensors that a call can index."""
     parts = list[Stack | Ragged]()
     for items in map(_readable, sequences):
         parts += [Stack(unsqueeze(x, 0)) for x in items] if isinstance(items, list) else [items]
@@ -142,7 +147,8 @@ def _readable(items: Item) -> list[Tensor] | Stack | Ragged:
 
 
 def _length(items: Item) -> Size:
-    if isinstance(items := _readable(items), list):
+    items = _readable(items)
+    if isinstance(items, list):
         return len(items)
     return (items.tensor if isinstance(items, Stack) else items.shapes).shape[0]
 
@@ -178,7 +184,8 @@ def _insert(n: Call, items: Item, x: Tensor, position: Tensor | None = None) -> 
     if isinstance(items, Appended) and not position:
         return Appended(items.before, (*items.tensors, x))
     length = _length(items)
-    if (place := _position(n, position, length, length)) == length or length == 0:
+    place = _position(n, position, length, length)
+    if place == length or length == 0:
         return _spliced(items, [x])
     return _spliced(_part(items, 0, place), [x], _part(items, place, length - place))
 
@@ -202,14 +209,16 @@ def _at(n: Call, items: Item, position: Tensor) -> Tensor:
 
 @operator("SplitToSequence")
 def _split_to_sequence(n: Call, x: Tensor, given: Tensor | None = None) -> Item:
-    axis, keeps = normal_axis(n["axis"], x.rank), bool(given or n["keepdims"])
+    axis = normal_axis(n["axis"], x.rank)
+    keeps = given or n["keepdims"]
     size = x.shape[axis]
     if given and given.rank:
         if isinstance(given.count, int) and given.count <= TRAVELLING_ELEMENTS:
             return list(split(x, axis, shape_from(given, "split")))
         if given.number is None:
             return _pieces(x, axis, reshape(given.to("s64"), (given.count,)))
-        count, length = given.count, natural(n.builder, int(given.number), "a part's length")
+        count = given.count
+        length = natural(n.builder, int(given.number), "a part's length")
         n.builder.require_equal(count * length, size, "the parts do not add up to the axis")
     else:
         (length,) = shape_from(given, "split") if given else [1]
@@ -220,18 +229,20 @@ def _split_to_sequence(n: Call, x: Tensor, given: Tensor | None = None) -> Item:
             return [piece if keeps else squeeze(piece, axis) for piece in pieces]
         if count * length != size:  # the last piece may be shorter
             return _pieces(x, axis, (size - iota(n.builder, count) * length).apply("min", length))
-    return Stack(move_axis(reshape(x, replaced(x.shape, axis, count, *[length] * keeps)), axis, 0))
+    shape = replaced(x.shape, axis, count, length) if keeps else replaced(x.shape, axis, count)
+    return Stack(move_axis(reshape(x, shape), axis, 0))
 
 
 @operator("ConcatFromSequence")
 def _concat_from_sequence(n: Call, items: Item) -> Tensor:
-    if isinstance(items := _readable(items), list):
+    items = _readable(items)
+    if isinstance(items, list):
         return concat([unsqueeze(x, n["axis"]) if n["new_axis"] else x for x in items], n["axis"])
     if isinstance(items, Ragged) and not n["new_axis"]:
         return items.concatenated(normal_axis(n["axis"], len(items.common)))
     if isinstance(items, Ragged):
         items = Stack(reshape(items.flat, (_length(items), *map(items.shared_size, range(len(items.common))))))
-    axis = normal_axis(n["axis"], items.tensor.rank - (not n["new_axis"]))
+    axis = normal_axis(n["axis"], items.tensor.rank if n["new_axis"] else items.tensor.rank - 1)
     x = move_axis(items.tensor, 0, axis)
     if n["new_axis"]:
         return x

@@ -31,12 +31,12 @@ OPERATORS.update(
     Concat=lambda n, *parts: concat(parts, n["axis"]),
     Transpose=lambda n, x: permute(x, n.get("perm", range(x.rank)[::-1])),
     Unsqueeze=lambda n, x, axes=None: unsqueeze(x, *n.integers("axes", axes)),
-    EyeLike=lambda n, x: _diagonals(x, 2).eq(n["k"]).to(n.dtype("dtype", x.dtype)),
+    EyeLike=lambda n, x: _diagonals(x).eq(n["k"]).to(n.dtype("dtype", x.dtype)),
 )
 
 
 def natural(builder: GraphBuilder, size: Size, what: str) -> Size:
-    """A size that a tensor gave, checked and with no doubt left about its sign."""
+    """Checks that a size is not negative, and gives it with bounds that say so."""
     if builder.is_natural(size):
         return size
     builder.require_natural(size, f"{what} is ", size, ", and cannot be negative")
@@ -70,13 +70,12 @@ def _constant(n: Call) -> Tensor:
 
 @operator("ConstantOfShape")
 def _constant_of_shape(n: Call, shape: Tensor) -> Tensor:
-    return expand(
-        reshape(literal(n.builder, n["value"]) if n["value"] else n.builder.scalar(0, "f32"), ()), shape_from(shape)
-    )
+    value = literal(n.builder, n["value"]) if n["value"] else n.builder.scalar(0, "f32")
+    return expand(reshape(value, ()), shape_from(shape))
 
 
 def _float_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    """In f64. Huge values are halved meanwhile, so that neither the distance nor a multiple of the step overflows."""
+    """Computes in f64, with huge values halved so that neither the distance nor a multiple of the step overflows."""
     share: Tensor | int = 1
     if start.dtype == "f64":
         share = where(abs(start).apply("max", abs(limit)) > 1e300, start.builder.like(0.5, start), 1)
@@ -110,12 +109,12 @@ def _range(n: Call, *inputs: Tensor) -> Tensor:
 
 @operator("Reshape")
 def _reshape(n: Call, x: Tensor, shape: Tensor) -> Tensor:
-    builder, sizes = n.builder, as_sizes(shape, "the shape")
+    builder = n.builder
+    sizes = as_sizes(shape, "the shape")
     for axis, size in enumerate(sizes):
         # A size of another tensor is taken as it is, also where it turns out to be 0.
-        if not n["allowzero"] and (
-            size == 0 or ("read" in algebra.kinds(size) and size not in builder.natural and axis < x.rank)
-        ):
+        may_be_zero = "read" in algebra.kinds(size) and size not in builder.natural and axis < x.rank
+        if not n["allowzero"] and (size == 0 or may_be_zero):
             sizes[axis] = size + (1 - algebra.differs(size, 0)) * x.shape[axis]
     if sizes.count(-1) > 1:
         raise Refused("more than one size is -1")
@@ -145,8 +144,7 @@ def _is_one(n: Call, x: Tensor, axis: int) -> bool:
 @operator("Squeeze")
 def _squeeze(n: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
     """An empty list of axes is as good as none, as in ONNX Runtime."""
-    if not (chosen := n.integers("axes", axes)):
-        chosen = [axis for axis in range(x.rank) if _is_one(n, x, axis)]
+    chosen = n.integers("axes", axes) or [axis for axis in range(x.rank) if _is_one(n, x, axis)]
     return squeeze(x, *chosen)
 
 
@@ -156,11 +154,12 @@ def _expand(n: Call, x: Tensor, shape: Tensor) -> Tensor:
 
 
 def tiled(x: Tensor, counts: Sequence[Size], *, each: bool = False) -> Tensor:
-    """Each axis as a whole so many times, or `each` of its elements."""
+    """Repeats each axis as a whole, as np.tile does, or with `each` its elements, as np.repeat does."""
     for axis, count in enumerate(counts):
-        spread = unsqueeze(x, axis + each)
-        spread = expand(spread, [count if i == axis + each else size for i, size in enumerate(spread.shape)])
-        x = reshape(spread, [size * count if i == axis else size for i, size in enumerate(x.shape)])
+        new = axis + 1 if each else axis
+        spread = unsqueeze(x, new)
+        spread = expand(spread, replaced(spread.shape, new, count))
+        x = reshape(spread, replaced(x.shape, axis, x.shape[axis] * count))
     return x
 
 
@@ -178,23 +177,28 @@ def _end(builder: GraphBuilder, index: Size, size: Size, low: int, high: Size) -
 
 
 @operator("Slice")
-def _slice(n: Call, x: Tensor, *inputs: Tensor | None) -> Tensor:
-    first, last, axes, steps = (*inputs, None, None, None, None)[:4]
+def _slice(
+    n: Call,
+    x: Tensor,
+    first: Tensor | None = None,
+    last: Tensor | None = None,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
     given = n.integers("axes", axes)
     count = len(given) if given else 1  # of a list whose length is free, such as a slice of offsets
     starts = as_sizes(of_length(first, count, "starts"), "starts") if first else n["starts"]
     ends = as_sizes(of_length(last, count, "ends"), "ends") if last else n["ends"]
     chosen = normal_axes(given or range(len(starts)), x.rank)
-    for axis, start, end, step in zip(
-        chosen, starts, ends, known_integers(steps, "steps") if steps else [1] * len(starts), strict=True
-    ):
-        size, backwards = x.shape[axis], int(step < 0)
+    strides = known_integers(steps, "steps") if steps else [1] * len(starts)
+    for axis, start, end, step in zip(chosen, starts, ends, strides, strict=True):
         if step == 0:
             raise Refused("a step is 0")
-        start, end = (
-            _end(n.builder, start, size, 0, size - backwards),
-            _end(n.builder, end, size, -backwards, size - backwards),
-        )
+        size = x.shape[axis]
+        backwards = step < 0
+        highest = size - 1 if backwards else size
+        start = _end(n.builder, start, size, 0, highest)
+        end = _end(n.builder, end, size, -1 if backwards else 0, highest)
         step = max(min(step, 2**31), -(2**31))
         length = algebra.ceil_div(start - end if backwards else end - start, abs(step))
         x = narrow(x, axis, start, length if n.builder.is_natural(length) else algebra.larger(length, 0), step)
@@ -209,21 +213,27 @@ def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> tuple[Tensor, ...]:
 
 @operator("Split")
 def _split(n: Call, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, ...]:
-    axis, count = normal_axis(n["axis"], x.rank), len(n.node.outputs)
+    axis = normal_axis(n["axis"], x.rank)
+    count = len(n.node.outputs)
     each = algebra.ceil_div(x.shape[axis], count)
     even = [each] * (count - 1) + [x.shape[axis] - each * (count - 1) if n.opset >= 18 else each]
     lengths = as_sizes(given, "split") if given and given.count != 0 else n["split"] or even
     return split(x, axis, [natural(n.builder, length, "a part's length") for length in lengths])
 
 
-def _mirrored(index: Tensor, size: Size) -> Tensor:
+def _folded(index: Tensor, size: Size, mode: str) -> Tensor:
+    """Maps an index in the padding to the element that it copies."""
+    if mode == "edge":  # a gather clamps its indices
+        return index
+    if mode == "wrap":
+        return index % size
     period = algebra.larger(2 * size - 2, 1)
     folded = abs(index) % period
     return folded.apply("min", period - folded)
 
 
 def _cropped(x: Tensor, axis: int, head: Size, tail: Size) -> tuple[Tensor, Size, Size]:
-    """Without what negative margins take away, and the margins that are then left to add."""
+    """Crops what negative margins take away. Also gives the margins that are then left to add."""
     if x.builder.is_natural(head) and x.builder.is_natural(tail):
         return x, head, tail
     whole = x.shape[axis]
@@ -239,9 +249,8 @@ def _pad(
 ) -> Tensor:
     chosen = n.integers("axes", axes) or range(x.rank)
     margins = as_sizes(of_length(pads, 2 * len(chosen), "pads"), "pads") if pads else n["pads"]
-    ends = dict(
-        zip(normal_axes(chosen, x.rank), zip(margins[: len(chosen)], margins[len(chosen) :], strict=True), strict=True)
-    )
+    pairs = zip(margins[: len(chosen)], margins[len(chosen) :], strict=True)
+    ends = dict(zip(normal_axes(chosen, x.rank), pairs, strict=True))
     mode = n.choice("mode", ("constant", "edge", "reflect", "wrap"))
     filler = n.builder.like(reshape(value, ()) if value and value.count != 0 else n.get("value", 0), x)
     for axis, (head, tail) in reversed(ends.items()):
@@ -253,37 +262,40 @@ def _pad(
             first, last = (expand(filler, replaced(x.shape, axis, margin)) for margin in (before, after))
         else:
             places = iota(n.builder, before) - before, iota(n.builder, after) + size
-            inside = (_mirrored(i, size) if mode == "reflect" else i % size if mode == "wrap" else i for i in places)
-            first, last = (take_along(x, axis, index) for index in inside)
+            first, last = (take_along(x, axis, _folded(index, size, mode)) for index in places)
         x = concat([first, x, last], axis)
     return x
 
 
 @operator("DepthToSpace")
 def _depth_to_space(n: Call, x: Tensor) -> Tensor:
-    (batch, channels, height, width), block = x.shape, n["blocksize"]
-    inner, order = ([block, block, channels // block**2], (0, 3, 4, 1, 5, 2))
-    if n.choice("mode", ("DCR", "CRD"), "DCR") == "CRD":
-        inner, order = inner[::-1], (0, 1, 4, 2, 5, 3)
-    blocks = permute(reshape(x, (batch, *inner, height, width)), order)
-    return reshape(blocks, (batch, channels // block**2, height * block, width * block))
+    batch, channels, height, width = x.shape
+    block = n["blocksize"]
+    depth = channels // block**2
+    if n.choice("mode", ("DCR", "CRD"), "DCR") == "DCR":
+        blocks = permute(reshape(x, (batch, block, block, depth, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        blocks = permute(reshape(x, (batch, depth, block, block, height, width)), (0, 1, 4, 2, 5, 3))
+    return reshape(blocks, (batch, depth, height * block, width * block))
 
 
 @operator("SpaceToDepth")
 def _space_to_depth(n: Call, x: Tensor) -> Tensor:
-    (batch, channels, height, width), block = x.shape, n["blocksize"]
+    batch, channels, height, width = x.shape
+    block = n["blocksize"]
     blocks = reshape(x, (batch, channels, height // block, block, width // block, block))
     order = n.choice("mode", {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, "DCR")
     return reshape(permute(blocks, order), (batch, channels * block**2, height // block, width // block))
 
 
-def _diagonals(x: Tensor, rank: int) -> Tensor:
-    """Of the last two axes: the column less the row."""
+def _diagonals(x: Tensor) -> Tensor:
+    """The column minus the row, over the last two axes."""
     rows, columns = x.shape[-2:]
-    return iota(x.builder, columns, -1, rank) - iota(x.builder, rows, -2, rank)
+    return iota(x.builder, columns, -1, 2) - iota(x.builder, rows, -2, 2)
 
 
 @operator("Trilu")
 def _triangle(n: Call, x: Tensor, k: Tensor | None = None) -> Tensor:
-    diagonals, limit = _diagonals(x, 2), reshape(k, ()) if k else 0
+    diagonals = _diagonals(x)
+    limit = reshape(k, ()) if k else 0
     return where(diagonals >= limit if n["upper"] else diagonals <= limit, x, 0)

@@ -33,22 +33,24 @@ def _times(x: Complex, y: Complex) -> Complex:
 
 
 def _resized(x: Tensor, length: Size) -> Tensor:
-    """The last axis cut, or filled up with zeros."""
+    """Truncates the last axis, or pads it with zeros."""
     zeros: list[Size] = [0] * x.rank
     return narrow(pad(x, zeros, [*zeros[1:], algebra.larger(length - x.shape[-1], 0)]), -1, 0, length)
 
 
 def _direct(x: Complex) -> Complex:
-    size = x[0].shape[-1]
-    (real, imaginary), (cos, sin) = x, _table(x[0].builder, size, size, size, x[0].dtype)
+    real, imaginary = x
+    size = real.shape[-1]
+    cos, sin = _table(real.builder, size, size, size, real.dtype)
     if is_zero(imaginary):
         return matmul(real, cos), matmul(real, sin)
     return matmul(real, cos) - matmul(imaginary, sin), matmul(real, sin) + matmul(imaginary, cos)
 
 
 def _in_two(x: Complex, factors: list[Size]) -> Complex:
-    """Transforms of the first factor's length, and then of the rest's."""
-    builder, shape, first, second = x[0].builder, x[0].shape, factors[0], algebra.product(factors[1:])
+    """One step of Cooley and Tukey's: transforms of the first factor's length, and then of the rest's."""
+    builder, shape = x[0].builder, x[0].shape
+    first, second = factors[0], algebra.product(factors[1:])
     real, imaginary = (transposed(reshape(part, (algebra.product(shape[:-1]), first, second))) for part in x)
     real, imaginary = _times(_direct((real, imaginary)), _table(builder, second, first, first * second, real.dtype))
     real, imaginary = transform((transposed(real), transposed(imaginary)), factors[1:])
@@ -56,7 +58,7 @@ def _in_two(x: Complex, factors: list[Size]) -> Complex:
 
 
 def _by_convolution(x: Complex) -> Complex:
-    """Any length. Where the call decides it, the padded one has four factors, each near its fourth root."""
+    """Bluestein's, for any length. If the call decides that, the padded length is four equal factors."""
     builder, size, dtype = x[0].builder, x[0].shape[-1], x[0].dtype
     if isinstance(size, int):
         factors: list[Size] = [1 << (2 * size - 2).bit_length()]
@@ -76,10 +78,12 @@ def _by_convolution(x: Complex) -> Complex:
 
 
 def transform(x: Complex, factors: list[Size] | None = None) -> Complex:
-    """Along the last axis. `factors` are those of a length that the call decides."""
+    """Computes the DFT along the last axis. `factors` are those of a length that the call decides."""
     size = x[0].shape[-1]
     if not isinstance(size, int):
-        return _by_convolution(x) if factors is None else _direct(x) if len(factors) == 1 else _in_two(x, factors)
+        if factors is None:
+            return _by_convolution(x)
+        return _direct(x) if len(factors) == 1 else _in_two(x, factors)
     if size <= LARGEST_RADIX:
         return _direct(x)
     radices = [radix for radix in range(2, LARGEST_RADIX + 1) if size % radix == 0]
@@ -90,7 +94,7 @@ def transform(x: Complex, factors: list[Size] | None = None) -> Complex:
 
 
 def _parts(x: Tensor) -> Complex:
-    """Of a tensor whose last axis has them."""
+    """Splits the last axis into the real and the imaginary part."""
     if x.shape[-1] not in (1, 2):
         raise Refused(f"the last axis of {x!r} must have the size 1 for real numbers, or 2 for complex ones")
     real = precise(pick(x, -1, 0))
@@ -99,9 +103,8 @@ def _parts(x: Tensor) -> Complex:
 
 def _joined(parts: tuple[Tensor, ...], onesided: bool, dtype: str) -> Tensor:
     size = parts[0].shape[-1]
-    return concat(
-        [unsqueeze(narrow(x, -1, 0, algebra.smaller(size // 2 + 1, size) if onesided else size), -1) for x in parts], -1
-    ).to(dtype)
+    kept = algebra.smaller(size // 2 + 1, size) if onesided else size
+    return concat([unsqueeze(narrow(x, -1, 0, kept), -1) for x in parts], -1).to(dtype)
 
 
 @operator("DFT")
@@ -109,13 +112,11 @@ def _dft(n: Call, x: Tensor, length: Tensor | None = None, given: Tensor | None 
     axis = normal_axis(known_integers(given, "the axis")[0] if given else n.get("axis", -2), x.rank)
     real, imaginary = _parts(move_axis(x, axis, -2))
     to_real = n["inverse"] and n["onesided"]
-    size = (
-        shape_from(length)[0]
-        if length
-        else natural(n.builder, 2 * x.shape[axis] - 2, "the length")
-        if to_real
-        else x.shape[axis]
-    )
+    size = x.shape[axis]
+    if length:
+        size = shape_from(length)[0]
+    elif to_real:
+        size = natural(n.builder, 2 * size - 2, "the length")
     if to_real:  # the upper half is the mirrored conjugate of the lower
         step = iota(n.builder, size)
         real, imaginary = (
@@ -123,24 +124,31 @@ def _dft(n: Call, x: Tensor, length: Tensor | None = None, given: Tensor | None 
             for part in (real, imaginary)
         )
         imaginary = where(step * 2 > size, -imaginary, imaginary)
-    parts = (
-        _resized(real, size),
-        full(n.builder, (*real.shape[:-1], size), 0, real.dtype) if is_zero(imaginary) else _resized(imaginary, size),
-    )
-    result = tuple(part / size for part in transform(parts[::-1])[::-1]) if n["inverse"] else transform(parts)
-    return move_axis(_joined(result[: 1 if to_real else 2], n["onesided"] and not to_real, x.dtype), -2, axis)
+    real = _resized(real, size)
+    imaginary = full(n.builder, real.shape, 0, real.dtype) if is_zero(imaginary) else _resized(imaginary, size)
+    if n["inverse"]:  # with its parts swapped, the transform is the inverse
+        imaginary, real = transform((imaginary, real))
+        real, imaginary = real / size, imaginary / size
+    else:
+        real, imaginary = transform((real, imaginary))
+    y = _joined((real,), False, x.dtype) if to_real else _joined((real, imaginary), n["onesided"], x.dtype)
+    return move_axis(y, -2, axis)
 
 
 @operator("STFT")
 def _stft(n: Call, x: Tensor, hop: Tensor, window: Tensor | None = None, length: Tensor | None = None) -> Tensor:
-    (step,), size = shape_from(hop), window.count if window else shape_from(length)[0] if length else x.shape[1]
+    (step,) = shape_from(hop)
+    size = x.shape[1]
+    if window:
+        size = window.count
+    elif length:
+        size = shape_from(length)[0]
     n.builder.require_natural(
         algebra.smaller(x.shape[1] - size, step - 1), "frames of ", size, " do not fit the signal"
     )
     count = algebra.larger((x.shape[1] - size) // step + 1, 0)
-    frames = take_along(
-        x if x.rank == 3 else unsqueeze(x, 2), 1, iota(n.builder, count, 0, 2) * step + iota(n.builder, size, 1, 2)
-    )
+    signal = x if x.rank == 3 else unsqueeze(x, 2)
+    frames = take_along(signal, 1, iota(n.builder, count, 0, 2) * step + iota(n.builder, size, 1, 2))
     real, imaginary = (
         part * expand_to(window.to(part.dtype), part.shape) if window and not is_zero(part) else part
         for part in _parts(frames)

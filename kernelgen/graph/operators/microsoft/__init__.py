@@ -7,12 +7,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kernelgen.config.base import quoted
 from kernelgen.graph.operators import quantised
 from kernelgen.graph.operators.call import OPERATORS, Call, Item
 from kernelgen.graph.operators.microsoft import attention, blocks, fused, grouped, qlinear
 from kernelgen.graph.operators.reductions import layer_norm, rms_norm
-from kernelgen.graph.operators.schemas import typed
+from kernelgen.graph.operators.schemas import checked
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.tensors import Tensor
 
@@ -165,12 +164,7 @@ OPERATORS.update({f"{DOMAIN}.{name}": schema.translate for name, schema in SCHEM
 
 def _attributes(given: dict[str, Any], known: Sequence[Field]) -> dict[str, Any]:
     kinds = {field.name: field.detail.upper() or "INT" for field in known}
-    for name in sorted(given.keys() - kinds.keys()):
-        raise Refused(f"it has no attribute {quoted(name)}; it has: {', '.join(sorted(kinds)) or 'none'}")
-    for field in known:
-        if field.is_required and field.name not in given:
-            raise Refused(f"it lacks the attribute {field.name}")
-    return {name: typed(name, value, kinds[name]) for name, value in given.items()}
+    return checked(given, kinds, [field.name for field in known if field.is_required])
 
 
 def _inputs(given: Sequence[Item], known: Sequence[Field]) -> list[Item]:

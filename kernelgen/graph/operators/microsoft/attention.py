@@ -29,7 +29,7 @@ from kernelgen.ir.views import move_axis, narrow, pick, replaced, reshape, unsqu
 
 
 def one_size(x: Tensor, what: str) -> Size:
-    """The one element of an integer tensor, which must not be negative."""
+    """Reads the one element of an integer tensor as a size, which must not be negative."""
     x.builder.require_equal(x.count, 1, f"{what} must have one element")
     (size,) = shape_from(reshape(x, (1,)).to("s64"), what)
     return size
@@ -37,11 +37,13 @@ def one_size(x: Tensor, what: str) -> Size:
 
 def _outside_of_spans(mask: Tensor, batch: Size, keys: Size) -> Tensor:
     """A mask of one axis has each entry's end. Then come the starts, or 2 * batch + 2 offsets that only repeat it."""
-    builder, count = mask.builder, mask.shape[0]
+    builder = mask.builder
+    count = mask.shape[0]
     has_no_starts = algebra.differs(count, 2 * batch)
     misfit = algebra.differs(count, batch) * has_no_starts * algebra.differs(count, 3 * batch + 2)
     builder.require_natural(-misfit, "a mask of ", count, " numbers does not fit a batch of ", batch)
-    key, ends = iota(builder, keys, 3, 4), narrow(mask, 0, 0, batch)
+    key = iota(builder, keys, 3, 4)
+    ends = narrow(mask, 0, 0, batch)
     require_within(ends, 0, keys, "the mask's end")
     is_outside = key >= per_entry(ends, batch, "the mask")
     if count == batch or has_no_starts == 1:
@@ -72,7 +74,8 @@ def _masked_attention(
 ) -> Attended:
     """The first `past` keys come from a cache."""
     queries, keys = q.shape[2], k.shape[2]
-    biases, last = [bias] if bias else [], None
+    biases = [bias] if bias else []
+    last = None
     if mask:
         filtered = n.builder.scalar(n.get("mask_filter_value", -10000.0), "f32")
         biases.append(where(_padding(mask, q, keys, past), filtered, 0))
@@ -90,7 +93,8 @@ def _cached(cache: Tensor | None, new: Tensor, past: Size | None) -> tuple[Tenso
     if past is None:
         present = extended(cache, new)
         return present, present
-    capacity, total = cache.shape[2], past + new.shape[2]
+    capacity = cache.shape[2]
+    total = past + new.shape[2]
     new.builder.require_natural(capacity - total, total, " tokens pass the end of a cache of ", capacity)
     present = written(fitted(cache, replaced(new.shape, 2, capacity), "the cache"), new, past)
     return present, narrow(present, 2, 0, total)
@@ -134,8 +138,8 @@ def projected_attention(
         if not past_length:
             raise Refused("with past_present_share_buffer it needs past_sequence_length")
         used = one_size(past_length, "past_sequence_length")
-    present_key, k = _cached(past and pick(past, 0, 0), k, used)
-    present_value, v = _cached(past and pick(past, 0, 1), v, used)
+    present_key, k = _cached(pick(past, 0, 0) if past else None, k, used)
+    present_value, v = _cached(pick(past, 0, 1) if past else None, v, used)
     y = side_by_side(_masked_attention(n, q, k, v, k.shape[2] - q.shape[2], mask, added).result)
     if not n.wants(1):
         return (y,)
@@ -143,7 +147,7 @@ def projected_attention(
 
 
 def _unpacked(n: Call, x: Tensor, count: int) -> list[Tensor]:
-    """The heads of `[batch, length, heads, count, size]`."""
+    """Splits `[batch, length, heads, count, size]` into `count` tensors of heads."""
     x = fitted(x, (*x.shape[:2], n["num_heads"], count, x.shape[4]), "the packed input")
     return [move_axis(pick(x, 3, part), 2, 1) for part in range(count)]
 
@@ -168,7 +172,8 @@ def _projections(n: Call, query: Tensor, key: Tensor | None, value: Tensor | Non
 
 def _by_beam(x: Tensor, sources: Tensor, past: Size) -> Tensor:
     """`sources` is `[batch, beams, slots]`: the beam in whose cache each past token of each beam lies."""
-    builder, beams = x.builder, sources.shape[1]
+    builder = x.builder
+    beams = sources.shape[1]
     builder.require_equal(sources.shape[0] * beams, x.shape[0], "cache_indirection does not fit the batch")
     builder.require_natural(sources.shape[2] - past, past, " past tokens pass the end of cache_indirection")
     require_within(narrow(sources, 2, 0, past), 0, beams - 1, "the beam")
@@ -211,9 +216,8 @@ def rotary_embedding(n: Call, x: Tensor, positions: Tensor, cos: Tensor, sin: Te
     half = cos.shape[1]
     if n["rotary_embedding_dim"]:
         half = n["rotary_embedding_dim"] // 2
-        n.builder.require_natural(
-            algebra.smaller(half, cos.shape[1] - half), "the tables do not fit rotary_embedding_dim"
-        )
+        room = algebra.smaller(half, cos.shape[1] - half)
+        n.builder.require_natural(room, "the tables do not fit rotary_embedding_dim")
         sin = narrow(fitted(sin, cos.shape, "sin_cache"), 1, 0, half)
         cos = narrow(cos, 1, 0, half)
     n.builder.require_natural(half - 1, "its tables are empty")

@@ -18,9 +18,9 @@ _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)  # the magnitudes of b
 
 
 def unpacked(x: Tensor, bits: int, count: algebra.Size) -> Tensor:
-    """So many codes from the bytes of the last axis, the low bits first."""
+    """Unpacks `count` codes from the bytes of the last axis, the low bits first."""
     shifts = x.builder.literal(range(0, 8, bits), "u8")
-    codes = unsqueeze(x, -1).apply("shift_right", shifts) & (1 << bits) - 1 if bits < 8 else x
+    codes = unsqueeze(x, -1).apply("shift_right", shifts) & (2**bits - 1) if bits < 8 else x
     codes = reshape(codes, (*x.shape[:-1], x.shape[-1] * (8 // bits)))
     x.builder.require_natural(codes.shape[-1] - count, "there are too few packed codes")
     return narrow(codes, -1, 0, count)
@@ -28,13 +28,13 @@ def unpacked(x: Tensor, bits: int, count: algebra.Size) -> Tensor:
 
 def _block_size(n: Call) -> int:
     size = int(n.get("block_size", 128))
-    if size < 16 or size & size - 1:
+    if size < 16 or size.bit_count() != 1:
         raise Refused(f"its block_size is {size}, and must be a power of two from 16 on")
     return size
 
 
 def _matrix_size(n: Call, a: Tensor, codes: Tensor) -> tuple[int, int]:
-    """K and N."""
+    """Checks the operands, and gives K and N."""
     if min(n["K"], n["N"], a.rank) < 1 or codes.dtype != "u8" or not a.is_float:
         raise Refused("K and N must be positive, the input an array of floats, and the weights u8")
     return n["K"], n["N"]
@@ -60,13 +60,16 @@ def _n_bits_product(
 ) -> Tensor:
     """`given` has the zero points, and `order` names the block of each row of k."""
     k, columns = _matrix_size(n, a, b)
-    bits, block = n.choice("bits", (2, 4, 8), 4), _block_size(n)
-    blocks = -(-k // block)
+    bits = n.choice("bits", (2, 4, 8), 4)
+    block = _block_size(n)
+    blocks = algebra.ceil_div(k, block)
     n.builder.require_equal(a.shape[-1], k, "the input's last axis must be K")
     if b.count == 0:  # an adapter that is switched off
         return full(n.builder, (*a.shape[:-1], columns), 0, a.dtype)
-    a, codes = resized(a, (*a.shape[:-1], k)), reshape(b, (columns, blocks * block * bits // 8))
-    scales, zero = reshape(scales, (columns, blocks)), n.builder.scalar(1 << bits - 1, "u8")
+    a = resized(a, (*a.shape[:-1], k))
+    codes = reshape(b, (columns, blocks * block * bits // 8))
+    scales = reshape(scales, (columns, blocks))
+    zero = n.builder.scalar(2 ** (bits - 1), "u8")
     if given:
         zero = reshape(given, (columns, given.count // columns))
         zero = unpacked(zero, bits, blocks) if zero.dtype == "u8" else reshape(zero, scales.shape)
@@ -77,9 +80,12 @@ def _n_bits_product(
         return n.builder.add(MatMul(a, matrix, coding, shape=(*a.shape[:-1], columns), dtype=a.dtype))
     if order:  # each row is then a block of its own
         n.builder.require_natural(order.shape[0] - k, "g_idx is shorter than K")
-        order, block = narrow(order, 0, 0, k), 1
+        order = narrow(order, 0, 0, k)
+        block = 1
         require_within(order, 0, blocks - 1, "g_idx")
-        scales, zero = take_along(scales, 1, order), take_along(zero, 1, order) if given else zero
+        scales = take_along(scales, 1, order)
+        if given:
+            zero = take_along(zero, 1, order)
     return matmul(a, transposed(_decoded(unpacked(codes, bits, k), scales, zero, 1, block).to(a.dtype)))
 
 
@@ -114,17 +120,19 @@ def gather_block_quantized(n: Call, data: Tensor, index: Tensor, scales: Tensor,
     """
     if data.dtype not in ("u8", "s8") or {scales.rank, (zero or scales).rank} != {data.rank}:
         raise Refused("its data must have 2, 4 or 8 bits, and as many axes as its scales and zero points")
-    bits, block = n.choice("bits", (2, 4, 8), 4) if data.dtype == "u8" else 8, _block_size(n)
+    bits = n.choice("bits", (2, 4, 8), 4) if data.dtype == "u8" else 8
+    block = _block_size(n)
     gathered = normal_axis(n.get("gather_axis", 0), data.rank)
     blocked = normal_axis(n.get("quantize_axis", 1), data.rank)
     if bits < 8 and (gathered == blocked or blocked != data.rank - 1):
         raise Refused("packed bytes must be quantised along their last axis, and gathered along another")
-    size, width = data.shape[gathered], data.shape[-1] * (8 // bits)
+    size = data.shape[gathered]
+    width = data.shape[-1] * (8 // bits)
     index = wrapped(index, size)
     place = index / block if gathered == blocked else index
     codes = take_along(data, gathered, index)
     own_scales = take_along(scales, gathered, place)
-    middle = n.builder.scalar(1 << bits - 1 if data.dtype == "u8" else 0, "u8")
+    middle = n.builder.scalar(2 ** (bits - 1) if data.dtype == "u8" else 0, "u8")
     own_zero = take_along(zero, gathered, place) if zero else middle
     if bits < 8:
         codes = unpacked(codes, bits, width)

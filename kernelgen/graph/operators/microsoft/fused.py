@@ -1,41 +1,22 @@
 """Norms, activations and products that ONNX Runtime's optimiser has fused with their neighbours."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from kernelgen.graph.operators import linear as products
+from kernelgen.graph.operators.activations import ACTIVATIONS, Activation, gelu
 from kernelgen.graph.operators.call import OPERATORS, Call
-from kernelgen.graph.operators.elementwise import elu, gelu, leaky, softplus
 from kernelgen.graph.operators.images import biased, convolution
 from kernelgen.graph.operators.indexing import gather
 from kernelgen.graph.operators.reductions import layer_norm, precise, rms_norm
-from kernelgen.graph.primitives import clip, full, iota, reduce, where
+from kernelgen.graph.primitives import full, iota, reduce
 from kernelgen.graph.products import linear
 from kernelgen.graph.values import require_within
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import expand_to, move_axis, squeeze
 
-# name: the function of x and its parameters, and the names that those have in `FusedGemm`
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
-    "": (lambda x: x, ()),
-    "Relu": (lambda x: x.apply("max", 0), ()),
-    "Tanh": (lambda x: x.apply("tanh"), ()),
-    "Sigmoid": (lambda x: x.apply("logistic"), ()),
-    "Softplus": (softplus, ()),
-    "Softsign": (lambda x: x / (abs(x) + 1), ()),
-    "HardSwish": (lambda x: x * clip(x * (1 / 6) + 0.5, 0, 1), ()),
-    "LeakyRelu": (leaky, ("alpha",)),
-    "Elu": (elu, ("alpha",)),
-    "Celu": (lambda x, alpha: where(x > 0, x, (x / alpha).apply("expm1") * alpha), ("alpha",)),
-    "ThresholdedRelu": (lambda x, alpha: where(x > alpha, x, 0), ("alpha",)),
-    "Selu": (lambda x, alpha, gamma: elu(x, alpha) * gamma, ("alpha", "gamma")),
-    "Clip": (clip, ("alpha", "beta")),
-    "HardSigmoid": (lambda x, alpha, beta: clip(x * alpha + beta, 0, 1), ("alpha", "beta")),
-    "ScaledTanh": (lambda x, alpha, beta: (x * beta).apply("tanh") * alpha, ("alpha", "beta")),
-    "ParametricSoftplus": (lambda x, alpha, beta: softplus(x * beta) * alpha, ("alpha", "beta")),
-}
+_ACTIVATIONS = {"": Activation(lambda x: x)} | {name: each for name, each in ACTIVATIONS.items() if name != "Affine"}
 
 
 def with_defaults(n: Call, **defaults: Any) -> Call:
@@ -43,8 +24,9 @@ def with_defaults(n: Call, **defaults: Any) -> Call:
 
 
 def as_standard(n: Call, op: str, *inputs: Tensor | None, **defaults: Any) -> Any:
-    """One of ONNX's operators, with this node's attributes."""
-    node, opsets = n.node.model_copy(update={"op": op}), {"": n.get("opset", 13)}
+    """Translates one of ONNX's operators with this node's attributes."""
+    node = n.node.model_copy(update={"op": op})
+    opsets = {"": n.get("opset", 13)}
     results = OPERATORS[op](dataclasses.replace(with_defaults(n, **defaults), node=node, opsets=opsets), *inputs)
     if results is NotImplemented:
         raise Refused("it is not supported for these types and attributes")

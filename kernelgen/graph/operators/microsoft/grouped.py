@@ -110,7 +110,8 @@ def _normalised(n: Call, side: str, x: Tensor, weight: Tensor | None) -> Tensor:
 
 def _lengths(n: Call, given: Inputs, q: Tensor, new: Size) -> Lengths:
     """Checks that every length lies within the cache and the rotary tables, before anything is written."""
-    builder, (batch, _, queries, _) = n.builder, q.shape
+    builder = n.builder
+    batch, _, queries, _ = q.shape
     total = one_size(given.total_sequence_length, "total_sequence_length")
     past = given.past_key.shape[2] if given.past_key else 0
     builder.require_natural(total - new, "total_sequence_length is ", total, ", and there are ", new, " new tokens")
@@ -160,7 +161,7 @@ def _rotated(n: Call, given: Inputs, x: Tensor, first: Tensor, is_later: Size) -
 
 
 def _appended(past: Tensor, new: Tensor, start: Tensor, room: Size) -> Tensor:
-    """The cache with `room` more slots, and with each entry's new rows from its `start` on."""
+    """Adds `room` slots to the cache, and writes each entry's new rows from its `start` on."""
     past = fitted(past, replaced(new.shape, 2, past.shape[2]), "the cache")
     return written(pad(cleared(past, start), [0] * 4, [0, 0, room, 0]), new, start)
 
@@ -195,7 +196,8 @@ def _cached(n: Call, past: Tensor | None, new: Tensor, lengths: Lengths) -> Cach
 
 
 def _mask(n: Call, q: Tensor, keys: Size, lengths: Lengths, origin: Tensor | None, bias: Tensor | None) -> Mask:
-    positions, end = lengths.first_query + iota(n.builder, q.shape[2], 2, 4), lengths.end
+    positions = lengths.first_query + iota(n.builder, q.shape[2], 2, 4)
+    end = lengths.end
     if bias:
         n.builder.require_equal(bias.shape[3], lengths.total, "attention_bias does not fit total_sequence_length")
     if origin:

@@ -21,14 +21,16 @@ def _real(n: Call, triples: tuple[Any, ...]) -> list[Tensor]:
     return [quantised.dequantize(n, *triples[start : start + 3]) for start in range(0, len(triples), 3)]
 
 
-def _moved_channels(x: Tensor, source: int, destination: int, really: object = True) -> Tensor:
-    if really and x.rank < 3:
+def _moved_channels(x: Tensor, source: int, destination: int, when: object = True) -> Tensor:
+    if not when:
+        return x
+    if x.rank < 3:
         raise Refused(f"{x!r} is not a batch of images")
-    return move_axis(x, source, destination) if really else x
+    return move_axis(x, source, destination)
 
 
 def on_real_values(op: str, **defaults: Any) -> Callable[..., Tensor]:
-    """One of ONNX's operators, between each input's scale and zero point and then the result's."""
+    """Makes a translation that dequantises the inputs, applies one of ONNX's operators, and quantises the result."""
 
     def translate(n: Call, *inputs: Any) -> Tensor:
         real = (_moved_channels(x, -1, 1, n["channels_last"]) for x in _real(n, inputs[:-2]))
@@ -137,6 +139,6 @@ def embed_layer_norm(n: Call, ids: Tensor, segment_ids: Tensor | None, *inputs: 
     for table, scale, zero in zip(codes, scales, zeros, strict=True):
         if table and not scale:
             raise Refused("it lacks the input segment_embedding_scale")
-        real.append(table and quantised.dequantize(n, table, scale, zero))
+        real.append(quantised.dequantize(n, table, scale, zero) if table else None)
     words, positions, segments, gamma, beta = real
     return fused.embed_layer_norm(n, ids, segment_ids, words, positions, segments, gamma, beta, mask)[:2]
