@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
 from kernelgen_client import ArgumentError, Client
 from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.torch.backend import kernelgen
-from kernelgen_client.torch.encoder import masking_padding
+from kernelgen_client.torch.encoder import masked_in_export
 from kernelgen_client.torch.model import Arguments, Forward, optimised
 from kernelgen_client.torch.reports import Entry, Report
 from kernelgen_client.torch.settings import Settings, compression
@@ -78,7 +78,7 @@ def export(
     from kernelgen_client.torch.exporting import source_of
 
     arguments = _arguments(model, example_inputs)
-    with masking_padding():
+    with masked_in_export():
         source = source_of(optimised(model, Settings(client, None, Report())), arguments)
     compile_model(source, path, targets=targets, client=client, weights=compression(weights))
 

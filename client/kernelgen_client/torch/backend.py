@@ -11,12 +11,14 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from kernelgen_client.errors import ArgumentError
+from kernelgen_client.torch import encoder
 from kernelgen_client.torch.corrections import correct_calls
-from kernelgen_client.torch.guards import correct_guards, ours
+from kernelgen_client.torch.guards import correct_guards
 from kernelgen_client.torch.nodes import example
 from kernelgen_client.torch.operators.decomposed import decompositions
 from kernelgen_client.torch.part import Part
 from kernelgen_client.torch.partition import Partition
+from kernelgen_client.torch.patches import our_trace
 from kernelgen_client.torch.reports import Report, Reporter
 from kernelgen_client.torch.settings import Settings
 
@@ -36,6 +38,7 @@ def compile_graph(
     traced: GraphModule, inputs: Sequence[Any], settings: Settings, layer: Callable[[Node], str]
 ) -> Callable[..., Any]:
     """`layer` names the module that a node is in."""
+    encoder.correct_trace()
     correct_calls(traced)
     correct_guards()
     reporter = Reporter(settings.report, traced, layer)
@@ -50,7 +53,7 @@ def compile_graph(
     def backward(module: GraphModule, _: object) -> Any:
         return make_boxed_func(module.forward)
 
-    with ours():
+    with our_trace():
         return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=decompositions())(traced, inputs)
 
 

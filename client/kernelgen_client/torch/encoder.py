@@ -1,43 +1,34 @@
-"""`nn.TransformerEncoder` as eager PyTorch runs it for inference.
+"""Traces `nn.TransformerEncoder` as eager PyTorch runs it for inference.
 
 Eager PyTorch leaves the padding out, by way of a nested tensor, and gives zeros there. A tracer cannot follow that, so
-PyTorch's `forward` computes the padding when it is traced. Our traces get another `forward`, which masks it.
+PyTorch's `forward` computes the padding when it is traced. While we trace, another `forward` masks it.
 """
 
+import functools
 import math
-import threading
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import ChainedSource, Source, TracingContext
 from torch.nn import functional
 
-from kernelgen_client.torch import guards
+from kernelgen_client.torch.patches import is_ours
 
 _FORWARD: Any = nn.TransformerEncoder.forward
 _pytorchs = types.FunctionType(_FORWARD.__code__, _FORWARD.__globals__)  # a copy, which Dynamo does not redirect
-_exporting = threading.RLock()
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_our_trace() -> bool:
-    """Whether it is for `optimize`, `export` or our backend. Other backends get PyTorch's own code."""
-    if guards.is_ours():
-        return True
-    try:
-        backend = InstructionTranslator.current_tx().output.compiler_fn
-    except AttributeError:  # Dynamo is not tracing
-        return False
-    return getattr(backend, "__name__", None) == "kernelgen"
+_REDIRECT = "_torchdynamo_inline"  # Dynamo traces this attribute of a function in its place; calls do not see it
 
 
 def _leaves_padding_out(encoder: Any, src: Tensor, mask: Tensor | None) -> bool:
-    """The conditions of eager PyTorch that do not depend on the padding's values."""
+    """Test those of eager PyTorch's conditions that do not depend on the padding's values."""
     first = encoder.layers[0]
     if torch.is_grad_enabled() and (src.requires_grad or any(x.requires_grad for x in first.parameters())):
         return False
@@ -53,7 +44,7 @@ def _forward(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Any:
-    if src_key_padding_mask is None or not _is_our_trace() or not _leaves_padding_out(self, src, mask):
+    if src_key_padding_mask is None or not _leaves_padding_out(self, src, mask):
         return _pytorchs(self, src, mask, src_key_padding_mask, is_causal)
     added: Any = functional._canonical_mask(src_key_padding_mask, "src_key_padding_mask", None, "mask", src.dtype)
     is_token = added == 0
@@ -71,10 +62,54 @@ def _forward(
 
 
 @contextmanager
-def masking_padding() -> Iterator[None]:
-    """For `torch.export`, which runs a module's code without Dynamo."""
-    with _exporting, mock.patch.object(nn.TransformerEncoder, "forward", _forward):
+def masked_in_export() -> Iterator[None]:
+    """`torch.export` runs a module's code without Dynamo, so the method itself is replaced. Only our trace masks."""
+
+    @functools.wraps(_FORWARD)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (_forward if is_ours() else _FORWARD)(*args, **kwargs)
+
+    with compile_lock, mock.patch.object(nn.TransformerEncoder, "forward", forward):
         yield
 
 
-_FORWARD._torchdynamo_inline = _forward  # Dynamo traces this in its place; eager calls and TorchScript do not see it
+def masked_in_dynamo() -> AbstractContextManager[object]:
+    """The caller holds Dynamo's lock, so no other trace sees this."""
+    return mock.patch.object(_FORWARD, _REDIRECT, _forward, create=True)
+
+
+def correct_trace() -> None:
+    """See that the graph which Dynamo is compiling masks the padding, and that its guards outlast the redirection."""
+    context = TracingContext.get()
+    if _FORWARD.__code__ in context.traced_code and not hasattr(_FORWARD, _REDIRECT):
+        _trace_again()
+    if _forward.__code__ in context.traced_code:
+        output = InstructionTranslator.current_tx().output
+        guards = context.guards_context.dynamo_guards
+        for guard in list(guards):
+            if _is_redirected(guard.originating_source, output):
+                guards.inner.discard(guard)
+
+
+def _trace_again() -> NoReturn:
+    """`torch.compile` first calls a backend after its trace. Redirect until this compilation ends, and restart it."""
+    handler = torch._dynamo.callback_handler
+    stack = ExitStack()
+
+    def restore(_: object) -> None:
+        stack.close()
+        handler.end_callbacks = [x for x in handler.end_callbacks if x is not restore]  # the old list is being walked
+
+    stack.enter_context(masked_in_dynamo())
+    handler.register_end_callback(restore)
+    InstructionTranslator.current_tx().speculation_log.clear()
+    raise TensorifyScalarRestartAnalysis  # the one kind of restart that a backend may ask for
+
+
+def _is_redirected(source: Source, output: Any) -> bool:
+    """True if this source reaches its value through our `forward`."""
+    while isinstance(source, ChainedSource):
+        if getattr(source, "member", None) == _REDIRECT and output.resolve_source_value(source) is _forward:
+            return True
+        source = source.base
+    return False

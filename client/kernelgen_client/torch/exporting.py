@@ -66,18 +66,14 @@ class _Flat(nn.Module):
 
 
 def _exported(flat: _Flat, samples: list[Tensor], ones_are_free: bool) -> ExportedProgram:
-    undo = guards.tracing(ones_are_free=ones_are_free)()
-    try:
-        with torch.no_grad():
-            sizes = [[Dim.AUTO] * sample.ndim for sample in samples]
-            program: ExportedProgram = torch.export.export(flat, (samples,), dynamic_shapes=(sizes,), strict=False)
-            correct_calls(program.graph_module)
-            composite = torch.export.default_decompositions().materialize()
-            table = {op: x for op, x in composite.items() if not rule_for(op)} | decompositions()
-            program = program.run_decompositions(table)
-            return program
-    finally:
-        undo()
+    with guards.tracing(ones_are_free=ones_are_free), torch.no_grad():
+        sizes = [[Dim.AUTO] * sample.ndim for sample in samples]
+        program: ExportedProgram = torch.export.export(flat, (samples,), dynamic_shapes=(sizes,), strict=False)
+        correct_calls(program.graph_module)
+        composite = torch.export.default_decompositions().materialize()
+        table = {op: x for op, x in composite.items() if not rule_for(op)} | decompositions()
+        program = program.run_decompositions(table)
+    return program
 
 
 def _program(flat: _Flat, samples: list[Tensor]) -> ExportedProgram:

@@ -9,7 +9,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +22,7 @@ from torch.fx import GraphModule, Node
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from kernelgen_client.errors import ArgumentError
-from kernelgen_client.torch import guards, recurrent
+from kernelgen_client.torch import encoder, guards, patches, recurrent
 from kernelgen_client.torch.backend import compile_graph
 from kernelgen_client.torch.copying import copy_model
 from kernelgen_client.torch.reports import Entry
@@ -35,7 +35,6 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # The ways to trace, best first: one graph in which sizes of 1 are free, one in which they are not, and several.
 # A module that has its fill of graphs is FULL.
 FREE, WHOLE, BROKEN, FULL = range(4)
-_BEGIN = [guards.tracing(ones_are_free=way == FREE, may_break=way == BROKEN) for way in (FREE, WHOLE, BROKEN)]
 
 
 class _Thread(threading.local):
@@ -137,7 +136,7 @@ class Recurrent(Forward):
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if _thread.is_plain or torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
-        is_ours = guards.is_ours() and torch.compiler.is_exporting() and not forward.obstacle(*args, **kwargs)
+        is_ours = patches.is_ours() and torch.compiler.is_exporting() and not forward.obstacle(*args, **kwargs)
         return (forward.traced if is_ours else forward.__wrapped__)(*args, **kwargs)
     with torch.no_grad():
         if not (reason := forward.obstacle(*args, **kwargs)):
@@ -167,21 +166,41 @@ def _compile(reference: Callable[[], Any], traced: GraphModule, inputs: list[Any
     return compiled
 
 
+def _compiled(function: Callable[..., Any], backend: Callable[..., Any], way: int) -> Callable[..., Any]:
+    """Compile with Dynamo. Its callback runs only when a frame must be traced, so the setup for a trace goes there."""
+    may_break = way == BROKEN
+    context: Any = torch._dynamo.optimize(
+        backend,
+        dynamic=True,
+        recompile_limit=MOST_GRAPHS,
+        error_on_graph_break=not may_break,
+        isolate_recompiles=may_break,
+    )
+    if callback := getattr(context, "callback", None):  # it has none if Dynamo is disabled
+
+        @wraps(callback)
+        def trace(*args: Any) -> Any:
+            with guards.tracing(ones_are_free=way == FREE, may_break=may_break), encoder.masked_in_dynamo():
+                return callback(*args)
+
+        context.callback = trace
+    compiled: Callable[..., Any] = context(function)
+    return compiled
+
+
 class _Graphs:
-    """Of one module. Dynamo files graphs under a function's code, so each module has its own copy of that."""
+    """The graphs of one module. Dynamo files them under a function's code, so each module has its own copy of that."""
 
     def __init__(self, forward: Forward) -> None:
-        self._forward, self._way, self._integers = forward, FREE, dict[int | str, int]()
+        self._forward = forward
+        self._way = FREE
+        self._has_whole = False  # whether some call was traced as one graph
+        self._integers: dict[int | str, int] = {}
         self.watches: list[Watch] = []
         function = types.FunctionType(_enter.__code__.replace(), globals())
         backend = partial(_compile, weakref.ref(forward))
-        optimize = partial(torch._dynamo.optimize, backend, dynamic=True, recompile_limit=MOST_GRAPHS)
-        whole, broken = (
-            optimize(error_on_graph_break=True),
-            optimize(error_on_graph_break=False, isolate_recompiles=True),
-        )
-        self._functions: list[Callable[..., Any]] = [*[whole(function)] * 2, broken(function)]
-        self._existing, self._has_whole = torch._dynamo.run(function), False
+        self._functions = [_compiled(function, backend, way) for way in (FREE, WHOLE, BROKEN)]
+        self._existing = torch._dynamo.run(function)
         parameters = inspect.signature(forward.__wrapped__).parameters
         self._places = {name: place for place, name in enumerate(parameters)}
 
@@ -200,7 +219,7 @@ class _Graphs:
         if self._way >= BROKEN and self._has_whole and (result := self._ask(args, kwargs)) is not _NO_GRAPH:
             return result
         for way in range(self._way, BROKEN + 1):
-            _thread.integers, undo = self._integers, _BEGIN[way]()
+            _thread.integers = self._integers
             try:
                 result = self._functions[way](forward, args, kwargs)
             except TorchDynamoException as error:
@@ -216,8 +235,6 @@ class _Graphs:
                 if way == BROKEN and reason:
                     forward.note(f"it is not one graph: {reason}")
                 return result
-            finally:
-                undo()
         if self._way == FULL:
             return forward.without_graph(args, kwargs)
         result = forward.plainly(args, kwargs)
