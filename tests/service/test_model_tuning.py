@@ -12,7 +12,7 @@ from kernelgen_client import ArgumentError, Client, ConfigError, ServiceError
 from kernelgen_client.fetching.protocol import Request
 from kernelgen_client.onnx import InferenceSession, compile_model
 from kernelgen_client.tuning import budget, search, workload
-from kernelgen_client.tuning.search import UNFUSED, KernelCall, Search
+from kernelgen_client.tuning.search import UNFUSED, ModelStep, Search
 from kernelgen_service.cli import main
 from support.graphs import Net, config_of, floats
 from support.services import isolated, shared  # noqa: F401
@@ -34,7 +34,7 @@ class Fake:
         for node, (name, (default, *_)) in enumerate(self.offered.items()):
             schedule = choice.get(name, default)
             parts = [("product", [0.3, 0.3]), ("rest", [0.4, 0.4])] if schedule == UNFUSED else [(name, schedule["s"])]
-            steps += [KernelCall(kernel, "kind", [node]) for kernel, _ in parts]
+            steps += [ModelStep(kernel, "kind", [node]) for kernel, _ in parts]
             costs += [cost for _, cost in parts]
 
         def time_steps():
@@ -83,7 +83,7 @@ def test_unfusing_a_kernel_makes_its_neighbour_look_no_faster(neighbour, expecte
     def build(choice):
         built = plain(choice)
         *steps, _ = built.steps
-        built.steps = [*steps, KernelCall(neighbour if "a" in choice else "b", "kind", [0, 1])]
+        built.steps = [*steps, ModelStep(neighbour if "a" in choice else "b", "kind", [0, 1])]
         return built
 
     fake.build = build

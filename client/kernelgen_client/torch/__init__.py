@@ -20,7 +20,7 @@ from kernelgen_client.torch.backend import kernelgen
 from kernelgen_client.torch.encoder import masked_in_export
 from kernelgen_client.torch.model import Arguments, Forward, optimised
 from kernelgen_client.torch.reports import Entry, Report
-from kernelgen_client.torch.settings import Settings, compression
+from kernelgen_client.torch.settings import SharedSettings, compression
 from kernelgen_client.torch.weights import move_to_file
 
 __all__ = ["Entry", "Report", "export", "offload", "optimize", "report"]
@@ -34,12 +34,13 @@ if "kernelgen" not in torch.compiler.list_backends():  # an installed package ha
 def optimize(
     model: M, example_inputs: Any, *, weights: str | Mapping[str, Any] | None = None, client: Client | None = None
 ) -> M:
-    """A copy of `model` for inference, of the same class. `model` is not changed.
+    """Return a copy of `model` for inference, of the same class. `model` is not changed.
 
     `example_inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
     `weights` compresses the linear layers' weights, as for a session: a type such as "s8", or a mapping of options.
     """
-    settings, (args, kwargs) = Settings(client, weights, Report()), _arguments(model, example_inputs)
+    args, kwargs = _arguments(model, example_inputs)
+    settings = SharedSettings(client, weights, Report())
     settings.check()
     fast = optimised(model, settings)
     settings.needs_service = True
@@ -49,7 +50,7 @@ def optimize(
 
 
 def report(model: nn.Module) -> Report:
-    """What `optimize` replaced in the model that it returned, and why it left the rest."""
+    """Tell what `optimize` replaced in the model that it returned, and why it left the rest."""
     return _settings(model).report
 
 
@@ -79,7 +80,7 @@ def export(
 
     arguments = _arguments(model, example_inputs)
     with masked_in_export():
-        source = source_of(optimised(model, Settings(client, None, Report())), arguments)
+        source = source_of(optimised(model, SharedSettings(client, None, Report())), arguments)
     compile_model(source, path, targets=targets, client=client, weights=compression(weights))
 
 
@@ -88,10 +89,11 @@ def _arguments(model: object, example_inputs: Any) -> Arguments:
         raise ArgumentError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
-    return example_inputs if type(example_inputs) is tuple else (example_inputs,), {}
+    args = example_inputs if type(example_inputs) is tuple else (example_inputs,)
+    return args, {}
 
 
-def _settings(model: nn.Module) -> Settings:
+def _settings(model: nn.Module) -> SharedSettings:
     forward = getattr(model, "forward", None)
     if not isinstance(forward, Forward):
         raise ArgumentError("model: expected one that optimize returned")

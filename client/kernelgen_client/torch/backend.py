@@ -14,19 +14,19 @@ from kernelgen_client.errors import ArgumentError
 from kernelgen_client.torch import encoder
 from kernelgen_client.torch.corrections import correct_calls
 from kernelgen_client.torch.guards import correct_guards
-from kernelgen_client.torch.nodes import example
+from kernelgen_client.torch.nodes import example, innermost_module
 from kernelgen_client.torch.operators.decomposed import decompositions
-from kernelgen_client.torch.part import Part
+from kernelgen_client.torch.part import CompiledPart
 from kernelgen_client.torch.partition import Partition
 from kernelgen_client.torch.patches import our_trace
 from kernelgen_client.torch.reports import Report, Reporter
-from kernelgen_client.torch.settings import Settings
+from kernelgen_client.torch.settings import SharedSettings
 
 _OPTIONS = ("weights", "client", "report")
 
 
 def _weights(module: GraphModule) -> set[Node]:
-    """Parameters and buffers that the graph does not change, and its own constants."""
+    """Find the parameters and buffers that the graph does not change, and its own constants."""
     meta: Any = TracingContext.get().fw_metadata
     given = module.graph.find_nodes(op="placeholder")
     places = set(meta.static_input_indices) - set(meta.mutated_inp_runtime_indices)
@@ -35,7 +35,7 @@ def _weights(module: GraphModule) -> set[Node]:
 
 
 def compile_graph(
-    traced: GraphModule, inputs: Sequence[Any], settings: Settings, layer: Callable[[Node], str]
+    traced: GraphModule, inputs: Sequence[Any], settings: SharedSettings, layer: Callable[[Node], str]
 ) -> Callable[..., Any]:
     """`layer` names the module that a node is in."""
     encoder.correct_trace()
@@ -46,7 +46,7 @@ def compile_graph(
     def forward(module: GraphModule, _: object) -> Any:
         weights = _weights(module)
         partition = Partition(module, weights)
-        joined = partition.joined(lambda piece: Part(piece, weights, settings, reporter).run)
+        joined = partition.joined(lambda subgraph: CompiledPart(subgraph, weights, settings, reporter).run)
         reporter.left(partition.left, partition.left)
         return make_boxed_func(joined.forward)
 
@@ -58,8 +58,8 @@ def compile_graph(
 
 
 def _layer_by_source(node: Node) -> str:
-    """From Dynamo's way to a module, such as `L['self']._modules['blocks'][0]`."""
-    source, _ = [("", None), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    """Name a node's module from Dynamo's source for it, such as `L['self']._modules['blocks'][0]`."""
+    source = innermost_module(node)
     return ".".join(word for word in re.findall(r"\w+", source)[2:] if word not in ("_modules", "_orig_mod"))
 
 
@@ -68,8 +68,8 @@ def kernelgen(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="kernelgen", options={"weights": …, "client": …, "report": …})`."""
     options = options or {}
-    for name in options.keys() - _OPTIONS:
-        raise ArgumentError(f"options: expected some of {', '.join(_OPTIONS)}, got {name!r}")
-    settings = Settings(options.get("client"), options.get("weights"), options.get("report") or Report())
+    if unknown := options.keys() - _OPTIONS:
+        raise ArgumentError(f"options: expected some of {', '.join(_OPTIONS)}, got {unknown.pop()!r}")
+    settings = SharedSettings(options.get("client"), options.get("weights"), options.get("report") or Report())
     settings.check()
     return compile_graph(traced, inputs, settings, _layer_by_source)

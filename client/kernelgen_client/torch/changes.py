@@ -1,4 +1,4 @@
-"""Whether weights have changed since they were packed.
+"""Detects whether weights have changed since they were packed.
 
 A tensor's version misses most writes, so each storage is watched in the cheapest way that sees them all:
 
@@ -26,10 +26,11 @@ from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.torch import pages
 
 _CACHE_LINE = 64
-_MARKED = "marked"  # in place of a checksum, for the first way
+_MARKED = "marked"  # stands in for the checksum of a storage whose mark is enough
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 address: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]  # which keeps the mark
-_counter, _epoch = itertools.count(1), 0
+_counter = itertools.count(1)
+_epoch = 0
 
 
 def _next_epoch() -> None:
@@ -39,14 +40,14 @@ def _next_epoch() -> None:
 
 
 class _Unwritten(NamedTuple):
-    """In place of a checksum, for the second way. Nothing else can write to an offloaded file, which has no path."""
+    """Stands in for the checksum of a privately mapped file. An offloaded one has no path, so only we write to it."""
 
     path: bytes | None = None
     revision: object = None
 
 
 class _Seen(NamedTuple):
-    """A tensor's digest, which holds while the other two do."""
+    """A tensor's digest, which holds while its version and its checksum stay the same."""
 
     version: int
     checksum: object
@@ -54,12 +55,13 @@ class _Seen(NamedTuple):
 
 
 class _Storage:
-    """What is known of one. A marked one gets a new record whenever it has lost its mark."""
+    """What is known of a storage. A marked storage gets a new record whenever it has lost its mark."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensors: dict[object, _Seen] = {}  # by their places in it
         self.is_offloaded = False
-        self.is_exposed = self.can_be_marked = True  # exposed: it can be written to without losing its mark
+        self.is_exposed = True  # it can be written to without losing its mark
+        self.can_be_marked = True
         try:
             torch._lazy_clone(tensor.detach())
         except RuntimeError:
@@ -80,7 +82,7 @@ def _place(tensor: Tensor) -> object:
 
 
 def _span(tensor: Tensor) -> range:
-    """The addresses from its first element to its last."""
+    """Return the addresses from the tensor's first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return range(address(tensor), address(tensor) + (last + 1 if tensor.numel() else 0) * tensor.itemsize)
 
@@ -90,12 +92,12 @@ def _bytes_at(span: range) -> Any:
 
 
 def bytes_of(tensor: Tensor) -> Any:
-    """As they lie in memory. The tensor must outlive them."""
+    """View the tensor's bytes as they lie in memory. The tensor must outlive them."""
     return _bytes_at(_span(tensor))
 
 
 def digest(tensor: Tensor) -> bytes:
-    """Of its values. They are not read again if the mark shows that they are the same."""
+    """Hash the tensor's values. They are not read again if the mark shows that they are the same."""
     known = _storages.get(tensor.untyped_storage()) if _is_marked(tensor) else None
     if known and (seen := known.tensors.get(_place(tensor))) and seen[:2] == (_version(tensor), _MARKED):
         return seen.digest
@@ -109,25 +111,25 @@ def is_offloaded(tensor: Tensor) -> bool:
 
 
 def is_unwritten(tensor: Tensor) -> bool:
-    """Of one that is mapped privately."""
+    """True if this process has not written to the tensor, which is mapped privately."""
     return pages.are_unwritten(pages.pages_of([_span(tensor)]))
 
 
 def _has_other_owners(tensor: Tensor) -> bool:
-    """Whether a NumPy array, a DLPack capsule or a view may share its memory. The storage's own object is no owner."""
+    """True if a NumPy array, a DLPack capsule or a view may share the memory. The storage's own object is no owner."""
     owners = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
     return bool(owners > 1 or tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def _checksum(span: range, runtime: Runtime) -> object:
-    """The runtime's is the fastest, and covers whole cache lines."""
+    """Sum whole cache lines with the runtime's checksum, which is the fastest, and the rest with a CRC."""
     data = np.frombuffer(_bytes_at(span), np.uint8)
     lines = runtime.checksum(data)
     return lines, zlib.crc32((data if lines is None else data[len(span) - len(span) % _CACHE_LINE :]).data)
 
 
 def _private_file(tensor: Tensor, mappings: pages.Mappings) -> _Unwritten | None:
-    """None unless the tensor is mapped privately from a file that can be watched."""
+    """Return None unless the tensor is mapped privately from a file that can be watched."""
     if is_offloaded(tensor):
         return _Unwritten()
     path = mappings.private_file(_span(tensor))
@@ -136,7 +138,8 @@ def _private_file(tensor: Tensor, mappings: pages.Mappings) -> _Unwritten | None
 
 
 def _look_at(tensor: Tensor, runtime: Runtime, mappings: pages.Mappings) -> _Seen:
-    known = _storages.get(storage := tensor.untyped_storage())
+    storage = tensor.untyped_storage()
+    known = _storages.get(storage)
     if known is None or (known.can_be_marked and not _is_marked(tensor)):
         known = _storages[storage] = _Storage(tensor)
     if known.can_be_marked and not _has_other_owners(tensor):
@@ -153,7 +156,7 @@ def _look_at(tensor: Tensor, runtime: Runtime, mappings: pages.Mappings) -> _See
 
 
 def note_offloaded(tensor: Tensor, values: bytes) -> None:
-    """It has just moved to a private mapping, which need not be read to learn that it has this digest."""
+    """Record the digest of a tensor that has just moved to a private mapping, so that it need not be read again."""
     known = _storages[tensor.untyped_storage()] = _Storage(tensor)
     known.is_offloaded = True
     known.tensors[_place(tensor)] = _Seen(_version(tensor), _Unwritten(), values)
@@ -171,7 +174,9 @@ class Stamp:
     def __init__(self, tensors: Sequence[Tensor], runtime: Runtime) -> None:
         mappings = pages.Mappings()
         seen = [_look_at(tensor, runtime, mappings) for tensor in tensors]
-        self.digests, self._outline, self._runtime = [x.digest for x in seen], _outline(tensors), runtime
+        self.digests = [x.digest for x in seen]
+        self._outline = _outline(tensors)
+        self._runtime = runtime
         unwritten = {index: x.checksum for index, x in enumerate(seen) if isinstance(x.checksum, _Unwritten)}
         self._pages = pages.pages_of(_span(tensors[index]) for index in unwritten)
         self._files = {(path, revision) for path, revision in unwritten.values() if path}

@@ -1,4 +1,4 @@
-"""A copy of a model through which nothing reaches the original."""
+"""Copies a model so that nothing reaches the original through the copy."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def copy_model(model: M) -> M:
-    """As `copy.deepcopy`, with three differences.
+    """Copy as `copy.deepcopy` does, with three differences.
 
     An attribute that cannot be copied, such as a lock, is shared. A hook stays the same object, so that it reports to
     the same place. A function that holds one of the modules holds that module's copy.
@@ -35,8 +35,9 @@ def copy_model(model: M) -> M:
 
 
 def _copied(value: Any, memo: Memo, twins: Memo) -> Any:
-    is_container = type(value) in (list, tuple, dict) or isinstance(value, dict)
-    for item in (value.values() if isinstance(value, dict) else value) if is_container else [value]:
+    is_sequence = type(value) in (list, tuple)
+    items = value if is_sequence else [value]
+    for item in value.values() if isinstance(value, dict) else items:
         if isinstance(item, types.FunctionType):
             memo.setdefault(id(item), _rebound(item, twins))
     known = len(memo)
@@ -45,20 +46,20 @@ def _copied(value: Any, memo: Memo, twins: Memo) -> Any:
     except (TypeError, RuntimeError, ValueError, copy.Error):
         for key in list(memo)[known:]:  # some are half made
             del memo[key]
-    if not is_container:
-        return value
-    if not isinstance(value, dict):
+    if is_sequence:
         return type(value)(_copied(item, memo, twins) for item in value)
+    if not isinstance(value, dict):
+        return value
     twin = copy.copy(value)
     twin.update({key: _copied(item, memo, twins) for key, item in value.items()})
     return twin
 
 
 def _rebound(function: Any, twins: Memo) -> Any:
-    """With the copies of the modules that it holds."""
+    """Return a function like this one, which holds the copy of each module that this one holds."""
 
     def twin(x: Any) -> Any:
-        return twins.get(id(x)) if id(x) in twins else _rebound(x, twins) if isinstance(x, types.MethodType) else x
+        return _rebound(x, twins) if isinstance(x, types.MethodType) else twins.get(id(x), x)
 
     if isinstance(function, types.MethodType):
         owner = twin(function.__self__)
@@ -75,5 +76,6 @@ def _rebound(function: Any, twins: Memo) -> Any:
         return function
     cells = tuple(cell if twin(x) is x else types.CellType(twin(x)) for cell, x in zip(old, held, strict=True))
     made = types.FunctionType(function.__code__, function.__globals__, None, tuple(map(twin, defaults)) or None, cells)
-    made.__kwdefaults__, made.__dict__ = function.__kwdefaults__, dict(function.__dict__)
+    made.__kwdefaults__ = function.__kwdefaults__
+    made.__dict__ = dict(function.__dict__)
     return made

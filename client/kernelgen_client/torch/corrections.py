@@ -19,7 +19,7 @@ def _first_input(node: Node) -> Any:
 
 
 def _dropout(node: Node) -> None:
-    """One that drops nothing returns its very input, and is traced as a copy."""
+    """A dropout that drops nothing returns its very input, and is traced as a copy."""
     given = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
     if given.get("training", given.get("train")) is False or given.get("p") == 0:
         node.replace_all_uses_with(node.all_input_nodes[0])
@@ -27,7 +27,7 @@ def _dropout(node: Node) -> None:
 
 
 def _squeeze(node: Node) -> None:
-    """Where sizes of 1 are free, it is traced as if no free size could be 1, and nothing guards that."""
+    """Where sizes of 1 are free, a squeeze is traced as if no free size could be 1, and nothing guards that."""
     shape = _first_input(node).shape
     given = [*node.args[1:], *(x for key, x in node.kwargs.items() if key != "input")]
     dims = [dim for x in given for dim in (x if isinstance(x, list | tuple) else [x])]
@@ -37,7 +37,7 @@ def _squeeze(node: Node) -> None:
 
 
 def _channel_shuffle(node: Node) -> None:
-    """It keeps channels last, and is traced as contiguous."""
+    """A channel shuffle keeps channels last, but is traced as contiguous."""
     x = _first_input(node)
     if x.ndim == 4 and known(x.stride(1)) == 1 and known(x.stride(3)) != 1 and "example_value" in node.meta:
         with node.graph.inserting_after(node):

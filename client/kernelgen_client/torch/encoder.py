@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.callback import callback_handler
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -93,15 +94,15 @@ def correct_trace() -> None:
 
 def _trace_again() -> NoReturn:
     """`torch.compile` first calls a backend after its trace. Redirect until this compilation ends, and restart it."""
-    handler = torch._dynamo.callback_handler
     stack = ExitStack()
 
     def restore(_: object) -> None:
         stack.close()
-        handler.end_callbacks = [x for x in handler.end_callbacks if x is not restore]  # the old list is being walked
+        # Dynamo is walking the old list, so that must stay as it is.
+        callback_handler.end_callbacks = [x for x in callback_handler.end_callbacks if x is not restore]
 
     stack.enter_context(masked_in_dynamo())
-    handler.register_end_callback(restore)
+    callback_handler.register_end_callback(restore)
     InstructionTranslator.current_tx().speculation_log.clear()
     raise TensorifyScalarRestartAnalysis  # the one kind of restart that a backend may ask for
 

@@ -1,4 +1,4 @@
-"""A module as one graph with named inputs and outputs, from `torch.export`."""
+"""Turns a module into one graph config with named inputs and outputs, through `torch.export`."""
 
 import functools
 import inspect
@@ -18,29 +18,29 @@ from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.source import Initializer, NodeArg, Source
 from kernelgen_client.models.tensors import type_text
 from kernelgen_client.torch import guards, weights
-from kernelgen_client.torch.builder import TYPES, Untranslatable, Value
+from kernelgen_client.torch.builder import TYPES, OnnxValue, Untranslatable
 from kernelgen_client.torch.corrections import correct_calls
-from kernelgen_client.torch.model import Arguments
-from kernelgen_client.torch.nodes import example, is_item
+from kernelgen_client.torch.model import Arguments, cause_of
+from kernelgen_client.torch.nodes import example, innermost_module, is_item
 from kernelgen_client.torch.operators import rule_for
 from kernelgen_client.torch.operators.decomposed import decompositions
 from kernelgen_client.torch.partition import ancestors
 from kernelgen_client.torch.translation import Translation, refusal
 
 # By the names of SymPy's and PyTorch's classes.
-_FORMULAS: dict[str, Callable[[Value, Value], Value]] = {
+_FORMULAS: dict[str, Callable[[OnnxValue, OnnxValue], OnnxValue]] = {
     "Add": operator.add, "Mul": operator.mul, "Pow": lambda a, b: a.apply("Pow", b),
     "Min": lambda a, b: a.apply("Min", b), "Max": lambda a, b: a.apply("Max", b),
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a.apply("Mod", b)),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: (a - a.apply("Mod", b)) / b),
-    "Equality": Value.eq, "Unequality": lambda a, b: ~a.eq(b), "And": operator.and_, "Or": operator.or_,
+    "Equality": OnnxValue.eq, "Unequality": lambda a, b: ~a.eq(b), "And": operator.and_, "Or": operator.or_,
     "LessThan": operator.le, "StrictLessThan": operator.lt,
     "GreaterThan": operator.ge, "StrictGreaterThan": operator.gt,
 }  # fmt: skip
 
 
 def _named(tree: Any, default: str) -> dict[str, Tensor]:
-    """Its tensors, by their keys and places."""
+    """Name the tensors in a nest of containers by their keys and indices."""
 
     def name(path: Sequence[Any]) -> str:
         parts = [str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", "")))) for key in path]
@@ -60,12 +60,13 @@ class _Flat(nn.Module):
     def forward(self, tensors: list[Tensor]) -> dict[str, Tensor]:
         for tensor in tensors:
             guards.fix_ones(tensor)
-        (leaves, structure), given = tree_flatten(self.arguments()), iter(tensors)
+        leaves, structure = tree_flatten(self.arguments())
+        given = iter(tensors)
         args, kwargs = tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
         return _named(self.module(*args, **kwargs), "output")
 
 
-def _exported(flat: _Flat, samples: list[Tensor], ones_are_free: bool) -> ExportedProgram:
+def _exported(flat: _Flat, samples: list[Tensor], *, ones_are_free: bool) -> ExportedProgram:
     with guards.tracing(ones_are_free=ones_are_free), torch.no_grad():
         sizes = [[Dim.AUTO] * sample.ndim for sample in samples]
         program: ExportedProgram = torch.export.export(flat, (samples,), dynamic_shapes=(sizes,), strict=False)
@@ -79,18 +80,19 @@ def _exported(flat: _Flat, samples: list[Tensor], ones_are_free: bool) -> Export
 def _program(flat: _Flat, samples: list[Tensor]) -> ExportedProgram:
     try:
         try:
-            program = _exported(flat, samples, True)
+            program = _exported(flat, samples, ones_are_free=True)
         except Exception:  # the second attempt tells whether free ones were the cause
-            program = _exported(flat, samples, False)
+            program = _exported(flat, samples, ones_are_free=False)
     except Exception as error:
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
-        raise ConfigError(f"model: a file holds one graph, and torch.export cannot make it: {cause}") from error
+        raise ConfigError(
+            f"model: a file holds one graph, and torch.export cannot make it: {cause_of(error)}"
+        ) from error
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
         raise ConfigError("model: it changes its arguments or buffers, which a file cannot do")
     return program
 
 
-def _evaluated(formula: Any, translation: Translation) -> Value:
+def _evaluated(formula: Any, translation: Translation) -> OnnxValue:
     if formula in translation.dims:
         tensor, axis = translation.dims[formula]
         return tensor.measured(axis)
@@ -104,8 +106,8 @@ def _evaluated(formula: Any, translation: Translation) -> Value:
     return functools.reduce(_FORMULAS[type(formula).__name__], operands)
 
 
-def _checks(translation: Translation, inputs: Sequence[Node]) -> Iterator[Value]:
-    """For each branch that the model took on a size: a zero, whose computation fails if a call takes the other."""
+def _checks(translation: Translation, inputs: Sequence[Node]) -> Iterator[OnnxValue]:
+    """Yield a zero for each branch that the model took on a size. Computing it fails if a call takes the other."""
     environment = example(inputs[0]).fake_mode.shape_env
     names = {x: sympy.Symbol(f"{tensor.name}_{axis}") for x, (tensor, axis) in translation.dims.items()}
     conditions = (environment.replace(guard.expr) for guard in environment.guards)
@@ -121,36 +123,48 @@ def _checks(translation: Translation, inputs: Sequence[Node]) -> Iterator[Value]
         yield nothing.apply("Size")
 
 
-def source_of(model: nn.Module, arguments: Arguments) -> Source:
-    (args, kwargs), parameters = arguments, inspect.signature(model.forward).parameters.values()
+def _named_inputs(model: nn.Module, arguments: Arguments) -> dict[str, Tensor]:
+    args, kwargs = arguments
+    parameters = inspect.signature(model.forward).parameters.values()
     names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-    given = _named({names[i] if i < len(names) else str(i): x for i, x in enumerate(args)} | kwargs, "input")
+    return _named({names[i] if i < len(names) else str(i): x for i, x in enumerate(args)} | kwargs, "input")
+
+
+def source_of(model: nn.Module, arguments: Arguments) -> Source:
+    given = _named_inputs(model, arguments)
     if not given:
         raise ConfigError("example_inputs: a model file needs at least one tensor as its input")
     samples = [x.detach().clone(memory_format=torch.contiguous_format) for x in given.values()]
-    program, translation, table = _program(_Flat(model, arguments), samples), Translation(), dict[str, Initializer]()
-    stored, inputs = program.state_dict | program.constants, list[Node]()
+    program = _program(_Flat(model, arguments), samples)
     *nodes, last = program.graph.nodes
-    needed, seen = ancestors(last.all_input_nodes, set(nodes)), dict[int, str]()
+    needed = ancestors(last.all_input_nodes, set(nodes))
     work = [node for node in nodes if node in needed and node.op == "call_function"]
     if problems := {f"{node.target}: {why}" for node in work if not is_item(node) and (why := refusal(node))}:
         raise ConfigError(f"model: a file cannot leave ops to PyTorch: {'; '.join(sorted(problems))}")
+
+    translation = Translation()
+    stored = program.state_dict | program.constants
+    inputs: list[Node] = []
+    table: dict[str, Initializer] = {}
+    weight_names: dict[int, str] = {}  # by the tensor's id, so that tied weights have one name
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=False):
         if spec.kind == InputKind.USER_INPUT:
             translation.input(node, list(given)[len(inputs)])
             inputs.append(node)
         elif node in needed:
             tensor: Any = stored[str(spec.target)]
-            translation.weight(node, name := seen.setdefault(id(tensor), f"/{spec.target}"), tensor.shape)
+            name = weight_names.setdefault(id(tensor), f"/{spec.target}")
+            translation.weight(node, name, tensor.shape)
             table[name] = Initializer(
                 TYPES[tensor.dtype][0], tuple(tensor.shape), functools.partial(weights.write, tensor)
             )
     for node in work:
         first = len(translation.graph.nodes)
         translation.add(node)
-        layer = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1][0].partition(".")[2]
+        layer = innermost_module(node).partition(".")[2]
         for made in translation.graph.nodes[first:]:
             made["name"] = f"{layer}/{node.name}"
+
     keys = program.call_spec.out_spec.context
     outputs = {
         f"{key}.out" if key in given else key: translation.value(x) for key, x in zip(keys, last.args[0], strict=True)

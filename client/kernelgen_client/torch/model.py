@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule, Node
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
@@ -26,8 +26,8 @@ from kernelgen_client.torch import encoder, guards, patches, recurrent
 from kernelgen_client.torch.backend import compile_graph
 from kernelgen_client.torch.copying import copy_model
 from kernelgen_client.torch.reports import Entry
-from kernelgen_client.torch.settings import Settings
-from kernelgen_client.torch.watching import Watch
+from kernelgen_client.torch.settings import SharedSettings
+from kernelgen_client.torch.watching import ModuleWatch
 
 M = TypeVar("M", bound=nn.Module)
 MOST_GRAPHS = 12  # of one module
@@ -43,11 +43,12 @@ class _Thread(threading.local):
     integers: dict[int | str, int]  # the first value of each such argument, for the module that is being traced
 
 
-_thread, _NO_GRAPH = _Thread(), object()
+_thread = _Thread()
+_NO_GRAPH = object()
 
 
 def _enter(forward: "Forward", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The frame that Dynamo compiles."""
+    """This is the frame that Dynamo compiles."""
     if not torch.compiler.is_dynamo_compiling():
         if _thread.is_asking:
             return _NO_GRAPH
@@ -62,18 +63,21 @@ def _fix_argument(context: ComptimeContext) -> None:
     """An integer is a constant until it has had a second value."""
     variable: Any = context.get_local("argument")
     if not variable.is_python_constant():
-        name, value = context.get_local("name").as_python_constant(), variable.as_fake()
+        name = context.get_local("name").as_python_constant()
+        value = variable.as_fake()
         if isinstance(value, Tensor):
             guards.fix_ones(value)
         elif _thread.integers.setdefault(name, value.node.hint) == value.node.hint:
-            int(value)
+            int(value)  # which guards it
 
 
 class Forward:
     """Takes the place of one module's `forward`."""
 
-    def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
-        self.module, self.path, self.settings = module, path, settings
+    def __init__(self, module: nn.Module, path: str, settings: SharedSettings) -> None:
+        self.module = module
+        self.path = path
+        self.settings = settings
         self.__wrapped__ = module.forward  # which also shows its signature to `inspect`
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,13 +101,12 @@ class Forward:
         self.settings.report.add(Entry(self.path, f"{type(self.module).__name__}.forward", reason=reason))
 
     def obstacle(self, /, *args: Any, **kwargs: Any) -> str | None:
-        """Why the module's own code must run, so that only its children have graphs."""
-        hooks = self._hooks
-        return "a module in it has hooks" if any(hooks) else None
+        """Return the reason, if any, why the module's own code must run and only its children can have graphs."""
+        return "a module in it has hooks" if any(self._hooks) else None
 
     @cached_property
     def _hooks(self) -> list[dict[int, Any]]:
-        """Those that run inside a call. Dynamo's guards see those of modules that are added later."""
+        """List the tables of hooks that run inside a call. Dynamo's guards see those of modules added later."""
         tables = [x for part in list(self.module.modules())[1:] for x in (part._forward_hooks, part._forward_pre_hooks)]
         return [*tables, _global_forward_hooks, _global_forward_pre_hooks] if tables else []
 
@@ -137,7 +140,7 @@ class Recurrent(Forward):
 def _run(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if _thread.is_plain or torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
         is_ours = patches.is_ours() and torch.compiler.is_exporting() and not forward.obstacle(*args, **kwargs)
-        return (forward.traced if is_ours else forward.__wrapped__)(*args, **kwargs)
+        return forward.traced(*args, **kwargs) if is_ours else forward.__wrapped__(*args, **kwargs)
     with torch.no_grad():
         if not (reason := forward.obstacle(*args, **kwargs)):
             return forward._graphs.run(args, kwargs)
@@ -161,7 +164,8 @@ def _compile(reference: Callable[[], Any], traced: GraphModule, inputs: list[Any
 
     compiled = compile_graph(traced, inputs, forward.settings, layer)
     if InstructionTranslator.current_tx().f_locals.get("forward") is forward:
-        forward._graphs.watches.append(watch := Watch(forward, "forward"))
+        watch = ModuleWatch(forward, "forward")
+        forward._graphs.watches.append(watch)
         watch.take_guards()
     return compiled
 
@@ -196,7 +200,7 @@ class _Graphs:
         self._way = FREE
         self._has_whole = False  # whether some call was traced as one graph
         self._integers: dict[int | str, int] = {}
-        self.watches: list[Watch] = []
+        self.watches: list[ModuleWatch] = []
         function = types.FunctionType(_enter.__code__.replace(), globals())
         backend = partial(_compile, weakref.ref(forward))
         self._functions = [_compiled(function, backend, way) for way in (FREE, WHOLE, BROKEN)]
@@ -205,7 +209,7 @@ class _Graphs:
         self._places = {name: place for place, name in enumerate(parameters)}
 
     def _ask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """One call that cannot be a whole graph does not take theirs from the others."""
+        """Try the whole graphs that exist, so that one untraceable call does not take theirs from the others."""
         _thread.is_asking = True
         try:
             return self._existing(self._forward, args, kwargs)
@@ -214,10 +218,13 @@ class _Graphs:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A way is given up only if a later one serves the call, since otherwise the fault is the arguments'."""
-        forward, last, reason = self._forward, len(self._places), None
-        kwargs = dict(sorted(kwargs.items(), key=lambda item: self._places.get(item[0], last)))
-        if self._way >= BROKEN and self._has_whole and (result := self._ask(args, kwargs)) is not _NO_GRAPH:
-            return result
+        forward = self._forward
+        kwargs = dict(sorted(kwargs.items(), key=lambda item: self._places.get(item[0], len(self._places))))
+        if self._way >= BROKEN and self._has_whole:
+            result = self._ask(args, kwargs)
+            if result is not _NO_GRAPH:
+                return result
+        reason = None
         for way in range(self._way, BROKEN + 1):
             _thread.integers = self._integers
             try:
@@ -225,14 +232,17 @@ class _Graphs:
             except TorchDynamoException as error:
                 if way == BROKEN:
                     raise
-                if "recompile limit" in (reason := _cause(error)):
+                reason = cause_of(error)
+                if "recompile limit" in reason:
                     self._way = FULL
                     break
-                if way == WHOLE and _may_be_a_mistake(error):
+                if way == WHOLE and not isinstance(error, Unsupported):  # it may be the caller's mistake
                     break
             else:
-                self._way, self._has_whole = max(self._way, way), self._has_whole or way < BROKEN
-                if way == BROKEN and reason:
+                self._way = max(self._way, way)
+                if way < BROKEN:
+                    self._has_whole = True
+                elif reason:
                     forward.note(f"it is not one graph: {reason}")
                 return result
         if self._way == FULL:
@@ -243,13 +253,10 @@ class _Graphs:
         return result
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
+    """Return the first line of a tracer's error."""
     cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
     return (str(cause).strip() or repr(cause)).splitlines()[0]
-
-
-def _may_be_a_mistake(error: Exception) -> bool:
-    return not isinstance(error, torch._dynamo.exc.Unsupported)
 
 
 def _has_layers(module: nn.Module) -> bool:
@@ -260,7 +267,7 @@ def _has_layers(module: nn.Module) -> bool:
     )
 
 
-def optimised(model: M, settings: Settings) -> M:
+def optimised(model: M, settings: SharedSettings) -> M:
     if isinstance(model, torch.jit.ScriptModule):
         raise ArgumentError("model: it is TorchScript; pass the module that it was made from")
     for path, module in model.named_modules():
@@ -272,5 +279,6 @@ def optimised(model: M, settings: Settings) -> M:
         if isinstance(module, torch.jit.ScriptModule):
             settings.report.add(Entry(path, "TorchScript", reason="only Python modules are traced"))
         elif module is result or _has_layers(module):
-            module.forward = (Recurrent if isinstance(module, nn.RNNBase) else Forward)(module, path, settings)
+            kind = Recurrent if isinstance(module, nn.RNNBase) else Forward
+            module.forward = kind(module, path, settings)
     return result

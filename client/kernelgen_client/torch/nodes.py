@@ -1,4 +1,4 @@
-"""What a node of an ATen graph says about its result. Nothing here adds a guard to the trace."""
+"""Reads what a node of an ATen graph says about its result. Nothing here adds a guard to the trace."""
 
 import math
 import operator
@@ -16,7 +16,7 @@ _LARGE = 1009  # a size that no stride or padding makes 1
 
 
 def example(node: Node) -> Any:
-    """A fake tensor, a number, or several."""
+    """Return the node's traced result: a fake tensor, a number, or several."""
     return node.meta.get("val")
 
 
@@ -25,7 +25,7 @@ def formula(number: Any) -> Any:
 
 
 def known(number: Any) -> Any:
-    """As one of Python's, or None if calls may differ in it."""
+    """Return a Python number, or None if the value may differ from call to call."""
     if not isinstance(number, SYMBOLIC):
         return number
     return None if formula(number).free_symbols else number.node.pytype(formula(number))
@@ -43,30 +43,39 @@ def bounds(size: torch.SymInt) -> tuple[int, int]:
 def _sampled(size: Any) -> int:
     if not isinstance(size, torch.SymInt):
         return int(size)
-    ranges, expression = size.node.shape_env.var_to_range, formula(size)
+    ranges = size.node.shape_env.var_to_range
+    expression = formula(size)
     samples = {x: sympy.Integer(max(min(_LARGE, ranges[x].upper), ranges[x].lower)) for x in expression.free_symbols}
     return int(expression.xreplace(samples))
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """Its axes from the outermost in."""
-    sizes, strides = ([*map(_sampled, each)] for each in (tensor.shape, tensor.stride()))
+    """Return the tensor's axes, from the outermost in memory to the innermost."""
+    sizes = list(map(_sampled, tensor.shape))
+    strides = list(map(_sampled, tensor.stride()))
     return sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1))
 
 
 def is_dense(tensor: Tensor) -> bool:
     order = memory_order(tensor)
-    sizes, strides = ([_sampled(each[axis]) for axis in order] for each in (tensor.shape, tensor.stride()))
+    sizes = [_sampled(tensor.shape[axis]) for axis in order]
+    strides = [_sampled(tensor.stride(axis)) for axis in order]
     return 0 in sizes or all(size == 1 or strides[i] == math.prod(sizes[i + 1 :]) for i, size in enumerate(sizes))
 
 
 def op_name(node: Node) -> str:
-    """Without its overload."""
+    """Return the op's name without its overload."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
+def innermost_module(node: Node) -> str:
+    """Return the tracer's name for the module whose code made this node, or "" if there is none."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    return str(stack[-1][0]) if stack else ""
+
+
 def is_item(node: Node) -> bool:
-    """Whether it picks one of an op's results."""
+    """True if the node picks one of an op's results."""
     return node.target is operator.getitem
 
 

@@ -1,4 +1,4 @@
-"""Whether memory that is mapped privately from a file has changed. Linux tells that without reading it.
+"""Asks Linux whether memory that is mapped privately from a file has changed, without reading it.
 
 A page changes when the process writes to it, and until then also when anyone writes to the file.
 """
@@ -18,7 +18,8 @@ from kernelgen_client.fetching.files import is_recent
 
 _ENTRY = 8  # bytes of /proc/self/pagemap for each page
 # An entry's top three bits: the page is present, it is swapped out, and it is the file's own.
-_SHIFT, _WRITTEN = 61, (0b100, 0b010)
+_SHIFT = 61
+_WRITTEN = (0b100, 0b010)
 
 
 class _Mapping(NamedTuple):
@@ -29,7 +30,7 @@ class _Mapping(NamedTuple):
 
 
 class Mappings:
-    """The process's, which are read when they are first needed."""
+    """The process's memory mappings, which are read when they are first needed."""
 
     @cached_property
     def _all(self) -> list[_Mapping]:
@@ -43,11 +44,11 @@ class Mappings:
 
     @cached_property
     def _written_through_memory(self) -> set[bytes]:
-        """The files that have a shared, writable mapping. A write to that does not always change their times."""
+        """Find the files that have a shared, writable mapping. A write to that does not always change their times."""
         return {x.path for x in self._all if x.permissions[1:2] == b"w" and x.permissions.endswith(b"s")}
 
     def private_file(self, span: range) -> bytes | None:
-        """The path of the file that is mapped privately at these addresses, if its times will show a write to it."""
+        """Return the path of the file that is mapped privately here, if its times will show a write to it."""
         place = bisect.bisect(self._all, span.start, key=lambda mapping: mapping.start)
         if not place:
             return None
@@ -58,7 +59,7 @@ class Mappings:
 
 
 def revision(path: bytes) -> object:
-    """It differs from all earlier ones if the file may have changed. None if the file cannot be found."""
+    """Return a token that differs from all earlier ones if the file may have changed, or None if it is missing."""
     try:
         status = os.stat(path)
     except OSError:
@@ -67,7 +68,7 @@ def revision(path: bytes) -> object:
 
 
 def pages_of(spans: Iterable[range]) -> list[range]:
-    """The numbers of the pages that hold these addresses, as few ranges."""
+    """Return the numbers of the pages that hold these addresses, as few ranges."""
     merged: list[range] = []
     for span in sorted(spans, key=lambda span: span.start):
         first, end = span.start // mmap.PAGESIZE, -(-span.stop // mmap.PAGESIZE)
@@ -79,7 +80,7 @@ def pages_of(spans: Iterable[range]) -> list[range]:
 
 
 def are_unwritten(pages: Iterable[range]) -> bool:
-    """For private mappings. False also if the system does not tell."""
+    """True if the system confirms that no page of these private mappings has been written to."""
     with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:
         for each in pages:
             entries = os.pread(file.fileno(), _ENTRY * len(each), _ENTRY * each.start)
@@ -91,6 +92,6 @@ def are_unwritten(pages: Iterable[range]) -> bool:
 
 
 def faults() -> tuple[int, int]:
-    """It differs after any first write to a privately mapped page, since that is a page fault."""
+    """Return a token that changes at any first write to a privately mapped page, since that is a page fault."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return os.getpid(), usage.ru_minflt + usage.ru_majflt

@@ -1,5 +1,6 @@
-"""A piece of an ATen graph as one native call. It is built at its first call, when the weights are real."""
+"""Runs a subgraph of an ATen graph as one native call. It is built at its first call, when the weights are real."""
 
+import math
 import os
 import threading
 import time
@@ -19,10 +20,10 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.torch.changes import Stamp
 from kernelgen_client.torch.nodes import SYMBOLIC, example, is_view, memory_order, shape_of
-from kernelgen_client.torch.partition import Piece, ancestors
+from kernelgen_client.torch.partition import Subgraph, ancestors
 from kernelgen_client.torch.reports import Reporter
 from kernelgen_client.torch.runner import Runner
-from kernelgen_client.torch.settings import Settings
+from kernelgen_client.torch.settings import SharedSettings
 from kernelgen_client.torch.translation import NUMBER_TYPES, Translation
 
 MOST_CHANGES = 2  # of a weight at calls in a row. After that it is an input, and is no longer packed in advance
@@ -42,38 +43,55 @@ class _Binding:
 
     def __init__(self, runner: Runner, tensors: Sequence[Tensor], stamp: Stamp) -> None:
         self.runner: Runner | None = runner
-        self.stamp, self.calls = stamp, 0
+        self.stamp = stamp
+        self.calls = 0
         own = weakref.ref(self)
-        self._owners = [weakref.ref(x, lambda _: setattr(own() or _Binding, "runner", None)) for x in tensors]
+
+        def release(_: object) -> None:
+            """Let the packed weights go with any of their tensors."""
+            if binding := own():
+                binding.runner = None
+
+        self._owners = [weakref.ref(tensor, release) for tensor in tensors]
 
 
 def _feeder(node: Node) -> tuple[list[int] | None, Callable[[Any], Tensor]]:
-    """The order of an input's axes, and how it is brought into that."""
-    if isinstance(given := example(node), SYMBOLIC):
+    """Return the order of an input's axes in memory, and a function that makes it contiguous in that order."""
+    given = example(node)
+    if isinstance(given, SYMBOLIC):
         return None, lambda number: torch.scalar_tensor(number, dtype=NUMBER_TYPES[type(given)], device="cpu")
     order = memory_order(given)
-    return order, Tensor.contiguous if order == sorted(order) else lambda x: x.permute(order).contiguous()
+    if order == sorted(order):
+        return order, Tensor.contiguous
+    return order, lambda x: x.permute(order).contiguous()
 
 
-def _needs_exact_zeros(piece: Piece, arguments: Sequence[Any]) -> bool:
-    """The compiler cannot see a root or a comparison that follows outside the part. A bias hides zeros anyway."""
-    given = dict[object, Any](zip(piece.inputs, arguments, strict=True))
-    elementwise = {x for x in piece.nodes if is_view(x) or torch.Tag.pointwise in getattr(x.target, "tags", ())}
-    last = ancestors(elementwise.intersection(piece.outputs), elementwise)
-    exposed = {*piece.outputs, *(operand for node in last for operand in node.all_input_nodes)} - given.keys()
-    return any(
-        shape_of(example(node.all_input_nodes[1]))[2:] == (3, 3)
-        and ((bias := node.args[2]) is None or (bias in given and not given[bias].all()))
-        for node in exposed
-        if node.target is _aten.convolution.default
-    )
+def _needs_exact_zeros(subgraph: Subgraph, arguments: Sequence[Any]) -> bool:
+    """True if a 3×3 convolution's zeros leave the part, so that Winograd must not blur them.
+
+    The compiler cannot see a root or a comparison that follows outside the part. A bias hides zeros anyway.
+    """
+    given = dict[object, Any](zip(subgraph.inputs, arguments, strict=True))
+    elementwise = {x for x in subgraph.nodes if is_view(x) or torch.Tag.pointwise in getattr(x.target, "tags", ())}
+    last = ancestors(elementwise.intersection(subgraph.outputs), elementwise)
+    exposed = {*subgraph.outputs, *(operand for node in last for operand in node.all_input_nodes)} - given.keys()
+    for node in exposed:
+        if node.target is _aten.convolution.default and shape_of(example(node.all_input_nodes[1]))[2:] == (3, 3):
+            bias = node.args[2]
+            if bias is None or (bias in given and not given[bias].all()):
+                return True
+    return False
 
 
-class Part:
-    def __init__(self, piece: Piece, static: Collection[Node], settings: Settings, reporter: Reporter) -> None:
-        self._piece, self._settings, self._reporter = piece, settings, reporter
-        self._static = {node for node in piece.inputs if node in static}
-        self._orders = [memory_order(example(node)) for node in piece.outputs]
+class CompiledPart:
+    def __init__(
+        self, subgraph: Subgraph, static: Collection[Node], settings: SharedSettings, reporter: Reporter
+    ) -> None:
+        self._subgraph = subgraph
+        self._settings = settings
+        self._reporter = reporter
+        self._static = {node for node in subgraph.inputs if node in static}
+        self._orders = [memory_order(example(node)) for node in subgraph.outputs]
         self._state: tuple[_Code, dict[tuple[int, ...], _Binding]] | None = None
         self._changes: Counter[int] = Counter()
         self._paused_until = 0.0
@@ -81,17 +99,18 @@ class Part:
 
     @cached_property
     def _in_pytorch(self) -> Callable[..., Any]:
-        return self._piece.in_pytorch().forward
+        return self._subgraph.in_pytorch().forward
 
     def run(self, *arguments: Any) -> Any:
-        if not (found := self._find(arguments) or self._prepare(arguments)):
+        found = self._find(arguments) or self._prepare(arguments)
+        if not found:
             return self._in_pytorch(*arguments)
         code, runner = found
         try:
             return runner([feed(arguments[place]) for place, feed in code.inputs])
         except ArgumentError as error:
             results = self._in_pytorch(*arguments)  # which raises PyTorch's own error, if the fault is the arguments'
-            self._reporter.left(self._piece.nodes[-1:], f"its part ran in PyTorch for some sizes: {error}")
+            self._reporter.left(self._subgraph.nodes[-1:], f"its part ran in PyTorch for some sizes: {error}")
             return results
 
     def _find(self, arguments: Sequence[Any]) -> tuple[_Code, Runner] | None:
@@ -100,13 +119,14 @@ class Part:
         code, bindings = self._state
         tensors = [arguments[place] for place in code.weights]
         binding = bindings.get(tuple(map(id, tensors)))
-        if not binding or not (runner := binding.runner) or not binding.stamp.holds(tensors):
+        runner = binding.runner if binding else None
+        if not binding or not runner or not binding.stamp.holds(tensors):
             return None
         binding.calls += 1
         return code, runner
 
     def _prepare(self, arguments: Sequence[Any]) -> tuple[_Code, Runner] | None:
-        """None leaves the call to PyTorch."""
+        """Build the code and pack the weights as needed. Return None to leave the call to PyTorch."""
         with self._locks.setdefault(os.getpid(), threading.Lock()), torch.no_grad():
             if time.monotonic() < self._paused_until:
                 return None
@@ -115,28 +135,35 @@ class Part:
             except (ConfigError, ServiceError) as error:
                 if isinstance(error, ServiceError) and self._settings.needs_service:
                     raise
-                self._paused_until = time.monotonic() + (OUTAGE_PAUSE if isinstance(error, ServiceError) else 1e18)
+                self._paused_until = time.monotonic() + (OUTAGE_PAUSE if isinstance(error, ServiceError) else math.inf)
                 reason = f"it cannot be built: {' '.join(str(error).split())}"
-                self._reporter.left((node for node in self._piece.nodes if _computes(node)), reason)
+                self._reporter.left((node for node in self._subgraph.nodes if _computes(node)), reason)
                 warnings.warn(f"kernelgen leaves a part of the model to PyTorch, as {reason}", stacklevel=1)
                 return None
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[_Code, Runner]:
-        code, bindings = self._state = self._state or (self._build(arguments), {})
+        self._state = self._state or (self._build(arguments), {})
+        code, bindings = self._state
         tensors = [arguments[place] for place in code.weights]
-        key, stamp = tuple(map(id, tensors)), Stamp(tensors, code.runtime)
+        key = tuple(map(id, tensors))
+        stamp = Stamp(tensors, code.runtime)
         digests = stamp.digests
-        if (binding := bindings.get(key)) and (runner := binding.runner) and binding.stamp.digests == digests:
+        binding = bindings.get(key)
+        runner = binding.runner if binding else None
+        if binding and runner and binding.stamp.digests == digests:
             binding.stamp = stamp
             binding.calls += 1
             return code, runner
         runner = binding = None  # so that the old packed weights go before the new ones come
-        for old in [bindings.pop(other) for other, x in list(bindings.items()) if other == key or not x.runner]:
+        for stale in [other for other, x in bindings.items() if other == key or not x.runner]:
+            old = bindings.pop(stale)
             changed = (place for place, a, b in zip(code.weights, old.stamp.digests, digests, strict=True) if a != b)
             self._changes = Counter({place: 1 if old.calls else self._changes[place] + 1 for place in changed})
             old.runner = None
-        if restless := {self._piece.inputs[place] for place, count in self._changes.items() if count > MOST_CHANGES}:
-            self._static, self._state, self._changes = self._static - restless, None, Counter()
+        if restless := {self._subgraph.inputs[place] for place, count in self._changes.items() if count > MOST_CHANGES}:
+            self._static -= restless
+            self._state = None
+            self._changes.clear()
             return self._bind(arguments)
         identity = code.artifact.manifest["key"], repr(self._orders), *digests
         if not (runner := self._settings.runners.get(identity)):
@@ -146,11 +173,13 @@ class Part:
         return code, runner
 
     def _build(self, arguments: Sequence[Any]) -> _Code:
-        piece, translation = self._piece, Translation()
-        static, inputs = list[int](), list[tuple[int, Callable[[Any], Tensor]]]()
-        tables = {node.args[0] for node in piece.nodes if node.target is _aten.embedding.default}
+        subgraph = self._subgraph
+        translation = Translation()
+        static: list[int] = []
+        inputs: list[tuple[int, Callable[[Any], Tensor]]] = []
+        tables = {node.args[0] for node in subgraph.nodes if node.target is _aten.embedding.default}
         # Numbers come last, as most turn out to be sizes of the tensors.
-        for place, node in sorted(enumerate(piece.inputs), key=lambda x: not isinstance(example(x[1]), Tensor)):
+        for place, node in sorted(enumerate(subgraph.inputs), key=lambda x: not isinstance(example(x[1]), Tensor)):
             is_weight = node in self._static and None not in shape_of(example(node))
             if is_weight and not all(user.target is _aten.embedding.default for user in node.users):
                 translation.weight(node, f"weight{len(static)}", arguments[place].shape)
@@ -159,14 +188,18 @@ class Part:
                 order, feed = _feeder(node)
                 translation.tables[node] = translation.input(node, f"input{len(inputs)}", order)
                 inputs.append((place, feed))
-        for node in piece.nodes:
+        for node in subgraph.nodes:
             translation.add(node)
-        config = translation.config({f"output{i}": translation.as_stored(node) for i, node in enumerate(piece.outputs)})
-        config |= self._settings.fields | ({"winograd": False} if _needs_exact_zeros(piece, arguments) else {})
+        config = translation.config(
+            {f"output{i}": translation.as_stored(node) for i, node in enumerate(subgraph.outputs)}
+        )
+        config |= self._settings.fields
+        if _needs_exact_zeros(subgraph, arguments):
+            config["winograd"] = False
         artifact, runtime = self._settings.client.graph(config)
         if "model" not in artifact.manifest:
             raise ConfigError("the values of small tensors decide its sizes")
-        compressed = {piece.inputs[place] for place in static} if self._settings.fields else None
+        compressed = {subgraph.inputs[place] for place in static} if self._settings.fields else None
         self._reporter.replaced(artifact.manifest["model"], translation.origins, compressed)
         return _Code(artifact, runtime, static, inputs)
 

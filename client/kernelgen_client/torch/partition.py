@@ -16,8 +16,8 @@ from kernelgen_client.torch.nodes import SYMBOLIC, example, is_item, is_view
 from kernelgen_client.torch.translation import refusal
 
 
-class Piece(NamedTuple):
-    """Of a graph."""
+class Subgraph(NamedTuple):
+    """The nodes of one part, in order, with the nodes that it reads and those that others read from it."""
 
     inputs: list[Node]
     nodes: list[Node]
@@ -33,10 +33,12 @@ class Piece(NamedTuple):
 
 
 def ancestors(nodes: Iterable[Node], among: Collection[Node]) -> set[Node]:
-    """These, and what they depend on by way of those `among`."""
-    found, pending = set(), list(nodes)
+    """Return these nodes, and those `among` the others that they depend on."""
+    found = set()
+    pending = list(nodes)
     while pending:
-        if (node := pending.pop()) not in found:
+        node = pending.pop()
+        if node not in found:
             found.add(node)
             pending += (operand for operand in node.all_input_nodes if operand in among)
     return found
@@ -44,11 +46,13 @@ def ancestors(nodes: Iterable[Node], among: Collection[Node]) -> set[Node]:
 
 class Partition:
     def __init__(self, module: GraphModule, weights: Collection[Node]) -> None:
-        self._module, self._order = module, {node: place for place, node in enumerate(module.graph.nodes)}
+        self._module = module
+        self._order = {node: place for place, node in enumerate(module.graph.nodes)}
         self.left: dict[Node, str] = {}  # the ops that PyTorch runs, with the reasons
         self._stages: dict[Node, int] = {}
         self._floating: set[Node] = set()
-        self._constant, self._latest = set(weights), 0
+        self._constant = set(weights)
+        self._latest = 0  # the last stage in which PyTorch runs an op
         for node in module.graph.nodes:
             self._stages[node] = self._place(node) if node.op == "call_function" else 0
 
@@ -57,7 +61,8 @@ class Partition:
         stage = max(map(self._stages.__getitem__, operands), default=0)
         if is_item(node):
             for kind in (self._floating, self._constant):
-                kind.update([node] if operands[0] in kind else [])
+                if operands[0] in kind:
+                    kind.add(node)
             return stage
         is_number = isinstance(example(node), (*SYMBOLIC, int, float))
         if reason := refusal(node):
@@ -65,12 +70,13 @@ class Partition:
                 self.left[node] = reason
             self._latest = max(self._latest, stage + stage % 2)  # in order, for the sake of random numbers
             return self._latest
-        if is_constant := all(x in self._constant or isinstance(example(x), SYMBOLIC) for x in operands):
+        is_constant = all(x in self._constant or isinstance(example(x), SYMBOLIC) for x in operands)
+        if is_constant:
             self._constant.add(node)
         if is_constant or is_number or is_view(node):
             self._floating.add(node)
             return stage
-        return stage | 1
+        return stage if stage % 2 else stage + 1
 
     @staticmethod
     def _has_no_tensors(node: Node) -> bool:
@@ -79,9 +85,11 @@ class Partition:
     def _sorted(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self._order.__getitem__)
 
-    def joined(self, part: Callable[[Piece], Callable[..., Any]]) -> GraphModule:
-        """A graph that calls what `part` makes of each odd stage."""
-        graph, copies, stages = Graph(), dict[Node, Node](), dict[int, list[Node]]()
+    def joined(self, part: Callable[[Subgraph], Callable[..., Any]]) -> GraphModule:
+        """Return a graph in which each odd stage is one call, of the function that `part` makes for it."""
+        graph = Graph()
+        copies: dict[Node, Node] = {}
+        stages: dict[int, list[Node]] = {}
         *nodes, output = self._module.graph.nodes
         for node in (x for x in nodes if x not in self._floating):
             stages.setdefault(self._stages[node], []).append(node)
@@ -96,10 +104,11 @@ class Partition:
             if stage % 2 == 0:
                 for node in self._sorted(members[stage] - copies.keys()):
                     copies[node] = graph.node_copy(node, copies.__getitem__)
-                    if node in self._floating and isinstance(example(node), Tensor) and not is_view(node):
-                        self.left.update({} if is_item(node) else {node: "it needs no input, and no kernel needs it"})
+                    is_work = isinstance(example(node), Tensor) and not is_view(node) and not is_item(node)
+                    if node in self._floating and is_work:
+                        self.left[node] = "it needs no input, and no kernel needs it"
             elif outputs := [node for node in stages[stage] if node in passed]:
-                piece = Piece(self._sorted(taken[stage]), self._sorted(members[stage]), outputs)
-                call = graph.call_function(part(piece), tuple(copies[node] for node in piece.inputs))
+                subgraph = Subgraph(self._sorted(taken[stage]), self._sorted(members[stage]), outputs)
+                call = graph.call_function(part(subgraph), tuple(copies[node] for node in subgraph.inputs))
                 copies |= {node: graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(outputs)}
         return GraphModule(self._module, graph)

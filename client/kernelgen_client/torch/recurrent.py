@@ -1,4 +1,4 @@
-"""PyTorch's recurrent layers as one op for each layer and direction. PyTorch's own would be traced a step at a time."""
+"""Traces a recurrent layer as one op for each layer and direction. PyTorch's own is traced a step at a time."""
 
 from typing import Any
 
@@ -10,16 +10,19 @@ LAYERS = (nn.RNN, nn.LSTM, nn.GRU)
 
 @torch.library.custom_op("kernelgen::recur", mutates_args=())
 def recur(mode: str, x: Tensor, states: list[Tensor], weights: list[Tensor], reverse: bool) -> list[Tensor]:
-    """From `[steps, batch, inputs]` to each step's output and the last states. This body is for when no kernel runs."""
+    """Map `[steps, batch, inputs]` to each step's output and the last states. This body runs where no kernel does."""
     first = [state[None] for state in states]
-    function, settings = getattr(torch, mode.lower()), (len(weights) > 2, 1, 0.0, False, False, False)
-    y, *last = function(x.flip(0) if reverse else x, first if mode == "LSTM" else first[0], weights, *settings)
+    y, *last = getattr(torch, mode.lower())(
+        x.flip(0) if reverse else x, first if mode == "LSTM" else first[0], weights,
+        has_biases=len(weights) > 2, num_layers=1, dropout=0.0, train=False, bidirectional=False, batch_first=False,
+    )  # fmt: skip
     return [(y.flip(0) if reverse else y).contiguous(), *(state[0].clone() for state in last)]
 
 
 @recur.register_fake
 def _(mode: str, x: Tensor, states: list[Tensor], weights: list[Tensor], reverse: bool) -> list[Tensor]:
-    (steps, batch, inputs), hidden = x.shape, weights[1].shape[1]
+    steps, batch, inputs = x.shape
+    hidden = weights[1].shape[1]
     torch._check(inputs == weights[0].shape[1])
     torch._check(steps > 0)
     for state in states:
@@ -30,7 +33,7 @@ def _(mode: str, x: Tensor, states: list[Tensor], weights: list[Tensor], reverse
 
 
 def obstacle(module: Any, input: Any = None, hx: Any = None, *_: Any, **__: Any) -> str | None:
-    """Why PyTorch must run this call."""
+    """Return the reason, if any, why PyTorch must run this call."""
     if type(module) not in LAYERS:
         return "it is a subclass of a recurrent layer"
     if module.proj_size:
@@ -43,16 +46,21 @@ def obstacle(module: Any, input: Any = None, hx: Any = None, *_: Any, **__: Any)
 
 
 def forward(module: Any, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
-    is_batch, is_lstm, suffixes = input.ndim == 3, module.mode == "LSTM", ["", "_reverse"][: 1 + module.bidirectional]
-    x = input[:, None] if not is_batch else input.transpose(0, 1) if module.batch_first else input
+    is_batch = input.ndim == 3
+    is_lstm = module.mode == "LSTM"
+    x = input if is_batch else input[:, None]
+    if is_batch and module.batch_first:
+        x = x.transpose(0, 1)
+    suffixes = ["", "_reverse"] if module.bidirectional else [""]
     count = module.num_layers * len(suffixes)
-    last: list[list[Tensor]] = []
+    state_count = 2 if is_lstm else 1
     if hx is None:
-        first = [x.new_zeros((count, x.shape[1], module.hidden_size))] * (1 + is_lstm)
+        first = [x.new_zeros((count, x.shape[1], module.hidden_size))] * state_count
     else:
         first = [state if is_batch else state[:, None] for state in (hx if is_lstm else [hx])]
-        torch._check(len(first) == 1 + is_lstm and all(state.shape[0] == count for state in first))
-    names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"][: 4 if module.bias else 2]
+        torch._check(len(first) == state_count and all(state.shape[0] == count for state in first))
+    names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"] if module.bias else ["weight_ih", "weight_hh"]
+    last: list[list[Tensor]] = []
     for layer in range(module.num_layers):
         outputs = []
         for suffix in suffixes:
@@ -62,5 +70,8 @@ def forward(module: Any, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
             last.append(states)
         x = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
     final = [torch.stack(states) if is_batch else torch.cat(states) for states in zip(*last, strict=True)]
-    y = x[:, 0] if not is_batch else x.transpose(0, 1) if module.batch_first else x
-    return y, tuple(final) if is_lstm else final[0]
+    if not is_batch:
+        x = x[:, 0]
+    elif module.batch_first:
+        x = x.transpose(0, 1)
+    return x, (tuple(final) if is_lstm else final[0])

@@ -1,4 +1,4 @@
-"""What was replaced in a model, and why the rest was left."""
+"""Reports what was replaced in a model, and why the rest was left."""
 
 import re
 import threading
@@ -24,14 +24,14 @@ class Entry(NamedTuple):
 
 
 class Report:
-    """It grows if later calls take other paths through the model."""
+    """What runs in kernels and what in PyTorch. It grows if later calls take other paths through the model."""
 
     def __init__(self) -> None:
         self._entries: Counter[Entry] = Counter()
         self._lock = threading.Lock()
 
     def add(self, *entries: Entry) -> None:
-        """Those of one path through the model; what another path has already reported does not count again."""
+        """Add the entries of one path through the model. What another path has reported does not count again."""
         counts = Counter(entries)
         if any(self._entries[entry] < count for entry, count in counts.items()):
             with self._lock:
@@ -52,12 +52,13 @@ class Report:
         counts = Counter((entry.op, entry.reason) for entry in self.left)
         first = {(entry.op, entry.reason): entry.layer or "(model)" for entry in reversed(self.left)}
         for (op, reason), count in counts.items():
-            lines.append(f"  {op} in {first[op, reason]}{f' and {count - 1} more' * (count > 1)}: {reason}")
+            others = f" and {count - 1} more" if count > 1 else ""
+            lines.append(f"  {op} in {first[op, reason]}{others}: {reason}")
         return "\n".join(lines)
 
 
-class _Call(NamedTuple):
-    """Of the model's own code. It may have become several of ATen's ops."""
+class _SourceCall(NamedTuple):
+    """A call in the model's own code. It may have become several of ATen's ops."""
 
     node: str
     layer: str
@@ -70,13 +71,13 @@ class Reporter:
     def __init__(self, report: Report, traced: GraphModule, layer: Callable[[Node], str]) -> None:
         """`traced` is Dynamo's graph, and `layer` names the module that one of its nodes is in."""
         self._report = report
-        self._calls = {node.name: _Call(node.name, layer(node), _spelled(node)) for node in traced.graph.nodes}
+        self._calls = {node.name: _SourceCall(node.name, layer(node), _spelled(node)) for node in traced.graph.nodes}
 
-    def _call(self, node: Node) -> _Call:
+    def _call(self, node: Node) -> _SourceCall:
         sources = node.meta.get("from_node") or []
         while sources and sources[0].name not in self._calls:
             sources = sources[0].from_node
-        return self._calls[sources[0].name] if sources else _Call(node.name, "", op_name(node))
+        return self._calls[sources[0].name] if sources else _SourceCall(node.name, "", op_name(node))
 
     def left(self, nodes: Iterable[Node], reason: str | Mapping[Node, str]) -> None:
         reasons = {self._call(node): reason if isinstance(reason, str) else reason[node] for node in nodes}
@@ -85,8 +86,9 @@ class Reporter:
     def replaced(
         self, model: Mapping[str, Any], origins: Sequence[Node | None], compressed: Collection[Node] | None
     ) -> None:
-        """An entry for each step in a manifest's `model`. `compressed` are the weights, if that was asked for."""
-        entries, listed = [], set[_Call]()
+        """Add an entry for each step of a manifest's `model`. `compressed` are the weights, if that was asked for."""
+        entries = []
+        listed: set[_SourceCall] = set()
         for step in model["steps"]:
             nodes = [node for index in sorted(step["nodes"]) if (node := origins[index]) and _is_work(node)]
             nodes.sort(key=lambda node: op_name(node) not in _PRODUCTS)
@@ -95,15 +97,21 @@ class Reporter:
                 listed.update(calls)
         self._report.add(*entries)
         if compressed is not None:
-            inside = dict.fromkeys(filter(None, origins))
-            reasons = {node: "it is no linear layer" for node in inside if op_name(node) in ("convolution", "recur")}
-            for node in (x for x in inside if op_name(x) in ("mm", "addmm")):
-                sources = {x for y in ancestors(node.all_input_nodes[-1:], inside) for x in (y, *y.all_input_nodes)}
-                if any(x not in inside and x not in compressed and not is_view(x) and _is_tensor(x) for x in sources):
-                    reasons[node] = "they are not the same at every call"
-            reasons = {node: f"its weights are not compressed: {why}" for node, why in reasons.items()}
+            reasons = _uncompressed(origins, compressed)
             reasons |= {node: f"its weights are {x['text']}" for x in model["remarks"] if (node := origins[x["node"]])}
             self.left(reasons, reasons)
+
+
+def _uncompressed(origins: Sequence[Node | None], weights: Collection[Node]) -> dict[Node, str]:
+    """Find the layers that the compiler does not take for linear ones with constant weights, and say why."""
+    inside = dict.fromkeys(filter(None, origins))
+    reasons = {node: "it is no linear layer" for node in inside if op_name(node) in ("convolution", "recur")}
+    for node in inside:
+        if op_name(node) in ("mm", "addmm"):
+            sources = {x for y in ancestors(node.all_input_nodes[-1:], inside) for x in (y, *y.all_input_nodes)}
+            if any(x not in inside and x not in weights and not is_view(x) and _is_tensor(x) for x in sources):
+                reasons[node] = "they are not the same at every call"
+    return {node: f"its weights are not compressed: {why}" for node, why in reasons.items()}
 
 
 def _is_tensor(node: Node) -> bool:
@@ -115,7 +123,7 @@ def _is_work(node: Node) -> bool:
 
 
 def _spelled(node: Node) -> str:
-    """`relu` for `x.relu_()`, `F.relu` and `torch.ops.aten.relu.default` alike."""
+    """Return `relu` for `x.relu_()`, `F.relu` and `torch.ops.aten.relu.default` alike."""
     if op_name(node) == "recur":
         return re.sub("_.*", "", str(node.args[0]).lower())
     name = op_name(node).strip("_")

@@ -1,4 +1,4 @@
-"""What all graphs of one model have in common."""
+"""The options and the state that all graphs of one model share."""
 
 import weakref
 from collections.abc import Hashable, Mapping
@@ -14,29 +14,33 @@ _NO_WORK = {"op": "graph", "opset": 21, "inputs": [{"name": "x", "shape": []}], 
 
 
 def compression(weights: Weights) -> Weights:
-    """As a config takes it. A session chooses the type of the scales itself."""
+    """Spell `weights` as a config's `compress`. A session chooses the type of the scales itself."""
     if not isinstance(weights, Mapping):
         return weights
     return {"dtype": "u4"} | {name: x for name, x in weights.items() if name != "scale_dtype"}
 
 
-class Settings:
+class SharedSettings:
     def __init__(self, client: Client | None, weights: Weights, report: Report) -> None:
-        self._given, self._weights, self.report = client, weights, report
+        self._given = client
+        self._weights = weights
+        self.report = report
         self.client = client or Client()
         self.fields = {} if weights is None else {"compress": compression(weights)}
         self.needs_service = False  # or else PyTorch runs what cannot be fetched
         self.runners: weakref.WeakValueDictionary[Hashable, Runner] = weakref.WeakValueDictionary()
 
     def check(self) -> None:
-        """So that a bad option is refused now, even if no layer uses it."""
+        """Refuse a bad option now, even if no layer uses it."""
+        if not self.fields:
+            return
         try:
-            self.client.graph(_NO_WORK | self.fields) if self.fields else None
+            self.client.graph(_NO_WORK | self.fields)
         except ConfigError as error:
             raise ConfigError(f"weights={self._weights!r}: {error}") from None
 
-    def __deepcopy__(self, _: object) -> "Settings":
-        return Settings(self._given, self._weights, Report())
+    def __deepcopy__(self, _: object) -> "SharedSettings":
+        return SharedSettings(self._given, self._weights, Report())
 
     def __reduce__(self) -> Any:
         if self._given:
@@ -47,5 +51,5 @@ class Settings:
         return _restored, (self._weights,)
 
 
-def _restored(weights: Weights) -> Settings:
-    return Settings(None, weights, Report())
+def _restored(weights: Weights) -> SharedSettings:
+    return SharedSettings(None, weights, Report())

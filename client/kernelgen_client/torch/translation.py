@@ -1,4 +1,4 @@
-"""From nodes of an ATen graph to a `graph` config, one at a time."""
+"""Translates the nodes of an ATen graph to a `graph` config, one at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelgen_client.torch.builder import OPSET, TYPES, Builder, Untranslatable, Value
+from kernelgen_client.torch.builder import OPSET, TYPES, Builder, OnnxValue, Untranslatable
 from kernelgen_client.torch.nodes import (
     SYMBOLIC,
     bounds,
@@ -30,7 +30,7 @@ TYPICAL_ROWS = 32  # of a matrix of floats. Other sizes are taken to be as typic
 
 
 def _arguments(node: Node) -> Iterator[Any]:
-    """All of them, in the order of the op's schema."""
+    """Yield all of a node's arguments, in the order of the op's schema."""
     assert isinstance(node.target, torch._ops.OpOverload)
     for place, argument in enumerate(node.target._schema.arguments):
         yield node.args[place] if place < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
@@ -46,6 +46,14 @@ def _dtype(tensor: Any) -> torch.dtype:
     return tensor.dtype
 
 
+def _typical(tensor: Tensor, axis: int) -> int:
+    """Guess a free size. The example gives no hint, so that the config is the same whichever call comes first."""
+    if axis == 0:
+        return TYPICAL_ROWS if tensor.ndim < 3 and tensor.is_floating_point() else 1
+    is_image = None in shape_of(tensor)[3:]
+    return 224 if is_image else 128
+
+
 class Translation:
     """Declare the inputs and weights, add the nodes in order, and ask for the config."""
 
@@ -54,28 +62,29 @@ class Translation:
         self.origins: list[Node | None] = []  # of each of the config's nodes
         self.inputs: list[dict[str, Any]] = []
         self.weights: list[dict[str, Any]] = []
-        self.dims: dict[Any, tuple[Value, int]] = {}  # for a size's formula, an input and its axis of that size
+        self.dims: dict[Any, tuple[OnnxValue, int]] = {}  # for a size's formula, an input and its axis of that size
         self._names: dict[Any, str] = {}
         self._sizes: dict[str, dict[str, int]] = {}
         self._values: dict[Node, Any] = {}
-        self.tables: dict[Node, Value] = {}  # what an embedding reads in place of a weight
+        self.tables: dict[Node, OnnxValue] = {}  # what an embedding reads in place of a weight
 
-    def input(self, node: Node, name: str, order: Sequence[int] | None = None) -> Value:
-        """It is given with its axes in that order."""
+    def input(self, node: Node, name: str, order: Sequence[int] | None = None) -> OnnxValue:
+        """Declare an input, which is given with its axes in this order."""
         tensor = example(node)
         if isinstance(tensor, SYMBOLIC):
-            value = Value(self.graph, name, NUMBER_TYPES[type(tensor)], is_number=True)
+            value = OnnxValue(self.graph, name, NUMBER_TYPES[type(tensor)], is_number=True)
             self.inputs.append({"name": name, "dtype": TYPES[value.dtype][0], "shape": []})
         else:
-            order, stored = order or range(tensor.ndim), Value(self.graph, name, _dtype(tensor))
-            value = stored.permute(inverse(order))
-            value.shape, shape = shape_of(tensor), [self._declared(value, tensor, axis, name) for axis in order]
+            order = order or range(tensor.ndim)
+            value = OnnxValue(self.graph, name, _dtype(tensor)).permute(inverse(order))
+            value.shape = shape_of(tensor)
+            shape = [self._declared(value, tensor, axis, name) for axis in order]
             self.inputs.append({"name": name, "dtype": TYPES[value.dtype][0], "shape": shape})
         self._values.setdefault(node, value)
         return value
 
-    def _declared(self, value: Value, tensor: Tensor, axis: int, name: str) -> Any:
-        """No hint comes from the example, so that the config is the same whichever call comes first."""
+    def _declared(self, value: OnnxValue, tensor: Tensor, axis: int, name: str) -> Any:
+        """Return a fixed size, or the name of a free one."""
         size: Any = tensor.shape[axis]
         if known(size) is not None:
             return known(size)
@@ -83,18 +92,18 @@ class Translation:
         if low == high:
             return low
         if formula(size) not in self._names:
-            self.dims[formula(size)], self._names[formula(size)] = (value, axis), f"{name}_{axis}"
-            rows = TYPICAL_ROWS if tensor.ndim < 3 and tensor.is_floating_point() else 1
-            typical = (224 if tensor.ndim > 3 and None in shape_of(tensor)[3:] else 128) if axis else rows
-            self._sizes[f"{name}_{axis}"] = {"min": low, "max": high, "typical": min(max(typical, low), high)}
+            self.dims[formula(size)] = value, axis
+            self._names[formula(size)] = f"{name}_{axis}"
+            typical = min(max(_typical(tensor, axis), low), high)
+            self._sizes[f"{name}_{axis}"] = {"min": low, "max": high, "typical": typical}
         return self._names[formula(size)]
 
     def weight(self, node: Node, name: str, shape: Sequence[int]) -> None:
-        self._values[node] = value = Value(self.graph, name, _dtype(example(node)), tuple(shape))
+        self._values[node] = value = OnnxValue(self.graph, name, _dtype(example(node)), tuple(shape))
         self.weights.append({"name": name, "dtype": TYPES[value.dtype][0], "shape": list(shape)})
 
     def is_implied(self, node: Node) -> bool:
-        """Whether it is a number that is fixed, or is the size of an input."""
+        """True if the node is a number that is fixed, or is the size of an input."""
         result = example(node)
         return isinstance(result, (*SYMBOLIC, int, float)) and (
             known(result) is not None or formula(result) in self.dims
@@ -110,7 +119,7 @@ class Translation:
         return self._values[node]
 
     def add(self, node: Node) -> None:
-        """Raises Untranslatable."""
+        """Translate one node, or raise `Untranslatable`."""
         self.origins += [None] * (len(self.graph.nodes) - len(self.origins))
         if is_item(node):
             self._values[node] = self._described(self.value(node.all_input_nodes[0])[node.args[1]], example(node))
@@ -118,21 +127,24 @@ class Translation:
             self._values[node] = self._size(node) if isinstance(example(node), SYMBOLIC) else self._op(node)
         self.origins += [node] * (len(self.graph.nodes) - len(self.origins))
 
-    def _size(self, node: Node) -> Value:
+    def _size(self, node: Node) -> OnnxValue:
         operands: Any = map_arg(node.args, self.value)
         if node.target not in SIZE_RULES or not isinstance(example(node), torch.SymInt):
             raise Untranslatable("it gives one of Python's numbers")
         self.graph.dtype = torch.int64
         name = self.graph.cast(SIZE_RULES[node.target](self.graph, *operands), torch.int64).name
-        return Value(self.graph, name, torch.int64, is_number=True)
+        return OnnxValue(self.graph, name, torch.int64, is_number=True)
 
     def _op(self, node: Node) -> Any:
         if not (rule := rule_for(node.target)):
             raise Untranslatable("there is no kernel for it")
-        graph, expected = self.graph, example(node)
+        graph = self.graph
+        expected = example(node)
         several = isinstance(expected, list | tuple)
         first = expected[0] if several and expected else expected
-        graph.dtype, graph.shape, graph.count = _dtype(first), shape_of(first), len(expected) if several else 1
+        graph.dtype = _dtype(first)
+        graph.shape = shape_of(first)
+        graph.count = len(expected) if several else 1
         arguments: Any = list(map_arg(list(_arguments(node)), self.value))
         if node.target is torch.ops.aten.embedding.default:
             arguments[0] = self.tables.get(node.all_input_nodes[0], arguments[0])
@@ -143,10 +155,10 @@ class Translation:
             raise Untranslatable("only its first result has a kernel")
         return results
 
-    def _described(self, value: Value, tensor: Tensor) -> Value:
-        return Value(self.graph, value.to(_dtype(tensor)).name, tensor.dtype, shape_of(tensor))
+    def _described(self, value: OnnxValue, tensor: Tensor) -> OnnxValue:
+        return OnnxValue(self.graph, value.to(_dtype(tensor)).name, tensor.dtype, shape_of(tensor))
 
-    def config(self, outputs: Mapping[str, Value]) -> dict[str, Any]:
+    def config(self, outputs: Mapping[str, OnnxValue]) -> dict[str, Any]:
         nodes = [
             *self.graph.nodes,
             *({"op": "Identity", "inputs": [x.name], "outputs": [k]} for k, x in outputs.items()),
@@ -157,20 +169,21 @@ class Translation:
             "constants": list(self.graph.constants.values()), "nodes": nodes, "outputs": list(outputs),
         }  # fmt: skip
 
-    def as_stored(self, node: Node) -> Value:
-        """With its axes in the order in which they lie in PyTorch's result."""
-        value: Value = self.value(node)
+    def as_stored(self, node: Node) -> OnnxValue:
+        """Return the node's value with its axes in the order in which they lie in PyTorch's result."""
+        value: OnnxValue = self.value(node)
         return value.permute(memory_order(example(node)))
 
 
 def refusal(node: Node) -> str | None:
-    """Why it cannot be translated."""
+    """Return the reason, if any, why this node cannot be translated."""
     trial = Translation()
     try:
         if not rule_for(node.target) and node.target not in SIZE_RULES and not trial.is_implied(node):
             raise Untranslatable("there is no kernel for it")
         for operand in (x for x in node.all_input_nodes if not trial.is_implied(x)):
-            if isinstance(tensor := example(operand), SYMBOLIC):
+            tensor = example(operand)
+            if isinstance(tensor, SYMBOLIC):
                 trial.input(operand, operand.name)
             else:
                 _dtype(tensor)
@@ -179,6 +192,7 @@ def refusal(node: Node) -> str | None:
     except Untranslatable as error:
         return str(error)
     needs_no_strides = is_view(node) or all(op_name(user) in ("slice_scatter", "select_scatter") for user in node.users)
-    if isinstance(result := example(node), Tensor) and not needs_no_strides and not is_dense(result):
+    result = example(node)
+    if isinstance(result, Tensor) and not needs_no_strides and not is_dense(result):
         return "its result has gaps between its elements"
     return None

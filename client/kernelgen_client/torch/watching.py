@@ -28,11 +28,12 @@ def _is_constant(value: object) -> bool:
     return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
 
 
-class Watch:
-    """Of what one graph's guards reach from `root`, which is the local variable `name` of the traced frame."""
+class ModuleWatch:
+    """Watches what one graph's guards reach from `root`, which is the local variable `name` of the traced frame."""
 
     def __init__(self, root: object, name: str) -> None:
-        self._root, self._name = root, name
+        self._root = root
+        self._name = name
         self._reached: dict[Source, Any] = {}
         self._objects: dict[int, object] = {}  # all by their ids
         self._tables: dict[int, dict[Any, Any]] = {}
@@ -45,11 +46,11 @@ class Watch:
         return isinstance(value, nn.Module) or self._is_own_class(type(value))
 
     def _is_own_class(self, value: object) -> bool:
-        """The root's class, or a relative. No user changes those."""
+        """True for the root's class and its relatives, which no user changes."""
         return isinstance(value, type) and value.__module__ == type(self._root).__module__
 
     def _reach(self, source: Any) -> Any:
-        """Its value, from now on watched. Raises KeyError if that could change unseen."""
+        """Return a source's value, and watch it from now on. Raise KeyError if it could change unseen."""
         if source not in self._reached:
             value = self._reached[source] = self._step(source)
             if self._is_object(value):
@@ -85,7 +86,8 @@ class Watch:
 
     def _covers(self, guard: Guard) -> bool:
         create: Any = guard.create_fn
-        kind, source = getattr(create, "func", create).__name__, guard.originating_source
+        kind = getattr(create, "func", create).__name__
+        source = guard.originating_source
         try:
             value = self._reach(source)
             if kind == "DUPLICATE_INPUT":
@@ -108,7 +110,7 @@ class Watch:
         return kind in ("CONSTANT_MATCH", "EQUALS_MATCH") and _is_constant(value)
 
     def take_guards(self) -> None:
-        """From the graph that Dynamo is compiling. The caller keeps this watch alive."""
+        """Take the guards that it covers from the graph being compiled. The caller keeps this watch alive."""
         guards = TracingContext.get().guards_context.dynamo_guards
         taken = sorted(filter(self._covers, list(guards)), key=Guard.sort_key)
         for guard in taken:
@@ -122,15 +124,20 @@ class Watch:
         return [*map(type, objects), *map(dict_version, map(vars, objects)), *map(dict_version, self._tables.values())]
 
     def holds(self, check: Callable[[], bool]) -> bool:
-        """What `check` gives, which runs the guards."""
+        """Return what `check` would, and call it, which runs the guards, only if something has changed."""
         if self._is_over:
             return check()
-        state, tensors, seen = self._state(), list(self._tensors.values()), self._seen
+        state = self._state()
+        tensors = list(self._tensors.values())
+        seen = self._seen
         if seen and seen[0] == state and seen[1].check(*tensors):
             return True
         if not all(_table(holder).get(key) is value for holder, key, value in self._links):
             self._is_over = True  # the guards now reach objects that are not watched
-            self._objects, self._tables, self._tensors, self._links = {}, {}, {}, []
+            self._objects = {}
+            self._tables = {}
+            self._tensors = {}
+            self._links = []
             return check()
         metadata = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         if passes := check():
@@ -142,14 +149,18 @@ def _table(holder: Any) -> dict[str, Any]:
     return holder if type(holder) is dict else vars(holder)
 
 
-def _install(taken: list[Guard], name: str, watch: Callable[[], Watch | None], builder: Any, guard: Guard) -> None:
+def _install(
+    taken: list[Guard], name: str, watch: Callable[[], ModuleWatch | None], builder: Any, guard: Guard
+) -> None:
     """Dynamo keeps a guard where the garbage collector cannot see it, so that must not hold the watch."""
-    manager, config = builder.check_fn_manager, torch._dynamo.config
+    manager = builder.check_fn_manager
+    config = torch._dynamo.config
     with config.patch(use_lamba_guard_for_object_aliasing=False, skip_tensor_guards_with_matching_dict_tags=False):
         _, checker = manager.build_guards(taken, OrderedSet(), builder.f_code, manager.output_graph, False)
 
     def holds(root: object) -> bool:
         check = partial(checker.root.check, {name: root})
-        return own.holds(check) if (own := watch()) else check()
+        own = watch()
+        return own.holds(check) if own else check()
 
     builder.get_guard_manager(guard).add_lambda_guard(holds, ["the modules are as they were traced"], None)

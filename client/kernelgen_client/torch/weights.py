@@ -1,4 +1,4 @@
-"""Where weights lie: one copy of what was packed from equal ones, and a file for parameters that calls do not read."""
+"""Keeps one copy of equal packed weights, and moves the parameters that calls do not read to a file."""
 
 import ctypes
 import hashlib
@@ -29,7 +29,7 @@ def write(tensor: Tensor, destination: int) -> None:
 
 
 def shared(buffers: Sequence[Array]) -> tuple[Mapped, list[Array]]:
-    """A program's packed weights, with those that another program has already in place of its own; and their owners."""
+    """Replace packed weights by equal ones that exist. Return their places, and the arrays to keep alive."""
     keys = [hashlib.sha256(buffer.data).digest() for buffer in buffers]
     found = {key: other for key in keys if (other := _packed.get(key)) is not None}
     new = {key: buffer for key, buffer in zip(keys, buffers, strict=True) if key not in found}
@@ -48,7 +48,7 @@ def shared(buffers: Sequence[Array]) -> tuple[Mapped, list[Array]]:
 
 
 def _can_move(tensor: Tensor) -> bool:
-    """Whether it is large, and fills memory that PyTorch allocated, or that was offloaded and then written to."""
+    """True for a large tensor that fills memory which PyTorch allocated, or which was offloaded and written to."""
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.nbytes < SMALLEST_OFFLOADED:
         return False
     storage = tensor.untyped_storage()
@@ -57,7 +57,7 @@ def _can_move(tensor: Tensor) -> bool:
 
 
 def move_to_file(tensors: Iterable[Tensor], folder: str) -> None:
-    """A file with no name, which is mapped, and is read only where it is needed."""
+    """Move the tensors to a mapped file with no name, which is read only where it is needed."""
     movable = list(filter(_can_move, tensors))
     if not movable:
         return

@@ -15,7 +15,7 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ArgumentError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import Request
-from kernelgen_client.kgm.layout import has_magic, has_suffix
+from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models import made_up
 from kernelgen_client.models.program import Timing
@@ -24,7 +24,7 @@ from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.timing import medians, time_call
 from kernelgen_client.tuning.contest import Round, Schedule
-from kernelgen_client.tuning.search import Choice, KernelCall, KernelTuning, Search
+from kernelgen_client.tuning.search import Choice, KernelTuning, ModelStep, Search
 from kernelgen_client.tuning.workload import Sizes, in_step
 
 Feed = Mapping[str, Any]
@@ -81,8 +81,8 @@ class _Build:
         program = programs[-1]
         self.key: str = program.manifest["key"]
         names = [kernel["name"] for kernel in program.model["kernels"]]
-        self.steps: Sequence[KernelCall] = [
-            KernelCall(names[step["kernel"]], step["kind"], step["nodes"]) for step in program.model["steps"]
+        self.steps: Sequence[ModelStep] = [
+            ModelStep(names[step["kernel"]], step["kind"], step["nodes"]) for step in program.model["steps"]
         ]
 
     def time_calls(self) -> Round:
@@ -132,7 +132,7 @@ def tune(
     def open_with(own: BaseClient | Scheduling) -> InferenceSession:
         return InferenceSession(model, client=cast(BaseClient, own), target=target, **options)
 
-    if has_suffix(model) or has_magic(model):
+    if is_compiled(model):
         raise ArgumentError("a compiled model cannot be tuned: tune its ONNX file, and compile that again")
     listener = Scheduling(client)
     session = open_with(listener)

@@ -38,7 +38,7 @@ _TICK = 1e-7  # what a kernel counts for in a call that does not reach it
 Choice = dict[str, Schedule]  # by the kernel's name
 
 
-class KernelCall(NamedTuple):
+class ModelStep(NamedTuple):
     """One step of a model."""
 
     kernel: str
@@ -50,7 +50,7 @@ class Build(Protocol):
     """A model with one schedule, loaded. Each list has an item for each feed."""
 
     key: str
-    steps: Sequence[KernelCall]
+    steps: Sequence[ModelStep]
     outputs: Sequence[Sequence[Array]]  # of its first calls, so that random operators agree too
 
     def time_calls(self) -> Round: ...

@@ -46,8 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UsageError, KernelgenError, Unsupported, OSError, MemoryError) as error:
-        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
-        lines = f"kernelgen {name}: {named or error}".split("\n")
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        lines = f"kernelgen {name}: {cause}".split("\n")
         print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""A graph config and its weights as an ONNX model, for other runtimes to run."""
+"""Writes a graph config and its weights as an ONNX model, for other runtimes to run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +44,9 @@ def _node(node: Mapping[str, Any]) -> Any:
     made = helper.make_node(op, node.get("inputs", ()), node["outputs"], node.get("name"), domain=domain)
     known = onnx.defs.get_schema(op, domain=domain).attributes if onnx.defs.has(op, domain) else {}
     for name, value in node.get("attributes", {}).items():
-        kind = int(known[name].type) if name in known else AttributeProto.INTS if value == [] else None
+        kind = AttributeProto.INTS if value == [] else None
+        if name in known:
+            kind = int(known[name].type)
         if isinstance(value, Mapping):
             value = _graph(value) if "nodes" in value else _tensor(value)
         elif kind in (AttributeProto.FLOAT, AttributeProto.FLOATS):

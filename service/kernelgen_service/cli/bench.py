@@ -42,7 +42,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    if is_model(source := read_source(options.config)):
+    source = read_source(options.config)
+    if is_model(source):
         from .bench_model import bench  # loads the onnx package
 
         bench(source, options)
@@ -53,7 +54,8 @@ def main(options: Namespace) -> None:
 
 
 def _bench_kernel(value: Any, options: Namespace) -> None:
-    config, sizes = parse_config(value), dict(options.size)
+    config = parse_config(value)
+    sizes = dict(options.size)
     for name in config.free_sizes:
         if name not in sizes:
             raise UsageError(f"{name} is a runtime size: give it a value, as in --size {name}=16")
@@ -92,7 +94,7 @@ def _bench_kernel(value: Any, options: Namespace) -> None:
 
 
 def _blas(config: Config, arguments: dict[str, Any], dst: Any) -> Callable[[], object] | None:
-    """An f32 product with at most a bias and a ReLU, as one would write it for speed: the BLAS, then work in place."""
+    """Return fast NumPy code for an f32 product with at most a bias and a ReLU: the BLAS, then work in place."""
     if not isinstance(config, Matmul) or arguments.keys() - {"src", "weights", "bias"}:
         return None
     arrays = ((arguments["src"], config.src), (arguments["weights"], config.weights), (dst.copy(), config.dst))
@@ -100,7 +102,8 @@ def _blas(config: Config, arguments: dict[str, Any], dst: Any) -> Callable[[], o
     if types != {"f32"} or config.post_ops not in ((), (Eltwise(op="relu"),)):
         return None
     src, weights, out = (array.swapaxes(-1, -2) if operand.transposed else array for array, operand in arrays)
-    bias, relu = arguments.get("bias"), bool(config.post_ops)
+    bias = arguments.get("bias")
+    relu = bool(config.post_ops)
 
     def call() -> object:
         np.matmul(src, weights, out=out)

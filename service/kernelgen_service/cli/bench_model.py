@@ -1,4 +1,4 @@
-"""`kernelgen bench` of a model: checked against ONNX Runtime, and timed in turns with the runtimes that are there."""
+"""`kernelgen bench` of a model checks it against ONNX Runtime, and times it in turns with the installed runtimes."""
 
 import json
 import time
@@ -25,19 +25,24 @@ _LONGEST_CAUSE = 200
 def bench(source: Any, options: Namespace) -> None:
     model = GivenModel(source, options.inputs)
     model.make_up_rest(dict(options.size))
-    client, start = client_of(options), time.perf_counter()
+    client = client_of(options)
+    start = time.perf_counter()
     session = model.open(client, options.target)
-    manifest, ready = session.variants.program(model.feeds).manifest, time.perf_counter() - start
-    results, threads = session.run(None, model.feeds), get_num_threads()
+    manifest = session.variants.program(model.feeds).manifest
+    ready = time.perf_counter() - start
+    results = session.run(None, model.feeds)
+    threads = get_num_threads()
 
     file = source if isinstance(source, Path) else as_onnx(model.config, model.weights)
-    difference, unchecked = None, ""
+    difference = None
+    unchecked = ""  # the reason why the result could not be checked
     try:
         expected = peers.onnx_runtime(file, threads, optimise=False)(model.feeds)
     except Exception as error:  # its exceptions have no common base
         unchecked = _cause(error)
     else:
-        if not (difference := peers.difference(results, expected)) <= options.tolerance:
+        difference = peers.difference(results, expected)
+        if difference > options.tolerance:
             raise UsageError(
                 f"the result is wrong: it differs from {_JUDGE}'s by {difference:.2g}, and --tolerance is "
                 f"{options.tolerance:g}. A model that draws random numbers, or quantises, needs a larger one"
@@ -53,7 +58,8 @@ def bench(source: Any, options: Namespace) -> None:
         figures |= {"inputs": {name: x.shape for name, x in model.feeds.items()}, "ready_seconds": ready}
         print(json.dumps(figures | {"difference": difference, "peers": theirs, "left_out": left_out}))
         return
-    nodes, steps = len(manifest["config"]["nodes"]), len(manifest["model"]["steps"])
+    nodes = len(manifest["config"]["nodes"])
+    steps = len(manifest["model"]["steps"])
     print(f"{model.name}: {nodes} nodes in {steps} steps for {manifest['target']}, ready in {ready:.2f} s")
     print(f"{shapes(model.feeds)}; {threads} thread(s)")
     verdict = f"not checked: {_JUDGE} {unchecked}" if unchecked else f"correct: within {difference:.1e} of {_JUDGE}'s"
@@ -68,8 +74,9 @@ def bench(source: Any, options: Namespace) -> None:
 def _contenders(
     file: Path | bytes, model: GivenModel, results: Sequence[Array], tolerance: float
 ) -> tuple[dict[str, peers.Run], dict[str, str]]:
-    """The peers that give these results, and why each other one is left out."""
-    runs, left_out = {}, {}
+    """Return the peers that give these results, and why each other one is left out."""
+    runs = {}
+    left_out = {}
     for name, prepare in peers.PEERS.items():
         try:
             run = prepare(file, get_num_threads())

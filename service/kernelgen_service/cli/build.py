@@ -12,7 +12,7 @@ from typing import Any, cast
 from kernelgen.config.errors import Unsupported
 from kernelgen_client import ConfigError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.kgm.layout import has_magic, has_suffix
+from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import (
@@ -65,23 +65,13 @@ def main(options: Namespace) -> None:
     from . import build_model
 
     compiler.check_prefix(options.prefix)
-    is_compiled = has_suffix(options.config) or has_magic(options.config)
-    source = Path(options.config) if is_compiled else read_source(options.config)
+    from_file = is_compiled(options.config)
+    source = Path(options.config) if from_file else read_source(options.config)
     if not is_model(source) and (options.size or options.input):
         raise UsageError("--size and --input are for a model; a kernel's sizes are in its config")
-    forms = {path: options.form or _form_of(path) for path in options.output}
-    if isinstance(source, Path) and not (forms or options.form):
-        suffixes = (".o", ".h") if is_compiled else (".o", ".h", ".kgm")
-        forms = {Path(source.name).with_suffix(suffix): _BY_SUFFIX[suffix] for suffix in suffixes}
-        for path, form in forms.items():
-            check_default_output(path, form)
-    for path in forms:
-        check_output(path, [options.config])
-    if not forms and options.form in ("object", "artifact") and sys.stdout.isatty():
-        raise UsageError(f"an {options.form} is binary: name a file with -o")
-    forms = forms or {_STANDARD_OUTPUT: options.form or "asm"}
+    forms = _outputs(source, options, [".o", ".h"] if from_file else [".o", ".h", ".kgm"])
     wanted = set(forms.values())
-    if is_compiled:
+    if from_file:
         if not wanted <= set(_LINKED) or options.size or options.input or options.schedule:
             raise UsageError("a compiled model gives only an object and a header, for the code that it holds")
         contents = build_model.from_compiled(source, forms, options)
@@ -94,7 +84,24 @@ def main(options: Namespace) -> None:
     else:
         contents = _built_here(source, forms, options)
     for path, content in contents.items():
-        sys.stdout.buffer.write(content) if path is _STANDARD_OUTPUT else path.write_bytes(content)
+        if path is _STANDARD_OUTPUT:
+            sys.stdout.buffer.write(content)
+        else:
+            path.write_bytes(content)
+
+
+def _outputs(source: Any, options: Namespace, default_suffixes: list[str]) -> dict[Path, str]:
+    """Return the files to write, each with its form. The default suffixes are for a model's file with no -o."""
+    forms = {path: options.form or _form_of(path) for path in options.output}
+    if isinstance(source, Path) and not (forms or options.form):
+        forms = {Path(source.name).with_suffix(suffix): _BY_SUFFIX[suffix] for suffix in default_suffixes}
+        for path, form in forms.items():
+            check_default_output(path, form)
+    for path in forms:
+        check_output(path, [options.config])
+    if not forms and options.form in ("object", "artifact") and sys.stdout.isatty():
+        raise UsageError(f"an {options.form} is binary: name a file with -o")
+    return forms or {_STANDARD_OUTPUT: options.form or "asm"}
 
 
 def _built_here(source: Any, forms: Mapping[Path, str], options: Namespace) -> dict[Path, bytes]:

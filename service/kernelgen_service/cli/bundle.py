@@ -56,7 +56,8 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> None:
     targets = [find_target(name) for names in options.target for name in names.replace(",", " ").split()]
     sources = read_configs(options.configs)
-    configs, models = [x for x in sources if not is_model(x)], list(filter(is_model, sources))
+    configs = [x for x in sources if not is_model(x)]
+    models = [x for x in sources if is_model(x)]
     if (options.size or options.input) and not models:
         raise UsageError("--size and --input are for a model; a kernel's sizes are in its config")
     if not targets:
@@ -88,11 +89,13 @@ def main(options: Namespace) -> None:
 
 
 def _requests_of(source: Any, target: str, client: Client, options: Namespace) -> list[Request]:
-    """All that a session of this model makes."""
-    model, requests = GivenModel(source, options.input), list[Request]()
+    """Return all the requests that a session of this model makes."""
+    model = GivenModel(source, options.input)
+    requests: list[Request] = []
 
     def answer(config: Any) -> Artifact:
-        if (request := Request(config, target)) not in requests:
+        request = Request(config, target)
+        if request not in requests:
             requests.append(request)
         with progress_bar(client.service, request):
             return Artifact.decode(client.service.fetch(request).artifact)

@@ -56,10 +56,12 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> None:
     targets = cpu_targets(options.target)
-    if not is_model(given := read_source(options.model)):
+    given = read_source(options.model)
+    if not is_model(given):
         raise UsageError("only an ONNX model or a graph config compiles to a file; `kernelgen bundle` takes kernels")
-    if not (path := options.output or (isinstance(given, Path) and Path(given.name).with_suffix(".kgm"))):
+    if not options.output and not isinstance(given, Path):
         raise UsageError("name the file with -o")
+    path = options.output or Path(given.name).with_suffix(".kgm")
     check_path(path)
     if options.key_file and not Path(options.key_file).expanduser().exists():  # no client would trust a new key
         raise UsageError(f"{options.key_file}: there is no such key; `kernelgen key --key-file` makes one")
@@ -78,7 +80,7 @@ def main(options: Namespace) -> None:
 
 
 def _cpus(given: list[str], targets: list[str]) -> dict[str, str]:
-    """A model with no target serves those that have none of their own."""
+    """Return each target's CPU model. One that names no target serves the targets that have none of their own."""
     named = {target.lower(): cpu for target, _, cpu in (text.rpartition("=") for text in given)}
     cpus = dict.fromkeys(targets, named.pop("", "host")) | named
     return {target: cpu_model() if cpu == "host" else cpu for target, cpu in cpus.items()}
@@ -87,6 +89,7 @@ def _cpus(given: list[str], targets: list[str]) -> dict[str, str]:
 def _samples(inputs: list[tuple[str, str]]) -> list[list[tuple[str, str]]]:
     samples: list[dict[str, str]] = [{}]
     for name, text in inputs:
-        samples += [{}] if name in samples[-1] else []
+        if name in samples[-1]:
+            samples.append({})
         samples[-1][name] = text
     return [list(sample.items()) for sample in samples]

@@ -1,4 +1,4 @@
-"""What several subcommands read: configs, NAME=VALUE pairs, and the client's options."""
+"""Reads what several subcommands take: configs, NAME=VALUE pairs, and the client's options."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ def read_json(source: str) -> Any:
 
 
 def read_source(source: str) -> Any:
-    """The path of an ONNX file, or else JSON. Such a file starts with its version, which is field 1, a number."""
+    """Return the path of an ONNX file, or else JSON. Such a file starts with its version: field 1, a number."""
     if is_compiled(source):
         raise UsageError(f"{source} is compiled already, and this command needs the ONNX file")
     if source.lower().endswith(".onnx"):
@@ -61,7 +61,8 @@ def read_configs(sources: list[str]) -> list[Any]:
     """Each source is an ONNX file, a config or a list of configs. All configs are checked before any work starts."""
     configs = []
     for source in sources:
-        if isinstance(value := read_source(source), Path):
+        value = read_source(source)
+        if isinstance(value, Path):
             configs.append(value)
             continue
         for index, config in enumerate(value if isinstance(value, list) else [value]):
@@ -89,7 +90,7 @@ def parse_config(value: Any) -> "Config":
 
 
 def describe(config: dict[str, Any]) -> str:
-    """A config's op and sizes, for a line of a table."""
+    """Summarise a config's op and sizes, for a line of a table."""
     if config.get("op") == "graph":
         return f"graph nodes={len(config['nodes'])}"
     shown = ("extents", "batch", "m", "n", "k", "shape", "out_channels", "groups", "cell", "steps", "input", "hidden")
@@ -112,12 +113,12 @@ def size(text: str) -> tuple[str, int]:
 
 
 def compression(text: str | None) -> Any:
-    """A type's name, or JSON with more options."""
+    """Read a type's name, or JSON with more options."""
     return read_json(text) if text and text.lstrip().startswith("{") else text
 
 
 def bounded_size(text: str) -> tuple[str, Any]:
-    """A number, or JSON with its bounds and its typical value."""
+    """Read a size as a number, or as JSON with its bounds and its typical value."""
     name, value = pair(text)
     try:
         return (name, parse_json(value)) if value.lstrip().startswith("{") else size(text)
@@ -172,7 +173,7 @@ def add_session_options(parser: ArgumentParser) -> None:
 
 
 def add_settings_options(group: _ActionsContainer, sizes_flag: str) -> None:
-    """Those that decide a model's code."""
+    """Add the options that decide a model's code."""
     repeated: dict[str, Any] = {"action": "append", "default": []}
     bounds = 'repeatable: fix it, or give JSON such as \'length={"max": 512, "typical": 64}\''
     group.add_argument(sizes_flag, dest="fixed", type=bounded_size, metavar="NAME=N", help=bounds, **repeated)

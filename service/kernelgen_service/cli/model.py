@@ -30,7 +30,8 @@ class GivenModel:
     """Nothing is built before `open`, so that a mistake in the command shows at once."""
 
     def __init__(self, source: Path | dict[str, Any], given: Sequence[tuple[str, str]] = ()) -> None:
-        self.source, self.name = source, printable(source) if isinstance(source, Path) else "the graph"
+        self.source = source
+        self.name = printable(source) if isinstance(source, Path) else "the graph"
         self._wanted_weights: dict[str, Any] = {}  # a file has its own
         if isinstance(source, Path) and is_compiled(source):
             index = Index.decode(Reader(source))
@@ -40,7 +41,8 @@ class GivenModel:
             from kernelgen_client.onnx.translate import read_model
 
             read = read_model(source)
-            self.config, self._tables = read.config, {name: x.shape for name, x in read.weights.items()}
+            self.config = read.config
+            self._tables = {name: x.shape for name, x in read.weights.items()}
         else:
             self.config = parse_config(source).canonical()
             self._wanted_weights = {x["name"]: {"dtype": "f32", **x} for x in self.config.get("weights", ())}
@@ -57,7 +59,8 @@ class GivenModel:
                 raise UsageError(f"{name}: no such input; the model has {known}")
             if name in self.feeds or name in self.weights:
                 raise UsageError(f"{name}: given twice")
-            (self.feeds if name in inputs else self.weights)[name] = _read(declared, text)
+            arrays = self.feeds if name in inputs else self.weights
+            arrays[name] = _read(declared, text)
 
     @property
     def free_sizes(self) -> list[str]:
@@ -82,12 +85,12 @@ class GivenModel:
         self.make_up_weights()
 
     def prepared(self, ask: Ask, settings: BuildOptions) -> Source:
-        """For code alone. A graph's weights that were not given are made up, and must not decide the code."""
+        """Prepare for building code alone. Weights that were not given are made up, and must not decide the code."""
         self.make_up_weights()
         return settings.applied_to(source_of(self.source, ask, self.weights))
 
     def artifact(self, source: Source, ask: Ask) -> Artifact:
-        """The code for the given inputs. `ask` gets every config that a session of the model would send."""
+        """Build the code for the given inputs. `ask` gets every config that a session of the model would send."""
         with self.explained():
             artifact = list(Dialogue(source, ask).artifacts([self.feeds] if self.feeds else []).values())[-1]
         if sent := [x["name"] for x in artifact.manifest["config"].get("constants", ()) if x["name"] in self._made_up]:
@@ -98,7 +101,7 @@ class GivenModel:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        """In the command line's terms."""
+        """Say in the command line's terms that a sample is needed."""
         try:
             yield
         except NeedsSample as error:
@@ -112,8 +115,9 @@ class GivenModel:
 
 
 def _read(declared: Mapping[str, Any], text: str) -> Array:
-    """A file, or else a JSON number or list. A number also serves for a shape such as [1] or [batch]."""
-    name, dtype = declared["name"], dtype_of(declared["dtype"])
+    """Read a file, or else a JSON number or list. A number also serves for a shape such as [1] or [batch]."""
+    name = declared["name"]
+    dtype = dtype_of(declared["dtype"])
     if not os.path.exists(text):
         try:
             value = json.loads(text)

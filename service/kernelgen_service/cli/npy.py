@@ -27,8 +27,9 @@ def read(name: str, path: str, dtype: np.dtype[Any]) -> Array:
 
 
 def destinations(texts: Sequence[str], outputs: Sequence[str], source: str) -> list[tuple[str, Path]]:
-    """From each [NAME=]FILE, where NAME defaults to the first output."""
-    files, taken = [_destination(text, outputs) for text in texts], dict[str, str]()
+    """Parse each [NAME=]FILE, where NAME defaults to the first output."""
+    files = [_destination(text, outputs) for text in texts]
+    taken: dict[str, str] = {}
     for name, path in files:
         check_output(path, [source])
         other = taken.setdefault(os.path.realpath(path), name)

@@ -1,4 +1,4 @@
-"""Which files a command may replace. These checks come before any work."""
+"""Checks, before any work, that a command may write or replace a file."""
 
 import os
 from collections.abc import Iterable

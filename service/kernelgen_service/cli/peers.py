@@ -20,7 +20,8 @@ def onnx_runtime(model: Path | bytes, threads: int, *, optimise: bool = True) ->
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
@@ -42,7 +43,7 @@ PEERS: Mapping[str, Callable[[Path | bytes, int], Run]] = {"ONNX Runtime": onnx_
 
 
 def difference(results: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The worst output's error, as a root mean square over the output's own. NaN and infinities must match."""
+    """Return the largest relative RMS error of any output. It is infinite unless NaNs and infinities match."""
     return max(map(_difference, results, expected)) if len(results) == len(expected) else math.inf
 
 

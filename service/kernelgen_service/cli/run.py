@@ -30,7 +30,10 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> None:
     source = Path(options.config) if is_compiled(options.config) else read_source(options.config)
-    (_run_model if is_model(source) else _run_kernel)(source, options)
+    if is_model(source):
+        _run_model(source, options)
+    else:
+        _run_kernel(source, options)
 
 
 def _run_model(source: Any, options: Namespace) -> None:

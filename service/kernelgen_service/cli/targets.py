@@ -2,6 +2,7 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 
 from kernelgen.hardware.targets import TARGETS
 from kernelgen_client import LoadError, host, host_targets
@@ -12,15 +13,16 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    try:
-        here, cpu = host_targets(), host.cpu_model()
-    except LoadError:  # a system that can build kernels but not run them
-        here, cpu = [], None
+    here: list[str] = []
+    cpu = None
+    with suppress(LoadError):  # a system may build kernels but not run them
+        here = host_targets()
+        cpu = host.cpu_model()
     if options.json:
         print(json.dumps({"targets": list(TARGETS), "host": here, "cpu": cpu}))
         return
     print(f"{'target':13}{'arch':9}{'here':6}features")
+    marks = dict.fromkeys(here, "yes") | dict.fromkeys(here[:1], "best")
     for name, target in TARGETS.items():
-        mark = "best" if here[:1] == [name] else "yes" if name in here else ""
-        print(f"{name:13}{target.arch:9}{mark:6}{' '.join(target.features)}")
+        print(f"{name:13}{target.arch:9}{marks.get(name, ''):6}{' '.join(target.features)}")
     print(f"\nThis CPU's model: {cpu or 'unknown'}")

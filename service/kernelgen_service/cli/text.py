@@ -5,7 +5,7 @@ from typing import Any
 
 
 def printable(text: object) -> str:
-    """With escapes in place of control characters, line ends among them."""
+    """Escape control characters, line ends among them."""
     return "".join(x if x.isprintable() else x.encode("unicode_escape").decode() for x in str(text))
 
 

@@ -28,7 +28,8 @@ from .inputs import (
 from .model import GivenModel
 from .text import printable, table
 
-KERNEL_SECONDS, MODEL_SECONDS = 10, 60
+KERNEL_SECONDS = 10
+MODEL_SECONDS = 60
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -61,9 +62,9 @@ def main(options: Namespace) -> None:
             known = printable(", ".join(dict.fromkeys(x for names in free for x in names if "[" not in x))) or "none"
             raise UsageError(f"--size {name}: no config has that runtime size; they have {known}")
         sizes.setdefault(name, []).append(value)
-    owns = [{name: values for name, values in sizes.items() if name in names} for names in free]
     client = client_of(options)
-    for job, own in zip(jobs, owns, strict=True):
+    for job, names in zip(jobs, free, strict=True):
+        own = {name: values for name, values in sizes.items() if name in names}
         if isinstance(job, GivenModel):
             _tune_model(client, job, own, options)
         else:

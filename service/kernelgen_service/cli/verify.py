@@ -17,18 +17,21 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> None:
     trust = Trust.of(options.public_key)
-    (file := CompiledFile(options.file, trust)).check_all()
+    file = CompiledFile(options.file, trust)
+    file.check_all()
     print(summary(file))
     print("checksums: right")
     print("signatures:", "right" if trust.keys else "NOT CHECKED, for want of --public-key")
 
 
 def summary(file: CompiledFile) -> str:
-    """Each target's share of the file. Its own weights are those that no target above it has."""
-    rows, seen = [["target", "programs", "tuned kernels", "code", "weights", "own weights"]], set[int]()
+    """Tabulate each target's share of the file. Its own weights are those that no target above it has."""
+    rows = [["target", "programs", "tuned kernels", "code", "weights", "own weights"]]
+    seen: set[int] = set()
     for target in file.index.targets:
         entries = [entry for entry in file.index.programs if entry.target == target]
-        code, weights = {x.code.blob for x in entries}, {number for x in entries for number in x.buffers}
+        code = {x.code.blob for x in entries}
+        weights = {number for x in entries for number in x.buffers}
         sizes = (sum(file.reader.blobs[number].size for number in each) for each in (code, weights, weights - seen))
         tuned = sum(len(file.graph(x).manifest["schedule"].get("kernels", ())) for x in entries)
         rows.append([printable(target), str(len(entries)), str(tuned), *map(_amount, sizes)])

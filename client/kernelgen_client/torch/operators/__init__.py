@@ -1,4 +1,4 @@
-"""ATen's ops as ONNX's. Each is translated by itself, since the graph compiler does all the fusing."""
+"""Translates ATen's ops to ONNX's. Each is translated by itself, since the graph compiler does all the fusing."""
 
 import operator
 from typing import Any

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelgen_client.torch.builder import Builder, Untranslatable, Value
+from kernelgen_client.torch.builder import Builder, OnnxValue, Untranslatable
 from kernelgen_client.torch.operators.pointwise import scaled
 from kernelgen_client.torch.operators.reductions import reduced
 from kernelgen_client.torch.operators.table import rule, rules
@@ -28,13 +28,13 @@ def _require_kernel(g: Builder) -> None:
 
 
 @rule("mm bmm mv dot")
-def _product(g: Builder, a: Value, b: Value) -> Value:
+def _product(g: Builder, a: OnnxValue, b: OnnxValue) -> OnnxValue:
     _require_kernel(g)
     return a.apply("MatMul", b)
 
 
 @rule("addmm baddbmm addmv")
-def _product_and_sum(g: Builder, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+def _product_and_sum(g: Builder, bias: OnnxValue, a: OnnxValue, b: OnnxValue, beta: Any, alpha: Any) -> OnnxValue:
     product = scaled(_product(g, a, b), alpha)
     return product if beta == 0 else product + scaled(bias, beta)
 
@@ -45,9 +45,10 @@ def _each(setting: Sequence[int], rank: int) -> list[int]:
 
 
 @rule("convolution")
-def _convolution(g: Builder, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
+def _convolution(g: Builder, x: OnnxValue, weight: OnnxValue, bias: OnnxValue | None, *settings: Any) -> OnnxValue:
     _require_kernel(g)
-    (stride, padding, dilation, transposed, extra, groups), rank = settings, x.rank - 2
+    stride, padding, dilation, transposed, extra, groups = settings
+    rank = x.rank - 2
     if None in weight.shape or 0 in weight.shape:
         raise Untranslatable("the shape of its weights is free or empty")
     window = {"strides": _each(stride, rank), "pads": 2 * _each(padding, rank), "dilations": _each(dilation, rank)}
@@ -56,7 +57,7 @@ def _convolution(g: Builder, x: Value, weight: Value, bias: Value | None, *setti
     return x.apply("Conv", weight, bias, group=groups, **window)
 
 
-def _pooled(op: str, rank: int, x: Value, kernel: Any, stride: Any, padding: Any, **more: Any) -> Value:
+def _pooled(op: str, rank: int, x: OnnxValue, kernel: Any, stride: Any, padding: Any, **more: Any) -> OnnxValue:
     """The batch's axis may be missing."""
     if not x.dtype.is_floating_point:
         raise Untranslatable(f"there is no such kernel for {x.dtype}")
@@ -66,12 +67,12 @@ def _pooled(op: str, rank: int, x: Value, kernel: Any, stride: Any, padding: Any
     return y if is_batch else y.apply("Squeeze", [0])
 
 
-def _max_pool(rank: int, _: Builder, x: Value, *settings: Any) -> tuple[Value]:
+def _max_pool(rank: int, _: Builder, x: OnnxValue, *settings: Any) -> tuple[OnnxValue]:
     *window, dilation, ceil = settings
     return (_pooled("pytorch.MaxPool", rank, x, *window, dilations=_each(dilation, rank), ceil_mode=ceil),)
 
 
-def _average_pool(rank: int, _: Builder, x: Value, *settings: Any) -> Value:
+def _average_pool(rank: int, _: Builder, x: OnnxValue, *settings: Any) -> OnnxValue:
     *window, ceil, counts_padding, divisor = settings
     counts_padding = counts_padding and any(window[2])
     if divisor or (ceil and counts_padding):
@@ -84,26 +85,31 @@ rules({f"avg_pool{rank}d": functools.partial(_average_pool, rank) for rank in (2
 
 
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-def _adaptive_average_pool(g: Builder, x: Value, counts: Sequence[Any]) -> Value:
-    """An axis at a time: each window sums the elements between its ends."""
+def _adaptive_average_pool(g: Builder, x: OnnxValue, counts: Sequence[Any]) -> OnnxValue:
+    """Pool one axis at a time: each window sums the elements between its ends."""
     y = x.precise()
     for axis, count in enumerate(counts, x.rank - len(counts)):
-        size, later = x.size(axis), range(2, x.rank - axis + 1)
-        window, place = g.range(count).unsqueeze(1, *later), g.range(size).unsqueeze(0, *later)
-        start, end = window * size / count, ((window + 1) * size + count - 1) / count
+        size = x.size(axis)
+        later = range(2, x.rank - axis + 1)
+        window = g.range(count).unsqueeze(1, *later)
+        place = g.range(size).unsqueeze(0, *later)
+        start = window * size / count
+        end = ((window + 1) * size + count - 1) / count
         total = reduced("Sum", ((place >= start) & (place < end)).where(y.unsqueeze(axis), 0), [axis + 1])
         y = (total / (end - start)).apply("Squeeze", [axis + 1])
     return y
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(g: Builder, q: Value, k: Value, v: Value, *settings: Any) -> tuple[Value]:
-    """The heads of queries that share one of keys become its rows."""
+def _attention(g: Builder, q: OnnxValue, k: OnnxValue, v: OnnxValue, *settings: Any) -> tuple[OnnxValue]:
+    """In grouped-query attention, the query heads that share a key head become more rows of that head."""
     _require_kernel(g)
-    (_, is_causal, mask, scale), (batch, heads, length, depth), keys = settings, q.sizes(), k.size(2)
+    _, is_causal, mask, scale = settings
+    batch, heads, length, depth = q.sizes()
+    keys = k.size(2)
     is_grouped = q.shape[1] != k.shape[1] or q.shape[1] is None
 
-    def by_keys(x: Value, last: Any) -> Value:
+    def by_keys(x: OnnxValue, last: Any) -> OnnxValue:
         if not is_grouped:
             return x
         rows = g.cast(heads, torch.int64) / k.size(1) * length
@@ -118,12 +124,16 @@ def _attention(g: Builder, q: Value, k: Value, v: Value, *settings: Any) -> tupl
 
 
 @rule("kernelgen::recur")
-def _recur(g: Builder, mode: str, x: Value, states: list[Value], weights: list[Value], reverse: bool) -> list[Value]:
-    (op, attributes, order), hidden = _CELLS[mode], weights[1].size(1)
+def _recur(
+    g: Builder, mode: str, x: OnnxValue, states: list[OnnxValue], weights: list[OnnxValue], reverse: bool
+) -> list[OnnxValue]:
+    op, attributes, order = _CELLS[mode]
+    hidden = weights[1].size(1)
     w, r, *biases = (
         g.op("Concat", *(each.slice(0, gate * hidden, (gate + 1) * hidden) for gate in order), axis=0).unsqueeze(0)
         for each in weights
     )
-    inputs = x, w, r, g.op("Concat", *biases, axis=1) if biases else None, None, *(z.unsqueeze(0) for z in states)
+    bias = g.op("Concat", *biases, axis=1) if biases else None
+    inputs = x, w, r, bias, None, *(z.unsqueeze(0) for z in states)
     y, *last = g.results(1 + len(states), op, *inputs, direction="reverse" if reverse else "forward", **attributes)
     return [y.apply("Squeeze", [1]), *(z.apply("Squeeze", [0]) for z in last)]

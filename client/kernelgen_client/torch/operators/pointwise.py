@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelgen_client.torch.builder import Builder, Untranslatable, Value, precise
+from kernelgen_client.torch.builder import Builder, OnnxValue, Untranslatable, precise
 from kernelgen_client.torch.operators.table import Rule, rule, rules
 
 _UNARY = {
@@ -17,14 +17,14 @@ _UNARY = {
     "hardswish": "HardSwish", "mish": "Mish",
 }  # fmt: skip
 _COMPARISONS: dict[str, Rule] = {
-    "eq": Value.eq, "ne": lambda a, b: ~a.eq(b), "lt": operator.lt, "le": operator.le, "gt": operator.gt,
+    "eq": OnnxValue.eq, "ne": lambda a, b: ~a.eq(b), "lt": operator.lt, "le": operator.le, "gt": operator.gt,
     "ge": operator.ge,
 }  # fmt: skip
 _LOGIC: dict[str, Rule] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
 def _promoted(function: Rule, operands: int = 1) -> Rule:
-    """Its first few arguments come in the type in which the result is computed. Bools come as bytes."""
+    """Cast a rule's first `operands` arguments to the type in which its result is computed; bools to bytes."""
 
     def translate(g: Builder, *arguments: Any) -> Any:
         dtype = torch.uint8 if g.dtype == torch.bool else precise(g.dtype)
@@ -43,13 +43,16 @@ def _rounding(op: str) -> Rule:
 
 
 def _stand_in(x: Any) -> Any:
-    if not isinstance(x, Value):
+    """Return something that `torch.result_type` treats as it would `x`."""
+    if not isinstance(x, OnnxValue):
         return x
-    return (0.0 if x.dtype.is_floating_point else 0) if x.is_number else torch.empty([1][: x.rank], dtype=x.dtype)
+    if x.is_number:
+        return 0.0 if x.dtype.is_floating_point else 0
+    return torch.empty([1] if x.rank else [], dtype=x.dtype)
 
 
-def _comparison(compare: Callable[[Value, Value], Value]) -> Rule:
-    def translate(g: Builder, a: Value, b: Any) -> Value:
+def _comparison(compare: Callable[[OnnxValue, OnnxValue], OnnxValue]) -> Rule:
+    def translate(g: Builder, a: OnnxValue, b: Any) -> OnnxValue:
         dtype = torch.result_type(_stand_in(a), _stand_in(b))
         dtype = torch.uint8 if dtype == torch.bool else dtype
         return compare(g.cast(a, dtype), g.cast(b, dtype))
@@ -61,42 +64,42 @@ def _logical(combine: Rule) -> Rule:
     return lambda g, *operands: combine(*(g.cast(x, g.dtype) for x in operands))
 
 
-def scaled(x: Value, factor: Any) -> Value:
+def scaled(x: OnnxValue, factor: Any) -> OnnxValue:
     return x if factor == 1 else x * factor
 
 
-def _clamp(x: Value, low: Any, high: Any) -> Value:
+def _clamp(x: OnnxValue, low: Any, high: Any) -> OnnxValue:
     x = x if low is None else x.apply("Max", low)
     return x if high is None else x.apply("Min", high)
 
 
-def _truncated(x: Value) -> Value:
+def _truncated(x: OnnxValue) -> OnnxValue:
     return (x < 0).where(x.apply("Ceil"), x.apply("Floor")) if x.dtype.is_floating_point else x
 
 
-def _elu(x: Value, alpha: float, scale: float, inner: float) -> Value:
+def _elu(x: OnnxValue, alpha: float, scale: float, inner: float) -> OnnxValue:
     below = scaled(x, inner).apply("Elu", alpha=float(alpha))
     return scaled(below if inner == 1 else (x > 0).where(x, below), scale)
 
 
-def _softplus(x: Value, beta: float, threshold: float) -> Value:
+def _softplus(x: OnnxValue, beta: float, threshold: float) -> OnnxValue:
     """From 17 on, f32 cannot tell the function from its argument."""
     smooth = scaled(scaled(x, beta).apply("Softplus"), 1 / beta)
     return smooth if threshold >= 17 and x.dtype == torch.float32 else (x * beta > threshold).where(x, smooth)
 
 
-def _log1p(x: Value) -> Value:
+def _log1p(x: OnnxValue) -> OnnxValue:
     """The quotient undoes the rounding of the sum."""
     total = x + 1
     return (total.eq(1) | x.eq(math.inf)).where(x, total.apply("Log") * (x / (total - 1)))
 
 
-def _expm1(x: Value) -> Value:
+def _expm1(x: OnnxValue) -> OnnxValue:
     power = x.apply("Exp")
     return (x.apply("Abs") < 1).where((x * 0.5).apply("Tanh") * (power + 1), power - 1)
 
 
-def _nan_to_num(g: Builder, x: Value, nan: float | None, high: float | None, low: float | None) -> Value:
+def _nan_to_num(g: Builder, x: OnnxValue, nan: float | None, high: float | None, low: float | None) -> OnnxValue:
     if not x.dtype.is_floating_point:
         return x
     most = torch.finfo(x.dtype).max
@@ -150,7 +153,7 @@ rules({
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
-def _power(g: Builder, base: Any, exponent: Any) -> Value:
+def _power(g: Builder, base: Any, exponent: Any) -> OnnxValue:
     if g.dtype == torch.bool:
         raise Untranslatable("it is a power of bools")
     if isinstance(exponent, float) and abs(exponent) == 0.5 and g.dtype != torch.float16:
@@ -159,26 +162,27 @@ def _power(g: Builder, base: Any, exponent: Any) -> Value:
     return g.op("Pow", *(g.cast(x, precise(g.dtype)) for x in (base, exponent)))
 
 
-def _divisor(g: Builder, b: Any) -> Value:
-    if not g.dtype.is_floating_point and (b == 0 or (isinstance(b, Value) and not b.is_number)):
+def _divisor(g: Builder, b: Any) -> OnnxValue:
+    if not g.dtype.is_floating_point and (b == 0 or (isinstance(b, OnnxValue) and not b.is_number)):
         raise Untranslatable("only PyTorch raises an error if an integer is divided by 0")
     return g.cast(b, precise(g.dtype))
 
 
 @rule("remainder.Tensor remainder.Scalar")
-def _remainder(g: Builder, a: Value, b: Any) -> Value:
+def _remainder(g: Builder, a: OnnxValue, b: Any) -> OnnxValue:
     return a.to(precise(g.dtype)).apply("Mod", _divisor(g, b))
 
 
 @rule("fmod.Tensor fmod.Scalar")
-def _fmod(g: Builder, a: Value, b: Any) -> Value:
+def _fmod(g: Builder, a: OnnxValue, b: Any) -> OnnxValue:
     return a.to(precise(g.dtype)).apply("Mod", _divisor(g, b), fmod=1)
 
 
 @rule("div.Tensor_mode div.Scalar_mode floor_divide floor_divide.Scalar")
-def _rounded_quotient(g: Builder, a: Any, b: Any, mode: str | None = "floor") -> Value:
+def _rounded_quotient(g: Builder, a: Any, b: Any, mode: str | None = "floor") -> OnnxValue:
     if mode and g.dtype.is_floating_point:
         raise Untranslatable("the last bit of a quotient of floats decides its result")
-    a, b = g.cast(a, precise(g.dtype)), _divisor(g, b)
-    quotient: Value = a / b
+    a = g.cast(a, precise(g.dtype))
+    b = _divisor(g, b)
+    quotient: OnnxValue = a / b
     return quotient - ~(a - quotient * b).eq(a.apply("Mod", b)) if mode == "floor" else quotient

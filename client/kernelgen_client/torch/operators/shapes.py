@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from kernelgen_client.torch.builder import END, Builder, Untranslatable, Value
+from kernelgen_client.torch.builder import END, Builder, OnnxValue, Untranslatable
 from kernelgen_client.torch.operators.table import Rule, rule, rules
 
 
-def _full(g: Builder, sizes: Sequence[Any], number: Any) -> Value:
+def _full(g: Builder, sizes: Sequence[Any], number: Any) -> OnnxValue:
     return g.cast(number, g.dtype).expand(sizes)
 
 
@@ -24,7 +24,7 @@ def _filled(name: str, number: int) -> dict[str, Rule]:
 
 
 def _known(g: Builder, sizes: Sequence[Any]) -> list[Any]:
-    """The result's sizes, where PyTorch has worked them out."""
+    """Take each of the result's sizes from PyTorch if it is fixed, and otherwise from `sizes`."""
     return [given if size is None else size for given, size in zip(sizes, g.shape, strict=True)]
 
 
@@ -34,13 +34,13 @@ def moved(rank: int, source: int, destination: int) -> list[int]:
     return axes
 
 
-def _arange(g: Builder, start: Any, end: Any, step: Any = 1) -> Value:
-    if all(x.dtype == torch.int64 if isinstance(x, Value) else isinstance(x, int) for x in (start, end, step)):
+def _arange(g: Builder, start: Any, end: Any, step: Any = 1) -> OnnxValue:
+    if all(x.dtype == torch.int64 if isinstance(x, OnnxValue) else isinstance(x, int) for x in (start, end, step)):
         return g.range(end, start, int(step))
     return g.op("Range", *(g.cast(x, torch.float64) for x in (start, end, step)))
 
 
-def _triangle(x: Value, diagonal: Any, upper: bool) -> Value:
+def _triangle(x: OnnxValue, diagonal: Any, upper: bool) -> OnnxValue:
     return x.apply("Trilu", x.graph.cast(diagonal, torch.int64), upper=upper)
 
 
@@ -73,55 +73,58 @@ rules({
 
 
 @rule("transpose.int")
-def _transpose(_: Builder, x: Value, first: int, second: int) -> Value:
+def _transpose(_: Builder, x: OnnxValue, first: int, second: int) -> OnnxValue:
     swapped = {x.axis(first): x.axis(second), x.axis(second): x.axis(first)}
     return x.permute([swapped.get(axis, axis) for axis in range(x.rank)])
 
 
 @rule("squeeze squeeze.dim squeeze.dims")
-def _squeeze(g: Builder, x: Value, dims: int | Sequence[int] | None = None) -> Value:
-    chosen = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
-    gone = [x.axis(dim) for dim in chosen if x.rank and x.shape[dim] == 1]
+def _squeeze(g: Builder, x: OnnxValue, dims: int | Sequence[int] | None = None) -> OnnxValue:
+    if dims is None:
+        dims = range(x.rank)
+    elif isinstance(dims, int):
+        dims = [dims]
+    gone = [x.axis(dim) for dim in dims if x.rank and x.shape[dim] == 1]
     if x.rank - len(gone) != len(g.shape):
         raise Untranslatable("a free size decides its rank")
     return x.apply("Squeeze", gone) if gone else x
 
 
 @rule("slice.Tensor")
-def _slice(_: Builder, x: Value, dim: int, start: Any, end: Any, step: int) -> Value:
+def _slice(_: Builder, x: OnnxValue, dim: int, start: Any, end: Any, step: int) -> OnnxValue:
     return x.slice(x.axis(dim), 0 if start is None else start, END if end is None else end, int(step))
 
 
 @rule("split_with_sizes unsafe_split_with_sizes")
-def _split_with_sizes(_: Builder, x: Value, lengths: Sequence[Any], dim: int) -> list[Value]:
+def _split_with_sizes(_: Builder, x: OnnxValue, lengths: Sequence[Any], dim: int) -> list[OnnxValue]:
     return [x.slice(dim, *ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
 
 
 @rule("split.Tensor unsafe_split.Tensor")
-def _split(g: Builder, x: Value, length: Any, dim: int) -> list[Value]:
+def _split(g: Builder, x: OnnxValue, length: Any, dim: int) -> list[OnnxValue]:
     return _split_with_sizes(g, x, [length] * g.count, dim)
 
 
 @rule("cat")
-def _cat(g: Builder, parts: Sequence[Value], dim: int) -> Value:
+def _cat(g: Builder, parts: Sequence[OnnxValue], dim: int) -> OnnxValue:
     """An empty vector may stand among tensors of any rank."""
     return g.op("Concat", *(x.to(g.dtype) for x in parts if x.rank == len(g.shape)), axis=dim)
 
 
 @rule("stack")
-def _stack(g: Builder, parts: Sequence[Value], dim: int) -> Value:
+def _stack(g: Builder, parts: Sequence[OnnxValue], dim: int) -> OnnxValue:
     return g.op("Concat", *(x.to(g.dtype).unsqueeze(dim) for x in parts), axis=dim)
 
 
 @rule("flip")
-def _flip(_: Builder, x: Value, dims: Sequence[int]) -> Value:
+def _flip(_: Builder, x: OnnxValue, dims: Sequence[int]) -> OnnxValue:
     for axis in list(map(x.axis, dims)):
         x = x.slice(axis, -1, -END, -1)
     return x
 
 
 @rule("roll")
-def _roll(g: Builder, x: Value, shifts: Sequence[Any], dims: Sequence[int]) -> Value:
+def _roll(g: Builder, x: OnnxValue, shifts: Sequence[Any], dims: Sequence[int]) -> OnnxValue:
     y = x if dims else x.reshape([-1])
     for shift, axis in zip(shifts, dims or [0], strict=True):
         size = g.cast(x.size(axis) if dims else math.prod(x.sizes()), torch.int64)
@@ -131,8 +134,11 @@ def _roll(g: Builder, x: Value, shifts: Sequence[Any], dims: Sequence[int]) -> V
 
 
 @rule("slice_scatter")
-def _slice_scatter(g: Builder, x: Value, part: Value, dim: int, start: Any, _: Any = None, step: int = 1) -> Value:
-    axis, part = x.axis(dim), part.to(x.dtype)
+def _slice_scatter(
+    g: Builder, x: OnnxValue, part: OnnxValue, dim: int, start: Any, _: Any = None, step: int = 1
+) -> OnnxValue:
+    axis = x.axis(dim)
+    part = part.to(x.dtype)
     head = x.slice(axis, 0, 0 if start is None else start)
     if step == 1:
         return g.op("Concat", head, part, x.slice(axis, head.measured(axis) + part.measured(axis), END), axis=axis)
@@ -142,11 +148,11 @@ def _slice_scatter(g: Builder, x: Value, part: Value, dim: int, start: Any, _: A
 
 
 @rule("select_scatter")
-def _select_scatter(g: Builder, x: Value, part: Value, dim: int, index: Any) -> Value:
+def _select_scatter(g: Builder, x: OnnxValue, part: OnnxValue, dim: int, index: Any) -> OnnxValue:
     return _slice_scatter(g, x, part.unsqueeze(dim), dim, index)
 
 
-def _pad(x: Value, margins: Sequence[Any], mode: str, filler: Any = None) -> Value:
+def _pad(x: OnnxValue, margins: Sequence[Any], mode: str, filler: Any = None) -> OnnxValue:
     """PyTorch lists both margins of the last axis first."""
     if mode != "constant" and any(isinstance(margin, int) and margin < 0 for margin in margins):
         raise Untranslatable("it crops as well as pads")
@@ -161,7 +167,7 @@ rules({
 })  # fmt: skip
 
 
-def _regrouped(x: Value, kept: int, parts: Sequence[Any], order: Sequence[int], sizes: Sequence[Any]) -> Value:
+def _regrouped(x: OnnxValue, kept: int, parts: Sequence[Any], order: Sequence[int], sizes: Sequence[Any]) -> OnnxValue:
     """The axes after the first `kept` are cut into parts, which are put in that order and joined to those sizes."""
     outer = x.sizes()[:kept]
     y = x.reshape([*outer, *parts]).permute([*range(kept), *(kept + axis for axis in order)])
@@ -169,30 +175,34 @@ def _regrouped(x: Value, kept: int, parts: Sequence[Any], order: Sequence[int], 
 
 
 def _over(size: Any, divisor: int) -> Any:
-    return size / divisor if isinstance(size, Value) else size // divisor
+    return size / divisor if isinstance(size, OnnxValue) else size // divisor
 
 
 @rule("channel_shuffle")
-def _channel_shuffle(_: Builder, x: Value, groups: int) -> Value:
+def _channel_shuffle(_: Builder, x: OnnxValue, groups: int) -> OnnxValue:
     channels, *image = x.sizes()[1:]
     return _regrouped(x, 1, [groups, _over(channels, groups), *image], [1, 0, *range(2, x.rank)], [channels, *image])
 
 
 @rule("pixel_shuffle")
-def _pixel_shuffle(_: Builder, x: Value, side: int) -> Value:
-    channels, (height, width) = _over(x.size(-3), side * side), x.sizes()[-2:]
+def _pixel_shuffle(_: Builder, x: OnnxValue, side: int) -> OnnxValue:
+    channels = _over(x.size(-3), side * side)
+    height, width = x.sizes()[-2:]
     parts = [channels, side, side, height, width]
     return _regrouped(x, x.rank - 3, parts, [0, 3, 1, 4, 2], [channels, height * side, width * side])
 
 
 @rule("pixel_unshuffle")
-def _pixel_unshuffle(_: Builder, x: Value, side: int) -> Value:
-    channels, height, width = x.size(-3), _over(x.size(-2), side), _over(x.size(-1), side)
+def _pixel_unshuffle(_: Builder, x: OnnxValue, side: int) -> OnnxValue:
+    channels = x.size(-3)
+    height = _over(x.size(-2), side)
+    width = _over(x.size(-1), side)
     parts = [channels, height, side, width, side]
     return _regrouped(x, x.rank - 3, parts, [0, 2, 4, 1, 3], [channels * side * side, height, width])
 
 
 @rule("glu")
-def _glu(_: Builder, x: Value, dim: int) -> Value:
-    half, y = _over(x.size(dim), 2), x.precise()
+def _glu(_: Builder, x: OnnxValue, dim: int) -> OnnxValue:
+    half = _over(x.size(dim), 2)
+    y = x.precise()
     return y.slice(dim, 0, half) * y.slice(dim, half, END).apply("Sigmoid")
