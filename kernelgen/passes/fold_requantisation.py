@@ -41,7 +41,7 @@ def _requantised(x: Saturate) -> Tensor | None:
     if not steps:
         return None
     zero_point = zero.number if zero else 0
-    if x.dtype in BYTES and zero_point is not None:
+    if x.dtype in BYTES and zero_point is not None and zero_point % 1 == 0:
         return x.builder.add(Requantize(steps, int(zero_point), shape=x.shape, dtype=x.dtype))
     return (steps.apply("round") + zero if zero else steps).apply("saturate", dtype=x.dtype)
 

@@ -10,6 +10,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from kernelgen.passes import PASSES
 from kernelgen_client import Client, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.transport import Transport
@@ -90,6 +91,14 @@ def test_explain(kernelgen, monkeypatch):
     assert r"Gather (pick\x1b[2J\x9b\n)" in text and "ids [1, 3]" in text
     assert all(line.isprintable() for line in text.split("\n"))
     assert len(json.loads(kernelgen("explain", "m.onnx", "--top", "1", "--json", *QUICKLY))["steps"]) == 1
+
+
+def test_explain_passes(kernelgen):
+    text = kernelgen("explain", "m.onnx", "--passes", "--size", "length=5", "--target", "neon")
+    assert "# after lowering\ninput ids: s64[batch, 5]" in text and "# after find_attention: no change" in text
+    assert "f32[5*batch, 4] = MatMul(" in text.partition("# after require_layouts")[2]
+    graphs = json.loads(kernelgen("explain", "g.json", "--passes", "--json"))
+    assert [each["after"] for each in graphs] == ["lowering", *(each.__name__ for each in PASSES)]
 
 
 @pytest.mark.parametrize("model", ["m.onnx", "g.json"])
@@ -251,6 +260,7 @@ def test_build_for_a_foreign_target(kernelgen):
         (["explain", "m.onnx", "ids=ids.npy", "--size", "length=4"], "it is 3 in the given 'ids'"),
         (["explain", "m.onnx", "ids=[[10]]"], "out of range"),
         (["explain", "odd.onnx"], r"Odd\x1b"),
+        (["explain", "odd.onnx", "--passes"], r"Odd\x1b"),
         (["bench", "m.onnx", "id=ids.npy"], "id: no such input; the model has ids"),
         (["bench", "m.onnx", "ids=missing.npy"], "neither a file"),
         (["bench", "g.json", "x=ids.npy"], "expected float32, got int64"),

@@ -3,7 +3,9 @@
 import ast
 import functools
 import graphlib
+import re
 import sys
+from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -37,7 +39,7 @@ def imports(package):
     return found
 
 
-@pytest.mark.parametrize("package", [SERVICE, CLIENT])
+@pytest.mark.parametrize("package", [COMPILER, SERVICE, CLIENT])
 def test_no_import_cycles(package):
     needs = {module_name(path, package): set() for path in (ROOT / package).rglob("*.py")}
     for file, name in imports(package):
@@ -76,6 +78,12 @@ def test_llvm_has_one_importer(module, folder):
     files = {file for package in (COMPILER, SERVICE) for file, name in imports(package) if name.startswith(module)}
     assert files
     assert [file for file in files if not file.startswith(folder)] == []
+
+
+def test_a_class_name_means_one_thing():
+    paths = [path for package in (COMPILER, SERVICE, CLIENT) for path in (ROOT / package).rglob("*.py")]
+    names = Counter(name for path in paths for name in re.findall(r"^class (\w+)", path.read_text(), re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_llvm_is_loaded_only_in_workers():

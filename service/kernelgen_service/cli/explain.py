@@ -10,11 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from kernelgen_client import get_num_threads
+from kernelgen.building.recipe import find_target
+from kernelgen.config import GraphConfig
+from kernelgen.config.errors import Unsupported
+from kernelgen_client import ConfigError, get_num_threads, host_targets
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.contract.frames import describe_node
+from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.models.program import Timing
 from kernelgen_client.onnx import InferenceSession
+from kernelgen_client.onnx.sources import BuildOptions
 from kernelgen_client.timing import medians, take_turns, time_call, time_limit
 from kernelgen_client.tuning.model import step_timings
 
@@ -26,6 +31,7 @@ from .inputs import (
     compression,
     is_model,
     pair,
+    parse_config,
     positive,
     read_source,
     seconds,
@@ -46,6 +52,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--top", type=positive, metavar="N", help="list only the N slowest steps")
     parser.add_argument("--json", action="store_true", help="for scripts")
     parser.add_argument("--weights", metavar="TYPE", help="compress the linear layers, as in compile")
+    parser.add_argument("--passes", action="store_true", help="run nothing, and print the graph after each pass")
     add_running_options(parser, sizes=True)
 
 
@@ -54,8 +61,35 @@ def main(options: Namespace) -> None:
     if not is_model(source):
         raise UsageError("only an ONNX model or a graph config has steps; `kernelgen bench` times a kernel")
     model = GivenModel(source, options.inputs)
-    model.make_up_rest(dict(options.size))
-    _explain_steps(model, options)
+    if options.passes:
+        _explain_passes(model, options)
+    else:
+        model.make_up_rest(dict(options.size))
+        _explain_steps(model, options)
+
+
+def _explain_passes(model: GivenModel, options: Namespace) -> None:
+    """It needs no service, and the target need not be this host's."""
+    from kernelgen.planning.plan import explain_passes, plan  # with the onnx package, which is slow to import
+
+    target = find_target(options.target or host_targets()[0])
+
+    def planned(given: Mapping[str, Any]) -> Artifact:
+        config = parse_config(given)
+        assert isinstance(config, GraphConfig)
+        try:
+            return Artifact({"config": config.canonical(), **plan(config, target)}, b"")
+        except Unsupported as error:
+            raise ConfigError(str(error)) from None
+
+    source = model.prepared(planned, BuildOptions(dict(options.size), compression(options.weights)))
+    config = GraphConfig.model_validate(model.artifact(source, planned).manifest["config"])
+    texts = explain_passes(config, target)
+    if options.json:
+        print(json.dumps([{"after": name, "graph": text} for name, text in texts]))
+        return
+    for name, text in texts:
+        print(f"# after {name}\n{text}\n" if text else f"# after {name}: no change\n")
 
 
 def _explain_steps(model: GivenModel, options: Namespace) -> None:
