@@ -10,7 +10,7 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Shape, Size
 from kernelgen.ir.checks import Check
 from kernelgen.ir.errors import Refused
-from kernelgen.ir.graphs import Branch, Control, Graph, Loop, Parameter, Part, Statement
+from kernelgen.ir.graphs import Branch, Control, Graph, Loop, LoopState, ResultOf, Statement
 from kernelgen.ir.tensors import GraphBuilder, Tensor
 from kernelgen.ir.views import reshape, resized
 from kernelgen.runtime.instructions import LARGEST_READ
@@ -56,7 +56,7 @@ def _ranked_like(x: Tensor, other: Tensor) -> Tensor:
 
 def _parts(builder: GraphBuilder, control: Control, results: Iterable[tuple[Shape, str]]) -> list[Tensor]:
     whole = builder.add(control)
-    return [builder.add(Part(whole, i, shape=shape, dtype=dtype)) for i, (shape, dtype) in enumerate(results)]
+    return [builder.add(ResultOf(whole, i, shape=shape, dtype=dtype)) for i, (shape, dtype) in enumerate(results)]
 
 
 def branch(
@@ -119,7 +119,7 @@ class _State:
 
     def parameters(self) -> list[Tensor]:
         pairs = zip(self.shapes, self.initial, strict=True)
-        return [self._builder.add(Parameter(self._builder.serial(), shape=tuple(s), dtype=x.dtype)) for s, x in pairs]
+        return [self._builder.add(LoopState(self._builder.serial(), shape=tuple(s), dtype=x.dtype)) for s, x in pairs]
 
     def raise_ranks(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
         """An exporter passes a scalar for a value that the first turn makes. Tells whether there was any."""

@@ -7,14 +7,14 @@ and the model's own casts do round.
 
 from kernelgen.ir.patterns import Cast
 from kernelgen.ir.products import PRODUCT_TYPES
-from kernelgen.ir.tensors import Tensor, View
+from kernelgen.ir.tensors import Tensor, TensorView
 from kernelgen.ir.views import viewed
 
 
 def unrounded(x: Tensor) -> Tensor | None:
     """The wider tensor that an f16 result stands for. None for any other tensor."""
     match x:
-        case View(source, dtype="f16") if wider := unrounded(source):
+        case TensorView(source, dtype="f16") if wider := unrounded(source):
             return viewed(x, wider)
         case Cast(wider, dtype="f16", rounds=False):
             return wider
@@ -24,7 +24,7 @@ def unrounded(x: Tensor) -> Tensor | None:
 def before_widening(x: Tensor) -> Tensor | None:
     """The tensor of halves that this one is a cast of, with the same views."""
     match x:
-        case View(source) if narrower := before_widening(source):
+        case TensorView(source) if narrower := before_widening(source):
             return viewed(x, narrower)
         case Cast(narrower, dtype="f32") if narrower.dtype in PRODUCT_TYPES:
             return narrower

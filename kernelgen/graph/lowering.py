@@ -18,7 +18,7 @@ from kernelgen.ir.errors import NeedsValues, Refused
 from kernelgen.ir.folding import from_sizes, is_symbolic, sizes_of
 from kernelgen.ir.graphs import Graph, Statement
 from kernelgen.ir.nodes import Dense, Input, Reshape, Weight
-from kernelgen.ir.tensors import Expand, GraphBuilder, Tensor, View
+from kernelgen.ir.tensors import Expand, GraphBuilder, Tensor, TensorView
 from kernelgen.ir.views import resized
 
 MOST_REASONS = 100  # in one message
@@ -68,9 +68,9 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str], given: Collectio
 
 def _shortened(x: Item) -> Item:
     """Ends a long chain of views, so that indices through it stay short."""
-    chain: list[View] = []
+    chain: list[TensorView] = []
     view = x
-    while isinstance(view, View):
+    while isinstance(view, TensorView):
         chain.append(view)
         view = view.source
     is_long = len(chain) > MOST_VIEWS or sum(isinstance(view, Reshape) for view in chain) > MOST_RESHAPES

@@ -56,7 +56,7 @@ class Graph:
 
 @primitive
 class Control(Tensor):
-    """It has no elements itself: each of its results is a `Part`. Its operands include all that its bodies capture."""
+    """It has no elements: each of its results is a `ResultOf`. Its operands include all that its bodies capture."""
 
     varies = True
     has_effect = True
@@ -100,7 +100,7 @@ class Loop(Control):
 
 
 @primitive
-class Parameter(Leaf):
+class LoopState(Leaf):
     """A loop's state inside its body."""
 
     serial: int
@@ -110,7 +110,7 @@ class Parameter(Leaf):
 
 
 @primitive
-class Part(Tensor):
+class ResultOf(Tensor):
     """One result of a branch or a loop."""
 
     whole: Tensor

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from kernelgen.ir.algebra import Atom, Shape, Size
-from kernelgen.ir.tensors import Leaf, Tensor, View, primitive
+from kernelgen.ir.tensors import Leaf, Tensor, TensorView, primitive
 
 Indices = tuple[Tensor | int, ...]  # for each axis: a tensor of indices, or the axis whose own index is used
 
@@ -35,12 +35,12 @@ class Iota(Leaf):
 
 
 @primitive
-class Reshape(View):
+class Reshape(TensorView):
     pass
 
 
 @primitive
-class Permute(View):
+class Permute(TensorView):
     axes: tuple[int, ...]  # the source's axis for each of the result's
 
     def is_consistent(self) -> bool:
@@ -48,7 +48,7 @@ class Permute(View):
 
 
 @primitive
-class Slice(View):
+class Slice(TensorView):
     starts: tuple[Size, ...]
     steps: tuple[Size, ...]
 
@@ -57,7 +57,7 @@ class Slice(View):
 
 
 @primitive
-class Stored(View):
+class Stored(TensorView):
     """The source itself, which its user should load rather than compute."""
 
 
@@ -208,7 +208,7 @@ class Dense(Contiguous):
 
 
 @primitive
-class Matrices(Contiguous):
+class MatrixOperand(Contiguous):
     """With a stride for each axis, of which one of the last two is 1."""
 
 
@@ -216,7 +216,7 @@ class Matrices(Contiguous):
 
 
 @primitive
-class KernelCall(Tensor):
+class OwnKernel(Tensor):
     """A kernel whose arguments are the dense operands in order, the result, and then its sizes."""
 
     kernel: ClassVar[str]  # the `op` of its config

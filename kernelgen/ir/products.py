@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
 
 @primitive
-class Product(Tensor):
+class Contraction(Tensor):
     """Sums that can pass through an epilogue on their way to memory."""
 
     src: Tensor
@@ -45,7 +45,7 @@ class Product(Tensor):
 
 
 @primitive
-class MatMul(Product):
+class MatMul(Contraction):
     """`[…, m, k]` by `[k, n]`, or by `[…, k, n]` with the same leading axes."""
 
     is_layer: bool = False  # it is a model's linear layer, whose weights may be compressed
@@ -57,7 +57,7 @@ class MatMul(Product):
 
 
 @primitive
-class Conv(Product):
+class Conv(Contraction):
     """`[n, c, h, w]` by `[out, c / groups, kh, kw]`."""
 
     window: Window

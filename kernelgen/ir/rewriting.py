@@ -8,7 +8,7 @@ from kernelgen.ir.algebra import Polynomial, Size
 from kernelgen.ir.checks import Check
 from kernelgen.ir.folding import from_sizes, is_symbolic, sizes_of
 from kernelgen.ir.graphs import Control, Graph, Statement
-from kernelgen.ir.tensors import Tensor, View, mapped
+from kernelgen.ir.tensors import Tensor, TensorView, mapped
 from kernelgen.ir.views import viewed
 
 # It gets a tensor whose operands are rewritten already. It gives a tensor of the same shape and type to stand for
@@ -100,7 +100,7 @@ class _Rewriter:
         if after == before and shape == old.shape:
             return builder.keep(old)
         new = type(old)(*after, shape=shape, dtype=old.dtype, value=old.value)
-        return viewed(new, new.source) if isinstance(new, View) else builder.add(new)
+        return viewed(new, new.source) if isinstance(new, TensorView) else builder.add(new)
 
     def _translated(self, value: Any) -> Any:
         """A field's value in the new graph."""

@@ -84,7 +84,7 @@ class Tensor:
     def base(self) -> "Tensor":
         """The tensor that this one is a view of, or else itself."""
         tensor = self
-        while isinstance(tensor, View):
+        while isinstance(tensor, TensorView):
             tensor = tensor.source
         return tensor
 
@@ -171,7 +171,7 @@ class Literal(Leaf):
 
 
 @primitive
-class View(Tensor):
+class TensorView(Tensor):
     """Elements of the source under other indices. It moves no data."""
 
     source: Tensor
@@ -181,7 +181,7 @@ class View(Tensor):
 
 
 @primitive
-class Expand(View):
+class Expand(TensorView):
     """A broadcast. The source has the same rank, and each of its sizes is 1 or the result's."""
 
     def is_consistent(self) -> bool:

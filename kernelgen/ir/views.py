@@ -12,7 +12,7 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape, Size, product
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.nodes import Permute, Reshape, Slice
-from kernelgen.ir.tensors import Expand, Literal, Tensor, View
+from kernelgen.ir.tensors import Expand, Literal, Tensor, TensorView
 
 FOLDED_ELEMENTS = 256  # larger tensors are never computed while compiling
 
@@ -202,7 +202,7 @@ def resized(x: Tensor, shape: Shape) -> Tensor:
     return strided(x, [0] * x.rank, [1] * x.rank, shape)
 
 
-def viewed(view: View, x: Tensor) -> Tensor:
+def viewed(view: TensorView, x: Tensor) -> Tensor:
     """The same view of another tensor, which has the shape of its source."""
     match view:
         case Slice(_, starts, steps):

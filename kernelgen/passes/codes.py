@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kernelgen.graph.primitives import full
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.ir.patterns import Cast, Mul, Sub
-from kernelgen.ir.tensors import Tensor, View
+from kernelgen.ir.tensors import Tensor, TensorView
 from kernelgen.ir.views import reshape_unchecked, viewed
 
 BYTES = ("u8", "s8")
@@ -41,7 +41,7 @@ def dequantised(x: Tensor) -> Dequantised | None:
     if x.dtype not in ("f32", "s32"):
         return None
     match x:
-        case View(source) if inner := dequantised(source):
+        case TensorView(source) if inner := dequantised(source):
             return Dequantised(*(viewed(x, part) for part in inner))
         case Mul(Sub() | Cast() as centred, scale) if inner := dequantised(centred):
             return inner._replace(scale=scale)

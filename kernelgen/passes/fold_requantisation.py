@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kernelgen.ir.graphs import Graph
 from kernelgen.ir.nodes import Requantize
 from kernelgen.ir.patterns import Add, Cast, Div, Mul, Round, Saturate
-from kernelgen.ir.products import Product
+from kernelgen.ir.products import Contraction
 from kernelgen.ir.rewriting import rewrite
 from kernelgen.ir.tensors import Expand, Tensor
 from kernelgen.passes.codes import BYTES
@@ -69,7 +69,7 @@ def _affine(x: Tensor) -> _Affine | None:
                 break
         x = other
     match x:
-        case Cast(Product(dtype="s32")):
+        case Cast(Contraction(dtype="s32")):
             affine = _Affine(x, x.builder.scalar(1, x.dtype), None)
         case _:
             return None

@@ -9,11 +9,11 @@ a norm, hides it.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernelgen.ir.graphs import Control, Graph, Loop, Part
+from kernelgen.ir.graphs import Control, Graph, Loop, ResultOf
 from kernelgen.ir.nodes import Cleared, Concat, Contiguous, Map, Reduce, Scan, Scatter, Softmax, Take
 from kernelgen.ir.products import Conv
 from kernelgen.ir.rewriting import rewrite_chosen
-from kernelgen.ir.tensors import Tensor, View, in_order
+from kernelgen.ir.tensors import Tensor, TensorView, in_order
 from kernelgen.passes.options import PassOptions
 
 # The functions with a pole or a jump, each with the arguments in which it has that.
@@ -43,13 +43,24 @@ def mark_exact_convolutions(graph: Graph, options: PassOptions) -> Graph:
 def _sources(x: Tensor) -> Sequence[Tensor]:
     """The tensors whose single elements may show in this one's."""
     match x:
-        case Part(Loop(initial, body), index):
+        case ResultOf(Loop(initial, body), index):
             return [*initial[index : index + 1], body.results[index]]
-        case Part(Control(bodies=bodies), index):
+        case ResultOf(Control(bodies=bodies), index):
             return [body.results[index] for body in bodies]
         case Reduce("add") | Scan("add"):
             return ()
-        case Map() | View() | Take() | Concat() | Scatter() | Reduce() | Scan() | Softmax() | Cleared() | Contiguous():
+        case (
+            Map()
+            | TensorView()
+            | Take()
+            | Concat()
+            | Scatter()
+            | Reduce()
+            | Scan()
+            | Softmax()
+            | Cleared()
+            | Contiguous()
+        ):
             return x.operands
     return ()
 

@@ -15,7 +15,7 @@ from kernelgen.graph.products import as_reduction
 from kernelgen.hardware.dtypes import S32
 from kernelgen.ir import algebra
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.products import PLAIN, Coding, Conv, MatMul, Product
+from kernelgen.ir.products import PLAIN, Coding, Contraction, Conv, MatMul
 from kernelgen.ir.rewriting import rewrite
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import along, narrow, replaced, reshape, reshape_unchecked
@@ -31,7 +31,7 @@ def multiply_bytes(graph: Graph, options: PassOptions) -> Graph:
 class _OnBytes(NamedTuple):
     """A product as its kernel can compute it."""
 
-    sums: Product  # not yet in the graph
+    sums: Contraction  # not yet in the graph
     scale: Tensor  # a number, or a vector along the columns
     most_terms: int | None  # if the model defines the sums in floats: how many terms are sure to fit in s32
 
@@ -77,7 +77,7 @@ def _sum_of_parts(length: int, most: int, part: Callable[[int, int], Tensor]) ->
     return functools.reduce(Tensor.__add__, parts)
 
 
-def _on_bytes(x: Product, columns: int) -> _OnBytes | None:
+def _on_bytes(x: Contraction, columns: int) -> _OnBytes | None:
     """`columns` is that axis of the weights."""
     if x.coding != PLAIN or not (x.weights.constant or x.dtype == "s32"):
         return None

@@ -2,17 +2,17 @@
 
 from kernelgen.graph.halves import before_widening
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.products import MatMul, Product
+from kernelgen.ir.products import Contraction, MatMul
 from kernelgen.ir.rewriting import rewrite
 from kernelgen.ir.tensors import Tensor
 from kernelgen.passes.options import PassOptions
 
 
 def multiply_halves(graph: Graph, options: PassOptions) -> Graph:
-    return rewrite(graph, {Product: _narrower})
+    return rewrite(graph, {Contraction: _narrower})
 
 
-def _narrower(x: Product) -> Tensor | None:
+def _narrower(x: Contraction) -> Tensor | None:
     weights = before_widening(x.weights) if x.weights.constant else None
     if not weights:
         return None

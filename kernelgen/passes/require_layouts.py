@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelgen.ir import algebra
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.nodes import Dense, KernelCall, KVCache, Matrices, ReadSize, Scatter
+from kernelgen.ir.nodes import Dense, KVCache, MatrixOperand, OwnKernel, ReadSize, Scatter
 from kernelgen.ir.products import CHANNELS_LAST, Coding, Conv, MatMul, Recurrence, TiedRows
 from kernelgen.ir.rewriting import Rule, rewrite, with_results
 from kernelgen.ir.tensors import Tensor, mapped
@@ -18,7 +18,7 @@ from kernelgen.passes.options import PassOptions
 
 def require_layouts(graph: Graph, options: PassOptions) -> Graph:
     rules: dict[type[Tensor], Rule] = {MatMul: _matmul, Conv: _convolution, TiedRows: _tied_rows}
-    graph = rewrite(graph, rules | dict.fromkeys((Recurrence, KernelCall, ReadSize), _all_dense))
+    graph = rewrite(graph, rules | dict.fromkeys((Recurrence, OwnKernel, ReadSize), _all_dense))
     return with_results(graph, _output)
 
 
@@ -27,7 +27,7 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def _matrices(x: Tensor) -> Tensor:
-    return x.builder.add(Matrices(x, shape=x.shape, dtype=x.dtype))
+    return x.builder.add(MatrixOperand(x, shape=x.shape, dtype=x.dtype))
 
 
 def _with_dense_tensors(value: Any) -> Any:

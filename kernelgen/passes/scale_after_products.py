@@ -8,7 +8,7 @@ from kernelgen.ir.nodes import Slice
 from kernelgen.ir.patterns import Mul
 from kernelgen.ir.products import MatMul
 from kernelgen.ir.rewriting import rewrite
-from kernelgen.ir.tensors import Literal, Tensor, View, in_order
+from kernelgen.ir.tensors import Literal, Tensor, TensorView, in_order
 from kernelgen.ir.views import reshape_unchecked, viewed
 from kernelgen.passes.options import PassOptions
 
@@ -32,7 +32,7 @@ def _scaled_after(x: MatMul) -> Tensor:
 def _scaled_slice(x: Tensor) -> tuple[Tensor, Tensor] | None:
     """The slice and the number, if the tensor is their product."""
     match x:
-        case View(source) if scaled := _scaled_slice(source):
+        case TensorView(source) if scaled := _scaled_slice(source):
             return viewed(x, scaled[0]), scaled[1]
         case Mul(unscaled, factor, dtype="f32") if _is_slice(unscaled) and _is_movable(factor.core):
             return unscaled, reshape_unchecked(factor.core, ())
@@ -40,7 +40,7 @@ def _scaled_slice(x: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def _is_slice(x: Tensor) -> bool:
-    return isinstance(x, Slice) or (isinstance(x, View) and _is_slice(x.source))
+    return isinstance(x, Slice) or (isinstance(x, TensorView) and _is_slice(x.source))
 
 
 def _is_movable(factor: Tensor) -> bool:

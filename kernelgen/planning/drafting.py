@@ -30,7 +30,7 @@ from kernelgen.ir.formulas import (
 )
 from kernelgen.ir.nodes import Indices, Iota, Map, Reduce, Requantize, Scan, Take
 from kernelgen.ir.patterns import Cast, Sub
-from kernelgen.ir.tensors import Expand, Literal, Tensor, View
+from kernelgen.ir.tensors import Expand, Literal, Tensor, TensorView
 from kernelgen.planning.indexing import Cuts, Index, Loops, flatten, linear, nesting, varies
 from kernelgen.planning.steps import Address, Buffer
 from kernelgen.planning.storage import Element, Storage, item_bytes
@@ -151,7 +151,7 @@ class Draft:
         self.add(Store(array, element.dtype, strides, offset, operand=value))
 
     def value(self, x: Tensor, index: Index) -> Term:
-        while isinstance(x, View) and x.number is None:
+        while isinstance(x, TensorView) and x.number is None:
             if isinstance(x, Expand):
                 axes = [axis for axis, size in enumerate(x.source.shape) if size != x.shape[axis]]
                 sizes = [x.shape[axis] for axis in axes]

@@ -7,7 +7,7 @@ from kernelgen.config.post_ops import MAX_POST_OPS
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape, Size
 from kernelgen.ir.formulas import Apply, Cumulative, Formula, Load, Read, Reduction, Result, Term
-from kernelgen.ir.products import CHANNELS_LAST, Conv, Product
+from kernelgen.ir.products import CHANNELS_LAST, Contraction, Conv
 from kernelgen.ir.tensors import Tensor
 from kernelgen.planning.drafting import Draft
 from kernelgen.planning.indexing import Loops, flatten
@@ -33,7 +33,7 @@ class PlannedEpilogue(NamedTuple):
     overwritable: list[Buffer]
 
 
-def draft_epilogue(draft: Draft, root: Tensor, product: Product) -> DraftedEpilogue | None:
+def draft_epilogue(draft: Draft, root: Tensor, product: Contraction) -> DraftedEpilogue | None:
     """None unless each element of the root reads one element of the product."""
     draft.product = product
     draft.loads_numbers = product.dtype == "s32"
@@ -47,7 +47,7 @@ def draft_epilogue(draft: Draft, root: Tensor, product: Product) -> DraftedEpilo
     return DraftedEpilogue(value, place)
 
 
-def plan_epilogue(draft: Draft, drafted: DraftedEpilogue, product: Product) -> PlannedEpilogue | None:
+def plan_epilogue(draft: Draft, drafted: DraftedEpilogue, product: Contraction) -> PlannedEpilogue | None:
     """None unless the product's kernel can compute the formula, and fetch all that it loads."""
     loops, value = draft.loops, drafted.value
     columns = product.shape[1 if isinstance(product, Conv) else -1]

@@ -15,7 +15,7 @@ from kernelgen.ir.nodes import (
     Dense,
     Elementwise,
     Map,
-    Matrices,
+    MatrixOperand,
     Permute,
     Reduce,
     Reshape,
@@ -24,8 +24,8 @@ from kernelgen.ir.nodes import (
     Take,
 )
 from kernelgen.ir.patterns import Cast
-from kernelgen.ir.products import Attention, MatMul, Product, Scores
-from kernelgen.ir.tensors import Expand, Leaf, Literal, Tensor, View, in_order
+from kernelgen.ir.products import Attention, Contraction, MatMul, Scores
+from kernelgen.ir.tensors import Expand, Leaf, Literal, Tensor, TensorView, in_order
 from kernelgen.ir.verifying import within_attention
 
 LARGEST_GROUP = 64
@@ -63,7 +63,7 @@ class Groups:
     def split_off(self, x: Tensor, root: Tensor) -> None:
         """Makes a root of a member of another root's group."""
         group = set(self.members[root])
-        own = set(in_order([x], lambda each: each.operands if each in group or isinstance(each, View) else ()))
+        own = set(in_order([x], lambda each: each.operands if each in group or isinstance(each, TensorView) else ()))
         self.members[x] = [member for member in self.members[root] if member in own]
 
     def _want(self, view: Tensor) -> None:
@@ -74,7 +74,7 @@ class Groups:
 
     def _classify(self, x: Tensor) -> None:
         match x:
-            case Dense(source) | MatMul(Matrices(source)) | Scores(source):
+            case Dense(source) | MatMul(MatrixOperand(source)) | Scores(source):
                 self._want(source)
             case Reduce():
                 self._statistics.add(x)
@@ -103,7 +103,7 @@ class Groups:
     def _assign(self, x: Tensor) -> None:
         """Makes it a root, or a member of its users' groups. All its users have been assigned."""
         uses = self._uses.pop(x, set())
-        if isinstance(x, View):
+        if isinstance(x, TensorView):
             visits_each_once = isinstance(x, Reshape | Permute)
             self._uses[x.source] |= {Use(root, repeated or not visits_each_once) for root, repeated in uses}
             return
@@ -125,7 +125,7 @@ class Groups:
         if x in self.unstorable:
             return True
         roots = {use.root for use in uses if use.root}
-        if any(use.root is None for use in uses) or not isinstance(x, Elementwise | Reduce | Take | Product):
+        if any(use.root is None for use in uses) or not isinstance(x, Elementwise | Reduce | Take | Contraction):
             return False
         if any(len(self.members[root]) >= LARGEST_GROUP for root in roots):
             return False

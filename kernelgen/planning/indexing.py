@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Shape, Size
 from kernelgen.ir.nodes import Permute, Slice, Stored
-from kernelgen.ir.tensors import Expand, View
+from kernelgen.ir.tensors import Expand, TensorView
 from kernelgen.ir.views import groups, replaced
 
 Index = tuple[Size, ...]
@@ -70,7 +70,7 @@ class Loops:
         self.limits[counter] = extent
         return counter.size
 
-    def through(self, view: View, index: Index) -> Index:
+    def through(self, view: TensorView, index: Index) -> Index:
         """The index in a view's source."""
         inner = view.source.shape
         match view:

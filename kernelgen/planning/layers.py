@@ -11,8 +11,8 @@ from kernelgen.config.base import MAX_SIZE
 from kernelgen.config.signature import Signature
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
-from kernelgen.ir.nodes import KernelCall
-from kernelgen.ir.products import Coding, Conv, Product, Recurrence, TiedRows
+from kernelgen.ir.nodes import OwnKernel
+from kernelgen.ir.products import Coding, Contraction, Conv, Recurrence, TiedRows
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import transposed
 from kernelgen.planning.epilogues import PlannedEpilogue
@@ -45,7 +45,7 @@ class Layers:
         self._signatures: dict[int, Signature] = {}  # by kernel
         self._packed: dict[Hashable, Buffer] = {}
 
-    def write_product(self, root: Tensor, product: Product, epilogue: PlannedEpilogue) -> Tensor:
+    def write_product(self, root: Tensor, product: Contraction, epilogue: PlannedEpilogue) -> Tensor:
         call = self._convolution(product) if isinstance(product, Conv) else self._matmul(product)
         factors = [layout.address.buffer for layout in (*call.arrays.values(), *call.weights.values())]
         call.config.update(dst=root.dtype, formula=epilogue.formula)
@@ -94,7 +94,7 @@ class Layers:
         self._writer.add(step)
         return place
 
-    def write_call(self, x: KernelCall) -> Tensor:
+    def write_call(self, x: OwnKernel) -> Tensor:
         place = self._writer.allocate(x)
         dst = buffer_of(place)
         arguments = [*map(self._storage.address, x.operands), Address(dst), *x.sizes(), 0]
@@ -146,7 +146,7 @@ class Layers:
             "strided": layout.strides != dense_strides(x.shape),
         }, layout
 
-    def _matmul(self, x: Product) -> _Invocation:
+    def _matmul(self, x: Contraction) -> _Invocation:
         *batch, m, n = x.shape
         sizes = {"m": m, "n": n, "k": x.src.shape[-1]} | ({"batch": batch[0]} if batch else {})
         src_fields, src = self._matrix(x.src)

@@ -8,10 +8,10 @@ from typing import TypeVar
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Size
 from kernelgen.ir.checks import Check
-from kernelgen.ir.graphs import Branch, Graph, Loop, Part
-from kernelgen.ir.nodes import Concat, Contiguous, Dense, Elementwise, KernelCall, KVCache, Permute, ReadSize, Scatter
-from kernelgen.ir.products import Attention, Product, Recurrence, Scores, TiedRows
-from kernelgen.ir.tensors import Tensor, View
+from kernelgen.ir.graphs import Branch, Graph, Loop, ResultOf
+from kernelgen.ir.nodes import Concat, Contiguous, Dense, Elementwise, KVCache, OwnKernel, Permute, ReadSize, Scatter
+from kernelgen.ir.products import Attention, Contraction, Recurrence, Scores, TiedRows
+from kernelgen.ir.tensors import Tensor, TensorView
 from kernelgen.ir.views import inverse, narrow, permute, reshape_unchecked, transposed
 from kernelgen.passes.codes import BYTES
 from kernelgen.passes.options import PassOptions
@@ -79,7 +79,7 @@ class Planner:
             case Loop():
                 self._parts[x] = write_loop(self, x)
                 return
-            case Part(whole, index):
+            case ResultOf(whole, index):
                 place = in_memory(self._parts[whole][index], x)
             case Contiguous():
                 place = self._contiguous(x)
@@ -93,7 +93,7 @@ class Planner:
                 place = self._layers.write_recurrence(x)
             case TiedRows():
                 place = self._layers.write_tied_rows(x)
-            case KernelCall():
+            case OwnKernel():
                 place = self._layers.write_call(x)
             case _:
                 place = self._as_epilogue(x) or self._as_nest(x)
@@ -178,7 +178,7 @@ class Planner:
             return self.writer.allocate(x, x.shape, sorted(range(x.rank), key=lambda axis: axis == last))
         view = self._known_part(self._groups.layouts[x], x)
         place = self.writer.allocate(view)
-        while isinstance(view, View):
+        while isinstance(view, TensorView):
             if isinstance(view, Permute):
                 place = permute(place, inverse(view.axes))
             else:
@@ -190,7 +190,7 @@ class Planner:
         """As much of a view of `x` as is known, and checked to have as many elements, by the time `x` is computed."""
         known, reads = view, _reads(x)
         is_checked_early = not (self.writer.is_in_body or reads)
-        while isinstance(view, View):
+        while isinstance(view, TensorView):
             fits = _reads(view) <= reads and (is_checked_early or view.count == x.count)
             if not fits or view.constant != x.constant:
                 known = view.source
@@ -199,15 +199,15 @@ class Planner:
 
     # Products
 
-    def _products_of(self, root: Tensor) -> list[Product]:
+    def _products_of(self, root: Tensor) -> list[Contraction]:
         """Those in its group that are not yet stored, the latest first."""
-        return [x for x in self._groups.members[root] if isinstance(x, Product) and x not in self.storage]
+        return [x for x in self._groups.members[root] if isinstance(x, Contraction) and x not in self.storage]
 
     def _as_epilogue(self, root: Tensor) -> Tensor | None:
         """Computes the root in the epilogue of the latest product in its group, if it can."""
         products = self._products_of(root)
         pending = (x for x in self._groups.members[root] if x not in self.storage)
-        if not products or not all(isinstance(x, Elementwise | Product) for x in pending):
+        if not products or not all(isinstance(x, Elementwise | Contraction) for x in pending):
             return None
         product = products[0]
         self._store_products(root, products[1:])
@@ -219,12 +219,12 @@ class Planner:
         epilogue = plan_epilogue(draft, drafted_epilogue, product)
         return self._layers.write_product(root, product, epilogue) if epilogue else None
 
-    def _store_products(self, root: Tensor, products: Sequence[Product]) -> None:
+    def _store_products(self, root: Tensor, products: Sequence[Contraction]) -> None:
         """Stores products that the root's step cannot compute, each as the bytes that it becomes, if it does."""
         for product in reversed(products):
             self._split_off(self._as_bytes(product, root) or product, root)
 
-    def _as_bytes(self, product: Product, root: Tensor) -> Tensor | None:
+    def _as_bytes(self, product: Contraction, root: Tensor) -> Tensor | None:
         """The member of the root's group that is the product after quantising, if that depends only on constants."""
         x: Tensor = product
         while x.dtype not in BYTES:

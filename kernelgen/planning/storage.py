@@ -7,7 +7,7 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Shape, Size
 from kernelgen.ir.folding import NUMPY_TYPES, is_symbolic, sizes_of
 from kernelgen.ir.nodes import Input, Weight
-from kernelgen.ir.tensors import Leaf, Literal, Tensor, View, primitive
+from kernelgen.ir.tensors import Leaf, Literal, Tensor, TensorView, primitive
 from kernelgen.ir.views import narrow, replaced
 from kernelgen.planning.indexing import Index, Loops, flatten
 from kernelgen.planning.steps import Address, Buffer
@@ -84,7 +84,7 @@ class Storage:
 
     def element(self, x: Tensor, index: Index, loops: Loops) -> Element:
         while not isinstance(x, InMemory):
-            if isinstance(x, View):
+            if isinstance(x, TensorView):
                 index = loops.through(x, index)
                 x = x.source
             else:

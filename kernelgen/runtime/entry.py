@@ -12,9 +12,9 @@ from kernelgen.runtime.layout import (
     MAX_SLOTS,
     BoundCall,
     CallParameter,
-    CallPlan,
     KernelEntries,
     Pair,
+    PlanRecord,
     SizeStep,
     State,
 )
@@ -259,7 +259,7 @@ def _allocate(call: BoundCall, parameter: CallParameter, block: View) -> Value:
 
 def _run(state: State, kernel: KernelEntries, block: Value, perform: Function) -> Value:
     f = state.f
-    plan = CallPlan.on_stack(f)
+    plan = PlanRecord.on_stack(f)
     status = f.var(make_plan(kernel, block, plan))
     for _ in f.when(status.value.eq(0)):
         for is_long in f.branch(plan["work"] >= KEEP_GIL_BELOW):

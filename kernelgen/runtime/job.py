@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kernelgen.hardware.dtypes import S64
 from kernelgen.lang import Int, Value, ceil_div, maximum, minimum
-from kernelgen.runtime.layout import CallPlan, KernelEntries, State
+from kernelgen.runtime.layout import KernelEntries, PlanRecord, State
 from kernelgen.runtime.structs import Struct
 
 # The least work, in cycles, that a phase must have for each thread: about twice the cost of a fork and join.
@@ -35,8 +35,8 @@ class Job(Struct):
         return KernelEntries(self.pointer("kernel"))
 
     @property
-    def plan(self) -> CallPlan:
-        return CallPlan(self.pointer("plan"))
+    def plan(self) -> PlanRecord:
+        return PlanRecord(self.pointer("plan"))
 
     @property
     def callers_scratch(self) -> Value:

@@ -52,7 +52,7 @@ class Team(Struct):
     fields = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 
-class CallPlan(Struct):
+class PlanRecord(Struct):
     """The C ABI's `kernelgen_plan_t`."""
 
     fields = ("phases", "shared_bytes", "thread_bytes", "work")

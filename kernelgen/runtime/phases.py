@@ -6,7 +6,7 @@ from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import Function, Module, Value, atomic_load, minimum, select
 from kernelgen.runtime import scratch
 from kernelgen.runtime.job import Job, Phase, threads_repaid
-from kernelgen.runtime.layout import CallPlan, KernelEntries, State
+from kernelgen.runtime.layout import KernelEntries, PlanRecord, State
 from kernelgen.runtime.structs import is_null
 
 NO_MEMORY = -1
@@ -16,14 +16,14 @@ NO_MEMORY = -1
 ShareOut = Callable[[Job, Phase, Value], Value]
 
 
-def make_plan(kernel: KernelEntries, block: Value, plan: CallPlan) -> Value:
+def make_plan(kernel: KernelEntries, block: Value, plan: PlanRecord) -> Value:
     return kernel.f.call_pointer(kernel.pointer("plan"), S32, block, plan.base)
 
 
 def define_execute(module: Module, name: str, perform: Function, *, export: bool = False) -> Function:
     """`status name(state, kernel, block)` plans a call, and performs it."""
     f = module.function(name, [POINTER] * 3, S32, export=export)
-    plan = CallPlan.on_stack(f)
+    plan = PlanRecord.on_stack(f)
     status = make_plan(KernelEntries(f.args[1]), f.args[2], plan)
     for _ in f.when(status.ne(0)):
         f.ret(status)
@@ -41,7 +41,7 @@ def define_perform(module: Module, share_out: ShareOut, *, scratch_for_all: bool
     state = State(f.args[0])
     kernel = KernelEntries(f.args[1])
     block = f.args[2]
-    plan = CallPlan(f.args[3])
+    plan = PlanRecord(f.args[3])
     limit = minimum(atomic_load(state.address("threads"), S64, "monotonic"), threads_repaid(plan["work"]))
     needed = plan["shared_bytes"] + plan["thread_bytes"] * (limit if scratch_for_all else 1)
     buffer = scratch.acquire(state.system, needed)

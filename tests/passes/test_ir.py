@@ -38,7 +38,7 @@ def test_a_graph_with_a_body_is_printed():
         "    no:",
         "        %4: f32[n, 2] = neg(x)",
         "        return %4",
-        "%5: f32[n, 2] = Part(%2, index=0)",
+        "%5: f32[n, 2] = ResultOf(%2, index=0)",
         "return %5",
     ]
 

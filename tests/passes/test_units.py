@@ -183,8 +183,8 @@ def test_a_matmul_has_one_axis_of_rows():
         """,
         after="""
         %1: f32 = Reshape(x)
-        %2: f32 = Matrices(%1)
-        %3: f32 = Matrices(w)
+        %2: f32 = MatrixOperand(%1)
+        %3: f32 = MatrixOperand(w)
         %4: f32 = MatMul(%2, %3, is_layer=True)
         %5: f32 = Reshape(%4)
         %6: f32 = Dense(%5)

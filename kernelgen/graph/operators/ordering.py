@@ -9,7 +9,7 @@ from kernelgen.graph.primitives import concat, full, iota, pad, reduce, scan, sc
 from kernelgen.graph.values import read, require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape, Size
-from kernelgen.ir.nodes import KernelCall
+from kernelgen.ir.nodes import OwnKernel
 from kernelgen.ir.tensors import Tensor, primitive
 from kernelgen.ir.views import move_axis, narrow, normal_axis, pick, reshape, squeeze, unsqueeze
 
@@ -17,7 +17,7 @@ _HIGHEST = 2**63 - 1
 
 
 @primitive
-class Lowest(KernelCall):
+class Lowest(OwnKernel):
     """The places of the lowest s64 keys along the last axis, in rising order."""
 
     keys: Tensor
@@ -29,7 +29,7 @@ class Lowest(KernelCall):
 
 
 @primitive
-class Survivors(KernelCall):
+class Survivors(OwnKernel):
     """Which boxes of each row overlap no earlier survivor by more than the limit, up to `most` of them."""
 
     boxes: Tensor
