@@ -22,6 +22,7 @@ from kernelgen.ops.nest.program import cycles, row_bytes, row_views
 from kernelgen.ops.nest.rows import kept_terms, passes, row_reductions
 from kernelgen.ops.product import Columns, InPlace, Matrix, Original, Panels, Product, Region, Scratch, Weights, pack
 from kernelgen.ops.product.formats import spread_over_sets
+from kernelgen.ops.product.rows import Cut, whole_tiles
 from kernelgen.ops.product.weights import Block, Prefetcher, column_tiles
 from kernelgen.ops.program import Arguments
 from kernelgen.ops.stages import Box, Chain, Chained, Crop, Interval, Lengths, Stage, same_region
@@ -59,7 +60,7 @@ def _mixing(config: AttentionConfig, target: Target, schedule: AttentionSchedule
     return Product(_factors(target, config.values, width, None), blocking, schedule.queries, ANY_ROWS)
 
 
-def _whole_tiles(product: Product, columns: Int) -> Int:
+def _padded(product: Product, columns: Int) -> Int:
     """Rounds a number of columns up to whole register tiles."""
     return round_up(columns, product.blocking.vectors * product.factors.arithmetic.lanes)
 
@@ -80,7 +81,7 @@ def _panel_columns(panels: Panels, count: Int, product: Product) -> Iterator[Col
 def _clear_last_tile(panels: Panels, count: Int, product: Product) -> None:
     """The last tile reads whole panels beyond `count` columns. Scratch may hold subnormals there, which are slow."""
     f, lanes = panels.pointer.f, panels.format.arithmetic.lanes
-    end = panels.format.size(panels.k, _whole_tiles(product, count))
+    end = panels.format.size(panels.k, _padded(product, count))
     for offset in f.loop(panels.format.size(panels.k, count), end, 4 * lanes):
         View(panels.pointer + offset, F32).store(f.const(0, F32, lanes))
 
@@ -146,10 +147,10 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
     def chain(self, args: Arguments) -> Chain:
         config, schedule = self.config, self.schedule
         depth = args.evaluate(config.depth)
-        width = _whole_tiles(self.mixing, args.evaluate(config.width))
+        width = _padded(self.mixing, args.evaluate(config.width))
         keys = Stage(
             self._pack_keys,
-            result_bytes=lambda room: self.scoring.format.size(depth, _whole_tiles(self.scoring, room[-1])),
+            result_bytes=lambda room: self.scoring.format.size(depth, _padded(self.scoring, room[-1])),
             is_shared=True,
         )
         values = Stage(
@@ -237,6 +238,14 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
     def _score_rows(self, scores: Crop) -> View:
         return View(scores.pointer, F32, (self._pitch(scores.capacity[-1]), 1))
 
+    def _cut(self, crop: Crop) -> Cut:
+        """Cuts a block of queries into tiles. With fixed sizes, only the heights that occur get code."""
+        queries = self.config.extents[self.config.parallel[-1]]
+        block = crop.capacity[-2]
+        if isinstance(queries, int) and isinstance(block, int) and block > 0:
+            return whole_tiles({block, queries % block})
+        return whole_tiles()
+
     # The stages
 
     def _pack_keys(self, args: Arguments, scratch: Value, result: Crop) -> None:
@@ -264,7 +273,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
     def _score(self, args: Arguments, scratch: Value, result: Crop, packed_keys: Crop) -> None:
         """Computes Q·Kᵀ, for a block of keys that fits L1 at a time."""
         *batch, queries, keys = result.region
-        rows = Matrix(self._matrix(args, "queries", batch).at(queries.start), self.scoring.cut(None))
+        rows = Matrix(self._matrix(args, "queries", batch).at(queries.start), self._cut(result))
         panels = self._key_panels(args, packed_keys)
         scores = Scratch(self._score_rows(result))
         step = self.scoring.blocking.block_n
@@ -328,8 +337,8 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         width = args.evaluate(self.config.width)
         dense = self._matrix(args, "values", batch)
         values: Weights = self._value_panels(packed) if packed else _Streamed(lambda _: dense, lanes)
-        rows = Matrix(self._score_rows(weights), product.cut(None))
-        sums = View(scratch + product.scratch_bytes, F32, (_whole_tiles(product, width), 1))
+        rows = Matrix(self._score_rows(weights), self._cut(result))
+        sums = View(scratch + product.scratch_bytes, F32, (_padded(product, width), 1))
         step = fixed_size(self.config.width) or product.blocking.block_n  # the product's scratch holds so many columns
         for left in f.loop(0, width, step):
             region = Region(0, queries.length, left, minimum(left + step, width))
