@@ -13,7 +13,9 @@ from benchmarks.record import Record, Unavailable
 from benchmarks.suites import SUITES
 
 ROOT = Path(__file__).parents[1]
-RECORD, CHART, PAGES = "benchmarks/record.json", "docs/performance.svg", ("docs/performance.md", "README.md")
+RECORD = "benchmarks/record.json"
+CHART = "docs/performance.svg"
+PAGES = ("docs/performance.md", "README.md")
 
 
 def publish(figures: Record, root: Path) -> None:
@@ -42,7 +44,9 @@ def _options(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None, root: Path = ROOT) -> int:
-    options, figures, failed = _options(argv), record.load(root / RECORD), []
+    options = _options(argv)
+    figures = record.load(root / RECORD)
+    failed = []
     names = dict.fromkeys(part for name in options.parts or PARTS for part in select(name))
     for name in [] if options.redraw else names:
         start = time.monotonic()
@@ -66,7 +70,7 @@ def main(argv: list[str] | None = None, root: Path = ROOT) -> int:
         publish(record.load(root / RECORD), root)
     if failed:
         print(f"failed, and not recorded: {' '.join(failed)}", file=sys.stderr)
-    return int(bool(failed))
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

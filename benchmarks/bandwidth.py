@@ -25,7 +25,8 @@ def measure(client: Client) -> Iterator[Row]:
 
 
 def _row(client: Client, case: Case) -> Row:
-    problem, kernel = Problem(case), client.kernel(case.config)
+    problem = Problem(case)
+    kernel = client.kernel(case.config)
     passed = sum(array.nbytes for name, array in problem.arguments.items() if name.startswith("weights"))
     size = min(passed, footprint(client, case).packed)  # bytes that packing adds earn the kernel nothing
     layers = [problem.bind(kernel)]
@@ -38,7 +39,7 @@ def _row(client: Client, case: Case) -> Row:
 
 
 def _rates(layers: list[Kernel], size: int) -> tuple[float, float]:
-    """Bytes a second, of the layers in sequence and of a read."""
+    """Return the bytes a second of the layers in sequence, and of a plain read."""
     words = read.buffer(size * len(layers))
     times = in_turns({"layers": lambda: [layer() for layer in layers], "read": read.fastest(words)})
     return words.nbytes / times["layers"], words.nbytes / times["read"]

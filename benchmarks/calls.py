@@ -35,7 +35,7 @@ def calls(client: Client) -> Iterator[Row]:
 
 
 def fork_and_join(client: Client) -> Iterator[Row]:
-    """What a call on two threads takes beyond half of its time on one."""
+    """Measure what a call on two threads takes beyond half of its time on one."""
     for batch in (2, 4, 16):
         arrays = {name: np.ones((batch, 64, 64), np.float32) for name in ("src", "weights", "dst")}
         bound = client.kernel({"op": "matmul", "batch": batch, "m": 64, "n": 64, "k": 64}).bind(**arrays)

@@ -14,7 +14,9 @@ from benchmarks.record import Record
 from benchmarks.speedups import measured, speedups, threads_text
 from benchmarks.suites import SUITES
 
-WIN, LOSS, INK = "#1f6fb5", "#d62728", "#222222"
+WIN = "#1f6fb5"
+LOSS = "#d62728"
+INK = "#222222"
 _DOT: dict[str, Any] = {"marker": "o", "markersize": 5.5, "linestyle": "", "alpha": 0.8, "markeredgewidth": 0}
 _MEAN: dict[str, Any] = {"marker": "|", "markersize": 16, "linestyle": "", "markeredgewidth": 2, "color": INK}
 _TICKS = 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64
@@ -72,7 +74,7 @@ def _frame(axes: Axes, title: str, low: float, high: float) -> None:
 def _suite(axes: Axes, place: int, values: list[float]) -> None:
     for index, value in enumerate(values):
         spread = 0.4 * ((index + 0.5) / len(values) - 0.5)  # so that equal values do not hide one another
-        axes.plot(value, place + spread, color=LOSS if value < 1 else WIN, zorder=2 + (value < 1), **_DOT)
+        axes.plot(value, place + spread, color=LOSS if value < 1 else WIN, zorder=3 if value < 1 else 2, **_DOT)
     mean = geometric_mean(values)
     axes.plot(mean, place, **_MEAN)
     label = f"{mean:.2f}×"

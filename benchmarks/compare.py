@@ -22,7 +22,7 @@ def measure(client: Client, suite: str) -> Iterator[Row]:
 
 
 def qualify(problem: Problem, rivals: Mapping[str, peers.Peer]) -> tuple[dict[str, Contender], list[str]]:
-    """The peers that give the right result, and the names of those that give a wrong one."""
+    """Return the peers that give the right result, and the names of those that give a wrong one."""
     able = {name: contender for name, prepare in rivals.items() if (contender := prepare(problem, get_num_threads()))}
     right = {name: contender for name, contender in able.items() if problem.accepts(contender)}
     return right, [name for name in able if name not in right]

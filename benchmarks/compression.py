@@ -24,7 +24,8 @@ CHOICES: dict[str, dict[str, object]] = {
 
 
 def measure(_: Client) -> Iterator[Row]:
-    exact, theirs = zoo.DECODER_F32.path(), zoo.DECODER_ALL_LOGITS.path()
+    exact = zoo.DECODER_F32.path()
+    theirs = zoo.DECODER_ALL_LOGITS.path()
     texts = zoo.prose(exact, LENGTH)
     reference = _chances(onnx_runtime(exact, get_num_threads()), exact, texts)
 
@@ -56,7 +57,7 @@ def _file_size(path: Path) -> int:
 
 
 def _chances(run: Run, path: Path, texts: Array) -> Array:
-    """The logarithms of each next token's."""
+    """Return the log-probabilities of each next token."""
     logits = np.concatenate([run(zoo.first_feeds(path, text[:-1]))[0] for text in texts])
     logits -= logits.max(2, keepdims=True)
     return np.asarray(logits - np.log(np.exp(logits).sum(2, keepdims=True)))

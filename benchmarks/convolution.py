@@ -19,10 +19,12 @@ INT8 = [
 
 def runtime_sizes(client: Client) -> Iterator[Row]:
     for case in (*SUITES["winograd"].cases, *SUITES["direct"].cases, *INT8):
-        problem, (n, channels, height, width) = Problem(case), case.config["shape"]
+        problem = Problem(case)
+        n, channels, height, width = case.config["shape"]
         free = case.config | {"shape": [n, channels, None, None]}
         typical = free | {"sizes": {"h": {"typical": height}, "w": {"typical": width}}}
-        configs, dst = {"fixed": case.config, "free": free, "typical": typical}, problem.output()
+        configs = {"fixed": case.config, "free": free, "typical": typical}
+        dst = problem.output()
         times = in_turns({name: problem.bind(client.kernel(c), dst=dst) for name, c in configs.items()}, rounds=41)
         yield {
             "case": case.name,
@@ -37,7 +39,9 @@ def weight_bits(client: Client) -> Iterator[Row]:
     for suite in ("resnet8", "mobilenet8"):
         ratios = []
         for case in SUITES[suite].cases:
-            kernel, narrow, wide = client.kernel(case.config), Problem(case), Problem(case)
+            kernel = client.kernel(case.config)
+            narrow = Problem(case)
+            wide = Problem(case)
             wide.arguments["weights"].flat[0] = 127
             times = in_turns({"7": narrow.bind(kernel), "8": wide.bind(kernel)})
             ratios.append(times["8"] / times["7"])

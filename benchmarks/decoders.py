@@ -25,7 +25,9 @@ from kernelgen_service.cli.peers import difference, onnx_runtime
 Append = Callable[[Array], Any]  # tokens to a text. Ours gives the logits
 Start = Callable[[], Append]  # a new text
 
-PROMPTS, TOKENS, ROUNDS = (128, 1024), 32, 3
+PROMPTS = (128, 1024)
+TOKENS = 32
+ROUNDS = 3
 CONTEXT = max(PROMPTS) + TOKENS + 1
 TOLERANCE = 0.1  # both runtimes round activations to 8 bits, each in its own way
 CHAT = """
@@ -39,11 +41,13 @@ RESIDENT = "print(open('/proc/self/status').read().split('VmRSS:')[1].split()[0]
 
 
 def measure(_: Client) -> Iterator[Row]:
-    path, threads = zoo.DECODER.path(), get_num_threads()
+    path = zoo.DECODER.path()
+    threads = get_num_threads()
     with lasting_client() as client:
         session = InferenceSession(path, client=client)
     starts: dict[str, Start] = {OURS: partial(_ours, session), "ONNX Runtime GenAI": _genai(path, threads)}
-    starts |= {"llama.cpp" + ", flash attention" * flash: _llama_cpp(path, threads, flash) for flash in (False, True)}
+    starts["llama.cpp"] = _llama_cpp(path, threads, flash=False)
+    starts["llama.cpp, flash attention"] = _llama_cpp(path, threads, flash=True)
     text = zoo.prose(path, CONTEXT)[0]
     _check(starts[OURS](), path, text)
     for length in PROMPTS:
@@ -57,14 +61,16 @@ def _check(append: Append, path: Path, text: Array) -> None:
     judge = onnx_runtime(path, 1)
     for start, end in itertools.pairwise((0, 40, 41, 42, 50)):
         expected = judge(zoo.first_feeds(path, text[:end]))[:1]
-        if (off := difference(append(text[start:end]), expected)) > TOLERANCE:
+        off = difference(append(text[start:end]), expected)
+        if off > TOLERANCE:
             raise WrongResult(f"the logits after {end} tokens are off by {off:.2g}")
 
 
 def _seconds(start: Start, text: Array, length: int) -> tuple[float, float]:
-    """For each token of the prompt, and for each one after it."""
+    """Return the seconds for each token of the prompt, and for each token after it."""
     wait_for_idle()
-    append, began = start(), time.perf_counter()
+    append = start()
+    began = time.perf_counter()
     append(text[:length])
     middle = time.perf_counter()
     for place in range(length, length + TOKENS):
@@ -87,7 +93,8 @@ def _genai(path: Path, threads: int) -> Start:
 
     config = genai.Config(str(path.parent))
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
-    options = genai.GeneratorParams(model := genai.Model(config))
+    model = genai.Model(config)
+    options = genai.GeneratorParams(model)
     options.set_search_options(max_length=CONTEXT)
     return lambda: genai.Generator(model, options).append_tokens
 
@@ -95,7 +102,8 @@ def _genai(path: Path, threads: int) -> Start:
 def _llama_cpp(path: Path, threads: int, flash: bool) -> Start:
     from llama_cpp import Llama
 
-    if not (file := path.with_suffix(".gguf")).exists():
+    file = path.with_suffix(".gguf")
+    if not file.exists():
         _write_gguf(json.loads((path.parent / "config.json").read_text("utf-8")), file.with_suffix(".unfinished"))
         file.with_suffix(".unfinished").rename(file)
     model = Llama(str(file), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False)
@@ -108,12 +116,14 @@ def _llama_cpp(path: Path, threads: int, flash: bool) -> Start:
 
 
 def _write_gguf(settings: dict[str, Any], file: Path) -> None:
-    """A Q4_0 model of the same shape. Its time does not depend on its weights, so they are random."""
+    """Write a Q4_0 model of the same shape. Its time does not depend on its weights, so they are random."""
     import gguf
 
     width, inner, layers = (settings[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers"))
     heads, shared, words = (settings[name] for name in ("num_attention_heads", "num_key_value_heads", "vocab_size"))
-    writer, random, keys = gguf.GGUFWriter(file, "llama"), np.random.default_rng(0), width // heads * shared
+    writer = gguf.GGUFWriter(file, "llama")
+    random = np.random.default_rng(0)
+    keys = width // heads * shared
     sizes = {
         "context_length": settings["max_position_embeddings"], "embedding_length": width, "block_count": layers,
         "feed_forward_length": inner, "attention.head_count": heads, "attention.head_count_kv": shared,
@@ -141,12 +151,15 @@ def resources(_: Client) -> Iterator[Row]:
     """The bytes that a token must read are the weights and the cache, and they are also all that must be resident."""
     path = zoo.DECODER.path()
     with lasting_client() as client:
-        session, folder = InferenceSession(path, client=client), str(client.cache_dir)
+        session = InferenceSession(path, client=client)
+        folder = str(client.cache_dir)
     token_bytes = sum(4 * x.shape[1] * x.shape[3] for x in zoo.first_feeds(path, np.zeros(1)).values() if x.ndim == 4)
-    weights, text = path.with_suffix(".onnx.data").stat().st_size, zoo.prose(path, CONTEXT)[0]
+    weights = path.with_suffix(".onnx.data").stat().st_size
+    text = zoo.prose(path, CONTEXT)[0]
     idle = statistics.median(new_process(IMPORTS + RESIDENT, folder)[1] for _ in range(ROUNDS))
     for length in PROMPTS:
-        size, stream = weights + length * token_bytes, session.stream()
+        size = weights + length * token_bytes
+        stream = session.stream()
         feeds = [
             {"input_ids": text[None, a:b], "attention_mask": np.ones((1, b), int)}
             for a, b in ((0, length), (length, length + 1))

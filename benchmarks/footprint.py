@@ -28,7 +28,7 @@ CASES = [
 
 
 class Footprint(NamedTuple):
-    """In bytes."""
+    """A kernel's sizes in bytes."""
 
     code: int
     packed: int
@@ -38,7 +38,9 @@ class Footprint(NamedTuple):
 
 def footprint(client: Client, case: Case) -> Footprint:
     manifest, image = client.artifact(case.config, host_targets()[0])
-    code, block, plan = Code(image), np.zeros(manifest["slots"], np.int64), np.zeros(4, np.int64)
+    code = Code(image)
+    block = np.zeros(manifest["slots"], np.int64)
+    plan = np.zeros(4, np.int64)
     for name, slot in manifest["sizes"].items():
         block[slot] = case.sizes[name]
     entries = {name: code.address + offset for name, offset in manifest["entries"].items()}

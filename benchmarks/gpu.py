@@ -2,12 +2,15 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.record import Row, Unavailable
 from kernelgen_client import Client
+from kernelgen_client.timing import take_turns, time_limit
 
-ROUNDS, CALLS = 7, 20
+ROUNDS = 7
+CALLS = 20
 Run = Callable[[], Any]
 
 
@@ -43,7 +46,9 @@ def measure(client: Client) -> Iterator[Row]:
         raise Unavailable("PyTorch finds no GPU of compute capability 8.0 or later")
     torch.backends.cuda.matmul.allow_tf32 = False
     capability = torch.cuda.get_device_capability()
-    target = "sm_90a" if capability == (9, 0) else "sm_90" if capability > (9, 0) else "sm_80"
+    target = "sm_80"
+    if capability >= (9, 0):
+        target = "sm_90a" if capability == (9, 0) else "sm_90"
     for case in CASES:
         ours, theirs = _contenders(torch, client, target, case)
         expected = theirs().float()
@@ -52,7 +57,7 @@ def measure(client: Client) -> Iterator[Row]:
         our_call, their_call = _microseconds(torch, loops)
         our_kernel, their_kernel = _microseconds(torch, [_captured(torch, loop) for loop in loops])
         yield {
-            "problem": f"{case.dtype} {case.m}×{case.n}×{case.k}{', bias, GELU, residual' * case.fused}",
+            "problem": f"{case.dtype} {case.m}×{case.n}×{case.k}{', bias, GELU, residual' if case.fused else ''}",
             "GPU": f"{torch.cuda.get_device_name()}, {target}",
             "kernelgen, µs": our_kernel,
             "PyTorch, µs": their_kernel,
@@ -74,11 +79,13 @@ def _contenders(torch: Any, client: Client, target: str, case: Case) -> tuple[Ru
     config["dst"] = "s32" if dtype == "s8" else dtype
     if not fused:
         layer = client.kernel(config, target).bind(weights=weights)
-        multiply, transposed = torch._int_mm if dtype == "s8" else torch.mm, weights.T
+        multiply = torch._int_mm if dtype == "s8" else torch.mm
+        transposed = weights.T
         return lambda: layer(src), lambda: multiply(src, transposed)
     config |= {"bias": dtype, "post_ops": [{"op": "gelu_erf"}, {"op": "add", "arg": "residual", "dtype": dtype}]}
     layer = client.kernel(config, target).bind(weights=weights, bias=bias)
-    gelu, linear = torch.nn.functional.gelu, torch.nn.functional.linear
+    gelu = torch.nn.functional.gelu
+    linear = torch.nn.functional.linear
     return lambda: layer(src, residual=residual), lambda: gelu(linear(src, weights, bias)) + residual
 
 
@@ -99,15 +106,16 @@ def _captured(torch: Any, loop: Run) -> Run:
 
 
 def _microseconds(torch: Any, loops: Sequence[Run]) -> list[float]:
-    """Of one call in each loop. They take turns, and the slower of the host and the device counts."""
-    times: list[list[float]] = [[] for _ in loops]
+    """Return the median time of a call in each loop. They take turns, and the slower of host and device counts."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(ROUNDS):
-        for loop, own in zip(loops, times, strict=True):
-            loop()  # keeps the device busy until the timed calls arrive
-            start.record()
-            loop()
-            end.record()
-            end.synchronize()
-            own.append(start.elapsed_time(end) * 1000 / CALLS)
+
+    def turn(loop: Run) -> float:
+        loop()  # keeps the device busy until the timed calls arrive
+        start.record()
+        loop()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1000 / CALLS
+
+    times = take_turns([partial(turn, loop) for loop in loops], time_limit(0), ROUNDS)
     return [statistics.median(own) for own in times]

@@ -31,7 +31,8 @@ def measure(_: Client) -> Iterator[Row]:
 
 def _figures(model: Path, feeds: zoo.Feeds) -> Row:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        np.savez(file := f"{cache}/feeds.npz", allow_pickle=False, **feeds)
+        file = f"{cache}/feeds.npz"
+        np.savez(file, allow_pickle=False, **feeds)
         programs = {name: FIRST_RESULT.format(module=x, model=str(model), feeds=file) for name, x in MODULES.items()}
         cold, _ = new_process(programs[OURS], cache)
         rounds = [{name: new_process(code, cache) for name, code in programs.items()} for _ in range(ROUNDS)]

@@ -37,14 +37,17 @@ class Residual(nn.Sequential):
 def mobilenet_v3() -> nn.Module:
     """Its batch norms see one batch, so that values keep a usual size."""
     torch.manual_seed(0)
-    layers, inputs = [*_normed(3, 16, 3, 2), nn.Hardswish(inplace=True)], 16
+    layers = [*_normed(3, 16, 3, 2), nn.Hardswish(inplace=True)]
+    inputs = 16
     for window, inner, outputs, stride, is_gated, is_hard in BLOCKS:
         activation = nn.Hardswish if is_hard else nn.ReLU
         block = [*_normed(inputs, inner), activation(inplace=True)] if inner != inputs else []
-        block += [*_normed(inner, inner, window, stride, inner), activation(inplace=True), *[Gate(inner)] * is_gated]
-        layers.append(
-            (Residual if (inputs, stride) == (outputs, 1) else nn.Sequential)(*block, *_normed(inner, outputs))
-        )
+        block += [*_normed(inner, inner, window, stride, inner), activation(inplace=True)]
+        gate = Gate(inner)  # made for every block, since the seeded weights after it depend on that
+        if is_gated:
+            block.append(gate)
+        kind = Residual if (inputs, stride) == (outputs, 1) else nn.Sequential
+        layers.append(kind(*block, *_normed(inner, outputs)))
         inputs = outputs
     layers += [*_normed(160, 960), nn.Hardswish(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     model = nn.Sequential(*layers, nn.Linear(960, 1280), nn.Hardswish(inplace=True), nn.Linear(1280, 1000))

@@ -37,7 +37,7 @@ def measure(_: Client, kind: str = "f32") -> Iterator[Row]:
 
 
 def race(case: str, runs: Mapping[str, Run], judge: Run, feeds: zoo.Feeds, tolerance: float = 1e-3) -> Row:
-    """Each contender's microseconds, if its results are the judge's."""
+    """Time each contender in microseconds, if its results are the judge's."""
     expected = judge(feeds)
     wrong = [name for name, run in runs.items() if difference(run(feeds), expected) > tolerance]
     if OURS in wrong:

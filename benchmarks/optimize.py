@@ -12,6 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClass
 
 from benchmarks import zoo
 from benchmarks.mobilenet import mobilenet_v3
+from benchmarks.models import lasting_client
 from benchmarks.problem import WrongResult
 from benchmarks.record import OURS, Row
 from kernelgen_client import Client, get_num_threads
@@ -35,7 +36,8 @@ class Subject(NamedTuple):
 
 
 def _export_mobilenet(path: Path) -> None:
-    images, free = torch.randn(2, 3, 224, 224), ({0: "batch"},)
+    images = torch.randn(2, 3, 224, 224)
+    free = ({0: "batch"},)
     torch.onnx.export(mobilenet_v3(), (images,), path, input_names=["input"], dynamic_shapes=free, verbose=False)
 
 
@@ -64,17 +66,13 @@ SUBJECTS = [
 ]
 
 
-def _client() -> Client:
-    """A model has no tuned schedule, so its code may come from a cache that outlasts the run."""
-    return Client(cache_dir=zoo.folder() / "cache")
-
-
 def _first(result: Any) -> list[Any]:
     return [result if isinstance(result, Tensor) else result[0]]
 
 
 def _require(case: str, result: Any, expected: Any) -> None:
-    if (error := difference(_first(result), _first(expected))) > TOLERANCE:
+    error = difference(_first(result), _first(expected))
+    if error > TOLERANCE:
         raise WrongResult(f"{case} is off by {error:.2g}")
 
 
@@ -85,7 +83,7 @@ def _seconds(call: Callable[[], object]) -> float:
 
 
 def _new_sizes(fast: nn.Module, model: nn.Module, example: Feeds, shapes: tuple[tuple[int, ...], ...]) -> float:
-    """The slowest first call."""
+    """Return the seconds of the slowest first call at these shapes."""
     calls = [
         {
             name: x.flatten()[torch.arange(torch.Size(shape).numel()) % x.numel()].view(shape).clone()
@@ -102,11 +100,13 @@ def _new_sizes(fast: nn.Module, model: nn.Module, example: Feeds, shapes: tuple[
 @torch.no_grad()
 def measure(_: Client) -> Iterator[Row]:
     for subject in SUBJECTS:
-        model, session = subject.load().eval(), onnx_runtime(subject.file.path(), get_num_threads())
+        model = subject.load().eval()
+        session = onnx_runtime(subject.file.path(), get_num_threads())
         cases = {size: subject.file.cases[size]() for size in subject.cases}
         tensors = {size: {name: torch.from_numpy(x) for name, x in feeds.items()} for size, feeds in cases.items()}
-        with _client() as client:
-            fast = optimize(model, example := tensors[subject.cases[0]], client=client)
+        example = tensors[subject.cases[0]]
+        with lasting_client() as client:
+            fast = optimize(model, example, client=client)
             client.offline = True
         new_size = _new_sizes(fast, model, example, subject.other_sizes)
         if left := report(fast).left:
@@ -127,12 +127,12 @@ def measure(_: Client) -> Iterator[Row]:
 
 
 def generate(_: Client, weights: str) -> Iterator[Row]:
-    """Greedy, from the prompt to the last token. No token ends the text early."""
+    """Time greedy decoding, from the prompt to the last token. No token ends the text early."""
     for title, name in DECODERS.items():
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
         prompt = dict(AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt"))
         model.generation_config.update(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
-        with _client() as client:
+        with lasting_client() as client:
             fast = optimize(model, prompt, weights=None if weights == "f32" else weights, client=client)
             runs = {OURS: partial(fast.generate, **prompt), "eager": partial(model.generate, **prompt)}
             tokens, expected = (run() for run in runs.values())

@@ -28,7 +28,7 @@ class WrongResult(Exception):
 
 
 def aligned(array: Array) -> Array:
-    """A copy that starts at a cache line, as a framework's tensors do."""
+    """Make a copy that starts at a cache line, as a framework's tensors do."""
     room = np.empty(array.nbytes + 64, np.uint8)
     copy: Array = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % 64)
     copy[...] = array
@@ -37,7 +37,8 @@ def aligned(array: Array) -> Array:
 
 class Problem:
     def __init__(self, case: Case) -> None:
-        self.name, self.config = case.name, parse(case.config)
+        self.name = case.name
+        self.config = parse(case.config)
         self.arguments = {name: aligned(x) for name, x in reference.example(self.config, **case.sizes).items()}
         if isinstance(self.config, Conv2d) and self.config.weights.dtype == "s8":
             self.arguments["weights"] //= 2  # without VNNI, oneDNN's sums saturate unless the weights have 7 bits
@@ -50,7 +51,7 @@ class Problem:
         return aligned(np.zeros_like(self.expected[name]))
 
     def bind(self, kernel: Kernel, **outputs: Array) -> Kernel:
-        """The kernel with every argument bound, once its result has been checked."""
+        """Bind every argument of the kernel, and check its result."""
         outputs = {name: self.output(name) for name in self.expected} | outputs
         bound = kernel.bind(**self.arguments, **outputs)
         bound()
@@ -60,12 +61,14 @@ class Problem:
 
     def accepts(self, peer: Contender) -> bool:
         peer.run()
-        got, expected = peer.result(), self.expected["dst"]
+        got = peer.result()
+        expected = self.expected["dst"]
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return False
         values: Any = expected.astype(np.float64)
         if expected.dtype.kind in "iu":
             return bool(np.allclose(got, values, rtol=0, atol=1))
-        quantized = isinstance(self.config, Matmul) and self.config.src.quantize
-        tolerance = _PEER_TOLERANCE["quantized" if quantized else "f32" if expected.itemsize == 4 else "bf16"]
+        tolerance = _PEER_TOLERANCE["f32" if expected.itemsize == 4 else "bf16"]
+        if isinstance(self.config, Matmul) and self.config.src.quantize:
+            tolerance = _PEER_TOLERANCE["quantized"]
         return bool(np.allclose(got.astype(np.float64), values, tolerance, tolerance * np.sqrt(np.mean(values**2))))

@@ -19,7 +19,8 @@ from kernelgen_client import host_targets
 from kernelgen_client.loading.memory import Code
 from kernelgen_client.timing import in_turns
 
-STREAMS, PREFETCH_BYTES = (1, 2, 4, 8), (0, 1024, 4096)
+STREAMS = (1, 2, 4, 8)
+PREFETCH_BYTES = (0, 1024, 4096)
 LINES_A_STEP = 8
 _HUGE_PAGE = 2 << 20
 
@@ -32,7 +33,8 @@ class Reader:
         module = Module(target)
         f = module.function("read", [POINTER, S64], S32, export=True)
         start, size = f.args
-        stretch, step = size // streams, LINES_A_STEP // streams * CACHE_LINE
+        stretch = size // streams
+        step = LINES_A_STEP // streams * CACHE_LINE
         totals = [f.var(f.const(0, S32, target.lanes)) for _ in range(LINES_A_STEP)]
         for offset in f.loop(0, stretch, step):
             for total, (stream, line) in zip(totals, product(range(streams), range(0, step, CACHE_LINE)), strict=True):
@@ -55,7 +57,7 @@ def readers() -> dict[str, Reader]:
 
 
 def buffer(size: int) -> Array:
-    """Whole steps of words that differ, on huge pages as packed weights are."""
+    """Allocate whole steps of words that differ, on huge pages as packed weights are."""
     pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
     with suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -66,7 +68,7 @@ def buffer(size: int) -> Array:
 
 
 def fastest(words: Array) -> Callable[[], object]:
-    """The quickest reader of this buffer, which the caller keeps alive."""
+    """Find the quickest reader of this buffer, which the caller keeps alive."""
     runs = {name: partial(reader.read, words.ctypes.data, words.nbytes) for name, reader in readers().items()}
     if {run() for run in runs.values()} != {words.sum(dtype=np.int32)}:
         raise RuntimeError("a reader's sum is wrong")

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 Row = dict[str, Any]  # a table's row, by column: numbers and text
-OURS, WRONG = "kernelgen", "wrong"
+OURS = "kernelgen"
+WRONG = "wrong"
 
 
 class Measurement(TypedDict):
@@ -32,7 +33,7 @@ def save(record: Record, path: Path) -> None:
 
 
 def _dumps(value: Any, indent: str = "") -> str:
-    """JSON with a row to a line and four digits to a figure, so that a diff is readable."""
+    """Write JSON with a row to a line and four digits to a figure, so that a diff is readable."""
     inner = indent + " "
     if isinstance(value, list):
         return "[\n" + ",\n".join(inner + _dumps(item, inner) for item in value) + f"\n{indent}]"

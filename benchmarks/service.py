@@ -19,13 +19,14 @@ from benchmarks.record import Row, Unavailable
 from kernelgen_client import Client
 
 CONFIG = {"op": "matmul", "m": None, "n": 768, "k": 768, "weights": {"dtype": "f32", "const": True}}
-SOAK_CONNECTIONS, SOAK_SECONDS = 200, 60
+SOAK_CONNECTIONS = 200
+SOAK_SECONDS = 60
 Loads = dict[str, tuple[str, Path | None]]  # a URL, and the script that makes wrk POST to it
 
 
 @contextlib.contextmanager
 def service(folder: Path) -> Iterator[tuple[str, int]]:
-    """Its URL and pid."""
+    """Start a service, and yield its URL and pid."""
     flags = ["--port=0", f"--cache-dir={folder / 'served'}", f"--key-file={folder / 'key'}"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("KERNELGEN_")}
     command = [sys.executable, "-P", "-m", "kernelgen_service", "serve", *flags]
@@ -38,7 +39,7 @@ def service(folder: Path) -> Iterator[tuple[str, int]]:
 
 
 def wrk(url: str, connections: int, seconds: int, script: Path | None = None) -> tuple[float, int]:
-    """Requests a second, and the number of errors."""
+    """Return the requests a second, and the number of errors."""
     if not shutil.which("wrk"):
         raise Unavailable("wrk is not installed")
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", *([f"-s{script}"] if script else []), url]
@@ -59,8 +60,9 @@ def resident_mb(pid: int) -> float:
 
 @contextlib.contextmanager
 def serving() -> Iterator[tuple[Client, Loads, int]]:
-    """A client of a new service, requests that hit its cache, and its pid."""
-    with tempfile.TemporaryDirectory() as name, service(folder := Path(name)) as (url, pid):
+    """Yield a client of a new service, requests that hit its cache, and its pid."""
+    with tempfile.TemporaryDirectory() as name, service(Path(name)) as (url, pid):
+        folder = Path(name)
         client = Client(url, cache_dir=folder / "cache")
         kernel = client.kernel(CONFIG)
         loads = {
@@ -89,7 +91,8 @@ def hits(_embedded: Client) -> Iterator[Row]:
 
 def soak(_embedded: Client) -> Iterator[Row]:
     with serving() as (_, loads, pid):
-        (url, script), before = loads["POST, the artifact"], resident_mb(pid)
+        url, script = loads["POST, the artifact"]
+        before = resident_mb(pid)
         rate, errors = wrk(url, SOAK_CONNECTIONS, SOAK_SECONDS, script)
         yield {
             "load": f"{SOAK_CONNECTIONS} connections for {SOAK_SECONDS} s",

@@ -30,8 +30,11 @@ from kernelgen_client.timing import in_turns
 from kernelgen_service.cli.peers import difference
 from kernelgen_service.signing import Signer
 
-WORKERS, ROUNDS, TOLERANCE = 4, 9, 1e-3
-TOKENS, WIDTH = 128, 768
+WORKERS = 4
+ROUNDS = 9
+TOLERANCE = 1e-3
+TOKENS = 128
+WIDTH = 768
 # They lie all over the embedding table, so that a worker that maps it has touched nearly all of it.
 TEXTS = np.random.default_rng(0).integers(30522, size=(16, TOKENS))
 WORKER = """
@@ -101,11 +104,14 @@ def _contenders(model: Path, folder: Path) -> dict[str, Command]:
     def python(module: str, path: Path, *settings: str) -> Command:
         return ["env", *settings, sys.executable, "-P", "-c", WORKER.format(module=module, tokens=TOKENS), path]
 
-    file, whole, signer = folder / "model.kgm", folder / "whole.onnx", Signer.parse(b"A" * 43 + b"=", "a key")
+    file = folder / "model.kgm"
+    whole = folder / "whole.onnx"
+    signer = Signer.parse(b"A" * 43 + b"=", "a key")
     with lasting_client() as client:
         compile_model(model, file, client=client, sign=signer.sign)
     onnx.save(onnx.load(model), whole)
-    run, source = partial(subprocess.run, cwd=folder, check=True), Path(__file__).with_suffix(".c")
+    run = partial(subprocess.run, cwd=folder, check=True)
+    source = Path(__file__).with_suffix(".c")
     run([sys.executable, "-m", "kernelgen_service", "build", file, "--prefix", "model"])
     run(["cc", "-O2", "-pthread", "-I.", f"-DTOKENS={TOKENS}", source, "model.o", "-o", "worker"])
     ours = partial(python, "kernelgen_client.onnx")
@@ -119,7 +125,7 @@ def _contenders(model: Path, folder: Path) -> dict[str, Command]:
 
 
 def _calls(commands: Mapping[str, Command]) -> dict[str, float]:
-    """Seconds for a call, if the results are right. All run on one CPU, as two may differ in pace."""
+    """Time a call of each worker, if the results are right. All run on one CPU, as two may differ in pace."""
     with ExitStack() as stack:
         running = {name: stack.enter_context(_started(command)) for name, command in commands.items()}
         file, program, session, *peers = (worker.ask(TEXTS[0]) for worker in running.values())
@@ -132,7 +138,7 @@ def _calls(commands: Mapping[str, Command]) -> dict[str, float]:
 
 
 def _first_result(command: Command) -> float:
-    """Seconds from the start of a process, without the time that it takes to exit."""
+    """Return the seconds from the start of a process, without the time that it takes to exit."""
     start = time.perf_counter()
     with _started(command) as worker:
         worker.ask(TEXTS[0])
@@ -140,7 +146,7 @@ def _first_result(command: Command) -> float:
 
 
 def _proportional_size(command: Command) -> float:
-    """In MB, of all workers while they live side by side. A shared page counts once."""
+    """Return the MB that all workers take while they live side by side. A shared page counts once."""
     with ExitStack() as stack:
         running = [stack.enter_context(_started(command)) for _ in range(WORKERS)]
         for worker in running:
@@ -152,7 +158,9 @@ def _proportional_size(command: Command) -> float:
 
 def targets(_: Client) -> Iterator[Row]:
     """Times and memory are the compiling process's, once the cache has the code."""
-    model, cache, own = zoo.LARGE.path(), str(zoo.folder() / "cache"), host_targets()[0]
+    model = zoo.LARGE.path()
+    cache = str(zoo.folder() / "cache")
+    own = host_targets()[0]
     several = ["avx2", "avx512_vnni", "neon", "neon_dot"]
     with tempfile.TemporaryDirectory(dir=zoo.folder()) as folder:
         for weights in (None, "s8"):

@@ -35,14 +35,15 @@ CASES = [
 
 
 def _times(problem: Problem, kernel: Kernel) -> dict[str, float]:
-    src, dst = problem.arguments["src"], problem.output()
+    src = problem.arguments["src"]
+    dst = problem.output()
     copy = partial(ctypes.memmove, dst.ctypes.data, src.ctypes.data, src.nbytes)
     return in_turns({"ours": problem.bind(kernel, dst=dst), "copy": copy}, rounds=5)
 
 
 def measure(client: Client) -> Iterator[Row]:
     for shape, groups, layout, dtype, inverse in CASES:
-        name = f"{'×'.join(map(str, shape))}, {groups} groups, {layout}, {dtype}{', inverse' * inverse}"
+        name = f"{'×'.join(map(str, shape))}, {groups} groups, {layout}, {dtype}{', inverse' if inverse else ''}"
         fields = {"shape": shape, "groups": groups, "layout": layout, "dtype": dtype, "inverse": inverse}
         case = Case(name, {"op": "shuffle", **fields}, {})
         kernel = client.kernel(case.config)

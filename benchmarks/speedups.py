@@ -26,7 +26,7 @@ def outcome(row: Row) -> Outcome | None:
 
 
 def measured(record: Record, suite: str) -> dict[int, list[Row]]:
-    """The rows of a suite, or of the models, by thread count."""
+    """Return the rows of a suite, or of the models, by thread count."""
     return {n: record[part]["rows"] for part in select(suite) if part in record and (n := PARTS[part].threads)}
 
 
@@ -35,4 +35,4 @@ def speedups(rows: list[Row]) -> list[float]:
 
 
 def threads_text(threads: int) -> str:
-    return f"{threads} thread{'s' * (threads > 1)}"
+    return f"{threads} thread{'s' if threads > 1 else ''}"

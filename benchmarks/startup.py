@@ -37,7 +37,7 @@ BUILDS: list[dict[str, Any]] = [
 
 
 def new_process(code: str, cache_dir: str) -> tuple[float, float]:
-    """Seconds from start to exit, and the peak of resident memory in MB."""
+    """Return the seconds from start to exit, and the peak of resident memory in MB."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("KERNELGEN_")}
     start = time.perf_counter()
     peak = subprocess.check_output(
@@ -59,8 +59,9 @@ def warm_start(cache_dir: str, rounds: int) -> dict[str, float]:
 
 
 def cold_builds(cache_dir: str) -> dict[str, float]:
-    """From `kernel(config)` to a loaded kernel, with the service already running."""
-    client, times = Client(cache_dir=cache_dir), []
+    """Time from `kernel(config)` to a loaded kernel, with the service already running."""
+    client = Client(cache_dir=cache_dir)
+    times = []
     client.kernel({"op": "matmul", "m": 1, "n": 1, "k": 1})
     for config in BUILDS:
         start = time.perf_counter()

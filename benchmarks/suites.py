@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-RELU, GELU = [{"op": "relu"}], [{"op": "gelu_erf"}]
+RELU = [{"op": "relu"}]
+GELU = [{"op": "gelu_erf"}]
 
 
 class Case(NamedTuple):
@@ -27,7 +28,7 @@ def linear(label: str, m: int, n: int, k: int, **fields: Any) -> Case:
 
 
 def any_rows(case: Case) -> Case:
-    """The same product by a kernel that learns m at the call."""
+    """Return the same product for a kernel that learns m at the call."""
     return Case(case.name, case.config | {"m": None}, {"m": case.config["m"]})
 
 
@@ -67,15 +68,17 @@ def conv(label: str, n: int, c: int, size: int, out: int, layout: str = "nhwc", 
 
 
 def int8_conv(label: str, c: int, size: int, out: int, kernel: int, stride: int = 1, groups: int = 1) -> Case:
-    """As in a quantised network: u8 with a zero point on both sides, and a scale for each output channel."""
+    """A quantised network's layer has u8 with a zero point on both sides, and a scale for each output channel."""
     activations = {"dtype": "u8", "scale": "tensor", "zero_point": "tensor"}
     operands: dict[str, Any] = {"src": activations, "weights": {"dtype": "s8", "scale": "channel"}, "dst": activations}
-    label += f"{' depthwise' * (groups > 1)} {kernel}×{kernel}{f'/{stride}' * (stride > 1)}"
+    if groups > 1:
+        label += " depthwise"
+    label += f" {kernel}×{kernel}/{stride}" if stride > 1 else f" {kernel}×{kernel}"
     return conv(label, 1, c, size, out, kernel=kernel, stride=stride, groups=groups, **operands)
 
 
 def resnet50() -> Iterator[tuple[int, ...]]:
-    """Each convolution's input channels and side, output channels, window and stride."""
+    """Yield each convolution's input channels and side, output channels, window and stride."""
     yield 3, 224, 64, 7, 2
     channels, size = 64, 56
     for width, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
@@ -89,7 +92,7 @@ def resnet50() -> Iterator[tuple[int, ...]]:
 
 
 def mobilenet_v2() -> Iterator[tuple[int, ...]]:
-    """The same, and the groups of a depthwise one."""
+    """Yield the same as `resnet50`, followed by the groups if the convolution is depthwise."""
     yield from ((3, 224, 32, 3, 2), (32, 112, 32, 3, 1, 32), (32, 112, 16, 1, 1))
     channels, size = 16, 112
     for out, first_stride, blocks in ((24, 2, 2), (32, 2, 3), (64, 2, 4), (96, 1, 3), (160, 2, 3), (320, 1, 1)):

@@ -17,7 +17,7 @@ def _packaged(title: str, requirement: str, file: str, size: str, feeds: Callabl
 
 
 def _exported(title: str, kind: str, source: str | dict[str, Any], size: str, feeds: Callable[[], Feeds]) -> Model:
-    """A class of Transformers, with the hub's weights, or with these settings and seeded random ones."""
+    """Export a class of Transformers, with the hub's weights, or with these settings and seeded random ones."""
 
     def write(path: Path) -> None:
         import torch
@@ -27,7 +27,8 @@ def _exported(title: str, kind: str, source: str | dict[str, Any], size: str, fe
         make = getattr(transformers, kind)
         model = make.from_pretrained(source) if isinstance(source, str) else make(make.config_class(**source))
         given: dict[str, Any] = {name: torch.from_numpy(x) for name, x in feeds().items()}
-        given |= {"use_cache": False} if "input_ids" in given else {}
+        if "input_ids" in given:
+            given["use_cache"] = False
         with torch.no_grad():
             torch.onnx.export(model.eval(), (), path, kwargs=given, verbose=False)
 

@@ -23,7 +23,7 @@ _MARKED = re.compile(r"(<!-- record: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def fill(page: str, record: Record) -> str:
-    """The page with each `<!-- record: NAME -->` and its `<!-- end -->` around the current table of that name."""
+    """Put the current table of that name between each `<!-- record: NAME -->` and its `<!-- end -->`."""
     return _MARKED.sub(lambda match: f"{match[1]}{table(record, match[2])}\n{match[3]}", page)
 
 
@@ -71,13 +71,16 @@ def markdown(rows: list[Row]) -> str:
         return NOT_MEASURED
     columns = list(dict.fromkeys(column for row in rows for column in row))
     rule = ["---" if all(isinstance(row.get(column, ""), str) for row in rows) else "--:" for column in columns]
-    body = [[(_times if column[0] == "×" else _cell)(row.get(column, "")) for column in columns] for row in rows]
+    formats = {column: _times if column.startswith("×") else _cell for column in columns}
+    body = [[formats[column](row.get(column, "")) for column in columns] for row in rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, rule, *body))
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:,.{0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2}f}"
+        if abs(value) >= 99.95 or value == 0:
+            return f"{value:,.0f}"
+        return f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
@@ -120,7 +123,8 @@ def _comparison(record: Record, suite: str) -> list[Row]:
     merged: dict[str, Row] = defaultdict(dict)
     for threads, rows in measured(record, suite).items():
         for row in rows:
-            found, wrong = outcome(row), [name for name, time in row.items() if time == WRONG]
+            found = outcome(row)
+            wrong = [name for name, time in row.items() if time == WRONG]
             verdict = f"{_times(found.speedup)} {found.peer}" if found else "no peer"
             merged[row["case"]] |= {
                 f"{threads_text(threads)}, µs": row[OURS],

@@ -15,7 +15,8 @@ from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.timing import in_turns
 from kernelgen_client.tuning.model import Scheduling
 
-BUDGET_SECONDS, MODEL_SECONDS = 5, 30
+BUDGET_SECONDS = 5
+MODEL_SECONDS = 30
 _LONG = ("1 × 512 tokens", "4 images")  # they would take most of a model's budget
 CASES = [
     suites.linear("f32", 128, 768, 768),
@@ -30,7 +31,8 @@ CASES = [
 
 def measure(client: Client) -> Iterator[Row]:
     for case in CASES:
-        problem, default = Problem(case), client.kernel(case.config)
+        problem = Problem(case)
+        default = client.kernel(case.config)
         tuning = client.tune(case.config, sizes=case.sizes, budget=BUDGET_SECONDS, progress=False)
         times = in_turns(
             {"default": problem.bind(default), "tuned": problem.bind(client.kernel(case.config))}, rounds=21
@@ -52,11 +54,13 @@ def models(_: Client, *names: str) -> Iterator[Row]:
     known[zoo.DECODER.name] = zoo.DECODER._replace(title=f"{zoo.DECODER.title} in 4 bits", cases=prompts)
     with lasting_client() as client:
         for model in map(known.__getitem__, names):
-            path, cases = model.path(), {size: feeds() for size, feeds in model.cases.items() if size not in _LONG}
+            path = model.path()
+            cases = {size: feeds() for size, feeds in model.cases.items() if size not in _LONG}
             tuning = client.tune_model(
                 path, feeds=[*cases.values()], budget=MODEL_SECONDS, report=False, progress=False
             )
-            default = InferenceSession(path, client=cast(Client, listener := Scheduling(client)))
+            listener = Scheduling(client)
+            default = InferenceSession(path, client=cast(Client, listener))
             default.run(None, next(iter(cases.values())))
             chosen = Scheduling(client, listener.config, tuning.schedule["kernels"])
             sessions = {"default": default, "tuned": InferenceSession(path, client=cast(Client, chosen))}

@@ -33,8 +33,9 @@ def _measure_here(name: str) -> Measurement:
         function = getattr(importlib.import_module(f"benchmarks.{part.module}"), part.function)
     except ModuleNotFoundError as error:
         raise Unavailable(f"{error.name} is not installed") from error
-    for package in (package for package in part.packages if not find_spec(package)):
-        raise Unavailable(f"{package} is not installed")
+    for package in part.packages:
+        if not find_spec(package):
+            raise Unavailable(f"{package} is not installed")
     # An empty cache holds no tuned schedule.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Client(cache_dir=folder) as client:
         rows = list(tqdm(function(client, *part.arguments), name, unit=" rows", leave=False, disable=None))
@@ -57,7 +58,8 @@ def _prepare(threads: int | None) -> None:
     if threads:
         os.environ |= {f"{library}_NUM_THREADS": str(threads) for library in ("KERNELGEN", "OMP", "OPENBLAS", "MKL")}
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    if (newer := native.library("libstdc++.so.6")).exists():  # oneDNN needs it, and NumPy would load the system's
+    newer = native.library("libstdc++.so.6")
+    if newer.exists():  # oneDNN needs it, and NumPy would load the system's
         ctypes.CDLL(str(newer))
 
 

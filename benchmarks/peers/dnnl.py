@@ -66,7 +66,7 @@ def dims(values: Iterable[int]) -> ctypes.Array[ctypes.c_int64]:
 
 
 def _describe(shape: Sequence[int], dtype: DTypeLike, layout: str | None = None) -> Handle:
-    """Row-major unless a layout is named."""
+    """Describe a tensor, which is row-major unless a layout is named."""
     how, last = ("tag", _LAYOUTS[layout]) if layout else ("strides", None)
     return _new("memory_desc", f"memory_desc_create_with_{how}", len(shape), dims(shape), _TYPES[np.dtype(dtype)], last)
 
@@ -86,14 +86,15 @@ class _Memory:
     def reordered(self, descriptor: Handle) -> "_Memory":
         if _library.dnnl_memory_desc_equal(self.descriptor, descriptor):
             return self
-        other, ends = _Memory(descriptor), (self.descriptor, _engine, descriptor, _engine)
+        other = _Memory(descriptor)
+        ends = (self.descriptor, _engine, descriptor, _engine)
         chosen = _new("primitive_desc", "reorder_primitive_desc_create", *ends, None)
         call("primitive_execute", *_execution(chosen, {SRC: self, DST: other}))
         return other
 
 
 def _execution(chosen: Handle, memories: Mapping[int, _Memory]) -> tuple[Any, ...]:
-    """The arguments of dnnl_primitive_execute."""
+    """Return the arguments of dnnl_primitive_execute."""
     table = (_Argument * len(memories))(*(_Argument(index, memory.handle) for index, memory in memories.items()))
     return _new("primitive", "primitive_create", chosen), _stream, len(memories), table
 
@@ -112,7 +113,8 @@ class Primitive:
         """`array` has its axes in logical order, and is copied into the layout. With "any", oneDNN chooses one."""
         if array is None:
             return None
-        self._arrays[index], descriptor = array, _describe(array.shape, array.dtype, layout)
+        self._arrays[index] = array
+        descriptor = _describe(array.shape, array.dtype, layout)
         if layout != "any":
             self._descriptors[index] = descriptor
         return descriptor

@@ -20,18 +20,21 @@ VERSION = native.library("libxsmm.so.1").resolve().name.removeprefix("libxsmm.so
 
 
 def prepare(problem: Problem, threads: int) -> Contender | None:
-    config, src = problem.config, problem.arguments["src"]
+    config = problem.config
+    src = problem.arguments["src"]
     if not isinstance(config, Matmul | Brgemm) or not operands.is_plain_f32(config) or config.bias:
         return None
     dst = problem.output()
-    (m, n), k = dst.shape[-2:], src.shape[-1]
+    m, n = dst.shape[-2:]
+    k = src.shape[-1]
     if dst.ndim > 2 or max(m, n, k) > _LARGEST_SIDE:
         return None
     reduces = isinstance(config, Brgemm)
     dispatch = _library.libxsmm_smmdispatch_reducebatch_strd if reduces else _library.libxsmm_smmdispatch
     dispatch.restype = _Kernel
     strides = (4 * k * n, 4 * m * k) if reduces else ()
-    beta, no_prefetch = ctypes.byref(ctypes.c_float(0)), ctypes.byref(ctypes.c_int(0))
+    beta = ctypes.byref(ctypes.c_float(0))
+    no_prefetch = ctypes.byref(ctypes.c_int(0))
     kernel = dispatch(n, m, k, *strides, None, None, None, None, beta, None, no_prefetch)
     arrays = problem.arguments["weights"], src, dst, np.array(len(src), np.uint64)
     pointers = [array.ctypes.data_as(ctypes.c_void_p) for array in arrays]  # each keeps its array alive

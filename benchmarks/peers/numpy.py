@@ -12,7 +12,10 @@ VERSION = np.__version__
 
 
 def prepare(problem: Problem, threads: int) -> Contender | None:
-    config, src, bias, dst = problem.config, problem.arguments["src"], problem.arguments.get("bias"), problem.output()
+    config = problem.config
+    src = problem.arguments["src"]
+    bias = problem.arguments.get("bias")
+    dst = problem.output()
     if isinstance(config, RnnPostgemm) and bias is not None:
         return Contender(lambda: np.tanh(np.add(src, bias, dst), dst), lambda: dst)
     if isinstance(config, Matmul) and operands.is_plain_f32(config):

@@ -48,7 +48,8 @@ def _quantize(primitive: Primitive, problem: Problem, channel_axes: int) -> None
 
 
 def _matmul(problem: Problem, config: Matmul) -> Contender:
-    arguments, primitive = problem.arguments, Primitive()
+    arguments = problem.arguments
+    primitive = Primitive()
     descriptors = (
         primitive.argument(SRC, arguments["src"]),
         primitive.argument(WEIGHTS, operands.weights(problem, config), "any" if config.weights.const else None),
@@ -61,7 +62,9 @@ def _matmul(problem: Problem, config: Matmul) -> Contender:
 
 
 def _conv2d(problem: Problem, config: Conv2d) -> Contender:
-    arguments, layout, primitive = problem.arguments, config.layout, Primitive()
+    arguments = problem.arguments
+    layout = config.layout
+    primitive = Primitive()
     weights = arguments["weights"]
     if config.groups > 1:
         weights = weights.reshape(config.groups, -1, *weights.shape[1:])
@@ -79,14 +82,17 @@ def _conv2d(problem: Problem, config: Conv2d) -> Contender:
 
 
 def _shuffle(problem: Problem, config: Shuffle) -> Contender:
-    channels, primitive = config.channels, Primitive()
+    channels = config.channels
+    primitive = Primitive()
     src = primitive.argument(SRC, from_layout(problem.arguments["src"], config.layout, channels), config.layout)
     dst = primitive.argument(DST, from_layout(problem.output(), config.layout, channels), config.layout)
     return primitive.build("shuffle_forward", INFERENCE, src, dst, 1, ctypes.c_int64(channels // config.groups))
 
 
 def _rnn(problem: Problem, config: Rnn) -> Contender:
-    arguments, hidden, primitive = problem.arguments, config.hidden, Primitive()
+    arguments = problem.arguments
+    hidden = config.hidden
+    primitive = Primitive()
     order = [1, 0, 2] if config.cell == "gru" else list(range(config.gates))
     weights_ih, weights_hh, bias_ih, bias_hh = (
         operands.gates(arguments[name], order) for name in ("weights_ih", "weights_hh", "bias_ih", "bias_hh")
@@ -103,10 +109,8 @@ def _rnn(problem: Problem, config: Rnn) -> Contender:
     rest = [primitive.argument(BIAS, bias.reshape(1, 1, -1, hidden))]
     rest += [primitive.argument(DST + i, x) for i, x in enumerate([problem.output(), *states])]
     if config.activation:
-        how, alpha_and_beta = (
-            (INFERENCE, dnnl.ELTWISE[config.activation.op], dnnl.LEFT_TO_RIGHT),
-            [ctypes.c_float()] * 2,
-        )
+        how = INFERENCE, dnnl.ELTWISE[config.activation.op], dnnl.LEFT_TO_RIGHT
+        alpha_and_beta = [ctypes.c_float()] * 2
         return primitive.build("vanilla_rnn_forward", *how, *inputs, *weights, *rest, 0, *alpha_and_beta)
     if config.cell == "lstm":
         weights += [None, None]  # no peephole and no projection

@@ -45,7 +45,8 @@ def _compressed(problem: Problem, config: Matmul, threads: int) -> Contender:
 
 
 def _rnn(problem: Problem, config: Rnn, threads: int) -> Contender:
-    arguments, (kind, order) = problem.arguments, _CELLS[config.cell]
+    arguments = problem.arguments
+    kind, order = _CELLS[config.cell]
     steps, batch, _ = arguments["src"].shape
     weights_ih, weights_hh, bias_ih, bias_hh = (
         operands.gates(arguments[name], order)[None] for name in ("weights_ih", "weights_hh", "bias_ih", "bias_hh")
@@ -60,7 +61,8 @@ def _node(
     problem: Problem, threads: int, kind: str, constants: list[Array], shape: tuple[int, ...] = (), /, **attributes: Any
 ) -> Contender:
     """`shape` is the node's output's, where it differs from dst's."""
-    src, dst = problem.arguments["src"], problem.output()
+    src = problem.arguments["src"]
+    dst = problem.output()
     shape = shape or dst.shape
     tensors = [numpy_helper.from_array(np.ascontiguousarray(x), f"constant{i}") for i, x in enumerate(constants)]
     graph = helper.make_graph(
@@ -73,7 +75,8 @@ def _node(
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     binding = session.io_binding()
     binding.bind_cpu_input("src", src)

@@ -19,7 +19,8 @@ VERSION = openvino.__version__.partition("-")[0]
 
 
 def prepare(problem: Problem, threads: int) -> Contender | None:
-    config, src = problem.config, problem.arguments["src"]
+    config = problem.config
+    src = problem.arguments["src"]
     if not isinstance(config, Matmul) or not operands.is_compressed(config):
         return None
     parameter = ops.parameter(src.shape, np.float32)
@@ -36,7 +37,7 @@ def prepare(problem: Problem, threads: int) -> Contender | None:
 
 
 def _decompressed(problem: Problem, config: Matmul) -> Any:
-    """The (n, k) weights, as the pattern of nodes that the plugin fuses."""
+    """Spell the (n, k) weights as the pattern of nodes that the plugin fuses."""
     scales = problem.arguments["weights_scale"].T
 
     def per_group(values: Any) -> Any:

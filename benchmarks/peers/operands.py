@@ -16,11 +16,11 @@ def is_compressed(config: Matmul) -> bool:
 
 
 def weights(problem: Problem, config: Matmul) -> Array:
-    """A (k, n) view, for types of a byte or more."""
+    """Return a (k, n) view, for types of a byte or more."""
     return oriented(problem.arguments["weights"], config.weights)
 
 
 def gates(array: Array, order: list[int]) -> Array:
-    """An RNN's weights or bias with its gates in another order than PyTorch's."""
+    """Reorder the gates of an RNN's weights or bias, which come in PyTorch's order."""
     parts = np.split(array, len(order))
     return np.concatenate([parts[index] for index in order])

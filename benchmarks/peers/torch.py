@@ -14,7 +14,8 @@ VERSION = str(torch.__version__)
 
 def prepare(problem: Problem, threads: int) -> Contender | None:
     torch.set_num_threads(threads)
-    config, arguments = problem.config, problem.arguments
+    config = problem.config
+    arguments = problem.arguments
     if isinstance(config, Matmul) and operands.is_plain_f32(config):
         src, weights, dst = map(
             torch.from_numpy, (arguments["src"], operands.weights(problem, config), problem.output())
