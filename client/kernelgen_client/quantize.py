@@ -1,31 +1,24 @@
-"""From float weights, or an ONNX MatMulNBits node's tensors, to a matmul config and its const arguments."""
+"""Turns float weights, or an ONNX MatMulNBits node's tensors, into a matmul config and its const arguments."""
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kernelgen_client.calling import dlpack
+from kernelgen_client.contract.rounding import CODE_VALUES, INTEGER_RANGES, fit_grid
 from kernelgen_client.errors import ArgumentError, ConfigError
 
 Array = NDArray[Any]
 
 _FLOATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-_RANGES = {"u4": (0, 15), "s4": (-8, 7), "u8": (0, 255), "s8": (-128, 127)}
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_CODE_VALUES = {
-    "nf4": (
-        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-    ),
-    "f4_e2m1": (*_E2M1, *(-value for value in _E2M1)),
-}  # fmt: skip
-_COARSEST = 1.125  # a stored scale over the true one
-_CHUNK = 1 << 18  # weights rounded at a time, so that the temporaries stay small
+_DTYPES = (*INTEGER_RANGES, *CODE_VALUES)
+_FUNCTIONS: dict[str, Any] = {"min": np.minimum, "max": np.maximum, "add": np.add, "round": np.rint, "where": np.where}
+_COARSEST = 0.125  # the relative error that a stored scale may have
+_CHUNK = 1 << 16  # weights rounded at a time, so that the temporaries stay small
 
 
 class _TooSmall(Exception):
@@ -47,14 +40,16 @@ def compress(
     group: int | None = 32,
     scale_dtype: str = "f16",
     quantize: int | None = None,
+    clip: bool = False,
 ) -> Compressed:
     """Round float weights, `(k, n)` or if `transposed` `(n, k)`, to the nearest values of `dtype`.
 
     Each `group` rows of k share a scale, or with None each channel does. u4 and u8 also get zero points.
     `quantize` becomes the src field of that name. Weights that are too small for f16 scales get f32 ones.
+    `clip` rounds as a session does: a group's largest weights may be clipped, where that lowers its error.
     """
-    if dtype not in (*_RANGES, *_CODE_VALUES):
-        raise ConfigError(f"dtype: expected one of {', '.join((*_RANGES, *_CODE_VALUES))}, got {dtype!r}")
+    if dtype not in _DTYPES:
+        raise ConfigError(f"dtype: expected one of {', '.join(_DTYPES)}, got {dtype!r}")
     if scale_dtype not in _FLOATS.values():
         raise ConfigError(f"scale_dtype: expected one of {', '.join(_FLOATS.values())}, got {scale_dtype!r}")
     group = None if group is None else _block_size("group", group)
@@ -65,15 +60,17 @@ def compress(
     n, k = matrix.shape
 
     rows = max(_CHUNK // max(k, 1), 1)
+    arithmetic = _NumpyArithmetic(scale_dtype, clip)
     try:
-        chunks = [_round(matrix[row : row + rows], dtype, group, scale_dtype) for row in range(0, max(n, 1), rows)]
+        chunks = [_round(matrix[row : row + rows], dtype, group, arithmetic) for row in range(0, max(n, 1), rows)]
     except _TooSmall:
-        return compress(matrix, dtype, transposed=True, group=group, scale_dtype="f32", quantize=quantize)
+        return compress(matrix, dtype, transposed=True, group=group, scale_dtype="f32", quantize=quantize, clip=clip)
     codes, scale, zero_point = (np.concatenate(parts) for parts in zip(*chunks, strict=True))
 
     kind = "group" if group else "channel"
     operand: dict[str, Any] = {"dtype": dtype, "scale": kind, "scale_dtype": scale_dtype}
-    operand |= {"group": group} if group else {}
+    if group:
+        operand["group"] = group
     arguments = {"weights": codes, "weights_scale": scale.T if group else scale[:, 0]}
     if dtype in ("u4", "u8"):
         operand["zero_point"] = kind
@@ -82,41 +79,58 @@ def compress(
     return _layer(n, k, operand, arguments, **src)
 
 
-def _round(matrix: Array, dtype: str, group: int | None, scale_dtype: str) -> tuple[Array, Array, Array]:
-    """The stored codes of these channels, and their scales and zero points as `(channels, groups)`."""
+class _NumpyArithmetic:
+    """With `clip` this computes as a session does. Otherwise it computes in f64, and rounds scales up."""
+
+    def __init__(self, scale_dtype: str, clip: bool) -> None:
+        self.clip = clip
+        self.dtype = np.float32 if clip else np.float64
+        self._scale_type = scale_dtype
+
+    def constant(self, values: Any) -> Array:
+        return np.array(values, self.dtype)
+
+    def apply(self, function: str, x: Array, *others: Any) -> Any:
+        return _FUNCTIONS[function](x, *others)
+
+    def reduce(self, function: str, x: Array, axis: int) -> Any:
+        return _FUNCTIONS[function].reduce(x, axis, keepdims=True)
+
+    def look_up(self, table: Sequence[float], codes: Array) -> Any:
+        return self.constant(table)[codes.astype(np.intp)]
+
+    def stored(self, scale: Array) -> Array:
+        name = next(name for name, short in _FLOATS.items() if short == self._scale_type)
+        with np.errstate(over="ignore"):
+            stored = abs(scale).astype(dlpack.numpy_type(name))
+        if not self.clip:  # a scale that is exact but for the f64 arithmetic stays as it is
+            stored.view(f"u{stored.itemsize}")[self.widened(stored) < scale * (1 - 2**-48)] += 1
+        if not np.isfinite(stored).all():
+            raise ArgumentError(
+                f"weights: they need a scale of {scale.max():.3g}, which {self._scale_type} cannot hold"
+            )
+        if self._scale_type == "f16" and (abs(self.widened(stored) - scale) > scale * _COARSEST).any():
+            raise _TooSmall
+        return stored
+
+    def widened(self, scale: Array) -> Array:
+        return scale.astype(self.dtype)
+
+
+def _round(matrix: Array, dtype: str, group: int | None, arithmetic: _NumpyArithmetic) -> tuple[Array, Array, Array]:
+    """Return the stored codes of these channels, and their scales and zero points as `(channels, groups)`."""
     n, k = matrix.shape
     length = min(group or k, k) or 1
     count = -(-k // length) if group else 1
-    blocks = np.pad(matrix.astype(np.float64), [(0, 0), (0, count * length - k)]).reshape(n, count, length)
-    if not np.isfinite(blocks).all():
+    groups = np.pad(matrix.astype(arithmetic.dtype), [(0, 0), (0, count * length - k)]).reshape(n, count, 1, length)
+    if not np.isfinite(groups).all():
         raise ArgumentError("weights: NaN and infinity cannot be compressed")
-    least, most = np.minimum(blocks.min(-1), 0), np.maximum(blocks.max(-1), 0)
-    low, high = _RANGES.get(dtype) or (min(_CODE_VALUES[dtype]), max(_CODE_VALUES[dtype]))
-    scale = _rounded_up((most - least) / high if low == 0 else np.maximum(most / high, least / low), scale_dtype)
-
-    divisor = np.where(scale == 0, 1, scale.astype(np.float64))
-    zero_point = np.rint(-least / divisor if low == 0 else np.zeros_like(divisor))
-    blocks /= divisor[..., None]
-    if dtype in _RANGES:
-        codes = np.clip(np.rint(blocks) + zero_point[..., None], low, high).astype(np.int8 if low else np.uint8)
-    else:
-        values, code_of = np.unique(_CODE_VALUES[dtype], return_index=True)
-        codes = code_of.astype(np.uint8)[np.searchsorted((values[:-1] + values[1:]) / 2, blocks)]
-    codes = codes.reshape(n, count * length)[:, :k]
-    return codes if dtype in ("u8", "s8") else _pack_nibbles(codes), scale, zero_point.astype(np.int32)
-
-
-def _rounded_up(scale: Array, scale_dtype: str) -> Array:
-    """Up, because a smaller scale would clip the largest weight of its group."""
-    name = next(name for name, short in _FLOATS.items() if short == scale_dtype)
-    with np.errstate(over="ignore"):
-        stored = abs(scale).astype(dlpack.numpy_type(name))
-    stored.view(f"u{stored.itemsize}")[stored.astype(np.float64) < scale] += 1
-    if not np.isfinite(stored).all():
-        raise ArgumentError(f"weights: they need a scale of {scale.max():.3g}, which {scale_dtype} cannot hold")
-    if scale_dtype == "f16" and (stored > scale * _COARSEST).any():
-        raise _TooSmall
-    return stored
+    grid = fit_grid(arithmetic, groups, dtype, clip=arithmetic.clip)
+    codes = grid.codes(groups).astype(np.int8 if dtype in ("s4", "s8") else np.uint8).reshape(n, count * length)[:, :k]
+    if dtype not in ("u8", "s8"):
+        codes = _pack_nibbles(codes)
+    zero_point = np.zeros((n, count)) if grid.zero_point is None else grid.zero_point
+    return codes, grid.scale.reshape(n, count), zero_point.reshape(n, count).astype(np.int32)
 
 
 def from_matmul_nbits(
@@ -133,12 +147,14 @@ def from_matmul_nbits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Compressed:
-    """The inputs after A, in the node's order, and its attributes. src and dst have the type of `scales`."""
+    """Take the inputs after A, in the node's order, and its attributes. src and dst have the type of `scales`."""
     if bits not in (2, 4, 8):
         raise ConfigError(f"bits: expected 2, 4 or 8, got {bits!r}")
     if weight_prepacked:
         raise ConfigError("weight_prepacked: weights in an execution provider's own layout cannot be read")
-    k, n, group = _size("K", K), _size("N", N), _block_size("block_size", block_size)
+    k = _size("K", K)
+    n = _size("N", N)
+    group = _block_size("block_size", block_size)
     count = -(-k // group)
     if g_idx is not None and not np.array_equal(_array("g_idx", g_idx, "int32", "int64")[:k], np.arange(k) // group):
         raise ArgumentError("g_idx: reordered groups are not supported; sort the weights and src's columns by group")
@@ -183,7 +199,7 @@ def _pack_nibbles(codes: Array) -> Array:
 
 
 def _unpack(packed: Array, bits: int) -> Array:
-    """Each byte's codes, lowest bits first."""
+    """Return each byte's codes, lowest bits first."""
     codes: Array = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
     return codes.reshape(len(packed), packed.shape[1] * 8 // bits)
 
@@ -215,6 +231,7 @@ def _size(name: str, value: Any) -> int:
 
 
 def _block_size(name: str, value: Any) -> int:
-    if (size := _size(name, value)) == 0 or size % 16:
+    size = _size(name, value)
+    if size == 0 or size % 16:
         raise ConfigError(f"{name}: expected a positive multiple of 16, got {size}")
     return size

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kernelgen_client.contract import rounding
+
 
 @dataclass(frozen=True)
 class DType:
@@ -47,17 +49,7 @@ POINTER = DType("pointer", 64, "pointer")
 
 DTYPES = {dtype.name: dtype for dtype in (*_FLOATS, *_SIGNED, *_UNSIGNED)}
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# The value of each code of the 4-bit floats: QLoRA's NormalFloat, and E2M1 of the OCP microscaling formats.
-CODE_VALUES = {
-    NF4: (
-        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-    ),
-    F4_E2M1: (*_E2M1, *(-value for value in _E2M1)),
-}  # fmt: skip
+CODE_VALUES = {DTYPES[name]: values for name, values in rounding.CODE_VALUES.items()}
 
 
 def unsigned(bits: int) -> DType:

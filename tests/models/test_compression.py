@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from kernelgen.config import parse
+from kernelgen.reference import evaluate
 from kernelgen_client import ArgumentError, ConfigError
 from kernelgen_client.quantize import compress
 from support.graphs import (
@@ -59,12 +61,23 @@ def test_weights_of_any_size_keep_their_types_precision(how, most):
     assert not got[:, 3].any()
 
 
-def test_searching_each_groups_range_beats_rounding_to_the_nearest():
+def compressed(weights, dtype, **options):
+    """The weights as `compress` rounds them."""
+    config, arguments = compress(weights, dtype, **options)
+    return evaluate(parse(config), arguments | {"src": np.eye(len(weights), dtype=np.float32)})["dst"]
+
+
+def test_searching_each_groups_range_beats_taking_its_own():
     weights = floats(71, 50)
-    _, parts = compress(weights, "u4")
-    codes = np.stack([parts["weights"] & 15, parts["weights"] >> 4], -1).reshape(50, -1)[:, :71].T
-    zero, scale = (parts[name].repeat(32, 0)[:71] for name in ("weights_zero_point", "weights_scale"))
-    assert error(stored(weights, "u4"), weights) < 0.97 * error((codes - zero) * scale.astype(float), weights)
+    assert error(stored(weights, "u4"), weights) < 0.97 * error(compressed(weights, "u4"), weights)
+
+
+@pytest.mark.parametrize("dtype", ["u4", *map(thorough, ["s4", "nf4", "f4_e2m1", "u8", "s8"])])
+def test_a_session_and_compress_round_to_the_same_bits(dtype):
+    weights = floats(71, 50)
+    weights[:, :4] *= np.float32([1e-8, 1e-20, 1e20, 0])
+    in_session = stored(weights, {"dtype": dtype, "group": 32, "quantize": False})
+    np.testing.assert_array_equal(in_session, compressed(weights, dtype, scale_dtype="bf16", clip=True))
 
 
 def test_activations_are_rounded_unless_that_is_turned_off():

@@ -49,19 +49,27 @@ def test_transposed_and_large_weights_give_the_same_codes():
 
 
 @pytest.mark.parametrize("dtype", ["u4", "s8", "nf4"])
-def test_weights_too_small_for_f16_scales_keep_their_values(dtype):
+@pytest.mark.parametrize("clip", [False, True])
+def test_weights_too_small_for_f16_scales_keep_their_values(dtype, clip):
     weights = uneven(64, 4)
-    assert compress(weights, dtype).config["weights"]["scale_dtype"] == "f16"
+    assert compress(weights, dtype, clip=clip).config["weights"]["scale_dtype"] == "f16"
     weights[:32, 1] *= 1e-8
-    config, arguments = compress(weights, dtype)
+    config, arguments = compress(weights, dtype, clip=clip)
     assert config["weights"]["scale_dtype"] == "f32"
     assert abs(real_weights(config, arguments) - weights)[:32, 1].max() < 0.16 * abs(weights[:32, 1]).max()
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
 @pytest.mark.parametrize("group", [16, None])
-def test_empty_weights(shape, group):
-    assert real_weights(*compress(np.zeros(shape), group=group)).shape == shape
+@pytest.mark.parametrize("clip", [False, True])
+def test_empty_weights(shape, group, clip):
+    assert real_weights(*compress(np.zeros(shape), group=group, clip=clip)).shape == shape
+
+
+@pytest.mark.parametrize(("dtype", "low", "high"), [("s8", -127, 127), ("u4", -3, 12)])
+def test_weights_that_were_rounded_already_keep_their_values(dtype, low, high):
+    weights = np.linspace(low, high, 32).round()[:, None] * np.geomspace(1e-3, 1, 200).astype("f2")
+    assert np.array_equal(real_weights(*compress(weights, dtype)), weights)
 
 
 def test_a_bf16_torch_tensor():
