@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from kernelgen.config.signature import Signature
+from kernelgen.config.signature import Argument, Signature
 from kernelgen.hardware.dtypes import DTYPES
 
 MAX_SIZE = 2**31 - 1
@@ -121,13 +121,24 @@ class Model(BaseModel):
 
     @classmethod
     def _complete(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """Fill in the defaults that depend on other fields."""
+        """Fills in the defaults that depend on other fields."""
         return data
+
+    def _check(self) -> None:
+        """Refuses what no single field shows to be wrong."""
+
+    @model_validator(mode="after")
+    def _checked(self) -> Self:
+        self._check()
+        return self
 
 
 class OpConfig(Model):
+    def _arguments(self) -> tuple[Argument, ...]:
+        return ()
+
     def signature(self) -> Signature:
-        raise NotImplementedError
+        return Signature(self._arguments())
 
     @property
     def free_sizes(self) -> tuple[str, ...]:
@@ -139,12 +150,8 @@ class OpConfig(Model):
         fields = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
         return {"op": fields.pop("op")} | fields
 
-    def _check(self) -> None:
-        """Refuse what no single field shows to be wrong."""
-
     @model_validator(mode="after")
-    def _check_all(self) -> Self:
-        self._check()
+    def _check_bytes(self) -> Self:
         for argument in self.signature().arguments:
             elements = math.prod(max(size, 1) for size in argument.shape if isinstance(size, int))
             if elements * DTYPES[argument.dtype].bytes > MAX_ARRAY_BYTES:

@@ -1,6 +1,5 @@
 """The batch-reduce product: the sum of any number of small matrix products."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -8,7 +7,6 @@ from pydantic import ConfigDict
 
 from kernelgen.config.base import Dimension, Flag, Number, refuse, spelled
 from kernelgen.config.operand import Operand, Shape
-from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument
 from kernelgen.hardware.dtypes import DTYPES
@@ -67,7 +65,7 @@ class Brgemm(ProductConfig):
         stacked = operand.argument(name, "const" if operand.const else "input", ("count", *shape))
         return replace(stacked, list=self.addressing == "address")
 
-    def _arguments_with(self, post_ops: Sequence[PostOp]) -> tuple[Argument, ...]:
+    def _arguments(self) -> tuple[Argument, ...]:
         m, n, k = self.m, self.n, self.k
         inputs = [self._blocks("src", self.src, (m, k)), self._blocks("weights", self.weights, (k, n))]
         if self.addressing == "offset":
@@ -77,4 +75,4 @@ class Brgemm(ProductConfig):
         if self.beta:
             dtype = "s32" if DTYPES[self.src.dtype].is_integer else "f32"
             inputs.append(Argument("acc", "input", dtype, self.dst.stored((m, n)), self.dst.strided))
-        return self._in_order(inputs, {"tensor": (), "row": (m,), "channel": (n,)}, (m, n), post_ops)
+        return self._in_order(inputs, {"tensor": (), "row": (m,), "channel": (n,)}, (m, n))

@@ -1,14 +1,13 @@
 """The two-dimensional convolution."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from kernelgen.config.base import WHOLE, AnyType, BiasType, Count, Dimension, dim, quoted, refuse, spelled
 from kernelgen.config.layout import Layout, stored_shape
-from kernelgen.config.operand import Operand, OperandField
-from kernelgen.config.post_ops import PostOp
+from kernelgen.config.operand import Operand, OperandField, from_type_name
 from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument
 from kernelgen.hardware.dtypes import DTYPES
@@ -43,7 +42,7 @@ def _four_sizes(value: object) -> object:
 
 
 def _const_by_default(value: object) -> object:
-    fields = {"dtype": value} if isinstance(value, str) else value
+    fields = from_type_name(value)
     return {"const": True, **fields} if isinstance(fields, Mapping) else fields
 
 
@@ -176,7 +175,7 @@ class Conv2d(ProductConfig):
         if DTYPES[self.src.dtype].is_integer:
             refuse(("algorithm",), f"{self.algorithm} cannot give the exact sums of an {self.src.dtype} src; {advice}")
 
-    def _arguments_with(self, post_ops: Sequence[PostOp]) -> tuple[Argument, ...]:
+    def _arguments(self) -> tuple[Argument, ...]:
         n, channels, height, width = self.shape
         image = stored_shape(self.layout, dim(n, "n"), channels, dim(height, "h"), dim(width, "w"))
         out_hw = (
@@ -187,4 +186,4 @@ class Conv2d(ProductConfig):
             self.src.argument("src", "input", image),
             self.weights.argument("weights", "const", (self.out_channels, channels // self.groups, *self.kernel)),
         ]
-        return self._in_order(inputs, {"tensor": (), "channel": (self.out_channels,)}, output, post_ops)
+        return self._in_order(inputs, {"tensor": (), "channel": (self.out_channels,)}, output)

@@ -1,17 +1,19 @@
-"""A whole model: ONNX's operators as JSON. `kernelgen.graph` decides whether its nodes can be built."""
+"""A whole model: ONNX's operators as JSON. `kernelgen.graph` decides whether its nodes can be built.
+
+A model has no argument block: its manifest describes a frame instead.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict
 
 from kernelgen.config.base import TYPE_ALIASES, WHOLE, Dimension, Flag, Model, OpConfig, quoted, refuse, spelled
-from kernelgen.config.operand import BlockSize
-from kernelgen.config.signature import Signature
+from kernelgen.config.operand import BlockSize, from_type_name
 from kernelgen.config.sized import SizeHint
-from kernelgen.hardware.dtypes import DTYPES
+from kernelgen.hardware.dtypes import BOOL, DTYPES
 
 MAX_NODES = 50_000
 MAX_NESTING = 8  # of graphs inside nodes
@@ -100,20 +102,16 @@ class Values(Model):
             return {"shape": [len(values)], **data}
         return {"shape": [], **data, "values": [values]} if "values" in data else data
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if len(self.values) not in (1, math.prod(self.shape)):
             refuse(("values",), f"{len(self.values)} values do not fill the shape {list(self.shape)}", "wrong_length")
-        if "f" not in self.dtype:
-            bits = 1 if self.dtype == "bool" else int(self.dtype[1:])
-            low = -(1 << bits - 1) if self.dtype[0] == "s" else 0
-            for value in self.values:
-                if isinstance(value, str) or value % 1 or not low <= value < low + (1 << bits):
-                    refuse(("values",), f"{value} is not a value of type {self.dtype}", "int_type")
-        number = float if "f" in self.dtype else int
+        dtype = DTYPES.get(self.dtype, BOOL)
+        for value in self.values:
+            if not dtype.is_float and (isinstance(value, str) or value % 1 or not dtype.low <= value <= dtype.high):
+                refuse(("values",), f"{value} is not a value of type {self.dtype}", "int_type")
+        number = float if dtype.is_float else int
         normal = [x if isinstance(x, str) else number(x) for x in self.values]
         object.__setattr__(self, "values", tuple(normal))  # the model is frozen
-        return self
 
 
 class Constant(Values):
@@ -225,16 +223,9 @@ class Compression(Model):
     mixed: Flag = True
     """Whether a 4-bit type leaves the most sensitive layers at 8 bits."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: object) -> object:
-        return {"dtype": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if isinstance(self.quantize, int) and self.group_size and self.group_size % self.quantize:
             refuse(("quantize",), f"{self.quantize} does not divide the weights' group of {self.group_size}")
-        return self
 
     @property
     def group_size(self) -> int | None:
@@ -265,12 +256,8 @@ class GraphConfig(OpConfig):
     """Outcomes of the conditions that decide a rank, under the names that a manifest's checks give them."""
     winograd: Flag = True
     """Whether convolutions may use Winograd's algorithm."""
-    compress: Compression | None = None
+    compress: Annotated[Compression, BeforeValidator(from_type_name)] | None = None
     """Stores the float weights of linear layers in a narrower type."""
-
-    def signature(self) -> Signature:
-        """A model has no argument block: its manifest describes a frame instead."""
-        return Signature(())
 
     @cached_property
     def _canonical(self) -> dict[str, Any]:
@@ -287,11 +274,10 @@ class GraphConfig(OpConfig):
 
     def _check(self) -> None:
         declared = {size for given in self.inputs for size in given.shape if isinstance(size, str)}
-        for name in self.sizes.keys() - declared:
+        if unknown := self.sizes.keys() - declared:
             known = ", ".join(map(quoted, sorted(declared))) or "none"
-            refuse(
-                ("sizes",), f"{quoted(name)} is no size of an input; the named sizes are: {known}", "extra_forbidden"
-            )
+            reason = f"{quoted(min(unknown))} is no size of an input; the named sizes are: {known}"
+            refuse(("sizes",), reason, "extra_forbidden")
         seen = set()
         for field in ("inputs", "weights", "constants"):
             for index, tensor in enumerate(getattr(self, field)):

@@ -1,6 +1,5 @@
 """The matrix product, in every number type."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -8,7 +7,6 @@ from pydantic.json_schema import SkipJsonSchema
 
 from kernelgen.config.base import Dimension, Flag, dim, refuse
 from kernelgen.config.operand import Shape
-from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument
 from kernelgen.hardware.dtypes import DTYPES
@@ -90,7 +88,7 @@ class Matmul(ProductConfig):
                 if size is None and present:
                     refuse((name,), f"{name} cannot be null with {obstacle}")
 
-    def _arguments_with(self, post_ops: Sequence[PostOp]) -> tuple[Argument, ...]:
+    def _arguments(self) -> tuple[Argument, ...]:
         m, n, k = dim(self.m, "m"), dim(self.n, "n"), dim(self.k, "k")
         batch = (dim(self.batch, "batch"),) if self.batched else ()
         shapes: dict[str, Shape] = {"tensor": (), "row": (*batch, m), "channel": (n,)}
@@ -101,4 +99,4 @@ class Matmul(ProductConfig):
         else:
             weights = self.weights.argument("weights", "input", (*batch, k, n))
         src = self.src.argument("src", "input", (*batch, m, k))
-        return self._in_order([src, weights], shapes, (*batch, m, n), post_ops)
+        return self._in_order([src, weights], shapes, (*batch, m, n))

@@ -1,11 +1,11 @@
 """An array that an op reads or writes, with its storage order and its quantisation."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from kernelgen.config.base import MAX_SIZE, TYPE_ALIASES, WHOLE, AnyType, Flag, Loc, Model, refuse, spelled
+from kernelgen.config.base import MAX_SIZE, TYPE_ALIASES, WHOLE, AnyType, Flag, Model, refuse, spelled
 from kernelgen.config.signature import Argument, Role
 from kernelgen.hardware.dtypes import DTYPES
 
@@ -40,20 +40,20 @@ class Operand(Model):
     quantize: BlockSize | None = None
     """A float src with integer weights only. Quantise src to s8 per row and per this many k, and multiply integers."""
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if self.zero_point and not DTYPES[self.dtype].is_integer:
             refuse(("zero_point",), f"only integer types have a zero point, and this operand is {self.dtype}")
         if self.scale_dtype != "f32" and not self.scale:
             refuse(("scale_dtype",), "there is no scale for it to describe; set scale too")
-        return self
 
     def restrict(self, name: str, *fields: str, scale: tuple[str, ...], zero_point: tuple[str, ...]) -> None:
-        """Refuse all but these optional fields and granularities on the operand called `name`."""
-        for field in self.model_dump(exclude_defaults=True, exclude={"dtype", "scale", "zero_point", *fields}):
-            refuse((name, field), f"this op's {name} cannot have {field}")
-        _restrict_granularity((name, "scale"), self.scale, scale)
-        _restrict_granularity((name, "zero_point"), self.zero_point, zero_point)
+        """Refuses all but these optional fields and granularities on the operand called `name`."""
+        if others := list(self.model_dump(exclude_defaults=True, exclude={"dtype", "scale", "zero_point", *fields})):
+            refuse((name, others[0]), f"this op's {name} cannot have {others[0]}")
+        for part, kind, allowed in (("scale", self.scale, scale), ("zero_point", self.zero_point, zero_point)):
+            if kind and kind not in allowed:
+                options = f"it may be {' or '.join(allowed)}" if allowed else "it can have none"
+                refuse((name, part), f"this op's {name} cannot have a {kind} {part}; {options}")
 
     def stored(self, shape: Shape) -> Shape:
         """The shape of the array that holds values of this logical shape."""
@@ -74,20 +74,14 @@ class Operand(Model):
         return [Argument(f"{name}_{part}", role, dtype, shapes[kind]) for part, kind, dtype in parts if kind]
 
 
-def _restrict_granularity(loc: Loc, kind: str | None, allowed: tuple[str, ...]) -> None:
-    if kind and kind not in allowed:
-        options = f"it may be {' or '.join(allowed)}" if allowed else "it can have none"
-        refuse(loc, f"this op's {loc[0]} cannot have a {kind} {loc[1]}; {options}")
-
-
 def check_dst(dst: Operand, *fields: str) -> None:
     dst.restrict("dst", *fields, scale=("tensor",), zero_point=("tensor", "channel"))
     if DTYPES[dst.dtype].bits < 8:
         refuse(("dst", "dtype"), f"dst needs a type of 8 bits or more, not {dst.dtype}")
 
 
-def _from_type_name(value: object) -> object:
+def from_type_name(value: object) -> object:
     return {"dtype": value} if isinstance(value, str) else value
 
 
-OperandField = Annotated[Operand, BeforeValidator(_from_type_name, json_schema_input_type=Operand | AnyType)]
+OperandField = Annotated[Operand, BeforeValidator(from_type_name, json_schema_input_type=Operand | AnyType)]

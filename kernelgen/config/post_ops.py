@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
 
 from kernelgen.config.base import F32_MAX, WHOLE, ByteType, Flag, Model, Number, choose, quoted, refuse, spelled
-from kernelgen.config.operand import Shape
-from kernelgen.config.signature import Argument
 
 MAX_POST_OPS = 36
 IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]{0,63}"
@@ -54,8 +52,7 @@ class Eltwise(Model):
         given = {name: value for name, value in data.items() if value is not None}
         return {**PARAMETERS.get(str(data.get("op")), {}), **given}
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         used = PARAMETERS.get(self.op, {})
         for name, value in (("alpha", self.alpha), ("beta", self.beta)):
             if value is None and name in used:
@@ -64,7 +61,6 @@ class Eltwise(Model):
                 refuse((name,), f"{self.op} does not use {name}")
         if self.op == "soft_relu" and abs(self.alpha or 0) < 4 / F32_MAX:
             refuse(("alpha",), "soft_relu divides by alpha, so it cannot be 0 or subnormal")
-        return self
 
 
 def _identifier(name: str) -> str:
@@ -87,11 +83,9 @@ class Binary(Model):
     strided: Flag = False
     """For a `full` argument of a matmul: every stride but the last is read from the array at each call."""
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if self.strided and self.broadcast != "full":
             refuse(("strided",), f"only a full argument can be strided, and this one is {self.broadcast}")
-        return self
 
 
 class Sum(Model):
@@ -140,41 +134,3 @@ PostOps = Annotated[
     BeforeValidator(_chain),
     Field(description="Applied in order, in f32, after the bias.", json_schema_extra={"maxItems": MAX_POST_OPS}),
 ]
-
-
-def check_post_ops(post_ops: Sequence[PostOp], taken: Sequence[Argument], *, rows: bool, strided: bool) -> None:
-    """`taken` are the op's own arguments; `rows` and `strided` say whether it offers those kinds of argument."""
-    names = {argument.name for argument in taken}
-    for index, step in enumerate(post_ops):
-        if isinstance(step, Sum) and has_sum(post_ops[:index]):
-            refuse(("post_ops", index, "op"), "a chain has at most one sum")
-        if not isinstance(step, Binary):
-            continue
-        if step.arg in names:
-            refuse(("post_ops", index, "arg"), f"{step.arg!r} is already an argument of this kernel")
-        if step.broadcast == "row" and not rows:
-            refuse(("post_ops", index, "broadcast"), "this op's output has no rows; use tensor, channel or full")
-        if step.strided and not strided:
-            refuse(("post_ops", index, "strided"), "only a matmul's post-op arguments can be strided")
-        names.add(step.arg)
-
-
-def has_sum(post_ops: Sequence[PostOp]) -> bool:
-    return any(isinstance(step, Sum) for step in post_ops)
-
-
-def post_op_arguments(post_ops: Sequence[PostOp], shapes: Mapping[str, Shape]) -> list[Argument]:
-    return [
-        Argument(step.arg, "input", step.dtype, shapes[step.broadcast], step.strided)
-        for step in post_ops
-        if isinstance(step, Binary)
-    ]
-
-
-def in_place_arguments(post_ops: Sequence[PostOp], dst_dtype: str) -> tuple[str, ...]:
-    """The post-op arguments that may be dst itself: each element is read just before it is overwritten."""
-    return tuple(
-        step.arg
-        for step in post_ops
-        if isinstance(step, Binary) and step.broadcast == "full" and step.dtype == dst_dtype
-    )

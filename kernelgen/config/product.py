@@ -1,10 +1,10 @@
 """What matmul, brgemm and conv2d share: three operands, their type rules, a bias and post-ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from kernelgen.config.base import BiasType, refuse
 from kernelgen.config.operand import Operand, OperandField, Shape, check_dst
-from kernelgen.config.post_ops import PostOp, PostOps, check_post_ops, has_sum, in_place_arguments, post_op_arguments
+from kernelgen.config.post_ops import Binary, PostOps, Sum
 from kernelgen.config.signature import Argument, Role
 from kernelgen.config.sized import SizedConfig
 from kernelgen.hardware.dtypes import DTYPES
@@ -37,28 +37,36 @@ class ProductConfig(SizedConfig):
             refuse(("weights", "dtype"), f"{op} has no 4-bit types such as {self.weights.dtype}; matmul does")
 
     def _check_post_ops(self, *, rows: bool, strided: bool) -> None:
-        check_post_ops(self.post_ops, self._arguments_with(()), rows=rows, strided=strided)
+        """`rows` and `strided` say whether this op offers those kinds of argument."""
+        without_post_ops = self.model_copy(update={"post_ops": ()})
+        names = {argument.name for argument in without_post_ops._arguments()}
+        for index, step in enumerate(self.post_ops):
+            if isinstance(step, Sum) and any(isinstance(earlier, Sum) for earlier in self.post_ops[:index]):
+                refuse(("post_ops", index, "op"), "a chain has at most one sum")
+            if not isinstance(step, Binary):
+                continue
+            if step.arg in names:
+                refuse(("post_ops", index, "arg"), f"{step.arg!r} is already an argument of this kernel")
+            if step.broadcast == "row" and not rows:
+                refuse(("post_ops", index, "broadcast"), "this op's output has no rows; use tensor, channel or full")
+            if step.strided and not strided:
+                refuse(("post_ops", index, "strided"), "only a matmul's post-op arguments can be strided")
+            names.add(step.arg)
 
-    def _arguments(self) -> tuple[Argument, ...]:
-        return self._arguments_with(self.post_ops)
-
-    def _arguments_with(self, post_ops: Sequence[PostOp]) -> tuple[Argument, ...]:
-        """The op's own arguments, and those of these post-ops."""
-        raise NotImplementedError
-
-    def _in_order(
-        self, inputs: list[Argument], shapes: Mapping[str, Shape], output: Shape, post_ops: Sequence[PostOp]
-    ) -> tuple[Argument, ...]:
+    def _in_order(self, inputs: list[Argument], shapes: Mapping[str, Shape], output: Shape) -> tuple[Argument, ...]:
         """`inputs` start with src and weights; `shapes` gives each granularity's shape, and `output` is dst's."""
-        arguments = [
+        shapes = {**shapes, "full": self.dst.stored(output)}
+        binaries = [step for step in self.post_ops if isinstance(step, Binary)]
+        # These may be dst itself, since each element is read just before it is overwritten.
+        may_alias = [x.name for x in inputs if x.name == "acc" and x.dtype == self.dst.dtype]
+        may_alias += [step.arg for step in binaries if step.broadcast == "full" and step.dtype == self.dst.dtype]
+        role: Role = "inout" if any(isinstance(step, Sum) for step in self.post_ops) else "output"
+        return (
             *inputs,
             *self.src.quantisation("src", shapes),
             *self.weights.quantisation("weights", shapes),
             *([Argument("bias", "input", self.bias, shapes["channel"])] if self.bias else []),
-            *post_op_arguments(post_ops, {**shapes, "full": self.dst.stored(output)}),
+            *(Argument(step.arg, "input", step.dtype, shapes[step.broadcast], step.strided) for step in binaries),
             *self.dst.quantisation("dst", shapes),
-        ]
-        accumulator = tuple(a.name for a in inputs if a.name == "acc" and a.dtype == self.dst.dtype)
-        may_alias = accumulator + in_place_arguments(self.post_ops, self.dst.dtype)
-        role: Role = "inout" if has_sum(self.post_ops) else "output"
-        return (*arguments, self.dst.argument("dst", role, output, may_alias))
+            self.dst.argument("dst", role, output, tuple(may_alias)),
+        )

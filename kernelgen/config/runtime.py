@@ -3,7 +3,6 @@
 from typing import Annotated, Literal
 
 from kernelgen.config.base import WHOLE, OpConfig
-from kernelgen.config.signature import Signature
 
 
 class RuntimeConfig(OpConfig):
@@ -12,6 +11,3 @@ class RuntimeConfig(OpConfig):
     op: Literal["runtime"]
     abi: Annotated[Literal[1], WHOLE]
     """The version of the C ABI that the client speaks."""
-
-    def signature(self) -> Signature:
-        return Signature(())

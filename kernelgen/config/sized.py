@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, model_validator
 
 from kernelgen.config.base import MAX_SIZE, Dimension, Model, OpConfig, quoted, refuse, suggestion
-from kernelgen.config.signature import Argument, Signature
+from kernelgen.config.signature import Signature
 from kernelgen.ir.algebra import Size, evaluate
 
 UNBOUNDED = (0, MAX_SIZE)
@@ -23,13 +23,11 @@ class SizeHint(Model):
     typical: Dimension | None = None
     """The value that the kernel should be fastest for. It changes no argument and refuses no call."""
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self) -> None:
         if self.max < self.min:
             refuse(("max",), f"max is {self.max}, which is below the min of {self.min}")
         if self.typical is not None and not self.min <= self.typical <= self.max:
             refuse(("typical",), f"typical is {self.typical}, which is not between {self.min} and {self.max}")
-        return self
 
 
 _NO_HINT = SizeHint()
@@ -60,9 +58,6 @@ class SizedConfig(OpConfig):
 
     sizes: SizeHints = Field(default_factory=tuple)  # a factory keeps "default: []" out of the schema
     """Bounds and typical values of runtime sizes, by name, as in `{"m": {"min": 1, "max": 512, "typical": 16}}`."""
-
-    def _arguments(self) -> tuple[Argument, ...]:
-        raise NotImplementedError
 
     def _derived(self) -> dict[str, Size]:
         """The runtime sizes that follow from others."""

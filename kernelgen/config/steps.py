@@ -1,6 +1,6 @@
 """The kernels that only the graph compiler asks for. No request can name them, so they check nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, PlainValidator
@@ -9,7 +9,6 @@ from kernelgen.config.base import Model, OpConfig
 from kernelgen.config.conv2d import Conv2d
 from kernelgen.config.matmul import Matmul
 from kernelgen.config.operand import Shape
-from kernelgen.config.post_ops import PostOp
 from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument, Signature
 from kernelgen.ir.algebra import Size, from_json, to_json
@@ -31,9 +30,9 @@ class Nest(OpConfig):
     arrays: tuple[str, ...]
     runtime_sizes: tuple[str, ...]
 
-    def signature(self) -> Signature:
+    def _arguments(self) -> tuple[Argument, ...]:
         """The arrays come first, then the sizes. Only the formula knows shapes, so each array just lists the sizes."""
-        return Signature(tuple(Argument(name, "input", "u8", self.runtime_sizes) for name in self.arrays))
+        return tuple(Argument(name, "input", "u8", self.runtime_sizes) for name in self.arrays)
 
 
 class Strided(Model):
@@ -64,12 +63,10 @@ class Fused(ProductConfig):
 
     formula: FormulaField
 
-    def _in_order(
-        self, inputs: list[Argument], shapes: Mapping[str, Shape], output: Shape, post_ops: Sequence[PostOp]
-    ) -> tuple[Argument, ...]:
+    def _in_order(self, inputs: list[Argument], shapes: Mapping[str, Shape], output: Shape) -> tuple[Argument, ...]:
         shapes = {**shapes, "full": output}
         arrays = [Argument(x.array, "input", x.dtype, shapes[x.broadcast]) for x in self.formula.of_kind(Read)]
-        return super()._in_order([*inputs, *arrays], shapes, output, post_ops)
+        return super()._in_order([*inputs, *arrays], shapes, output)
 
 
 class FusedMatmul(Matmul, Fused):
@@ -96,10 +93,8 @@ class Sort(OpConfig):
 
     op: Literal["sort"]
 
-    def signature(self) -> Signature:
-        return Signature(
-            (Argument("keys", "input", "s64", ("rows", "n")), Argument("dst", "output", "s64", ("rows", "k")))
-        )
+    def _arguments(self) -> tuple[Argument, ...]:
+        return Argument("keys", "input", "s64", ("rows", "n")), Argument("dst", "output", "s64", ("rows", "k"))
 
 
 class Suppress(OpConfig):
@@ -107,23 +102,20 @@ class Suppress(OpConfig):
 
     op: Literal["suppress"]
 
-    def signature(self) -> Signature:
-        inputs = [
+    def _arguments(self) -> tuple[Argument, ...]:
+        return (
             Argument("boxes", "input", "f32", ("rows", "n", 4)),  # the two lower edges, then the two upper ones
             Argument("counts", "input", "s64", ("rows",)),  # of the boxes that take part
             Argument("limit", "input", "f32", ()),
             Argument("most", "input", "s64", ()),
-        ]
-        return Signature((*inputs, Argument("dst", "output", "u8", ("rows", "n"))))
+            Argument("dst", "output", "u8", ("rows", "n")),
+        )
 
 
 class Walker(OpConfig):
     """The interpreter of a model's table of steps."""
 
     op: Literal["walker"]
-
-    def signature(self) -> Signature:
-        return Signature(())
 
 
 _FUSED: dict[str, type[OpConfig]] = {"matmul": FusedMatmul, "conv2d": FusedConv2d}

@@ -41,17 +41,13 @@ def example(config: Config, seed: int = 0, **sizes: int) -> dict[str, Any]:
 
 def _free_sizes(config: Config, given: Mapping[str, int]) -> dict[str, int]:
     free = config.free_sizes
-    bounds = config.signature().bounds
-    sizes = {}
-    for name in given.keys() - free:
-        raise ValueError(f"{name} is not a runtime size of this config, which has: {', '.join(free) or 'none'}")
-    for name in free:
-        sizes[name] = given.get(name, DEFAULT_SIZES[name])
-        if name in bounds:
-            low, high = bounds[name]
-            sizes[name] = min(max(sizes[name], low), high)
-            if sizes[name] != given.get(name, sizes[name]):
-                raise ValueError(f"{name} is {given[name]}, and this config needs it to be from {low} to {high}")
+    if unknown := given.keys() - free:
+        raise ValueError(f"{min(unknown)} is not a runtime size of this config, which has: {', '.join(free) or 'none'}")
+    sizes = {name: given.get(name, DEFAULT_SIZES[name]) for name in free}
+    for name, (low, high) in config.signature().bounds.items():
+        if name in given and not low <= given[name] <= high:
+            raise ValueError(f"{name} is {given[name]}, and this config needs it to be from {low} to {high}")
+        sizes[name] = min(max(sizes[name], low), high)
     return sizes
 
 

@@ -5,6 +5,7 @@ import pytest
 from onnx import helper
 
 from kernelgen.config import parse
+from kernelgen.config.graph import EXAMPLES, Compression
 from kernelgen.reference import evaluate
 from kernelgen_client import ArgumentError, ConfigError
 from kernelgen_client.quantize import compress
@@ -105,9 +106,7 @@ def test_small_tables_are_left_and_sensitive_layers_keep_8_bits():
 
 @pytest.mark.parametrize(("typed", "name"), [("int8", "s8"), ("INT4", "u4"), ("fp16", "f16"), ("bfloat16", "bf16")])
 def test_the_names_that_people_type(typed, name):
-    from kernelgen.config.graph import Compression
-
-    assert Compression.model_validate(typed) == Compression.model_validate({"dtype": name})
+    assert parse(EXAMPLES[0] | {"compress": typed}).compress == Compression(dtype=name)
 
 
 @pytest.mark.parametrize("how", ["q4", 4, {"dtype": "u4", "quantize": 64}, {"dtype": "u4", "groups": 32}], ids=str)
