@@ -58,30 +58,26 @@ class Target:
     def calling_convention(self) -> str:
         return {"x86_64": "sysv", "aarch64": "aapcs64", "nvptx64": "ptx"}[self.arch]
 
-    def _plus(self, name: str, **numbers: int) -> "Target":
-        return replace(self, name=name, features=FEATURES[self.arch][name], **numbers)  # type: ignore[arg-type]
+
+def _cpu(name: str, arch: str, *, lanes: int, registers: int, l1_kib: int, l2_kib: int) -> Target:
+    return Target(name, arch, FEATURES[arch][name], lanes, registers, l1_kib * KIB, l2_kib * KIB)
 
 
-_SSE41 = Target("sse41", "x86_64", FEATURES["x86_64"]["sse41"], lanes=4, registers=16, l1=32 * KIB, l2=256 * KIB)
-_AVX = _SSE41._plus("avx", lanes=8)
-_AVX2 = _AVX._plus("avx2", l2=512 * KIB)
-_AVX2_VNNI = _AVX2._plus("avx2_vnni", l2=1024 * KIB)
-_AVX512 = _AVX2._plus("avx512", lanes=16, registers=32, l2=1024 * KIB)
-_AVX512_VNNI = _AVX512._plus("avx512_vnni")
-_AVX512_BF16 = _AVX512_VNNI._plus("avx512_bf16")
-_AMX = _AVX512_BF16._plus("amx", l1=48 * KIB, l2=2048 * KIB)
-_NEON = Target("neon", "aarch64", FEATURES["aarch64"]["neon"], lanes=4, registers=32, l1=32 * KIB, l2=512 * KIB)
-_NEON_DOT = _NEON._plus("neon_dot", l1=64 * KIB)
-_NEON_I8MM = _NEON_DOT._plus("neon_i8mm", l2=1024 * KIB)
-# A GPU's core is a multiprocessor, and its `l1` the shared memory of one.
-_SM_80 = Target("sm_80", "nvptx64", ("sm_80", "ptx70"), lanes=1, registers=255, l1=100 * KIB, l2=0)
-_SM_90 = Target("sm_90", "nvptx64", ("sm_90", "ptx78"), lanes=1, registers=255, l1=228 * KIB, l2=0)
-_SM_90A = replace(_SM_90, name="sm_90a", features=("sm_90a", "ptx84"))  # Hopper alone
-
-TARGETS = {
-    target.name: target
-    for target in (
-        _SSE41, _AVX, _AVX2, _AVX2_VNNI, _AVX512, _AVX512_VNNI, _AVX512_BF16, _AMX, _NEON, _NEON_DOT, _NEON_I8MM,
-        _SM_80, _SM_90, _SM_90A,
-    )
-}  # fmt: skip
+_ALL = (
+    _cpu("sse41", "x86_64", lanes=4, registers=16, l1_kib=32, l2_kib=256),
+    _cpu("avx", "x86_64", lanes=8, registers=16, l1_kib=32, l2_kib=256),
+    _cpu("avx2", "x86_64", lanes=8, registers=16, l1_kib=32, l2_kib=512),
+    _cpu("avx2_vnni", "x86_64", lanes=8, registers=16, l1_kib=32, l2_kib=1024),
+    _cpu("avx512", "x86_64", lanes=16, registers=32, l1_kib=32, l2_kib=1024),
+    _cpu("avx512_vnni", "x86_64", lanes=16, registers=32, l1_kib=32, l2_kib=1024),
+    _cpu("avx512_bf16", "x86_64", lanes=16, registers=32, l1_kib=32, l2_kib=1024),
+    _cpu("amx", "x86_64", lanes=16, registers=32, l1_kib=48, l2_kib=2048),
+    _cpu("neon", "aarch64", lanes=4, registers=32, l1_kib=32, l2_kib=512),
+    _cpu("neon_dot", "aarch64", lanes=4, registers=32, l1_kib=64, l2_kib=512),
+    _cpu("neon_i8mm", "aarch64", lanes=4, registers=32, l1_kib=64, l2_kib=1024),
+    # A GPU's core is a multiprocessor, and its `l1` the shared memory of one.
+    Target("sm_80", "nvptx64", ("sm_80", "ptx70"), lanes=1, registers=255, l1=100 * KIB, l2=0),
+    Target("sm_90", "nvptx64", ("sm_90", "ptx78"), lanes=1, registers=255, l1=228 * KIB, l2=0),
+    Target("sm_90a", "nvptx64", ("sm_90a", "ptx84"), lanes=1, registers=255, l1=228 * KIB, l2=0),  # Hopper alone
+)
+TARGETS = {target.name: target for target in _ALL}
