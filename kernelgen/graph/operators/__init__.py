@@ -7,7 +7,6 @@ from kernelgen.config.graph import Node
 from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
     activations,
     attention,
-    dropout,
     elementwise,
     flow,
     images,

@@ -1,11 +1,10 @@
 """The activations that are operators of their own, and that recurrent and fused operators name in an attribute."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kernelgen.graph.operators.call import OPERATORS, Call
+from kernelgen.graph.operators.call import OPERATORS, Call, operator
 from kernelgen.graph.primitives import clip, where
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import expand_to
@@ -68,17 +67,15 @@ ACTIVATIONS = {
     "ParametricSoftplus": Activation(lambda x, alpha, beta: _softplus(x * beta) * alpha, ("alpha", "beta")),
     "Affine": Activation(lambda x, alpha, beta: x * alpha + beta, ("alpha", "beta")),
 }
-_AS_OPERATORS = (
-    "Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "HardSwish", "Elu", "Celu", "ThresholdedRelu", "Selu",
-    "HardSigmoid",
-)  # fmt: skip
 
 
-def _activate(activation: Activation, n: Call, x: Tensor) -> Tensor:
-    return activation.function(x, *(n[name] for name in activation.parameters))
+@operator("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "HardSwish")
+@operator("Elu", "Celu", "ThresholdedRelu", "Selu", "HardSigmoid")
+def _activate(n: Call, x: Tensor) -> Tensor:
+    function, parameters = ACTIVATIONS[n.node.op]
+    return function(x, *(n[name] for name in parameters))
 
 
-OPERATORS.update({name: functools.partial(_activate, ACTIVATIONS[name]) for name in _AS_OPERATORS})
 OPERATORS.update(
     LeakyRelu=lambda n, x: _leaky_relu(x, n["alpha"]),
     PRelu=lambda n, x, slope: _leaky(x, expand_to(slope, x.shape)),

@@ -8,12 +8,12 @@ from kernelgen.graph.operators.heads import (
     as_heads,
     attend,
     extended,
-    fitted,
     per_entry,
     rotated,
     rotated_at,
     side_by_side,
 )
+from kernelgen.graph.operators.shapes import of_shape
 from kernelgen.graph.primitives import iota, pad
 from kernelgen.graph.values import require_within
 from kernelgen.ir import algebra
@@ -99,5 +99,5 @@ def _rotary_embedding(n: Call, x: Tensor, cos: Tensor, sin: Tensor, positions: T
         require_within(positions, 0, cos.shape[0] - 1, "the position")
         y = rotated_at(heads, positions, cos, sin, n["interleaved"])
     else:
-        y = rotated(heads, unsqueeze(cos, 1), unsqueeze(fitted(sin, cos.shape, "sin_cache"), 1), n["interleaved"])
+        y = rotated(heads, unsqueeze(cos, 1), unsqueeze(of_shape(sin, cos.shape, "sin_cache"), 1), n["interleaved"])
     return y if x.rank == 4 else side_by_side(y)

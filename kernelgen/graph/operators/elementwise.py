@@ -25,8 +25,9 @@ _SAME = {
 }  # fmt: skip
 
 
-def _same(function: str, _: Call, *inputs: Tensor) -> Tensor:
-    return apply(function, *inputs)
+@operator(*_SAME)
+def _same(n: Call, *inputs: Tensor) -> Tensor:
+    return apply(_SAME[n.node.op], *inputs)
 
 
 def _precisely(formula: Callable[[Tensor], Tensor]) -> Callable[[Call, Tensor], Tensor]:
@@ -73,7 +74,6 @@ def _asinh(x: Tensor) -> Tensor:
     return where(size > 1e8, size.apply("log") + math.log(2), near) * sign(x)
 
 
-OPERATORS.update({op: functools.partial(_same, function) for op, function in _SAME.items()})
 OPERATORS.update(
     Identity=lambda n, x: x,
     Greater=lambda n, a, b: a > b,

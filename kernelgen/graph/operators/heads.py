@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kernelgen.graph.halves import converted
 from kernelgen.graph.operators.reductions import precise, softmax
-from kernelgen.graph.operators.shapes import split
+from kernelgen.graph.operators.shapes import of_shape, split
 from kernelgen.graph.primitives import concat, iota, scatter, take_along, where
 from kernelgen.graph.products import matmul
 from kernelgen.ir import algebra
@@ -17,7 +17,7 @@ from kernelgen.ir.algebra import Size
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.nodes import Cleared, Map
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import along, expand_to, flip, move_axis, replaced, reshape, resized, transposed, unsqueeze
+from kernelgen.ir.views import along, expand_to, flip, move_axis, replaced, reshape, transposed, unsqueeze
 
 
 class Mask(NamedTuple):
@@ -58,15 +58,6 @@ def as_heads(x: Tensor, heads: Size | None) -> Tensor:
 def side_by_side(x: Tensor) -> Tensor:
     """The inverse of `as_heads`."""
     return reshape(move_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
-
-
-def fitted(x: Tensor, shape: Sequence[Size], what: str) -> Tensor:
-    """Checks that the tensor has this shape, and gives it with these sizes."""
-    if x.rank != len(shape):
-        raise Refused(f"{what} must have {len(shape)} axes, and is {x!r}")
-    for axis, (own, size) in enumerate(zip(x.shape, shape, strict=True)):
-        x.builder.require_equal(own, size, f"axis {axis} of {what} does not fit")
-    return resized(x, tuple(shape))
 
 
 def per_entry(x: Tensor, batch: Size, what: str) -> Tensor:
@@ -166,8 +157,8 @@ def attend(
     shared, keys = k.shape[1:3]
     q.builder.require_natural(shared - 1, "the keys have no heads")
     q.builder.require_natural(-(heads % shared), heads, " heads of queries cannot share ", shared, " heads of keys")
-    k = fitted(k, (k.shape[0], shared, keys, depth), "the keys")
-    v = fitted(v, (v.shape[0], shared, keys, v.shape[3]), "the values")
+    k = of_shape(k, (k.shape[0], shared, keys, depth), "the keys")
+    v = of_shape(v, (v.shape[0], shared, keys, v.shape[3]), "the values")
     k, v = (expand_to(x, replaced(x.shape, 0, batch)) for x in (k, v))
     rows = _Rows(q, shared)
 
@@ -199,6 +190,6 @@ def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleav
     """Rotates heads by the tables' rows at `positions`, which is `[batch or 1, length]`. The caller checks those."""
     if cos.rank != 2 or positions.rank != 2:
         raise Refused(f"the table {cos!r} and the positions {positions!r} must have two axes")
-    tables = cos, fitted(sin, cos.shape, "sin_cache")
+    tables = cos, of_shape(sin, cos.shape, "sin_cache")
     cos, sin = (take_along(table, 0, unsqueeze(positions, 1)) for table in tables)
     return rotated(x, cos, sin, interleaved)

@@ -9,7 +9,7 @@ from kernelgen.graph.convolution import convolve, fitted, output_size
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.elementwise import power
 from kernelgen.graph.operators.reductions import norm, precise
-from kernelgen.graph.operators.shapes import natural, shape_from
+from kernelgen.graph.operators.shapes import natural, of_shape, shape_from
 from kernelgen.graph.primitives import clip, full, iota, reduce, scatter, take, where
 from kernelgen.graph.transposed import Axis, convolve_transposed
 from kernelgen.graph.values import known_integers, require_within
@@ -18,18 +18,7 @@ from kernelgen.ir.algebra import Shape, Size
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.formulas import identity
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import (
-    along,
-    expand_to,
-    move_axis,
-    narrow,
-    permute,
-    pick,
-    reshape,
-    resized,
-    squeeze,
-    unsqueeze,
-)
+from kernelgen.ir.views import along, expand_to, move_axis, narrow, permute, pick, reshape, squeeze, unsqueeze
 
 
 class Slide(NamedTuple):
@@ -75,11 +64,7 @@ def with_kernel_shape(n: Call, weights: Tensor) -> Tensor:
     kernel = n["kernel_shape"]
     if not kernel:
         return weights
-    if len(kernel) != weights.rank - 2:
-        raise Refused(f"its kernel_shape {list(kernel)} does not fit the weights {weights!r}")
-    for own, declared in zip(weights.shape[2:], kernel, strict=True):
-        n.builder.require_equal(own, declared, "its kernel_shape does not fit the weights")
-    return resized(weights, (*weights.shape[:2], *kernel))
+    return of_shape(weights, (*weights.shape[:2], *kernel), f"the weights for the kernel_shape {list(kernel)}")
 
 
 def convolution(n: Call, x: Tensor, weights: Tensor) -> Tensor:
@@ -114,14 +99,6 @@ def _conv_transpose(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None = N
         length = natural(n.builder, whole - slide.before - slide.after, "a size of the result")
         axes.append(Axis(slide.stride, slide.dilation, slide.before, length))
     return biased(convolve_transposed(x, weights, axes, n["group"]), bias)
-
-
-def _shaped(x: Tensor, shape: Shape, name: str) -> Tensor:
-    if x.rank != len(shape):
-        raise Refused(f"its {name} must have the shape {list(shape)}, and is {x!r}")
-    for own, size in zip(x.shape, shape, strict=True):
-        x.builder.require_equal(own, size, f"its {name} does not fit the window and the result")
-    return precise(resized(x, shape))
 
 
 def _neighbours(tap: Tensor, offset: Tensor, size: Size) -> list[tuple[Tensor, Tensor]]:
@@ -167,7 +144,7 @@ def _deform_conv(
         """Transposes `[n, offset group, *taps, *outputs]` to the samples' order."""
         return unsqueeze(permute(values, [0, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank), 1]), -1)
 
-    offsets = _shaped(offsets, (batch, sets * taps * rank, *outputs), "offset")
+    offsets = precise(of_shape(offsets, (batch, sets * taps * rank, *outputs), "offset"))
     offsets = reshape(offsets, (batch, sets, *kernel, rank, *outputs))
     axes = []
     for axis, slide in enumerate(window):
@@ -176,7 +153,7 @@ def _deform_conv(
         axes.append(_neighbours(tap, like_samples(pick(offsets, 2 + rank, axis)), sizes[axis]))
     samples = _sampled(reshape(move_axis(x, 1, -1), (batch, *sizes, *shape[-2:])), axes, shape)
     if mask:
-        mask = _shaped(mask, (batch, sets * taps, *outputs), "mask")
+        mask = precise(of_shape(mask, (batch, sets * taps, *outputs), "mask"))
         samples = samples * like_samples(reshape(mask, (batch, sets, *kernel, *outputs)))
     # Each output pixel has a row of its taps, which one window of the weights covers.
     rows = move_axis(reshape(samples, (batch, algebra.product(outputs), taps, channels)), -1, 1)

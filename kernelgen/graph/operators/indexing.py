@@ -3,14 +3,14 @@
 from typing import Any
 
 from kernelgen.graph.operators.call import Call, operator
-from kernelgen.graph.operators.shapes import from_end, shape_from
+from kernelgen.graph.operators.shapes import from_end, of_shape, shape_from
 from kernelgen.graph.primitives import full, iota, scatter, take, take_along, where
 from kernelgen.graph.values import require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.folding import sizes_of
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import along, narrow, normal_axis, pick, replaced, reshape, resized, unsqueeze
+from kernelgen.ir.views import along, narrow, normal_axis, pick, replaced, reshape, unsqueeze
 from kernelgen.runtime.instructions import LARGEST_READ
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max", "mean": "add"}
@@ -83,12 +83,6 @@ def _gather_nd(n: Call, x: Tensor, index: Tensor) -> Tensor:
     return take(x, *_tuples(x, index, n.get("batch_dims", 0)))
 
 
-def _fitted(updates: Tensor, shape: algebra.Shape) -> Tensor:
-    for own, size in zip(updates.shape, shape, strict=True):
-        updates.builder.require_equal(own, size, "the updates do not fit the indices")
-    return resized(updates, shape)
-
-
 def _scatter(n: Call, x: Tensor, indices: list[Tensor | int], updates: Tensor) -> Tensor:
     if n["reduction"] != "mean":
         return scatter(x, indices, updates, n.choice("reduction", _REDUCTIONS, "none"))
@@ -101,13 +95,13 @@ def _scatter(n: Call, x: Tensor, indices: list[Tensor | int], updates: Tensor) -
 
 @operator("Scatter", "ScatterElements")
 def _scatter_elements(n: Call, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
-    return _scatter(n, x, _elements(n, x, index), _fitted(updates, index.shape))
+    return _scatter(n, x, _elements(n, x, index), of_shape(updates, index.shape, "the updates"))
 
 
 @operator("ScatterND")
 def _scatter_nd(n: Call, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     indices, shape = _tuples(x, index, 0)
-    return _scatter(n, x, indices, _fitted(updates, shape))
+    return _scatter(n, x, indices, of_shape(updates, shape, "the updates"))
 
 
 @operator("TensorScatter")

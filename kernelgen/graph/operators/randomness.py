@@ -8,7 +8,8 @@ import struct
 
 from kernelgen.graph.operators.call import Call, operator
 from kernelgen.graph.operators.reductions import precise, softmax
-from kernelgen.graph.primitives import iota, reduce, scan
+from kernelgen.graph.primitives import full, iota, is_zero, reduce, scan, where
+from kernelgen.graph.values import require_all
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape
 from kernelgen.ir.checks import ENTROPY
@@ -61,3 +62,17 @@ def _multinomial(n: Call, x: Tensor) -> Tensor:
     limits = scan("add", softmax(precise(x), [1]), 1).to("f32")
     passed = unsqueeze(limits, 1) < uniform(n, (batch, n["sample_size"], 1))
     return squeeze(reduce("add", passed.to("s64"), [2]), 2).apply("min", classes - 1).to(n.dtype("dtype"))
+
+
+@operator("Dropout")
+def _dropout(n: Call, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Some models leave it on for inference."""
+    share = reshape(ratio, ()).to("f32") if ratio else n.builder.scalar(0.5, "f32")
+    if training:
+        share = where(reshape(training, ()), share, 0)
+    if not training or is_zero(share):
+        return x, full(n.builder, x.shape, 1, "bool" if n.opset >= 10 else x.dtype)
+    require_all((share >= 0) & (share < 1), "its ratio must be at least 0, and less than 1")
+    kept = uniform(n, x.shape) >= share
+    y = precise(x)
+    return (y * kept.to(y.dtype) * (1 / (1 - share.to(y.dtype)))).to(x.dtype), kept

@@ -92,8 +92,9 @@ def checked(
     given: Mapping[str, Any], kinds: Mapping[str, str], required: Iterable[str], where: str = ""
 ) -> dict[str, Any]:
     """Refuses unknown and missing attributes, and gives each of the others its declared type."""
-    for name in sorted(given.keys() - kinds.keys()):
-        raise Refused(f"it has no attribute {quoted(name)}{where}; it has: {', '.join(sorted(kinds)) or 'none'}")
+    if unknown := given.keys() - kinds.keys():
+        valid = ", ".join(sorted(kinds)) or "none"
+        raise Refused(f"it has no attribute {quoted(min(unknown))}{where}; it has: {valid}")
     for name in required:
         if name not in given:
             raise Refused(f"it lacks the attribute {name}")
@@ -138,12 +139,10 @@ def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], o
     function = onnx.FunctionProto.FromString(data)
     if not function.node:
         raise Refused("ONNX does not define it for these inputs and attributes")
-    fields = {
-        "inputs": [*function.input],
-        "outputs": [x for x, y in zip(function.output, node.outputs, strict=False) if y],
-    }
+    outputs = [name for name, wanted in zip(function.output, node.outputs, strict=False) if wanted]
+    fields = {"inputs": [*function.input], "outputs": outputs, "nodes": _nodes(function.node, attributes)}
     own = next((each.version for each in function.opset_import if not each.domain), version)
-    return Body.model_validate({"nodes": _nodes(function.node, attributes), **fields}), own
+    return Body.model_validate(fields), own
 
 
 def _type(x: Item) -> onnx.TypeProto:

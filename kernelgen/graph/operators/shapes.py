@@ -55,6 +55,15 @@ def of_length(x: Tensor, length: int, what: str) -> Tensor:
     return resized(reshape(x, (x.count,)), (length,))
 
 
+def of_shape(x: Tensor, shape: Sequence[Size], what: str) -> Tensor:
+    """Checks that the tensor has this shape, and gives it with these sizes."""
+    if x.rank != len(shape):
+        raise Refused(f"{what} must have the shape {list(shape)}, and not {list(x.shape)}")
+    for axis, (own, size) in enumerate(zip(x.shape, shape, strict=True)):
+        x.builder.require_equal(own, size, f"axis {axis} of {what} does not fit")
+    return resized(x, tuple(shape))
+
+
 def from_end(builder: GraphBuilder, index: Size, size: Size) -> Size:
     """A negative index counts from the end."""
     return index if builder.is_natural(index) else index + less(index, 0) * size

@@ -162,11 +162,6 @@ SCHEMAS = {
 OPERATORS.update({f"{DOMAIN}.{name}": schema.translate for name, schema in SCHEMAS.items()})
 
 
-def _attributes(given: dict[str, Any], known: Sequence[Field]) -> dict[str, Any]:
-    kinds = {field.name: field.detail.upper() or "INT" for field in known}
-    return checked(given, kinds, [field.name for field in known if field.is_required])
-
-
 def _inputs(given: Sequence[Item], known: Sequence[Field]) -> list[Item]:
     if not all(x is None or isinstance(x, Tensor) for x in given):
         raise Refused("its inputs must be tensors")
@@ -186,5 +181,7 @@ def _inputs(given: Sequence[Item], known: Sequence[Field]) -> list[Item]:
 def prepare(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
     """Checks the node against its schema, fills in its attributes, and gives an argument for each input."""
     schema = SCHEMAS[call.node.op]
-    call.attributes = _attributes(call.node.attributes, fields(schema.attributes))
+    known = fields(schema.attributes)
+    kinds = {field.name: field.detail.upper() or "INT" for field in known}
+    call.attributes = checked(call.node.attributes, kinds, [field.name for field in known if field.is_required])
     return _inputs(inputs, fields(schema.inputs))

@@ -11,13 +11,12 @@ from kernelgen.graph.operators.heads import (
     as_heads,
     attend,
     extended,
-    fitted,
     per_entry,
     rotated_at,
     side_by_side,
     written,
 )
-from kernelgen.graph.operators.shapes import shape_from, split
+from kernelgen.graph.operators.shapes import of_shape, shape_from, split
 from kernelgen.graph.primitives import concat, iota, take, take_along, where
 from kernelgen.graph.products import linear
 from kernelgen.graph.values import require_within
@@ -96,7 +95,7 @@ def _cached(cache: Tensor | None, new: Tensor, past: Size | None) -> tuple[Tenso
     capacity = cache.shape[2]
     total = past + new.shape[2]
     new.builder.require_natural(capacity - total, total, " tokens pass the end of a cache of ", capacity)
-    present = written(fitted(cache, replaced(new.shape, 2, capacity), "the cache"), new, past)
+    present = written(of_shape(cache, replaced(new.shape, 2, capacity), "the cache"), new, past)
     return present, narrow(present, 2, 0, total)
 
 
@@ -148,7 +147,7 @@ def projected_attention(
 
 def _unpacked(n: Call, x: Tensor, count: int) -> list[Tensor]:
     """Splits `[batch, length, heads, count, size]` into `count` tensors of heads."""
-    x = fitted(x, (*x.shape[:2], n["num_heads"], count, x.shape[4]), "the packed input")
+    x = of_shape(x, (*x.shape[:2], n["num_heads"], count, x.shape[4]), "the packed input")
     return [move_axis(pick(x, 3, part), 2, 1) for part in range(count)]
 
 
@@ -218,7 +217,7 @@ def rotary_embedding(n: Call, x: Tensor, positions: Tensor, cos: Tensor, sin: Te
         half = n["rotary_embedding_dim"] // 2
         room = algebra.smaller(half, cos.shape[1] - half)
         n.builder.require_natural(room, "the tables do not fit rotary_embedding_dim")
-        sin = narrow(fitted(sin, cos.shape, "sin_cache"), 1, 0, half)
+        sin = narrow(of_shape(sin, cos.shape, "sin_cache"), 1, 0, half)
         cos = narrow(cos, 1, 0, half)
     n.builder.require_natural(half - 1, "its tables are empty")
     heads = as_heads(x, n["num_heads"] or x.shape[-1] // (2 * half))

@@ -10,7 +10,6 @@ from kernelgen.graph.operators.heads import (
     as_heads,
     attend,
     cleared,
-    fitted,
     per_entry,
     rotated_at,
     side_by_side,
@@ -19,7 +18,7 @@ from kernelgen.graph.operators.heads import (
 from kernelgen.graph.operators.microsoft.attention import one_size
 from kernelgen.graph.operators.microsoft.blocks import unpacked
 from kernelgen.graph.operators.reductions import affine, inverse_root, precise
-from kernelgen.graph.operators.shapes import split
+from kernelgen.graph.operators.shapes import of_shape, split
 from kernelgen.graph.primitives import clip, iota, pad, take, where
 from kernelgen.graph.values import require_within
 from kernelgen.ir import algebra
@@ -96,8 +95,8 @@ def _projections(n: Call, given: Inputs) -> tuple[Tensor, ...]:
     heads, shared = n["num_heads"], n["kv_num_heads"]
     if given.key and given.value:
         q, k, v = as_heads(given.query, heads), as_heads(given.key, shared), as_heads(given.value, shared)
-        k = fitted(k, (q.shape[0], shared, k.shape[2], q.shape[3]), "the keys")
-        return q, k, fitted(v, replaced(k.shape, 3, v.shape[3]), "the values")
+        k = of_shape(k, (q.shape[0], shared, k.shape[2], q.shape[3]), "the keys")
+        return q, k, of_shape(v, replaced(k.shape, 3, v.shape[3]), "the values")
     return split(as_heads(given.query, heads + 2 * shared), 1, [heads, shared, shared])
 
 
@@ -162,7 +161,7 @@ def _rotated(n: Call, given: Inputs, x: Tensor, first: Tensor, is_later: Size) -
 
 def _appended(past: Tensor, new: Tensor, start: Tensor, room: Size) -> Tensor:
     """Adds `room` slots to the cache, and writes each entry's new rows from its `start` on."""
-    past = fitted(past, replaced(new.shape, 2, past.shape[2]), "the cache")
+    past = of_shape(past, replaced(new.shape, 2, past.shape[2]), "the cache")
     return written(pad(cleared(past, start), [0] * 4, [0, 0, room, 0]), new, start)
 
 
