@@ -16,22 +16,9 @@ from kernelgen.lang.memory import (
     prefetch,
     store,
 )
+from kernelgen.lang.numeric import ceil_div, clamp, equal, fma, known, maximum, minimum, round_up, select
 from kernelgen.lang.permute import look_up, permute
-from kernelgen.lang.value import (
-    Bool,
-    Int,
-    Numeric,
-    Value,
-    ceil_div,
-    clamp,
-    equal,
-    fma,
-    known,
-    maximum,
-    minimum,
-    round_up,
-    select,
-)
+from kernelgen.lang.value import Bool, Int, Numeric, Value
 
 __all__ = [
     "CACHE_LINE", "Bool", "Function", "Int", "Module", "Numeric", "Value", "Var", "View", "any_lane", "atomic_load",

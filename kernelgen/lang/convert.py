@@ -8,7 +8,8 @@ from llvmlite import ir
 
 from kernelgen.hardware.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, S8, S16, S32, U8, U16, U32, DType, unsigned
 from kernelgen.lang.lanes import concatenate, split
-from kernelgen.lang.value import Value, clamp, llvm_type, maximum, minimum, select
+from kernelgen.lang.numeric import clamp, maximum, minimum, select
+from kernelgen.lang.value import Value, llvm_type
 
 FORMATS = {F16: (10, 15), F8_E4M3: (3, 7), F8_E5M2: (2, 15)}  # bits of the fraction, and the exponent's bias
 LARGEST = {F8_E4M3: 448.0, F8_E5M2: 57344.0}

@@ -3,7 +3,8 @@
 from kernelgen.hardware.dtypes import BF16, F32, S8, S16, S32, U8, U32
 from kernelgen.lang.convert import as_native, widen
 from kernelgen.lang.lanes import concatenate, split
-from kernelgen.lang.value import Value, fma
+from kernelgen.lang.numeric import fma
+from kernelgen.lang.value import Value
 
 # pmaddubsw and pmaddwd, by the type of their first operand: the result's type, and the intrinsic for each width.
 _PAIR_SUMS = {

@@ -13,13 +13,21 @@ from llvmlite import ir
 
 from kernelgen.hardware.dtypes import BOOL, F32, POINTER, S64, DType
 from kernelgen.hardware.targets import Target
-from kernelgen.lang.value import Bool, Int, Numeric, Value, constant, holds, llvm_constant, llvm_type, maximum
+from kernelgen.lang.numeric import holds, maximum
+from kernelgen.lang.value import I32, Bool, Int, Numeric, Value, llvm_constant, llvm_type
 
 CACHE_LINE = 64
 
 
 def _returning(dtype: DType | None, lanes: int = 1) -> Any:
     return ir.VoidType() if dtype is None else llvm_type(dtype, lanes)
+
+
+def _spelled(llvm: Any, text: str) -> Any:
+    """A vector constant from its text in LLVM's syntax. `ir.Constant` would repeat the text in every lane."""
+    result = ir.FormattedConstant(I32, text)
+    result.type = llvm
+    return result
 
 
 class Module:
@@ -117,7 +125,15 @@ class Function:
 
     def const(self, numbers: float | Sequence[float], dtype: DType = S64, lanes: int = 1) -> Value:
         """A constant with one number in every lane, or with a number for each lane."""
-        return constant(self, numbers, dtype, lanes)
+        if isinstance(numbers, Sequence):
+            lanes = len(numbers)
+            if lanes > 1:
+                elements = ", ".join(str(llvm_constant(number, dtype)) for number in numbers)
+                return Value(self, _spelled(llvm_type(dtype, lanes), f"<{elements}>"), dtype, lanes)
+            numbers = numbers[0]
+        scalar = llvm_constant(numbers, dtype)
+        llvm = scalar if lanes == 1 else _spelled(llvm_type(dtype, lanes), f"splat ({scalar})")
+        return Value(self, llvm, dtype, lanes)
 
     def value(self, x: Numeric) -> Value:
         """Python's bools, ints and floats become bool, s64 and f32."""
@@ -165,18 +181,10 @@ class Function:
         callee = self.module.declare(name, _returning(returns, lanes), [x.ir.type for x in args])
         return Value(self, self.builder.call(callee, [x.ir for x in args]), returns or BOOL, lanes)
 
-    def asm(
-        self,
-        text: str,
-        constraints: str,
-        returns: Sequence[DType] = (),
-        *args: Numeric,
-        lanes: int = 1,
-        pure: bool = False,
-    ) -> list[Value]:
-        """Inline PTX, with a result of `lanes` lanes for each type in `returns`. On a CPU, use `system.py`."""
-        values = [self.value(x).ir for x in args]
-        types = [llvm_type(dtype, lanes) for dtype in returns]
+    def asm(self, text: str, constraints: str, returns: Sequence[DType], *args: Value) -> list[Value]:
+        """Writes inline PTX, with a scalar result for each type in `returns`. On a CPU, use `system.py`."""
+        values = [x.ir for x in args]
+        types = [llvm_type(dtype) for dtype in returns]
         match types:
             case []:
                 result = ir.VoidType()
@@ -185,9 +193,9 @@ class Function:
             case _:
                 result = ir.LiteralStructType(types)
         signature = ir.FunctionType(result, [x.type for x in values])
-        call = self.builder.asm(signature, text.replace("\n", r"\0A"), constraints, values, side_effect=not pure)
+        call = self.builder.asm(signature, text.replace("\n", r"\0A"), constraints, values, side_effect=True)
         parts = [call] if len(types) == 1 else [self.builder.extract_value(call, i) for i in range(len(types))]
-        return [Value(self, part, dtype, lanes) for part, dtype in zip(parts, returns, strict=True)]
+        return [Value(self, part, dtype) for part, dtype in zip(parts, returns, strict=True)]
 
     def ret(self, value: Numeric | None = None) -> None:
         if self.returns is None or value is None:

@@ -8,7 +8,8 @@ from llvmlite import ir
 from kernelgen.hardware.dtypes import S32, DType
 from kernelgen.lang.function import Function
 from kernelgen.lang.lanes import concatenate
-from kernelgen.lang.value import Int, Numeric, Value, known, llvm_type, maximum, minimum
+from kernelgen.lang.numeric import known, maximum, minimum
+from kernelgen.lang.value import Int, Numeric, Value, llvm_type
 
 
 def load(pointer: Value, dtype: DType, lanes: int = 1, *, aligned: bool = False) -> Value:
@@ -30,13 +31,13 @@ def forget_memory(f: Function) -> None:
     f.builder.fence("seq_cst", "singlethread")
 
 
-def prefetch(pointer: Value, level: int = 1, *, write: bool = False) -> None:
+def prefetch(pointer: Value, level: int = 1) -> None:
     """Ask for a line in the cache of that level. Any address is allowed."""
     f = pointer.f
-    access = f.const(1 if write else 0, S32)
+    read = f.const(0, S32)
     locality = f.const(4 - level, S32)
     data_cache = f.const(1, S32)
-    f.intrinsic("llvm.prefetch.p0", None, 1, pointer, access, locality, data_cache)
+    f.intrinsic("llvm.prefetch.p0", None, 1, pointer, read, locality, data_cache)
 
 
 def atomic_load(pointer: Value, dtype: DType, ordering: str = "acquire") -> Value:
@@ -44,9 +45,9 @@ def atomic_load(pointer: Value, dtype: DType, ordering: str = "acquire") -> Valu
     return Value(pointer.f, llvm, dtype)
 
 
-def atomic_store(pointer: Value, value: Value, ordering: str = "release") -> None:
+def atomic_store(pointer: Value, value: Value) -> None:
     builder = pointer.f.builder  # its own store_atomic refuses an opaque pointer
-    builder._insert(ir.instructions.StoreAtomicInstr(builder.block, value.ir, pointer.ir, ordering, value.dtype.bytes))
+    builder._insert(ir.instructions.StoreAtomicInstr(builder.block, value.ir, pointer.ir, "release", value.dtype.bytes))
 
 
 def atomic_update(operation: str, pointer: Value, value: Value, ordering: str = "seq_cst") -> Value:

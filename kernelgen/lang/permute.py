@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from kernelgen.hardware.dtypes import F32, S32, U8
 from kernelgen.lang.lanes import concatenate, split
-from kernelgen.lang.value import Value, select
+from kernelgen.lang.numeric import select
+from kernelgen.lang.value import Value
 
 _X86 = {  # by lanes: the feature that has the instruction, and its intrinsic
     16: ("avx512f", "avx512.permvar.sf.512"),

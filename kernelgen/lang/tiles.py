@@ -8,7 +8,8 @@ from kernelgen.lang.dot import dot
 from kernelgen.lang.function import Function
 from kernelgen.lang.lanes import reduce
 from kernelgen.lang.memory import View
-from kernelgen.lang.value import Int, Value, maximum
+from kernelgen.lang.numeric import maximum
+from kernelgen.lang.value import Int, Value
 
 REGISTERS, ROWS, WORDS = 8, 16, 16
 # The 64 bytes that ldtilecfg reads, as words. Byte 0 selects palette 1. From byte 16 come the bytes in a row of each

@@ -1,15 +1,14 @@
 """The one value type: a scalar or a vector, with NumPy's operators.
 
-Python numbers take the type of the value they meet, and scalars are repeated to the width of a vector. The free
-functions also take plain ints and fold them, so the same code serves sizes known at build time and at run time.
+Python numbers take the type of the value they meet, and scalars are repeated to the width of a vector.
 
-So that it does not matter which of the two a size is, an operator on values either agrees with Python's on ints or
-raises an error. Python needs `==` to give a bool, so values are compared with `equal`, `eq` and `ne`.
+A size may be a plain int or a value, so an operator on values either agrees with Python's on ints or raises an error.
+Python needs `==` to give a bool, so values are compared with `equal`, `eq` and `ne`.
 """
 
 from collections.abc import Sequence
 from numbers import Number
-from typing import TYPE_CHECKING, Any, TypeGuard, overload
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from llvmlite import ir
@@ -150,7 +149,7 @@ class Value:
     def __floordiv__(self, other: "Numeric") -> "Value":
         """Rounds down, as Python's does."""
         self.require_fit(other)
-        if known(other, 0):
+        if isinstance(other, int) and other == 0:
             raise ZeroDivisionError("a runtime value is divided by 0")
         if self.dtype.kind != "signed":
             return self._binary(other, "", "udiv")
@@ -174,7 +173,8 @@ class Value:
         if isinstance(other, int) or self.dtype.kind != "signed":
             return self - self // other * other
         rest = self._binary(other, "", "srem")
-        return select(_rounded_up(rest, other), rest + other, rest)
+        llvm = self.f.builder.select(_rounded_up(rest, other).ir, (rest + other).ir, rest.ir)
+        return Value(self.f, llvm, self.dtype, rest.lanes)
 
     def __rmod__(self, other: int) -> "Value":
         self.require_fit(other)
@@ -214,7 +214,7 @@ class Value:
     def __abs__(self) -> "Value":
         if self.dtype.is_float:
             return self.apply("fabs")
-        return maximum(self, -self) if self.dtype.kind == "signed" else self
+        return self.apply("smax", -self) if self.dtype.kind == "signed" else self
 
     def __lt__(self, other: "Numeric") -> "Value":
         return self.compare("<", other)
@@ -292,10 +292,6 @@ class Value:
             return self
         return Value(self.f, self.f.builder.extract_element(self.ir, self.f.value(index).ir), self.dtype)
 
-    def with_lane(self, index: "Int", scalar: "Value") -> "Value":
-        llvm = self.f.builder.insert_element(self.ir, scalar.ir, self.f.value(index).ir)
-        return Value(self.f, llvm, self.dtype, self.lanes)
-
 
 Int = int | Value
 Bool = bool | Value
@@ -309,115 +305,3 @@ def _is_power_of_two(x: Numeric) -> TypeGuard[int]:
 def _rounded_up(rest: Value, divisor: Numeric) -> Value:
     """Whether the CPU's division, which rounds towards zero and left `rest`, gave one more than Python's."""
     return rest.ne(0) & ((rest ^ divisor) < 0)
-
-
-def holds(condition: bool) -> bool:
-    """The truth of a build-time condition. It must be a real bool: `~True` is -2, which Python takes as true."""
-    if not isinstance(condition, bool | np.bool_):
-        raise TypeError(f"the condition {condition!r} is not a bool; to negate one that may be, use equal(x, False)")
-    return bool(condition)
-
-
-def _spelled(llvm: Any, text: str) -> Any:
-    """A vector constant from its text in LLVM's syntax. `ir.Constant` would repeat the text in every lane."""
-    result = ir.FormattedConstant(I32, text)
-    result.type = llvm
-    return result
-
-
-def constant(f: "Function", numbers: float | Sequence[float], dtype: DType, lanes: int) -> Value:
-    if isinstance(numbers, Sequence):
-        lanes = len(numbers)
-        if lanes > 1:
-            elements = ", ".join(str(llvm_constant(number, dtype)) for number in numbers)
-            return Value(f, _spelled(llvm_type(dtype, lanes), f"<{elements}>"), dtype, lanes)
-        numbers = numbers[0]
-    scalar = llvm_constant(numbers, dtype)
-    llvm = scalar if lanes == 1 else _spelled(llvm_type(dtype, lanes), f"splat ({scalar})")
-    return Value(f, llvm, dtype, lanes)
-
-
-@overload
-def select(condition: Value, yes: Numeric, no: Numeric) -> Value: ...
-@overload
-def select(condition: Bool, yes: Value, no: Value) -> Value: ...
-@overload
-def select(condition: Bool, yes: Int, no: Int) -> Int: ...
-def select(condition: Bool, yes: Numeric, no: Numeric) -> Numeric:
-    if not isinstance(condition, Value):
-        return yes if holds(condition) else no
-    model = no if isinstance(no, Value) else condition.f.value(yes)
-    first = model.splat(max(model.lanes, condition.lanes)).like(yes)
-    llvm = condition.f.builder.select(condition.ir, first.ir, first.like(no).ir)
-    return Value(condition.f, llvm, first.dtype, first.lanes)
-
-
-def _extreme(a: Numeric, b: Numeric, which: str) -> Numeric:
-    if not isinstance(a, Value):
-        if isinstance(b, Value):
-            return _extreme(b, a, which)
-        return min(a, b) if which == "min" else max(a, b)
-    if a.dtype.is_float:  # x86's minps and maxps treat NaN in just this way, so this is one instruction
-        return select(a > b if which == "min" else a < b, b, a)
-    a.require_fit(b)
-    return a.apply(f"{'s' if a.dtype.kind == 'signed' else 'u'}{which}", b)
-
-
-@overload
-def minimum(a: int, b: int) -> int: ...
-@overload
-def minimum(a: Value, b: Numeric) -> Value: ...
-@overload
-def minimum(a: Int, b: Int) -> Int: ...
-def minimum(a: Numeric, b: Numeric) -> Numeric:
-    """Where either operand is NaN, the result is the first one that is a `Value`."""
-    return _extreme(a, b, "min")
-
-
-@overload
-def maximum(a: int, b: int) -> int: ...
-@overload
-def maximum(a: Value, b: Numeric) -> Value: ...
-@overload
-def maximum(a: Int, b: Int) -> Int: ...
-def maximum(a: Numeric, b: Numeric) -> Numeric:
-    """Where either operand is NaN, the result is the first one that is a `Value`."""
-    return _extreme(a, b, "max")
-
-
-def clamp(x: Value, low: Numeric, high: Numeric) -> Value:
-    """NaN stays NaN."""
-    return minimum(maximum(x, low), high)
-
-
-def known(x: Numeric, number: int) -> bool:
-    """Whether `x` is that number at build time."""
-    return isinstance(x, int) and x == number
-
-
-def equal(a: Int, b: Int) -> Bool:
-    if isinstance(a, Value):
-        return a.eq(b)
-    return b.eq(a) if isinstance(b, Value) else a == b
-
-
-@overload
-def ceil_div(a: int, b: int) -> int: ...
-@overload
-def ceil_div(a: Int, b: Int) -> Int: ...
-def ceil_div(a: Int, b: Int) -> Int:
-    return (a + (b - 1)) // b
-
-
-@overload
-def round_up(a: int, b: int) -> int: ...
-@overload
-def round_up(a: Int, b: Int) -> Int: ...
-def round_up(a: Int, b: Int) -> Int:
-    return ceil_div(a, b) * b
-
-
-def fma(a: Value, b: Numeric, c: Numeric) -> Value:
-    """a × b + c: rounded once where the target has the instruction, else twice."""
-    target = a.f.target
-    return a.apply("fma", b, c) if target.arch != "x86_64" or target.has("fma") else a * b + c

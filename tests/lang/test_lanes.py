@@ -15,7 +15,6 @@ CASES = [
     (lambda x, two: x.lane(0).shuffle([1, 0, 0], two), [2, 10, 10]),
     (lambda x, two: x.resize(3).resize(5), [10, 11, 12, 0, 0]),
     (lambda x, two: x.lane(two).splat(3) + two, [14, 14, 14]),
-    (lambda x, two: x.with_lane(two, two).resize(4), [10, 11, 2, 13]),
     (lambda x, two: concatenate(split(x, 2)[::-1]), [16, 17, 14, 15, 12, 13, 10, 11]),
     (lambda x, two: concatenate([two, x.resize(3), two]), [2, 10, 11, 12, 2]),
     (lambda x, two: interleave(split(x, 4)), [10, 14, 11, 15, 12, 16, 13, 17]),

@@ -81,7 +81,7 @@ class Portion:
             else:
                 positions = [minimum(self.position + j, self.length - 1).to(S64) for j in range(RUN)]
                 elements = [view.get(line, position) for line in lines for position in positions]
-            result.value = _vector(elements if view.dtype == S32 else list(map(widen, elements)))
+            result.value = concatenate(elements if view.dtype == S32 else list(map(widen, elements)))
         return result.value
 
     def store(self, view: View, elements: Value) -> None:
@@ -92,13 +92,6 @@ class Portion:
                 for _ in f.when((line < self.line_count) & (self.position + j < self.length)):
                     pointer = view.at(line.to(S64), (self.position + j).to(S64)).pointer
                     gpu.store_aligned(pointer, elements.shuffle(range(RUN * i + j, RUN * i + j + width)))
-
-
-def _vector(elements: list[Value]) -> Value:
-    vector = elements[0].splat(len(elements))
-    for lane, element in enumerate(elements):
-        vector = vector.with_lane(lane, element)
-    return vector
 
 
 def finish(shared: SharedSums, dtype: DType, fetcher: Fetcher, rows: Value, columns: Value, threads: int) -> None:
