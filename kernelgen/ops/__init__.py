@@ -6,8 +6,10 @@ from typing import Any
 from kernelgen.config import Config
 from kernelgen.config.steps import Walker
 from kernelgen.hardware.targets import Target
-from kernelgen.ops import attention, columns, conv, gpu, long_sums, nest, ranking, rnn, rnn_postgemm, shuffle
+from kernelgen.ops import attention, columns, conv, gpu, long_sums, ranking, rnn_postgemm, shuffle
+from kernelgen.ops.nest.program import NestProgram
 from kernelgen.ops.program import CpuOp
+from kernelgen.ops.rnn.layer import Layer
 from kernelgen.runtime import library, walker
 from kernelgen.schedules import Schedule
 
@@ -17,8 +19,8 @@ _PROGRAMS: dict[str, Callable[[Any, Target, Any], CpuOp[Any, Any]]] = {
     "conv2d": conv.conv2d,
     "shuffle": shuffle.shuffle,
     "rnn_postgemm": rnn_postgemm.Postgemm,
-    "rnn": rnn.Layer,
-    "nest": nest.NestProgram,
+    "rnn": Layer,
+    "nest": NestProgram,
     "attention": attention.Attend,
     "columns": columns.LookUp,
     "sort": ranking.Sorting,

@@ -12,9 +12,8 @@ from kernelgen.config import Brgemm, Matmul
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Bool, Int, Value
 from kernelgen.ops.brgemm import BatchReduce
-from kernelgen.ops.either import Either
 from kernelgen.ops.matmul import Multiplication
-from kernelgen.ops.program import Arguments, CallPlan, CpuOp
+from kernelgen.ops.program import Arguments, CallPlan, CpuOp, Either
 from kernelgen.schedules.gemm import GemmSchedule, for_long_sums
 from kernelgen.schedules.product import LONGEST_EXACT, outgrows_s32
 

@@ -6,7 +6,6 @@ share their weights. With const weights, a *stripe* of rows that fits L2 passes 
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from kernelgen.config import Matmul
 from kernelgen.hardware.dtypes import S64
@@ -22,14 +21,6 @@ SLAB_BYTES = 8 << 20
 SLAB_ROWS = 1024  # the fewest in a slab that is not staged, since weights that are not const are packed for each slab
 STRIPE_ROWS = 96  # the fewest that repay reading all the weights again
 ONE_TASK_CYCLES = 12_000  # below this, a call is not worth sharing
-
-
-class Tasks(NamedTuple):
-    """Consecutive tasks that make one region."""
-
-    entry: Int
-    region: Region
-    staged_offset: Int  # what to add to a row's index to find it among the slab's staged rows
 
 
 class Multiplication(Gemm[Matmul]):
@@ -66,16 +57,13 @@ class Multiplication(Gemm[Matmul]):
     def _kept_rows(self, packed: Value) -> View:
         return self.staging.rows(packed + self.constants.bytes, self.problem.k or 0)
 
-    def _batch(self, args: Arguments) -> Int:
-        return args.size("batch", self.config.batch) if self.config.batched else 1
-
     def _tiles(self, args: Arguments) -> tuple[Int, Int, Int]:
         """The tiles of rows in one entry of the batch, in the whole batch, and in a slab."""
         m, _, k = self.operands.sizes(args)
         rows = self.schedule.rows
         each = ceil_div(m, rows)
         fewest = 1 if self.stages_src else SLAB_ROWS // rows
-        total = each * self._batch(args)
+        total = each * self.operands.batch(args)
         slabs = ceil_div(total, maximum(SLAB_BYTES // (rows * self.staging.row_bytes(k)), fewest))
         return each, total, maximum(ceil_div(total, maximum(slabs, 1)), 1)
 
@@ -90,14 +78,15 @@ class Multiplication(Gemm[Matmul]):
     def _cycles(self, args: Arguments) -> tuple[Int, Int]:
         """The cycles of all the staging, and of all the multiplying."""
         m, n, k = self.operands.sizes(args)
-        batch = self._batch(args)
+        batch = self.operands.batch(args)
         staging = batch * self.staging.cycles(m, k) if self.stages_src else 0
         return staging, batch * self.cycles(m, n, k)
 
     def _is_one_task(self, args: Arguments) -> bool:
         m, n, _ = self.operands.sizes(args)
         _, work = self._cycles(args)
-        if not (isinstance(work, int) and isinstance(m, int) and isinstance(n, int) and known(self._batch(args), 1)):
+        batch = self.operands.batch(args)
+        if not (isinstance(work, int) and isinstance(m, int) and isinstance(n, int) and known(batch, 1)):
             return False
         fits = n <= self.schedule.block_n and m <= self.most_tiles * self.schedule.rows
         return fits and m * n > 0 and work < ONE_TASK_CYCLES and not self.stages_src
@@ -126,7 +115,7 @@ class Multiplication(Gemm[Matmul]):
         if self._is_one_task(args):
             m, n, _ = self.operands.sizes(args)
             with borrowed(args.f, self.product.on_amx):
-                self._multiply(args, Tasks(0, Region(0, m, 0, n), 0), shared, local)
+                self._multiply(args, 0, Region(0, m, 0, n), 0, shared, local)
             return
         for is_staging in args.f.branch(self._is_staging(phase)):
             if is_staging:
@@ -134,13 +123,16 @@ class Multiplication(Gemm[Matmul]):
                 continue
             most = self.most_tiles if self.destination.holds_region else S64.high
             with borrowed(args.f, self.product.on_amx):
-                for tasks in self._joined(args, phase, begin, end, most, multiplies=True):
-                    self._multiply(args, tasks, shared, local)
+                for entry, region, offset in self._joined(args, phase, begin, end, most, multiplies=True):
+                    self._multiply(args, entry, region, offset, shared, local)
 
     def _joined(
         self, args: Arguments, phase: Value, begin: Value, end: Value, most: int, multiplies: bool
-    ) -> Iterator[Tasks]:
-        """Joins the tasks into regions of at most `most` tiles. They are numbered by stripe, block and tile."""
+    ) -> Iterator[tuple[Int, Region, Int]]:
+        """Joins the tasks into regions of at most `most` tiles. They are numbered by stripe, block and tile.
+
+        Yields the entry, the region, and what to add to a row's index to find it among the slab's staged rows.
+        """
         m, n, _ = self.operands.sizes(args)
         rows, columns = self.schedule.rows, self.schedule.block_n
         each = maximum(self._tiles(args)[0], 1)
@@ -164,7 +156,7 @@ class Multiplication(Gemm[Matmul]):
             task.value += taken
             across = (0, n) if isinstance(n, int) and n <= columns else (left, minimum(left + columns, n))
             down = (0, m) if isinstance(m, int) and m <= rows else (tile * rows, minimum((tile + taken) * rows, m))
-            yield Tasks(entry, Region(*down, *across), (within - tile) * rows)
+            yield entry, Region(*down, *across), (within - tile) * rows
 
     def _stage(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value) -> None:
         _, _, k = self.operands.sizes(args)
@@ -174,9 +166,8 @@ class Multiplication(Gemm[Matmul]):
             staged = self.staging.rows(shared, k).at(offset)
             self.staging.stage(src.at(region.top), staged.at(region.top), region.bottom - region.top, k, zero_point)
 
-    def _multiply(self, args: Arguments, tasks: Tasks, shared: Value, local: Value) -> None:
+    def _multiply(self, args: Arguments, entry: Int, region: Region, offset: Int, shared: Value, local: Value) -> None:
         _, _, k = self.operands.sizes(args)
-        entry, region, offset = tasks
         if self.stages_src:
             src = self.staging.rows(shared, k).at(offset)
         else:

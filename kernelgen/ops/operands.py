@@ -28,6 +28,10 @@ class Operands:
         m, n, k = (args.size(name, getattr(self.config, name)) for name in "mnk")
         return (n, m, k) if self.swapped else (m, n, k)
 
+    def batch(self, args: Arguments) -> Int:
+        config = self.config
+        return args.size("batch", config.batch) if isinstance(config, Matmul) and config.batched else 1
+
     def src(self, args: Arguments, entry: Int) -> View:
         """An entry's left factor, by row and k."""
         return self._factor(args, "weights", entry).T if self.swapped else self._factor(args, "src", entry)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from kernelgen.hardware.dtypes import DType
 from kernelgen.lang import (
     CACHE_LINE,
     Bool,
@@ -122,12 +121,12 @@ class Output:
             body = self._flush_columns
         elif self._straddles:
             body = self._flush_runs
-        args.call(body, entry, top, rows, column, count, sums.pointer, dtype=sums.dtype, stride=sums.strides[0])
+        args.call(body, entry, top, rows, column, count, sums)
 
-    def _flush_rows(self, args: Arguments, *values: Value, dtype: DType, stride: int) -> None:
-        entry, top, rows, column, count, pointer = values
+    def _flush_rows(
+        self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View
+    ) -> None:
         f = args.f
-        sums = View(pointer, dtype, (stride, 1))
         if self.in_memory and not self.block:
             for j, width in f.pieces(0, count, self.tile, None if self.group is None else [self.group % self.tile]):
                 self._down(args, entry, top, rows, column + j, width, sums.at(0, j), self.tile)
@@ -161,23 +160,23 @@ class Output:
             result = fetcher.at(top + i).finish(sums[i].load(lanes), load, shared)
             fetcher.dst.at(top + i).store(self.epilogue.stored(result), count)
 
-    def _flush_runs(self, args: Arguments, *values: Value, dtype: DType, stride: int) -> None:
-        entry, top, rows, column, count, pointer = values
+    def _flush_runs(
+        self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View
+    ) -> None:
         f = args.f
-        sums = View(pointer, dtype, (stride, 1))
         for j, length in runs_within_blocks(f, column, count, self.block, self._part):
             fetcher = self.fetcher(args, entry, column + j)
             for i in f.loop(rows):
                 _finish(fetcher, [(top + i, True)], [[sums.at(i, j).load(self._part)]], length)
                 self._clear_padding(args, entry, [(top + i, True)], column + j + length)
 
-    def _flush_columns(self, args: Arguments, *values: Value, dtype: DType, stride: int) -> None:
+    def _flush_columns(
+        self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View
+    ) -> None:
         """Squares of sums are transposed first, so that the epilogue runs along the columns."""
-        entry, top, rows, column, count, pointer = values
         f = args.f
         lanes = self.lanes
-        sums = View(pointer, dtype, (stride, 1))
-        square = View(f.stack(4 * lanes * lanes), dtype, (lanes, 1))
+        square = View(f.stack(4 * lanes * lanes), sums.dtype, (lanes, 1))
         for start in f.loop(0, count, lanes):
             fetcher = self.fetcher(args, entry, column + start).T
             for first, length in f.pieces(0, rows, lanes):

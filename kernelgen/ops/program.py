@@ -4,14 +4,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kernelgen.config.base import OpConfig
 from kernelgen.config.signature import Signature
 from kernelgen.hardware.dtypes import DTYPES, POINTER, S32, S64
 from kernelgen.hardware.targets import Target
 from kernelgen.ir import algebra
-from kernelgen.lang import CACHE_LINE, Bool, Function, Int, Module, Value, View, equal, load, maximum, minimum, round_up
+from kernelgen.lang import (
+    CACHE_LINE,
+    Bool,
+    Function,
+    Int,
+    Module,
+    Numeric,
+    Value,
+    View,
+    equal,
+    load,
+    maximum,
+    minimum,
+    round_up,
+)
 from kernelgen.ops import supported
 
 C = TypeVar("C", bound=OpConfig)
@@ -55,19 +69,34 @@ class Arguments:
             strides.insert(0, load(self.block + 8 * (slot + axis), S64) if argument.strided else dense)
         return View(self.pointer(name), DTYPES[argument.dtype], tuple(strides))
 
-    def call(self, body: Callable[..., None], *parameters: Int, **constants: Hashable) -> None:
-        """Runs `body(args, *parameters, **constants)` in a function of its own.
+    def call(self, body: Callable[..., None], *parameters: Numeric | View | tuple[Any, ...] | None) -> None:
+        """Runs `body(args, *parameters)` in a function of its own.
 
-        Calls share that function only if the body, the constants and the parameters' types are all equal. So pass a
-        method or a module's function: a closure is a new body each time.
+        A number arrives as a value, unless it is part of a view or a tuple, which keep all that is known at build
+        time. Calls share the function only if that, the body and the values' types are all equal. So pass a method or
+        a module's function: a closure is a new body each time.
         """
-        values = [self.f.value(x) for x in parameters]
-        types = [POINTER, *(x.dtype for x in values)]
-        key = body, *types, *sorted(constants.items())
+        given = tuple(self.f.value(x) if isinstance(x, int | float) else x for x in parameters)
+        places: dict[Value, int] = {}  # of each distinct value among the function's parameters, after the block
+        pattern = _map_values(given, lambda x: (places.setdefault(x, len(places) + 1), x.dtype))
+        key = body, pattern
         if key not in self.subroutines:
+            types = [POINTER, *(x.dtype for x in places)]
             g = self.subroutines[key] = self.f.module.function(body.__name__.strip("_<>"), types)
-            body(replace(self, block=g.args[0]), *g.args[1:], **constants)
-        self.f.call(self.subroutines[key], self.block, *values)
+            body(replace(self, block=g.args[0]), *_map_values(given, lambda x: g.args[places[x]]))
+        self.f.call(self.subroutines[key], self.block, *places)
+
+
+def _map_values(x: Any, change: Callable[[Value], Any]) -> Any:
+    """Copies a value, a view or a tuple of any depth, with each value in it changed."""
+    if isinstance(x, Value):
+        return change(x)
+    if isinstance(x, View):
+        return View(change(x.pointer), x.dtype, _map_values(x.strides, change))
+    if isinstance(x, tuple):
+        parts = [_map_values(part, change) for part in x]
+        return x._make(parts) if hasattr(x, "_make") else tuple(parts)
+    return x
 
 
 @dataclass(frozen=True)
@@ -82,12 +111,13 @@ class CpuOp(ABC, Generic[C, S]):
     """An op. Each method writes the body of the entry point of its name into `args.f`."""
 
     packed_format: str | None = None  # the name of the format that `pack` writes
+    packed_bytes: int = 0  # its size, unless that depends on the call
 
     def __init__(self, config: C, target: Target, schedule: S) -> None:
         self.config, self.target, self.schedule = config, target, schedule
 
     def packed_size(self, args: Arguments) -> Int:
-        return 0
+        return self.packed_bytes
 
     def pack(self, args: Arguments, packed: Value) -> None:
         """Copies all that is needed of the const arguments: `run` must not read them."""
@@ -114,7 +144,7 @@ class CpuOp(ABC, Generic[C, S]):
 
     def generate(self, prefix: str) -> str:
         module = Module(self.target.machine)
-        supported.define(module, prefix)
+        supported.define_test(module, f"{prefix}_supported", module.target, export=True)
         seen_from = partial(Arguments, signature=self.config.signature(), subroutines={})
 
         f = module.function(f"{prefix}_packed_size", [POINTER], S64, export=True)
@@ -157,6 +187,27 @@ class CpuOp(ABC, Generic[C, S]):
         for index, number in enumerate((plan.phases, *scratch, plan.work)):
             result.set(index, number)
         args.f.ret(0)
+
+
+class Either(CpuOp[C, S], ABC):
+    """A kernel that holds two programs for one config, and picks one of them in each call."""
+
+    @abstractmethod
+    def chosen(self, args: Arguments) -> Iterator[CpuOp[C, Any]]:
+        """Writes a branch, and yields the program of each side."""
+
+    def of_chosen(self, args: Arguments, number: Callable[[CpuOp[C, Any]], Int]) -> Value:
+        result = args.f.var(0)
+        for program in self.chosen(args):
+            result.value = number(program)
+        return result.value
+
+    def tasks(self, args: Arguments, phase: Value) -> Int:
+        return self.of_chosen(args, lambda program: program.tasks(args, phase))
+
+    def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
+        for program in self.chosen(args):
+            program.run(args, phase, begin, end, shared, local)
 
 
 def consecutive_tasks(begin: Value, end: Value, counts: Sequence[Int]) -> Iterator[tuple[list[Int], Int]]:

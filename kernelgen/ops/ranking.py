@@ -25,9 +25,8 @@ class _Item(NamedTuple):
         return (self.key > other.key) | (self.key.eq(other.key) & (self.place > other.place))
 
 
-def _sink(args: Arguments, pointer: Value, size: Value, start: Value, key: Value, place: Value) -> None:
+def _sink(args: Arguments, heap: View, size: Value, start: Value, key: Value, place: Value) -> None:
     """Puts an item into the hole at `start` or below it, in a heap whose top is the last in order."""
-    heap = View(pointer, S64, (2, 1))
     item = _Item(key, place)
     hole = args.f.var(start)
     for leave_if in args.f.repeat(lambda: 2 * hole.value + 1 < size):
@@ -46,13 +45,13 @@ def _by_heap(args: Arguments, row: Value, local: Value) -> None:
     heap = View(local, S64, (2, 1))
     keys, dst = args.view("keys")[row], args.view("dst")[row]
     for done in f.loop(k):
-        args.call(_sink, local, k, k - 1 - done, keys.get(k - 1 - done), k - 1 - done)
+        args.call(_sink, heap, k, k - 1 - done, keys.get(k - 1 - done), k - 1 - done)
     for i in f.loop(k, n):
         for _ in f.when(keys.get(i) < heap.get(0, 0)):
-            args.call(_sink, local, k, 0, keys.get(i), i)
+            args.call(_sink, heap, k, 0, keys.get(i), i)
     for done in f.loop(k):
         dst.set(k - 1 - done, heap.get(0, 1))
-        args.call(_sink, local, k - 1 - done, 0, *_Item.at(heap, k - 1 - done))
+        args.call(_sink, heap, k - 1 - done, 0, *_Item.at(heap, k - 1 - done))
 
 
 def _by_bytes(args: Arguments, row: Value, local: Value) -> None:

@@ -35,15 +35,11 @@ class Postgemm(CpuOp[RnnPostgemm, Fixed]):
         src = args.view("src")
         outputs = [args.view(name) for name in self.config.outputs]
         fetcher = Fetcher.of(self.epilogue, args.view, args.view)
-
-        def finish(row: Int, column: Int, count: Int) -> None:
-            load = partial(View.load, lanes=lanes, count=count)
-            result = self.epilogue.stored(fetcher.at(row, column).finish(load(src[row].at(column)), load))
-            for output in outputs:
-                output[row].at(column).store(result, count)
-
         pieces = maximum(ceil_div(hidden, TASK_COLUMNS), 1)
         for task in args.f.loop(begin, end):
             row, left = (task, 0) if known(pieces, 1) else (task // pieces, task % pieces * TASK_COLUMNS)
             for column, count in args.f.pieces(left, minimum(left + TASK_COLUMNS, hidden), lanes):
-                finish(row, column, count)
+                load = partial(View.load, lanes=lanes, count=count)
+                result = self.epilogue.stored(fetcher.at(row, column).finish(load(src[row].at(column)), load))
+                for output in outputs:
+                    output[row].at(column).store(result, count)

@@ -17,7 +17,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce, wraps
+from functools import reduce
 from typing import NamedTuple
 
 from kernelgen.lang import CACHE_LINE, Int, Value, ceil_div, known, maximum, minimum, round_up
@@ -145,7 +145,7 @@ class Chained(CpuOp[C, S]):
             for stage, pointer in zip(chain.stages, pointers, strict=True):
                 if stage.is_shared == is_shared:
                     crops[stage] = Crop(regions[stage], pointer, capacities[stage])
-                    _call(args, stage, scratch, [crops[each] for each in (stage, *stage.needs)])
+                    args.call(stage.compute, scratch, *(crops[each] for each in (stage, *stage.needs)))
 
         for (*row, first), blocks in consecutive_tasks(begin, end, chain.counts):
             compute(chain.region([*row, first], blocks), is_shared=True)
@@ -175,23 +175,3 @@ def _offsets(capacities: Mapping[Stage, Lengths]) -> list[Int]:
     for stage, capacity in capacities.items():
         offsets.append(offsets[-1] + round_up(stage.result_bytes(capacity), CACHE_LINE))
     return offsets
-
-
-def _call(args: Arguments, stage: Stage, scratch: Value, crops: Sequence[Crop]) -> None:
-    """Runs a stage in a function of its own. Only runtime values become parameters, so plain ints stay plain."""
-    numbers = [x for region, pointer, capacity in crops for part in (*region, [pointer], capacity) for x in part]
-    values = list(dict.fromkeys(x for x in numbers if isinstance(x, Value)))
-
-    @wraps(stage.compute)
-    def body(args: Arguments, scratch: Value, *parameters: Value) -> None:
-        passed = dict(zip(values, parameters, strict=True))
-
-        def inside(numbers: Lengths) -> Lengths:
-            return tuple(passed[x] if isinstance(x, Value) else x for x in numbers)
-
-        def crop(region: Box, pointer: Value, capacity: Lengths) -> Crop:
-            return Crop(tuple(Interval(*inside(x)) for x in region), passed[pointer], inside(capacity))
-
-        stage.compute(args, scratch, *(crop(*each) for each in crops))
-
-    args.call(body, scratch, *values)

@@ -9,10 +9,6 @@ from kernelgen.runtime.system import cpus
 from kernelgen_client.contract.cpus import REQUIREMENTS, CpuRegister, Requirement, is_met
 
 
-def define(module: Module, prefix: str) -> None:
-    define_test(module, f"{prefix}_supported", module.target, export=True)
-
-
 def define_test(module: Module, name: str, target: Target, *, export: bool = False) -> Function:
     """Each register is read once, since a virtual machine takes microseconds to answer."""
     f = module.function(name, [], S32, export=export, baseline=True)

@@ -69,14 +69,12 @@ def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, 
     if schedule.chunk:
         steps = sum(down * (size * rows / tile.PER_CYCLE + EXPAND_CYCLES) for rows, down in heights.items())
         return with_weights(size * channels * columns * steps, 4 * 9 * channels * config.out_channels, target)
-    panels = {schedule.vectors: columns // schedule.vectors, columns % schedule.vectors: 1}
     weights = _weights_bytes(config, schedule.outputs)
     crowding = CROWDED_CYCLES * target.lanes if weights > target.l2 else 0
     cycles = sum(
         down * across * (channels * (tile.step_cycles(rows, vectors) + crowding * vectors) + TILE_CYCLES)
         for rows, down in heights.items()
-        for vectors, across in panels.items()
-        if vectors
+        for vectors, across in tile.split(columns, schedule.vectors)
     )
     return with_weights(schedule.positions * cycles, weights, target)
 

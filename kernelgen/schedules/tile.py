@@ -24,7 +24,7 @@ def step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / PER_CYCLE, (rows + vectors) / PER_CYCLE, LATENCY) + (rows + vectors) / 16
 
 
-def _split(size: int, piece: int) -> list[tuple[int, int]]:
+def split(size: int, piece: int) -> list[tuple[int, int]]:
     """The lengths of the pieces, each with its number."""
     whole, rest = divmod(size, piece)
     return [(piece, whole), (rest, 1)] if rest else [(piece, whole)]
@@ -41,6 +41,6 @@ def shapes(
         rows = min(most_rows(arithmetic, target, vectors), row_limit, VARIED_ROWS if m is None else height)
         if m is not None and arithmetic.instruction != "matrix_dot":
             rows = evenly(height, rows)  # as many tiles, but of equal height
-        total = sum(a * b * step_cycles(r, v) for r, a in _split(height, rows) for v, b in _split(width, vectors))
+        total = sum(a * b * step_cycles(r, v) for r, a in split(height, rows) for v, b in split(width, vectors))
         cycles[rows, vectors] = total * (1 if vectors.bit_count() == 1 else 1.02)  # odd widths must earn their place
     return sorted(cycles, key=cycles.__getitem__)

@@ -53,8 +53,8 @@ def test_a_shared_node_counts_once_and_one_that_rows_share_not_at_all():
 
 
 def test_calls_share_a_function_only_if_they_have_the_same_body():
-    def store(args, out, *, number):
-        args.f.var(number)
+    def store(args, out, constants):
+        args.f.var(*constants)
 
     def store_both(f, out):
         args = Arguments(out.pointer, Signature(()))
@@ -68,5 +68,19 @@ def test_calls_share_a_function_only_if_they_have_the_same_body():
     assert execute(store_both, out=blank(2, "i4"))["out"].tolist() == [7, 8]
     args = Arguments(unbuilt(POINTER).args[0], Signature(()))
     for parameter, number in ((0, 1), (5, 1), (0, 2), (0.5, 1)):
-        args.call(store, parameter, number=number)
+        args.call(store, parameter, (number,))
     assert len(args.subroutines) == 3
+
+
+def test_a_view_passed_to_a_function_keeps_its_fixed_strides_and_passes_the_others():
+    def mark(args, view):
+        assert view.strides[1] == 1
+        view.set((1, 1), 7)
+
+    def mark_twice(f, out):
+        args = Arguments(out.pointer, Signature(()))
+        for pitch in (2, 4):
+            args.call(mark, type(out)(out.pointer, out.dtype, (f.const(pitch), 1)))
+        assert len(args.subroutines) == 1
+
+    assert execute(mark_twice, out=np.zeros(6, "i4"))["out"].tolist() == [0, 0, 0, 7, 0, 7]

@@ -65,25 +65,34 @@ class CompactWinograd(Winograd):
         self.product = replace(product, factors=factors, blocking=blocking)
         self.product_strides = schedule.band * size * lanes, lanes, size * lanes, 1
 
-    def _multiply(self, args: Arguments, count: Value, column: Value, inputs: Value, products: Value) -> None:
+    def _multiply(self, args: Arguments, count: Value, column: Value, inputs: View, products: View) -> None:
         f = args.f
         points = View(f.table([*self.transform.points, 0], F32), F32)
         for first in f.loop(0, max(self.channels, 1), self.schedule.chunk):
             for i in f.loop(self.transform.inputs):
                 for is_plain in f.branch(points.get(i).eq(0)):
-                    place = count, column, first, i, points.get(i), inputs, products
-                    args.call(self._multiply_row, *place, is_plain=is_plain)
+                    point = None if is_plain else points.get(i)
+                    args.call(self._multiply_row, count, column, first, i, point, inputs, products)
 
-    def _multiply_row(self, args: Arguments, *parameters: Value, is_plain: bool) -> None:
+    def _multiply_row(
+        self,
+        args: Arguments,
+        count: Int,
+        column: Int,
+        first: Int,
+        i: Int,
+        point: Value | None,
+        inputs: View,
+        products: View,
+    ) -> None:
         """Multiplies one row of positions for one chunk. It needs every register, and so a function of its own."""
-        count, column, first, i, point, inputs, products = parameters
         size, lanes, chunk = self.transform.inputs, self.lanes, self.schedule.chunk
-        position, tile, _ = self.input_strides
+        position, tile, _ = inputs.strides
         depth = chunk if self.channels and self.channels % chunk == 0 else minimum(self.channels - first, chunk)
-        rows = Matrix(View(inputs, F32, (tile, 1, position)).at(0, 0, i * size), self.cut)
-        sums = Scratch(View(products, F32, self.product_strides)[i, 0])
+        rows = Matrix(replace(inputs, strides=(tile, 1, position)).at(0, 0, i * size), self.cut)
+        sums = Scratch(products[i, 0])
         windows = self.weights.windows(args.packed)
         vector = Columns(column, lanes, 1, lanes)
-        weights = TransformedRow(windows, vector, self.transform, i, None if is_plain else point)
+        weights = TransformedRow(windows, vector, self.transform, i, point)
         region = Region(0, count, 0, size * lanes)
         self.product.multiply(rows, weights, region, sums, depth, first=first, resumes=first > 0)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kernelgen.config import Conv2d
-from kernelgen.hardware.dtypes import DTYPES, F32, S32, DType
+from kernelgen.hardware.dtypes import DTYPES, F32, S32
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import (
     Function,
@@ -68,11 +68,11 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         self.format = replace(Format.of(factors), width=self.lanes)  # a tile reads one vector of channels
         self.staging = Staging(replace(factors, k=self.channels if self.multiplier == 1 else None))
         self.packed_format = self.format.name
+        self.packed_bytes = self.constants.bytes + self.format.size(self.k, config.out_channels)
         self.expanded_bytes = self.format.expanded.size(self.k, schedule.block) if self.format.decodes else 0
+        is_exact = DTYPES[config.src.dtype].is_integer and config.dst.dtype == "s32"
+        self._total = S32 if is_exact else F32
         self.from_registers = self.output.takes_tiles and self.output.epilogue.cost <= INLINE_COST
-
-    def packed_size(self, args: Arguments) -> Int:
-        return self.constants.bytes + self.format.size(self.k, self.config.out_channels)
 
     def pack(self, args: Arguments, packed: Value) -> None:
         self.constants.pack(args, packed)
@@ -122,11 +122,6 @@ class Depthwise(Convolution[DepthwiseSchedule]):
                 grid = self._staged(patches).grid(staged, patch)
             weights = self._weights(args, first, count, local)
             self._convolve(args, Task(patches, patch, grid, image, first, count, weights), sums)
-
-    @property
-    def _total(self) -> DType:
-        """An s32 dst takes exact integers."""
-        return S32 if DTYPES[self.config.src.dtype].is_integer and self.config.dst.dtype == "s32" else F32
 
     def _stage(self, args: Arguments, image: Value, number: Value, first: Value, count: Value, staged: Value) -> None:
         patches, src = self._patches(args), self.image(args, "src", image)

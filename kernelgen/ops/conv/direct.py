@@ -55,9 +55,6 @@ class Direct(Convolution[DirectSchedule]):
         """Returns the name of the packed weights' format, and the bytes of one group's weights."""
         return self.product.format.name, self.product.format.size(self.k, self.columns)
 
-    def packed_size(self, args: Arguments) -> Int:
-        return self.packed_bytes
-
     def _panels(self, packed: Value, group: Int) -> Panels:
         return Panels(self.product.format, packed + (self.constants.bytes + group * self.group_bytes), self.k)
 

@@ -11,10 +11,9 @@ from dataclasses import replace
 from kernelgen.config import Conv2d
 from kernelgen.hardware.dtypes import S8, S32
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import CACHE_LINE, Int, Value, View, maximum, reduce
+from kernelgen.lang import CACHE_LINE, Value, View, maximum, reduce
 from kernelgen.ops.conv.direct import Direct
-from kernelgen.ops.either import Either
-from kernelgen.ops.program import Arguments, CallPlan
+from kernelgen.ops.program import Arguments, CallPlan, Either
 from kernelgen.schedules import conv_direct, tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_direct import DirectSchedule
@@ -30,9 +29,7 @@ class SevenOrEightBits(Either[Conv2d, DirectSchedule]):
         self.small = Direct(config, target, replace(schedule, rows=rows), conv_direct.factors(config, target, small))
         self.packed_format = f"{self.small.packed_format} or {self.wide.packed_format}"
         self._choice_at = max(self.small.packed_bytes, self.wide.packed_bytes)
-
-    def packed_size(self, args: Arguments) -> Int:
-        return self._choice_at + CACHE_LINE
+        self.packed_bytes = self._choice_at + CACHE_LINE
 
     def pack(self, args: Arguments, packed: Value) -> None:
         f, lanes = args.f, self.target.lanes

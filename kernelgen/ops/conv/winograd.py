@@ -94,6 +94,7 @@ class Winograd(Convolution[WinogradSchedule]):
         self.cut = even_tiles({band, tiles % band} if isinstance(tiles, int) else None)
         self.weights = WinogradWeights(config, self.constants, self.transform, self.product.format, not schedule.chunk)
         self.packed_format = self.weights.name
+        self.packed_bytes = self.weights.bytes
         channels_first = config.src.model_copy(update={"transposed": True})
         self.staging = Staging(Factors(arithmetic, None, self.channels, channels_first))
         parts = lanes // min(self.output.block or lanes, lanes)
@@ -109,9 +110,6 @@ class Winograd(Convolution[WinogradSchedule]):
         self.pitch = min(band, across) * schedule.outputs + 2 + lanes
         self.buffer_bytes = round_up(4 * size * self.pitch * lanes, CACHE_LINE)
         self.verdict_bytes = round_up(4 * band, CACHE_LINE)
-
-    def packed_size(self, args: Arguments) -> Int:
-        return self.weights.bytes
 
     def pack(self, args: Arguments, packed: Value) -> None:
         self.weights.pack(args, packed)
@@ -136,17 +134,18 @@ class Winograd(Convolution[WinogradSchedule]):
         f = args.f
         tiles, band = self._tiles(args)
         each = max(ceil_div(self.config.out_channels, self.width), 1)  # the tasks of a band
-        inputs, products = local, local + self.input_bytes
-        buffer = products + self.product_bytes
+        inputs = View(local, F32, self.input_strides)
+        products = View(local + self.input_bytes, F32, self.product_strides)
+        buffer = products.pointer + self.product_bytes
         verdicts = View(buffer + self.buffer_bytes, S32)
         for task in f.loop(begin, end):
             first, column = task // each * band, task % each * self.width
             count = minimum(tiles - first, band)
             for _ in f.when(begin.eq(task) | equal(column, 0)):
-                args.call(self._transform, first, count, inputs, buffer, verdicts.pointer)
+                args.call(self._transform, first, count, inputs, buffer, verdicts)
             for _ in f.when(_end_of_run(verdicts, 0, count, DIRECT) < count):
                 args.call(self._multiply, count, column, inputs, products)
-            self._finish(args, first, count, column, View(products, F32, self.product_strides), buffer, verdicts)
+            self._finish(args, first, count, column, products, buffer, verdicts)
 
     def _finish(
         self, args: Arguments, first: Int, count: Int, column: Int, products: View, buffer: Value, verdicts: View
@@ -155,7 +154,7 @@ class Winograd(Convolution[WinogradSchedule]):
         done = args.f.var(0)
         for _ in args.f.repeat(lambda: done.value < count):
             start, stop = done.value, _end_of_run(verdicts, done.value, count, EVEN)
-            run, apart = (products.at(0, 0, tile).pointer for tile in (start, stop))
+            run, apart = (products.at(0, 0, tile) for tile in (start, stop))
             args.call(self._transform_back, first + start, stop - start, column, run, buffer)
             for _ in args.f.when(stop < count):
                 args.call(self._finish_apart, first + stop, verdicts.get(stop), column, apart, buffer)
@@ -192,18 +191,16 @@ class Winograd(Convolution[WinogradSchedule]):
     # The input transform
 
     def _transform(
-        self, args: Arguments, first: Value, count: Value, inputs: Value, buffer: Value, verdicts: Value
+        self, args: Arguments, first: Value, count: Value, inputs: View, buffer: Value, verdicts: View
     ) -> None:
         for strip in self._strips(args, first, count):
-            to = View(inputs, F32, self.input_strides).at(0, strip.index)
+            to = inputs.at(0, strip.index)
             for tile, channel, vector, pitch in self._sources(args, strip, buffer):
                 self._transform_tile(args, strip, tile, vector, pitch, to.at(0, tile, channel))
-            place = strip.count, strip.image, strip.y, strip.x
-            args.call(self._judge, *place, buffer, View(verdicts, S32).at(strip.index).pointer)
+            args.call(self._judge, strip.count, strip.image, strip.y, strip.x, buffer, verdicts.at(strip.index))
 
-    def _judge(self, args: Arguments, *parameters: Value) -> None:
+    def _judge(self, args: Arguments, count: Int, image: Int, y: Int, x: Int, buffer: Value, verdicts: View) -> None:
         """Gives a verdict to each tile of a strip, while its pixels are still in a cache."""
-        count, image, y, x, buffer, verdicts = parameters
         size = self.schedule.outputs
         down, across = self.axes(args)
         evenness = self.weights.evenness(args.packed)
@@ -215,7 +212,7 @@ class Winograd(Convolution[WinogradSchedule]):
             for tile in args.f.loop(count):
                 existing = down.outputs - y, across.outputs - x - tile * size
                 verdict = EVEN if is_settled else evenness.verdict(magnitudes.at(tile * size), *existing)
-                View(verdicts, S32).set(tile, verdict)
+                verdicts.set(tile, verdict)
 
     def _sources(self, args: Arguments, strip: Strip, buffer: Value) -> Iterator[tuple[Int, Int, Channels, Int]]:
         """Loops over a strip's tiles and vectors of channels. Yields both indices, the pixels and their row pitch."""
@@ -232,15 +229,15 @@ class Winograd(Convolution[WinogradSchedule]):
         for channel in f.loop(0, self.channels, lanes):
             for row in f.loop(maximum(y, 0), minimum(y + self.transform.inputs, down.size)):
                 place = strip.image, channel, row * across.size + x, maximum(stop - x, 0)
-                args.call(self._stage, *place, staged.view().at((row - y) * self.pitch).pointer)
+                args.call(self._stage, *place, staged.view().at((row - y) * self.pitch))
             for tile in f.loop(strip.count):
                 yield tile, channel, staged.vector(0, lanes, lanes).at(-(y * self.pitch + x)), self.pitch
 
-    def _stage(self, args: Arguments, image: Value, channel: Value, pixel: Value, pixels: Value, to: Value) -> None:
+    def _stage(self, args: Arguments, image: Value, channel: Value, pixel: Value, pixels: Value, to: View) -> None:
         """Copies one vector of channels at some pixels of a row from nchw to channels last."""
         count = minimum(self.channels - channel, self.lanes) if self.channels % self.lanes else self.lanes
         src = self.image(args, "src", image).view(channel).at(pixel)
-        self.staging.stage(src, View(to, F32, (self.lanes, 1)), pixels, count, None)
+        self.staging.stage(src, to, pixels, count, None)
 
     def _transform_tile(self, args: Arguments, strip: Strip, tile: Int, src: Channels, pitch: Int, to: View) -> None:
         size = self.transform.inputs
@@ -261,7 +258,7 @@ class Winograd(Convolution[WinogradSchedule]):
 
     # The products
 
-    def _multiply(self, args: Arguments, count: Value, column: Value, inputs: Value, products: Value) -> None:
+    def _multiply(self, args: Arguments, count: Value, column: Value, inputs: View, products: View) -> None:
         """The weights of each position are a stretch of the packed k."""
         total = self.config.out_channels
         weights = self.weights.transformed(args.packed)
@@ -269,20 +266,20 @@ class Winograd(Convolution[WinogradSchedule]):
         region = Region(0, count, column, right)
         for position in args.f.loop(self.transform.inputs**2):
             first = position * self.channels
-            rows = Matrix(View(inputs, F32, self.input_strides)[position].at(0, -first), self.cut)
-            sums = View(products, F32, self.product_strides)[0, position].at(0, -column)
+            rows = Matrix(inputs[position].at(0, -first), self.cut)
+            sums = products[0, position].at(0, -column)
             self.product.multiply(rows, weights, region, Scratch(sums), self.channels, first=first)
 
     # The output transform
 
     def _transform_back(
-        self, args: Arguments, first: Value, count: Value, column: Value, products: Value, buffer: Value
+        self, args: Arguments, first: Int, count: Int, column: Int, products: View, buffer: Value
     ) -> None:
         f, lanes, size = args.f, self.lanes, self.schedule.outputs
         total = self.config.out_channels
         channels = minimum(total - column, self.width)
         for strip in self._strips(args, first, count):
-            sums = View(products, F32, self.product_strides).at(0, 0, strip.index)
+            sums = products.at(0, 0, strip.index)
             if self.from_registers:
                 for start, length, tile in sweep(f, self.config.layout, channels, total % lanes, lanes, strip.count):
                     self._store_tile(args, strip, tile, column + start, length, sums.at(0, 0, tile, start))
@@ -321,11 +318,11 @@ class Winograd(Convolution[WinogradSchedule]):
 
     # Tiles that are not even
 
-    def _finish_apart(self, args: Arguments, *parameters: Value) -> None:
+    def _finish_apart(
+        self, args: Arguments, tile: Int, verdict: Value, column: Value, sums: View, buffer: Value
+    ) -> None:
         """Writes one tile's outputs: its direct sums, or else Winograd's with exact zeros for its empty windows."""
-        tile, verdict, column, products, buffer = parameters
         f, lanes, size = args.f, self.lanes, self.schedule.outputs
-        sums = View(products, F32, self.product_strides)
         results = View(buffer, F32, (self.pitch * lanes, lanes, 1))
         channels = minimum(self.config.out_channels - column, self.width)
         for strip in self._strips(args, tile, 1):
@@ -367,13 +364,11 @@ class Winograd(Convolution[WinogradSchedule]):
                 inside = both(both(y >= 0, y < down.size), both(x >= 0, x < across.size))
                 pixels.at(i, j).store(vector.load(y * pitch + x, inside))
             for start in f.loop(0, channels, lanes):
-                args.call(self._add_channels, channel, column + start, pixels.pointer, sums.at(0, 0, 0, start).pointer)
+                args.call(self._add_channels, channel, column + start, pixels, sums.at(0, 0, 0, start))
 
-    def _add_channels(self, args: Arguments, channel: Value, column: Value, staged: Value, cells: Value) -> None:
+    def _add_channels(self, args: Arguments, channel: Value, column: Value, pixels: View, sums: View) -> None:
         """Adds one vector of input channels to a tile's direct sums for one vector of output channels."""
         f, lanes, size = args.f, self.lanes, self.schedule.outputs
-        pixels = View(staged, F32, ((size + 2) * lanes, lanes, 1))
-        sums = View(cells, F32, self.product_strides)
         read = self.weights.windows(args.packed).reader(Columns(column, lanes, 1, lanes), 9 * channel)
         for top in f.loop(0, size, 2):
             totals = {(i, j): f.var(sums.at(top + i, j).load(lanes)) for i in range(2) for j in range(size)}

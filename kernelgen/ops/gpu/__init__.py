@@ -13,9 +13,9 @@ def generate(config: Any, target: Target, schedule: Any, prefix: str) -> str:
     for name, _, _ in kernels(config, schedule):
         tile = tiling(name, config, target)
         if isinstance(tile, WarpgroupTiling):
-            warpgroups.define(module, f"{prefix}_{name}", config, tile)
+            warpgroups.ResidentBlock(module, f"{prefix}_{name}", config, tile).compute()
         else:
-            matmul.define(module, f"{prefix}_{name}", config, tile)
+            matmul.ThreadBlock(module, f"{prefix}_{name}", config, tile).compute()
     return module.text()
 
 

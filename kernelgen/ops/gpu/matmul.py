@@ -6,13 +6,11 @@ from dataclasses import replace
 from kernelgen.config import Matmul
 from kernelgen.hardware.dtypes import DTYPES, F32, S32, S64
 from kernelgen.lang import Int, Module, Value, gpu, hopper, minimum, select
-from kernelgen.ops.gpu.arguments import define_kernel
-from kernelgen.ops.gpu.places import TileOrder
+from kernelgen.ops.gpu.blocks import TileOrder, define_kernel
 from kernelgen.ops.gpu.store import SharedSums, finish
 from kernelgen.ops.gpu.tiles import Loader, SharedTile
 from kernelgen.ops.gpu.units import FmaUnits, TensorCores, Unit, WarpTile
 from kernelgen.ops.operands import Operands
-from kernelgen.ops.program import Arguments
 from kernelgen.schedules.gpu import Tiling, uses_tensor_cores
 
 
@@ -35,19 +33,14 @@ def shared_bytes(config: Matmul, tiling: Tiling) -> int:
     return max(tiling.stages * tiles(config, tiling)[1].end, _shared_sums(config, tiling).bytes)
 
 
-def define(module: Module, name: str, config: Matmul, tiling: Tiling) -> None:
-    args, _ = define_kernel(module, name, config, tiling.threads)
-    ThreadBlock(args, config, tiling).compute()
-
-
 class ThreadBlock:
-    def __init__(self, args: Arguments, config: Matmul, tiling: Tiling) -> None:
-        self.args = args
-        self.f = args.f
+    def __init__(self, module: Module, name: str, config: Matmul, tiling: Tiling) -> None:
+        self.args, _ = define_kernel(module, name, config, tiling.threads)
+        self.f = self.args.f
         self.config = config
         self.tiling = tiling
         self.operands = Operands(config)
-        m, n, self.k = (self.f.value(args.size(name, getattr(config, name))) for name in "mnk")
+        m, n, self.k = map(self.f.value, self.operands.sizes(self.args))
         self.batch, self.row, self.column = TileOrder(m, n, tiling.m, tiling.n).place(gpu.block_id(self.f))
         self.rows = minimum(m - self.row, tiling.m).to(S32)
         self.columns = minimum(n - self.column, tiling.n).to(S32)

@@ -24,16 +24,13 @@ class WarpTile:
 
 
 class Unit(ABC):
+    step: int  # how far along k one `read` goes
+
     def __init__(self, src: WarpTile, weights: WarpTile) -> None:
         self.src = src
         self.weights = weights
         self.f = src.first.f
         self.lane = gpu.thread_id(self.f) % gpu.WARP
-
-    @property
-    @abstractmethod
-    def step(self) -> int:
-        """How far along k one `read` goes."""
 
     @abstractmethod
     def read(self, stage: Value, k: int) -> Fragments: ...
@@ -60,6 +57,7 @@ class TensorCores(Unit):
     def __init__(self, src: WarpTile, weights: WarpTile) -> None:
         super().__init__(src, weights)
         self.types = src.tile.dtype, weights.tile.dtype
+        self.step = 32 // src.tile.dtype.bytes
         self.row_groups, self.column_groups = range(src.extent // 16), range(weights.extent // 8)
         self.products = {place: self._zeros() for place in product(self.row_groups, self.column_groups)}
         # Σ(a − za)(b − zb) = Σab − zb Σa − za Σb + k za zb. Multiplying by ones gives each lane the sums that it needs.
@@ -68,10 +66,6 @@ class TensorCores(Unit):
 
     def _zeros(self) -> list[Var]:
         return [self.f.var(self.f.const(0, F32 if self.types[0].is_float else S32)) for _ in range(4)]
-
-    @property
-    def step(self) -> int:
-        return 32 // self.types[0].bytes
 
     def read(self, stage: Value, k: int) -> Fragments:
         src, weights = (
@@ -152,14 +146,11 @@ class FmaUnits(Unit):
 
     def __init__(self, src: WarpTile, weights: WarpTile) -> None:
         super().__init__(src, weights)
+        self.step = 4
         self.grid = (src, self.lane // 8, 4), (weights, self.lane % 8, 8)
         self.rows, self.columns = (self._places(*axis) for axis in self.grid)
         self.products = [[self.f.var(0.0) for _ in self.columns] for _ in self.rows]
         self.zero_points = [widen(weights.zero_point(column)) for column in self.columns] if weights.zero_point else []
-
-    @property
-    def step(self) -> int:
-        return 4
 
     @staticmethod
     def _places(side: WarpTile, position: Value, lanes: int) -> list[Value]:

@@ -12,8 +12,7 @@ from typing import Any
 from kernelgen.config import Matmul
 from kernelgen.hardware.dtypes import DTYPES, F32, S32, S64
 from kernelgen.lang import Function, Module, Value, Var, ceil_div, gpu, hopper, minimum, select
-from kernelgen.ops.gpu.arguments import define_kernel
-from kernelgen.ops.gpu.places import Place, TileOrder
+from kernelgen.ops.gpu.blocks import Place, TileOrder, define_kernel
 from kernelgen.ops.gpu.store import SharedSums, finish
 from kernelgen.ops.operands import Operands
 from kernelgen.schedules.gpu import BOX_LINES, WarpgroupTiling
@@ -72,10 +71,6 @@ class Ring:
         self.parity.value ^= wraps.to(S32)
 
 
-def define(module: Module, name: str, config: Matmul, tiling: WarpgroupTiling) -> None:
-    ResidentBlock(module, name, config, tiling).compute()
-
-
 class ResidentBlock:
     def __init__(self, module: Module, name: str, config: Matmul, tiling: WarpgroupTiling) -> None:
         self.args, self.maps = define_kernel(module, name, config, tiling.threads, len(MAPPED))
@@ -84,8 +79,9 @@ class ResidentBlock:
         self.tiling = tiling
         if tiling.cluster > 1:
             gpu.group_in_clusters(self.f, tiling.cluster)
+        self.operands = Operands(config)
         self.layout = SharedLayout(config, tiling)
-        self.m, self.n, k = (self.f.value(self.args.size(name, getattr(config, name))) for name in "mnk")
+        self.m, self.n, k = map(self.f.value, self.operands.sizes(self.args))
         self.steps = self.f.value(ceil_div(k, tiling.k)).to(S32)
         self.along_k = not config.src.transposed, config.weights.transposed
         self.thread = gpu.thread_id(self.f)
@@ -119,9 +115,9 @@ class ResidentBlock:
 
     def _places(self) -> Iterator[Place]:
         """A loop over this block's tiles. In a cluster, one may lie wholly below dst."""
-        f, config, tiling = self.f, self.config, self.tiling
+        f, tiling = self.f, self.tiling
         order = TileOrder(self.m, self.n, tiling.m * tiling.cluster, tiling.n)
-        entries = f.value(self.args.size("batch", config.batch) if config.batched else 1).to(S32)
+        entries = f.value(self.operands.batch(self.args)).to(S32)
         count = (entries * order.per_entry).to(S64)
         first, clusters = gpu.block_id(f) // tiling.cluster, gpu.block_count(f) // tiling.cluster
         for number in f.loop(first.to(S64), count, clusters.to(S64)):
@@ -206,7 +202,7 @@ class ResidentBlock:
         shared = SharedSums(WARP_ROWS, STORED_COLUMNS, self.config.dst.transposed, start=start)
         rows = minimum(self.m - place.row, WARP_ROWS).to(S32)
         columns = minimum(self.n - place.column, self.tiling.n).to(S32)
-        fetcher = Operands(self.config).fetcher(self.args, place.entry, place.column).at(place.row)
+        fetcher = self.operands.fetcher(self.args, place.entry, place.column).at(place.row)
         count = STORED_COLUMNS // 2
         places = [(lane // 4 + i // 2 % 2 * 8, lane % 4 * 2 + (i // 4 * 8 + i % 2)) for i in range(count)]
         for column in f.loop(f.const(0, S32), select(rows > 0, columns, 0), STORED_COLUMNS):

@@ -7,7 +7,3 @@
 `evaluation` writes a formula's code, `rows` decides which of its values wait in scratch between passes over a row, and
 `program` divides the work into tasks.
 """
-
-from kernelgen.ops.nest.program import NestProgram
-
-__all__ = ["NestProgram"]

@@ -19,10 +19,7 @@ MEMORY_COST = 6  # of a load or a store of a vector, in instructions: most come 
 
 def count(args: Arguments, nest: Nest, axes: Iterable[int]) -> Int:
     """The turns of these loops together."""
-    total: Int = 1
-    for axis in axes:
-        total *= args.evaluate(nest.extents[axis])
-    return total
+    return math.prod(args.evaluate(nest.extents[axis]) for axis in axes)
 
 
 def _cost(term: Term) -> int:
@@ -83,10 +80,8 @@ class NestProgram(CpuOp[Nest, NestSchedule]):
         return CallPlan(cycles(args, self.config, self.target.lanes), thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        total = minimum(count(args, self.config, self.config.row), 1)  # an empty row makes no tasks
-        for each in self._counts(args):
-            total *= each
-        return total
+        has_row = minimum(count(args, self.config, self.config.row), 1)  # an empty row makes no tasks
+        return math.prod([has_row, *self._counts(args)])
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         nest = self.config

@@ -56,4 +56,4 @@ __all__ = [
     "pack",
     "pack_matrix",
     "whole_tiles",
-]  # fmt: skip
+]

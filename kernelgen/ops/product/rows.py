@@ -1,5 +1,6 @@
 """Where the rows of a product's left factor come from."""
 
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -109,10 +110,8 @@ class Consecutive:
 
     def tiles(self, f: Function, top: Int, count: Int, height: int) -> Iterator[RowTile]:
         for first, rows, share in self.cut(f, count, height):
-            yield self._tile(f, top + first, rows, share)
-
-    def _tile(self, f: Function, top: Int, height: Int, share: Share) -> RowTile:
-        return RowTile(height, lambda i: top + i, partial(self._runs, f, top), share)
+            start = top + first
+            yield RowTile(rows, partial(operator.add, start), partial(self._runs, f, start), share)
 
     def _runs(self, f: Function, top: Int, rows: Sequence[Int], first: Int, length: Int) -> Iterator[Run]:
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelgen.lang import Function, Int, Value, View, known
 from kernelgen.ops.output import Output
@@ -159,5 +159,5 @@ class _Stored(Sink):
     def from_cells(self, rows: RowTile, columns: Columns) -> None:
         together = rows.height if rows.consecutive else 1
         for i in self.f.loop(1 if rows.consecutive else rows.height):
-            sums = View(self.cell(rows, i, columns.first).pointer, self.cells.dtype, self.cells.strides)
+            sums = replace(self.cells, pointer=self.cell(rows, i, columns.first).pointer)
             self.flush(rows.row(i), together, columns.first, columns.count, sums)

@@ -7,18 +7,40 @@ which makes that a product of many rows even for one sequence. A last phase copi
 A large batch goes through all the steps a *slab* of sequences at a time, which bounds the scratch.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelgen.config import Rnn
 from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import Int, Value, View, ceil_div, equal, maximum, minimum, select
+from kernelgen.lang import Int, Value, View, ceil_div, equal, fma, maximum, minimum, select
+from kernelgen.maths import functions
+from kernelgen.maths.singles import logistic, tanh
 from kernelgen.ops.program import Arguments, CallPlan, CpuOp
-from kernelgen.ops.rnn import cells
 from kernelgen.ops.rnn.gates import Gates
 from kernelgen.schedules.rnn import RnnSchedule, block_columns
 
 SLAB_ROWS = 384  # more than a chunk has, so that a chunk of several steps has the whole batch
+CELL_INSTRUCTIONS = {"vanilla": 25, "lstm": 110, "gru": 70}  # about, for one vector
+
+
+def _cell(config: Rnn, from_src: Sequence[Value], from_state: Sequence[Value], memory: Value) -> tuple[Value, Value]:
+    """Returns the new h and the new memory, which is c in an LSTM and h in the others.
+
+    Gates come in PyTorch's order, each in two parts with their biases.
+    """
+    gates = [x + h for x, h in zip(from_src, from_state, strict=True)]
+    if activation := config.activation:
+        h = functions.compute(activation.op, [gates[0]], activation.alpha or 0, activation.beta or 0)
+        return h, h
+    if config.cell == "lstm":
+        admit, forget, candidate, emit = gates
+        memory = fma(logistic(forget), memory, logistic(admit) * tanh(candidate))
+        return logistic(emit) * tanh(memory), memory
+    reset, update = logistic(gates[0]), logistic(gates[1])
+    candidate = tanh(fma(reset, from_state[2], from_src[2]))
+    h = fma(1.0 - update, candidate, update * memory)
+    return h, h
 
 
 class TimeStep(NamedTuple):
@@ -39,9 +61,7 @@ class Layer(CpuOp[Rnn, RnnSchedule]):
         self.columns = block_columns(config, target, schedule)
         self.blocks = ceil_div(self.input.n, self.columns)
         self.packed_format = self.input.product.format.name
-
-    def packed_size(self, args: Arguments) -> Int:
-        return self.recurrent.end
+        self.packed_bytes = self.recurrent.end
 
     def pack(self, args: Arguments, packed: Value) -> None:
         self.input.pack(args, packed)
@@ -80,7 +100,7 @@ class Layer(CpuOp[Rnn, RnnSchedule]):
         """The cycles of the product with so many steps of src, and those of one step."""
         config = self.config
         n = self.input.n
-        cell = rows * (n // self.target.lanes // config.gates * cells.INSTRUCTIONS[config.cell] // 2)
+        cell = rows * (n // self.target.lanes // config.gates * CELL_INSTRUCTIONS[config.cell] // 2)
         recurrence = self.recurrent.product.cycles(rows, n, config.hidden)
         return self.input.product.cycles(steps * rows, n, config.input), recurrence + cell
 
@@ -128,7 +148,8 @@ class Layer(CpuOp[Rnn, RnnSchedule]):
         from_state = View(local, F32, (self.columns, 1))
         last_h = self._last_h(args, number).at(top)
         for _ in f.when(equal(number, first)):
-            args.call(self._project, begin, end, args.view("src").at(earliest, top).pointer, length * rows, shared)
+            src = args.view("src").at(earliest, top)[0]
+            args.call(self._project, begin, end, src, length * rows, shared)
         for task in f.loop(begin, end):
             # Every other step runs backwards, and so starts with the weights that are still in the cache.
             block = select(equal(number % 2, 0), task, begin + end - 1 - task)
@@ -137,28 +158,26 @@ class Layer(CpuOp[Rnn, RnnSchedule]):
             )
             gates = self._from_src(args, shared)[block].at((self._time(args, number) - earliest) * rows)
             # Inline, the cell's constants would stay in registers that the tile needs.
-            args.call(self._activate, *step, block, gates.pointer, local)
+            args.call(self._activate, *step, block, gates, from_state)
 
-    def _project(self, args: Arguments, begin: Value, end: Value, src: Value, rows: Value, shared: Value) -> None:
+    def _project(self, args: Arguments, begin: Value, end: Value, src: View, rows: Value, shared: Value) -> None:
         """Multiplies a chunk's src by these blocks of weights."""
         steps, _, chunk = self._sizes(args)
         counts = None
         if isinstance(steps, int) and isinstance(chunk, int) and self.slab_rows:
             counts = {length * slab for length in (chunk, steps % chunk) for slab in self.slab_rows}
-        matrix = View(src, F32, (self.config.input, 1))
         for block in args.f.loop(begin, end):
             out = self._from_src(args, shared)[block]
-            self.input.multiply(args.packed, block * self.columns, self.columns, matrix, rows, counts, out)
+            self.input.multiply(args.packed, block * self.columns, self.columns, src, rows, counts, out)
 
     def _activate(
-        self, args: Arguments, step: Value, top: Value, rows: Value, block: Value, gates: Value, local: Value
+        self, args: Arguments, step: Value, top: Int, rows: Int, block: Int, from_src: View, from_state: View
     ) -> None:
         """Applies the cell to a block of hidden units."""
         f = args.f
         config = self.config
         lanes = self.target.lanes
         units = self.columns // config.gates
-        from_src, from_state = (View(pointer, F32, (self.columns, 1)) for pointer in (gates, local))
         h = args.view("dst")[self._time(args, step)]
         if config.cell == "lstm":
             c = args.view("c_n")
@@ -166,20 +185,17 @@ class Layer(CpuOp[Rnn, RnnSchedule]):
         else:
             c = None
             memory = self._last_h(args, step)
-
-        def apply(unit: Int, count: int) -> None:
-            columns = [(unit - block * units) * config.gates + gate * lanes for gate in range(config.gates)]
-            for i in f.loop(rows):
-                parts = [[part.at(i, column).load(lanes) for column in columns] for part in (from_src, from_state)]
-                new_h, new_c = cells.cell(config, parts[0], parts[1], memory.at(top + i, unit).load(lanes, count))
-                h.at(top + i, unit).store(new_h, count)
-                if c:
-                    c.at(top + i, unit).store(new_c, count)
-
         rest = config.hidden % lanes
         for unit in f.loop(block * units, minimum((block + 1) * units, config.hidden), lanes):
             for whole in f.branch(not rest or (config.hidden > lanes and unit + lanes <= config.hidden)):
-                apply(unit, lanes if whole else rest)
+                count = lanes if whole else rest
+                columns = [(unit - block * units) * config.gates + gate * lanes for gate in range(config.gates)]
+                for i in f.loop(rows):
+                    parts = [[part.at(i, column).load(lanes) for column in columns] for part in (from_src, from_state)]
+                    new_h, new_c = _cell(config, parts[0], parts[1], memory.at(top + i, unit).load(lanes, count))
+                    h.at(top + i, unit).store(new_h, count)
+                    if c:
+                        c.at(top + i, unit).store(new_c, count)
 
     def _keep_state(self, args: Arguments) -> None:
         steps, batch, _ = self._sizes(args)

@@ -3,10 +3,9 @@
 from kernelgen.config import Shuffle
 from kernelgen.hardware.targets import Target
 from kernelgen.ops.shuffle.base import ByPixels, Mover
-from kernelgen.ops.shuffle.elements import Elements
 from kernelgen.ops.shuffle.permutes import Permutes
 from kernelgen.ops.shuffle.planes import Planes
-from kernelgen.ops.shuffle.transposes import Squares, Staged
+from kernelgen.ops.shuffle.transposes import Elements, Squares, Staged
 from kernelgen.schedules.shuffle import ShuffleSchedule, for_few_pixels
 
 _METHODS: dict[str, type[ByPixels]] = {"permutes": Permutes, "squares": Squares, "staged": Staged, "elements": Elements}

@@ -40,14 +40,11 @@ class Mover(CpuOp[Shuffle, ShuffleSchedule]):
     def scratch_bytes(self) -> int:
         return 0
 
-    def images(self, args: Arguments) -> Int:
-        return args.evaluate(self.shape.images)
-
     def pixels(self, args: Arguments) -> Int:
         return args.evaluate(self.shape.pixels)
 
     def plan(self, args: Arguments) -> CallPlan:
-        size = self.images(args) * self.pixels(args) * (self.shape.padded * self.shape.element)
+        size = args.evaluate(self.shape.images) * self.pixels(args) * (self.shape.padded * self.shape.element)
         return CallPlan(size // BYTES_A_CYCLE, thread_bytes=self.scratch_bytes)
 
     def image(self, args: Arguments, name: str, index: Int) -> View:
@@ -85,7 +82,7 @@ class ByPixels(Mover):
         """Shuffles the pixels of one image from `start` up to `stop`, which are at least a grain."""
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        return self.images(args) * count_pieces(self.pixels(args), self.grain)
+        return args.evaluate(self.shape.images) * count_pieces(self.pixels(args), self.grain)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         f = args.f

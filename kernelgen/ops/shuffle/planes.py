@@ -19,7 +19,7 @@ class Planes(Mover):
         return count_pieces(self.pixels(args), TASK_BYTES // self.shape.element)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        return self.images(args) * self.shape.channels * self._pieces(args)
+        return args.evaluate(self.shape.images) * self.shape.channels * self._pieces(args)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         f, shape = args.f, self.shape

@@ -1,10 +1,12 @@
-"""The shuffle where there are many groups of many channels, by transposing squares of vectors."""
+"""The shuffle where there are many groups of many channels, as a transposition of each pixel's matrix."""
 
 from collections.abc import Iterator
 
-from kernelgen.lang import Int, Value, View, select, transpose
+from kernelgen.lang import Int, Value, View, minimum, select, transpose
 from kernelgen.ops.shuffle.base import ByPixels, cover
 from kernelgen.schedules.shuffle import staged_bytes
+
+TILE = 16  # rows and columns of the matrix that are moved together, so that their cache lines are fetched once
 
 
 class Squares(ByPixels):
@@ -66,3 +68,21 @@ class Staged(ByPixels):
                 square = [staged[source(first + i)].load(self.lanes) for i in range(side)]
                 for i, vector in enumerate(transpose(square)):
                     self.at(dst, first, pixel + i * step).store(vector)
+
+
+class Elements(ByPixels):
+    """Moves one element at a time, for what vectors cannot do: too few pixels, or too many channels to stage."""
+
+    def move(self, src: View, dst: View, start: Int, stop: Int, local: Value) -> None:
+        f, shape = local.f, self.shape
+        for left in f.loop(0, shape.columns, TILE):
+            for top in f.loop(0, shape.rows, TILE):
+                for column in f.loop(left, minimum(left + TILE, shape.columns)):
+                    for row in f.loop(top, minimum(top + TILE, shape.rows)):
+                        source = self.at(src, row * shape.columns + column)
+                        target = self.at(dst, column * shape.rows + row)
+                        for pixel in f.loop(start, stop, unroll=4):
+                            target.set((0, pixel), source.get(0, pixel))
+        for channel in f.loop(shape.channels, shape.padded):
+            for pixel in f.loop(start, stop):
+                self.at(dst, channel, pixel).set(0, 0)

@@ -1,11 +1,26 @@
-"""Which tile of dst has which number."""
+"""What a block of either kernel begins with: its arguments, and its tile of dst."""
 
 from typing import NamedTuple
 
-from kernelgen.hardware.dtypes import S32, S64
-from kernelgen.lang import Value, ceil_div, minimum
+from kernelgen.config import Matmul
+from kernelgen.hardware.dtypes import POINTER, S32, S64
+from kernelgen.lang import Module, Value, View, ceil_div, gpu, minimum
+from kernelgen.ops.program import Arguments
 
 BAND = 8  # rows of tiles that are walked together, so that the blocks that run at one time share operands in L2
+
+
+def define_kernel(
+    module: Module, name: str, config: Matmul, threads: int, tensor_maps: int = 0
+) -> tuple[Arguments, list[Value]]:
+    """Adds a kernel, and returns its arguments and the addresses of its tensor maps, which are passed first."""
+    signature = config.signature()
+    types = [POINTER if slot in signature.slots.values() else S64 for slot in range(signature.packed_slot)]
+    f = gpu.kernel(module, name, types, threads, tensor_maps)
+    slots = View(f.stack(8 * len(types)), S64)  # optimised away
+    for slot, value in enumerate(f.args[tensor_maps:]):
+        slots.set(slot, value)
+    return Arguments(slots.pointer, signature), f.args[:tensor_maps]
 
 
 class Place(NamedTuple):
