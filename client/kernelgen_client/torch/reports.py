@@ -87,15 +87,16 @@ class Reporter:
         self, model: Mapping[str, Any], origins: Sequence[Node | None], compressed: Collection[Node] | None
     ) -> None:
         """Add an entry for each step of a manifest's `model`. `compressed` are the weights, if that was asked for."""
-        entries = []
+        entries: dict[int, Entry] = {}
         listed: set[_SourceCall] = set()
-        for step in model["steps"]:
+        # A copy into another layout names the op that needs it, and must not take that op from its own step.
+        for number, step in sorted(enumerate(model["steps"]), key=lambda item: item[1]["kind"] == "copy"):
             nodes = [node for index in sorted(step["nodes"]) if (node := origins[index]) and _is_work(node)]
             nodes.sort(key=lambda node: op_name(node) not in _PRODUCTS)
             if calls := [call for call in dict.fromkeys(map(self._call, nodes)) if call not in listed]:
-                entries.append(Entry(calls[0].layer, calls[0].op, tuple(call.op for call in calls[1:])))
+                entries[number] = Entry(calls[0].layer, calls[0].op, tuple(call.op for call in calls[1:]))
                 listed.update(calls)
-        self._report.add(*entries)
+        self._report.add(*(entries[number] for number in sorted(entries)))
         if compressed is not None:
             reasons = _uncompressed(origins, compressed)
             reasons |= {node: f"its weights are {x['text']}" for x in model["remarks"] if (node := origins[x["node"]])}
