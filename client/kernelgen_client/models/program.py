@@ -50,6 +50,8 @@ class Mapped(NamedTuple):
 
 
 class Program:
+    """It takes and gives NumPy arrays. A subclass for other tensors replaces `set_addresses` and `new_output`."""
+
     def __init__(
         self, artifact: Artifact, runtime: Runtime, weights: Supply | Mapped, threads: int | None, team: int = 0
     ) -> None:
@@ -117,7 +119,7 @@ class Program:
             self._registers["seed"] = 1
             self.release()
 
-    def run(self, feeds: Mapping[str, Any], timings: list[Timing] | None = None) -> list[Array]:
+    def run(self, feeds: Mapping[str, Any], timings: list[Timing] | None = None) -> list[Any]:
         """Returns all outputs. With `timings` to fill, the call stops after each step."""
         try:
             frame = self._idle.pop()
@@ -135,7 +137,7 @@ class Program:
         finally:
             self._idle.append(frame)
 
-    def set_addresses(self, frame: Frame, inputs: Tensors, feeds: Mapping[str, Any]) -> list[Array]:
+    def set_addresses(self, frame: Frame, inputs: Tensors, feeds: Mapping[str, Any]) -> list[Any]:
         """Points the frame at the feeds. Returns their arrays, which must live until the call is over."""
         arrays = []
         for given in inputs:
@@ -154,8 +156,7 @@ class Program:
         results: list[Any] = [None] * len(outputs)
         for index, output in enumerate(outputs):
             if output["given"]:
-                results[index] = empty(frame.shape(output), dtype_of(output["dtype"]))
-                words[output["address"]] = address_of(results[index])
+                results[index], words[output["address"]] = self.new_output(frame, output)
         words[frame.host["calls"]] = self._next_call()
         if timings is None:
             self._around(lambda: frame.walk("run"))
@@ -163,9 +164,14 @@ class Program:
             self._around(lambda: timings.extend(self._timed(frame)))
         for index, output in enumerate(outputs):
             if not output["given"]:
-                results[index] = empty(frame.shape(output), dtype_of(output["dtype"]))
-                ctypes.memmove(address_of(results[index]), words[output["address"]], results[index].nbytes)
+                results[index], address = self.new_output(frame, output)
+                ctypes.memmove(address, words[output["address"]], results[index].nbytes)
         return results
+
+    def new_output(self, frame: Frame, output: Described) -> tuple[Any, int]:
+        """Allocates an output, and returns it with its address."""
+        array = empty(frame.shape(output), dtype_of(output["dtype"]))
+        return array, address_of(array)
 
     def set_sizes(self, frame: Frame, inputs: Tensors, shapes: Sequence[tuple[int, ...]], bound: BoundSizes) -> None:
         """Adds these inputs' free sizes to `bound`, and writes all of that to the frame."""

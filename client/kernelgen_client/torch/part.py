@@ -35,7 +35,7 @@ class _Code(NamedTuple):
     artifact: Artifact
     runtime: Runtime
     weights: list[int]  # their places among the part's arguments
-    inputs: list[tuple[int, Callable[[Any], Tensor]]]  # the same, each with what makes it contiguous
+    inputs: list[tuple[str, int, Callable[[Any], Tensor]]]  # each one's name, place, and what makes it contiguous
 
 
 class _Binding:
@@ -107,7 +107,7 @@ class CompiledPart:
             return self._in_pytorch(*arguments)
         code, runner = found
         try:
-            return runner([feed(arguments[place]) for place, feed in code.inputs])
+            return runner.run({name: feed(arguments[place]) for name, place, feed in code.inputs})
         except ArgumentError as error:
             results = self._in_pytorch(*arguments)  # which raises PyTorch's own error, if the fault is the arguments'
             self._reporter.left(self._subgraph.nodes[-1:], f"its part ran in PyTorch for some sizes: {error}")
@@ -176,7 +176,7 @@ class CompiledPart:
         subgraph = self._subgraph
         translation = Translation()
         static: list[int] = []
-        inputs: list[tuple[int, Callable[[Any], Tensor]]] = []
+        inputs: list[tuple[str, int, Callable[[Any], Tensor]]] = []
         tables = {node.args[0] for node in subgraph.nodes if node.target is _aten.embedding.default}
         # Numbers come last, as most turn out to be sizes of the tensors.
         for place, node in sorted(enumerate(subgraph.inputs), key=lambda x: not isinstance(example(x[1]), Tensor)):
@@ -186,8 +186,9 @@ class CompiledPart:
                 static.append(place)
             if node in tables or not (is_weight or translation.is_implied(node)):  # a table is read where it lies
                 order, feed = _feeder(node)
-                translation.tables[node] = translation.input(node, f"input{len(inputs)}", order)
-                inputs.append((place, feed))
+                name = f"input{len(inputs)}"
+                translation.tables[node] = translation.input(node, name, order)
+                inputs.append((name, place, feed))
         for node in subgraph.nodes:
             translation.add(node)
         config = translation.config(
