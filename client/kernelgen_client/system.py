@@ -226,9 +226,9 @@ def request_tiles() -> bool:
 # Mapped files
 
 
-def open_without_waiting(path: str | os.PathLike[str], flags: int) -> int:
-    """An `opener` for `open`, with which a named pipe does not wait for a writer."""
-    return os.open(path, flags | os.O_NONBLOCK)
+def open_without_waiting(path: str | os.PathLike[str]) -> int:
+    """Opens a file for reading. A named pipe does not wait for a writer."""
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
 
 
 def map_file(descriptor: int, size: int) -> Pages:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, Literal, assert_never
+from typing import Any, Literal
 
 from kernelgen import ops
 from kernelgen.backend import emit
@@ -41,7 +41,7 @@ def build(recipe: Recipe) -> Built:
 
 
 def plan(recipe: Recipe) -> dict[str, Any]:
-    """Of a graph. The passes, and the onnx package with them, are loaded only for that."""
+    """Plans a graph. The passes, and the onnx package with them, are imported only here."""
     from kernelgen.planning.plan import plan as plan_graph
 
     config, schedule = recipe.config, recipe.schedule
@@ -63,14 +63,10 @@ def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
     if form == "header":
         return header([recipe], prefix).encode()
     source = ops.generate(recipe.config, recipe.target, recipe.schedule, prefix)
-    match form:
-        case "object":
-            return emit.to_object(source, recipe.target.machine)
-        case "asm":
-            return emit.to_assembly(source, recipe.target.machine).encode()
-        case "ir":
-            return emit.to_ir(source, recipe.target.machine).encode()
-    assert_never(form)
+    if form == "object":
+        return emit.to_object(source, recipe.target.machine)
+    to_text = emit.to_assembly if form == "asm" else emit.to_ir
+    return to_text(source, recipe.target.machine).encode()
 
 
 def render_several(recipes: Sequence[Recipe], form: str, prefix: str) -> bytes:
@@ -84,7 +80,7 @@ def render_several(recipes: Sequence[Recipe], form: str, prefix: str) -> bytes:
 
 
 def render_model(codes: Sequence[TargetCode], file: WeightsFile, fixed: Sequence[str], form: str, prefix: str) -> bytes:
-    """The same for a model that is built already."""
+    """The object or the header of a model that is built already."""
     check_prefix(prefix)
     if form == "header":
         return model_header(codes, file, fixed, prefix).encode()

@@ -16,8 +16,6 @@ from kernelgen.config.errors import Unsupported
 from kernelgen.hardware.targets import TARGETS, Target
 from kernelgen_client import contract
 
-__all__ = ["ABI", "Built", "Recipe", "Unsupported", "compiler_digest", "find_target"]
-
 ABI = 1
 
 
@@ -27,9 +25,8 @@ def _digests() -> tuple[str, str]:
     kernels, graphs = (hashlib.sha256(version(package).encode()) for package in ("llvmlite", "onnx"))
     for name in sorted(path.relative_to(root).as_posix() for path in root.rglob("*.py")):
         source = (root / name).read_text(encoding="utf-8")  # text mode: a checkout's line ends do not count
-        (graphs if name.startswith(("graph/", "passes/", "planning/")) else kernels).update(
-            json.dumps([name, source]).encode()
-        )
+        digest = graphs if name.startswith(("graph/", "passes/", "planning/")) else kernels
+        digest.update(json.dumps([name, source]).encode())
     for path in sorted(Path(contract.__file__).parent.glob("*.py")):
         kernels.update(json.dumps([path.name, path.read_text(encoding="utf-8")]).encode())
     graphs.update(kernels.digest())
@@ -37,8 +34,10 @@ def _digests() -> tuple[str, str]:
 
 
 def compiler_digest(*, graphs: bool = True) -> str:
-    """Of the compiler's source and llvmlite's version, which fixes LLVM's. For graphs, of their passes and onnx too."""
-    return _digests()[graphs]
+    """Hashes the compiler's source and llvmlite's version, which fixes LLVM's. With `graphs`, onnx's version and the
+    graph compiler count too."""
+    of_kernels, of_graphs = _digests()
+    return of_graphs if graphs else of_kernels
 
 
 def find_target(name: str) -> Target:
@@ -72,7 +71,7 @@ class Recipe:
     def of(cls, config: Config, target: str | Target, schedule: Mapping[str, Any] | None = None) -> "Recipe":
         """The recipe with this schedule, which must be one of the candidates, or else with the best guess."""
         for recipe in cls.candidates(config, target):
-            if isinstance(recipe.schedule, schedules.GraphSchedule):  # `graph.tuning` checks the rest
+            if isinstance(recipe.schedule, schedules.GraphSchedule):  # `planning.tuning` checks the rest
                 return cls(config, recipe.target, schedules.GraphSchedule.of(schedule or {}))
             if schedule is None or schedules.is_named_by(recipe.schedule, schedule):
                 return recipe

@@ -204,6 +204,10 @@ class Function:
             self.builder.ret((value if isinstance(value, Value) else self.const(value, self.returns)).ir)
         self.builder.position_at_end(self._block("unreachable"))
 
+    def ret_if(self, condition: Bool, value: Numeric) -> None:
+        for _ in self.when(condition):
+            self.ret(value)
+
     # Control flow
 
     def _block(self, name: str) -> Any:

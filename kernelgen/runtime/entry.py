@@ -4,6 +4,7 @@ It accepts only arguments that can be used as they are, and hands any other call
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from kernelgen.hardware.dtypes import BOOL, F32, POINTER, S32, S64
 from kernelgen.lang import Bool, Function, Int, Module, Value, View, load, maximum, minimum, select, store
@@ -122,9 +123,7 @@ def _define_accept(module: Module) -> Function:
     array = PyArray(given.pointer("object"))
     slots = block.at(parameter["slot"])
 
-    def refuse(condition: Bool) -> None:
-        for _ in f.when(condition):
-            f.ret(False)
+    refuse = partial(f.ret_if, value=False)
 
     for _ in f.when(array["type"].ne(call["array_type"])):
         refuse(parameter["ndim"].ne(0))
@@ -149,8 +148,7 @@ def _define_accept(module: Module) -> Function:
                 block.set(~expected, found)
         size.value *= found
     slots.set(0, array["data"])
-    for _ in f.when(size.value.eq(0)):  # its strides and its extent stay 0
-        f.ret(True)
+    f.ret_if(size.value.eq(0), True)  # its strides and its extent stay 0
     given["low"], given["high"] = array["data"], array["data"] + size.value
     for _ in f.when(parameter.flag("strided")):
         _accept_strides(parameter, given, slots, refuse)

@@ -25,8 +25,7 @@ def define_execute(module: Module, name: str, perform: Function, *, export: bool
     f = module.function(name, [POINTER] * 3, S32, export=export)
     plan = PlanRecord.on_stack(f)
     status = make_plan(KernelEntries(f.args[1]), f.args[2], plan)
-    for _ in f.when(status.ne(0)):
-        f.ret(status)
+    f.ret_if(status.ne(0), status)
     f.ret(f.call(perform, *f.args, plan.base))
     return f
 
@@ -45,8 +44,7 @@ def define_perform(module: Module, share_out: ShareOut, *, scratch_for_all: bool
     limit = minimum(atomic_load(state.address("threads"), S64, "monotonic"), threads_repaid(plan["work"]))
     needed = plan["shared_bytes"] + plan["thread_bytes"] * (limit if scratch_for_all else 1)
     buffer = scratch.acquire(state.system, needed)
-    for _ in f.when((needed > 0) & is_null(buffer)):
-        f.ret(NO_MEMORY)
+    f.ret_if((needed > 0) & is_null(buffer), NO_MEMORY)
     memory = scratch.contents(buffer)
     for is_shared in f.branch(limit > 1):
         if is_shared:

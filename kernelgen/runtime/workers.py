@@ -109,8 +109,7 @@ def define_worker(module: Module, drain: Function) -> Function:
             if not has_work:
                 _sleep(system, pool, seat)
                 continue
-            for _ in f.when(own.threads.eq(0)):
-                f.ret(null(f))
+            f.ret_if(own.threads.eq(0), null(f))
             for victim in seats_from(pool, index, own.threads):
                 units = f.call(drain, victim.base, seat.base)
                 for _ in f.when(units > 0):

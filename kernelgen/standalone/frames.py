@@ -15,7 +15,7 @@ from kernelgen.runtime.instructions import LARGEST_READ
 from kernelgen.runtime.structs import WORD, is_null
 from kernelgen.runtime.system import process
 from kernelgen.standalone.messages import ShapeAt, template
-from kernelgen.standalone.records import MESSAGE_BYTES, ContextHandle, CTensor, Status, TargetCode, fail_if
+from kernelgen.standalone.records import MESSAGE_BYTES, ContextHandle, CTensor, Status, TargetCode
 from kernelgen.standalone.targets import image_address
 from kernelgen_client.contract.frames import FAILURES, BoundSizes, Described, WalkStatus, check_message, shape_faults
 
@@ -77,7 +77,8 @@ class Frames:
             f.ret(f.call(self._fail, context.base, status, text(f, template(map(in_template, parts)))))
 
     def _section(self, context: ContextHandle, name: str) -> None:
-        _pass_on(context.f.call(self._walk, context.base, self._model["sections"][name]))
+        status = context.f.call(self._walk, context.base, self._model["sections"][name])
+        context.f.ret_if(status.ne(0), status)
 
     def _define_walk(self) -> Function:
         """`status walk(context, section)` runs the section to its end."""
@@ -122,7 +123,7 @@ class Frames:
         table = View(f.table(itertools.chain.from_iterable(rows), S64), S64, (4, 1))
         for row in f.loop(len(rows)):
             offset_register, offset, size_register, size = (table.get(row, column) for column in range(4))
-            fail_if(frame.get(size_register).ne(size), Status.WRONG_WEIGHTS)
+            f.ret_if(frame.get(size_register).ne(size), Status.WRONG_WEIGHTS)
             frame.set(offset_register, offset)
         f.ret(0)
         return f
@@ -184,7 +185,8 @@ class Frames:
         f, context = self._begin("run", POINTER, POINTER, POINTER, S64)
         _, inputs, outputs, callers_workspace, size = f.args
         frame = context.frame
-        _pass_on(f.call(self.resize, context.base, inputs))
+        status = f.call(self.resize, context.base, inputs)
+        f.ret_if(status.ne(0), status)
         needed = context["needed"]
         parts = "the workspace has ", size, " bytes, and these inputs need ", needed
         self._refuse(context, ~is_null(callers_workspace) & (size < needed), Status.SMALL_WORKSPACE, *parts)
@@ -249,8 +251,3 @@ def _byte_factors(frame: View, tensor: Described) -> list[Int]:
 def _is_within(address: Value, start: Value, size: Int) -> Value:
     offset = address.to(S64) - start.to(S64)
     return (offset >= 0) & (offset < size)
-
-
-def _pass_on(status: Value) -> None:
-    for _ in status.f.when(status.ne(0)):
-        status.f.ret(status)

@@ -21,7 +21,6 @@ from kernelgen.standalone.records import (
     Status,
     TargetCode,
     WeightsFile,
-    fail_if,
     zeroed,
 )
 from kernelgen.standalone.targets import choose, plain_module
@@ -65,11 +64,11 @@ class _Entries:
         _clear(result)
         defaults = f.table([0] * len(LoadOptions.fields), S64)
         options = LoadOptions(select(is_null(given), defaults.to(S64), given.to(S64)).to(POINTER))
-        fail_if(is_null(memory) | _is_misaligned(memory) | (options["threads"] < 0), Status.BAD_ARGUMENT)
-        fail_if(self._weights.is_other_file(memory, size), Status.WRONG_WEIGHTS)
+        f.ret_if(is_null(memory) | _is_misaligned(memory) | (options["threads"] < 0), Status.BAD_ARGUMENT)
+        f.ret_if(self._weights.is_other_file(memory, size), Status.WRONG_WEIGHTS)
         number = choose(f, [code.target for code in self._codes], partial(_is_allowed, options.pointer("target")))
-        fail_if(number < 0, Status.UNSUPPORTED_CPU)
-        fail_if(f.call(self._weights.check, memory, number).ne(0), Status.WRONG_WEIGHTS)
+        f.ret_if(number < 0, Status.UNSUPPORTED_CPU)
+        f.ret_if(f.call(self._weights.check, memory, number).ne(0), Status.WRONG_WEIGHTS)
         model = ModelHandle(zeroed(f, ModelHandle.padded_size() + POOL_BYTES))
         model["code"] = number
         model["weights"] = memory
@@ -82,7 +81,7 @@ class _Entries:
         f = self._entry("load", POINTER, POINTER, POINTER)
         result, path, options = f.args
         _clear(result)
-        fail_if(is_null(path), Status.BAD_ARGUMENT)
+        f.ret_if(is_null(path), Status.BAD_ARGUMENT)
         mapping = self._weights.map(path)
         status = f.call(load_memory, result, mapping.pointer("address"), self._file.size, options)
         for is_loaded in f.branch(status.eq(0)):
@@ -116,7 +115,7 @@ class _Entries:
         result = f.args[0]
         model = ModelHandle(f.args[1])
         _clear(result)
-        fail_if(is_null(model.base), Status.BAD_ARGUMENT)
+        f.ret_if(is_null(model.base), Status.BAD_ARGUMENT)
         context = ContextHandle(zeroed(f, max(frames.context_bytes for frames in self._frames)))
         for field in State.fields:
             context[field] = model[field]
@@ -135,7 +134,7 @@ class _Entries:
         f = self._entry("workspace_size", POINTER, POINTER, POINTER)
         _, inputs, result = f.args
         context = self._begin_call(f)
-        fail_if(is_null(result), Status.BAD_ARGUMENT)
+        f.ret_if(is_null(result), Status.BAD_ARGUMENT)
         for frames in self._chosen(context.model):
             status = f.call(frames.resize, context.base, inputs)
             store(result, select(status.eq(0), context["needed"], 0))
@@ -145,27 +144,26 @@ class _Entries:
         f = self._entry("run", POINTER, POINTER, POINTER, POINTER, S64)
         _, _, outputs, workspace, _ = f.args
         context = self._begin_call(f)
-        fail_if(is_null(outputs) | _is_misaligned(workspace), Status.BAD_ARGUMENT)
+        f.ret_if(is_null(outputs) | _is_misaligned(workspace), Status.BAD_ARGUMENT)
         written = f.call(self._weights.written, context.model.base)
-        fail_if(written.eq(OVERWRITTEN), Status.WRONG_WEIGHTS)
+        f.ret_if(written.eq(OVERWRITTEN), Status.WRONG_WEIGHTS)
         for frames in self._chosen(context.model):
             status = f.call(frames.run, *f.args)
-            fail_if(f.call(self._weights.written, context.model.base).ne(written), Status.WRONG_WEIGHTS)
+            f.ret_if(f.call(self._weights.written, context.model.base).ne(written), Status.WRONG_WEIGHTS)
             f.ret(status)
 
     def _begin_call(self, f: Function) -> ContextHandle:
         """Checks an entry's first two arguments, the context and the inputs, and clears the last failure."""
-        fail_if(is_null(f.args[0]), Status.BAD_ARGUMENT)
+        f.ret_if(is_null(f.args[0]), Status.BAD_ARGUMENT)
         context = ContextHandle(f.args[0])
         context["status"] = 0
         if self._codes[0].manifest["model"]["inputs"]:
-            fail_if(is_null(f.args[1]), Status.BAD_ARGUMENT)
+            f.ret_if(is_null(f.args[1]), Status.BAD_ARGUMENT)
         return context
 
     def define_target(self) -> None:
         f = self._entry("target", POINTER, returns=POINTER)
-        for _ in f.when(is_null(f.args[0])):
-            f.ret(null(f))
+        f.ret_if(is_null(f.args[0]), null(f))
         for number in f.switch(ModelHandle(f.args[0])["code"], range(len(self._codes))):
             f.ret(text(f, self._codes[number].target.name.encode()))
 
@@ -196,5 +194,5 @@ def _is_misaligned(memory: Value) -> Value:
 
 def _clear(result: Value) -> None:
     """Sets a handle to null, so that it may be closed after a failure."""
-    fail_if(is_null(result), Status.BAD_ARGUMENT)
+    result.f.ret_if(is_null(result), Status.BAD_ARGUMENT)
     store(result, null(result.f))

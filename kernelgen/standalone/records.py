@@ -117,13 +117,8 @@ class ContextHandle(_Handle):
         return View(self.tail + MESSAGE_BYTES, S64)
 
 
-def fail_if(condition: Value, status: Status) -> None:
-    for _ in condition.f.when(condition):
-        condition.f.ret(status)
-
-
 def zeroed(f: Function, size: int) -> Value:
     """New memory. If there is none, the function fails."""
     memory = process.allocate_zeros(f, APART, size)
-    fail_if(is_null(memory), Status.NO_MEMORY)
+    f.ret_if(is_null(memory), Status.NO_MEMORY)
     return memory

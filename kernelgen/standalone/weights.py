@@ -12,7 +12,7 @@ from kernelgen.runtime.checksum import define_checksum
 from kernelgen.runtime.structs import Struct, is_null
 from kernelgen.runtime.system import process
 from kernelgen.runtime.system.files import FileMapper, OpenFile, set_errno
-from kernelgen.standalone.records import ModelHandle, Status, TargetCode, WeightsFile, fail_if, zeroed
+from kernelgen.standalone.records import ModelHandle, Status, TargetCode, WeightsFile, zeroed
 
 OVERWRITTEN = -(2**63)  # in place of a time
 
@@ -73,7 +73,7 @@ class WeightsGuard:
             table = View(f.table([word for buffer in buffers for word in buffer], U64), U64, (3, 1))
             for row in f.loop(len(buffers)):
                 offset, size, expected = (table.get(row, column) for column in range(3))
-                fail_if(f.call(checksum, f.args[0] + offset, size.to(S64)).ne(expected), Status.WRONG_WEIGHTS)
+                f.ret_if(f.call(checksum, f.args[0] + offset, size.to(S64)).ne(expected), Status.WRONG_WEIGHTS)
         f.ret(0)
         return f
 
@@ -82,16 +82,13 @@ class WeightsGuard:
         f = self._module.function("written", [POINTER], S64)
         model = ModelHandle(f.args[0])
         mapping = WatchedFile(model.pointer("mapping"))
-        for _ in f.when(is_null(mapping.base)):
-            f.ret(0)
+        f.ret_if(is_null(mapping.base), 0)
         status = OpenFile(mapping.base).status()
-        for _ in f.when(self.is_other_file(model.pointer("weights"), status.size)):
-            f.ret(OVERWRITTEN)
+        f.ret_if(self.is_other_file(model.pointer("weights"), status.size), OVERWRITTEN)
         sound_mtime = atomic_load(mapping.address("mtime"), S64)
         sound_ctime = atomic_load(mapping.address("ctime"), S64)
         for _ in f.when(status.mtime.ne(sound_mtime) | status.ctime.ne(sound_ctime)):
-            for _ in f.when(f.call(self.check, model.pointer("weights"), model["code"]).ne(0)):
-                f.ret(OVERWRITTEN)
+            f.ret_if(f.call(self.check, model.pointer("weights"), model["code"]).ne(0), OVERWRITTEN)
             atomic_store(mapping.address("mtime"), status.mtime)
             atomic_store(mapping.address("ctime"), status.ctime)
         f.ret(status.mtime)

@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kernelgen import config
-from kernelgen.building.recipe import Built, Recipe, Unsupported
+from kernelgen.building.recipe import Built, Recipe
+from kernelgen.config.errors import Unsupported
 from kernelgen.planning import linking, tuning
 from kernelgen.schedules import GraphSchedule, decisions
 from kernelgen_client.fetching.artifact import Artifact

@@ -20,7 +20,8 @@ def _run(job: dict[str, Any]) -> bytes | dict[str, Any]:
     # Imported late, so that the service can import FRAME without loading LLVM.
     from kernelgen import config
     from kernelgen.building import compiler
-    from kernelgen.building.recipe import Recipe, Unsupported, compiler_digest
+    from kernelgen.building.recipe import Recipe, compiler_digest
+    from kernelgen.config.errors import Unsupported
     from kernelgen_client.fetching.artifact import Artifact
 
     if job["compiler"] != compiler_digest():

@@ -12,8 +12,9 @@ from dataclasses import asdict, replace
 import pytest
 
 from kernelgen.building import compiler, recipe
-from kernelgen.building.recipe import Recipe, Unsupported
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
+from kernelgen.config.errors import Unsupported
 from kernelgen.hardware.targets import TARGETS
 
 CONFIG = {"op": "matmul", "m": None, "n": 40, "k": 24, "post_ops": [{"op": "tanh"}, {"op": "add", "arg": "skip"}]}

@@ -68,7 +68,7 @@ def test_its_answers_end_when_the_compiler_changes(tmp_path):
 
     (first, started), (again, started_again) = run(), run()
     assert (again, started, started_again) == (first, "1", "0")
-    with (copy / "targets.py").open("a") as source:
+    with (copy / "hardware" / "targets.py").open("a") as source:
         source.write("# an upgrade\n")
     assert run()[0] != first
 

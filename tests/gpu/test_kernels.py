@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from kernelgen.building import compiler
-from kernelgen.building.recipe import Recipe, Unsupported
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
+from kernelgen.config.errors import Unsupported
 from support import configs, gpu
 from support.gpu import assemble, check, operand
 

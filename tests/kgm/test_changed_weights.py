@@ -15,7 +15,7 @@ import pytest
 from kernelgen.standalone.records import Status
 from kernelgen_client import ConfigError
 from kernelgen_client.kgm import layout
-from kernelgen_client.loading.buffers import aligned_buffer
+from kernelgen_client.loading.memory import aligned_buffer
 from kernelgen_client.models.frames import Frame
 from kernelgen_client.onnx import InferenceSession, SessionOptions
 from kernelgen_service.cli import main

@@ -137,7 +137,7 @@ def test_damage_is_named(path, change, message):
 def test_what_is_no_file_is_named(tmp_path):
     os.mkfifo(tmp_path / "pipe.kgm")
     (tmp_path / "folder.kgm").mkdir()
-    for name, message in (("pipe", "not a regular file"), ("folder", "directory"), ("missing", "No such file")):
+    for name, message in (("pipe", "is a pipe"), ("folder", "is a folder"), ("missing", "No such file")):
         with pytest.raises(ConfigError, match=message):
             opened(tmp_path / f"{name}.kgm")
 

@@ -9,8 +9,8 @@ from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
 from kernelgen_client import ConfigError, LoadError, ServiceError, host
 from kernelgen_client.fetching.protocol import Request
+from kernelgen_client.kgm.compiling import packed_weights
 from kernelgen_client.kgm.opening import CompiledFile
-from kernelgen_client.kgm.packing import packed_weights
 from kernelgen_client.onnx import verify_model
 from kernelgen_client.onnx.translate import read_model
 from support import walker

@@ -64,10 +64,7 @@ def host_array(parameter: Parameter, value: Any) -> Array:
     if not hasattr(value, "__dlpack__"):
         wanted = "an array" if parameter.shape else "a number"
         raise parameter.error(f"expected {wanted} of type {parameter.dtype}, got {type(value).__name__}")
-    try:
-        return dlpack.host_view(value)
-    except dlpack.REFUSALS as error:
-        raise parameter.error(f"cannot use this {type(value).__name__}: {error}") from error
+    return dlpack.host_view(parameter.name, value)
 
 
 def _number(parameter: Parameter, value: Any) -> Array:

@@ -10,9 +10,9 @@ import numpy as np
 from kernelgen_client.calling.arguments import Array, CheckedArgument, Parameter, address_of, check
 from kernelgen_client.calling.binding import BOUND_IN_PLACE, Binding
 from kernelgen_client.calling.sizes import Sizes
-from kernelgen_client.loading.buffers import aligned_buffer
-from kernelgen_client.loading.memory import Code
+from kernelgen_client.loading.memory import Code, aligned_buffer
 from kernelgen_client.loading.runtime import Runtime
+from kernelgen_client.old_formats.runtimes import upgraded_entries
 
 _PackedSize = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Pack = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
@@ -21,7 +21,8 @@ _Pack = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 class CpuBinding(Binding):
     def __init__(self, manifest: Mapping[str, Any], image: bytes, runtime: Runtime) -> None:
         super().__init__(manifest)
-        self.runtime, self._code = runtime, Code(image)
+        self.runtime = runtime
+        self._code = Code(image)
         self._entries = {name: self._code.address + offset for name, offset in manifest["entries"].items()}
         self.entry_table = self._entry_table(team=0)
         self._packed: Array | None = None
@@ -32,7 +33,7 @@ class CpuBinding(Binding):
         return shared
 
     def _entry_table(self, team: int) -> Array:
-        return np.array(self.runtime.kernel_record(self._entries, team), np.int64)
+        return np.array(self.runtime.record("Kernel", {**upgraded_entries(self._entries), "team": team}), np.int64)
 
     def check(self, parameter: Parameter, value: Any, sizes: Sizes, lasting: bool) -> CheckedArgument:
         return check(parameter, value, sizes, no_copy=BOUND_IN_PLACE if lasting and parameter.role != "const" else "")

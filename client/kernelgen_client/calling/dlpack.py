@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen_client.errors import ArgumentError
+
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 
 REFUSALS = AttributeError, BufferError, RuntimeError, TypeError, ValueError  # how producers say no
@@ -65,10 +67,14 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def host_view(producer: Any) -> np.ndarray[Any, Any]:
-    if producer.__dlpack_device__()[0] not in (CPU, CUDA_HOST):
-        raise BufferError("it is not in the CPU's memory")
-    return view(producer)
+def host_view(name: str, producer: Any) -> np.ndarray[Any, Any]:
+    """An array over a tensor in the CPU's memory, which is the argument of that name."""
+    try:
+        if producer.__dlpack_device__()[0] not in (CPU, CUDA_HOST):
+            raise BufferError("it is not in the CPU's memory")
+        return view(producer)
+    except REFUSALS as error:
+        raise ArgumentError(f"{name}: cannot use this {type(producer).__name__}: {error}") from error
 
 
 def view(producer: Any, **options: Any) -> np.ndarray[Any, Any]:

@@ -41,10 +41,7 @@ def matmul_config(src: Any, weights: Any, bias: Any, post_ops: Sequence[Any]) ->
 def _array(name: str, value: Any) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise ArgumentError(f"{name}: expected an array, got {type(value).__name__}")
-    try:
-        array = value if isinstance(value, np.ndarray) else dlpack.host_view(value)
-    except dlpack.REFUSALS as error:
-        raise ArgumentError(f"{name}: cannot use this {type(value).__name__}: {error}") from error
+    array = value if isinstance(value, np.ndarray) else dlpack.host_view(name, value)
     if array.dtype.name not in _TYPES:
         raise ArgumentError(f"{name}: there is no kernel for {array.dtype}; convert it, for example to float32")
     return array

@@ -72,7 +72,7 @@ def function(binding: CpuBinding) -> Callable[..., Any]:
 
 @cache
 def _is_usable() -> bool:
-    """Warns, once, if it is not."""
+    """True if the entry knows the layouts of these objects. Otherwise it warns, once."""
     if _layouts_are_known():
         return True
     import sysconfig
@@ -116,11 +116,12 @@ def _pyarray_empty() -> int:
 
 
 def _table(binding: CpuBinding, sizes: SizeSteps) -> _Table:
-    runtime, keeps = binding.runtime, list[object]()
+    runtime = binding.runtime
+    keeps = []
 
     def kept(words: Any) -> int:
-        keeps.append(array := np.array(words, np.int64))
-        return address_of(array)
+        keeps.append(np.array(words, np.int64))
+        return address_of(keeps[-1])
 
     # Free parameters come first, the positional ones before the others.
     names = list(dict.fromkeys([*binding.positional, *binding.free, *binding.checked]))

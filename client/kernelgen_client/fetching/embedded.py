@@ -1,15 +1,15 @@
 """The embedded service: the installed service package, started on a private socket at the first cache miss."""
 
-import _thread
 import contextlib
 import hashlib
 import itertools
 import os
 import sys
+import threading
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from kernelgen_client import contract
+from kernelgen_client import contract, system
 from kernelgen_client.errors import KernelgenError, ServiceError
 from kernelgen_client.fetching.protocol import Answer, Request
 from kernelgen_client.fetching.transport import Transport, has_problem
@@ -75,16 +75,15 @@ def _join_or_start(cache_dir: str) -> "LocalService":
 
 # Clients with one cache folder share a service.
 _processes: dict[str, "LocalService"] = {}
-_lock = _thread.allocate_lock()
+_lock = threading.Lock()
 
 
 def _renew_lock() -> None:
     global _lock
-    _lock = _thread.allocate_lock()
+    _lock = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+system.after_fork(_renew_lock)
 
 
 class Embedded(Transport):

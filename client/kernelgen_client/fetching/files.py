@@ -1,12 +1,16 @@
-"""Private folders, whole-file writes, and how far a file's times can be trusted."""
+"""Private folders, open model files, whole-file writes, and how far a file's times can be trusted."""
 
 import contextlib
 import os
+import stat
 import time
+import weakref
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from kernelgen_client import system
 from kernelgen_client.contract.linux import FILE_CLOCK_TICK_NS
+from kernelgen_client.errors import ConfigError
 
 StrPath = str | os.PathLike[str]
 _DESCRIPTORS = "/proc/self/fd"
@@ -26,6 +30,20 @@ def make_private(folder: StrPath) -> None:
         raise PermissionError(f"{os.fspath(folder)} belongs to another user")
     if status.st_mode & 0o077:
         os.chmod(folder, 0o700)
+
+
+def open_for(owner: object, path: StrPath) -> tuple[int, os.stat_result]:
+    """Opens a model's file for reading, for as long as the owner lives. Returns its descriptor and its status."""
+    try:
+        descriptor = system.open_without_waiting(path)
+    except OSError as error:
+        raise ConfigError(f"{os.fsdecode(path)}: {error.strerror}") from None
+    weakref.finalize(owner, os.close, descriptor).atexit = False
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+        raise ConfigError(f"{os.fsdecode(path)} is {kind}, and not a model's file")
+    return descriptor, status
 
 
 def is_recent(ctime_ns: int) -> bool:

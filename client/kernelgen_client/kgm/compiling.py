@@ -1,4 +1,4 @@
-"""From a model to its file."""
+"""From a model to its file, with the weights packed for any CPU target."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 
 from kernelgen_client import host
 from kernelgen_client.base_client import BaseClient
-from kernelgen_client.errors import ArgumentError, ConfigError
+from kernelgen_client.calling.arguments import Array
+from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.files import StrPath, replacing
 from kernelgen_client.fetching.progress import progress_bar
@@ -15,11 +16,12 @@ from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.fetching.trust import Verified
 from kernelgen_client.kgm.index import Index, Signed, StoredProgram
 from kernelgen_client.kgm.layout import SUFFIX, Writer, has_suffix
-from kernelgen_client.kgm.packing import host_runtime, packed_weights
 from kernelgen_client.loading import runtime
 from kernelgen_client.models.dialogue import Dialogue, Feeds
+from kernelgen_client.models.program import Program
 from kernelgen_client.models.source import Source
 
+Fetch = Callable[[Request], Artifact]
 Sign = Callable[[str, str], str]  # from the digests of a request and an artifact, a signature in base64
 Cpus = str | Mapping[str, str] | None  # the model whose tuned schedules to take, for all targets or for each
 
@@ -114,4 +116,31 @@ class Compilation:
             return self._answer(request).artifact
 
         buffers = packed_weights(artifact, source, fetch)
-        return list(map(writer.add, buffers)), list(map(host_runtime(fetch).checksum, buffers))
+        return list(map(writer.add, buffers)), list(map(_host_runtime(fetch).checksum, buffers))
+
+
+def packed_weights(artifact: Artifact, source: Source, fetch: Fetch) -> list[Array]:
+    """The bytes of each buffer that the manifest's `arena` lists."""
+    loader = artifact if artifact.manifest["target"] in host.host_targets() else _loader(artifact, fetch)
+    return Program(loader, _host_runtime(fetch), source.supply, None).buffers()
+
+
+def _host_runtime(fetch: Fetch) -> runtime.Runtime:
+    return runtime.load(*fetch(Request(runtime.CONFIG, host.base_target(), host.cpu_model())))
+
+
+def _loader(artifact: Artifact, fetch: Fetch) -> Artifact:
+    """Fetch code for this host that packs the weights in the formats of the artifact's target."""
+    manifest = artifact.manifest
+    (here,) = cpu_targets(None)
+    host.require(here)
+    loader = fetch(Request(manifest["config"], f"{manifest['target']}@{here}", None, manifest["schedule"]))
+    own, other = manifest["model"], loader.manifest["model"]
+    if own["arena"] != other["arena"] or any(
+        own["kernels"][number]["schedule"] != other["kernels"][number]["schedule"] for number in other["packers"]
+    ):
+        raise ServiceError(
+            f"the model for {manifest['target']} and the code that packs its weights do not match, as after an "
+            "upgrade of the service; run `kernelgen cache clear`"
+        )
+    return loader

@@ -14,7 +14,7 @@ from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.fetching.protocol import parse_json, serialise
 from kernelgen_client.kgm.mapping import MappedFile
 from kernelgen_client.kgm.shapes import Whole, check_shape
-from kernelgen_client.loading.buffers import aligned_buffer
+from kernelgen_client.loading.memory import aligned_buffer
 
 SUFFIX = ".kgm"
 MAGIC = b"\x89KGM\r\n\x1a\n"  # a transfer as text alters it

@@ -1,15 +1,13 @@
 """A file that is mapped into memory, and the signs that something has written to it since."""
 
 import os
-import stat
-import weakref
 
 import numpy as np
 
 from kernelgen_client import system
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ConfigError
-from kernelgen_client.fetching.files import StrPath
+from kernelgen_client.fetching.files import StrPath, open_for
 
 _HEADER_BYTES = 64  # they hold a hash of all that follows
 
@@ -21,25 +19,18 @@ class MappedFile:
         self.name = os.fsdecode(path)
         self.data: Array = np.empty(0, np.uint8)
         self._pages: system.Pages | bytes = b""
+        self._descriptor, status = open_for(self, path)
         try:
-            with open(path, "rb", opener=system.open_without_waiting) as file:
-                if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
-                    raise ConfigError(f"{self.name} is not a regular file, so it cannot be mapped")
-                self._descriptor = os.dup(file.fileno())
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
             if status.st_size:
-                self._map(status.st_size)
+                self._pages = system.map_file(self._descriptor, status.st_size)
+                self.data = np.frombuffer(self._pages, np.uint8)
+                system.survive_truncation(self._pages, address_of(self.data))
         except OSError as error:
             raise ConfigError(f"{self.name}: {error.strerror}") from None
         except ValueError:  # it has become shorter
             raise self.overwritten() from None
         self._header = self._pages[:_HEADER_BYTES]
         self.first_times = status.st_mtime_ns, status.st_ctime_ns
-
-    def _map(self, size: int) -> None:
-        self._pages = system.map_file(self._descriptor, size)
-        self.data = np.frombuffer(self._pages, np.uint8)
-        system.survive_truncation(self._pages, address_of(self.data))
 
     def times(self) -> tuple[int, int]:
         """The file's mtime and ctime. Raises ConfigError if its size or its header is no longer the same."""

@@ -17,7 +17,7 @@ from kernelgen_client import host, system
 from kernelgen_client.errors import ArgumentError, LoadError
 from kernelgen_client.loading import thread_count
 from kernelgen_client.loading.memory import Code
-from kernelgen_client.old_formats.runtimes import upgraded_entries, upgraded_layout
+from kernelgen_client.old_formats.runtimes import upgraded_layout
 
 CONFIG = {"op": "runtime", "abi": 1}
 Artifact = tuple[Mapping[str, Any], bytes]
@@ -58,10 +58,6 @@ class Runtime:
         except KeyError as error:
             raise LoadError(f"the runtime needs {error}, which this client does not know; upgrade the client") from None
 
-    def kernel_record(self, entries: Mapping[str, int], team: int) -> list[int]:
-        """The record from which `execute` runs a kernel whose entries have these addresses."""
-        return self.record("Kernel", {**upgraded_entries(entries), "team": team})
-
     def execute(self, kernel: int, block: int) -> int:
         """Plans and runs a call without the GIL. Returns the plan's status, or -1 for want of memory."""
         return int(self._execute(self.state, kernel, block))
@@ -71,9 +67,6 @@ class Runtime:
         if "checksum" not in self.entries:
             return None
         return f"{_Checksum(self.entries['checksum'])(buffer.ctypes.data, buffer.nbytes):016x}"
-
-    def set_threads(self, count: int) -> None:
-        self._fill_state(self.state, count)
 
     def state_for(self, threads: int | None) -> int:
         """The address of a state with its own limit on threads, and the same pool. None follows `set_num_threads`."""
@@ -86,10 +79,10 @@ class Runtime:
 
     def _new_state(self, threads: int | None) -> int:
         state = system.allocate(8 * len(self.layout["records"]["State"]))
-        self._fill_state(state, threads)
+        self.fill_state(state, threads)
         return state
 
-    def _fill_state(self, state: int, threads: int | None) -> None:
+    def fill_state(self, state: int, threads: int | None) -> None:
         """With no number of threads, each call takes as many as there are CPUs for at the time."""
         fits_affinity = not threads and "fits_affinity" in self.layout["records"]["State"]
         limit = thread_count.most_cpus() if fits_affinity else threads or thread_count.usable_cpus()
@@ -128,7 +121,7 @@ def set_num_threads(count: int) -> None:
     with _lock:
         _threads = operator.index(count)
         for runtime in _loaded.values():
-            runtime.set_threads(_threads)
+            runtime.fill_state(runtime.state, _threads)
 
 
 def get_num_threads() -> int:

@@ -11,8 +11,7 @@ from kernelgen_client import system
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.contract.frames import FAILURES, Described, WalkStatus, check_message
 from kernelgen_client.errors import ArgumentError
-from kernelgen_client.loading.buffers import aligned_buffer
-from kernelgen_client.loading.memory import Code
+from kernelgen_client.loading.memory import Code, aligned_buffer
 
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 _PAUSES = (WalkStatus.PAUSED, WalkStatus.WANTS_WEIGHT)

@@ -14,8 +14,7 @@ from kernelgen_client.contract.frames import BoundSizes, Described, WalkStatus, 
 from kernelgen_client.errors import ArgumentError, ConfigError, LoadError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.kernel import ABI
-from kernelgen_client.loading.buffers import aligned_buffer
-from kernelgen_client.loading.memory import Code
+from kernelgen_client.loading.memory import Code, aligned_buffer
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.frames import Frame
 from kernelgen_client.models.tensors import as_feed, dtype_of

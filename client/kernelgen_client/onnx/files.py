@@ -5,17 +5,15 @@ import io
 import math
 import os
 import re
-import stat
-import weakref
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from kernelgen_client import system
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ConfigError, LoadError
+from kernelgen_client.fetching.files import open_for
 from kernelgen_client.models.source import read_into
 from kernelgen_client.models.tensors import TYPES, dtype_of
 from kernelgen_client.onnx.formats import HEAD, other_format
@@ -51,16 +49,8 @@ class _OpenFile:
     """A file that stays open, so that it may be replaced or deleted. Once it is written, reading it is an error."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            self.descriptor = system.open_without_waiting(path, os.O_RDONLY)  # a pipe would wait for a writer
-        except OSError as error:
-            raise ConfigError(f"{path}: {error.strerror}") from None
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._path = path
-        self._opened = os.fstat(self.descriptor)
-        if not stat.S_ISREG(self._opened.st_mode):
-            kind = "a folder" if stat.S_ISDIR(self._opened.st_mode) else "a pipe or a device"
-            raise ConfigError(f"{path} is {kind}, and not a model's file")
+        self.descriptor, self._opened = open_for(self, path)
         self.size = self._opened.st_size
 
     def _was_written(self) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kernelgen_client.calling.arguments import Array, address_of
-from kernelgen_client.loading.buffers import aligned_buffer
+from kernelgen_client.loading.memory import aligned_buffer
 from kernelgen_client.models.program import Mapped
 from kernelgen_client.torch import changes
 from kernelgen_client.torch.changes import address
