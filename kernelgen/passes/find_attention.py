@@ -1,15 +1,16 @@
 """A product, a function of each of its rows and a second product become one `Attention`, whose scores are never stored.
 
 The function is whatever the model has there: any elementwise operations and reductions along the row. Skipping keys
-needs more, namely a `Softmax` straight after a mask that compares each key's index with a limit.
+needs more: the only reduction must be a `Softmax`, straight after a mask that compares each key's index with a limit.
 """
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from functools import partial
+from typing import TypeGuard
 
 from kernelgen.ir import algebra
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.nodes import Cleared, Iota, Map, Reduce, Reshape, Softmax
+from kernelgen.ir.nodes import Cleared, Iota, Map, Permute, Reduce, Reshape, Softmax
 from kernelgen.ir.patterns import And, AtMost, Less, Where
 from kernelgen.ir.products import PLAIN, Attention, MatMul, Scores
 from kernelgen.ir.rewriting import Rule, rewrite_chosen
@@ -19,6 +20,7 @@ from kernelgen.passes.options import PassOptions
 
 MOST_OPERATIONS = 64  # between the two products
 WIDEST = 1024  # with wider queries or values, and no more keys than this, separate products are the better plan
+_ROW_PRIMITIVES = (Map, Reshape, Permute, Expand, Reduce, Softmax)
 
 
 def find_attention(graph: Graph, options: PassOptions) -> Graph:
@@ -27,52 +29,78 @@ def find_attention(graph: Graph, options: PassOptions) -> Graph:
         users = body.users()
         places = {x: place for place, x in enumerate(body.tensors)}
         for x in body.tensors:
-            if _is_plain_product(x) and isinstance(x, MatMul) and not x.weights.constant:
-                scores = _scores_of(x, users, places)
-                if scores and scores not in rules and x.node not in options.unfused:
-                    rules |= {scores: _as_scores, x: _as_attention}
+            if not _is_plain_product(x) or x.weights.constant or x.node in options.unfused:
+                continue
+            match _row_function_of(x, users, places):
+                case [scores, *function] if scores not in rules:
+                    # A key that one softmax gives no weight may still count in another reduction.
+                    may_skip = len(_reductions(function)) == 1
+                    rules |= {scores: _as_scores, x: partial(_as_attention, may_skip=may_skip)}
     return rewrite_chosen(graph, rules)
 
 
-def _is_plain_product(x: Tensor) -> bool:
+def _is_plain_product(x: Tensor) -> TypeGuard[MatMul]:
     return isinstance(x, MatMul) and x.coding == PLAIN and x.src.dtype == "f32" and x.weights.dtype in ("f32", "f16")
 
 
-def _scores_of(mixing: MatMul, users: Counter[Tensor], places: dict[Tensor, int]) -> MatMul | None:
-    """The product of which the left factor of `mixing` is a function, row by row."""
-    between = sorted(_leading_to(mixing.src, places), key=places.__getitem__)
+def _reductions(tensors: list[Tensor]) -> list[Tensor]:
+    return [x for x in tensors if isinstance(x, Reduce | Softmax)]
+
+
+def _row_function_of(mixing: MatMul, users: Counter[Tensor], places: dict[Tensor, int]) -> list[Tensor]:
+    """Q·Kᵀ and the tensors that lead from it, row by row, to the left factor of `mixing`. Empty if there is none."""
+    weights = mixing.src
+    between = sorted(_leading_to(weights, places), key=places.__getitem__)
+    if weights.shape[-1] == 1 or not _reductions(between):
+        return []
     for scores in reversed(between):
-        is_candidate = _is_plain_product(scores) and not scores.constant and scores.shape[-2:] == mixing.src.shape[-2:]
-        if is_candidate and isinstance(scores, MatMul) and _is_row_function(scores, between, mixing.src, users):
+        if not _is_plain_product(scores) or scores.shape[-2:] != weights.shape[-2:]:
+            continue
+        inside = _row_by_row(scores, between, weights)
+        uses = Counter([weights, *(operand for x in inside for operand in x.operands)])
+        is_used_elsewhere = any(uses[x] != users[x] for x in inside)
+        if _reductions(inside) and not is_used_elsewhere:
             is_wide = any(algebra.at_least(x.shape[-1], WIDEST + 1) for x in (scores.src, mixing))
-            return None if is_wide and algebra.at_least(WIDEST, scores.shape[-1]) else scores
-    return None
+            return [] if is_wide and algebra.at_least(WIDEST, scores.shape[-1]) else inside
+    return []
 
 
-def _leading_to(weights: Tensor, places: dict[Tensor, int]) -> Iterator[Tensor]:
+def _leading_to(weights: Tensor, places: dict[Tensor, int]) -> set[Tensor]:
     """The nearest tensors of this graph from which only operations that a row function may have lead to the weights."""
-    found = [weights] if weights in places else []
-    for x in found:  # which grows meanwhile
-        yield x
-        if isinstance(x, Map | Reshape | Expand | Reduce | Softmax) and len(found) < 4 * MOST_OPERATIONS:
-            found += [operand for operand in dict.fromkeys(x.operands) if operand in places and operand not in found]
+    found: set[Tensor] = set()
+    pending = deque([weights])
+    while pending and len(found) < 4 * MOST_OPERATIONS:
+        x = pending.popleft()
+        if x in places and x not in found and not x.constant:
+            found.add(x)
+            if isinstance(x, _ROW_PRIMITIVES):
+                pending += x.operands
+    return found
 
 
-def _is_row_function(scores: Tensor, between: list[Tensor], weights: Tensor, users: Counter[Tensor]) -> bool:
-    """Whether each row of the weights follows from that row of the scores, with a reduction, and nothing else does."""
-    rows = {scores}  # the tensors with a row for each row of the scores
+def _row_by_row(scores: Tensor, between: list[Tensor], weights: Tensor) -> list[Tensor]:
+    """The scores and what follows from them. Empty unless each row of the weights follows from one of their rows."""
+    inside = {scores: None}  # an ordered set
+    rows = {scores}  # the tensors with a row for each row of the scores, in the batch's latest order
     numbers: set[Tensor] = set()  # and those with one number for each
     for x in between:
-        if not any(operand in rows or operand in numbers for operand in x.operands):
+        sources = inside.keys() & x.operands
+        if not sources:
             continue
+        if len(inside) == MOST_OPERATIONS or not sources <= rows | numbers:
+            return []
+        inside[x] = None
         last = (x.rank - 1,)
         match x:
             case Map():
-                (numbers if numbers.intersection(x.operands) else rows).add(x)
+                (numbers if sources & numbers else rows).add(x)
             case Reshape(source) if source in numbers and x.count == source.count:
                 numbers.add(x)
             case Reshape(source) if x.count == source.count and x.shape[-1:] == source.shape[-1:]:
                 rows.add(x)
+            case Permute(source) if source in rows and _moves_whole_matrices(x, scores):
+                rows = {x}
+                numbers = set()
             case Expand(source) if source in numbers and x.shape == (*source.shape[:-1], scores.shape[-1]):
                 rows.add(x)
             case Reduce(_, source, axes) if source in rows and axes == last:
@@ -80,22 +108,24 @@ def _is_row_function(scores: Tensor, between: list[Tensor], weights: Tensor, use
             case Softmax(source, axes) if source in rows and axes == last:
                 rows.add(x)
             case _:
-                return False
-    inside = rows | numbers
-    uses = Counter([weights, *(operand for x in inside for operand in x.operands)])
-    reduces = scores.shape[-1] != 1 and any(isinstance(x, Reduce | Softmax) for x in inside)
-    return weights in rows and reduces and len(inside) <= MOST_OPERATIONS and all(uses[x] == users[x] for x in inside)
+                return []
+    return list(inside) if weights in rows else []
+
+
+def _moves_whole_matrices(x: Permute, scores: Tensor) -> bool:
+    return x.axes[-2:] == (x.rank - 2, x.rank - 1) and x.shape[-2:] == scores.shape[-2:]
 
 
 def _as_scores(x: MatMul) -> Tensor:
     return x.builder.add(Scores(x.src, x.weights, shape=x.shape, dtype=x.dtype))
 
 
-def _as_attention(x: MatMul) -> Tensor:
+def _as_attention(x: MatMul, may_skip: bool) -> Tensor:
     values, live_values = x.weights, None
     if isinstance(x.weights, Cleared):
         values, live_values = x.weights.source, x.weights.end
-    return x.builder.add(Attention(x.src, values, _last_key(x.src), live_values, shape=x.shape, dtype=x.dtype))
+    last_key = _last_key(x.src) if may_skip else None
+    return x.builder.add(Attention(x.src, values, last_key, live_values, shape=x.shape, dtype=x.dtype))
 
 
 def _last_key(weights: Tensor) -> Tensor | None:

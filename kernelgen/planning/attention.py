@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.formulas import Term
-from kernelgen.ir.nodes import Dense
+from kernelgen.ir.nodes import Dense, Permute
 from kernelgen.ir.products import Attention, Scores
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import reshape_unchecked
+from kernelgen.ir.views import permute, reshape_unchecked
 from kernelgen.planning.drafting import Draft
 from kernelgen.planning.indexing import Index
 from kernelgen.planning.nests import Arrangement
@@ -24,8 +24,11 @@ class DraftedAttention(NamedTuple):
     operands: dict[str, Layout]  # with a stride for each loop of the batch, for the rows and for the columns
 
 
-def draft_attention(draft: Draft, x: Attention, scores: Scores) -> DraftedAttention:
-    """The result's loops are those of the batch, then one for the queries and one for the keys."""
+def draft_attention(draft: Draft, x: Attention, scores: Scores, permutes: Sequence[Permute]) -> DraftedAttention:
+    """The result's loops are those of the batch, then one for the queries and one for the keys.
+
+    `permutes` are those that reorder the batch on the way from the scores to the weights.
+    """
     loops = draft.loops
     *batch_shape, query_count, key_count = x.weights.shape
     batch = loops.over(tuple(batch_shape))
@@ -49,16 +52,27 @@ def draft_attention(draft: Draft, x: Attention, scores: Scores) -> DraftedAttent
 
     def matrix(operand: Tensor, index: Index, rows: int, columns: int) -> Layout:
         if operand.rank > 2:  # reshapes between the two products may have regrouped the batch
-            operand = reshape_unchecked(operand, (*batch_shape, *operand.shape[-2:]))
+            operand = _regrouped(operand, batch_shape)
             index = (*batch, *index)
         return _layout(draft, operand, index, [*outer, rows, columns])
 
+    def reordered(operand: Tensor) -> Tensor:
+        if operand.rank == 2:
+            return operand
+        for each in permutes:
+            operand = permute(_regrouped(operand, each.source.shape[:-2]), each.axes)
+        return operand
+
     operands = {
-        "queries": matrix(scores.queries, (row[-1], along_depth), queries, depth),
-        "keys": matrix(scores.keys, (along_depth, key), depth, keys),
+        "queries": matrix(reordered(scores.queries), (row[-1], along_depth), queries, depth),
+        "keys": matrix(reordered(scores.keys), (along_depth, key), depth, keys),
         "values": matrix(x.values, (key, along_width), keys, width),
     }
     return DraftedAttention(weight, limits, operands)
+
+
+def _regrouped(matrices: Tensor, batch_shape: Sequence[Size]) -> Tensor:
+    return reshape_unchecked(matrices, (*batch_shape, *matrices.shape[-2:]))
 
 
 def _layout(draft: Draft, x: Tensor, index: Index, loops: Sequence[int]) -> Layout:

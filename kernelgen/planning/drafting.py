@@ -30,6 +30,7 @@ from kernelgen.ir.formulas import (
 )
 from kernelgen.ir.nodes import Indices, Iota, Map, Reduce, Requantize, Scan, Take
 from kernelgen.ir.patterns import Cast, Sub
+from kernelgen.ir.products import Scores
 from kernelgen.ir.tensors import Expand, Literal, Tensor, TensorView
 from kernelgen.planning.indexing import Cuts, Index, Loops, flatten, linear, nesting, varies
 from kernelgen.planning.steps import Address, Buffer
@@ -261,6 +262,8 @@ class Draft:
         for place in index:
             self.loops.suggest_cut(place)
         row = self.row if x in self._unstorable else frozenset().union(*self._scopes) - self.loops_of(index)
+        if row and isinstance(self.product, Scores) and x not in self._unstorable:
+            return None  # attention may skip keys, which only its own softmax is sure not to miss
         if row:
             flat = self._row_index(row, algebra.product(sizes))
             if flat is None:

@@ -11,7 +11,7 @@ from kernelgen.ir.checks import Check
 from kernelgen.ir.graphs import Branch, Graph, Loop, ResultOf
 from kernelgen.ir.nodes import Concat, Contiguous, Dense, Elementwise, KVCache, OwnKernel, Permute, ReadSize, Scatter
 from kernelgen.ir.products import Attention, Contraction, Recurrence, Scores, TiedRows
-from kernelgen.ir.tensors import Tensor, TensorView
+from kernelgen.ir.tensors import Tensor, TensorView, in_order
 from kernelgen.ir.views import inverse, narrow, permute, reshape_unchecked, transposed
 from kernelgen.passes.codes import BYTES
 from kernelgen.passes.options import PassOptions
@@ -173,6 +173,8 @@ class Planner:
     def _new_place(self, x: Tensor, largest_part: Tensor) -> Tensor:
         """Laid out as a user wants it. Otherwise the axis that is contiguous in what it reads stays so."""
         if x not in self._groups.layouts:
+            if x.rank - x.shape.count(1) < 2:
+                return self.writer.allocate(x)
             draft, index = self._complete_draft(x, partial(nests.draft_value, x=largest_part))
             last = nests.contiguous_axis(draft, index)
             return self.writer.allocate(x, x.shape, sorted(range(x.rank), key=lambda axis: axis == last))
@@ -237,11 +239,16 @@ class Planner:
         return x
 
     def _attention(self, x: Attention) -> Tensor:
-        (scores,) = (member for member in self._groups.members[x] if isinstance(member, Scores))
+        unstorable = self._groups.unstorable
+        inside = in_order([x.weights], lambda each: [operand for operand in each.operands if operand in unstorable])
+        scores = inside[0]
+        assert isinstance(scores, Scores)
+        permutes = [each for each in inside if isinstance(each, Permute)]
         self._store_products(x, self._products_of(x))
-        draft, parts = self._complete_draft(x, partial(draft_attention, x=x, scores=scores))
+        draft, parts = self._complete_draft(x, partial(draft_attention, x=x, scores=scores, permutes=permutes))
         return write_attention(self.writer, draft, parts, x, scores)
 
 
 def _reads(x: Tensor) -> set[Atom]:
-    return {atom for size in x.shape for atom in algebra.unknowns(size) if atom.op == "read"}
+    sizes = [size for size in x.shape if "read" in algebra.kinds(size)]
+    return {atom for size in sizes for atom in algebra.unknowns(size) if atom.op == "read"}

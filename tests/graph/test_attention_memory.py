@@ -58,6 +58,12 @@ def as_pytorch_exports_it(net, square):
     return net.Where(net.Equal(net.Trilu(net.Expand(1.0, square), upper=0), 0.0), -np.inf, 0.0)
 
 
+def heads_first(net):
+    q, k, v = inputs(net, HEADS)
+    weights = net.Softmax(net.Einsum(q, k, equation="bhid,bhjd->hbij"))
+    return net.Einsum(weights, v, equation="hbij,bhjd->bhid")
+
+
 MODELS = {
     "causal": standard(HEADS),
     "fixed": standard([1, 4, LENGTH, 64]),
@@ -73,6 +79,7 @@ MODELS = {
     "grouped": grouped,
     "spelled out": spelled_out(FREE),
     "spelled out in halves": spelled_out(HEADS, dtype=np.float16),
+    "heads first": heads_first,
     "a triangle": spelled_out(HEADS, upper_triangle),
     "a fixed triangle": spelled_out([1, 4, LENGTH, 64], upper_triangle),
     "exported": spelled_out(HEADS, as_pytorch_exports_it),
@@ -115,3 +122,21 @@ def test_halves_are_read_where_they_lie(is_free):
 def test_a_fixed_length_skips_hidden_keys_and_is_right():
     net, feeds = Net(25), {x: floats(1, 2, 301, 24, seed=seed) for seed, x in enumerate("qkv")}
     check(net.model(net.Attention(*net.inputs_like(feeds), is_causal=1)), feeds)
+
+
+def test_a_batch_that_is_reordered_between_the_products():
+    net, feeds = Net(), {"q": floats(6, 5, 8), "k": floats(6, 8, 7), "v": floats(3, 2, 7, 8)}
+    q, k, v = net.inputs_like(feeds)
+    scores = net.Transpose(net.Reshape(net.MatMul(q, k), [2, 3, 5, 7]), perm=[1, 0, 2, 3])
+    model = net.model(net.MatMul(net.Softmax(scores), v))
+    assert step_kinds(model).count("attention") == 1
+    check(model, feeds)
+
+
+def test_a_reduction_of_another_tensor_along_the_keys_sees_the_skipped_ones_too():
+    net = Net()
+    q, k, v = net.input("q", [300, 8]), net.input("k", [8, 300]), net.input("v", [300, 8])
+    scores = net.Mul(net.MatMul(q, k), net.ReduceMax(net.input("scales", [300, 300]), [-1]))
+    keys = net.Range(0, 300, 1)
+    logits = net.Where(net.LessOrEqual(keys, net.Unsqueeze(keys, [1])), scores, -np.inf)
+    assert step_kinds(net.model(net.MatMul(net.Softmax(logits), v))) == ["reduce", "attention"]

@@ -64,6 +64,27 @@ def test_causal_attention_knows_its_last_key():
     )
 
 
+@pytest.mark.parametrize(
+    "masked",
+    [
+        "t = ReduceL2(s, last)  u = Div(s, t)  seen = Less(keys, limit)",
+        "u = Softmax(s)  seen = Less(keys, limit)",
+        "u = Neg(s)  t = ReduceMax(s, last)  own = Cast<to = 7>(t)  seen = Less(keys, own)",
+    ],
+)
+def test_no_key_is_skipped_that_another_reduction_needs(masked):
+    signature = "(float[5, 8] q, float[8, 300] k, float[300, 8] v, int64[5, 1] limit) => (y)"
+    nodes = """
+        last = Constant<value_ints = [-1]>()  zero = Constant<value_int = 0>()  one = Constant<value_int = 1>()
+        count = Constant<value_int = 300>()  keys = Range(zero, count, one)
+        minus = Constant<value_float = -1.0>()  nought = Constant<value_float = 0.0>()  hidden = Div(minus, nought)
+        s = MatMul(q, k)  MASKED  logits = Where(seen, u, hidden)  p = Softmax(logits)  y = MatMul(p, v)"""
+    plain = "u = Neg(s)  seen = Less(keys, limit)"
+    assert "last_key=" in result(find_attention, signature, nodes.replace("MASKED", plain))
+    attention = result(find_attention, signature, nodes.replace("MASKED", masked))
+    assert "= Attention(" in attention and "last_key=" not in attention
+
+
 def test_attention_stops_at_the_end_of_a_cache():
     signature = "(float[1, 3, 1, 8] q, float[1, 3, n, 8] k, float[1, 3, n, 8] v, int64[1] lengths) => (y)"
     attention = result(find_attention, signature, 'y = Attention(q, k, v, "", "", "", lengths)')
@@ -89,6 +110,7 @@ def test_any_function_of_a_row_will_do(weights):
         ("y", "p = Softmax<axis = 2>(s)"),
         ("y", "p = Relu(s)"),
         ("y", "t = Transpose<perm = [0, 1, 3, 2]>(s)  p = Softmax(t)"),
+        ("y", "t = Transpose<perm = [1, 0, 2, 3]>(s)  z = Shape(s)  u = Reshape(t, z)  l = Add(s, u)  p = Softmax(l)"),
         ("y, p", "p = Softmax(s)"),
         ("y, s", "p = Softmax(s)"),
     ],
@@ -191,6 +213,12 @@ def test_a_matmul_has_one_axis_of_rows():
         return %6
         """,
     )
+
+
+def test_a_size_is_read_only_from_the_dense_copy():
+    nodes = "two = Constant<value_ints = [2]>()  sizes = Expand(s, two)  y = ConstantOfShape(sizes)"
+    reads = [line for line in result(require_layouts, "(int64[1] s) => (y)", nodes).split("\n") if "size" in line]
+    assert reads == ["size ?1 = %1[0]", "size ?2 = %1[1]"]
 
 
 def test_sizes_of_one_name_are_joined_once_they_meet():
