@@ -84,7 +84,8 @@ def _with_joined_sizes(x: Tensor) -> Tensor:
     joined = x.builder.joined
     if x.value is not None and is_symbolic(x.value):
         return x.builder.literal(from_sizes(list(map(joined, sizes_of(x.value))), x.value.shape, x.dtype), x.dtype)
-    return resized(x, tuple(map(joined, x.shape)))
+    shape = tuple(map(joined, x.shape))
+    return x if shape == x.shape else resized(x, shape)
 
 
 class Translator:
@@ -107,7 +108,9 @@ class Translator:
         results = operators.translate(Call(self._cases, node, node.opsets(self._opset), self.run), inputs)
         if any(node.outputs[len(results) :]):
             raise Refused(f"it has {len(node.outputs)} outputs, of which {len(results)} can be computed")
-        self._values.update((name, _shortened(x)) for name, x in zip(node.outputs, results, strict=False) if name)
+        for name, x in zip(node.outputs, results, strict=False):
+            if name:
+                self._values[name] = _shortened(x)
 
     def run(self, body: Body, inputs: Sequence[Item], opset: Mapping[str, int] | None = None) -> list[Item]:
         """A graph inside a node or, with an `opset` of its own, a function, which sees none of the values around it."""

@@ -60,7 +60,14 @@ def size_of(fixed: int | None, name: str) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(operator.mul, sizes, 1)
+    fixed = 1  # apart, as each product with a polynomial is slow
+    free: Size = 1
+    for size in sizes:
+        if isinstance(size, int):
+            fixed *= size
+        else:
+            free *= size
+    return free * fixed
 
 
 def _atoms(sizes: Iterable[Size]) -> list[Atom]:

@@ -160,6 +160,7 @@ class Cumulative(_Term):
 
 Term = Number | SizeValue | Counter | Result | Read | Load | Store | Apply | Reduction | Cumulative
 _KINDS: dict[str, type[Term]] = {kind.__name__: kind for kind in get_args(Term)}
+_DEFAULTS = {kind: {field.name: field.default for field in dataclasses.fields(kind)} for kind in _KINDS.values()}
 T = TypeVar("T")
 
 
@@ -178,8 +179,8 @@ def identity(function: str, dtype: str) -> float:
 
 def _fields(term: Term) -> dict[str, Any]:
     """Those that differ from their defaults."""
-    values = ((field, getattr(term, field.name)) for field in dataclasses.fields(term))
-    return {field.name: value for field, value in values if value != field.default}
+    values = vars(term)
+    return {name: values[name] for name, default in _DEFAULTS[type(term)].items() if values[name] != default}
 
 
 def _relinked(fields: Mapping[str, Any], link: Callable[[Any], Any]) -> dict[str, Any]:

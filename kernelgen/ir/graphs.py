@@ -32,7 +32,8 @@ class Graph:
             elif statement in needed or statement.has_effect:
                 kept.append(statement)
                 needed.pop(statement, None)
-                needed.update(dict.fromkeys(statement.operands))
+                for operand in statement.operands:
+                    needed[operand] = None
         self.statements = kept[::-1]
         self.tensors = [statement for statement in self.statements if isinstance(statement, Tensor)]
         self.captured = tuple(needed)  # what it uses from the graphs around it
@@ -63,7 +64,7 @@ class Control(Tensor):
 
     @property
     def bodies(self) -> list[Graph]:
-        return [value for value in self.fields().values() if isinstance(value, Graph)]
+        return [value for value in self.field_values if isinstance(value, Graph)]
 
     def captured(self) -> Sequence[Tensor]:
         return [x for body in self.bodies for x in body.captured]

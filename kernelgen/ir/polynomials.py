@@ -74,11 +74,12 @@ class Polynomial:
     __array_priority__ = 1  # so that NumPy's integers defer to it
 
     def __init__(self, terms: Terms) -> None:
-        if len(terms) > MAX_TERMS or max(len(atoms) for atoms, _ in terms) > MAX_DEGREE:
-            raise Refused("a size's formula is too long")
         # The highest degree comes first. No two terms have the same keys, so the sort looks no further.
         ranked = [(len(atoms), tuple([atom.key for atom in atoms]), factor, atoms) for atoms, factor in terms]
         ranked.sort(reverse=True)
+        degree = ranked[0][0]
+        if len(terms) > MAX_TERMS or degree > MAX_DEGREE:
+            raise Refused("a size's formula is too long")
         self.terms = tuple([(atoms, factor) for _, _, factor, atoms in ranked])
         self.key = tuple([(keys, factor) for _, keys, factor, _ in ranked])
         self.kinds: frozenset[str] = frozenset().union(*[atom.kinds for atoms, _ in terms for atom in atoms])
@@ -95,10 +96,16 @@ class Polynomial:
         raise TypeError(f"{self} is known only at run time")
 
     def __add__(self, other: "Size") -> "Size":
-        return _add(self, other) if isinstance(other, int | Polynomial) else NotImplemented
+        if not isinstance(other, Size):
+            return NotImplemented
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: "Size") -> "Size":
-        return _multiply(self, other) if isinstance(other, int | Polynomial) else NotImplemented
+        if not isinstance(other, Size):
+            return NotImplemented
+        if isinstance(other, int) and other in (0, 1):
+            return self if other else 0
+        return _multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -106,7 +113,7 @@ class Polynomial:
         return self * -1
 
     def __sub__(self, other: "Size") -> "Size":
-        return self + -other if isinstance(other, int | Polynomial) else NotImplemented
+        return self + -other if isinstance(other, Size) else NotImplemented
 
     def __rsub__(self, other: int) -> "Size":
         return -self + other
@@ -164,18 +171,21 @@ def memoized(operation: Callable[[Size, Size], Size]) -> Callable[[Size, Size], 
 
 @memoized
 def _add(a: Size, b: Size) -> Size:
-    return a if b == 0 else _collect([*terms(a), *terms(b)])
+    return _collect([*terms(a), *terms(b)])
 
 
 @memoized
 def _multiply(a: Size, b: Size) -> Size:
+    if isinstance(b, int):
+        return Polynomial([(atoms, factor * b) for atoms, factor in terms(a)])
     if len(terms(a)) * len(terms(b)) > 16 * MAX_TERMS:
         raise Refused("a size's formula is too long")
-    return a if b == 1 else _collect((tuple(sorted(p + q)), x * y) for p, x in terms(a) for q, y in terms(b))
+    return _collect((tuple(sorted(p + q)), x * y) for p, x in terms(a) for q, y in terms(b))
 
 
 def monomial(atoms: Iterable[Atom], factor: int = 1) -> Size:
-    return _collect([(tuple(sorted(atoms)), factor)])
+    ordered = tuple(sorted(atoms))
+    return Polynomial([(ordered, factor)]) if ordered and factor else factor
 
 
 def as_atom(size: Size) -> Atom | None:

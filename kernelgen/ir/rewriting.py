@@ -54,6 +54,7 @@ class _Rewriter:
         self._rules = rules
         self._change_size = change_size
         self._new: dict[Tensor, Tensor] = {}  # for each tensor that has changed
+        self._superseded: set[Tensor] = set()  # replaced tensors that a graph would keep for their effect
 
     def graph(self, old: Graph) -> Graph:
         builder = old.builder
@@ -67,7 +68,7 @@ class _Rewriter:
                 else:
                     self._visit(statement)
         inputs, results = self._translated(old.inputs), self._translated(old.results)
-        new = Graph(builder, inputs, statements, results)
+        new = Graph(builder, inputs, [x for x in statements if x not in self._superseded], results)
         return old if (new.statements, new.results) == (old.statements, old.results) else new
 
     def _check(self, check: Check) -> Check | None:
@@ -77,10 +78,13 @@ class _Rewriter:
         return None if check.always_holds else check
 
     def _visit(self, old: Tensor) -> None:
-        new = self._rebuilt(old)
-        rule = self._rules.get(old)
-        if rule and type(new) is type(old):
-            new = rule(new) or new
+        may_change = self._change_size or isinstance(old, Control) or not self._new.keys().isdisjoint(old.operands)
+        new = self._rebuilt(old) if may_change else old.builder.keep(old)
+        if old in self._rules and type(new) is type(old):
+            replacement = self._rules[old](new) or new
+            if replacement is not new and new.has_effect:
+                self._superseded.add(new)
+            new = replacement
         if new is old:
             self._new.pop(old, None)  # a constant may have changed in another body
         else:
@@ -88,19 +92,21 @@ class _Rewriter:
 
     def _rebuilt(self, old: Tensor) -> Tensor:
         """The same primitive of the new operands."""
-        builder = old.builder
-        if self._new.keys().isdisjoint(old.operands) and not self._change_size and not isinstance(old, Control):
+        builder, shape = old.builder, old.shape
+        if self._change_size:
+            if old.value is not None and is_symbolic(old.value):
+                sizes = [self._translated(size) for size in sizes_of(old.value)]
+                return builder.literal(from_sizes(sizes, old.value.shape, old.dtype), old.dtype)
+            shape = self._translated(shape)
+        fields = self._translated(old.field_values)
+        if fields == old.field_values and shape == old.shape:
             return builder.keep(old)
-        if self._change_size and old.value is not None and is_symbolic(old.value):
-            sizes = [self._translated(size) for size in sizes_of(old.value)]
-            return builder.literal(from_sizes(sizes, old.value.shape, old.dtype), old.dtype)
-        before = list(old.fields().values())
-        after = [mapped(value, self._translated_part) for value in before]
-        shape = self._translated(old.shape) if self._change_size else old.shape
-        if after == before and shape == old.shape:
-            return builder.keep(old)
-        new = type(old)(*after, shape=shape, dtype=old.dtype, value=old.value)
-        return viewed(new, new.source) if isinstance(new, TensorView) else builder.add(new)
+        new = type(old)(*fields, shape=shape, dtype=old.dtype, value=old.value)
+        if isinstance(new, TensorView):
+            may_simplify = self._change_size or isinstance(new.source, TensorView) or new.source.value is not None
+            if may_simplify:
+                return viewed(new, new.source)
+        return builder.add(new)
 
     def _translated(self, value: Any) -> Any:
         """A field's value in the new graph."""

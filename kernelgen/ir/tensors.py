@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 
 import numpy as np
@@ -42,7 +42,8 @@ class Tensor:
     # `GraphBuilder.add` sets these.
     builder: "GraphBuilder" = field(init=False)
     node: int = field(init=False)  # the first of the config's nodes that made it
-    key: Hashable = field(init=False)  # equal for equal tensors
+    field_values: tuple[Any, ...] = field(init=False)  # those of `fields`
+    key: Any = field(init=False)  # equal for equal tensors
     operands: tuple["Tensor", ...] = field(init=False)
     constant: bool = field(init=False)  # it is the same in every call
 
@@ -53,7 +54,7 @@ class Tensor:
 
     def fields(self) -> dict[str, Any]:
         """The primitive's own fields: its operands and its attributes."""
-        return {name: getattr(self, name) for name in self.__match_args__}
+        return dict(zip(self.__match_args__, self.field_values, strict=True))
 
     def captured(self) -> Sequence["Tensor"]:
         """The operands that none of its fields names."""
@@ -205,25 +206,20 @@ class GraphBuilder(SizeChecker):
 
     def add(self, x: Tensor) -> Tensor:
         """Adds a new tensor to the current graph, without simplifying it. If an equal one is there, gives that."""
-        fields = x.fields().values()
-        x.key = (type(x), x.shape, x.dtype, *fields)
+        x.field_values = tuple([getattr(x, name) for name in x.__match_args__])
+        x.key = (type(x), x.shape, x.dtype, x.field_values)
         if found := self.made.get(x.key):
             return cast(Tensor, found)
-        fixed = [size for size in x.shape if isinstance(size, int)]
-        if x.rank > MAX_RANK:
-            raise Refused(f"a tensor has {x.rank} axes, and the limit is {MAX_RANK}")
-        if min(fixed, default=0) < 0 or math.prod(max(size, 1) for size in fixed) > MAX_ELEMENTS:
-            raise Refused(f"no tensor can have the shape {list(x.shape)}")
         if len(self.statements) > MAX_TENSORS:
             raise Refused(f"the graph has more than {MAX_TENSORS:,} primitives")
-        is_fixed = len(fixed) == x.rank
-        if is_fixed and 0 in fixed and not (x.varies or isinstance(x, Literal | Expand)):
-            return self.literal(np.zeros(fixed), x.dtype)
+        count = _checked_count(x.shape)
+        if count == 0 and not (x.varies or isinstance(x, Literal | Expand)):
+            return self.literal(np.zeros(cast(tuple[int, ...], x.shape)), x.dtype)
         x.builder = self
         x.node = self.node
-        parts = flattened(fields)
+        parts = flattened(x.field_values)
         x.operands = (*[part for part in parts if isinstance(part, Tensor)], *x.captured())
-        x.constant = is_fixed and not x.varies and all(map(_is_constant, parts))
+        x.constant = count is not None and not x.varies and all(map(_is_constant, parts))
         return self.keep(self._constants.setdefault(x.key, x) if x.constant else x)
 
     def keep(self, x: Tensor) -> Tensor:
@@ -232,7 +228,9 @@ class GraphBuilder(SizeChecker):
         found: Tensor = self.made.setdefault(x.key, x)
         if len(self.made) > known:
             self.statements.append(x)
-            self.natural.update(dict.fromkeys(x.shape))
+            for size in x.shape:
+                if not isinstance(size, int):
+                    self.natural[size] = None
         return found
 
     def literal(self, value: Any, dtype: str) -> Tensor:
@@ -267,6 +265,17 @@ class GraphBuilder(SizeChecker):
         return operand if isinstance(operand, Tensor) else self.scalar(operand, model.dtype)
 
 
+@lru_cache(maxsize=1024)
+def _checked_count(shape: Shape) -> int | None:
+    """The number of elements, or None if a size is free. Refuses a shape that no tensor can have."""
+    fixed = [size for size in shape if isinstance(size, int)]
+    if len(shape) > MAX_RANK:
+        raise Refused(f"a tensor has {len(shape)} axes, and the limit is {MAX_RANK}")
+    if min(fixed, default=0) < 0 or math.prod(max(size, 1) for size in fixed) > MAX_ELEMENTS:
+        raise Refused(f"no tensor can have the shape {list(shape)}")
+    return math.prod(fixed) if len(fixed) == len(shape) else None
+
+
 def flattened(values: Iterable[Any]) -> list[Any]:
     """The values, with each tuple opened at any depth."""
     parts = []
@@ -282,7 +291,7 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """The value with each part changed that `flattened` would give."""
     if not isinstance(value, tuple):
         return change(value)
-    parts = [mapped(part, change) for part in value]
+    parts = [mapped(part, change) if isinstance(part, tuple) else change(part) for part in value]
     return tuple(parts) if type(value) is tuple else type(value)(*parts)
 
 

@@ -144,7 +144,8 @@ def transposed(x: Tensor) -> Tensor:
 def expand(x: Tensor, shape: Iterable[Size]) -> Tensor:
     """Broadcasts to a shape that `broadcast_shape` has given for this tensor's."""
     shape = tuple(shape)
-    x = reshape_unchecked(x, (1,) * (len(shape) - x.rank) + x.shape)
+    if len(shape) > len(x.shape):
+        x = reshape_unchecked(x, (1,) * (len(shape) - x.rank) + x.shape)
     if shape == x.shape:
         return x
     x = x.core
