@@ -36,10 +36,6 @@ class Div(_Pattern):
     function = "div"
 
 
-class Fma(_Pattern):
-    function = "fma"
-
-
 class Mean(_Pattern):
     function = "mean"
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -156,7 +156,9 @@ def expand(x: Tensor, shape: Iterable[Size]) -> Tensor:
         pairs = zip(x.shape, wanted, strict=True)
         steps = [1 if joined(own) == joined(size) else algebra.less(1, own) for own, size in pairs]
         return expand(strided(x, [0] * x.rank, steps, wanted), shape)
-    value = np.broadcast_to(x.value, fixed(shape) or ()) if x.value is not None and is_small(shape) else None
+    value = None
+    if x.value is not None and is_small(shape):
+        value = np.broadcast_to(x.value, cast(tuple[int, ...], shape))
     return x.builder.add(Expand(x, shape=shape, dtype=x.dtype, value=value))
 
 

@@ -11,7 +11,7 @@ from kernelgen.ir.graphs import Graph
 from kernelgen.ir.products import PLAIN, PRODUCT_TYPES, Coding, MatMul, TiedRows
 from kernelgen.ir.rewriting import rewrite
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import fixed, transposed
+from kernelgen.ir.views import transposed
 from kernelgen.passes.options import PassOptions
 
 SMALLEST = 32  # of either side. A smaller matrix is rather a table, such as rotary frequencies, than a layer
@@ -41,7 +41,8 @@ def _compressed(weights: Tensor, coding: Coding, how: Compression) -> tuple[Tens
     """The new weights and their coding, with a remark if they are not as asked."""
     if weights.rank != 2 or weights.dtype not in PRODUCT_TYPES:
         return weights, coding, "left as it is: it is quantised already, or has no one matrix of floats"
-    k, n = fixed(weights.shape) or ()
+    k, n = weights.shape
+    assert isinstance(k, int) and isinstance(n, int)  # the weights are constant
     if min(k, n) < SMALLEST:
         return weights, coding, f"left as it is: {k} by {n} is too small for a layer"
     if how.dtype in PRODUCT_TYPES:

@@ -92,8 +92,10 @@ def _row_by_row(scores: Tensor, between: list[Tensor], weights: Tensor) -> list[
         inside[x] = None
         last = (x.rank - 1,)
         match x:
-            case Map():
-                (numbers if sources & numbers else rows).add(x)
+            case Map() if sources <= numbers:
+                numbers.add(x)
+            case Map() if sources <= rows:
+                rows.add(x)
             case Reshape(source) if source in numbers and x.count == source.count:
                 numbers.add(x)
             case Reshape(source) if x.count == source.count and x.shape[-1:] == source.shape[-1:]:

@@ -22,6 +22,7 @@ _SENSITIVE = {
     **dict.fromkeys(("less", "at_most", "equal", "mod", "remainder"), (0, 1)),
     "div": (1,),
 }
+_TRANSPARENT = (Map, TensorView, Take, Concat, Scatter, Reduce, Scan, Softmax, Cleared, Contiguous)
 
 
 def mark_exact_convolutions(graph: Graph, options: PassOptions) -> Graph:
@@ -49,20 +50,7 @@ def _sources(x: Tensor) -> Sequence[Tensor]:
             return [body.results[index] for body in bodies]
         case Reduce("add") | Scan("add"):
             return ()
-        case (
-            Map()
-            | TensorView()
-            | Take()
-            | Concat()
-            | Scatter()
-            | Reduce()
-            | Scan()
-            | Softmax()
-            | Cleared()
-            | Contiguous()
-        ):
-            return x.operands
-    return ()
+    return x.operands if isinstance(x, _TRANSPARENT) else ()
 
 
 def _marked(x: Conv) -> Tensor:

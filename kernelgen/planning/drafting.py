@@ -261,9 +261,12 @@ class Draft:
         sizes = tuple(x.source.shape[axis] for axis in x.axes)
         for place in index:
             self.loops.suggest_cut(place)
-        row = self.row if x in self._unstorable else frozenset().union(*self._scopes) - self.loops_of(index)
-        if row and isinstance(self.product, Scores) and x not in self._unstorable:
-            return None  # attention may skip keys, which only its own softmax is sure not to miss
+        if x in self._unstorable:
+            row = self.row
+        else:
+            row = frozenset().union(*self._scopes) - self.loops_of(index)
+            if row and isinstance(self.product, Scores):
+                return None  # attention may skip keys, and this reduction needs them all
         if row:
             flat = self._row_index(row, algebra.product(sizes))
             if flat is None:

@@ -173,7 +173,7 @@ class Planner:
     def _new_place(self, x: Tensor, largest_part: Tensor) -> Tensor:
         """Laid out as a user wants it. Otherwise the axis that is contiguous in what it reads stays so."""
         if x not in self._groups.layouts:
-            if x.rank - x.shape.count(1) < 2:
+            if x.rank - x.shape.count(1) < 2:  # a vector can lie in only one way
                 return self.writer.allocate(x)
             draft, index = self._complete_draft(x, partial(nests.draft_value, x=largest_part))
             last = nests.contiguous_axis(draft, index)
