@@ -202,6 +202,7 @@ def _check_limits(graph: Mapping[str, Any]) -> None:
     refuse(("nodes",), f"the limits are {MAX_NODES:,} nodes, and graphs nested {MAX_NESTING} deep", "too_long")
 
 
+_Padding = Literal["keep", "skip"]
 _CompressedType = Literal["s8", "u8", "u4", "s4", "nf4", "f4_e2m1", "bf16", "f16"]
 _TYPED = TYPE_ALIASES | {"int4": "u4", "fp16": "f16", "half": "f16"}  # u4 is the better way to 4-bit integers
 
@@ -256,6 +257,8 @@ class GraphConfig(OpConfig):
     """Outcomes of the conditions that decide a rank, under the names that a manifest's checks give them."""
     winograd: Flag = True
     """Whether convolutions may use Winograd's algorithm."""
+    padding: Annotated[_Padding, spelled(_Padding, {})] = "keep"
+    """With `skip`, positions that the attention mask hides are not computed, and are 0 in the outputs."""
     compress: Annotated[Compression, BeforeValidator(from_type_name)] | None = None
     """Stores the float weights of linear layers in a narrower type."""
 

@@ -44,6 +44,13 @@ class Strided(Model):
     dtype: Literal["f32", "f16"] = "f32"  # keys and values may be f16
 
 
+class EntryRows(Model):
+    """The rows that an entry of attention's batch has in an array. Both formulas are s64, and vary only by entry."""
+
+    first: FormulaField
+    count: FormulaField  # at most the axis's extent. The axis's counter starts at 0 in the first of these rows
+
+
 class AttentionConfig(Nest):
     """dst = formula(queries @ keys) @ values. The last parallel axis counts queries, and the row counts keys."""
 
@@ -56,6 +63,8 @@ class AttentionConfig(Nest):
     dst: Strided
     last_key: FormulaField | None = None  # no later key has any weight in that row
     live_values: FormulaField | None = None  # the values from this key on count as zeros, and are not read
+    query_rows: EntryRows | None = None  # of the queries and of dst
+    key_rows: EntryRows | None = None  # of the keys and of the values. With none, the entry's results are 0
 
 
 class Fused(ProductConfig):

@@ -9,9 +9,18 @@ from typing import Any
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Size
 from kernelgen.ir.errors import Refused
+from kernelgen_client.contract.frames import SPARABLE_OUTPUTS
 
 CALLS = Atom("read", (), (0, 2**60), 0, "calls", -1)  # the number of calls so far
 ENTROPY = Atom("read", (), (0, 2**60), 0, "entropy", -1)  # a random number that each call draws
+UNWANTED = Atom(
+    "read", (), (0, 2**SPARABLE_OUTPUTS), 0, "unwanted", -1
+)  # a bit for each output that the call does not need
+
+
+def is_wanted(output: int) -> Size:
+    """0 if the call does not need the output of that index, and else 1."""
+    return 1 - UNWANTED.size // 2**output % 2 if output < SPARABLE_OUTPUTS else 1
 
 
 @dataclass(eq=False)

@@ -170,6 +170,14 @@ class KVCache(Concat):
     past: Tensor
 
 
+def cache_of(output: Tensor) -> KVCache | None:
+    """The cache that an output is, with any scatter into it."""
+    match output:
+        case (KVCache() as cache) | Scatter(KVCache() as cache, in_place=True):
+            return cache
+    return None
+
+
 # What the pass `expand_composites` spells out, once the passes before it have had their look
 
 
@@ -223,6 +231,17 @@ class OwnKernel(Tensor):
 
     def sizes(self) -> Shape:
         raise NotImplementedError
+
+
+@primitive
+class InSlices(Tensor):
+    """Says that a call may take its batch a slice at a time, and how many entries a slice should have at most."""
+
+    batch: Atom
+    most: Size
+
+    varies = True
+    has_effect = True
 
 
 @primitive

@@ -70,3 +70,7 @@ class Less(_Pattern):
 
 class AtMost(_Pattern):
     function = "at_most"
+
+
+class Fma(_Pattern):
+    function = "fma"

@@ -16,7 +16,8 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Polynomial, Size
 from kernelgen.ir.checks import Check
 from kernelgen.ir.graphs import Control, Graph
-from kernelgen.ir.nodes import Input, Map, ReadSize, Reduce, Scan, Weight
+from kernelgen.ir.nodes import Input, InSlices, Map, ReadSize, Reduce, Scan, Weight
+from kernelgen.ir.products import Coding, Window
 from kernelgen.ir.tensors import Expand, Literal, Tensor
 
 _MOST_VALUES = 8  # of a literal
@@ -55,6 +56,8 @@ class _Printer:
                     yield f"weight {self._text(statement)}: {self._type(statement)}"
                 case ReadSize(source, index, atom):
                     yield f"size {self._text(atom.size)} = {self._text(source)}[{index}]"
+                case InSlices(batch, most):
+                    yield f"slices of {self._text(batch.size)}, each of at most {self._text(most)}"
                 case Control():
                     yield from self._control(statement)
                 case Expand() | Literal():
@@ -91,7 +94,7 @@ class _Printer:
     def _named(self, fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[str]:
         """Those that differ from their defaults. A record's fields are listed in its place."""
         for name, value in fields.items():
-            if hasattr(value, "_asdict"):
+            if isinstance(value, Coding | Window):
                 yield from self._named(value._asdict(), value._field_defaults)
             elif name not in defaults or value != defaults[name]:
                 yield f"{name}={self._text(value)}"

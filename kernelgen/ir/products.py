@@ -49,7 +49,6 @@ class MatMul(Contraction):
     """`[…, m, k]` by `[k, n]`, or by `[…, k, n]` with the same leading axes."""
 
     is_layer: bool = False  # it is a model's linear layer, whose weights may be compressed
-    remark: str = ""  # why it is not compressed as asked
 
     def is_consistent(self) -> bool:
         same_batch = self.weights.rank == 2 or self.weights.shape[:-2] == self.src.shape[:-2]
@@ -106,6 +105,14 @@ class Scores(Tensor):
     keys: Tensor  # transposed: `[…, depth, keys]`
 
 
+class Stretches(NamedTuple):
+    """Where the entries of a batch lie in an operand that holds them packed. Each is s64, `[entries, 1, 1, 1]`."""
+
+    first: Tensor  # the entry's first position that is there
+    length: Tensor
+    row: Tensor  # of the operand, at which that position lies
+
+
 @primitive
 class Attention(Tensor):
     """weights·values, where each row of the weights is a function of that row of one `Scores`."""
@@ -114,6 +121,10 @@ class Attention(Tensor):
     values: Tensor
     last_key: Tensor | None = None  # s64, `[…, queries, 1]`: no later key has any weight
     live_values: Tensor | None = None  # s64, `[batch or 1, 1, 1, 1]`: the values from this key on count as zeros
+    key_stretches: Stretches | None = None  # keys and values are `[1, heads, …]`, and other keys have no weight
+    query_stretches: Stretches | None = None  # so are the queries and the result
 
     def is_consistent(self) -> bool:
+        if self.query_stretches:
+            return self.shape == self.values.shape
         return self.shape == (*self.weights.shape[:-1], self.values.shape[-1])

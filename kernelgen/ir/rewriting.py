@@ -24,7 +24,7 @@ def rewrite(graph: Graph, rules: Mapping[type[Tensor], Rule]) -> Graph:
 
 def rewrite_chosen(graph: Graph, rules: Mapping[Tensor, Rule]) -> Graph:
     """Applies to each of these tensors a rule of its own, which an analysis of the whole graph has chosen."""
-    return _Rewriter(rules).graph(graph) if rules else graph
+    return Rewriter(rules).graph(graph) if rules else graph
 
 
 def with_results(graph: Graph, change: Callable[[Tensor], Tensor]) -> Graph:
@@ -46,12 +46,16 @@ def with_results(graph: Graph, change: Callable[[Tensor], Tensor]) -> Graph:
 
 def with_sizes(graph: Graph, change: Callable[[Size], Size]) -> Graph:
     """Changes every size. Views and checks that are then trivial disappear."""
-    return _Rewriter({}, change).graph(graph)
+    return Rewriter(change_size=change).graph(graph)
 
 
-class _Rewriter:
-    def __init__(self, rules: Mapping[Tensor, Rule], change_size: Callable[[Size], Size] | None = None) -> None:
-        self._rules = rules
+class Rewriter:
+    """For a pass whose rules need tensors from further up than their own operands."""
+
+    def __init__(
+        self, rules: Mapping[Tensor, Rule] | None = None, change_size: Callable[[Size], Size] | None = None
+    ) -> None:
+        self.rules = dict(rules or {})
         self._change_size = change_size
         self._new: dict[Tensor, Tensor] = {}  # for each tensor that has changed
         self._superseded: set[Tensor] = set()  # replaced tensors that a graph would keep for their effect
@@ -71,6 +75,10 @@ class _Rewriter:
         new = Graph(builder, inputs, [x for x in statements if x not in self._superseded], results)
         return old if (new.statements, new.results) == (old.statements, old.results) else new
 
+    def new(self, old: Tensor) -> Tensor:
+        """What stands for a tensor that has been visited."""
+        return self._new.get(old, old)
+
     def _check(self, check: Check) -> Check | None:
         if not self._change_size:
             return check
@@ -80,8 +88,8 @@ class _Rewriter:
     def _visit(self, old: Tensor) -> None:
         may_change = self._change_size or isinstance(old, Control) or not self._new.keys().isdisjoint(old.operands)
         new = self._rebuilt(old) if may_change else old.builder.keep(old)
-        if old in self._rules and type(new) is type(old):
-            replacement = self._rules[old](new) or new
+        if old in self.rules and type(new) is type(old):
+            replacement = self.rules[old](new) or new
             if replacement is not new and new.has_effect:
                 self._superseded.add(new)
             new = replacement

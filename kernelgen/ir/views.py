@@ -11,7 +11,7 @@ import numpy as np
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape, Size, product
 from kernelgen.ir.errors import Refused
-from kernelgen.ir.nodes import Permute, Reshape, Slice
+from kernelgen.ir.nodes import Concat, Iota, Permute, Reshape, Slice
 from kernelgen.ir.tensors import Expand, Literal, Tensor, TensorView
 
 FOLDED_ELEMENTS = 256  # larger tensors are never computed while compiling
@@ -193,11 +193,24 @@ def strided(x: Tensor, starts: Sequence[Size], steps: Sequence[Size], shape: Seq
             if x.source.shape[axis] != x.shape[axis]:
                 inner_starts[axis], inner_steps[axis], inner_shape[axis] = 0, 1, 1
         return expand(strided(x.source, inner_starts, inner_steps, inner_shape), shape)
+    if isinstance(x, Concat) and set(steps) <= {1}:
+        start: Size = 0
+        for part in x.parts:
+            if (tuple(starts), tuple(shape)) == (replaced((0,) * x.rank, x.axis, start), part.shape) and _is_counting(
+                part
+            ):
+                return part
+            start += part.shape[x.axis]
     if x.value is not None and (known := fixed([*starts, *steps, *shape])):
         by_axis = (known[axis :: x.rank] for axis in range(x.rank))
         ranges: list[Any] = [start + step * np.arange(size) for start, step, size in by_axis]
         return x.builder.literal(x.value[np.ix_(*ranges)], x.dtype)
     return x.builder.add(Slice(x, tuple(starts), tuple(steps), shape=tuple(shape), dtype=x.dtype))
+
+
+def _is_counting(x: Tensor) -> bool:
+    """True for indices 0, 1, 2, …, which exporters join to the tuples of a gather."""
+    return isinstance(x.base, Iota)
 
 
 def resized(x: Tensor, shape: Shape) -> Tensor:

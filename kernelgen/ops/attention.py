@@ -3,10 +3,13 @@
 It is a chain of stages over the axes (*batch, query, key). A task is a block of queries of one entry of the batch.
 Their scores stay in scratch as whole rows, so every mask and bias has its exact meaning. A thread packs the keys and
 the values once for all its tasks of an entry. Dense f32 values, as in a KV cache, are read in place.
+
+Where texts lie packed together, each entry has rows of its own in the arrays, and the chain is ragged.
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import permutations
 
@@ -14,7 +17,7 @@ from kernelgen.config.operand import Operand
 from kernelgen.config.steps import AttentionConfig, Strided
 from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.formulas import Apply, Term
+from kernelgen.ir.formulas import Apply, Formula, Term
 from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, known, maximum, minimum, prefetch, round_up
 from kernelgen.ops.evaluator import Point
 from kernelgen.ops.nest.evaluation import Evaluation, width
@@ -137,7 +140,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         self.has_dense_keys = (config.keys.rows, config.keys.columns) == (1, config.depth)
         self.last_key = config.last_key if fixed_keys(config) is None else None
         self.row_program = config
-        if self.last_key is not None:  # its loops over the keys end at a number that is known only at run time
+        if self.last_key or config.key_rows:  # its loops over the keys end at a number that is known only at run time
             extents = tuple("seen" if axis in config.row else extent for axis, extent in enumerate(config.extents))
             self.row_program = config.model_copy(update={"extents": extents})
 
@@ -180,6 +183,8 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         )
         block = (*(1 for _ in config.parallel[:-1]), schedule.queries)
         chain = Chain([keys, *packed_values, scores, factors, result], self._extents(args), block)
+        if config.query_rows or config.key_rows:
+            chain = replace(chain, ragged=partial(self._own_extents, args))
         return chain.fitted(scores, schedule.scores, unit=math.lcm(schedule.scoring_rows, schedule.mixing_rows))
 
     def cycles(self, args: Arguments) -> Int:
@@ -193,6 +198,19 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
     def _point(self, batch: Sequence[Interval], *query: Int) -> Point:
         return Point(dict(zip(self.config.parallel, (*(axis.start for axis in batch), *query), strict=False)))
 
+    def _for_entry(self, args: Arguments, formula: Formula, batch: Sequence[Interval]) -> Value:
+        return Evaluation(args, self.config, self.width, {}).value(formula.root, self._point(batch))
+
+    def _own_extents(self, args: Arguments, entry: Sequence[Int]) -> Lengths:
+        """Returns the numbers of an entry's queries and keys."""
+        batch = [Interval(index, 1) for index in entry]
+        return tuple(
+            minimum(maximum(self._for_entry(args, rows.count, batch), 0), extent) if rows else extent
+            for rows, extent in zip(
+                (self.config.query_rows, self.config.key_rows), self._extents(args)[-2:], strict=True
+            )
+        )
+
     def _visible_keys(self, args: Arguments, region: Box) -> Box:
         """Drops the keys that a causal mask hides from all these queries. One stays, so an empty row gets its NaN."""
         if self.last_key is None:
@@ -202,14 +220,17 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         last = args.f.var(0)
         for query in args.f.loop(queries.start, queries.stop):
             last.value = maximum(last.value, evaluation.value(self.last_key.root, self._point(batch, query)))
-        return (*batch, queries, Interval(0, minimum(last.value, keys.length - 1) + 1))
+        seen: Int = minimum(last.value, keys.length) + 1
+        if self.config.key_rows:  # the longest entry decides the block, which must not change the order of a row's sum
+            seen = round_up(seen, self.width)
+        return (*batch, queries, Interval(0, minimum(seen, keys.length)))
 
     def _live_values(self, args: Arguments, region: Box) -> Box:
         """Drops the unused slots of a KV cache, whose values count as zeros and must not be read."""
         if self.config.live_values is None:
             return region
         *batch, keys = region
-        live = Evaluation(args, self.config, self.width, {}).value(self.config.live_values.root, self._point(batch))
+        live = self._for_entry(args, self.config.live_values, batch)
         return (*batch, Interval(0, minimum(keys.length, maximum(live, 0))))
 
     # Where the operands lie
@@ -218,7 +239,10 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         """Returns an argument's matrix for the first entry of these."""
         layout: Strided = getattr(self.config, name)
         strides = tuple(args.evaluate(stride) for stride in (*layout.batch, layout.rows, layout.columns))
-        return View(args.pointer(name), DTYPES[layout.dtype], strides)[[axis.start for axis in batch]]
+        matrix = View(args.pointer(name), DTYPES[layout.dtype], strides)[[axis.start for axis in batch]]
+        rows = self.config.key_rows if name in ("keys", "values") else self.config.query_rows
+        first = self._for_entry(args, rows.first, batch) if rows else 0
+        return matrix.at(0, first) if name == "keys" else matrix.at(first)
 
     def _original(self, args: Arguments, name: str, batch: Sequence[Interval]) -> Original:
         matrix = self._matrix(args, name, batch)
@@ -242,7 +266,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         """Cuts a block of queries into tiles. With fixed sizes, only the heights that occur get code."""
         queries = self.config.extents[self.config.parallel[-1]]
         block = crop.capacity[-2]
-        if isinstance(queries, int) and isinstance(block, int) and block > 0:
+        if isinstance(queries, int) and isinstance(block, int) and block > 0 and not self.config.query_rows:
             return whole_tiles({block, queries % block})
         return whole_tiles()
 
@@ -312,7 +336,8 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         """Returns a view by row for each cache line across the next entry's four matrices."""
         if not batch:
             return []
-        following = [*batch[:-1], Interval(batch[-1].stop, 1)]
+        last = self._extents(args)[len(batch) - 1] - 1
+        following = [*batch[:-1], Interval(minimum(batch[-1].stop, last), 1)]
         depth, width = self.config.depth, self.config.width
         lines = []
         for name, extent in {"queries": depth, "keys": depth, "values": width, "dst": width}.items():

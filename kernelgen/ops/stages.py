@@ -11,17 +11,22 @@ inference does, and then computes them in order:
 
 The last stage writes dst. The other results lie in the thread's scratch, which the driver lays out. Regions may overlap
 from task to task, as halos do, and then each task computes its own copy.
+
+In a *ragged* chain each row of blocks has extents of its own, which only the arguments tell. A task is then no block,
+but an equal part of the work: it computes the blocks that begin in that part.
 """
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple
 
-from kernelgen.lang import CACHE_LINE, Int, Value, ceil_div, known, maximum, minimum, round_up
+from kernelgen.lang import CACHE_LINE, Function, Int, Value, ceil_div, known, maximum, minimum, round_up
 from kernelgen.ops.program import Arguments, C, CallPlan, CpuOp, S, consecutive_tasks
+
+LEAST_WORK = 16  # a line across a block costs as much as so many more elements
 
 
 class Interval(NamedTuple):
@@ -72,6 +77,8 @@ class Chain:
     stages: Sequence[Stage]  # each comes after its inputs
     extents: Lengths  # of the last stage
     block: Lengths  # along the first of those axes. Every task takes all of the others
+    # From the index of a row of blocks to its own extents, from the last axis that is cut on. `extents` bounds them.
+    ragged: Callable[[Sequence[Int]], Lengths] | None = None
 
     @property
     def counts(self) -> list[Int]:
@@ -112,8 +119,49 @@ class Chain:
 
     def capacities(self) -> dict[Stage, Lengths]:
         block = tuple(map(minimum, self.block, self.extents))
-        for_block, for_row = self._lengths(block), self._lengths((*block[:-1], self.extents[len(block) - 1]))
+        for_block, for_row = self._lengths(block), self._lengths((*block[:-1], self._row_length))
         return {stage: for_row[stage] if stage.is_shared else for_block[stage] for stage in self.stages}
+
+    def rows(self, begin: Value, end: Value) -> Iterator[tuple["Chain", list[Int], Int]]:
+        """Loops over the rows of blocks in these tasks. Yields each one's chain, first block and number of blocks."""
+        if self.ragged is None:
+            for index, blocks in consecutive_tasks(begin, end, self.counts):
+                yield self, index, blocks
+            return
+        f = begin.f
+        total = f.var(0)
+        for _, chain in self._ragged_rows(f):
+            total.value += chain._row_length * chain._line_work
+        tasks = math.prod(self.counts)
+        low, high = (total.value // tasks * task + total.value % tasks * task // tasks for task in (begin, end))
+        done = f.var(0)
+        for row, chain in self._ragged_rows(f):
+            before = done.value
+            done.value += chain._row_length * chain._line_work
+            for _ in f.when((done.value > low) & (before < high)):
+                block_work = self.block[-1] * chain._line_work
+                first = ceil_div(maximum(low - before, 0), block_work)
+                stop = ceil_div(minimum(done.value, high) - before, block_work)
+                for _ in f.when(first < stop):
+                    yield chain, [*row, first], stop - first
+
+    def _ragged_rows(self, f: Function, *row: Int) -> Iterator[tuple[Lengths, "Chain"]]:
+        """Loops over all rows whose index begins with `row`. Yields the index, and a chain with the row's extents."""
+        assert self.ragged is not None
+        if len(row) == len(self.block) - 1:
+            yield row, replace(self, extents=(*self.extents[: len(row)], *self.ragged(row)))
+            return
+        for index in f.loop(self.counts[len(row)]):
+            yield from self._ragged_rows(f, *row, index)
+
+    @property
+    def _row_length(self) -> Int:
+        return self.extents[len(self.block) - 1]
+
+    @property
+    def _line_work(self) -> Int:
+        """The work for each unit of a row's length, in elements."""
+        return math.prod(self.extents[len(self.block) :]) + LEAST_WORK
 
 
 class Chained(CpuOp[C, S]):
@@ -147,10 +195,10 @@ class Chained(CpuOp[C, S]):
                     crops[stage] = Crop(regions[stage], pointer, capacities[stage])
                     args.call(stage.compute, scratch, *(crops[each] for each in (stage, *stage.needs)))
 
-        for (*row, first), blocks in consecutive_tasks(begin, end, chain.counts):
-            compute(chain.region([*row, first], blocks), is_shared=True)
+        for own, (*row, first), blocks in chain.rows(begin, end):
+            compute(own.region([*row, first], blocks), is_shared=True)
             for index in args.f.loop(first, first + blocks):
-                compute(chain.region([*row, index]), is_shared=False)
+                compute(own.region([*row, index]), is_shared=False)
 
 
 def _interval(start: Int, length: Int, extent: Int, step: Int) -> Interval:

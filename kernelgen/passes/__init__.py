@@ -16,8 +16,11 @@ from kernelgen.passes.move_bytes import move_bytes
 from kernelgen.passes.multiply_bytes import multiply_bytes
 from kernelgen.passes.multiply_halves import multiply_halves
 from kernelgen.passes.options import PassOptions
+from kernelgen.passes.push_slices import push_slices
 from kernelgen.passes.require_layouts import require_layouts
 from kernelgen.passes.scale_after_products import scale_after_products
+from kernelgen.passes.skip_padding import skip_padding
+from kernelgen.passes.slice_batch import slice_batch
 from kernelgen.passes.tie_tables import tie_tables
 from kernelgen.passes.use_reciprocals import use_reciprocals
 
@@ -41,6 +44,11 @@ PASSES: tuple[Pass, ...] = (
     # Larger units
     find_attention,
     find_caches,
+    # Less work
+    push_slices,
+    slice_batch,
+    skip_padding,
+    push_slices,  # again, into what unpacks the tokens
     # What planning takes for granted
     expand_composites,
     require_layouts,

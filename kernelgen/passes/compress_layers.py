@@ -27,7 +27,9 @@ def compress_layers(graph: Graph, options: PassOptions) -> Graph:
         if not x.is_layer:
             return None
         weights, coding, remark = _compressed(x.weights, x.coding, how)
-        return x.builder.add(replace(x, weights=weights, coding=coding, remark=remark))
+        if remark:
+            x.builder.remarks.append((x.node, remark))
+        return x.builder.add(replace(x, weights=weights, coding=coding))
 
     def tied_rows(x: TiedRows) -> Tensor:
         """Equal tensors are made once, so it goes on sharing its layer's weights."""

@@ -11,4 +11,5 @@ class PassOptions(NamedTuple):
     target: Target
     compress: Compression | None = None
     winograd: bool = True
+    padding: str = "keep"
     unfused: Collection[int] = ()  # the config's nodes whose products tuning wants in steps of their own

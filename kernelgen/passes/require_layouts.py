@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelgen.ir import algebra
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.nodes import Dense, KVCache, MatrixOperand, OwnKernel, ReadSize, Scatter
+from kernelgen.ir.nodes import Dense, MatrixOperand, OwnKernel, ReadSize, cache_of
 from kernelgen.ir.products import CHANNELS_LAST, Coding, Conv, MatMul, Recurrence, TiedRows
 from kernelgen.ir.rewriting import Rule, rewrite, with_results
 from kernelgen.ir.tensors import Tensor, mapped
@@ -68,7 +68,4 @@ def _tied_rows(x: TiedRows) -> Tensor:
 
 def _output(x: Tensor) -> Tensor:
     """A cache has a layout of its own, with room to grow."""
-    match x:
-        case KVCache() | Scatter(in_place=True):
-            return x
-    return _dense(x)
+    return x if cache_of(x) else _dense(x)

@@ -7,11 +7,12 @@ import functools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Size
-from kernelgen.ir.checks import CALLS, ENTROPY, Check
+from kernelgen.ir.checks import CALLS, ENTROPY, UNWANTED, Check
 from kernelgen.ir.errors import Refused
 from kernelgen.planning import steps
 from kernelgen.planning.memory import Slot
@@ -29,6 +30,15 @@ class _Computed(NamedTuple):
     section: str  # the one that sets it
 
 
+@dataclass
+class _Resizing:
+    """How `run` goes through `sizes` as a subroutine."""
+
+    stops: int  # the register that is 0 if `sizes` is to return to `run` at its end
+    entry: int  # the word of `sizes` at which it is entered
+    back: int = 0  # the word of `run` that follows the jump there
+
+
 class Assembler:
     def __init__(self) -> None:
         self.code: dict[str, list[int]] = {name: [] for name in SECTIONS}
@@ -38,11 +48,13 @@ class Assembler:
         self.checks: list[dict[str, Any]] = []
         self.runs: list[steps.RunKernel] = []  # those of a call
         self.weights: list[str] = []  # in the order in which `load` asks for them
-        self.variables: dict[Atom, int] = {CALLS: HOST.index("calls")}
+        self.variables: dict[Atom, int] = {CALLS: HOST.index("calls"), UNWANTED: HOST.index("unwanted")}
         self.places: dict[Buffer, tuple[int, int | None]] = {}  # the registers of a base address and of an offset
+        self.offsets: dict[Buffer, Size] = {}  # of the current slice of a batch, in the caller's arrays
         self.growing: list[int] = []
         self.arena: list[tuple[int, int]] = []  # the registers of each of its buffers' offset and size
         self._section = "run"
+        self._resizing: _Resizing | None = None
         self._known: dict[Any, int] = {}  # the registers that keep their value through a call
         self._in_call: ChainMap[Any, Any] = ChainMap()  # those that `run` has set or used, in each enclosing body
         self._operators = {name: functools.partial(self._combine, op) for name, op in _OPERATIONS.items()}
@@ -165,8 +177,8 @@ class Assembler:
         register, offset = self._place(address.buffer)
         if offset is not None:
             register = self._emit(self._section, Op.ADD, self.new(), register, offset)
-        if address.offset != 0:
-            register = self._emit(self._section, Op.ADD, self.new(), register, self.size(address.offset))
+        if (more := address.offset + self.offsets.get(address.buffer, 0)) != 0:
+            register = self._emit(self._section, Op.ADD, self.new(), register, self.size(more))
         return register
 
     def _call(self, arguments: Arguments, op: Op, a: int, b: int, c: int = 0) -> None:
@@ -187,9 +199,19 @@ class Assembler:
         for step in all_steps:
             self._step(step)
 
+    def begin_sizes(self, batch: Atom, size: Size) -> None:
+        """Begins `sizes` by setting the size of the first slice of a batch. A `Resize` repeats all that follows."""
+        self.variables[batch] = self._copy("sizes", self.new(), self.size(size))
+        self._resizing = _Resizing(self._copy("sizes", self.new(), self.number(1)), len(self.code["sizes"]))
+
     def table(self) -> tuple[list[int], dict[str, int]]:
         """The words of all sections, and each section's offset in bytes."""
+        if self._resizing:  # `run` follows `sizes` and its STOP
+            stops, entry, back = astuple(self._resizing)
+            self._emit("sizes", Op.JUMP, stops, WORDS + back)
+            self.code["run"][back - 2] = entry - (len(self.code["sizes"]) + WORDS + back)
         if ENTROPY in self.variables:  # the seed of the random operators that have none
+            assert not self._resizing  # their numbers depend on the place in the whole batch
             self.code["run"][:0] = [Op.DRAW, self.variables[ENTROPY], 0, 0]
         words: list[int] = []
         offsets = {}
@@ -231,6 +253,11 @@ class Assembler:
                     spare = self._copy(section, self.new(), a)
                     self._copy(section, a, b)
                     self._copy(section, b, spare)
+            case steps.Resize():
+                assert self._resizing
+                self._copy(section, self._resizing.stops, self.number(0))
+                self._emit(section, Op.JUMP, self.number(0))
+                self._resizing.back = len(self.code[section])
             case steps.Choose(condition, yes, no):
                 with self._skipped_if_zero(self.size(condition), WORDS):
                     self.assemble(section, yes)

@@ -7,7 +7,7 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.formulas import Term
 from kernelgen.ir.nodes import Dense, Permute
-from kernelgen.ir.products import Attention, Scores
+from kernelgen.ir.products import Attention, Scores, Stretches
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import permute, reshape_unchecked
 from kernelgen.planning.drafting import Draft
@@ -21,6 +21,8 @@ from kernelgen.planning.writer import StepWriter
 class DraftedAttention(NamedTuple):
     weight: Term
     limits: dict[str, Term]  # by their fields in the config
+    rows: dict[str, dict[str, Term]]  # likewise, for packed operands: an entry's first row, and how many it has
+    entries: frozenset[int]  # the loops along the batch's first axis
     operands: dict[str, Layout]  # with a stride for each loop of the batch, for the rows and for the columns
 
 
@@ -38,20 +40,29 @@ def draft_attention(draft: Draft, x: Attention, scores: Scores, permutes: Sequen
     draft.product = scores
     *outer, queries, keys = sorted(draft.outer)
     draft.row = frozenset([keys])
-    row = (*batch, 0 if query_count == 1 else query)
+    if query_count == 1:
+        query = 0
+    first_query, query_rows = _packed_rows(draft, x.query_stretches, batch, query_count)
+    first_key, key_rows = _packed_rows(draft, x.key_stretches, batch, key_count)
+    row = (*batch, first_query + query)
     limits = {}
     if x.last_key:
         limits["last_key"] = draft.value(x.last_key, (*row, 0))
+        if x.key_stretches:
+            limits["last_key"] = draft.apply("sub", "s64", limits["last_key"], draft.integer(first_key))
     if x.live_values:
         limits["live_values"] = draft.value(x.live_values, (0 if x.live_values.shape[0] == 1 else batch[0], 0, 0, 0))
-    weight = draft.value(x.weights, (*row, key))
+    draft.key = first_key + key
+    weight = draft.value(x.weights, (*row, draft.key))
     depth = len(loops.extents)
     along_depth = loops.whole(scores.queries.shape[-1])
     width = len(loops.extents)
     along_width = loops.whole(x.shape[-1])
 
-    def matrix(operand: Tensor, index: Index, rows: int, columns: int) -> Layout:
-        if operand.rank > 2:  # reshapes between the two products may have regrouped the batch
+    def matrix(operand: Tensor, index: Index, rows: int, columns: int, is_packed: bool) -> Layout:
+        if is_packed:
+            index = (0, batch[1], *index)
+        elif operand.rank > 2:  # reshapes between the two products may have regrouped the batch
             operand = _regrouped(operand, batch_shape)
             index = (*batch, *index)
         return _layout(draft, operand, index, [*outer, rows, columns])
@@ -64,11 +75,20 @@ def draft_attention(draft: Draft, x: Attention, scores: Scores, permutes: Sequen
         return operand
 
     operands = {
-        "queries": matrix(reordered(scores.queries), (row[-1], along_depth), queries, depth),
-        "keys": matrix(reordered(scores.keys), (along_depth, key), depth, keys),
-        "values": matrix(x.values, (key, along_width), keys, width),
+        "queries": matrix(reordered(scores.queries), (query, along_depth), queries, depth, bool(query_rows)),
+        "keys": matrix(reordered(scores.keys), (along_depth, key), depth, keys, bool(key_rows)),
+        "values": matrix(x.values, (key, along_width), keys, width, bool(key_rows)),
     }
-    return DraftedAttention(weight, limits, operands)
+    rows = {name: terms for name, terms in (("query_rows", query_rows), ("key_rows", key_rows)) if terms}
+    return DraftedAttention(weight, limits, rows, draft.loops_of(batch[:1]), operands)
+
+
+def _packed_rows(draft: Draft, stretches: Stretches | None, batch: Index, length: Size) -> tuple[Size, dict[str, Term]]:
+    """The position of an entry's first row, and where the kernel finds its rows."""
+    if not stretches:
+        return 0, {}
+    first, count, row = (draft.value(x, (batch[0], 0, 0, 0)) for x in stretches)
+    return draft.as_index(first, length), {"first": row, "count": count}
 
 
 def _regrouped(matrices: Tensor, batch_shape: Sequence[Size]) -> Tensor:
@@ -90,20 +110,25 @@ def write_attention(
     writer: StepWriter, draft: Draft, drafted: DraftedAttention, x: Attention, scores: Scores
 ) -> Tensor:
     """Adds the step, and gives the result's place."""
-    *outer, queries, keys = sorted(draft.outer)
+    *outer, _, keys = sorted(draft.outer)
     depth, width = scores.queries.shape[-1], x.shape[-1]
     # The result lies as the queries do, so that putting the heads side by side again moves nothing.
-    sizes = (*(draft.loops.extents[loop] for loop in (*outer, queries)), width)
+    shared = drafted.entries if x.query_stretches else ()  # packed entries lie in the same rows
+    sizes = (*(1 if loop in shared else draft.loops.extents[loop] for loop in outer), x.shape[-2], width)
     distances = [abs(algebra.typical(stride)) or 2**62 for stride in drafted.operands["queries"].strides[:-1]]
     order = [*sorted(range(len(distances)), key=lambda axis: -distances[axis]), len(distances)]
     place = writer.allocate(x, sizes, order)
     dst = buffer_of(place)
-    strides = (algebra.product(sizes[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(sizes)))
+    strides = [algebra.product(sizes[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(sizes))]
+    for loop in shared:
+        strides[loop] = 0
     operands = drafted.operands | {"dst": Layout(Address(dst), tuple(strides))}
 
     arrangement = Arrangement(draft)
     arrangement.vector = keys
     config: dict[str, Any] = {name: arrangement.arranged(term) for name, term in drafted.limits.items()}
+    for name, terms in drafted.rows.items():
+        config[name] = {part: arrangement.arranged(term) for part, term in terms.items()}
     config |= {"depth": arrangement.extent(depth), "width": arrangement.extent(width)}
     for name, layout in operands.items():
         arrangement.arrays[name] = layout.address
@@ -113,7 +138,7 @@ def write_attention(
     config["values"]["dtype"] = x.values.dtype
     kernel = writer.kernel(arrangement.config("attention", drafted.weight) | config)
     nodes = sorted({x.node, scores.node, *draft.nodes})
-    flops: Size = 2 * x.weights.count * (depth + width)
+    flops = None if x.key_stretches else 2 * x.weights.count * (depth + width)
     traffic = arrangement.traffic + sum(map(bytes_of, (scores.queries, scores.keys, x.values, x)))
     writer.add(RunKernel(kernel, arrangement.arguments, dst, "attention", nodes, flops, traffic))
     return place

@@ -53,6 +53,7 @@ class Draft:
         self.missing: Tensor | None = None  # the first tensor that it must load, and that is not in memory
         self.loads_numbers = False  # f32 numbers become arguments, so that layers with other scales share the code
         self.row: frozenset[int] = frozenset()  # the result's loops that reductions run over too
+        self.key: Size = 0  # in attention, the index along the row
         self.product: Tensor | None = None  # the one whose sums are at hand
         self.product_indices: set[Index] = set()
         self.nodes: set[int] = set()
@@ -251,7 +252,10 @@ class Draft:
 
     def _clamped(self, x: Tensor, size: Size, index: Index) -> Size:
         """An element of a tensor of indices, as an index into an axis of that size."""
-        term = self.apply("inside", "s64", self.value(x, index), self.integer(size))
+        return self.as_index(self.apply("inside", "s64", self.value(x, index), self.integer(size)), size)
+
+    def as_index(self, term: Term, size: Size) -> Size:
+        """An s64 term, which lies below that size, as a part of an index."""
         atom = Atom("term", (), (0, max(algebra.bounds(size)[1] - 1, 1)), 0, str(self.terms.index(term)), term)
         self.loops.limits[atom] = size
         return atom.size
@@ -268,7 +272,7 @@ class Draft:
             if row and isinstance(self.product, Scores):
                 return None  # attention may skip keys, and this reduction needs them all
         if row:
-            flat = self._row_index(row, algebra.product(sizes))
+            flat = self.key if x in self._unstorable else self._row_index(row, algebra.product(sizes))
             if flat is None:
                 return None
             inner = self.loops.unflatten(flat, sizes)

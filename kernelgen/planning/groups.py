@@ -141,8 +141,10 @@ def _loaded_operands(x: Tensor) -> tuple[Tensor, ...]:
     match x:
         case Elementwise() | Reduce() | Scan() | Concat() | Scatter():
             return ()
-        case Take(loaded) | Attention(_, loaded):
-            return (loaded,)
+        case Take(source):
+            return (source,)
+        case Attention():
+            return (x.values, *(x.key_stretches or ()))
     return x.operands
 
 

@@ -2,18 +2,18 @@
 
 import itertools
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from kernelgen.ir import algebra
-from kernelgen.ir.algebra import Size
+from kernelgen.ir.algebra import Atom, Size
 from kernelgen.ir.checks import Check
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.nodes import Input, KVCache, Scatter
-from kernelgen.ir.products import MatMul
+from kernelgen.ir.nodes import Input, InSlices, cache_of
 from kernelgen.ir.tensors import Tensor
 from kernelgen.planning.assembler import Assembler
 from kernelgen.planning.memory import Slot, assign_slots, lifetimes
+from kernelgen.planning.sparing import Slices, only_for_wanted_outputs
 from kernelgen.planning.steps import Address, Buffer, Fetch, Grow, RunKernel, Step, bodies_of, buffers_of, nested
 from kernelgen.planning.storage import CAPACITY, Storage, buffer_of, bytes_of
 from kernelgen.planning.writer import StepWriter
@@ -23,10 +23,14 @@ from kernelgen.runtime.instructions import HOST
 def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, writer: StepWriter) -> dict[str, Any]:
     code = Assembler()
     capacity = code.variables[CAPACITY] = code.new()
-    caches = {x: cache for x in graph.results if (cache := _cache_of(x))}
-    results = [Address(buffer_of(storage.place(x))) if x in caches else storage.address(x) for x in graph.results]
-    inputs = [_input(code, storage, x) for x in graph.inputs]
-    given = [_give(code, x, address, x in caches) for x, address in zip(graph.results, results, strict=True)]
+    caches = {index: cache for index, x in enumerate(graph.results) if (cache := cache_of(x))}
+    results = [Address(buffer_of(storage.place(x))) if cache_of(x) else storage.address(x) for x in graph.results]
+    given = [_give(code, x, address) for x, address in zip(graph.results, results, strict=True)]
+    slices = next((Slices(x) for x in graph.tensors if isinstance(x, InSlices) and all(given)), None)
+    seen_by_caller = {slices.batch: slices.whole.size} if slices else {}
+    inputs = [_input(code, storage, x, seen_by_caller) for x in graph.inputs]
+    if slices:
+        code.begin_sizes(slices.batch, slices.size)
     steps = []
     for step in writer.steps:
         if isinstance(step, Check) and _is_on_inputs_alone(step):
@@ -37,27 +41,32 @@ def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, write
     load_steps = _with_fetches(writer.load_steps, [*(x for step in steps for x in buffers_of(step)), *lasting])
     memory = _lay_out(code, load_steps, steps, lasting)
     code.assemble("load", load_steps)
-    code.assemble("run", steps)
+    call = only_for_wanted_outputs(steps, [address.buffer for address in results], caches)
+    if slices:
+        code.offsets = {buffer: slices.offset(buffer) for buffer in code.places if buffer.kind in ("input", "output")}
+        call = slices.around(call)
+    code.assemble("run", call)
+    code.offsets = {}
     outputs = [
-        {"name": name, "dtype": x.dtype, "shape": _shape(code, x), "given": is_given, "address": code.address(address)}
+        _described(code, name, x, seen_by_caller) | {"given": is_given, "address": code.address(address)}
         for name, x, address, is_given in zip(output_names, graph.results, results, given, strict=True)
     ]
-    remarks = {x.node: x.remark for x in graph.all_tensors() if isinstance(x, MatMul) and x.remark}
+    outermost = {step for step in steps if isinstance(step, RunKernel)}
     model = {
         "inputs": inputs,
         "outputs": outputs,
         "weights": code.weights,
         "memory": memory,
         "checks": code.checks,
-        "remarks": [{"node": node, "text": text} for node, text in sorted(remarks.items())],
-        "steps": [_step(code, run) for run in code.runs],
+        "remarks": [{"node": node, "text": text} for node, text in sorted(set(graph.builder.remarks))],
+        "steps": [_step(code, run, run in outermost) for run in code.runs],
         "growing": code.growing,
         "host": list(HOST),
         "arena": code.arena,
         "capacity": capacity,
         "caches": [
-            {"input": graph.inputs.index(cache.past), "output": graph.results.index(x), "axis": cache.axis}
-            for x, cache in caches.items()
+            {"input": graph.inputs.index(cache.past), "output": index, "axis": cache.axis}
+            for index, cache in caches.items()
         ],
     }
     words, model["sections"] = code.table()
@@ -70,13 +79,6 @@ def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, write
         "data": code.data.hex(),
         "model": model,
     }
-
-
-def _cache_of(output: Tensor) -> KVCache | None:
-    match output:
-        case (KVCache() as cache) | Scatter(KVCache() as cache, in_place=True):
-            return cache
-    return None
 
 
 def _is_on_inputs_alone(check: Check) -> bool:
@@ -102,30 +104,32 @@ def _with_fetches(load_steps: Sequence[Step], used_by_calls: Iterable[Buffer]) -
     return steps
 
 
-def _input(code: Assembler, storage: Storage, x: Tensor) -> dict[str, Any]:
+def _input(code: Assembler, storage: Storage, x: Tensor, seen_by_caller: Mapping[Atom, Size]) -> dict[str, Any]:
     """The caller writes the address, and each size that is not fixed, to its register."""
     assert isinstance(x, Input)
-    for atom in filter(None, map(algebra.as_atom, x.shape)):
-        code.variables.setdefault(atom, code.new())
+    for size in x.shape:
+        if atom := algebra.as_atom(algebra.substitute(size, seen_by_caller)):
+            code.variables.setdefault(atom, code.new())
     address = code.new()
     code.places[buffer_of(storage.place(x))] = address, None
-    return {"name": x.name, "dtype": x.dtype, "shape": _shape(code, x), "address": address}
+    return _described(code, x.name, x, seen_by_caller) | {"address": address}
 
 
-def _shape(code: Assembler, x: Tensor) -> list[Any]:
+def _described(code: Assembler, name: str, x: Tensor, seen_by_caller: Mapping[Atom, Size]) -> dict[str, Any]:
     def free(size: Size) -> dict[str, Any]:
         described = {"register": code.size(size), "name": algebra.spell(size), "typical": algebra.typical(size)}
         return described | {"bounds": list(algebra.bounds(size))} if isinstance(x, Input) else described
 
-    return [size if isinstance(size, int) else free(size) for size in x.shape]
+    shape = [size if isinstance(size, int) else free(algebra.substitute(size, seen_by_caller)) for size in x.shape]
+    return {"name": name, "dtype": x.dtype, "shape": shape}
 
 
-def _give(code: Assembler, x: Tensor, address: Address, is_cache: bool) -> bool:
+def _give(code: Assembler, x: Tensor, address: Address) -> bool:
     """Whether the caller gives the memory for an output. Otherwise it copies the output after the call."""
     buffer, offset = address
     is_known_early = not any("read" in algebra.kinds(size) for size in x.shape)
     is_whole_buffer = buffer.kind == "work" and offset == 0 and buffer.size == bytes_of(x)
-    is_given = is_cache or (is_known_early and is_whole_buffer)
+    is_given = cache_of(x) is not None or (is_known_early and is_whole_buffer)
     if is_given:
         buffer.kind = "output"
         code.places[buffer] = code.new(), None
@@ -165,8 +169,12 @@ def _share_growing(code: Assembler, steps: list[Step], lasting: Collection[Buffe
             _share_growing(code, body)
 
 
-def _step(code: Assembler, run: RunKernel) -> dict[str, Any]:
-    """Its work is given by the inputs' sizes. Where it depends on data, it is left out."""
+def _step(code: Assembler, run: RunKernel, is_outermost: bool) -> dict[str, Any]:
+    """Its work is in registers after a call. In a branch or a loop, work that depends on data is left out."""
     work = {"flops": run.flops, "bytes": run.traffic}
-    known = {name: code.size(size) for name, size in work.items() if "read" not in algebra.kinds(size)}
+    known = {
+        name: code.size(size)
+        for name, size in work.items()
+        if size is not None and (is_outermost or "read" not in algebra.kinds(size))
+    }
     return {"kind": run.kind, "kernel": run.kernel, "nodes": list(run.nodes), **known}

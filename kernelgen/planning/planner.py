@@ -9,7 +9,18 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Size
 from kernelgen.ir.checks import Check
 from kernelgen.ir.graphs import Branch, Graph, Loop, ResultOf
-from kernelgen.ir.nodes import Concat, Contiguous, Dense, Elementwise, KVCache, OwnKernel, Permute, ReadSize, Scatter
+from kernelgen.ir.nodes import (
+    Concat,
+    Contiguous,
+    Dense,
+    Elementwise,
+    InSlices,
+    KVCache,
+    OwnKernel,
+    Permute,
+    ReadSize,
+    Scatter,
+)
 from kernelgen.ir.products import Attention, Contraction, Recurrence, Scores, TiedRows
 from kernelgen.ir.tensors import Tensor, TensorView, in_order
 from kernelgen.ir.views import inverse, narrow, permute, reshape_unchecked, transposed
@@ -72,6 +83,8 @@ class Planner:
             case ReadSize(source, index, atom):
                 buffer, offset = self.storage.address(source)
                 self.writer.add(LoadSize(atom, Address(buffer, offset + 8 * index)))
+                return
+            case InSlices():
                 return
             case Branch():
                 self._parts[x] = write_branch(self, x)

@@ -43,7 +43,7 @@ class RunKernel:
     dst: Buffer
     kind: str  # as `explain` shows it
     nodes: Sequence[int]
-    flops: Size = 0
+    flops: Size | None = 0  # None if only the kernel knows
     traffic: Size = 0  # the bytes that it must read and write
     may_overwrite: Sequence[Buffer] = ()  # each element of these is read just before that of dst is written
 
@@ -90,6 +90,10 @@ class Swap(NamedTuple):
     second: Buffer
 
 
+class Resize:
+    """Evaluates the sizes and the checks again, for the next slice of a batch."""
+
+
 @dataclass(eq=False)
 class Choose:
     condition: Size
@@ -105,7 +109,7 @@ class Repeat:
     body: list["Step"] = field(default_factory=list)
 
 
-Step = RunKernel | Pack | Fetch | LoadSize | Check | Assign | Grow | Swap | Choose | Repeat
+Step = RunKernel | Pack | Fetch | LoadSize | Check | Assign | Grow | Swap | Resize | Choose | Repeat
 
 
 def bodies_of(step: Step) -> list[list[Step]]:

@@ -17,6 +17,7 @@ HOST = (
     "next", "frame", "image", "execute", "state", "arena", "workspace", "stepping", "calls",
     "detail", "address", "fault", "team",
     "seed",  # 0, or what `DRAW` gives in place of a random number
+    "unwanted",  # a bit for each output that the caller does not need
 )  # fmt: skip
 
 

@@ -34,7 +34,9 @@ def fixed_size(extent: Size) -> int | None:
 def fixed_keys(config: AttentionConfig) -> int | None:
     """Returns the number of keys if the code has it built in. Otherwise each block of queries stops at its last key."""
     keys = config.extents[config.row[0]]
-    return keys if isinstance(keys, int) and (config.last_key is None or keys < FEWEST_SKIPPED) else None
+    if not isinstance(keys, int) or config.key_rows:
+        return None
+    return keys if config.last_key is None or keys < FEWEST_SKIPPED else None
 
 
 def candidates(config: AttentionConfig, target: Target) -> list[AttentionSchedule]:

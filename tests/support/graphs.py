@@ -118,8 +118,8 @@ def config_of(model):
     return source.completed(source.config["inputs"], (), {})
 
 
-def plan(model):
-    return plan_config(config_of(model))
+def plan(model, **fields):
+    return plan_config(config_of(model) | fields)
 
 
 def plan_config(config, target="avx512"):

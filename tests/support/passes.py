@@ -28,14 +28,14 @@ def lowered(signature, nodes, **fields):
 def around(wanted, signature, nodes, unfused=(), **fields):
     graph, config = lowered(signature, nodes, **fields)
     for each in PASSES[: PASSES.index(wanted) + 1]:
-        before, graph = graph, each(graph, PassOptions(TARGETS["avx2"], config.compress, unfused=unfused))
+        before, graph = graph, each(graph, PassOptions(TARGETS["avx2"], config.compress, True, config.padding, unfused))
         verify(graph)
     return before, graph
 
 
 def brief(graph):
-    """Without declarations, checks and shapes."""
-    lines = (line for line in text_of(graph).split("\n") if not re.match(r" *(input|weight|check)\b", line))
+    """Without declarations, checks, shapes and the slices of a batch."""
+    lines = (line for line in text_of(graph).split("\n") if not re.match(r" *(input|weight|check|slices)\b", line))
     return "\n".join(re.sub(r": (\w+)\[.*?\] =", r": \1 =", line, count=1) for line in lines)
 
 

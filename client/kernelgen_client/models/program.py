@@ -118,8 +118,11 @@ class Program:
             self._registers["seed"] = 1
             self.release()
 
-    def run(self, feeds: Mapping[str, Any], timings: list[Timing] | None = None) -> list[Any]:
-        """Returns all outputs. With `timings` to fill, the call stops after each step."""
+    def run(self, feeds: Mapping[str, Any], timings: list[Timing] | None = None, unwanted: int = 0) -> list[Any]:
+        """Returns all outputs. With `timings` to fill, the call stops after each step.
+
+        `unwanted` has a bit for each output that the caller will not read, which may then hold anything.
+        """
         try:
             frame = self._idle.pop()
         except IndexError:
@@ -132,6 +135,8 @@ class Program:
                 self.set_sizes(frame, self.model["inputs"], shapes, {})
                 self.resize(frame)
                 frame.shapes = shapes
+            if "unwanted" in frame.host:  # a stored model may lack it
+                frame.words[frame.host["unwanted"]] = unwanted
             return self.finish(frame, self.model["outputs"], timings)
         finally:
             self._idle.append(frame)

@@ -34,28 +34,30 @@ class Variants(ABC):
     @abstractmethod
     def _make(self, feeds: Feeds, findings: Findings) -> Program: ...
 
-    def run(self, feeds: Feeds, timings: list[Timing] | None = None) -> list[Array]:
+    def run(self, feeds: Feeds, timings: list[Timing] | None = None, unwanted: int = 0) -> list[Array]:
         if feeds.keys() != self.required:
             self._inputs.check_names(feeds, self.required)
-        return self._run(feeds, timings, USUAL)[1]
+        return self._run(feeds, timings, unwanted, USUAL)[1]
 
     def serving(self, feeds: Feeds) -> Program:
         """The program that serves this call. The call is run, since only that shows which one it needs."""
-        return self._run(feeds, None, USUAL)[0]
+        return self._run(feeds, None, 0, USUAL)[0]
 
-    def _run(self, feeds: Feeds, timings: list[Timing] | None, findings: Findings) -> tuple[Program, list[Array]]:
+    def _run(
+        self, feeds: Feeds, timings: list[Timing] | None, unwanted: int, findings: Findings
+    ) -> tuple[Program, list[Array]]:
         """A program for sizes that differ is kept only once it has run, since most such feeds are mistakes."""
         is_new = bool(findings.apart) and self._inputs.variant(feeds, findings) not in self.programs
         try:
             program = self.program(feeds, findings)
-            return program, program.run(feeds, timings)
+            return program, program.run(feeds, timings, unwanted)
         except RankDiffers as error:
             if error.case[0] in dict(findings.cases):  # only a faulty service offers a condition twice
                 raise
-            return self._run(feeds, timings, findings.with_case(*error.case))
+            return self._run(feeds, timings, unwanted, findings.with_case(*error.case))
         except SizesDiffer as error:
             try:
-                return self._run(feeds, timings, findings.with_apart(error.name))
+                return self._run(feeds, timings, unwanted, findings.with_apart(error.name))
             except (NoProgram, ServiceError, TrustError) as cause:
                 raise error from cause
         except ArgumentError:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelgen_client.base_client import BaseClient
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.contract.frames import SPARABLE_OUTPUTS
 from kernelgen_client.errors import ArgumentError, ConfigError
 from kernelgen_client.fetching.protocol import serialise
 from kernelgen_client.fetching.trust import Trust
@@ -27,7 +28,8 @@ class InferenceSession:
 
     `sizes` fixes or bounds named sizes: `{"batch": 1, "length": {"max": 512, "typical": 64}}`. `weights` compresses
     the linear layers: a type such as `"s8"` or `"u4"`, or a dict with more options. `outputs` adds intermediate
-    tensors to the outputs. `winograd=False` keeps convolutions to the direct algorithm.
+    tensors to the outputs. `winograd=False` keeps convolutions to the direct algorithm. With `padding="skip"`,
+    positions that the attention mask hides are not computed, and are 0 in the outputs.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class InferenceSession:
         weights: str | Mapping[str, Any] | None = None,
         outputs: Sequence[str] | None = None,
         winograd: bool = True,
+        padding: str = "keep",
         initializers: Mapping[str, Any] | None = None,
         verify: bool | None = None,
         path_or_bytes: Any = None,
@@ -54,7 +57,7 @@ class InferenceSession:
             model = path_or_bytes
         self._options = sess_options or SessionOptions()
         threads = self._options.intra_op_num_threads if self._options.intra_op_num_threads > 0 else None
-        options = BuildOptions(sizes, weights, outputs, winograd)
+        options = BuildOptions(sizes, weights, outputs, winograd, padding)
         self.variants: Variants
         self.source: Source | None = None  # a compiled model has none
         described: Source | Index
@@ -92,8 +95,10 @@ class InferenceSession:
             isinstance(name, str) and name in self._places for name in output_names
         ):
             raise ArgumentError(f"output_names: expected a list of some of {list(self._places)}, got {output_names!r}")
-        results = self.variants.run(input_feed)
-        return [results[self._places[name]] for name in output_names]
+        places = [self._places[name] for name in output_names]
+        unwanted = sum(1 << place for place in range(min(len(self._outputs), SPARABLE_OUTPUTS)) if place not in places)
+        results = self.variants.run(input_feed, unwanted=unwanted)
+        return [results[place] for place in places]
 
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, OrtValue], run_options: Any = None

@@ -28,6 +28,7 @@ class BuildOptions:
     weights: str | Mapping[str, Any] | None = None
     outputs: Sequence[str] | None = None
     winograd: bool = True
+    padding: str = "keep"
 
     def in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """A copy of the config with these options."""
@@ -40,6 +41,8 @@ class BuildOptions:
             config["compress"] = dict(self.weights) if isinstance(self.weights, Mapping) else self.weights
         if not self.winograd:
             config["winograd"] = False
+        if self.padding != "keep":
+            config["padding"] = self.padding
         return config
 
     def applied_to(self, source: Source) -> Source:

@@ -9,6 +9,7 @@ from kernelgen.graph.values import require_within
 from kernelgen.ir import algebra
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.folding import sizes_of
+from kernelgen.ir.nodes import Iota
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import along, narrow, normal_axis, pick, replaced, reshape, unsqueeze
 from kernelgen.runtime.instructions import LARGEST_READ
@@ -20,6 +21,8 @@ def wrapped(index: Tensor, size: algebra.Size) -> Tensor:
     if index.is_float or index.dtype == "bool":
         raise Refused(f"its indices are {index.dtype}")
     index = index.to("s64")
+    if isinstance(index.base, Iota):
+        return index
     return where(index < 0, index + size, index)
 
 
