@@ -18,7 +18,11 @@ _LEADING_FIELDS = ("op", "shape", "out_channels", "kernel", "stride", "dilation"
 
 WindowSize = Annotated[int, Field(ge=1, le=MAX_WINDOW), WHOLE]
 Margin = Annotated[int, Field(ge=0, le=MAX_WINDOW), WHOLE]
-Algorithm = Literal["auto", "direct", "winograd_2x3", "winograd_4x3"]
+Algorithm = Literal[
+    "auto", "direct", "winograd_2x3", "winograd_4x3", "winograd_1d_6", "winograd_1d_8", "winograd_1d_10"
+]
+POINTS_1D = {"winograd_1d_6": 6, "winograd_1d_8": 8, "winograd_1d_10": 10}
+MOST_TAPS_1D = 32
 
 
 def _repeated(item: Any, length: int, forms: str) -> BeforeValidator:
@@ -99,7 +103,7 @@ class Conv2d(ProductConfig):
     layout: Layout = "nchw"
     """Of src, dst and full post-op arguments. The blocked ones are `(n, ceil(c / block), h, w, block)`."""
     algorithm: Annotated[Algorithm, spelled(Algorithm)] = "auto"
-    """Winograd needs a 3×3 kernel, stride 1, dilation 1, one group and a float src."""
+    """Winograd needs stride 1, one group and a float src, with a plain 3×3 kernel or, for `1d`, one row in nhwc."""
 
     @property
     def channels(self) -> int:
@@ -167,11 +171,23 @@ class Conv2d(ProductConfig):
             self._check_winograd()
         self._check_post_ops(rows=False, strided=False)
 
+    def unmet_needs(self, algorithm: str) -> dict[str, object]:
+        """Returns the fields that rule out one of Winograd's algorithms, each with what that needs of it."""
+        if algorithm not in POINTS_1D:
+            needs = {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
+            return {name: needed for name, needed in needs.items() if getattr(self, name) != needed}
+        needs = {"stride": (1, 1), "groups": 1, "layout": "nhwc"}
+        unmet = {name: needed for name, needed in needs.items() if getattr(self, name) != needed}
+        if self.kernel[0] != 1 or not 2 <= self.kernel[1] <= MOST_TAPS_1D:
+            unmet["kernel"] = f"(1, 2) to (1, {MOST_TAPS_1D})"
+        if any(self.padding[::2]):
+            unmet["padding"] = "only on the left and the right"
+        return unmet
+
     def _check_winograd(self) -> None:
         advice = "use algorithm auto or direct"
-        for name, needed in (("kernel", (3, 3)), ("stride", (1, 1)), ("dilation", (1, 1)), ("groups", 1)):
-            if (given := getattr(self, name)) != needed:
-                refuse((name,), f"{self.algorithm} needs {name} {needed}, not {given}; {advice}")
+        for name, needed in self.unmet_needs(self.algorithm).items():
+            refuse((name,), f"{self.algorithm} needs {name} {needed}, not {getattr(self, name)}; {advice}")
         if DTYPES[self.src.dtype].is_integer:
             refuse(("algorithm",), f"{self.algorithm} cannot give the exact sums of an {self.src.dtype} src; {advice}")
 

@@ -3,17 +3,20 @@
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
+from kernelgen.config.conv2d import POINTS_1D
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.algebra import Size, ceil_div, evenly
+from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, smaller
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_geometry import batch, typical, with_weights
 from kernelgen.schedules.fields import remark
 
 OUTPUTS = {"winograd_2x3": 2, "winograd_4x3": 4}  # along each side of a tile
+ALGORITHMS = (*OUTPUTS, *POINTS_1D)
 BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles
 TILE_CYCLES = 30  # to start and finish a register tile
 TRANSFORM_CYCLES = 4  # for each vector that a transform writes or reads in scratch; twice that beyond L2
+GUARD_CYCLES = 2  # more in 1-D, where judging the pixels and the epilogue are a larger part
 CROWDED_CYCLES = 1 / 32  # more for each weight that a tile reads from L2 while others stream into it
 EXPAND_CYCLES = 9  # to transform a vector of 3×3 weights for one row of positions, where that is left to the call
 EXPAND_REGISTERS = 8  # that this takes
@@ -31,64 +34,111 @@ class WinogradSchedule:
     chunk: int = 0  # if not 0, weights stay 3×3, and are transformed in the call for so many input channels at a time
     reason: str = remark("")
 
+
+@dataclass(frozen=True)
+class Tiling:
+    """How an algorithm cuts each of the axes that it transforms.
+
+    In 1-D, a window that is too long for a tile falls into *segments* that begin `outputs` taps apart. So a tile's
+    second segment reads the transformed inputs of the next tile, and the product sums over the segments.
+    """
+
+    axes: int
+    points: int
+    outputs: int
+    segments: int = 1
+
+    @classmethod
+    def of(cls, config: Conv2d, algorithm: str) -> "Tiling":
+        if algorithm in OUTPUTS:
+            return cls(2, OUTPUTS[algorithm] + 2, OUTPUTS[algorithm])
+        points, taps = POINTS_1D[algorithm], config.kernel[1]
+        half = points // 2
+        options = [cls(1, points, half, max(ceil_div(taps - 1, half), 1))]
+        if taps < points:
+            options.insert(0, cls(1, points, points + 1 - taps))
+        return min(options, key=lambda each: each.segments / each.outputs)
+
     @property
-    def outputs(self) -> int:
-        return OUTPUTS[self.algorithm]
+    def taps(self) -> int:
+        """The taps of a segment."""
+        return self.points + 1 - self.outputs
 
     @property
     def positions(self) -> int:
-        return (self.outputs + 2) ** 2
+        return int(self.points**self.axes)
+
+    @property
+    def span(self) -> int:
+        """The pixels along an axis that a tile's results are made of."""
+        return self.points + (self.segments - 1) * self.outputs
 
 
-def tiles(config: Conv2d, outputs: int) -> Size:
-    """Counts the image tiles of the whole batch."""
+def lines(config: Conv2d, tiling: Tiling) -> tuple[Size, Size]:
+    """Returns the lines of tiles in an image, and the tiles in a line.
+
+    In 1-D, a line is every `dilation`-th pixel of a row. It ends with a tile of no outputs for each later segment.
+    """
     height, width = config.out_hw
-    return batch(config) * ceil_div(height, outputs) * ceil_div(width, outputs)
+    if tiling.axes == 2:
+        return ceil_div(height, tiling.outputs), ceil_div(width, tiling.outputs)
+    dilation = config.dilation[1]
+    return height * smaller(width, dilation), ceil_div(width, dilation * tiling.outputs) + tiling.segments - 1
+
+
+def tiles(config: Conv2d, tiling: Tiling) -> Size:
+    """Counts the image tiles of the whole batch, without those that end its last line and have no outputs."""
+    down, across = lines(config, tiling)
+    return larger(batch(config) * down * across - (tiling.segments - 1), 0)
 
 
 def band(config: Conv2d, schedule: WinogradSchedule) -> Size:
     """An image of any size is cut into equal bands, as a short last one would read all the weights for little."""
-    return evenly(tiles(config, schedule.outputs), schedule.band) if None in config.shape[2:] else schedule.band
+    count = tiles(config, Tiling.of(config, schedule.algorithm))
+    return evenly(count, schedule.band) if None in config.shape[2:] else schedule.band
 
 
-def _typical_tiles(config: Conv2d, outputs: int) -> int:
-    return max(typical(config, tiles(config, outputs)), 1)
+def _typical_tiles(config: Conv2d, algorithm: str) -> int:
+    return max(typical(config, tiles(config, Tiling.of(config, algorithm))), 1)
 
 
-def _weights_bytes(config: Conv2d, outputs: int) -> int:
-    return 4 * (outputs + 2) ** 2 * config.shape[1] * config.out_channels
+def _weights_bytes(config: Conv2d, tiling: Tiling) -> int:
+    return 4 * tiling.positions * tiling.segments * config.channels * config.out_channels
 
 
 def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> float:
     """Estimates the products for a band of `count` tiles."""
-    channels = config.channels
+    tiling = Tiling.of(config, schedule.algorithm)
+    channels = tiling.segments * config.channels
     columns = ceil_div(config.out_channels, target.lanes)
     parts = ceil_div(count, schedule.rows)
-    size = schedule.outputs + 2
+    size = tiling.points
     heights = {count // parts: parts - count % parts, count // parts + 1: count % parts}
     if schedule.chunk:
         steps = sum(down * (size * rows / tile.PER_CYCLE + EXPAND_CYCLES) for rows, down in heights.items())
         return with_weights(size * channels * columns * steps, 4 * 9 * channels * config.out_channels, target)
-    weights = _weights_bytes(config, schedule.outputs)
+    weights = _weights_bytes(config, tiling)
     crowding = CROWDED_CYCLES * target.lanes if weights > target.l2 else 0
     cycles = sum(
         down * across * (channels * (tile.step_cycles(rows, vectors) + crowding * vectors) + TILE_CYCLES)
         for rows, down in heights.items()
         for vectors, across in tile.split(columns, schedule.vectors)
     )
-    return with_weights(schedule.positions * cycles, weights, target)
+    return with_weights(tiling.positions * cycles, weights, target)
 
 
 def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> tuple[float, float]:
     """Estimates the input transform, and all the rest, for a band of `count` tiles."""
     inputs, columns = ceil_div(config.shape[1], target.lanes), ceil_div(config.out_channels, target.lanes)
-    scratch = 4 * schedule.positions * count * (inputs + schedule.vectors) * target.lanes
-    transform = schedule.positions * count * TRANSFORM_CYCLES * min(max(scratch / (target.l2 / 2), 1), 2)
+    tiling = Tiling.of(config, schedule.algorithm)
+    each = TRANSFORM_CYCLES + (GUARD_CYCLES if tiling.axes == 1 else 0)
+    scratch = 4 * tiling.positions * count * (inputs + schedule.vectors) * target.lanes
+    transform = tiling.positions * count * each * min(max(scratch / (target.l2 / 2), 1), 2)
     return transform * inputs, _product_cycles(config, target, schedule, count) + transform * columns
 
 
 def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads: int = 1) -> float:
-    count = _typical_tiles(config, schedule.outputs)
+    count = _typical_tiles(config, schedule.algorithm)
     size = min(schedule.band, count)
     whole, rest = divmod(count, size)
     transform, others = _band_cycles(config, target, schedule, size)
@@ -104,10 +154,10 @@ def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> 
 
 
 def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradSchedule]:
-    outputs = OUTPUTS[algorithm]
-    count = _typical_tiles(config, outputs)
-    varies = not isinstance(tiles(config, outputs), int)
-    prefetch = _weights_bytes(config, outputs) > target.l2 // 2
+    tiling = Tiling.of(config, algorithm)
+    count = _typical_tiles(config, algorithm)
+    varies = not isinstance(tiles(config, tiling), int)
+    prefetch = _weights_bytes(config, tiling) > target.l2 // 2
 
     def cost(schedule: WinogradSchedule) -> float:
         """A narrower last panel needs code of its own, which must earn its place."""
@@ -123,8 +173,8 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
             bands = {min(size, count) for size in bands}
         schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, 1, prefetch) for b in sorted(bands)]
         by_shape.append(sorted(schedules, key=cost))
-    if outputs == 4 and _weights_bytes(config, outputs) > target.l2:
-        rows = (target.registers - EXPAND_REGISTERS) // (outputs + 2)
+    if algorithm == "winograd_4x3" and _weights_bytes(config, tiling) > target.l2:
+        rows = (target.registers - EXPAND_REGISTERS) // tiling.points
         size = evenly(count, 16)
         chunk = target.l1 * 2 // 3 // (4 * 9 * target.lanes) // 16 * 16
         by_shape.append([WinogradSchedule(algorithm, min(rows, size), 1, size, 1, True, chunk)])

@@ -67,7 +67,7 @@ def _feeder(node: Node) -> tuple[list[int] | None, Callable[[Any], Tensor]]:
 
 
 def _needs_exact_zeros(subgraph: Subgraph, arguments: Sequence[Any]) -> bool:
-    """True if a 3×3 convolution's zeros leave the part, so that Winograd must not blur them.
+    """True if a 3×3 or 1-D convolution's zeros leave the part, so that Winograd must not blur them.
 
     The compiler cannot see a root or a comparison that follows outside the part. A bias hides zeros anyway.
     """
@@ -76,7 +76,10 @@ def _needs_exact_zeros(subgraph: Subgraph, arguments: Sequence[Any]) -> bool:
     last = ancestors(elementwise.intersection(subgraph.outputs), elementwise)
     exposed = {*subgraph.outputs, *(operand for node in last for operand in node.all_input_nodes)} - given.keys()
     for node in exposed:
-        if node.target is _aten.convolution.default and shape_of(example(node.all_input_nodes[1]))[2:] == (3, 3):
+        if node.target is not _aten.convolution.default:
+            continue
+        *rows, taps = shape_of(example(node.all_input_nodes[1]))[2:]
+        if (rows, taps) == ([3], 3) or (rows in ([], [1]) and taps != 1):
             bias = node.args[2]
             if bias is None or (bias in given and not given[bias].all()):
                 return True

@@ -6,9 +6,9 @@ over the taps (i, j) of the window and the input channels c of o's group. Vector
 the layout, unless those are too few.
 
 `base` has what all algorithms share, `images` says where a layout's elements lie, `patches` divides the output and
-stages src, and `windows` gives the product its rows. `direct`, `depthwise`, `winograd` and `compact` are the
-algorithms, and `evenness` tells the last two which tiles they may take. `dots` is `direct` for few outputs, and
-`seven_bits` chooses between two kinds of `direct`.
+stages src, and `windows` gives the product its rows. `direct`, `depthwise` and `winograd` are the algorithms.
+Winograd's kinds are `winograd_2d`, `compact` and `winograd_1d`, and `evenness` tells them which tiles they may take.
+`dots` is `direct` for few outputs, and `seven_bits` chooses between two kinds of `direct`.
 """
 
 from typing import Any
@@ -20,7 +20,8 @@ from kernelgen.ops.conv.depthwise import Depthwise
 from kernelgen.ops.conv.direct import Direct
 from kernelgen.ops.conv.dots import Dots
 from kernelgen.ops.conv.seven_bits import SevenOrEightBits
-from kernelgen.ops.conv.winograd import Winograd
+from kernelgen.ops.conv.winograd_1d import Winograd1d
+from kernelgen.ops.conv.winograd_2d import Winograd2d
 from kernelgen.ops.program import CpuOp
 from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv import ConvSchedule
@@ -41,4 +42,6 @@ def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> CpuOp[Conv
         return Depthwise(config, target, schedule)
     if schedule.chunk:
         return CompactWinograd(config, target, schedule)
-    return Winograd(config, target, schedule)
+    if config.kernel[0] == 1:
+        return Winograd1d(config, target, schedule)
+    return Winograd2d(config, target, schedule)

@@ -12,7 +12,7 @@ from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Int, Value, View, equal, fma, minimum, select
 from kernelgen.ops.conv.transforms import Transform
-from kernelgen.ops.conv.winograd import Winograd
+from kernelgen.ops.conv.winograd_2d import Winograd2d
 from kernelgen.ops.product import Columns, Matrix, Panels, Region, Scratch, Weights
 from kernelgen.ops.product.rows import Share
 from kernelgen.ops.product.weights import Block, Prefetcher, Reader
@@ -53,7 +53,7 @@ class TransformedRow(Weights):
         return self.next_block(columns, block, step, Share(), 1)
 
 
-class CompactWinograd(Winograd):
+class CompactWinograd(Winograd2d):
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
         super().__init__(config, target, schedule)
         size, lanes, product = self.transform.inputs, self.lanes, self.product
@@ -65,7 +65,7 @@ class CompactWinograd(Winograd):
         self.product = replace(product, factors=factors, blocking=blocking)
         self.product_strides = schedule.band * size * lanes, lanes, size * lanes, 1
 
-    def _multiply(self, args: Arguments, count: Value, column: Value, inputs: View, products: View) -> None:
+    def _multiply(self, args: Arguments, start: Int, count: Value, column: Value, inputs: View, products: View) -> None:
         f = args.f
         points = View(f.table([*self.transform.points, 0], F32), F32)
         for first in f.loop(0, max(self.channels, 1), self.schedule.chunk):

@@ -15,9 +15,11 @@ from typing import TypeVar
 from kernelgen.hardware.dtypes import F32, S32, S64, U32
 from kernelgen.lang import (
     CACHE_LINE,
+    Bool,
     Int,
     Value,
     View,
+    ceil_div,
     concatenate,
     first_lanes,
     fma,
@@ -30,8 +32,9 @@ from kernelgen.lang import (
     split,
     widen,
 )
-from kernelgen.ops.conv.images import Image
+from kernelgen.ops.conv.images import Image, both
 from kernelgen.ops.product import Columns, Panels
+from kernelgen.schedules.conv_winograd import Tiling
 
 # A tile's verdict is one of these two, or else has a bit for each output whose window is all zeros: see `empty_bit`.
 EVEN, DIRECT = 0, -1
@@ -40,7 +43,7 @@ _ORDINARY, _COARSE, _UNEVEN = range(3)
 
 WINDOW_RANGE = 2**5  # each window of an even tile is all zeros, or has a pixel within this factor of the tile's largest
 PIXEL_RANGE = 2**7  # and each pixel is 0, or within this factor
-FEW_CHANNELS, FEW_CHANNELS_RANGE = 32, 2**10  # with fewer, ordinary pixels come near 0 by chance, and this one holds
+FEW_CHANNELS, FEW_CHANNELS_RANGE = 32, 2**10  # with fewer, one of a 2-D tile's many pixels comes near 0 by chance
 WEIGHT_RANGE = 2**10  # in some output channel, each tap has `STRONG_WEIGHTS` that are this near to the largest weight
 STRONG_WEIGHTS = 4
 COARSE_STEPS = 2**12  # coarse weights are multiples of the largest one's leading bit divided by this
@@ -53,7 +56,7 @@ T = TypeVar("T", int, Int)
 
 
 def empty_bit(row: T, column: T) -> T:
-    """Returns the place of an output's bit in a verdict."""
+    """Returns the place of an output's bit in a 2-D tile's verdict. In 1-D it is the output's number."""
     return 4 * column + row
 
 
@@ -91,8 +94,9 @@ class Evenness:
 
     pointer: Value
     channels: int
+    taps: int
     lanes: int
-    outputs: int  # along each side of a tile
+    tiling: Tiling
 
     @staticmethod
     def packed_bytes(channels: int) -> int:
@@ -109,20 +113,20 @@ class Evenness:
     # The weights, once
 
     def survey(self, windows: Panels, columns: int, are_floats: bool) -> None:
-        """Finds the weights' kind and scales. The k of `windows` runs over the channels, then over the 9 taps."""
+        """Finds the weights' kind and scales. The k of `windows` runs over the channels, then over the taps."""
         f, lanes = self.pointer.f, self.lanes
         for channel in f.loop(round_up(self.channels, CACHE_LINE // 4)):
             self._scales.set(channel, 1.0)
         largest = f.var(f.const(0, U32, lanes))
         for read in self._vectors(windows, columns):
             total = f.var(f.const(0, F32, lanes))
-            for k in f.loop(9 * self.channels):
+            for k in f.loop(self.taps * self.channels):
                 largest.value = maximum(largest.value, _bits(read(k)))
                 total.value += abs(read(k))
             for channel in f.loop(self.channels):
                 window = f.var(f.const(0, F32, lanes))
-                for tap in f.loop(9):
-                    window.value += abs(read(9 * channel + tap))
+                for tap in f.loop(self.taps):
+                    window.value += abs(read(self.taps * channel + tap))
                 share = reduce(select(window.value > 0, window.value / total.value, 0), maximum)
                 self._scales.set(channel, maximum(self._scales.get(channel), _leading_bit(share * LARGEST_SCALE)))
         top = reduce(largest.value, maximum).bitcast(F32)
@@ -130,10 +134,10 @@ class Evenness:
         is_coarse = f.var(f.const(1, S32, lanes))
         for read in self._vectors(windows, columns):
             fewest = f.var(f.const(STRONG_WEIGHTS, S32, lanes))
-            for tap in f.loop(9):
+            for tap in f.loop(self.taps):
                 strong = f.var(f.const(0, S32, lanes))
                 for channel in f.loop(self.channels):
-                    weight = read(9 * channel + tap)
+                    weight = read(self.taps * channel + tap)
                     strong.value += (abs(weight) * WEIGHT_RANGE >= top).to(S32)
                     steps = weight * (COARSE_STEPS / _leading_bit(top))
                     is_coarse.value &= rint(steps).eq(steps).to(S32)
@@ -159,7 +163,7 @@ class Evenness:
         f = self.pointer.f
         height, width = size
         y, x = corner
-        rows = self.outputs + 2
+        rows = self.tiling.points
         for column in f.loop(columns):
             to[column].store(f.const(0, U32, COLUMN))
         start, stop = maximum(x, 0), select(height > 0, minimum(x + columns, width), 0)
@@ -174,12 +178,26 @@ class Evenness:
                     to.T[i].at(column - x).store(select(inside.lane(i), _bits(magnitudes), 0), count)
         else:
             for column in f.loop(start, stop):
-                magnitudes = self._across_channels(src, [line + column for line in lines])
+                magnitudes = self._across_channels(src, [(line + column, True) for line in lines])
                 to[column - x].store(select(inside, magnitudes.bitcast(U32), 0))
         return self._is_all_even(to.at(-x), inside, (start, stop))
 
-    def _across_channels(self, src: Image, pixels: Sequence[Int]) -> Value:
-        """Returns the magnitudes of these pixels, one in each lane."""
+    def measure_line(self, src: Image, width: Int, first: Int, step: int, count: Int, to: View) -> Value:
+        """Writes the magnitudes of every `step`-th pixel of a row from `first` on, for whole columns of `to`.
+
+        Returns True if they are so alike that every tile among them is even.
+        """
+        f = self.pointer.f
+        columns = ceil_div(count, COLUMN)
+        for column in f.loop(columns):
+            places = [first + (column * COLUMN + i) * step for i in range(COLUMN)]
+            for whole in f.branch(both(places[0] >= 0, places[-1] < width)):
+                pixels = [(x, whole or both(x >= 0, x < width)) for x in places]
+                to[column].store(self._across_channels(src, pixels).bitcast(U32))
+        return self._is_all_even(to, first_lanes(f, COLUMN, COLUMN), (0, columns))
+
+    def _across_channels(self, src: Image, pixels: Sequence[tuple[Int, Bool]]) -> Value:
+        """Returns the magnitudes of these pixels, one in each lane. Each comes with whether it is inside the image."""
         f, lanes = self.pointer.f, self.lanes
         zero = f.const(0, F32, lanes)
         sums = [f.var(zero) for _ in pixels]
@@ -188,7 +206,8 @@ class Evenness:
             vector = src.vector(channel, count, lanes)
             scales = self._scales.at(channel).load(lanes)
             for total, pixel in zip(sums, pixels, strict=True):
-                total.value = fma(abs(select(first_lanes(f, lanes, count), vector.load(pixel), 0)), scales, total.value)
+                values = select(first_lanes(f, lanes, count), vector.load(*pixel), 0)
+                total.value = fma(abs(values), scales, total.value)
         vectors = [total.value for total in sums] + [zero] * (-len(sums) % 4)
         return concatenate([_totals(vectors[i : i + 4]) for i in range(0, len(vectors), 4)]).resize(COLUMN)
 
@@ -214,8 +233,8 @@ class Evenness:
         return is_even & self._kind.get().eq(_ORDINARY)
 
     def verdict(self, magnitudes: View, rows: Int, columns: Int) -> Value:
-        """Judges the tile that has these magnitudes, and so many rows and columns of outputs inside the image."""
-        f, size = self.pointer.f, self.outputs
+        """Judges the 2-D tile that has these magnitudes, and so many rows and columns of outputs inside the image."""
+        f, size = self.pointer.f, self.tiling.outputs
         # A vector has a lane for each row of outputs.
         pixels = [[magnitudes.at(j, tap).load(size) for tap in range(3)] for j in range(size + 2)]
         every_pixel = [column[tap] for column in pixels for tap in (0, 2)]
@@ -224,10 +243,32 @@ class Evenness:
         top = reduce(fold(maximum, windows), maximum)
         windows = [select(first_lanes(f, size, rows), x, top) for x in windows]
         windows[1:] = [select(columns > j, windows[j], top) for j in range(1, size)]
-        pixel_range = FEW_CHANNELS_RANGE if self.channels < FEW_CHANNELS else PIXEL_RANGE
+        bits = [[empty_bit(i, j) for i in range(size)] for j in range(size)]
+        return self._decide(top, every_pixel, windows, bits)
+
+    def line_verdict(self, magnitudes: View, outputs: Int) -> Value:
+        """Judges the 1-D tile that has these magnitudes, and so many outputs inside the image."""
+        f, size, span = self.pointer.f, self.tiling.outputs, self.tiling.span
+        every_pixel = [magnitudes.at(min(i, span - 4)).load(4) for i in range(0, span, 4)]
+        top = reduce(fold(maximum, every_pixel), maximum)
+        # A vector has a lane for each output. Lanes beyond the last read the next tiles' magnitudes, and are dropped.
+        lanes = 1 << (size - 1).bit_length()
+        windows = f.var(f.const(0, U32, lanes))
+        for tap in f.loop(self.taps):
+            windows.value = maximum(windows.value, magnitudes.at(tap).load(lanes))
+        existing = select(first_lanes(f, lanes, minimum(outputs, size)), windows.value, top)
+        return self._decide(top, every_pixel, [existing], [range(lanes)])
+
+    def _decide(
+        self, top: Value, every_pixel: Sequence[Value], windows: Sequence[Value], bits: Sequence[Sequence[int]]
+    ) -> Value:
+        """Gives the verdict, from the largest magnitude of the tile and of each window. `bits` are the windows'."""
+        f = self.pointer.f
+        is_lenient = self.channels < FEW_CHANNELS and self.tiling.axes == 2
+        pixel_range = FEW_CHANNELS_RANGE if is_lenient else PIXEL_RANGE
         is_even = _are_near(top, windows, WINDOW_RANGE) & _are_near(top, every_pixel, pixel_range)
         is_even &= top.bitcast(F32) < LARGEST_MAGNITUDE
-        marks = (f.const([1 << empty_bit(i, j) for i in range(size)], S32) for j in range(size))
+        marks = (f.const([1 << bit for bit in each], S32) for each in bits)
         empty = reduce(fold(Value.__or__, (select(x.eq(0), mark, 0) for x, mark in zip(windows, marks, strict=True))))
         last_bits = reduce(fold(Value.__or__, every_pixel), Value.__or__) & SPARE_BITS
         kind = self._kind.get()

@@ -1,6 +1,7 @@
-"""Winograd's F(m, 3) along one axis: interpolation at 0, at pairs of opposite points, and at infinity.
+"""Winograd's F(m, r) along one axis: interpolation at 0, at pairs of opposite points, and at infinity.
 
-A tile's result is Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A. Opposite points share the even and the odd half of each sum.
+A tile's result is Aᵀ [(G g) ⊙ (Bᵀ d)] in 1-D, and Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A in 2-D. Opposite points share the even and
+the odd half of each sum.
 """
 
 import math
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 
 from kernelgen.lang import Value, fma
 
-# The positive points for each m. These two are exact in f32, and lose less than the usual 1 and 2.
-POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+# The positive points for each number of inputs. They are among the multiples of 1/8 that amplify rounding errors least.
+POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0), 10: (0.5, 0.875, 1.125, 2.25)}
 
 
 def _add(total: Value, factor: float, x: Value) -> Value:
@@ -38,15 +39,16 @@ def _combine(factors: Iterable[float], values: Sequence[Value]) -> Value:
 @dataclass(frozen=True)
 class Transform:
     outputs: int
+    taps: int
 
     @property
     def inputs(self) -> int:
-        return self.outputs + 2
+        return self.outputs + self.taps - 1
 
     @property
     def points(self) -> list[float]:
         """The finite interpolation points. Infinity follows them."""
-        return [0.0, *(sign * point for point in POINTS[self.outputs] for sign in (1, -1))]
+        return [0.0, *(sign * point for point in POINTS[self.inputs] for sign in (1, -1))]
 
     def scales(self) -> list[float]:
         """Returns the scale factor of each row of G."""
@@ -54,12 +56,13 @@ class Transform:
 
     def weights(self) -> NDArray[np.float64]:
         """Returns the matrix G."""
-        return np.diag(self.scales()) @ np.array([*([1, p, p * p] for p in self.points), [0, 0, 1]], np.float64)
+        powers = np.vander(self.points, self.taps, increasing=True)
+        return np.diag(self.scales()) @ np.vstack([powers, np.eye(self.taps)[-1]])
 
     def evaluate(self, g: Sequence[Value]) -> Iterator[Value]:
-        """Computes G g, without the scales."""
+        """Computes G g for three taps, without the scales."""
         yield g[0]
-        for point in POINTS[self.outputs]:
+        for point in POINTS[self.inputs]:
             even = _add(g[0], point**2, g[2])
             yield _add(even, point, g[1])
             yield _add(even, -point, g[1])
@@ -67,9 +70,9 @@ class Transform:
 
     def forward(self, d: Sequence[Value]) -> list[Value]:
         """Computes Bᵀ d. The row of a point holds the coefficients of the polynomial that is zero at all the others."""
-        squares = [point**2 for point in POINTS[self.outputs]]
+        squares = [point**2 for point in POINTS[self.inputs]]
         result = [_combine(polyfromroots(squares), d[0::2])]
-        for point in POINTS[self.outputs]:
+        for point in POINTS[self.inputs]:
             factors = polyfromroots([square for square in squares if square != point**2])
             even, odd = _combine(factors, d[2::2]), _combine(factors, d[1::2])
             result += [_add(even, point, odd), _add(even, -point, odd)]
@@ -83,7 +86,7 @@ class Transform:
         result = []
         for i in range(self.outputs):
             at_infinity = 1 if i == self.outputs - 1 else 0
-            factors = [0**i, at_infinity, *(point**i for point in POINTS[self.outputs])]
+            factors = [0**i, at_infinity, *(point**i for point in POINTS[self.inputs])]
             result.append(_combine(factors, [m[0], m[-1], *(odd if i % 2 else even)]))
         return result
 
