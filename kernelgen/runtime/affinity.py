@@ -16,28 +16,32 @@ assert CPU_SET_BYTES <= APART  # the room that the pool's `mask` has
 
 
 def define_follow(module: Module) -> Function:
-    """`cpus follow(state)`, with the pool locked: brings its mask up to date. Gives 0 if the CPUs are not known."""
+    """`cpus follow(state)` brings the pool's mask up to date. Gives 0 if the CPUs are not known."""
     f = module.function("follow_affinity", [POINTER], S64)
     state = State(f.args[0])
     pool = PoolState(state.pointer("pool"))
     now = state.system.nanoseconds()
-    for _ in f.when(now - pool["looked"] > _LOOK_AFTER_NS):
-        callers = state.system.own_cpus()
-        mains = state.system.main_threads_cpus()
-        kept = View(pool.address("mask"), S64)
-        cpus = f.var(0)
-        has_changed = f.var(False)
-        for index in f.loop(CPU_SET_BYTES // WORD):
-            word = callers.get(index) | mains.get(index)
-            cpus.value += word.apply("ctpop")
-            has_changed.value |= word.ne(kept.get(index))
-            kept.set(index, word)
-        pool["looked"] = now
-        pool["cpus"] = cpus.value
-        for _ in f.when(has_changed.value):
-            atomic_store(pool.address("mask_version"), pool["mask_version"] + 1)
-    f.ret(pool["cpus"])
+    for _ in f.when(now - atomic_load(pool.address("looked"), S64) > _LOOK_AFTER_NS):
+        for _ in pool.if_unlocked():
+            _keep_union(pool, state.system.own_cpus(), state.system.main_threads_cpus())
+            atomic_store(pool.address("looked"), now)
+    f.ret(atomic_load(pool.address("cpus"), S64))
     return f
+
+
+def _keep_union(pool: PoolState, callers: View, mains: View) -> None:
+    f = pool.f
+    kept = View(pool.address("mask"), S64)
+    cpus = f.var(0)
+    has_changed = f.var(False)
+    for index in f.loop(CPU_SET_BYTES // WORD):
+        word = callers.get(index) | mains.get(index)
+        cpus.value += word.apply("ctpop")
+        has_changed.value |= word.ne(kept.get(index))
+        kept.set(index, word)
+    atomic_store(pool.address("cpus"), cpus.value)
+    for _ in f.when(has_changed.value):
+        atomic_store(pool.address("mask_version"), pool["mask_version"] + 1)
 
 
 def adopt(system: SystemTable, pool: PoolState, own_version: Var) -> None:

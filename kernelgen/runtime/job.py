@@ -1,18 +1,31 @@
 """A planned call that may use several threads, and the choice of threads for each of its phases."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kernelgen.hardware.dtypes import S64
-from kernelgen.lang import Int, Value, ceil_div, maximum, minimum
+from kernelgen.lang import Int, Value, maximum, minimum
 from kernelgen.runtime.layout import KernelEntries, PlanRecord, State
 from kernelgen.runtime.structs import Struct
 
 # The least work, in cycles, that a phase must have for each thread: about twice the cost of a fork and join.
 WORK_A_THREAD = 4000
 
+# These rules take plain numbers too, for the prediction of `kernelgen explain`.
+N = TypeVar("N", int, Value)
 
-def threads_repaid(work: Value) -> Value:
+
+def threads_repaid(work: N) -> N:
     return maximum(work, WORK_A_THREAD) // WORK_A_THREAD
+
+
+def share_start(tasks: N, index: N, threads: N) -> N:
+    """The first task of a thread's share. It rounds up, since the caller starts first and should have no less to do."""
+    return (tasks * index + threads - 1) // threads
+
+
+def own_piece(tasks: N) -> N:
+    """How many tasks of its share a thread runs at once. Long pieces run best, but it leaves a quarter for others."""
+    return tasks - tasks // 4
 
 
 class Phase(NamedTuple):
@@ -60,8 +73,8 @@ class Job(Struct):
 
     def run_share(self, phase: Phase, index: Value, scratch: Value) -> None:
         """Runs one of the phase's equal shares. It is the same at every call, so its weights stay in a core's cache."""
-        begin = ceil_div(phase.tasks * index, phase.threads)
-        end = ceil_div(phase.tasks * (index + 1), phase.threads)
+        begin = share_start(phase.tasks, index, phase.threads)
+        end = share_start(phase.tasks, index + 1, phase.threads)
         self._run(phase, begin, end, scratch)
 
     def _run(self, phase: Phase, begin: Int, end: Int, scratch: Value) -> None:

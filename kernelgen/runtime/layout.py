@@ -4,14 +4,16 @@ Any model runs on any runtime, and stored models depend on `State` up to the end
 `KernelEntries`. Those never change. The rest may, since each runtime comes with its own manifest.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from kernelgen.hardware.dtypes import F64, POINTER, S32, S64, DType
-from kernelgen.lang import Int, Numeric, Value
+from kernelgen.lang import Int, Numeric, Value, atomic_load, atomic_store, compare_exchange
 from kernelgen.runtime.structs import Struct
 from kernelgen.runtime.system.table import LIBC, SystemTable
 
 MAX_THREADS = 512
+LANES = 8  # the most calls that share the pool at a time
 MAX_ARGUMENTS = 64
 MAX_SLOTS = 256
 APART = 128  # bytes between words that different threads write: cores fetch cache lines in pairs
@@ -126,7 +128,10 @@ SIZE_OPERATIONS = ("+", "-", "*", "//", "min", "max", "assign", "require_at_most
 
 
 class Seat(Struct):
-    """A thread's place in the pool. Its first cache line is all that a thread needs to run a part of a phase."""
+    """A thread's place in a lane. Its first cache line is all that a thread needs to run a part of a phase.
+
+    Only the first lane's seats have a `state`, an `index` and a `thread`.
+    """
 
     fields = (
         "range", "run", "block", "phase", "shared", "tasks", "grain", "float_mode", "scratch", "state", "index",
@@ -138,19 +143,48 @@ class Seat(Struct):
         return APART
 
 
-class PoolState(Struct):
-    """The seats follow these words, each of which has its cache lines to itself."""
-
-    fields = ("lock", "workers", "sleepers", "done", "counted", "passed_over", "mask", "mask_version", "cpus", "looked")
+class _Spread(Struct):
+    """Each of its words has its cache lines to itself."""
 
     def address(self, field: str) -> Value:
         return self.base + APART * self.fields.index(field)
+
+
+class Lane(_Spread):
+    """One call's part of the pool. Its seats follow these words."""
+
+    fields = ("done", "counted", "passed_over")
+
+    @classmethod
+    def size(cls) -> int:
+        return APART * (len(cls.fields) + MAX_THREADS)
 
     def seat(self, index: Int) -> Seat:
         return Seat(self.base + APART * len(self.fields)).neighbour(index)
 
 
-POOL_BYTES = APART * (len(PoolState.fields) + MAX_THREADS)
+class PoolState(_Spread):
+    """The lanes follow these words. `lock` is held by whoever writes those after it."""
+
+    fields = ("taken_lanes", "last_lane", "sleepers", "lock", "workers", "mask", "mask_version", "cpus", "looked")
+
+    def lane(self, index: Int) -> Lane:
+        return Lane(self.base + APART * len(self.fields)).neighbour(index)
+
+    def if_unlocked(self) -> Iterator[None]:
+        """Runs the body with the lock, or not at all. Nobody waits, since a fork may copy it while it is held."""
+        lock = self.address("lock")
+        for _ in self.f.when(compare_exchange(lock, self.f.const(0), 1).eq(0)):
+            yield
+            atomic_store(lock, self.f.const(0))
+
+    def used_lanes(self) -> Iterator[Lane]:
+        """A loop over those that a call has ever had, which is only the first until calls overlap."""
+        for index in self.f.loop(atomic_load(self.address("last_lane"), S64, "seq_cst") + 1):
+            yield self.lane(index)
+
+
+POOL_BYTES = APART * len(PoolState.fields) + LANES * Lane.size()
 
 
 def describe() -> dict[str, Any]:

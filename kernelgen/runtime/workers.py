@@ -4,7 +4,7 @@ Each thread has a seat, and the caller puts a contiguous range of the phase's ta
 so that a core finds its weights in its own cache. A thread takes pieces from the front of its range, and then from the
 back of the others'. A piece is claimed by compare-and-swap, and only then is the rest of the seat read: a phase cannot
 end while a piece is held, so a thread that was descheduled for any time never acts on stale data. The phase ends when
-its tasks are done, whoever ran them, so nobody waits for a thread that has not started.
+its tasks are done, whoever ran them, so nobody waits for a thread that has not started, or is busy in another lane.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,8 @@ from kernelgen.lang import (
     select,
 )
 from kernelgen.runtime import affinity, cores, scratch
-from kernelgen.runtime.layout import PoolState, Seat, State
+from kernelgen.runtime.job import own_piece
+from kernelgen.runtime.layout import Lane, PoolState, Seat, State
 from kernelgen.runtime.structs import null
 from kernelgen.runtime.system.table import SystemTable
 
@@ -59,17 +60,16 @@ class Range(NamedTuple):
 
 
 def define_drain(module: Module) -> Function:
-    """`units drain(seat, own)` runs pieces of a seat's range until none is left. `own` is this thread's seat."""
-    f = module.function("drain", [POINTER, POINTER], S64)
-    seat, own = map(Seat, f.args)
+    """`units drain(seat, own, index)` runs pieces of a seat's range until none is left. `own` is this thread's seat."""
+    f = module.function("drain", [POINTER, POINTER, S64], S64)
+    seat, own = map(Seat, f.args[:2])
     is_own = seat.base.to(S64).eq(own.base.to(S64))
-    index = own["index"]
+    index = f.args[2]
     done = f.var(0)
     for leave_if in f.repeat():
         left = Range.on(seat)
         leave_if((left.units <= 0) | (index >= left.threads))
-        # Long pieces run best. The owner leaves a quarter for others to take, and they take half of what is there.
-        cut = select(is_own, left.end - left.units // 4, left.begin + left.units // 2)
+        cut = left.begin + select(is_own, own_piece(left.units), left.units // 2)
         rest = Range(select(is_own, cut, left.begin), select(is_own, left.end, cut), left.threads)
         for _ in f.when(compare_exchange(seat.address("range"), left.word, rest.word).eq(left.word)):
             begin = select(is_own, left.begin, cut)
@@ -85,15 +85,15 @@ def define_drain(module: Module) -> Function:
     return f
 
 
-def seats_from(pool: PoolState, index: Int, threads: Value) -> Iterator[Seat]:
+def seats_from(lane: Lane, index: Int, threads: Value) -> Iterator[Seat]:
     """A loop over the seats in use, starting with a thread's own."""
-    for step in pool.f.loop(threads):
-        place = pool.f.value(index + step)
-        yield pool.seat(select(place < threads, place, place - threads))
+    for step in lane.f.loop(threads):
+        place = lane.f.value(index + step)
+        yield lane.seat(select(place < threads, place, place - threads))
 
 
 def define_worker(module: Module, drain: Function) -> Function:
-    """`worker(seat)` is the body of a thread."""
+    """`worker(seat)` is the body of a thread. It serves the lanes in turn, a phase at a time."""
     f = module.function("worker", [POINTER], POINTER)
     seat = Seat(f.args[0])
     index = seat["index"]
@@ -103,29 +103,38 @@ def define_worker(module: Module, drain: Function) -> Function:
     mask_version = f.var(0)
     for _ in f.repeat():
         affinity.adopt(system, pool, mask_version)
-        cores.spin_until(system, lambda: Range.on(seat).units > 0, SLEEP_AFTER_NS)
-        own = Range.on(seat)
-        for has_work in f.branch(own.units > 0):
-            if not has_work:
-                _sleep(system, pool, seat)
-                continue
-            f.ret_if(own.threads.eq(0), null(f))
-            for victim in seats_from(pool, index, own.threads):
-                units = f.call(drain, victim.base, seat.base)
-                for _ in f.when(units > 0):
-                    atomic_update("add", pool.address("done"), units)
+        cores.spin_until(system, lambda: _has_work(pool, index), SLEEP_AFTER_NS)
+        is_idle = f.var(True)
+        for lane in pool.used_lanes():
+            own = Range.on(lane.seat(index))
+            for _ in f.when(own.units > 0):
+                f.ret_if(own.threads.eq(0), null(f))
+                is_idle.value = False
+                for victim in seats_from(lane, index, own.threads):
+                    units = f.call(drain, victim.base, lane.seat(index).base, index)
+                    for _ in f.when(units > 0):
+                        atomic_update("add", lane.address("done"), units)
+        for _ in f.when(is_idle.value):
+            _sleep(system, pool, index)
     return f
 
 
-def _sleep(system: SystemTable, pool: PoolState, seat: Seat) -> None:
+def _has_work(pool: PoolState, index: Value) -> Value:
+    found = pool.f.var(False)
+    for lane in pool.used_lanes():
+        found.value |= Range.on(lane.seat(index)).units > 0
+    return found.value
+
+
+def _sleep(system: SystemTable, pool: PoolState, index: Value) -> None:
     """`sleepers` has a bit for each sleeper. Later seats share the last, which at worst wakes them for nothing."""
     f = pool.f
     word = pool.address("sleepers")
-    bit = (f.const(1) << minimum(seat["index"], 31)).to(S32)
+    bit = (f.const(1) << minimum(index, 31)).to(S32)
     atomic_update("or", word, bit)
     for leave_if in f.repeat():
         sleepers = atomic_load(word, S32, "seq_cst")
-        leave_if((sleepers & bit).eq(0) | (Range.on(seat).units > 0))
+        leave_if((sleepers & bit).eq(0) | _has_work(pool, index))
         system.sleep(word, sleepers, bit)
 
 
@@ -134,13 +143,13 @@ def _sleeping(pool: PoolState, threads: Value) -> Value:
     return atomic_load(pool.address("sleepers"), S32, "seq_cst") & needed.to(S32)
 
 
-def worth_waking(system: SystemTable, pool: PoolState, threads: Value, work: Value) -> Value:
+def worth_waking(system: SystemTable, pool: PoolState, lane: Lane, threads: Value, work: Value) -> Value:
     """Waking a worker costs more than it saves on one short call, but not on a run of them."""
     worth = pool.f.var(True)
     for _ in pool.f.when((work < WORK_TO_WAKE) & _sleeping(pool, threads).ne(0)):
         now = system.nanoseconds()
-        worth.value = now - pool["passed_over"] < SLEEP_AFTER_NS
-        pool["passed_over"] = now
+        worth.value = now - lane["passed_over"] < SLEEP_AFTER_NS
+        lane["passed_over"] = now
     return worth.value
 
 

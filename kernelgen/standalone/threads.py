@@ -54,15 +54,17 @@ def _start_workers(model: ModelHandle, pool: ThreadPool) -> None:
 def stop(model: ModelHandle) -> None:
     """Ends the workers. A child of `fork` has none to wait for."""
     f = model.f
-    seats = PoolState(model.tail)
-    count = seats["workers"] + 1
+    pool = PoolState(model.tail)
+    first = pool.lane(0)
+    count = pool["workers"] + 1
     for index in f.loop(1, count):
-        atomic_update("xchg", seats.seat(index).address("range"), f.const(workers.DISMISSED))
-    workers.wake(model.state.system, seats, count)
+        atomic_update("xchg", first.seat(index).address("range"), f.const(workers.DISMISSED))
+    workers.wake(model.state.system, pool, count)
     for index in f.loop(1, count):
         for _ in f.when(model["process"].eq(process.process_id(f))):
-            process.join(seats.seat(index)["thread"])
-        process.free(seats.seat(index).pointer("scratch"))
+            process.join(first.seat(index)["thread"])
+        for lane in pool.used_lanes():
+            process.free(lane.seat(index).pointer("scratch"))
 
 
 def _share_with_callers(job: Job, phase: Phase, limit: Value) -> Value:

@@ -18,10 +18,8 @@ int32_t runtime_execute(int64_t *state, int64_t *kernel, Args *args);
 
 static _Alignas(128) char pool[POOL_BYTES];
 
-int main(void) {
-    pthread_key_t key;
-    pthread_key_create(&key, free);
-    int64_t state[] = {STATE}, kernel[] = {KERNEL};
+static void *make_calls(void *state) {
+    int64_t kernel[] = {KERNEL};
     Row rows[PHASES * TASKS];
     int shared_calls = 0;
     for (int call = 0; call < 100 || shared_calls < 10; call++) {
@@ -38,6 +36,17 @@ int main(void) {
         }
         shared_calls += helped;
     }
+    return NULL;
+}
+
+int main(void) {
+    pthread_key_t key;
+    pthread_key_create(&key, free);
+    int64_t state[] = {STATE};
+    pthread_t other; /* a second caller, at the same time */
+    assert(pthread_create(&other, NULL, make_calls, state) == 0);
+    make_calls(state);
+    pthread_join(other, NULL);
     puts("ok");
     exit(0); /* not by returning: spinning workers still read `state` from this frame */
 }

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from random import Random
 
@@ -64,10 +66,42 @@ def test_more_tasks_than_a_range_can_count(tasks):
     assert rows[0, probe.RUNS] == tasks
 
 
-def test_callers_share_the_pool():
-    with threads(3), ThreadPoolExecutor(4) as callers:
-        sizes = callers.map(lambda i: len(probe.run(5, 1 + i % 40, thread_bytes=64 * (i % 50), delay=200)), range(2000))
+@pytest.mark.parametrize(("count", "callers"), [(3, 4), (6, 3), (16, layout.LANES + 2)])
+def test_callers_share_the_pool(count, callers):
+    with threads(count), ThreadPoolExecutor(callers) as pool:
+        sizes = pool.map(lambda i: len(probe.run(5, 1 + i % 40, thread_bytes=64 * (i % 50), delay=200)), range(700))
         assert min(sizes) == 3
+
+
+def _held_call():
+    """Starts a call that keeps its caller and one worker in a task each, until the returned function ends it."""
+    settings, rows = probe.settings(tasks=2, delay=2**62), np.zeros((2, 4), np.int64)
+    caller = threading.Thread(target=probe.load(), kwargs={"settings": settings, "rows": rows})
+    caller.start()
+    while caller.is_alive() and not rows[:, probe.THREAD].any():
+        time.sleep(0.001)
+
+    def end():
+        settings[probe.DELAY] = 0
+        caller.join()
+        assert rows[:, probe.RUNS].tolist() == [1, 1]
+
+    return end
+
+
+def test_a_call_gets_the_workers_that_another_leaves_idle():
+    with threads(5), ExitStack() as held:
+        held.callback(_held_call())
+        assert probe.threads_seen(2, attempts=40, tasks=8, thread_bytes=64) > 1
+
+
+def test_a_call_runs_alone_when_all_lanes_are_taken_and_gets_workers_afterwards():
+    with threads(2):
+        with ExitStack() as held:
+            for _ in range(layout.LANES):
+                held.callback(_held_call())
+            assert len(set(probe.run(phases=5, tasks=8)[:, probe.THREAD])) == 1
+        assert probe.threads_seen(2) == 2
 
 
 def test_a_long_call_lets_other_python_threads_run():
@@ -135,7 +169,8 @@ def test_a_fork_during_a_call_gets_a_pool_of_its_own_and_exit_does_not_wait():
         def keep_busy():
             while True:
                 probe.run(thread_bytes=4096, delay=20_000)
-        threading.Thread(target=keep_busy, daemon=True).start()
+        for _ in range(2):
+            threading.Thread(target=keep_busy, daemon=True).start()
         for _ in range(5):
             time.sleep(0.01)
             if not (child := os.fork()):

@@ -48,9 +48,10 @@ static void run(const Args *args, int64_t phase, int64_t begin, int64_t end, cha
         for (int64_t i = 0; phase && i < tasks_of(args, phase - 1); i++) /* the phase before must be over */
             faults += args->rows[(phase - 1) * s->tasks + i].runs != 1;
         if (s->thread_bytes) local[0] = local[s->thread_bytes - 1] = task;
-        for (volatile int64_t i = 0; i < s->delay; i++) {}
+        row->thread = (intptr_t)__builtin_thread_pointer();
+        for (volatile int64_t i = 0; i < __atomic_load_n(&s->delay, __ATOMIC_RELAXED); i++) {}
         if (s->thread_bytes) faults += local[0] != (char)task || local[s->thread_bytes - 1] != (char)task;
-        row->thread = (intptr_t)__builtin_thread_pointer(), row->float_mode = float_mode(), row->faults = faults;
+        row->float_mode = float_mode(), row->faults = faults;
         __atomic_fetch_add(&row->runs, 1, __ATOMIC_RELAXED);
     }
 }

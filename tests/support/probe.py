@@ -24,6 +24,7 @@ from support import needs
 SOURCE = Path(__file__).with_suffix(".c")
 SIGNATURE = Signature((Argument("settings", "input", "s64", (8,)), Argument("rows", "inout", "s64", ("row_count", 4))))
 RUNS, THREAD, FLOAT_MODE, FAULTS = range(4)
+DELAY = 5  # its place in the settings. A test may lower it during a call
 MUCH = 10**9  # work that is worth every thread
 
 
