@@ -16,7 +16,7 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.transport import Transport
 from kernelgen_client.models import made_up
 from kernelgen_client.onnx import InferenceSession
-from kernelgen_service.cli import limits, peers
+from kernelgen_service.cli import explain, limits, peers
 from support import needs
 from support.services import isolated, shared  # noqa: F401
 
@@ -91,6 +91,21 @@ def test_explain(kernelgen, monkeypatch):
     assert r"Gather (pick\x1b[2J\x9b\n)" in text and "ids [1, 3]" in text
     assert all(line.isprintable() for line in text.split("\n"))
     assert len(json.loads(kernelgen("explain", "m.onnx", "--top", "1", "--json", *QUICKLY))["steps"]) == 1
+
+
+def test_explain_predicts_for_threads_that_the_host_lacks(kernelgen, monkeypatch):
+    monkeypatch.setattr(limits, "_IN_MEMORY", 512)
+    monkeypatch.setattr(explain, "usable_cpus", lambda: 2)
+    command = "explain", "m.onnx", "--size", "length=20000", "--seconds", "0.01", "--threads"
+    assert "prediction" not in json.loads(kernelgen(*command, "2", "--json"))
+    report = json.loads(kernelgen(*command, "5", "--json"))
+    predicted = report["prediction"]
+    assert (report["threads"], predicted["threads"]) == (1, 5)
+    assert [step["step"] for step in predicted["steps"]] == [step["step"] for step in report["steps"]]
+    assert predicted["steps"][-1]["threads"] == 5 < predicted["steps"][-1]["tasks"]
+    text = kernelgen(*command, "5")
+    assert "PREDICTION for 5 threads" in text and "predicted, not measured" in text
+    assert all(line.isprintable() for line in text.split("\n"))
 
 
 def test_explain_passes(kernelgen):

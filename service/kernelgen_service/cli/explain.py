@@ -13,17 +13,18 @@ from typing import Any
 from kernelgen.building.recipe import find_target
 from kernelgen.config import GraphConfig
 from kernelgen.config.errors import Unsupported
-from kernelgen_client import ConfigError, get_num_threads, host_targets
+from kernelgen_client import ConfigError, get_num_threads, host_targets, set_num_threads
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.contract.frames import describe_node
 from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.loading.thread_count import usable_cpus
 from kernelgen_client.models.program import Timing
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.onnx.sources import BuildOptions
 from kernelgen_client.timing import medians, take_turns, time_call, time_limit
 from kernelgen_client.tuning.model import step_timings
 
-from . import limits
+from . import limits, prediction
 from .inputs import (
     UsageError,
     add_running_options,
@@ -94,9 +95,13 @@ def _explain_passes(model: GivenModel, options: Namespace) -> None:
 
 def _explain_steps(model: GivenModel, options: Namespace) -> None:
     client = client_of(options)
+    predicts = (options.threads or 0) > usable_cpus()
+    if predicts:
+        set_num_threads(1)
     session = model.open(client, options.target, weights=compression(options.weights))
     whole, timings = _time(session, model.feeds, options.seconds)
-    manifest = session.variants.serving(model.feeds).manifest
+    program = session.variants.serving(model.feeds)
+    manifest = program.manifest
     machine = limits.measure(client, manifest["target"], map(_multiplied, manifest["model"]["kernels"]))
     steps = [_step(manifest, number, timing, machine) for number, timing in enumerate(timings)]
     kinds = _kinds(steps)
@@ -114,6 +119,9 @@ def _explain_steps(model: GivenModel, options: Namespace) -> None:
         "kinds": kinds,
         "remarks": _remarks(manifest),
     }
+    if predicts:
+        barrier = limits.barrier_seconds(client, manifest["target"], options.seconds / 2)
+        report["prediction"] = prediction.predict(program, model.feeds, options.threads, barrier, options.seconds)
     if options.json:
         print(json.dumps(report))
         return
@@ -126,6 +134,9 @@ def _explain_steps(model: GivenModel, options: Namespace) -> None:
     narrow = "".join(f", {flops / 1e9:.0f} in {dtype}" for dtype, flops in machine.narrow_flops.items())
     arithmetic = f"{machine.flops / 1e9:.0f} GFLOP/s{narrow}"
     print(f"the limits here are {arithmetic}, and {machine.bytes / 1e9:.1f} GB/s from memory")
+    if predicts:
+        labels = {step["step"]: (step["kind"], _nodes(step)) for step in steps}
+        print("\n" + prediction.describe(report["prediction"], labels, options.top, _width()))
 
 
 def _time(session: InferenceSession, feeds: Mapping[str, Array], seconds: float) -> tuple[float, list[Timing]]:
@@ -198,10 +209,13 @@ def _kinds(steps: Sequence[Figures]) -> list[Figures]:
     return sorted(kinds, key=lambda kind: -kind["seconds"])
 
 
+def _width() -> int | None:
+    return max(shutil.get_terminal_size().columns, 80) if sys.stdout.isatty() else None
+
+
 def _print_tables(report: Figures) -> None:
     rows = [[str(x["step"]), x["kind"], *_cells(x), _nodes(x)] for x in report["steps"] if x["turns"]]
-    width = max(shutil.get_terminal_size().columns, 80) if sys.stdout.isatty() else None
-    print(table([["step", "kind", *_COLUMNS, "nodes"], *rows], "><>>>>><", width), end="\n\n")
+    print(table([["step", "kind", *_COLUMNS, "nodes"], *rows], "><>>>>><", _width()), end="\n\n")
     rows = [[str(x["steps"]), x["kind"], *_cells(x)] for x in report["kinds"]]
     print(table([["steps", "kind", *_COLUMNS], *rows], "><>>>>>"))
     for text, labels in report["remarks"].items():

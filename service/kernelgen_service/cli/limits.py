@@ -1,18 +1,20 @@
-"""Measures this machine's peak arithmetic and memory rates on the current threads, with our own matmuls."""
+"""Measures this machine's peak arithmetic and memory rates, and the cost of a barrier, with our own matmuls."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from kernelgen_client import Client, get_num_threads
+from kernelgen_client import Client, get_num_threads, set_num_threads
 from kernelgen_client.calling.arguments import NUMPY_NAMES
 from kernelgen_client.calling.dlpack import numpy_type
-from kernelgen_client.timing import time_call
+from kernelgen_client.timing import take_turns, time_call, time_limit
 
 _ROWS_A_THREAD = 192
 _IN_CACHE = 256  # the side of 256 KiB of f32 weights
 _IN_MEMORY = 8192  # the side of 256 MiB
+_TINY = 64  # the side of a product that just repays a thread
 _NARROW = {"bf16", "u8", "s8"}  # the types that have instructions of their own
 
 
@@ -44,3 +46,22 @@ def measure(client: Client, target: str | None, dtypes: Iterable[str]) -> Limits
 
     narrow = {dtype: flops(dtype) for dtype in sorted(_NARROW.intersection(dtypes))}
     return Limits(flops("f32"), 4 * _IN_MEMORY**2 / best_seconds(1, _IN_MEMORY, turns=4), narrow)
+
+
+def barrier_seconds(client: Client, target: str | None, seconds: float) -> float | None:
+    """Return the time that two tiny products take on two threads, beyond half of their time on one.
+
+    It is None if the second thread gains nothing, as when no other CPU is free.
+    """
+    config = {"op": "matmul", "batch": 2, "m": _TINY, "n": _TINY, "k": _TINY}
+    arrays = {name: np.zeros((2, _TINY, _TINY), np.float32) for name in ("src", "weights", "dst")}
+    call = client.kernel(config, target).bind(**arrays)
+
+    def on_threads(count: int) -> float:
+        set_num_threads(count)
+        return time_call(call, burst_seconds=0.001)
+
+    before = get_num_threads()
+    one, two = take_turns([partial(on_threads, 1), partial(on_threads, 2)], time_limit(seconds), least=5)
+    set_num_threads(before)
+    return max(min(two) - min(one) / 2, 0) if min(two) < 0.9 * min(one) else None
