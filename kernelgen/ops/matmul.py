@@ -3,9 +3,15 @@
 The rows of the whole batch are cut into *slabs* that fit a last-level cache. Each has a phase that stages src, if that
 is needed, and one that multiplies. A task of that is one tile of rows by one block of columns, and neighbouring tasks
 share their weights. With const weights, a *stripe* of rows that fits L2 passes all the blocks before the next one does.
+
+A single row by few blocks would leave threads idle. Its tasks are *strips*, the narrowest columns that a tile can take,
+and a thread runs those that make up whole blocks as blocks.
 """
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 
 from kernelgen.config import Matmul
 from kernelgen.hardware.dtypes import S64
@@ -15,17 +21,22 @@ from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
 from kernelgen.ops.product import Matrix, Region
 from kernelgen.ops.program import Arguments, CallPlan
+from kernelgen.runtime.job import threads_repaid
 from kernelgen.schedules.gemm import GemmSchedule
+from kernelgen.schedules.product import PANEL_COLUMNS
 
 SLAB_BYTES = 8 << 20
 SLAB_ROWS = 1024  # the fewest in a slab that is not staged, since weights that are not const are packed for each slab
 STRIPE_ROWS = 96  # the fewest that repay reading all the weights again
 ONE_TASK_CYCLES = 12_000  # below this, a call is not worth sharing
+ENOUGH_BLOCKS = 128  # with so many, a single row needs no strips
 
 
 class Multiplication(Gemm[Matmul]):
-    def __init__(self, config: Matmul, target: Target, schedule: GemmSchedule) -> None:
-        super().__init__(config, target, schedule)
+    def __init__(
+        self, config: Matmul, target: Target, schedule: GemmSchedule, row_range: tuple[int, int] | None = None
+    ) -> None:
+        super().__init__(config, target, schedule, row_range)
         self.slab_phases = 2 if self.stages_src else 1
         p = self.problem
         # Const weights of a few columns are the rows of the transposed product, so they are kept as staged rows.
@@ -40,6 +51,23 @@ class Multiplication(Gemm[Matmul]):
         # A src that only one block of columns reads arrives from beyond L2 at the full rate.
         in_place = not (self.stages_src or p.src.strided or p.src.transposed)
         self.streams = in_place and p.typical["n"] <= schedule.block_n and target.exceeds_l2(p.typical["m"] * row_bytes)
+
+    @cached_property
+    def _strip(self) -> int:
+        """The columns of a strip, or 0 where strips would bring in no more threads."""
+        p, schedule = self.problem, self.schedule
+        if not (p.weights.const and p.n and p.k) or p.row_range[0] > 1 or p.src.transposed or self.config.batched:
+            return 0
+        cycles = self.cycles(1, schedule.block_n, p.k)
+        assert isinstance(cycles, int)
+        if threads_repaid(cycles) < 2 or p.n >= ENOUGH_BLOCKS * schedule.block_n:
+            return 0
+        width = schedule.vectors * self.product.factors.arithmetic.columns
+        strip = width if self.product.on_amx else math.gcd(schedule.block_n, PANEL_COLUMNS)
+        return strip if strip < schedule.block_n else 0
+
+    def _has_strips(self, args: Arguments) -> Bool:
+        return self._strip > 0 and equal(self.operands.sizes(args)[0], 1)
 
     def packed_size(self, args: Arguments) -> Int:
         m, k = self.problem.m or 0, self.problem.k or 0
@@ -105,8 +133,9 @@ class Multiplication(Gemm[Matmul]):
     def tasks(self, args: Arguments, phase: Value) -> Int:
         if self._is_one_task(args):
             return 1
-        blocks = ceil_div(self.operands.sizes(args)[1], self.schedule.block_n)
-        return select(self._is_staging(phase), 1, blocks) * self._slab(args, phase)[1]
+        columns = select(self._has_strips(args), self._strip, self.schedule.block_n)
+        across = ceil_div(self.operands.sizes(args)[1], columns)
+        return select(self._is_staging(phase), 1, across) * self._slab(args, phase)[1]
 
     def _is_staging(self, phase: Value) -> Bool:
         return self.stages_src and equal(phase % 2, 0)
@@ -123,8 +152,31 @@ class Multiplication(Gemm[Matmul]):
                 continue
             most = self.most_tiles if self.destination.holds_region else S64.high
             with borrowed(args.f, self.product.on_amx):
-                for entry, region, offset in self._joined(args, phase, begin, end, most, multiplies=True):
+                first, stop = self._run_strips(args, begin, end, shared, local) if self._strip else (begin, end)
+                for entry, region, offset in self._joined(args, phase, first, stop, most, multiplies=True):
                     self._multiply(args, entry, region, offset, shared, local)
+
+    def _run_strips(
+        self, args: Arguments, begin: Value, end: Value, shared: Value, local: Value
+    ) -> tuple[Value, Value]:
+        """Runs the strips at both ends of a range that make up no whole block. Returns the range of blocks between."""
+        f = args.f
+        n = self.problem.n or 0
+        each = select(self._has_strips(args), self.schedule.block_n // self._strip, 1)
+        first = f.value(ceil_div(begin, each))
+        stop = maximum(select(end.eq(ceil_div(n, self._strip)), ceil_div(end, each), end // each), first)
+        for strip in f.loop(begin, select(self._has_strips(args), end, begin)):
+            for _ in f.when((strip < first * each) | (strip >= stop * each)):
+                args.call(self._multiply_strip, strip * self._strip, shared, local)
+        return first, stop
+
+    def _multiply_strip(self, args: Arguments, left: Value, shared: Value, local: Value) -> None:
+        """It takes the same blocks of k as a wider tile, and so gives the same bits."""
+        vectors = self._strip // self.product.factors.arithmetic.columns
+        rows = self.schedule.rows if self.product.on_amx else 1
+        schedule = replace(self.schedule, rows=rows, vectors=vectors, block_n=self._strip)
+        region = Region(0, 1, left, minimum(left + self._strip, self.problem.n or 0))
+        Multiplication(self.config, self.target, schedule, (1, 1))._multiply(args, 0, region, 0, shared, local)
 
     def _joined(
         self, args: Arguments, phase: Value, begin: Value, end: Value, most: int, multiplies: bool

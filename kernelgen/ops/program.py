@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from kernelgen.config.base import OpConfig
 from kernelgen.config.signature import Signature
@@ -224,6 +224,41 @@ def consecutive_tasks(begin: Value, end: Value, counts: Sequence[Int]) -> Iterat
         length = minimum(end - task.value, counts[-1] - index[-1])
         task.value += length
         yield index, length
+
+
+class Stretch(NamedTuple):
+    """Consecutive tasks that differ only in their slice, and so can run as one."""
+
+    task: Value  # the first
+    outer: Int
+    band: Int
+    inner: Int
+    first: Int  # slice, within the band
+    length: Int  # in slices
+
+
+def merged_tasks(begin: Value, end: Value, slices: Int, band: Int, inners: Int) -> Iterator[Stretch]:
+    """Visits a range of tasks that are numbered by an outer index, a band of slices, an inner index and a slice.
+
+    Each outer index has so many `slices`, in bands of `band`, of which the last may be shorter. A band is the size that
+    runs best, and slices let many threads divide it.
+    """
+    f = begin.f
+    task = f.var(begin)
+    for _ in f.repeat(lambda: task.value < end):
+        start = task.value
+        outer, rest = _quotient_and_rest(start, slices * inners)
+        number, rest = _quotient_and_rest(rest, band * inners)
+        length = minimum(band, slices - number * band)
+        inner, first = _quotient_and_rest(rest, length)
+        count = minimum(end - start, length - first)
+        task.value = start + count
+        yield Stretch(start, outer, number, inner, first, count)
+
+
+def _quotient_and_rest(number: Int, divisor: Int) -> tuple[Int, Int]:
+    quotient = number // maximum(divisor, 1)
+    return quotient, number - quotient * divisor
 
 
 def _wrong_sizes(args: Arguments) -> Iterator[tuple[str, Bool]]:

@@ -1,8 +1,8 @@
 """Depthwise convolution, and other groups so small that one vector spans several.
 
 Every lane has an input of its own, so this is no matrix product. A tile is one vector of output channels at some
-neighbouring pixels of a row, whose taps share their loads. A task is a patch by a block of channels. All types are
-multiplied in f32, where the few products of bytes have an exact sum.
+neighbouring pixels of a row, whose taps share their loads. A task is a row of a patch by a block of channels. All
+types are multiplied in f32, where the few products of bytes have an exact sum.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ from kernelgen.ops.conv.images import both, sweep
 from kernelgen.ops.conv.patches import Grid, Patch, Patches, StagedAxis, StagedPatch, taps_inside
 from kernelgen.ops.product import Columns, Format, Panels, Staging, expand
 from kernelgen.ops.product.tiles import LONG_SUM
-from kernelgen.ops.program import Arguments, CallPlan
+from kernelgen.ops.program import Arguments, CallPlan, Stretch
 from kernelgen.schedules import conv_depthwise, conv_geometry
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
@@ -80,7 +80,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
 
     def _patches(self, args: Arguments) -> Patches:
         height, width = map(args.evaluate, conv_depthwise.patch(self.config, self.target, self.schedule))
-        return Patches(*self.axes(args), height, width)
+        return Patches(*self.axes(args), height, width, width)
 
     def _staged(self, patches: Patches) -> StagedPatch:
         config, block = self.config, self.schedule.block
@@ -104,30 +104,29 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         return CallPlan(self.batch(args) * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        return self.batch(args) * self._patches(args).count * self.blocks
+        return self.batch(args) * self._patches(args).slices * self.blocks
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
-        f, patches, block = args.f, self._patches(args), self.schedule.block
+        patches, block = self._patches(args), self.schedule.block
         sums = View(local + self.expanded_bytes, self._total, (block, 1))
         staged = sums.pointer + self._sums_bytes(patches)
-        for task in f.loop(begin, end):
-            index, number = patches.locate(task)
-            image = index // self.blocks
-            first = index % self.blocks * block
-            patch = patches[number]
+        for piece in patches.pieces(begin, end):
+            image = piece.outer // self.blocks
+            first = piece.outer % self.blocks * block
+            patch = patches.part(piece)
             count = minimum(self.config.out_channels - first, block) if self.config.out_channels % block else block
             grid = Grid.in_place(self.image(args, "src", image), first, patches.y, patches.x)
             if self.stages_src:
-                args.call(self._stage, image, number, first, count, staged)
+                args.call(self._stage, image, piece, first, count, staged)
                 grid = self._staged(patches).grid(staged, patch)
             weights = self._weights(args, first, count, local)
             self._convolve(args, Task(patches, patch, grid, image, first, count, weights), sums)
 
-    def _stage(self, args: Arguments, image: Value, number: Value, first: Value, count: Value, staged: Value) -> None:
+    def _stage(self, args: Arguments, image: Value, piece: Stretch, first: Value, count: Value, staged: Value) -> None:
         patches, src = self._patches(args), self.image(args, "src", image)
         start, stop = first // self.multiplier, ceil_div(first + count, self.multiplier)
         zero_point = self.constants.zero_point(args, "src")
-        self._staged(patches).stage(src, start, stop - start, patches[number], staged, zero_point)
+        self._staged(patches).stage(src, start, stop - start, patches.part(piece), staged, zero_point)
 
     def _weights(self, args: Arguments, first: Int, count: Int, scratch: Value) -> Panels:
         """Returns the weights in f32. Those of another type are decoded into scratch, for the task's channels."""

@@ -1,7 +1,8 @@
 """Direct convolution: for each group, one product of the windows with the weights.
 
-A task is a patch of consecutive pixels of one image, by a block of the output channels of one group. Where src is read
-in place, neighbouring tasks share their weights. Where it is staged, they share the staged patch.
+The unit of work is a patch of consecutive pixels of one image, by a block of the output channels of one group. Where
+src is read in place, neighbouring units share their weights. Where it is staged, they share the staged patch. A task is
+one slice of a unit, and a thread runs its slices of a unit as one.
 """
 
 import math
@@ -18,7 +19,7 @@ from kernelgen.ops.conv.patches import Grid, Patch, Patches, StagedAxis, StagedP
 from kernelgen.ops.conv.unrolled import UnrolledPatch, UnrolledWindows
 from kernelgen.ops.conv.windows import PatchWindows
 from kernelgen.ops.product import Destination, Matrix, Panels, Product, Region, Rows, Staging, Weights, whole_tiles
-from kernelgen.ops.program import Arguments, CallPlan
+from kernelgen.ops.program import Arguments, CallPlan, Stretch
 from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv_direct import DirectSchedule
 from kernelgen.schedules.conv_geometry import is_pointwise, typical
@@ -40,6 +41,7 @@ class Direct(Convolution[DirectSchedule]):
         pixels = math.prod(self.typical_patch)
         is_tiny = self.is_matrix and isinstance(self.patch[1], int) and pixels <= 2 * schedule.rows
         self.product = Product(factors, blocking, pixels, (pixels, pixels) if is_tiny else (2**31, 2**31))
+        self.slice_pixels = pixels if is_tiny else schedule.rows
         self.packed_format, self.group_bytes = self._format()
         self.packed_bytes = self.constants.bytes + config.groups * self.group_bytes
         self.output = replace(
@@ -68,7 +70,7 @@ class Direct(Convolution[DirectSchedule]):
 
     def _patches(self, args: Arguments) -> Patches:
         height, width = map(args.evaluate, self.patch)
-        return Patches(*self.axes(args), height, width)
+        return Patches(*self.axes(args), height, width, self.slice_pixels)
 
     def _staged(self, patches: Patches) -> StagedPatch:
         y = StagedAxis.of(patches.y, patches.height, self.typical_patch[0])
@@ -95,7 +97,7 @@ class Direct(Convolution[DirectSchedule]):
         return CallPlan(self.batch(args) * self.config.groups * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        return self.batch(args) * self._patches(args).count * (self.config.groups * self.blocks)
+        return self.batch(args) * self._patches(args).slices * (self.config.groups * self.blocks)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         f = args.f
@@ -104,40 +106,48 @@ class Direct(Convolution[DirectSchedule]):
         sums = local + self.product.scratch_bytes
         staged = sums + self._sums_bytes(patches)
         all_blocks = blocks * self.config.groups
-        all_patches = maximum(self.batch(args) * patches.count, 1)
         with borrowed(f, self.product.on_amx):
-            for task in f.loop(begin, end):
-                if self.stages_src:
-                    place, index = task // all_blocks, task % all_blocks
-                else:
-                    place, index = task % all_patches, task // all_patches
-                image, number = patches.locate(place)
+            for piece in patches.pieces(begin, end, all_blocks if self.stages_src else 1):
+                image, index = piece.outer, piece.inner
+                if not self.stages_src:
+                    images = maximum(self.batch(args), 1)
+                    image, index = piece.outer % images, piece.outer // images
                 group = index // blocks
                 left = index % blocks * self.schedule.block if blocks > 1 else 0
                 if self.stages_src:
-                    for _ in f.when(begin.eq(task) | equal(left, 0)):
-                        args.call(self._stage, image, number, group, staged)
-                args.call(self._multiply, image, number, group, left, local, sums, staged)
+                    for _ in f.when(begin.eq(piece.task) | equal(left, 0)):
+                        args.call(self._stage, image, piece.band, group, staged)
+                args.call(self._multiply, image, piece, group, left, local, sums, staged)
 
     def _stage(self, args: Arguments, image: Value, number: Value, group: Value, staged: Value) -> None:
         patches, src = self._patches(args), self.image(args, "src", image)
         zero_point = self.constants.zero_point(args, "src")
         self._staged(patches).stage(src, group * self.depth, self.depth, patches[number], staged, zero_point)
 
-    def _multiply(self, args: Arguments, *parameters: Value) -> None:
-        image, number, group, left, scratch, sums, staged = parameters
+    def _multiply(
+        self,
+        args: Arguments,
+        image: Value,
+        piece: Stretch,
+        group: Value,
+        left: Value,
+        scratch: Value,
+        sums: Value,
+        staged: Value,
+    ) -> None:
         patches = self._patches(args)
         zero_point = self.constants.zero_point(args, "src")
-        patch = patches[number]
+        part = patches.part(piece)
         width = patches.x.outputs
         across = (left, minimum(left + self.schedule.block, self.columns)) if self.blocks > 1 else (0, self.columns)
-        region = Region(patch.top * width + patch.left, (patch.bottom - 1) * width + patch.right, *across)
+        region = Region(part.top * width + part.left, (part.bottom - 1) * width + part.right, *across)
         weights = self._weights(args, group)
         with self.destination.sink(args, image, region, sums, group * self.columns) as sink:
-            rows = self._rows(patches, patch, self.image(args, "src", image), group, staged)
+            rows = self._rows(patches, patches[piece.band], part, self.image(args, "src", image), group, staged)
             self.product.multiply(rows, weights, region, sink, self.k, src_zero_point=zero_point, scratch=scratch)
 
-    def _rows(self, patches: Patches, patch: Patch, src: Image, group: Value, scratch: Value) -> Rows:
+    def _rows(self, patches: Patches, patch: Patch, part: Patch, src: Image, group: Value, scratch: Value) -> Rows:
+        """Returns the windows of a part of a patch. If src is staged, the whole patch is."""
         notes = self.staging.notes(self.depth).offset
         in_taps = self.product.blocking.block_k < self.tap
         staged = self._staged(patches) if self.stages_src else None
@@ -149,7 +159,7 @@ class Direct(Convolution[DirectSchedule]):
             words = self.k // self.product.factors.arithmetic.depth
             splits_blocks = in_taps and self.taps > 1 and self.tap % conv_direct.CHUNK_UNIT != 0
             rests = None if splits_blocks else self.rests
-            return PatchWindows(patches, patch, grid, self.tap, words, in_taps, rests, notes)
+            return PatchWindows(patches, part, grid, self.tap, words, in_taps, rests, notes)
         pixels, width = patches.x.outputs, patches.width
         cut = self.product.cut(None)
         if isinstance(pixels, int) and isinstance(width, int) and not self.product.on_amx:

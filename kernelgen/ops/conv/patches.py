@@ -1,11 +1,15 @@
-"""A *patch* is the output pixels of one task. Here is where its windows lie: in src itself, or in a staged copy."""
+"""A *patch* is the output pixels that are computed together, and a task is a *slice* of one.
+
+Here too is where a patch's windows lie: in src itself, or in a staged copy.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, maximum, minimum, round_up
+from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, known, maximum, minimum, round_up
 from kernelgen.ops.conv.images import Image
 from kernelgen.ops.product import Staging
+from kernelgen.ops.program import Stretch, merged_tasks
 from kernelgen.schedules.conv_geometry import ImageAxis
 
 
@@ -33,25 +37,43 @@ class Patch:
 
 @dataclass(frozen=True)
 class Patches:
-    """How an image's outputs are divided."""
+    """How an image's outputs are divided. A slice is a row of a patch, or a part of it if the image has only one."""
 
     y: ImageAxis[Int]
     x: ImageAxis[Int]
     height: Int
     width: Int
+    slice_pixels: Int  # in an image of one row. It divides `width`, unless that is the whole row
 
     @property
     def across(self) -> Int:
         return ceil_div(self.x.outputs, self.width)
 
     @property
-    def count(self) -> Int:
-        return ceil_div(self.y.outputs, self.height) * self.across
+    def is_one_row(self) -> bool:
+        return known(self.y.outputs, 1)
 
-    def locate(self, index: Int) -> tuple[Int, Int]:
-        """Splits a patch's index in the batch into its image and its number there."""
-        count = maximum(self.count, 1)
-        return index // count, index % count
+    @property
+    def slices(self) -> Int:
+        """Counts those of one image."""
+        return ceil_div(self.x.outputs, self.slice_pixels) if self.is_one_row else self.y.outputs * self.across
+
+    def pieces(self, begin: Value, end: Value, inners: int = 1) -> Iterator[Stretch]:
+        """Visits tasks that are numbered by image, patch, an inner index and slice. `band` is the patch's number."""
+        if self.is_one_row:
+            return merged_tasks(begin, end, self.slices, ceil_div(self.width, self.slice_pixels), inners)
+        return (
+            piece._replace(band=piece.band * self.across + piece.inner // inners, inner=piece.inner % inners)
+            for piece in merged_tasks(begin, end, self.y.outputs, self.height, self.across * inners)
+        )
+
+    def part(self, piece: Stretch) -> Patch:
+        """Returns the pixels of these slices."""
+        patch = self[piece.band]
+        if self.is_one_row:
+            left = patch.left + piece.first * self.slice_pixels
+            return replace(patch, left=left, right=minimum(left + piece.length * self.slice_pixels, patch.right))
+        return replace(patch, top=patch.top + piece.first, bottom=patch.top + piece.first + piece.length)
 
     def __getitem__(self, index: Int) -> Patch:
         def side(axis: ImageAxis[Int], size: Int, number: Int) -> tuple[Int, Int]:

@@ -7,7 +7,7 @@ are any pixels of one rectangle. So padding is neither stored nor multiplied, an
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from kernelgen.hardware.dtypes import S64
@@ -43,16 +43,19 @@ def _sides(f: Function, axis: ImageAxis[Int], begin: Int, end: Int) -> Iterator[
         yield Side(start, stop - start, *taps)
 
 
-def _side_lengths(axis: ImageAxis[Int], patch: Int, height: int) -> set[int]:
-    """Returns every length that `_sides` gives within patches of this size, modulo a tile's height."""
-    if not (isinstance(axis.size, int) and isinstance(axis.outputs, int) and isinstance(patch, int)):
+def _side_lengths(axis: ImageAxis[Int], patch: Int, unit: Int, height: int) -> set[int]:
+    """Returns every length that `_sides` gives, modulo a tile's height, within patches that are cut at whole units."""
+    if not (isinstance(axis.size, int) and isinstance(axis.outputs, int)):
+        return set(range(height))
+    if not (isinstance(patch, int) and isinstance(unit, int)):
         return set(range(height))
     crossings = {crossing(axis, tap, edge) for tap in range(axis.kernel) for edge in (0, axis.size)}
     cuts = sorted({0, axis.outputs, *(cut for cut in crossings if isinstance(cut, int) and cut < axis.outputs)})
     lengths = set()
     for start, stop in pairwise(cuts):
-        head = min(-start % patch, stop - start)
-        lengths |= {head, min(stop - start - head, patch), (stop - start - head) % patch}
+        inner = range(start - start % unit + unit, stop, unit)  # the cuts far from both ends add no other lengths
+        ends = sorted({start, *inner[: height + 1], *inner[-height - 1 :], stop})
+        lengths |= {b - a for a, b in combinations(ends, 2) if b - a <= patch}
     return {length % height for length in lengths}
 
 
@@ -71,7 +74,9 @@ class PatchWindows:
 
     def tiles(self, f: Function, top: Int, count: Int, height: int) -> Iterator[RowTile]:
         patches, patch = self.patches, self.patch
-        down, across = _side_lengths(patches.y, patches.height, height), _side_lengths(patches.x, patches.width, height)
+        down = _side_lengths(patches.y, patches.height, 1, height)
+        unit = patches.slice_pixels if patches.is_one_row else patches.width
+        across = _side_lengths(patches.x, patches.width, unit, height)
         rests = sorted({a * b % height for a in down for b in across})
         index = f.var(0)  # counts the whole tiles, which share the prefetching
         whole = maximum(count // height, 1)

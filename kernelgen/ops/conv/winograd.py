@@ -1,7 +1,7 @@
 """Winograd convolution: transform tiles of the input, multiply at each position of a tile, and transform back.
 
 Tiles are numbered through the whole batch, and go through these steps a *band* at a time, in the thread's own scratch.
-A task takes one band through a register tile's width of output channels, and consecutive tasks share the band's input
+A task is one register tile of a band's products, in rows and in output channels, and consecutive tasks share the input
 transform. Threads that divide a band each transform it: that is quicker than reading the result from another core.
 
 Each tile also gets a verdict from `evenness`, and one that is not even takes the direct sum. The transforms are in
@@ -26,13 +26,14 @@ from kernelgen.lang import (
     maximum,
     minimum,
     round_up,
+    select,
 )
 from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.evenness import DIRECT
 from kernelgen.ops.conv.transforms import Transform
 from kernelgen.ops.conv.winograd_weights import WinogradWeights
 from kernelgen.ops.product import Columns, Matrix, Product, Region, Scratch, even_tiles
-from kernelgen.ops.program import Arguments, CallPlan
+from kernelgen.ops.program import Arguments, CallPlan, merged_tasks
 from kernelgen.schedules import conv_geometry, conv_winograd
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_winograd import Tiling, WinogradSchedule
@@ -112,25 +113,40 @@ class Winograd(Convolution[WinogradSchedule]):
         scratch = self.input_bytes + self.product_bytes + self.buffer_bytes + self.verdict_bytes
         return CallPlan(work, thread_bytes=scratch)
 
+    def _slices(self, args: Arguments) -> tuple[Int, Int]:
+        """Returns the number of register tiles down all bands, and down a whole one."""
+        tiles, band = self._tiles(args)
+        each = ceil_div(band, self.schedule.rows)
+        return tiles // band * each + ceil_div(tiles % band, self.schedule.rows), each
+
     def tasks(self, args: Arguments, phase: Value) -> Int:
-        return ceil_div(*self._tiles(args)) * ceil_div(self.config.out_channels, self.width)
+        return self._slices(args)[0] * ceil_div(self.config.out_channels, self.width)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         f = args.f
         tiles, band = self._tiles(args)
-        each = max(ceil_div(self.config.out_channels, self.width), 1)  # the tasks of a band
+        panels = max(ceil_div(self.config.out_channels, self.width), 1)
         inputs = View(local, F32, self.input_strides)
         products = View(local + self.input_bytes, F32, self.product_strides)
         buffer = products.pointer + self.product_bytes
         verdicts = View(buffer + self.buffer_bytes, S32)
-        for task in f.loop(begin, end):
-            first, column = task // each * band, task % each * self.width
-            count = minimum(tiles - first, band)
-            for _ in f.when(begin.eq(task) | equal(column, 0)):
-                args.call(self._transform, first, count, inputs, buffer, verdicts)
-            for _ in f.when(end_of_run(verdicts, 0, count, DIRECT) < count):
-                args.call(self._multiply, first, count, column, inputs, products)
-            self._finish(args, first, count, column, products, buffer, verdicts)
+        for piece in merged_tasks(begin, end, *self._slices(args), panels):
+            first, column = piece.band * band, piece.inner * self.width
+            size = minimum(tiles - first, band)
+            top, bottom = (self._slice_start(size, index) for index in (piece.first, piece.first + piece.length))
+            for _ in f.when(begin.eq(piece.task) | equal(column, 0)):
+                is_shared = (piece.task + piece.length < end) & (piece.inner < panels - 1)  # with the next piece
+                start, stop = select(is_shared, 0, top), select(is_shared, size, bottom)
+                args.call(self._transform, first + start, stop - start, inputs.at(0, start), buffer, verdicts.at(start))
+            count = bottom - top
+            for _ in f.when(end_of_run(verdicts, top, bottom, DIRECT) < bottom):
+                args.call(self._multiply, first + top, count, column, inputs.at(0, top), products)
+            self._finish(args, first + top, count, column, products, buffer, verdicts.at(top))
+
+    def _slice_start(self, size: Int, index: Int) -> Int:
+        """Cuts a band as `even_tiles` does, so that a part of it has register tiles of the same heights."""
+        count = maximum(ceil_div(size, self.schedule.rows), 1)
+        return index * (size // count) + minimum(index, size % count)
 
     @abstractmethod
     def _transform(
@@ -142,7 +158,7 @@ class Winograd(Convolution[WinogradSchedule]):
     def _finish(
         self, args: Arguments, first: Int, count: Int, column: Int, products: View, buffer: Value, verdicts: View
     ) -> None:
-        """Writes a band's outputs, for a task's output channels."""
+        """Writes a band's outputs, for a register tile's output channels."""
 
     def _locate(self, args: Arguments, tile: Int) -> tuple[Int, Int, Int]:
         """Returns a tile's image, its line there, and its place in that line."""
