@@ -10,7 +10,6 @@ from pathlib import Path
 from benchmarks import record, tables, worker
 from benchmarks.parts import PARTS, select
 from benchmarks.record import Record, Unavailable
-from benchmarks.suites import SUITES
 
 ROOT = Path(__file__).parents[1]
 RECORD = "benchmarks/record.json"
@@ -59,10 +58,9 @@ def main(argv: list[str] | None = None, root: Path = ROOT) -> int:
             traceback.print_exc()
             failed.append(name)
             continue
-        suite = name.partition("-")[0]
-        shown = tables.table(
-            {name: figures[name]}, suite if suite in (*SUITES, "models", "quantised", "survey", "decoder") else name
-        )
+        suite, _, ending = name.partition("-")
+        is_thread_count = ending.isdecimal()
+        shown = tables.table({name: figures[name]}, suite if is_thread_count else name)
         print(f"{name}, in {time.monotonic() - start:.0f} s\n{shown}\n", flush=True)
         if not options.dry_run:
             record.save({part: figures[part] for part in PARTS if part in figures}, root / RECORD)

@@ -29,11 +29,16 @@ def measure(_: Client) -> Iterator[Row]:
         yield {"model": f"{model.title}, {size}"} | _figures(path, feeds())
 
 
+def first_result(runtime: str, model: Path, feeds: zoo.Feeds, folder: str) -> str:
+    """Return a program that opens the model on that runtime and runs it once. The feeds are saved in the folder."""
+    file = f"{folder}/feeds.npz"
+    np.savez(file, allow_pickle=False, **feeds)
+    return FIRST_RESULT.format(module=MODULES[runtime], model=str(model), feeds=file)
+
+
 def _figures(model: Path, feeds: zoo.Feeds) -> Row:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        file = f"{cache}/feeds.npz"
-        np.savez(file, allow_pickle=False, **feeds)
-        programs = {name: FIRST_RESULT.format(module=x, model=str(model), feeds=file) for name, x in MODULES.items()}
+        programs = {name: first_result(name, model, feeds, cache) for name in MODULES}
         cold, _ = new_process(programs[OURS], cache)
         rounds = [{name: new_process(code, cache) for name, code in programs.items()} for _ in range(ROUNDS)]
     row: Row = {"first build, s": cold}

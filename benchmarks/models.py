@@ -36,12 +36,14 @@ def measure(_: Client, kind: str = "f32") -> Iterator[Row]:
                 yield race(f"{model.title}, {size}", runs, judge, feeds(), model.tolerance)
 
 
-def race(case: str, runs: Mapping[str, Run], judge: Run, feeds: zoo.Feeds, tolerance: float = 1e-3) -> Row:
+def race(
+    case: str, runs: Mapping[str, Run], judge: Run, feeds: zoo.Feeds, tolerance: float = 1e-3, rounds: int = ROUNDS
+) -> Row:
     """Time each contender in microseconds, if its results are the judge's."""
     expected = judge(feeds)
     wrong = [name for name, run in runs.items() if difference(run(feeds), expected) > tolerance]
     if OURS in wrong:
         raise WrongResult(f"{case}: kernelgen is off by {difference(runs[OURS](feeds), expected):.2g}")
     calls = {name: partial(run, feeds) for name, run in runs.items() if name not in wrong}
-    times = in_turns(calls, rounds=ROUNDS, settle=get_num_threads() > 1)
+    times = in_turns(calls, rounds=rounds, settle=get_num_threads() > 1)
     return {"case": case} | {name: 1e6 * time for name, time in times.items()} | dict.fromkeys(wrong, WRONG)

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 Row = dict[str, Any]  # a table's row, by column: numbers and text
 OURS = "kernelgen"
 WRONG = "wrong"
+UNPADDED = " unpadded"  # after the name of a peer that gets each text of a batch alone
 
 
 class Measurement(TypedDict):

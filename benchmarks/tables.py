@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.parts import select
-from benchmarks.record import OURS, WRONG, Record, Row
+from benchmarks.record import OURS, UNPADDED, WRONG, Record, Row
 from benchmarks.speedups import measured, outcome, speedups, threads_text
 from benchmarks.suites import SUITES
 
@@ -38,6 +38,10 @@ def table(record: Record, name: str) -> str:
         return markdown(_models(record, name))
     if name == "decoder":
         return markdown(_decoder(record))
+    if name == "batches":
+        return markdown(_batches(record))
+    if name == "batches-headline":
+        return _batches_headline(record)
     if name.endswith("-windows"):
         return markdown(_by_window(record, name.removesuffix("-windows")))
     if name.endswith("-range"):
@@ -156,6 +160,45 @@ def _decoder(record: Record) -> list[Row]:
         for threads, rows in measured(record, "decoder").items()
         for row in rows
     ]
+
+
+def _beside(row: Row, *, unpadded: bool) -> Row:
+    """Keep only the peers that got each text alone, or else only those that got the padded batch."""
+    return {who: x for who, x in row.items() if who in ("case", OURS) or who.endswith(UNPADDED) == unpadded}
+
+
+def _batches(record: Record) -> list[Row]:
+    return [
+        {"batch": row["case"], "threads": threads}
+        | {f"{who}, ms": _milliseconds(time) for who, time in row.items() if who != "case"}
+        | {"speedup": _verdict(_beside(row, unpadded=False))}
+        | {"over unpadded": _verdict(_beside(row, unpadded=True))}
+        for threads, rows in measured(record, "batches").items()
+        for row in rows
+    ]
+
+
+def _batches_headline(record: Record) -> str:
+    """The README's summary. It names the machine, which need not be that of the other models."""
+    by_threads = measured(record, "batches")
+    if not by_threads:
+        return NOT_MEASURED
+    summary = []
+    for unpadded, title in ((False, "the same padded batch"), (True, "each text alone, unpadded")):
+        line = {"the others are given": title}
+        for threads, rows in by_threads.items():
+            if values := speedups([_beside(row, unpadded=unpadded) for row in rows]):
+                line[threads_text(threads)] = _mean_and_worst(values)
+        summary.append(line)
+    machines = dict.fromkeys(record[part]["cpu"] for part in select("batches") if part in record)
+    text = f"{markdown(summary)}\n\nMeasured on {'; '.join(machines)}."
+    if rows := _rows(record, "batches-memory"):
+        largest = rows[-1]
+        text += (
+            f" A process that runs {largest['texts']} texts of {largest['tokens']} tokens through MiniLM peaks at"
+            f" {_cell(largest['peak memory, MB'])} MB, of which the output is {_cell(largest['its output, MB'])} MB."
+        )
+    return text
 
 
 def _milliseconds(microseconds: float | str) -> float | str:

@@ -115,12 +115,12 @@ def _mobilenet(path: Path) -> None:
     export(model, images(2), path)
 
 
-def _distilbert(path: Path) -> None:
-    """Export it with its weights in a file beside it, as PyTorch exports by default."""
+def _distilbert(kind: str, repository: str, path: Path) -> None:
+    """Export that class of Transformers with its weights in a file beside it, as PyTorch exports by default."""
     import torch
-    from transformers import AutoModel
+    import transformers
 
-    model = AutoModel.from_pretrained("distilbert/distilbert-base-uncased").eval()
+    model = getattr(transformers, kind).from_pretrained(repository).eval()
     free = {0: "batch", 1: "length"}
     feeds = {name: torch.from_numpy(x) for name, x in _untyped_tokens(2, 9).items()}
     with torch.no_grad():
@@ -233,7 +233,12 @@ MODELS = {
         Model("Piper", "piper", _piper, {"60 phonemes": _phonemes}),
     )
 }
-LARGE = Model("DistilBERT", "distilbert", _distilbert, {"1 × 128 tokens": partial(_untyped_tokens, 1, 128)})
+_encoder = partial(_distilbert, "AutoModel", "distilbert/distilbert-base-uncased")
+_sentiment = partial(
+    _distilbert, "AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+)
+LARGE = Model("DistilBERT", "distilbert", _encoder, {"1 × 128 tokens": partial(_untyped_tokens, 1, 128)})
+CLASSIFIER = Model("DistilBERT classifier", "sentiment", _sentiment, {})
 
 
 _minilm_int8 = partial(_from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")

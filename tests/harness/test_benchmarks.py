@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import chart, compare, models, peers, read, record, suites, tables, zoo
+from benchmarks import batches, chart, compare, models, peers, read, record, suites, tables, zoo
 from benchmarks.parts import PARTS
 from benchmarks.problem import Contender, Problem, WrongResult
 from kernelgen.config import parse
@@ -93,6 +93,24 @@ def test_the_tables_of_models_mark_a_loss():
         "| M | 0.125 | 3.00 | wrong | 24.00× | 4.00 | **0.75×** |",
     ]
     assert tables.table(figures, "headline").endswith("| 24.00×, worst 24.00× | **0.75×**, worst **0.75×** |")
+
+
+def test_padded_batches_are_compared_both_ways():
+    row = {"case": "M", "kernelgen": 2e3, "A": 9e3, "B": 8e3, "A unpadded": 1.5e3, "B unpadded": "wrong"}
+    peak = {"texts": 9, "tokens": 8, "peak memory, MB": 123.4, "its output, MB": 5.0}
+    figures = {"batches-1": MACHINE | {"rows": [row]}, "batches-memory": MACHINE | {"rows": [peak]}}
+    assert tables.table(figures, "batches").endswith(
+        "| M | 1 | 2.00 | 9.00 | 8.00 | 1.50 | wrong | 4.00× | **0.75×** |"
+    )
+    headline = tables.table(figures, "batches-headline")
+    for text in ("padded batch | 4.00×", "unpadded | **0.75×**", "on a CPU.", "9 texts of 8 tokens", "at 123 MB"):
+        assert text in headline
+
+
+@pytest.mark.parametrize("run", [lambda feeds: [feeds["x"][..., None]], lambda feeds: [feeds["x"][:, :1]]])
+def test_texts_alone_give_the_padded_batchs_real_results(run):
+    feeds = {"x": np.arange(6).reshape(2, 3), "attention_mask": np.array([[1, 1, 0], [1, 0, 0]])}
+    assert batches.padded(run, feeds)[0].tolist() == batches.unpadded(run, feeds)[0].tolist()
 
 
 def test_a_range_covers_ratios_and_not_times():
