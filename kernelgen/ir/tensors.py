@@ -197,7 +197,8 @@ class GraphBuilder(SizeChecker):
         """`apply` makes an elementwise function of tensors and numbers. The operators of `Tensor` call it."""
         super().__init__()
         self.apply = apply
-        self.remarks: list[tuple[int, str]] = []  # for `explain`: a node, and what a pass did or could not do with it
+        # For `explain`: a node, a field of the config, and what that field's pass did or could not do with the node.
+        self.remarks: list[tuple[int, str, str]] = []
         self._constants: dict[Hashable, Tensor] = {}  # so that equal constants are one object, even in two branches
         self._serials = itertools.count()
 

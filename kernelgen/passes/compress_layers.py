@@ -28,7 +28,7 @@ def compress_layers(graph: Graph, options: PassOptions) -> Graph:
             return None
         weights, coding, remark = _compressed(x.weights, x.coding, how)
         if remark:
-            x.builder.remarks.append((x.node, remark))
+            x.builder.remarks.append((x.node, "compress", remark))
         return x.builder.add(replace(x, weights=weights, coding=coding))
 
     def tied_rows(x: TiedRows) -> Tensor:

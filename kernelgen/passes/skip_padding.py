@@ -56,7 +56,7 @@ def _skip(graph: Graph, sizes: Shape, options: PassOptions) -> Graph:
     learned = learned_tensors(marked)
     attentions = [each for each in masked_attentions(marked, learned) if (each.entries, each.length) == sizes]
     skipping = _Skipping(marked, attentions, learned, options.padding == "skip")
-    graph.builder.remarks += skipping.remarks()
+    graph.builder.remarks += [(node, "padding", text) for node, text in skipping.remarks()]
     return skipping.rewritten() if skipping.ragged or skipping.zeroed else graph
 
 

@@ -47,6 +47,7 @@ class Assembler:
         self.data = bytearray()
         self.checks: list[dict[str, Any]] = []
         self.runs: list[steps.RunKernel] = []  # those of a call
+        self.data_dependent_work: list[dict[Size, int]] = []  # of each of those: the registers, which it sets
         self.weights: list[str] = []  # in the order in which `load` asks for them
         self.variables: dict[Atom, int] = {CALLS: HOST.index("calls"), UNWANTED: HOST.index("unwanted")}
         self.places: dict[Buffer, tuple[int, int | None]] = {}  # the registers of a base address and of an offset
@@ -226,6 +227,8 @@ class Assembler:
             case Check():
                 self.check(section, step)
             case steps.RunKernel(kernel, arguments) if section == "run":
+                work = [x for x in (step.flops, step.traffic) if x is not None and "read" in algebra.kinds(x)]
+                self.data_dependent_work.append({size: self.size(size) for size in work})
                 self._call(arguments, Op.RUN, self._record(kernel), len(self.runs))
                 self.runs.append(step)
             case steps.RunKernel(kernel, arguments):

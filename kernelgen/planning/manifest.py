@@ -51,15 +51,16 @@ def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, write
         _described(code, name, x, seen_by_caller) | {"given": is_given, "address": code.address(address)}
         for name, x, address, is_given in zip(output_names, graph.results, results, given, strict=True)
     ]
-    outermost = {step for step in steps if isinstance(step, RunKernel)}
     model = {
         "inputs": inputs,
         "outputs": outputs,
         "weights": code.weights,
         "memory": memory,
         "checks": code.checks,
-        "remarks": [{"node": node, "text": text} for node, text in sorted(set(graph.builder.remarks))],
-        "steps": [_step(code, run, run in outermost) for run in code.runs],
+        "remarks": [
+            {"node": node, "field": field, "text": text} for node, field, text in sorted(set(graph.builder.remarks))
+        ],
+        "steps": [_step(code, run, early) for run, early in zip(code.runs, code.data_dependent_work, strict=True)],
         "growing": code.growing,
         "host": list(HOST),
         "arena": code.arena,
@@ -169,12 +170,8 @@ def _share_growing(code: Assembler, steps: list[Step], lasting: Collection[Buffe
             _share_growing(code, body)
 
 
-def _step(code: Assembler, run: RunKernel, is_outermost: bool) -> dict[str, Any]:
-    """Its work is in registers after a call. In a branch or a loop, work that depends on data is left out."""
+def _step(code: Assembler, run: RunKernel, assembled_sizes: Mapping[Size, int]) -> dict[str, Any]:
+    """The work of each of its turns is in registers when that turn ends."""
     work = {"flops": run.flops, "bytes": run.traffic}
-    known = {
-        name: code.size(size)
-        for name, size in work.items()
-        if size is not None and (is_outermost or "read" not in algebra.kinds(size))
-    }
+    known = {name: assembled_sizes.get(size) or code.size(size) for name, size in work.items() if size is not None}
     return {"kind": run.kind, "kernel": run.kernel, "nodes": list(run.nodes), **known}

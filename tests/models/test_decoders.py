@@ -95,7 +95,7 @@ def test_a_token_copies_nothing_of_the_cache():
     fed(stream, TEXT, 100)
     stream._cache.run({"x": TEXT[:, 100:101]}, timings := [])
     steps = zip(stream._cache.program.model["steps"], timings, strict=True)
-    assert sum(x.bytes * x.turns for step, x in steps if step["kind"] != "attention") < 20 * TEXT[:, :1].nbytes
+    assert sum(x.bytes for step, x in steps if step["kind"] != "attention") < 20 * TEXT[:, :1].nbytes
 
 
 @pytest.mark.parametrize("model", [grouped, plain])

@@ -2,6 +2,8 @@
 
 import pytest
 
+from kernelgen_client import ConfigError
+from kernelgen_client.onnx import InferenceSession
 from support import needs
 
 BERT = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
@@ -105,3 +107,55 @@ def test_generate_gives_the_same_tokens(torch, client, graphs, name, config, opt
         assert fast.generate(ids, **settings).tolist() == model.generate(ids, **settings).tolist()
         counts.append(len(graphs))
     assert counts[0] == counts[1] and not report(fast).left
+
+
+def with_poisoned_padding(torch, name):
+    """A model whose embedding of the padding is NaN, a padded call, and its right result, with zeros at the padding."""
+    transformers = needs.module("transformers")
+    model = seeded(torch, getattr(transformers, name)(transformers.BertConfig(**TEXT)))
+    mask = torch.ones((3, 11), dtype=torch.long).tril(4)
+    call = {"input_ids": torch.randint(3, 50, mask.shape) * mask, "attention_mask": mask}
+    with torch.no_grad():
+        right = model(**call)[0]
+        model.get_input_embeddings().weight[0] = torch.nan
+        assert model(**call)[0].isnan().all()
+    return model, call, right * mask[..., None] if right.ndim == 3 else right
+
+
+@pytest.mark.parametrize(
+    ("name", "padding"),
+    [pytest.param("BertForSequenceClassification", None, marks=pytest.mark.thorough), ("BertModel", "skip")],
+)
+def test_padding_is_skipped(torch, client, name, padding):
+    from kernelgen_client.torch import optimize, report
+
+    model, call, right = with_poisoned_padding(torch, name)
+    fast = optimize(model, call, weights="f16", padding=padding, client=client)
+    torch.testing.assert_close(fast(**call)[0], right, atol=0.02, rtol=0)
+    assert not [entry for entry in report(fast).left if "tokens" in entry.reason]
+
+
+@pytest.mark.thorough
+def test_a_file_and_the_backend_skip_padding(torch, client, tmp_path):
+    from kernelgen_client.torch import export
+
+    model, call, right = with_poisoned_padding(torch, "BertModel")
+    export(model, call, tmp_path / "m.kgm", padding="skip", client=client)
+    session = InferenceSession(tmp_path / "m.kgm", client=client)
+    hidden, _ = session.run(None, {name: x.numpy() for name, x in call.items()})
+    torch.testing.assert_close(torch.from_numpy(hidden), right, atol=3e-4, rtol=0)
+    compiled = torch.compile(model, backend="kernelgen", options={"padding": "skip", "client": client})
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(**call)[0], right, atol=3e-4, rtol=0)
+
+
+def test_skipping_needs_a_mask_and_no_gradients(torch, nn, client):
+    from kernelgen_client.torch import optimize
+
+    model, x = nn.Linear(3, 4), torch.ones(2, 3)
+    for padding, message in [("skip", "needs an attention mask"), ("skipp", 'expected "keep" or "skip"')]:
+        with pytest.raises(ConfigError, match=message):
+            optimize(model, x, padding=padding, client=client)
+    compiled = torch.compile(model, backend="kernelgen", options={"padding": "skip", "client": client})
+    with pytest.raises(Exception, match="is for inference"):
+        compiled(x)

@@ -31,7 +31,7 @@ class SizesDiffer(ArgumentError):
 
 
 class Timing(NamedTuple):
-    """The time of one step in one call. Its work is None where that depends on the data."""
+    """The time and the work of one step in one call, summed over its turns. Work that is not known is None."""
 
     seconds: float
     turns: int
@@ -192,6 +192,7 @@ class Program:
         words = frame.words
         seconds = [0.0] * len(steps)
         turns = [0] * len(steps)
+        work = [{name: 0 for name in ("flops", "bytes") if name in step} for step in steps]
         start = time.perf_counter()
 
         def on_pause(_: int) -> None:
@@ -201,6 +202,8 @@ class Program:
             if step >= 0:
                 seconds[step] += took
                 turns[step] += 1
+                for name in work[step]:
+                    work[step][name] += words[steps[step][name]]
             start = time.perf_counter()
 
         words[frame.host["stepping"]] = 1
@@ -208,8 +211,10 @@ class Program:
             frame.walk("run", on_pause)
         finally:
             words[frame.host["stepping"]] = 0
-        work = ([words[step[name]] if name in step else None for name in ("flops", "bytes")] for step in steps)
-        return [Timing(took, count, *each) for took, count, each in zip(seconds, turns, work, strict=True)]
+        return [
+            Timing(took, count, done.get("flops"), done.get("bytes"))
+            for took, count, done in zip(seconds, turns, work, strict=True)
+        ]
 
 
 def match_sizes(inputs: Tensors, shapes: Sequence[tuple[int, ...]], bound: BoundSizes) -> None:

@@ -25,21 +25,23 @@ def compile_model(
     weights: str | Mapping[str, Any] | None = None,
     outputs: Sequence[str] | None = None,
     winograd: bool = True,
+    padding: str | None = None,
     initializers: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes the code and the packed weights for each of the `targets` to `path`, which ends with .kgm.
 
-    `model` and the last five arguments are those of `InferenceSession`. The default target is the best that this host
+    `model` and the last six arguments are those of `InferenceSession`. The default target is the best that this host
     runs. `cpu` names the CPU model whose tuned schedules to take, or one for each target; by default the host's.
     `feeds` has a sample of each kind of call that needs a program of its own. The code keeps the service's signatures,
     unless `sign` makes others from the digests of a request and an artifact.
     """
     check_path(path)
+    options = BuildOptions(sizes, weights, outputs, winograd, padding)
     targets = cpu_targets(targets)
     compilation = Compilation(client or BaseClient(), cpu, sign)
     source = source_of(model, partial(compilation.ask, target=targets[0]), initializers)
     samples = [feeds] if isinstance(feeds, Mapping) else list(feeds)
-    compilation.write(path, BuildOptions(sizes, weights, outputs, winograd).applied_to(source), targets, samples)
+    compilation.write(path, options.applied_to(source), targets, samples)
 
 
 def verify_model(path: StrPath, *, client: BaseClient | None = None) -> list[str]:

@@ -29,7 +29,8 @@ class InferenceSession:
     `sizes` fixes or bounds named sizes: `{"batch": 1, "length": {"max": 512, "typical": 64}}`. `weights` compresses
     the linear layers: a type such as `"s8"` or `"u4"`, or a dict with more options. `outputs` adds intermediate
     tensors to the outputs. `winograd=False` keeps convolutions to the direct algorithm. With `padding="skip"`,
-    positions that the attention mask hides are not computed, and are 0 in the outputs.
+    positions that the attention mask hides are not computed, and are 0 in the outputs. The default is `"keep"`, or what
+    a compiled file or a graph config has.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class InferenceSession:
         weights: str | Mapping[str, Any] | None = None,
         outputs: Sequence[str] | None = None,
         winograd: bool = True,
-        padding: str = "keep",
+        padding: str | None = None,
         initializers: Mapping[str, Any] | None = None,
         verify: bool | None = None,
         path_or_bytes: Any = None,
@@ -163,8 +164,9 @@ def _check_compiled_with(options: BuildOptions, file: CompiledFile, initializers
     if initializers:
         raise ArgumentError("initializers: they are for a graph config, and a compiled model has its own")
     own = file.index.settings | {"outputs": file.index.outputs}
-    for field, value in options.in_config(own).items():
-        if serialise(value) != serialise(own.get(field)):
+    wanted = options.in_config(own)
+    for field in own | wanted:
+        if serialise(wanted.get(field)) != serialise(own.get(field)):
             name = "weights" if field == "compress" else field
             raise ConfigError(
                 f"{name}: {file.name} was compiled with {own.get(field, 'the default')}; compile it again for another"

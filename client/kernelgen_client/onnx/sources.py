@@ -11,6 +11,15 @@ from kernelgen_client.models.dialogue import Ask
 from kernelgen_client.models.source import Source
 
 Sizes = Mapping[str, int | Mapping[str, int]]
+PADDINGS = ("keep", "skip")
+
+
+def skips_padding(padding: object) -> bool:
+    """Read the option `padding`, in any letter case, as a config does."""
+    word = padding.lower() if isinstance(padding, str) else None
+    if padding is not None and word not in PADDINGS:
+        raise ConfigError(f'padding: expected "keep" or "skip", got {padding!r:.80}')
+    return word == "skip"
 
 
 def _hint(size: object) -> object:
@@ -28,7 +37,10 @@ class BuildOptions:
     weights: str | Mapping[str, Any] | None = None
     outputs: Sequence[str] | None = None
     winograd: bool = True
-    padding: str = "keep"
+    padding: str | None = None  # None leaves a graph config or a compiled file its own
+
+    def __post_init__(self) -> None:
+        skips_padding(self.padding)  # which refuses a misspelt value before the model is read
 
     def in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """A copy of the config with these options."""
@@ -41,8 +53,10 @@ class BuildOptions:
             config["compress"] = dict(self.weights) if isinstance(self.weights, Mapping) else self.weights
         if not self.winograd:
             config["winograd"] = False
-        if self.padding != "keep":
-            config["padding"] = self.padding
+        if skips_padding(self.padding):
+            config["padding"] = "skip"
+        elif self.padding:
+            config.pop("padding", None)  # so that the request is the default's, which a bundle or a cache may hold
         return config
 
     def applied_to(self, source: Source) -> Source:

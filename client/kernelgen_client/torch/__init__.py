@@ -14,7 +14,7 @@ except ModuleNotFoundError as error:
     error.add_note("kernelgen_client.torch needs PyTorch: install the package with its extra, [torch]")
     raise
 
-from kernelgen_client import ArgumentError, Client
+from kernelgen_client import ArgumentError, Client, ConfigError
 from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.torch.backend import kernelgen
 from kernelgen_client.torch.encoder import masked_in_export
@@ -32,20 +32,30 @@ if "kernelgen" not in torch.compiler.list_backends():  # an installed package ha
 
 
 def optimize(
-    model: M, example_inputs: Any, *, weights: str | Mapping[str, Any] | None = None, client: Client | None = None
+    model: M,
+    example_inputs: Any,
+    *,
+    weights: str | Mapping[str, Any] | None = None,
+    padding: str | None = None,
+    client: Client | None = None,
 ) -> M:
     """Return a copy of `model` for inference, of the same class. `model` is not changed.
 
     `example_inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
     `weights` compresses the linear layers' weights, as for a session: a type such as "s8", or a mapping of options.
+    With `padding="skip"`, positions that the attention mask hides are not computed, and are 0 in the results.
     """
     args, kwargs = _arguments(model, example_inputs)
-    settings = SharedSettings(client, weights, Report())
+    settings = SharedSettings(client, weights, Report(), padding)
     settings.check()
     fast = optimised(model, settings)
     settings.needs_service = True
     fast(*args, **kwargs)
     settings.needs_service = False
+    if settings.skips_padding and not settings.has_mask:
+        raise ConfigError(
+            'padding="skip" needs an attention mask that depends on an input, and the call with example_inputs has none'
+        )
     return fast
 
 
@@ -71,6 +81,7 @@ def export(
     path: StrPath,
     *,
     weights: str | Mapping[str, Any] | None = None,
+    padding: str | None = None,
     targets: str | Iterable[str] | None = None,
     client: Client | None = None,
 ) -> None:
@@ -80,8 +91,8 @@ def export(
 
     arguments = _arguments(model, example_inputs)
     with masked_in_export():
-        source = source_of(optimised(model, SharedSettings(client, None, Report())), arguments)
-    compile_model(source, path, targets=targets, client=client, weights=compression(weights))
+        source = source_of(optimised(model, SharedSettings(client, None, Report(), padding)), arguments)
+    compile_model(source, path, targets=targets, client=client, weights=compression(weights), padding=padding)
 
 
 def _arguments(model: object, example_inputs: Any) -> Arguments:

@@ -22,7 +22,7 @@ from kernelgen_client.torch.patches import our_trace
 from kernelgen_client.torch.reports import Report, Reporter
 from kernelgen_client.torch.settings import SharedSettings
 
-_OPTIONS = ("weights", "client", "report")
+_OPTIONS = ("weights", "padding", "client", "report")
 
 
 def _weights(module: GraphModule) -> set[Node]:
@@ -50,11 +50,17 @@ def compile_graph(
         reporter.left(partition.left, partition.left)
         return make_boxed_func(joined.forward)
 
+    def forward_for_gradients(module: GraphModule, examples: object) -> Any:
+        if settings.skips_padding:  # the backward pass would not know that some results were replaced by zeros
+            raise ArgumentError('padding="skip" is for inference: call the model under torch.no_grad()')
+        return forward(module, examples)
+
     def backward(module: GraphModule, _: object) -> Any:
         return make_boxed_func(module.forward)
 
     with our_trace():
-        return aot_autograd(fw_compiler=forward, bw_compiler=backward, decompositions=decompositions())(traced, inputs)
+        compilers = {"inference_compiler": forward, "fw_compiler": forward_for_gradients, "bw_compiler": backward}
+        return aot_autograd(**compilers, decompositions=decompositions())(traced, inputs)
 
 
 def _layer_by_source(node: Node) -> str:
@@ -66,10 +72,11 @@ def _layer_by_source(node: Node) -> str:
 def kernelgen(
     traced: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """`torch.compile(model, backend="kernelgen", options={"weights": …, "client": …, "report": …})`."""
+    """`torch.compile(model, backend="kernelgen", options={"weights": …, "padding": …, "client": …, "report": …})`."""
     options = options or {}
     if unknown := options.keys() - _OPTIONS:
         raise ArgumentError(f"options: expected some of {', '.join(_OPTIONS)}, got {unknown.pop()!r}")
-    settings = SharedSettings(options.get("client"), options.get("weights"), options.get("report") or Report())
+    report = options.get("report") or Report()
+    settings = SharedSettings(options.get("client"), options.get("weights"), report, options.get("padding"))
     settings.check()
     return compile_graph(traced, inputs, settings, _layer_by_source)

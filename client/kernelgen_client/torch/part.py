@@ -197,10 +197,9 @@ class CompiledPart:
         config = translation.config(
             {f"output{i}": translation.as_stored(node) for i, node in enumerate(subgraph.outputs)}
         )
-        config |= self._settings.fields
         if _needs_exact_zeros(subgraph, arguments):
             config["winograd"] = False
-        artifact, runtime = self._settings.client.graph(config)
+        artifact, runtime = self._settings.graph(config)
         if "model" not in artifact.manifest:
             raise ConfigError("the values of small tensors decide its sizes")
         compressed = {subgraph.inputs[place] for place in static} if self._settings.fields else None

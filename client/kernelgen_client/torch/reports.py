@@ -99,7 +99,10 @@ class Reporter:
         self._report.add(*(entries[number] for number in sorted(entries)))
         if compressed is not None:
             reasons = _uncompressed(origins, compressed)
-            reasons |= {node: f"its weights are {x['text']}" for x in model["remarks"] if (node := origins[x["node"]])}
+            remarks = (
+                x for x in model["remarks"] if x.get("field", "compress") == "compress"
+            )  # a cached model may name none
+            reasons |= {node: f"its weights are {x['text']}" for x in remarks if (node := origins[x["node"]])}
             self.left(reasons, reasons)
 
 

@@ -2,10 +2,14 @@
 
 import weakref
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from kernelgen_client import Client
 from kernelgen_client.errors import ConfigError
+from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.loading.runtime import Runtime
+from kernelgen_client.onnx.sources import skips_padding
 from kernelgen_client.torch.reports import Report
 from kernelgen_client.torch.runner import Runner
 
@@ -21,9 +25,12 @@ def compression(weights: Weights) -> Weights:
 
 
 class SharedSettings:
-    def __init__(self, client: Client | None, weights: Weights, report: Report) -> None:
+    def __init__(self, client: Client | None, weights: Weights, report: Report, padding: str | None = None) -> None:
         self._given = client
         self._weights = weights
+        self._padding = padding
+        self.skips_padding = skips_padding(padding)
+        self.has_mask = False  # whether some part has taken the option to skip padding
         self.report = report
         self.client = client or Client()
         self.fields = {} if weights is None else {"compress": compression(weights)}
@@ -39,8 +46,18 @@ class SharedSettings:
         except ConfigError as error:
             raise ConfigError(f"weights={self._weights!r}: {error}") from None
 
+    def graph(self, config: Mapping[str, Any]) -> tuple[Artifact, Runtime]:
+        """Build one part of the model. The service refuses to skip padding in a part that has no mask."""
+        config = {**config, **self.fields}
+        if self.skips_padding:
+            with suppress(ConfigError):  # the plain config has any other fault too
+                built = self.client.graph(config | {"padding": "skip"})
+                self.has_mask = True
+                return built
+        return self.client.graph(config)
+
     def __deepcopy__(self, _: object) -> "SharedSettings":
-        return SharedSettings(self._given, self._weights, Report())
+        return SharedSettings(self._given, self._weights, Report(), self._padding)
 
     def __reduce__(self) -> Any:
         if self._given:
@@ -48,8 +65,8 @@ class SharedSettings:
                 "a model that was optimised with a client of its own cannot be pickled: keep the original or its "
                 "state_dict and optimise again, or write a model file with kernelgen_client.torch.export"
             )
-        return _restored, (self._weights,)
+        return _restored, (self._weights, self._padding)
 
 
-def _restored(weights: Weights) -> SharedSettings:
-    return SharedSettings(None, weights, Report())
+def _restored(weights: Weights, padding: str | None = None) -> SharedSettings:
+    return SharedSettings(None, weights, Report(), padding)

@@ -18,6 +18,7 @@ from kernelgen_client.timing import in_turns
 from .inputs import (
     MODEL_HELP,
     UsageError,
+    add_padding_option,
     add_running_options,
     client_of,
     describe,
@@ -38,6 +39,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--tolerance", type=tolerance, default=1e-3, help="of a model's results (default: 0.001)")
     parser.add_argument("--seconds", type=seconds, default=1.0, help="to time for (default: 1)")
     parser.add_argument("--json", action="store_true", help="for scripts")
+    add_padding_option(parser)
     add_running_options(parser, sizes=True)
 
 
@@ -49,6 +51,8 @@ def main(options: Namespace) -> None:
         bench(source, options)
     elif options.inputs:
         raise UsageError("a kernel is timed on random data; NAME=FILE is for a model")
+    elif options.padding:
+        raise UsageError("--padding is for a model")
     else:
         _bench_kernel(source, options)
 

@@ -13,17 +13,18 @@ from kernelgen.config.errors import Unsupported
 from kernelgen_client import ConfigError, host, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.kgm.layout import is_compiled
-from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import (
     MODEL_HELP,
     UsageError,
     add_service_options,
     add_session_options,
+    has_session_options,
     is_model,
     parse_config,
     read_json,
     read_source,
+    session_settings_of,
 )
 from .model import GivenModel
 from .outputs import check_default_output, check_output
@@ -67,12 +68,12 @@ def main(options: Namespace) -> None:
     compiler.check_prefix(options.prefix)
     from_file = is_compiled(options.config)
     source = Path(options.config) if from_file else read_source(options.config)
-    if not is_model(source) and (options.size or options.input):
-        raise UsageError("--size and --input are for a model; a kernel's sizes are in its config")
+    if not is_model(source) and has_session_options(options):
+        raise UsageError("--size, --input and --padding are for a model; a kernel's sizes are in its config")
     forms = _outputs(source, options, [".o", ".h"] if from_file else [".o", ".h", ".kgm"])
     wanted = set(forms.values())
     if from_file:
-        if not wanted <= set(_LINKED) or options.size or options.input or options.schedule:
+        if not wanted <= set(_LINKED) or has_session_options(options) or options.schedule:
             raise UsageError("a compiled model gives only an object and a header, for the code that it holds")
         contents = build_model.from_compiled(source, forms, options)
     elif is_model(source) and not wanted <= set(_WHOLE):
@@ -130,7 +131,7 @@ def _built_here(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     def artifact() -> Artifact:
         if is_model(source):
             model = GivenModel(source, options.input)
-            return model.artifact(model.prepared(build, BuildOptions(dict(options.size))), build)
+            return model.artifact(model.prepared(build, session_settings_of(options)), build)
         return build(source)
 
     def content_of(form: str) -> bytes:

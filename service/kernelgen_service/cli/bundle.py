@@ -15,7 +15,6 @@ from kernelgen_client.fetching.bundle import write_bundle
 from kernelgen_client.fetching.progress import progress_bar
 from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.loading import runtime
-from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import (
     MODEL_HELP,
@@ -24,8 +23,10 @@ from .inputs import (
     add_session_options,
     client_of,
     describe,
+    has_session_options,
     is_model,
     read_configs,
+    session_settings_of,
 )
 from .key import signer_unless_served
 from .model import GivenModel
@@ -58,8 +59,8 @@ def main(options: Namespace) -> None:
     sources = read_configs(options.configs)
     configs = [x for x in sources if not is_model(x)]
     models = [x for x in sources if is_model(x)]
-    if (options.size or options.input) and not models:
-        raise UsageError("--size and --input are for a model; a kernel's sizes are in its config")
+    if has_session_options(options) and not models:
+        raise UsageError("--size, --input and --padding are for a model; a kernel's sizes are in its config")
     if not targets:
         raise UsageError("--target names no target")
     check_output(options.output, options.configs)
@@ -101,7 +102,7 @@ def _requests_of(source: Any, target: str, client: Client, options: Namespace) -
             return Artifact.decode(client.service.fetch(request).artifact)
 
     try:
-        model.artifact(model.prepared(answer, BuildOptions(dict(options.size))), answer)
+        model.artifact(model.prepared(answer, session_settings_of(options)), answer)
     except ConfigError as error:
         raise ConfigError(f"{model.name} for {target}: {error}") from None
     return requests

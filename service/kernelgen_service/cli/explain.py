@@ -27,6 +27,7 @@ from kernelgen_client.tuning.model import step_timings
 from . import limits, prediction
 from .inputs import (
     UsageError,
+    add_padding_option,
     add_running_options,
     client_of,
     compression,
@@ -43,6 +44,7 @@ from .text import printable, shapes, table
 Figures = dict[str, Any]
 
 _FEWEST_ROUNDS = 3
+_LAYERS_NAMED = 3  # for each remark; --json has all
 _COLUMNS = ["ms", "share", "GFLOP/s", "GB/s", "of limit"]
 
 
@@ -53,6 +55,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--top", type=positive, metavar="N", help="list only the N slowest steps")
     parser.add_argument("--json", action="store_true", help="for scripts")
     parser.add_argument("--weights", metavar="TYPE", help="compress the linear layers, as in compile")
+    add_padding_option(parser)
     parser.add_argument("--passes", action="store_true", help="run nothing, and print the graph after each pass")
     add_running_options(parser, sizes=True)
 
@@ -83,7 +86,8 @@ def _explain_passes(model: GivenModel, options: Namespace) -> None:
         except Unsupported as error:
             raise ConfigError(str(error)) from None
 
-    source = model.prepared(planned, BuildOptions(dict(options.size), compression(options.weights)))
+    settings = BuildOptions(dict(options.size), compression(options.weights), padding=options.padding)
+    source = model.prepared(planned, settings)
     config = GraphConfig.model_validate(model.artifact(source, planned).manifest["config"])
     texts = explain_passes(config, target)
     if options.json:
@@ -98,7 +102,7 @@ def _explain_steps(model: GivenModel, options: Namespace) -> None:
     predicts = (options.threads or 0) > usable_cpus()
     if predicts:
         set_num_threads(1)
-    session = model.open(client, options.target, weights=compression(options.weights))
+    session = model.open(client, options.target, weights=compression(options.weights), padding=options.padding)
     whole, timings = _time(session, model.feeds, options.seconds)
     program = session.variants.serving(model.feeds)
     manifest = program.manifest
@@ -159,8 +163,8 @@ def _step(manifest: Mapping[str, Any], number: int, timing: Timing, machine: lim
     nodes = manifest["config"]["nodes"]
     step = manifest["model"]["steps"][number]
     kernel = manifest["model"]["kernels"][step["kernel"]]
-    flops = None if timing.flops is None else timing.flops * timing.turns
-    traffic = None if timing.bytes is None else timing.bytes * timing.turns
+    flops = timing.flops
+    traffic = timing.bytes
     least = bound = None
     if flops is not None and traffic is not None:
         least, bound = machine.seconds(flops, traffic, _multiplied(kernel))
@@ -187,7 +191,7 @@ def _add_shares(figures: Figures, total: float) -> None:
 
 
 def _remarks(manifest: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Group the layers that are not compressed as asked by the reason."""
+    """Group the layers by what the compiler says of their padding or their compression."""
     layers = defaultdict[str, list[str]](list)
     for remark in manifest["model"]["remarks"]:
         layers[remark["text"]].append(describe_node(manifest["config"], remark["node"]))
@@ -219,7 +223,8 @@ def _print_tables(report: Figures) -> None:
     rows = [[str(x["steps"]), x["kind"], *_cells(x)] for x in report["kinds"]]
     print(table([["steps", "kind", *_COLUMNS], *rows], "><>>>>>"))
     for text, labels in report["remarks"].items():
-        print(printable(f"{len(labels)} layer(s) {text}: {', '.join(labels)}"))
+        others = f" and {len(labels) - _LAYERS_NAMED} more" if len(labels) > _LAYERS_NAMED else ""
+        print(printable(f"{len(labels)} layer(s) {text}: {', '.join(labels[:_LAYERS_NAMED])}{others}"))
 
 
 def _cells(figures: Figures) -> list[str]:

@@ -11,7 +11,7 @@ from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
 from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.formats import HEAD, other_format
-from kernelgen_client.onnx.sources import BuildOptions
+from kernelgen_client.onnx.sources import PADDINGS, BuildOptions
 
 if TYPE_CHECKING:
     from kernelgen.config import Config
@@ -162,6 +162,11 @@ def add_running_options(parser: ArgumentParser, *, sizes: bool) -> None:
     add_service_options(parser)
 
 
+def add_padding_option(group: _ActionsContainer) -> None:
+    meaning = "with skip, positions that the attention mask hides are not computed, and are 0 (default: keep)"
+    group.add_argument("--padding", type=str.lower, choices=PADDINGS, help=meaning)
+
+
 def add_session_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("for a model")
     group.add_argument(
@@ -170,6 +175,15 @@ def add_session_options(parser: ArgumentParser) -> None:
     group.add_argument(
         "--input", type=pair, action="append", default=[], metavar="NAME=FILE", help="where the code depends on one"
     )
+    add_padding_option(group)
+
+
+def has_session_options(options: Namespace) -> bool:
+    return bool(options.size or options.input or options.padding)
+
+
+def session_settings_of(options: Namespace) -> BuildOptions:
+    return BuildOptions(dict(options.size), padding=options.padding)
 
 
 def add_settings_options(group: _ActionsContainer, sizes_flag: str) -> None:
@@ -180,10 +194,12 @@ def add_settings_options(group: _ActionsContainer, sizes_flag: str) -> None:
     group.add_argument("--weights", metavar="TYPE", help="compress the linear layers: s8, u4 and so on, or JSON")
     group.add_argument("--expose", metavar="TENSOR", help="repeatable: add it to the outputs", **repeated)
     group.add_argument("--no-winograd", action="store_true", help="keep convolutions to the direct algorithm")
+    add_padding_option(group)
 
 
 def settings_of(options: Namespace) -> BuildOptions:
-    return BuildOptions(dict(options.fixed), compression(options.weights), options.expose, not options.no_winograd)
+    weights = compression(options.weights)
+    return BuildOptions(dict(options.fixed), weights, options.expose, not options.no_winograd, options.padding)
 
 
 def client_of(options: Namespace) -> Client:

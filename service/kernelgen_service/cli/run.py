@@ -8,7 +8,16 @@ from kernelgen_client.calling.arguments import Parameter
 from kernelgen_client.kgm.layout import is_compiled
 
 from . import npy
-from .inputs import MODEL_HELP, UsageError, add_running_options, client_of, is_model, pair, read_source
+from .inputs import (
+    MODEL_HELP,
+    UsageError,
+    add_padding_option,
+    add_running_options,
+    client_of,
+    is_model,
+    pair,
+    read_source,
+)
 from .model import GivenModel
 
 
@@ -25,6 +34,7 @@ def configure(parser: ArgumentParser) -> None:
         metavar="[NAME=]FILE",
         help="repeatable; NAME defaults to the first output",
     )
+    add_padding_option(parser)
     add_running_options(parser, sizes=False)
 
 
@@ -32,6 +42,8 @@ def main(options: Namespace) -> None:
     source = Path(options.config) if is_compiled(options.config) else read_source(options.config)
     if is_model(source):
         _run_model(source, options)
+    elif options.padding:
+        raise UsageError("--padding is for a model")
     else:
         _run_kernel(source, options)
 
@@ -40,7 +52,8 @@ def _run_model(source: Any, options: Namespace) -> None:
     model = GivenModel(source, options.inputs)
     files = npy.destinations(options.output, model.outputs, options.config)
     model.require_all()
-    results = model.open(client_of(options), options.target).run([name for name, _ in files], model.feeds)
+    session = model.open(client_of(options), options.target, padding=options.padding)
+    results = session.run([name for name, _ in files], model.feeds)
     for (name, path), result in zip(files, results, strict=True):
         npy.write(name, path, result)
 

@@ -54,7 +54,7 @@ def main(options: Namespace) -> None:
     jobs = [GivenModel(config, options.input) if is_model(config) else config for config in configs]
     has_model = any(isinstance(job, GivenModel) for job in jobs)
     if not has_model and (options.input or settings_of(options) != BuildOptions({}, None, [])):
-        raise UsageError("--input, --fix, --weights, --expose and --no-winograd are for a model")
+        raise UsageError("--input, --fix, --weights, --expose, --no-winograd and --padding are for a model")
     free = [job.free_sizes if isinstance(job, GivenModel) else parse_config(job).free_sizes for job in jobs]
     sizes: dict[str, list[int]] = {}
     for name, value in options.size:
