@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 from kernelgen.config.base import WHOLE, AnyType, BiasType, Count, Dimension, dim, quoted, refuse, spelled
 from kernelgen.config.layout import Layout, stored_shape
 from kernelgen.config.operand import Operand, OperandField, from_type_name
-from kernelgen.config.product import ProductConfig
+from kernelgen.config.product import LONGEST_EXACT, ProductConfig
 from kernelgen.config.signature import Argument
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.ir.algebra import Size, size_of
@@ -103,7 +103,7 @@ class Conv2d(ProductConfig):
     layout: Layout = "nchw"
     """Of src, dst and full post-op arguments. The blocked ones are `(n, ceil(c / block), h, w, block)`."""
     algorithm: Annotated[Algorithm, spelled(Algorithm)] = "auto"
-    """Winograd needs stride 1, one group and a float src, with a plain 3×3 kernel or, for `1d`, one row in nhwc."""
+    """Winograd needs stride 1, one group, and a plain 3×3 kernel or, for `1d`, one row. Bytes and `1d` need nhwc."""
 
     @property
     def channels(self) -> int:
@@ -173,23 +173,25 @@ class Conv2d(ProductConfig):
 
     def unmet_needs(self, algorithm: str) -> dict[str, object]:
         """Returns the fields that rule out one of Winograd's algorithms, each with what that needs of it."""
-        if algorithm not in POINTS_1D:
-            needs = {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
-            return {name: needed for name, needed in needs.items() if getattr(self, name) != needed}
-        needs = {"stride": (1, 1), "groups": 1, "layout": "nhwc"}
+        is_1d, is_integer = algorithm in POINTS_1D, DTYPES[self.src.dtype].is_integer
+        needs: dict[str, object] = {"stride": (1, 1), "groups": 1}
+        if not is_1d:
+            needs = {"kernel": (3, 3), "dilation": (1, 1)} | needs
+        if is_1d or is_integer:
+            needs["layout"] = "nhwc"
         unmet = {name: needed for name, needed in needs.items() if getattr(self, name) != needed}
-        if self.kernel[0] != 1 or not 2 <= self.kernel[1] <= MOST_TAPS_1D:
+        if is_1d and (self.kernel[0] != 1 or not 2 <= self.kernel[1] <= MOST_TAPS_1D):
             unmet["kernel"] = f"(1, 2) to (1, {MOST_TAPS_1D})"
-        if any(self.padding[::2]):
+        if is_1d and any(self.padding[::2]):
             unmet["padding"] = "only on the left and the right"
+        if is_integer and (is_1d or 9 * self.channels > LONGEST_EXACT):
+            unmet["src"] = "of a float type"
         return unmet
 
     def _check_winograd(self) -> None:
-        advice = "use algorithm auto or direct"
         for name, needed in self.unmet_needs(self.algorithm).items():
-            refuse((name,), f"{self.algorithm} needs {name} {needed}, not {getattr(self, name)}; {advice}")
-        if DTYPES[self.src.dtype].is_integer:
-            refuse(("algorithm",), f"{self.algorithm} cannot give the exact sums of an {self.src.dtype} src; {advice}")
+            given = self.src.dtype if name == "src" else getattr(self, name)
+            refuse((name,), f"{self.algorithm} needs {name} {needed}, not {given}; use algorithm auto or direct")
 
     def _arguments(self) -> tuple[Argument, ...]:
         n, channels, height, width = self.shape

@@ -9,6 +9,8 @@ from kernelgen.config.signature import Argument, Role
 from kernelgen.config.sized import SizedConfig
 from kernelgen.hardware.dtypes import DTYPES
 
+LONGEST_EXACT = 33025  # so many products of two centred bytes fit in s32
+
 
 class ProductConfig(SizedConfig):
     src: OperandField = Operand()

@@ -9,13 +9,14 @@ from dataclasses import fields
 from typing import Any
 
 from kernelgen.config import Brgemm, Matmul
+from kernelgen.config.product import LONGEST_EXACT
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Bool, Int, Value
 from kernelgen.ops.brgemm import BatchReduce
 from kernelgen.ops.matmul import Multiplication
 from kernelgen.ops.program import Arguments, CallPlan, CpuOp, Either
 from kernelgen.schedules.gemm import GemmSchedule, for_long_sums
-from kernelgen.schedules.product import LONGEST_EXACT, outgrows_s32
+from kernelgen.schedules.product import outgrows_s32
 
 
 def gemm(config: Matmul | Brgemm, target: Target, schedule: GemmSchedule) -> CpuOp[Any, GemmSchedule]:

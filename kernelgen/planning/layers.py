@@ -172,6 +172,7 @@ class Layers:
                 reach = (kernel[axis] - 1) * window.dilations[axis] + 1
                 least = reach - window.before[axis] - window.after[axis]
                 hints[name]["typical"] = algebra.larger(hints[name]["typical"], least)
+        is_exact_anyway = not x.src.is_float and (kernel, window.strides, window.groups) == ((3, 3), (1, 1), 1)
         config = {
             "op": "conv2d",
             "shape": list(_fixed(sizes).values()),
@@ -184,7 +185,7 @@ class Layers:
             "layout": "nhwc",
             "src": {"dtype": x.src.dtype, **_src_fields(x.coding)},
             "weights": {"dtype": x.weights.dtype, **_weights_fields(x.coding)},
-            "algorithm": "auto" if self._winograd and not x.is_exact else "direct",
+            "algorithm": "auto" if self._winograd and (is_exact_anyway or not x.is_exact) else "direct",
             "sizes": hints,
         }
         sizes |= {"out_h": x.shape[2], "out_w": x.shape[3]}

@@ -20,10 +20,11 @@ def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
         return _because("the config asks for it", _schedules(config, target, config.algorithm))
     usable = [name for name in conv_winograd.ALGORITHMS if not config.unmet_needs(name)]
     if not usable:
-        reason = "Winograd needs stride 1, one group, and a 3x3 kernel with dilation 1 or a kernel of one row in nhwc"
+        reason = "Winograd needs stride 1, one group, a plain 3x3 kernel or one row, and for integers or a row nhwc"
         return _because(reason, _schedules(config, target, "direct"))
-    if DTYPES[config.src.dtype].is_integer:
-        return _because("Winograd cannot give exact integer sums", _schedules(config, target, "direct"))
+    is_integer = DTYPES[config.src.dtype].is_integer
+    if is_integer and target.arch != "x86_64":
+        return _because("Winograd of integers needs quick 16-bit dot products", _schedules(config, target, "direct"))
     options = {name: _schedules(config, target, name) for name in ("direct", *usable)}
     cycles = {name: _image_cycles(config, target, schedules[0]) for name, schedules in options.items()}
     ranked = sorted(options, key=cycles.__getitem__)
@@ -32,7 +33,7 @@ def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
     # Another algorithm changes more than other blocks do, so the best guess for each comes first.
     worthy = [best, *(name for name in others if cycles[name] <= WORTH_TRYING * cycles[best])]
     rivals = [schedule for name in worthy[1:] for schedule in options[name][1:3]]
-    if config.kernel[0] == 1:  # a tuning record may name any of these
+    if config.kernel[0] == 1 or is_integer:  # a tuning record may name any of these
         rivals += options["direct"]
     return _because(reason, [*(options[name][0] for name in worthy), *options[best][1:], *rivals])
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
+from kernelgen.config.product import LONGEST_EXACT
 from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
@@ -11,7 +12,7 @@ from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
 from kernelgen.schedules.conv_geometry import axes, batch, fitting, group_shape, is_pointwise, typical, with_weights
 from kernelgen.schedules.fields import remark
-from kernelgen.schedules.product import LONGEST_EXACT, Blocking, Factors, outgrows_s32
+from kernelgen.schedules.product import Blocking, Factors, outgrows_s32
 
 CHUNK_UNIT = 16  # chunks of input channels hold whole blocks of every layout
 PATCH_PIXELS = 256

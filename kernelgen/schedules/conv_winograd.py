@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.conv2d import POINTS_1D
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, smaller
 from kernelgen.schedules import tile
@@ -17,6 +18,7 @@ BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles
 TILE_CYCLES = 30  # to start and finish a register tile
 TRANSFORM_CYCLES = 4  # for each vector that a transform writes or reads in scratch; twice that beyond L2
 GUARD_CYCLES = 2  # more in 1-D, where judging the pixels and the epilogue are a larger part
+INTEGER_MARGIN = 1.2  # transformed bytes take up to 8 times their memory, and must earn it
 CROWDED_CYCLES = 1 / 32  # more for each weight that a tile reads from L2 while others stream into it
 EXPAND_CYCLES = 9  # to transform a vector of 3×3 weights for one row of positions, where that is left to the call
 EXPAND_REGISTERS = 8  # that this takes
@@ -74,6 +76,11 @@ class Tiling:
         return self.points + (self.segments - 1) * self.outputs
 
 
+def arithmetic(config: Conv2d, target: Target) -> Arithmetic:
+    """Transformed bytes take 16 bits."""
+    return Arithmetic.halfwords(target) if DTYPES[config.src.dtype].is_integer else Arithmetic.floats(target)
+
+
 def lines(config: Conv2d, tiling: Tiling) -> tuple[Size, Size]:
     """Returns the lines of tiles in an image, and the tiles in a line.
 
@@ -103,14 +110,16 @@ def _typical_tiles(config: Conv2d, algorithm: str) -> int:
 
 
 def _weights_bytes(config: Conv2d, tiling: Tiling) -> int:
-    return 4 * tiling.positions * tiling.segments * config.channels * config.out_channels
+    each = 2 if DTYPES[config.src.dtype].is_integer else 4
+    return each * tiling.positions * tiling.segments * config.channels * config.out_channels
 
 
 def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> float:
     """Estimates the products for a band of `count` tiles."""
     tiling = Tiling.of(config, schedule.algorithm)
-    channels = tiling.segments * config.channels
-    columns = ceil_div(config.out_channels, target.lanes)
+    instruction = arithmetic(config, target)
+    channels = ceil_div(tiling.segments * config.channels, instruction.depth)  # in words
+    columns = ceil_div(config.out_channels, instruction.lanes)
     parts = ceil_div(count, schedule.rows)
     size = tiling.points
     heights = {count // parts: parts - count % parts, count // parts + 1: count % parts}
@@ -129,10 +138,12 @@ def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, 
 
 def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> tuple[float, float]:
     """Estimates the input transform, and all the rest, for a band of `count` tiles."""
-    inputs, columns = ceil_div(config.shape[1], target.lanes), ceil_div(config.out_channels, target.lanes)
+    instruction = arithmetic(config, target)
+    lanes = instruction.lanes
+    inputs, columns = ceil_div(config.channels, lanes * instruction.depth), ceil_div(config.out_channels, lanes)
     tiling = Tiling.of(config, schedule.algorithm)
     each = TRANSFORM_CYCLES + (GUARD_CYCLES if tiling.axes == 1 else 0)
-    scratch = 4 * tiling.positions * count * (inputs + schedule.vectors) * target.lanes
+    scratch = 4 * tiling.positions * count * (inputs + schedule.vectors) * lanes
     transform = tiling.positions * count * each * min(max(scratch / (target.l2 / 2), 1), 2)
     return transform * inputs, _product_cycles(config, target, schedule, count) + transform * columns
 
@@ -150,7 +161,8 @@ def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads:
 
 
 def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> int:
-    return int(_cycles(config, target, schedule)) // max(typical(config, batch(config)), 1)
+    margin = INTEGER_MARGIN if DTYPES[config.src.dtype].is_integer else 1
+    return int(margin * _cycles(config, target, schedule)) // max(typical(config, batch(config)), 1)
 
 
 def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradSchedule]:
@@ -165,7 +177,7 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
         return sum(_cycles(config, target, schedule, threads) for threads in THREADS) * (1.02 if uneven else 1)
 
     by_shape = []
-    for rows, vectors in tile.shapes(Arithmetic.floats(target), target, None, config.out_channels):
+    for rows, vectors in tile.shapes(arithmetic(config, target), target, None, config.out_channels):
         bands = {evenly(count, rows * parts, unit) for parts in BANDS for unit in (1, rows)}
         if varies and count <= rows * BANDS[-1] // 2:  # a band that holds several images costs a single one nothing
             bands = {rows * BANDS[-1] // 2 // count * count}
@@ -173,7 +185,7 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
             bands = {min(size, count) for size in bands}
         schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, 1, prefetch) for b in sorted(bands)]
         by_shape.append(sorted(schedules, key=cost))
-    if algorithm == "winograd_4x3" and _weights_bytes(config, tiling) > target.l2:
+    if algorithm == "winograd_4x3" and DTYPES[config.src.dtype].is_float and _weights_bytes(config, tiling) > target.l2:
         rows = (target.registers - EXPAND_REGISTERS) // tiling.points
         size = evenly(count, 16)
         chunk = target.l1 * 2 // 3 // (4 * 9 * target.lanes) // 16 * 16

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from kernelgen.config import Config, Matmul
 from kernelgen.config.errors import Unsupported
+from kernelgen.config.product import LONGEST_EXACT
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import ceil_div
-from kernelgen.schedules.product import LONGEST_EXACT, outgrows_s32
+from kernelgen.schedules.product import outgrows_s32
 
 # For each tiling, largest first: the least m and the least number of blocks for which it is the best guess. A large
 # tile is the most efficient, but only once there is about one for each of the GPU's multiprocessors.

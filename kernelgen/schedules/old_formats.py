@@ -14,8 +14,18 @@ def as_recorded(config: Mapping[str, Any]) -> Mapping[str, Any]:
     terms = list(map(_term, config["formula"]))
     if "extents" in config:
         return fields | {"terms": terms}
+    if _is_winograd_of_bytes(config):
+        fields["algorithm"] = "direct"
     post_ops = [_post_op(term) for term in config["formula"] if term["op"] == "Read"]
     return fields | _without_empty({"formula": terms, "post_ops": post_ops})
+
+
+def _is_winograd_of_bytes(config: Mapping[str, Any]) -> bool:
+    """True for the convolutions of bytes that were then asked for as `direct`, and now are not."""
+    is_plain = (
+        config["op"] == "conv2d" and list(config["kernel"]) == [3, 3] and not config.keys() & {"stride", "groups"}
+    )
+    return is_plain and config.get("src", {}).get("dtype") in ("s8", "u8")
 
 
 def _term(term: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kernelgen.config import Operand
-from kernelgen.config.product import ProductConfig
+from kernelgen.config.product import LONGEST_EXACT, ProductConfig
 from kernelgen.config.steps import Fused
 from kernelgen.hardware.dtypes import DTYPES, F32, DType
 from kernelgen.ir.algebra import round_up
@@ -14,7 +14,6 @@ PANEL_COLUMNS = 16  # so a row of words is a cache line
 K_UNIT = 16  # groups and quantised stretches of k are multiples of this
 LONGEST_SECTION = 512  # a longer group repeats its header, so that a block of k need not hold all of it
 LONGEST_SPAN = 2**16  # so many products of a quantised src (±127) and centred weights (±255) fit in s32
-LONGEST_EXACT = 33025  # so many products of two centred bytes fit in s32
 
 
 def outgrows_s32(config: ProductConfig, k: int | None) -> bool:

@@ -151,7 +151,7 @@ REFUSALS = [
         for name in ("src", "weights", "dst")
         for field in ("transposed", "strided")
     ),
-    (CONV | {"src": "u8", "weights": "s8", "algorithm": "winograd_2x3"}, "algorithm", "exact sums of an u8 src"),
+    (CONV | {"src": "u8", "weights": "s8", "algorithm": "winograd_2x3"}, "layout", "needs layout nhwc"),
     (CONV | {"layout": "nChw32c"}, "layout", "nChw16c"),
     (SHUFFLE | {"shape": [6]}, "shape", "[n, c]"),
     (SHUFFLE | {"shape": [1, 6, 1, 1, 1, 1]}, "shape", "three spatial"),

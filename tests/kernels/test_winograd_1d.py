@@ -49,12 +49,13 @@ def uneven_rows():
 
 
 def check_outliers(config, on=BEST):
-    """Each output is within a small part of the sum of its own terms, and so exact where they are all 0."""
+    """Each output's error follows its own pixels, each times the largest tap. So it is 0 where they are all 0."""
     x, weights = uneven_rows(), normal(OUTPUTS, CHANNELS, config["kernel"][1]) / (11 * CHANNELS)
     y, right = convolved(config, x, weights, on), exactly(config, x, weights)
     finite = np.isfinite(right)
     np.testing.assert_array_equal(y[~finite], right[~finite])
-    assert (abs(y[finite] - right[finite]) <= 1e-4 * exactly(config, abs(x), abs(weights))[finite]).all()
+    terms = exactly(config, abs(x), np.broadcast_to(abs(weights).max(2, keepdims=True), weights.shape))
+    assert (abs(y[finite] - right[finite]) <= 2e-5 * terms[finite]).all()
     others_first = convolved(config, x[::-1][1:], weights, on, split=True)
     assert np.array_equal(bits(others_first[::-1]), bits(y[:-1])), "the batch or the threads changed a result"
 

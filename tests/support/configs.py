@@ -175,7 +175,11 @@ def conv2d(r: Random):
     config["post_ops"] = post_ops(r, ["tensor", "channel", "full"])
     config |= some(r, 0.5, bias=["f32", "f32", "bf16", "f16", "s32"])
     plain = config["kernel"] == 3 and config["groups"] == 1 and not config.keys() & {"stride", "dilation"}
-    algorithms = ["auto", "direct", *["winograd_2x3", "winograd_4x3"] * (plain and not integer)]
+    algorithms = [
+        "auto",
+        "direct",
+        *["winograd_2x3", "winograd_4x3"] * (plain and (not integer or config["layout"] == "nhwc")),
+    ]
     return config | {"algorithm": r.choice(algorithms)}
 
 

@@ -8,12 +8,14 @@ the layout, unless those are too few.
 `base` has what all algorithms share, `images` says where a layout's elements lie, `patches` divides the output and
 stages src, and `windows` gives the product its rows. `direct`, `depthwise` and `winograd` are the algorithms.
 Winograd's kinds are `winograd_2d`, `compact` and `winograd_1d`, and `evenness` tells them which tiles they may take.
-`dots` is `direct` for few outputs, and `seven_bits` chooses between two kinds of `direct`.
+`winograd_integers` is exact, and takes all. `dots` is `direct` for few outputs, and `seven_bits` chooses between two
+kinds of `direct`.
 """
 
 from typing import Any
 
 from kernelgen.config import Conv2d
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ops.conv.compact import CompactWinograd
 from kernelgen.ops.conv.depthwise import Depthwise
@@ -22,6 +24,7 @@ from kernelgen.ops.conv.dots import Dots
 from kernelgen.ops.conv.seven_bits import SevenOrEightBits
 from kernelgen.ops.conv.winograd_1d import Winograd1d
 from kernelgen.ops.conv.winograd_2d import Winograd2d
+from kernelgen.ops.conv.winograd_integers import IntegerWinograd
 from kernelgen.ops.program import CpuOp
 from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv import ConvSchedule
@@ -42,6 +45,8 @@ def conv2d(config: Conv2d, target: Target, schedule: ConvSchedule) -> CpuOp[Conv
         return Depthwise(config, target, schedule)
     if schedule.chunk:
         return CompactWinograd(config, target, schedule)
+    if DTYPES[config.src.dtype].is_integer:
+        return IntegerWinograd(config, target, schedule)
     if config.kernel[0] == 1:
         return Winograd1d(config, target, schedule)
     return Winograd2d(config, target, schedule)

@@ -25,12 +25,16 @@ class Channels:
 
     def load(self, pixel: Int, inside: Bool = True) -> Value:
         """Loads a pixel as f32, or zeros if it is not `inside` the image."""
+        return widen(self.elements(pixel, inside))
+
+    def elements(self, pixel: Int, inside: Bool) -> Value:
+        """Loads a pixel in its own type, or zeros if it is not `inside` the image."""
         vectors = []
         for view, count in self.parts:
             zeros = view.pointer.f.table([0.0] * self.lanes, F32)
             pointer = select(inside, view.at(pixel).pointer, zeros)
             vectors.append(View(pointer, view.dtype).load(self.lanes // len(self.parts), count))
-        return widen(concatenate(vectors))
+        return concatenate(vectors)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ Each tile also gets a verdict from `evenness`, and one that is not even takes th
 from abc import abstractmethod
 from collections.abc import Iterator
 
-from kernelgen.config import Conv2d
-from kernelgen.hardware.dtypes import F32, S32
+from kernelgen.config import Conv2d, Operand
+from kernelgen.hardware.dtypes import S32
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import (
     CACHE_LINE,
@@ -35,7 +35,6 @@ from kernelgen.ops.conv.winograd_weights import WinogradWeights
 from kernelgen.ops.product import Columns, Matrix, Product, Region, Scratch, even_tiles
 from kernelgen.ops.program import Arguments, CallPlan, merged_tasks
 from kernelgen.schedules import conv_geometry, conv_winograd
-from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_winograd import Tiling, WinogradSchedule
 from kernelgen.schedules.product import Blocking, Factors
 
@@ -62,26 +61,29 @@ def end_of_run(verdicts: View, start: Int, count: Int, verdict: int) -> Value:
 
 
 class Winograd(Convolution[WinogradSchedule]):
+    weights_type = WinogradWeights
     buffer_bytes: int  # of scratch that the transforms use as they like
 
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
-        super().__init__(config, target, schedule, target.lanes, config.out_channels)
+        self.arithmetic = arithmetic = conv_winograd.arithmetic(config, target)
+        super().__init__(config, target, schedule, arithmetic.lanes, config.out_channels)
         self.tiling = tiling = Tiling.of(config, schedule.algorithm)
-        self.transform = Transform(tiling.outputs, tiling.taps)
+        self.transform = Transform(tiling.outputs, tiling.taps, arithmetic.a.is_integer)
         self.tile_height = tiling.outputs if tiling.axes == 2 else 1
-        self.k = tiling.segments * self.channels
+        self.k = round_up(tiling.segments * self.channels, arithmetic.depth)
         lanes, band, size = self.lanes, schedule.band, self.transform.inputs
         self.width = schedule.vectors * lanes  # the output channels of a task
 
         tiles = conv_winograd.tiles(config, tiling)
-        arithmetic = Arithmetic.floats(target)
         blocking = Blocking(
             schedule.rows, schedule.vectors, max(self.k, 1), self.width, schedule.unroll, schedule.prefetch
         )
         typical = min(band, conv_geometry.typical(config, tiles))
-        self.product = Product(Factors(arithmetic, config.out_channels, self.k), blocking, typical, (band, band))
+        operand = Operand().model_copy(update={"dtype": arithmetic.a.name})
+        factors = Factors(arithmetic, config.out_channels, self.k, operand, operand)
+        self.product = Product(factors, blocking, typical, (band, band))
         self.cut = even_tiles({band, tiles % band} if isinstance(tiles, int) else None)
-        self.weights = WinogradWeights(
+        self.weights = self.weights_type(
             config, self.constants, schedule.algorithm, self.product.format, not schedule.chunk
         )
         self.packed_format = self.weights.name
@@ -89,11 +91,12 @@ class Winograd(Convolution[WinogradSchedule]):
 
         # A band's transformed inputs, by position, tile and channel. Its products have the position's row and column.
         # With several segments there is no gap between tiles, so that a row of the product runs on into the next.
-        depth = _odd_lines(self.channels) if tiling.segments == 1 else self.channels
+        depth = _odd_lines(self.k // arithmetic.depth) if tiling.segments == 1 else self.channels
         position = _odd_lines(band * self.width)
-        self.input_strides = _odd_lines(band * depth + (tiling.segments - 1) * (depth + lanes)), depth, 1
+        words = _odd_lines(band * depth + (tiling.segments - 1) * (depth + lanes))
+        self.input_strides = words * arithmetic.depth, depth * arithmetic.depth, 1
         self.product_strides = size * position, position, self.width, 1
-        self.input_bytes = 4 * tiling.positions * self.input_strides[0]
+        self.input_bytes = 4 * tiling.positions * words
         self.product_bytes = 4 * tiling.positions * position
         self.verdict_bytes = round_up(4 * (band + tiling.segments - 1), CACHE_LINE)
 
@@ -126,8 +129,8 @@ class Winograd(Convolution[WinogradSchedule]):
         f = args.f
         tiles, band = self._tiles(args)
         panels = max(ceil_div(self.config.out_channels, self.width), 1)
-        inputs = View(local, F32, self.input_strides)
-        products = View(local + self.input_bytes, F32, self.product_strides)
+        inputs = View(local, self.arithmetic.a, self.input_strides)
+        products = View(local + self.input_bytes, self.arithmetic.total, self.product_strides)
         buffer = products.pointer + self.product_bytes
         verdicts = View(buffer + self.buffer_bytes, S32)
         for piece in merged_tasks(begin, end, *self._slices(args), panels):

@@ -1,6 +1,6 @@
 """Winograd for 3×3 windows, on tiles of 2×2 or 4×4 outputs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -48,9 +48,8 @@ class Winograd2d(Winograd):
         super().__init__(config, target, schedule)
         lanes, band, size = self.lanes, schedule.band, self.transform.inputs
         self.input_scales = [1.0] * size
-        arithmetic = self.product.factors.arithmetic
         channels_first = config.src.model_copy(update={"transposed": True})
-        self.staging = Staging(Factors(arithmetic, None, self.channels, channels_first))
+        self.staging = Staging(Factors(self.arithmetic, None, self.channels, channels_first))
         parts = lanes // min(self.output.block or lanes, lanes)
         self.from_registers = self.output.takes_tiles and self.output.epilogue.cost * parts <= INLINE_COST
         # Rows of a strip on their way from nchw, or to `flush`.
@@ -125,8 +124,9 @@ class Winograd2d(Winograd):
         down, across = self.axes(args)
         if layout != "nchw":
             src = self.image(args, "src", strip.image)
-            for channel, length, tile in sweep(f, layout, self.channels, self.channels % lanes, lanes, strip.count):
-                yield tile, channel, src.vector(channel, length, lanes), across.size
+            width = lanes * self.arithmetic.depth
+            for channel, length, tile in sweep(f, layout, self.channels, self.channels % width, width, strip.count):
+                yield tile, channel, src.vector(channel, length, width), across.size
             return
         y, x = strip.y - down.padding, maximum(strip.x - across.padding, 0)
         stop = minimum(strip.x - across.padding + strip.count * self.tiling.outputs + 2, across.size)
@@ -151,15 +151,21 @@ class Winograd2d(Winograd):
         axes = [(range(-axis.padding, size - axis.padding), axis.outputs, axis.size) for axis in (down, across)]
         lines = [src.at((strip.y - down.padding + i) * pitch + x - across.padding) for i in range(size)]
 
+        load = self._loader(args)
+
         def element(rows: list[Bool], columns: list[Bool], i: int, j: int) -> Value:
             if j >= 2 and self.config.layout != "nchw":  # the next tile shares two columns with this one
                 lines[i].prefetch(j + self.tiling.outputs)
-            return lines[i].load(j, both(rows[i], columns[j]))
+            return load(lines[i], j, both(rows[i], columns[j]))
 
         for rows, columns in self._inside(args.f, (strip.y, x), axes):
             for i, row in enumerate(on_both_axes(self.transform.forward, size, partial(element, rows, columns))):
                 for j, value in enumerate(row):
                     to.at(i * size + j).store(value * (self.input_scales[i] * self.input_scales[j]))
+
+    def _loader(self, args: Arguments) -> Callable[[Channels, Int, Bool], Value]:
+        """Returns the function that gives a pixel as the transform takes it, or zeros if it is not inside the image."""
+        return Channels.load
 
     # The output transform
 
