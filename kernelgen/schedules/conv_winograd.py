@@ -38,7 +38,7 @@ class WinogradSchedule:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ImageTiling:
     """How an algorithm cuts each of the axes that it transforms.
 
     In 1-D, a window that is too long for a tile falls into *segments* that begin `outputs` taps apart. So a tile's
@@ -51,7 +51,7 @@ class Tiling:
     segments: int = 1
 
     @classmethod
-    def of(cls, config: Conv2d, algorithm: str) -> "Tiling":
+    def of(cls, config: Conv2d, algorithm: str) -> "ImageTiling":
         if algorithm in OUTPUTS:
             return cls(2, OUTPUTS[algorithm] + 2, OUTPUTS[algorithm])
         points, taps = POINTS_1D[algorithm], config.kernel[1]
@@ -81,7 +81,7 @@ def arithmetic(config: Conv2d, target: Target) -> Arithmetic:
     return Arithmetic.halfwords(target) if DTYPES[config.src.dtype].is_integer else Arithmetic.floats(target)
 
 
-def lines(config: Conv2d, tiling: Tiling) -> tuple[Size, Size]:
+def lines(config: Conv2d, tiling: ImageTiling) -> tuple[Size, Size]:
     """Returns the lines of tiles in an image, and the tiles in a line.
 
     In 1-D, a line is every `dilation`-th pixel of a row. It ends with a tile of no outputs for each later segment.
@@ -93,7 +93,7 @@ def lines(config: Conv2d, tiling: Tiling) -> tuple[Size, Size]:
     return height * smaller(width, dilation), ceil_div(width, dilation * tiling.outputs) + tiling.segments - 1
 
 
-def tiles(config: Conv2d, tiling: Tiling) -> Size:
+def tiles(config: Conv2d, tiling: ImageTiling) -> Size:
     """Counts the image tiles of the whole batch, without those that end its last line and have no outputs."""
     down, across = lines(config, tiling)
     return larger(batch(config) * down * across - (tiling.segments - 1), 0)
@@ -101,22 +101,22 @@ def tiles(config: Conv2d, tiling: Tiling) -> Size:
 
 def band(config: Conv2d, schedule: WinogradSchedule) -> Size:
     """An image of any size is cut into equal bands, as a short last one would read all the weights for little."""
-    count = tiles(config, Tiling.of(config, schedule.algorithm))
+    count = tiles(config, ImageTiling.of(config, schedule.algorithm))
     return evenly(count, schedule.band) if None in config.shape[2:] else schedule.band
 
 
 def _typical_tiles(config: Conv2d, algorithm: str) -> int:
-    return max(typical(config, tiles(config, Tiling.of(config, algorithm))), 1)
+    return max(typical(config, tiles(config, ImageTiling.of(config, algorithm))), 1)
 
 
-def _weights_bytes(config: Conv2d, tiling: Tiling) -> int:
+def _weights_bytes(config: Conv2d, tiling: ImageTiling) -> int:
     each = 2 if DTYPES[config.src.dtype].is_integer else 4
     return each * tiling.positions * tiling.segments * config.channels * config.out_channels
 
 
 def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> float:
     """Estimates the products for a band of `count` tiles."""
-    tiling = Tiling.of(config, schedule.algorithm)
+    tiling = ImageTiling.of(config, schedule.algorithm)
     instruction = arithmetic(config, target)
     channels = ceil_div(tiling.segments * config.channels, instruction.depth)  # in words
     columns = ceil_div(config.out_channels, instruction.lanes)
@@ -141,7 +141,7 @@ def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, cou
     instruction = arithmetic(config, target)
     lanes = instruction.lanes
     inputs, columns = ceil_div(config.channels, lanes * instruction.depth), ceil_div(config.out_channels, lanes)
-    tiling = Tiling.of(config, schedule.algorithm)
+    tiling = ImageTiling.of(config, schedule.algorithm)
     each = TRANSFORM_CYCLES + (GUARD_CYCLES if tiling.axes == 1 else 0)
     scratch = 4 * tiling.positions * count * (inputs + schedule.vectors) * lanes
     transform = tiling.positions * count * each * min(max(scratch / (target.l2 / 2), 1), 2)
@@ -166,7 +166,7 @@ def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> 
 
 
 def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradSchedule]:
-    tiling = Tiling.of(config, algorithm)
+    tiling = ImageTiling.of(config, algorithm)
     count = _typical_tiles(config, algorithm)
     varies = not isinstance(tiles(config, tiling), int)
     prefetch = _weights_bytes(config, tiling) > target.l2 // 2

@@ -34,7 +34,7 @@ from kernelgen.lang import (
 )
 from kernelgen.ops.conv.images import Image, both
 from kernelgen.ops.product import Columns, Panels
-from kernelgen.schedules.conv_winograd import Tiling
+from kernelgen.schedules.conv_winograd import ImageTiling
 
 # A tile's verdict is one of these two, or else has a bit for each output whose window is all zeros: see `empty_bit`.
 EVEN, DIRECT = 0, -1
@@ -96,7 +96,7 @@ class Evenness:
     channels: int
     taps: int
     lanes: int
-    tiling: Tiling
+    tiling: ImageTiling
 
     @staticmethod
     def packed_bytes(channels: int) -> int:

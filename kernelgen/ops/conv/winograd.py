@@ -35,7 +35,7 @@ from kernelgen.ops.conv.winograd_weights import WinogradWeights
 from kernelgen.ops.product import Columns, Matrix, Product, Region, Scratch, even_tiles
 from kernelgen.ops.program import Arguments, CallPlan, merged_tasks
 from kernelgen.schedules import conv_geometry, conv_winograd
-from kernelgen.schedules.conv_winograd import Tiling, WinogradSchedule
+from kernelgen.schedules.conv_winograd import ImageTiling, WinogradSchedule
 from kernelgen.schedules.product import Blocking, Factors
 
 
@@ -67,7 +67,7 @@ class Winograd(Convolution[WinogradSchedule]):
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
         self.arithmetic = arithmetic = conv_winograd.arithmetic(config, target)
         super().__init__(config, target, schedule, arithmetic.lanes, config.out_channels)
-        self.tiling = tiling = Tiling.of(config, schedule.algorithm)
+        self.tiling = tiling = ImageTiling.of(config, schedule.algorithm)
         self.transform = Transform(tiling.outputs, tiling.taps, arithmetic.a.is_integer)
         self.tile_height = tiling.outputs if tiling.axes == 2 else 1
         self.k = round_up(tiling.segments * self.channels, arithmetic.depth)

@@ -13,7 +13,7 @@ from kernelgen.ops.conv.evenness import Evenness
 from kernelgen.ops.conv.transforms import Transform
 from kernelgen.ops.product import Columns, Format, Original, Panels, pack
 from kernelgen.ops.program import Arguments
-from kernelgen.schedules.conv_winograd import Tiling
+from kernelgen.schedules.conv_winograd import ImageTiling
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class WinogradWeights:
         )
 
     @property
-    def _tiling(self) -> Tiling:
-        return Tiling.of(self.config, self.algorithm)
+    def _tiling(self) -> ImageTiling:
+        return ImageTiling.of(self.config, self.algorithm)
 
     @property
     def _taps(self) -> int:
