@@ -35,7 +35,7 @@ def main() -> None:
     sentences = parser.parse_args().sentences
     if len(sentences) < 2:
         parser.error("give at least two sentences")
-    session = InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
+    session = InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"), padding="skip")  # `embed` reads no padding
     vectors = embed(session, Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")), sentences)
     similarity = vectors @ vectors.T
     np.fill_diagonal(similarity, -np.inf)
