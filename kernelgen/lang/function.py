@@ -58,6 +58,8 @@ class Module:
             features = ",".join(f"+{feature}" for feature in self.target.instructions + reserved)
             attributes += [f'"target-features"="{features}"', f'"prefer-vector-width"="{bits}"']
             attributes += [f'"min-legal-vector-width"="{bits}"']
+            # Where a loop lies in a cache line moves its speed by a tenth, so that must not depend on other functions.
+            attributes += [f"align {CACHE_LINE}"]
         set.update(llvm.attributes, attributes)  # llvmlite's own `add` refuses string attributes
         self._functions.append(Function(self, llvm, parameters, returns))
         return self._functions[-1]
