@@ -7,13 +7,14 @@ from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
-from kernelgen.schedules.conv_geometry import axes, batch, fitting, group_shape, typical
+from kernelgen.schedules.conv_geometry import axes, batch, fitting, group_shape, is_crowded, typical
 from kernelgen.schedules.fields import remark
 
 FEWEST_TASKS = 8  # each patch reads the rows at its edges again
 WIDEST_PATCH = 256
 WIDE_IMAGE = 56  # from this width on, AVX-512 waits for memory, and short tiles are quicker
 STAGED_CHANNELS = 64  # a cache line of each pixel, even in 8 bits
+UNCROWDED_CHANNELS = 32
 EXACT_PRODUCTS = 2**24 // 255**2  # the sum of so many products of bytes is exact in f32
 
 
@@ -35,8 +36,17 @@ def applies(config: Conv2d, target: Target) -> bool:
     return config.groups > 1 and is_exact and (is_small or is_square)
 
 
-def stages(config: Conv2d) -> bool:
+def stages(config: Conv2d, target: Target, block: int) -> bool:
     """True if each patch of src is first copied to scratch, channels last and in f32."""
+    return _must_stage(config) or (_loses_lines(config, target) and block <= UNCROWDED_CHANNELS)
+
+
+def _loses_lines(config: Conv2d, target: Target) -> bool:
+    """True if a tile's cache lines leave L1 before the next vector of channels reads the rest of them."""
+    return is_crowded(config) and target.lanes < 16 and config.kernel[0] > 2 * config.stride[0]
+
+
+def _must_stage(config: Conv2d) -> bool:
     return config.layout == "nchw" or DTYPES[config.src.dtype].is_integer or config.shape[1] != config.out_channels
 
 
@@ -44,7 +54,8 @@ def patch(config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> tuple[
     """Returns the output rows and columns of a task. The columns are whole tiles."""
     y, x = axes(config)
     block = schedule.block
-    room = target.l2 // 4 // (y.stride * x.stride) if stages(config) else target.l2 // 16
+    is_staged = stages(config, target, block)
+    room = target.l2 // 4 // (y.stride * x.stride) if is_staged else target.l2 // 16
 
     def cut(limit: int) -> tuple[Size, Size]:
         width = evenly(x.outputs, min(WIDEST_PATCH, limit), schedule.pixels)
@@ -52,15 +63,15 @@ def patch(config: Conv2d, target: Target, schedule: DepthwiseSchedule) -> tuple[
         shared = ceil_div(y.outputs, ceil_div(schedule.tasks, others))
         return evenly(y.outputs, smaller(shared, min(room // (4 * block), limit) // width)), width
 
-    return fitting(config, target, 4 * block if stages(config) else 0, cut)
+    return fitting(config, target, 4 * block if is_staged else 0, cut)
 
 
 def candidates(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
     outputs = axes(config)[1].outputs
     block = max(CHANNEL_BLOCKS.get(config.layout, 0), target.lanes)
     if config.layout == "nhwc":
-        block = evenly(config.out_channels, STAGED_CHANNELS if stages(config) else 512, target.lanes)
-    is_streamed = target.lanes == 16 and typical(config, outputs) >= WIDE_IMAGE and not stages(config)
+        block = evenly(config.out_channels, STAGED_CHANNELS if _must_stage(config) else 512, target.lanes)
+    is_streamed = target.lanes == 16 and typical(config, outputs) >= WIDE_IMAGE and not _must_stage(config)
     first, *others = (
         DepthwiseSchedule(evenly(typical(config, outputs), most), round_up(block, target.lanes))
         for most in ((4, 8, 14) if is_streamed else (8, target.registers // 2 - 2, 4))
@@ -68,4 +79,6 @@ def candidates(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
     if config.layout == "nhwc":
         others += [replace(first, block=evenly(config.out_channels, most, target.lanes)) for most in (32, 128, 2048)]
     schedules = [first, *others, replace(first, tasks=2)]
+    if _loses_lines(config, target) and not _must_stage(config):
+        schedules.insert(0, replace(first, block=UNCROWDED_CHANNELS))
     return [replace(each, height=typical(config, patch(config, target, each)[0])) for each in schedules]

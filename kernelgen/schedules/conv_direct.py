@@ -10,7 +10,16 @@ from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
-from kernelgen.schedules.conv_geometry import axes, batch, fitting, group_shape, is_pointwise, typical, with_weights
+from kernelgen.schedules.conv_geometry import (
+    axes,
+    batch,
+    fitting,
+    group_shape,
+    is_crowded,
+    is_pointwise,
+    typical,
+    with_weights,
+)
 from kernelgen.schedules.fields import remark
 from kernelgen.schedules.product import Blocking, Factors, outgrows_s32
 
@@ -18,8 +27,8 @@ CHUNK_UNIT = 16  # chunks of input channels hold whole blocks of every layout
 PATCH_PIXELS = 256
 FEWEST_PIXELS = 64  # a patch must pay for decoding the weights, and for reading all of them from beyond L2
 FEWEST_TASKS = 32  # so that one task more on a thread is a small part of its time
+EDGE_SHARE = 4  # patches hold whole rows if tiles of single pixels at their edges would take a quarter of the time
 DOT_ROWS = 6  # of a tile of dot products, each of which takes a general register
-CROWDED_BYTES = 1024  # pixels that are a multiple of this apart compete for a few sets of each cache
 
 
 @dataclass(frozen=True)
@@ -67,8 +76,7 @@ def stages(config: Conv2d, product: Factors) -> bool:
         return True
     if product.step > 1 and (config.layout == "nchw" or depth % product.step or block % product.step):
         return True
-    crowded = config.layout == "nhwc" and config.channels * arithmetic.a.bytes % CROWDED_BYTES == 0
-    return crowded and config.groups >= 4 and config.dilation == (1, 1) and not is_pointwise(config)
+    return is_crowded(config) and config.groups >= 4 and config.dilation == (1, 1) and not is_pointwise(config)
 
 
 def blocking(config: Conv2d, product: Factors, schedule: DirectSchedule) -> Blocking:
@@ -98,6 +106,9 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
     patches = 1 if depth > schedule.chunk else ceil_div(schedule.tasks, blocks)
     wanted = larger(smaller(ceil_div(y.outputs * x.outputs, patches), most), fewest)
     across = larger(x.outputs, 1)
+    edges = ceil_div(x.padding + max(x.overhang, 0), x.stride)  # the outputs of a row that lack some taps
+    if edges * rows * EDGE_SHARE > typical(config, across) and typical(config, y.outputs) > 1:
+        wanted = larger(wanted, smaller(across, edges * rows * EDGE_SHARE))
 
     def cut(limit: int) -> tuple[Size, Size]:
         pixels = smaller(wanted, limit)

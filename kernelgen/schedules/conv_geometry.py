@@ -6,12 +6,14 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from kernelgen.config import Conv2d
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, evaluate, size_of
 
 T = TypeVar("T")
 
 BYTES_A_CYCLE = 8  # from beyond L2
+CROWDED_BYTES = 1024
 MOST_STAGED_BYTES = 2 << 20
 SIDE_BY_CHANNELS = 64 * 56  # networks halve an image's side as they double its channels
 
@@ -50,6 +52,11 @@ def group_shape(config: Conv2d) -> tuple[int, int]:
 def is_pointwise(config: Conv2d) -> bool:
     """True if the window is one pixel, and visits every pixel."""
     return (config.kernel, config.stride, config.padding) == ((1, 1), (1, 1), (0, 0, 0, 0))
+
+
+def is_crowded(config: Conv2d) -> bool:
+    """True if src's pixels lie so far apart that they compete for a few sets of each cache."""
+    return config.layout == "nhwc" and config.channels * DTYPES[config.src.dtype].bytes % CROWDED_BYTES == 0
 
 
 def axes(config: Conv2d) -> tuple[ImageAxis[Size], ImageAxis[Size]]:

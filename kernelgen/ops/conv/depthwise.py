@@ -62,7 +62,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         self.multiplier = config.out_channels // self.channels
         self.k = self.taps * self.depth
         self.blocks = ceil_div(config.out_channels, schedule.block)
-        self.stages_src = conv_depthwise.stages(config)
+        self.stages_src = conv_depthwise.stages(config, target, schedule.block)
         src = config.src.model_copy(update={"transposed": config.layout == "nchw"})
         factors = Factors(Arithmetic.floats(target), config.out_channels, self.k, src, config.weights)
         self.format = replace(Format.of(factors), width=self.lanes)  # a tile reads one vector of channels
@@ -72,6 +72,7 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         self.expanded_bytes = self.format.expanded.size(self.k, schedule.block) if self.format.decodes else 0
         is_exact = DTYPES[config.src.dtype].is_integer and config.dst.dtype == "s32"
         self._total = S32 if is_exact else F32
+        self.output = replace(self.output, tile=schedule.block)
         self.from_registers = self.output.takes_tiles and self.output.epilogue.cost <= INLINE_COST
 
     def pack(self, args: Arguments, packed: Value) -> None:
