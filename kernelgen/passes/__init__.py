@@ -5,6 +5,7 @@ from collections.abc import Callable
 from kernelgen.ir.graphs import Graph
 from kernelgen.passes.centre_exactly import centre_exactly
 from kernelgen.passes.compress_layers import compress_layers
+from kernelgen.passes.convolve_before_upsampling import convolve_before_upsampling
 from kernelgen.passes.expand_composites import expand_composites
 from kernelgen.passes.find_attention import find_attention
 from kernelgen.passes.find_caches import find_caches
@@ -38,6 +39,7 @@ PASSES: tuple[Pass, ...] = (
     centre_exactly,
     scale_after_products,
     mark_exact_convolutions,
+    convolve_before_upsampling,
     use_reciprocals,
     fold_requantisation,
     fold_logits,

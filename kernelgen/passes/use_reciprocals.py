@@ -6,10 +6,11 @@ That is on the way into erf or tanh, as in GELU, and after a convolution, as in 
 
 import numpy as np
 
+from kernelgen.graph.primitives import where
 from kernelgen.graph.simplifying import is_moderate
 from kernelgen.ir.graphs import Graph
 from kernelgen.ir.nodes import Map, Permute, Reshape
-from kernelgen.ir.patterns import Div, Sqrt
+from kernelgen.ir.patterns import Div, Mul, Sqrt
 from kernelgen.ir.products import Conv
 from kernelgen.ir.rewriting import Rule, rewrite_chosen
 from kernelgen.ir.tensors import Expand, Tensor
@@ -30,6 +31,8 @@ def use_reciprocals(graph: Graph, options: PassOptions) -> Graph:
                 rules[x] = _function_of_product
             case Div(_, divisor) if x in inexact and _has_close_reciprocal(divisor):
                 rules[x] = by_reciprocal
+            case Div(Mul(_, gate), divisor, dtype="f32") if x in inexact and _is_clip(gate) and _is_one_weight(divisor):
+                rules[x] = _by_unknown_reciprocal
     return rewrite_chosen(graph, rules)
 
 
@@ -39,6 +42,21 @@ def by_reciprocal(x: Tensor) -> Tensor:
         case Div(dividend, Expand(divisor)) if is_moderate(divisor) or isinstance(divisor, Sqrt):
             return dividend * (1 / divisor)
     return x
+
+
+def _is_clip(x: Tensor) -> bool:
+    return isinstance(x, Map) and x.function in ("min", "smaller")
+
+
+def _is_one_weight(x: Tensor) -> bool:
+    return x.core.constant and x.core.count == 1 and x.number is None
+
+
+def _by_unknown_reciprocal(x: Map) -> Tensor:
+    """A tiny divisor is scaled up first, as its own reciprocal may overflow. Two products still beat a quotient."""
+    divisor = x.second.core
+    scale = where(abs(divisor) < 2.0**-64, x.builder.scalar(2.0**64, "f32"), 1.0)
+    return x.first * (1 / (divisor * scale)) * scale
 
 
 def _function_of_product(x: Map) -> Tensor:

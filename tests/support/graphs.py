@@ -149,7 +149,7 @@ def _eager_runtime():
 
     with (
         mock.patch.object(job, "WORK_A_THREAD", 1),
-        mock.patch.object(workers, "worth_waking", lambda system, pool, threads, work: work >= 0),
+        mock.patch.object(workers, "worth_waking", lambda system, pool, lane, threads, work: work >= 0),
     ):
         return compiler.build(Recipe.of(parse(runtime.CONFIG), host.base_target()))
 
