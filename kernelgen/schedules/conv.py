@@ -40,6 +40,8 @@ def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
 
 def _schedules(config: Conv2d, target: Target, algorithm: str) -> Sequence[ConvSchedule]:
     if algorithm == "direct":
+        if conv_depthwise.fills_vector(config, target):
+            return [*conv_depthwise.candidates(config, target), *conv_direct.candidates(config, target)]
         is_depthwise = conv_depthwise.applies(config, target)
         return conv_depthwise.candidates(config, target) if is_depthwise else conv_direct.candidates(config, target)
     return conv_winograd.candidates(config, target, algorithm)

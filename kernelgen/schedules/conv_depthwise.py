@@ -1,4 +1,4 @@
-"""Schedules for convolutions whose groups are so small that one vector spans several."""
+"""Schedules for convolutions whose groups are so small that one vector spans one or several."""
 
 from dataclasses import dataclass, replace
 
@@ -33,7 +33,13 @@ def applies(config: Conv2d, target: Target) -> bool:
     is_exact = DTYPES[config.src.dtype].is_float or config.kernel[0] * config.kernel[1] * depth <= EXACT_PRODUCTS
     is_small = depth == 1 and 0 < outputs <= 2 * target.lanes
     is_square = depth == outputs > 0 and target.lanes // 2 % depth == 0
-    return config.groups > 1 and is_exact and (is_small or is_square)
+    return config.groups > 1 and is_exact and (is_small or is_square or fills_vector(config, target))
+
+
+def fills_vector(config: Conv2d, target: Target) -> bool:
+    """True if each group is one vector of f32. A product would load an input for every multiply-add."""
+    is_plain = config.src.dtype == "f32" and config.layout == "nhwc" and config.kernel[1] > 1
+    return is_plain and config.groups > 1 and group_shape(config) == (target.lanes, target.lanes)
 
 
 def stages(config: Conv2d, target: Target, block: int) -> bool:
@@ -71,7 +77,8 @@ def candidates(config: Conv2d, target: Target) -> list[DepthwiseSchedule]:
     block = max(CHANNEL_BLOCKS.get(config.layout, 0), target.lanes)
     if config.layout == "nhwc":
         block = evenly(config.out_channels, STAGED_CHANNELS if _must_stage(config) else 512, target.lanes)
-    is_streamed = target.lanes == 16 and typical(config, outputs) >= WIDE_IMAGE and not _must_stage(config)
+    is_light = config.groups == config.channels and not _must_stage(config)
+    is_streamed = target.lanes == 16 and typical(config, outputs) >= WIDE_IMAGE and is_light
     first, *others = (
         DepthwiseSchedule(evenly(typical(config, outputs), most), round_up(block, target.lanes))
         for most in ((4, 8, 14) if is_streamed else (8, target.registers // 2 - 2, 4))

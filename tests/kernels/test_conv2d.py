@@ -189,6 +189,14 @@ def test_a_pointwise_batch_in_nhwc_is_one_image(batch, groups):
     check(conv([batch, 3, 2, 3], 6, 1, 0, groups=groups, layout="nhwc", post_ops=RESIDUAL), FENCED)
 
 
+@pytest.mark.parametrize(("channels", "depth", "stride"), [(3 * LANES, LANES, 2), (256, LANES, 1), (256, 1, 1)])
+def test_groups_of_one_vector_and_crowded_depthwise_pixels(channels, depth, stride):
+    fields = {"groups": channels // depth, "stride": stride, "layout": "nhwc", "bias": "f32", "post_ops": RESIDUAL}
+    config = conv([2, channels, 7, 19], channels, [3, 5], [1, 2], **fields)
+    assert "rows" not in schedules(config)[0]
+    check(config, FENCED)
+
+
 def test_groups_whose_pixels_crowd_the_cache():
     check(conv([1, 256, 5, 9], 256, groups=16, layout="nhwc"), FENCED)
 

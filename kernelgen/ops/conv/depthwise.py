@@ -1,4 +1,4 @@
-"""Depthwise convolution, and other groups so small that one vector spans several.
+"""Depthwise convolution, and other groups so small that one vector spans one or several.
 
 Every lane has an input of its own, so this is no matrix product. A tile is one vector of output channels at some
 neighbouring pixels of a row, whose taps share their loads. A task is a row of a patch by a block of channels. All
@@ -7,6 +7,7 @@ types are multiplied in f32, where the few products of bytes have an exact sum.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from kernelgen.config import Conv2d
@@ -20,6 +21,7 @@ from kernelgen.lang import (
     ceil_div,
     equal,
     fma,
+    forget_memory,
     known,
     minimum,
     permute,
@@ -28,7 +30,7 @@ from kernelgen.lang import (
     select,
 )
 from kernelgen.ops.conv.base import Convolution
-from kernelgen.ops.conv.images import both, sweep
+from kernelgen.ops.conv.images import Channels, both, sweep
 from kernelgen.ops.conv.patches import Grid, Patch, Patches, StagedAxis, StagedPatch, taps_inside
 from kernelgen.ops.product import Columns, Format, Panels, Staging, expand
 from kernelgen.ops.product.tiles import LONG_SUM
@@ -43,7 +45,7 @@ UNROLLED_TAPS = 32  # the most vectors of weights for one row of the window that
 PARTIAL_TAPS = 512  # a window longer than `LONG_SUM` is summed so many taps at a time, and those sums are then added
 INLINE_COST = 12  # an epilogue of so few instructions is repeated for each register of a tile
 
-Spread = Callable[[Value, int], Value]  # from a vector of inputs, to each lane's k-th input of its group
+Spread = Callable[[Value], Value]  # from loaded inputs, to the one that each lane multiplies
 
 
 class Task(NamedTuple):
@@ -205,25 +207,34 @@ class Depthwise(Convolution[DepthwiseSchedule]):
         widths = (min(patches.width, max(outputs, 1)), outputs % patches.width or patches.width)
         return f.switch(best(across), [size for size in sizes if any(known(best(width), size) for width in widths)])
 
-    def _spread(self, f: Function, channel: Int) -> Spread:
-        """Returns the shuffle that gives each output channel of a vector its input."""
-        lanes, multiplier = range(self.lanes), self.multiplier
-        if self.lanes % multiplier == 0:
-            return lambda x, k: x.shuffle([lane // multiplier - lane % self.depth + k for lane in lanes])
-        table = View(f.table([i // multiplier for i in range(multiplier + self.lanes)], S32), S32)
-        index = table.at(channel % multiplier).load(self.lanes)
-        return lambda x, _: permute(x, index)
+    def _inputs(self, f: Function, task: Task, channel: Int, count: int) -> Iterator[tuple[Int, Channels, Spread]]:
+        """Loops over the inputs of a group. Yields each one's number, what to load for it, and the shuffle of that."""
+        lanes, multiplier, image = self.lanes, self.multiplier, task.grid.image
+        first = task.grid.channel + channel // multiplier - task.first // multiplier
+        if self.depth == lanes:
+            for k in f.loop(self.depth, unroll=2):
+                yield k, image.vector(first + k, 1, 1), partial(Value.splat, lanes=lanes)
+            return
+        src = image.vector(first, lanes if self.stages_src else count, lanes)
+        if lanes % multiplier:
+            table = View(f.table([i // multiplier for i in range(multiplier + lanes)], S32), S32)
+            index = table.at(channel % multiplier).load(lanes)
+            yield 0, src, lambda x: permute(x, index)
+            return
+        for k in range(self.depth):
+            if k > 0:  # loading again is cheaper than keeping a row of pixels in registers
+                forget_memory(f)
+            order = [lane // multiplier - lane % self.depth + k for lane in range(lanes)]
+            yield k, src, partial(Value.shuffle, lanes=order)
 
     def _tile(self, f: Function, task: Task, channel: Int, count: int, y: Int, x: Int, size: int) -> list[Value]:
         """Computes `count` output channels at `size` pixels, all of which exist."""
         lanes, axis, grid = self.lanes, task.patches.x, task.grid
-        spread = self._spread(f, channel)
-        inputs = grid.channel + channel // self.multiplier - task.first // self.multiplier
-        src = grid.image.vector(inputs, lanes if self.stages_src else count, lanes).at(grid.pixel(y, x))
         totals = [f.var(f.const(0, F32, lanes)) for _ in range(size)]
         is_long = self.k > LONG_SUM
         earlier = [f.var(f.const(0, F32, lanes)) for _ in totals] if is_long else []
-        together = axis.kernel if axis.kernel * self.depth <= UNROLLED_TAPS else 1
+        unrolled = 1 if self.depth == lanes else self.depth  # of a group's inputs
+        together = axis.kernel if axis.kernel * unrolled <= UNROLLED_TAPS else 1
         # The products, by where they read src. Each place is loaded once, where its first pixel finds it.
         uses: dict[int, list[tuple[int, int]]] = {}
         for i in range(size):
@@ -236,20 +247,19 @@ class Depthwise(Convolution[DepthwiseSchedule]):
                         kept.value += total.value
                         total.value = 0
                 read = task.weights.reader(Columns(channel, lanes, 1, lanes), (row * axis.kernel + column) * self.depth)
-                factors = [factor for k in range(together * self.depth) for factor in read(k, 0)]
-                line = src.at(grid.shift(row, column))
                 origin = x * axis.stride + column * axis.dilation - axis.padding
-                for offset, ((first, first_tap), *_) in sorted(uses.items()):
-                    # Only the places near the tile's ends can be beyond the image's sides.
-                    inside = both(
-                        offset >= axis.padding or origin + offset >= 0,
-                        max(uses) - offset >= axis.overhang or origin + offset < axis.size,
-                    )
-                    vector = line.load(first * grid.outputs[1] + grid.shift(0, first_tap), inside)
-                    for k in range(self.depth):
-                        spread_out = spread(vector, k)
+                for k, src, spread in self._inputs(f, task, channel, count):
+                    factors = [factor for tap in range(together) for factor in read(tap * self.depth + k, 0)]
+                    line = src.at(grid.pixel(y, x) + grid.shift(row, column))
+                    for offset, ((first, first_tap), *_) in sorted(uses.items()):
+                        # Only the places near the tile's ends can be beyond the image's sides.
+                        inside = both(
+                            offset >= axis.padding or origin + offset >= 0,
+                            max(uses) - offset >= axis.overhang or origin + offset < axis.size,
+                        )
+                        vector = spread(line.load(first * grid.outputs[1] + grid.shift(0, first_tap), inside))
                         for i, tap in uses[offset]:
-                            totals[i].value = fma(spread_out, factors[tap * self.depth + k], totals[i].value)
+                            totals[i].value = fma(vector, factors[tap], totals[i].value)
         for kept, total in zip(earlier, totals, strict=False):
             total.value += kept.value
         return [total.value.to(self._total) for total in totals]
