@@ -149,6 +149,19 @@ def test_a_file_and_the_backend_skip_padding(torch, client, tmp_path):
         torch.testing.assert_close(compiled(**call)[0], right, atol=3e-4, rtol=0)
 
 
+def test_a_mask_that_is_read_by_row_shares_the_batch(torch, nn, module, client, optimized, graphs, monkeypatch):
+    """Only then can the compiler take the batch in slices. A call with more rows in the mask gets another graph."""
+
+    def forward(self, x, mask):
+        return self.layer(x) * mask[torch.arange(len(x))[:, None], torch.arange(4)[None]]
+
+    configs, build = [], client.graph
+    monkeypatch.setattr(client, "graph", lambda config: configs.append(config) or build(config))
+    calls = [(torch.randn(batch, 4), torch.rand(rows, 4) > 0.5) for batch, rows in [(2, 2), (5, 5), (2, 3)]]
+    optimized(module(forward, layer=nn.Linear(4, 4)), *calls)
+    assert [len({x["shape"][0] for x in config["inputs"]}) for config in configs] == [1, 2] and len(graphs) == 2
+
+
 def test_skipping_needs_a_mask_and_no_gradients(torch, nn, client):
     from kernelgen_client.torch import optimize
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from kernelgen_client.errors import ArgumentError
 from kernelgen_client.torch import encoder
 from kernelgen_client.torch.corrections import correct_calls
-from kernelgen_client.torch.guards import correct_guards
+from kernelgen_client.torch.guards import correct_guards, join_batches
 from kernelgen_client.torch.nodes import example, innermost_module
 from kernelgen_client.torch.operators.decomposed import decompositions
 from kernelgen_client.torch.part import CompiledPart
@@ -44,6 +44,7 @@ def compile_graph(
     reporter = Reporter(settings.report, traced, layer)
 
     def forward(module: GraphModule, _: object) -> Any:
+        join_batches(module.graph)
         weights = _weights(module)
         partition = Partition(module, weights)
         joined = partition.joined(lambda subgraph: CompiledPart(subgraph, weights, settings, reporter).run)

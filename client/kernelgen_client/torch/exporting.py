@@ -74,6 +74,7 @@ def _exported(flat: _Flat, samples: list[Tensor], *, ones_are_free: bool) -> Exp
         composite = torch.export.default_decompositions().materialize()
         table = {op: x for op, x in composite.items() if not rule_for(op)} | decompositions()
         program = program.run_decompositions(table)
+        guards.join_batches(program.graph)
     return program
 
 

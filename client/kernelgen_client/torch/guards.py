@@ -9,7 +9,9 @@ import torch.fx.experimental._config as shape_config
 from torch import Tensor
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, TracingContext
+from torch.fx import Graph
 
+from kernelgen_client.torch.nodes import example, is_view, op_name
 from kernelgen_client.torch.patches import is_ours, our_trace
 
 
@@ -35,6 +37,26 @@ def fix_ones(tensor: Tensor) -> None:
     for size in tensor.shape[1:]:
         if isinstance(size, torch.SymInt) and size.node.hint == 1:
             int(size)
+
+
+def join_batches(graph: Graph) -> None:
+    """Guard that a mask which is read as `mask[arange(batch), …]` has just that many rows, if it has in this call.
+
+    Transformers reads its masks so. The two sizes are otherwise unrelated, and the batch could not be taken in slices.
+    """
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor):
+        source, index = node.all_input_nodes[:2]
+        mask = example(source)
+        if mask.dtype != torch.bool or node.args[1][0] is None:
+            continue
+        while is_view(index):
+            index = index.all_input_nodes[0]
+        if op_name(index) != "arange":
+            continue
+        rows = mask.shape[0]
+        batch = example(index).shape[0]
+        if isinstance(rows, torch.SymInt) and isinstance(batch, torch.SymInt) and rows.node.hint == batch.node.hint:
+            bool(rows == batch)  # which guards it
 
 
 def correct_guards() -> None:
