@@ -1,6 +1,6 @@
 """Serve sentence embeddings from several processes that share one copy of a compiled model's weights.
 
-kernelgen compile model.onnx -o minilm.kgm
+kernelgen compile model.onnx --padding skip -o minilm.kgm
 python examples/serve_embeddings.py minilm.kgm tokenizer.json --workers 4
 curl localhost:8080 -d '["A dog barks.", "Tax is due in April."]'
 """
