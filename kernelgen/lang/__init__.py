@@ -3,7 +3,7 @@
 from kernelgen.lang.convert import narrow, narrow_exactly, rint, widen
 from kernelgen.lang.dot import dot, matrix_dot, small_dot
 from kernelgen.lang.function import CACHE_LINE, Function, Module, Var
-from kernelgen.lang.lanes import any_lane, concatenate, interleave, reduce, split, transpose
+from kernelgen.lang.lanes import any_lane, concatenate, in_step, interleave, reduce, split, transpose
 from kernelgen.lang.memory import (
     View,
     atomic_load,
@@ -23,7 +23,7 @@ from kernelgen.lang.value import Bool, Int, Numeric, Value
 __all__ = [
     "CACHE_LINE", "Bool", "Function", "Int", "Module", "Numeric", "Value", "Var", "View", "any_lane", "atomic_load",
     "atomic_store", "atomic_update", "ceil_div", "clamp", "compare_exchange", "concatenate", "dot", "equal",
-    "first_lanes", "fma", "forget_memory", "interleave", "known", "load", "look_up", "matrix_dot", "maximum", "minimum",
-    "narrow", "narrow_exactly", "permute", "prefetch", "reduce", "rint", "round_up", "select", "small_dot", "split",
-    "store", "transpose", "widen",
+    "first_lanes", "fma", "forget_memory", "in_step", "interleave", "known", "load", "look_up", "matrix_dot", "maximum",
+    "minimum", "narrow", "narrow_exactly", "permute", "prefetch", "reduce", "rint", "round_up", "select", "small_dot",
+    "split", "store", "transpose", "widen",
 ]  # fmt: skip

@@ -199,6 +199,14 @@ class Function:
         parts = [call] if len(types) == 1 else [self.builder.extract_value(call, i) for i in range(len(types))]
         return [Value(self, part, dtype) for part, dtype in zip(parts, returns, strict=True)]
 
+    def tied(self, vectors: Sequence[Value]) -> list[Value]:
+        """Passes x86 vector registers through one empty piece of assembly, for which LLVM needs no assembler."""
+        types = [x.ir.type for x in vectors]
+        constraints = ",".join([*("=x" for _ in vectors), *map(str, range(len(vectors)))])
+        signature = ir.FunctionType(ir.LiteralStructType(types), types)
+        call = self.builder.asm(signature, "", constraints, [x.ir for x in vectors], side_effect=False)
+        return [Value(self, self.builder.extract_value(call, i), x.dtype, x.lanes) for i, x in enumerate(vectors)]
+
     def ret(self, value: Numeric | None = None) -> None:
         if self.returns is None or value is None:
             self.builder.ret_void()

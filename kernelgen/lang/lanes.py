@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from kernelgen.hardware.dtypes import F32
 from kernelgen.lang.value import Value
 
 SHUFFLE_BITS = 128  # shuffles are cheapest inside blocks of this size
+IN_STEP = (4, 5, 6)  # registers. The CPU overlaps fewer by itself, and more would be spilled
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
@@ -18,6 +20,19 @@ def concatenate(parts: Sequence[Value]) -> Value:
 
 def split(x: Value, lanes: int) -> list[Value]:
     return [x] if x.lanes == lanes else [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+
+
+def in_step(x: Value) -> Value:
+    """The same value, with all of its registers computed before any is used. It costs no instruction.
+
+    With only 16 registers, LLVM would finish one register's chain of instructions before it begins the next one's, and
+    that is further than the CPU looks ahead.
+    """
+    target = x.f.target
+    has_few_registers = target.registers == 16 and target.has("fma") and not target.emulated
+    if has_few_registers and x.dtype == F32 and x.lanes in (count * target.lanes for count in IN_STEP):
+        return concatenate(x.f.tied(split(x, target.lanes)))
+    return x
 
 
 def interleave(parts: Sequence[Value]) -> Value:

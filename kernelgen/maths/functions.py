@@ -145,3 +145,8 @@ def cost(name: str) -> int:
     if name in singles.ELTWISE:
         return singles.ELTWISE[name][1]
     return 4 if name == "saturate" else 1
+
+
+def is_long(name: str) -> bool:
+    """True for a long chain of dependent instructions, which is quick only on several vectors side by side."""
+    return cost(name) > 10

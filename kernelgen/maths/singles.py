@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from kernelgen.hardware.dtypes import F32, S32
-from kernelgen.lang import Value, clamp, fma, maximum, minimum, select
+from kernelgen.lang import Value, clamp, fma, in_step, maximum, minimum, select
 
 ROUNDER = 1.5 * 2**23  # added to a small number, it rounds that to an integer and keeps it in the low bits
 LN2_HIGH, LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # a multiple of the first is exact
@@ -38,7 +38,7 @@ EXP = (1.0, 0.999999706, 0.499991481, 0.166676376, 0.0418981205, 0.00829029307)
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        result = fma(result, x, coefficient)
+        result = in_step(fma(result, x, coefficient))
     return result
 
 
@@ -75,9 +75,12 @@ def exp_of_negative(x: Value) -> Value:
     """exp(x) for x ≤ 0, as in a softmax. It takes two thirds of `exp`'s instructions."""
     if x.f.target.arch == "x86_64" and not x.f.target.has("fma"):  # one step of reduction needs an exact product
         return _normal_exp(x)
-    rounded = fma(x, 1 / math.log(2), ROUNDER + 127)  # the low bits are those of a biased exponent
-    r = fma(rounded - (ROUNDER + 127), -math.log(2), x)
-    return select(x < -87, 0, polynomial(r, EXP) * (rounded.bitcast(S32) << 23).bitcast(F32))
+    # With exp(x) = 2 exp(r) × 2**(n − 1), the first factor is above 1. So no result is subnormal: below −86.99 the
+    # second factor's biased exponent, which the low bits of `rounded` hold, is 0.
+    x = maximum(x, EXP_LOWEST)
+    rounded = fma(x, 1 / math.log(2), ROUNDER + 126)
+    r = fma(rounded - (ROUNDER + 126), -math.log(2), x)
+    return polynomial(r, [2 * each for each in EXP]) * (rounded.bitcast(S32) << 23).bitcast(F32)
 
 
 def erf(x: Value) -> Value:

@@ -55,8 +55,16 @@ class Epilogue:
             store = 4
         else:
             store = 16
-        each_time = (term for term in self.formula.of_kind(Apply) if term.axes == {ROW, COLUMN})
-        return store + sum(functions.cost(term.function) for term in each_time)
+        return store + sum(map(functions.cost, self._functions))
+
+    @property
+    def has_long_function(self) -> bool:
+        return any(map(functions.is_long, self._functions))
+
+    @property
+    def _functions(self) -> list[str]:
+        """Those that are applied to each element."""
+        return [term.function for term in self.formula.of_kind(Apply) if term.axes == {ROW, COLUMN}]
 
 
 @dataclass(frozen=True)

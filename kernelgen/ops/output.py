@@ -24,6 +24,7 @@ from kernelgen.ops.program import Arguments
 
 JOINED_LANES = 16  # narrower vectors are finished together: that stores whole cache lines, and packs bytes cheaply
 LONG_EPILOGUE = 12  # instructions
+SIDE_BY_SIDE = 6  # vectors
 COLUMN_AHEAD = 256  # bytes: a square has more columns than the hardware's prefetcher follows
 
 Place = tuple[Int, Bool]  # a row, and whether it exists
@@ -64,7 +65,19 @@ class Output:
     def _interleaved(self) -> int:
         """A long epilogue is one chain of latencies, so several vectors go through it side by side."""
         is_long = self.epilogue.cost >= LONG_EPILOGUE and not self.block
-        return min(self.tile, self.group or self.tile, 4 * self.lanes) // self.lanes if is_long else 1
+        tile = self.tile
+        if not tile and self.epilogue.has_long_function:
+            tile = 2 * self.lanes
+        return min(tile, self.group or tile, 4 * self.lanes) // self.lanes if is_long else 1
+
+    @property
+    def joins_rows(self) -> bool:
+        """Whether a tile is so narrow that several of its rows go through a long function side by side."""
+        return (
+            self.epilogue.has_long_function
+            and not (self.block or self.in_memory)
+            and 0 < self._interleaved <= SIDE_BY_SIDE // 2
+        )
 
     @property
     def takes_tiles(self) -> bool:
@@ -140,7 +153,7 @@ class Output:
         whole = count - count % wide if wide > lanes else 0
         for j in f.loop(0, whole, wide):
             self._down(args, entry, top, rows, column + j, wide, sums.at(0, j), wide)
-        if wide > lanes and self.group is not None and self.group % wide == 0 and self.tile % wide == 0:
+        if wide > lanes and self.group is not None and self.group % wide == 0 and self.tile and self.tile % wide == 0:
             return
         for j, width in f.pieces(whole, count, lanes, None if self.group is None else rests):
             starts = range(0, width if isinstance(width, int) else 1, self.lanes)
@@ -154,11 +167,16 @@ class Output:
         """Finishes up to `most` columns of every row. What the rows share is computed once."""
         lanes = round_up(count, self.lanes) if isinstance(count, int) else most
         fetcher = self.fetcher(args, entry, column)
-        load = partial(View.load, lanes=lanes, count=count)
-        shared = fetcher.for_all_rows(load)
-        for i in args.f.loop(rows):
-            result = fetcher.at(top + i).finish(sums[i].load(lanes), load, shared)
-            fetcher.dst.at(top + i).store(self.epilogue.stored(result), count)
+        most_rows = SIDE_BY_SIDE * self.lanes // lanes if self.joins_rows else 1
+        joined = rows - rows % most_rows if most_rows > 1 else 0
+        for start, stop, together in ((0, joined, most_rows), (joined, rows, 1)):
+            load = partial(_load_rows, rows=together, lanes=lanes, count=count)
+            # LLVM would carry a value of three rows into the loop element by element.
+            shared = fetcher.for_all_rows(load) if together == 1 else {}
+            for i in args.f.loop(start, stop, together):
+                result = self.epilogue.stored(fetcher.at(top + i).finish(load(sums.at(i), count=lanes), load, shared))
+                for row, x in enumerate(split(result, lanes)):
+                    fetcher.dst.at(top + i + row).store(x, count)
 
     def _flush_runs(
         self, args: Arguments, entry: Int, top: Int, rows: Int, column: Int, count: Int, sums: View
@@ -186,6 +204,10 @@ class Output:
                     here = fetcher.at(line, top + first)
                     prefetch(here.dst.pointer + COLUMN_AHEAD, 2)
                     _finish(here, [(0, True)], [[square.at(line).load(lanes)]], length)
+
+
+def _load_rows(view: View, rows: int, lanes: int, count: Int) -> Value:
+    return concatenate([view.at(row).load(lanes, count) for row in range(rows)])
 
 
 def _finish(fetcher: Fetcher, rows: Sequence[Place], sums: Sequence[Sequence[Value]], count: Int) -> None:

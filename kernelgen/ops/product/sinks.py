@@ -149,7 +149,8 @@ class _Stored(Sink):
     def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
         """A light epilogue is repeated for the common tiles. All others share one copy, which reads the cells."""
         to = self.to
-        light = to.output.epilogue.cost * len(sums) * columns.vectors <= INLINE_INSTRUCTIONS
+        instructions = to.output.epilogue.cost * len(sums) * columns.vectors
+        light = instructions <= INLINE_INSTRUCTIONS and not to.output.joins_rows
         if light and isinstance(columns.count, int) and (to.fixed_heights or known(rows.height, to.blocking.rows)):
             places = [(rows.row(i), True) for i in range(len(sums))]
             to.output.store(self.args, self.entry, places, self.shift + columns.first, columns.count, sums)
