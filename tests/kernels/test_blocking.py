@@ -1,7 +1,10 @@
 """The outer loops of matmul and brgemm, which only large problems reach unless their limits are lowered."""
 
+import numpy as np
 import pytest
 
+from kernelgen import reference
+from kernelgen.config import parse
 from kernelgen.ops import brgemm, gemm, matmul
 from support import kernels
 from support.kernels import check
@@ -54,3 +57,13 @@ def test_no_k_has_no_group_to_read(const):
 def test_few_rows_across_several_panels(on, weights):
     for m in (1, 2, 7):
         check({"op": "matmul", "m": None, "n": 64 + 37, "k": 700, "weights": weights}, on, m=m)
+
+
+def test_rows_have_the_same_bits_in_lone_even_and_joined_tiles():
+    config = {"op": "matmul", "m": None, "n": 300, "k": 900, "weights": {"const": True}, "post_ops": ["gelu"]}
+    arguments = reference.example(parse(config), m=16)
+    whole = check(config, arguments=arguments)["dst"]
+    for m in (1, 4, 7, 11):
+        np.testing.assert_array_equal(
+            check(config, arguments=arguments | {"src": arguments["src"][:m]})["dst"], whole[:m]
+        )

@@ -125,7 +125,7 @@ class AmxJob:
                         words = View(weights.row(job.columns, run.k + k, v), S32, (weights.format.width, 1))
                         tiles.load(WEIGHTS + v, words, once=True)
                     tiles.multiply(register, SRC + i, WEIGHTS + v, arithmetic.a, arithmetic.b)
-                if job.prefetcher:
+                if callable(job.prefetcher):
                     job.prefetcher((run.k + k - job.block.first) // step)
                 if self.backlog and is_long:
                     self.backlog.work_off(ROWS_A_STEP)

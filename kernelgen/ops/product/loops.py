@@ -8,10 +8,11 @@ from kernelgen.lang import Bool, Function, Int, Value, ceil_div, known, maximum,
 from kernelgen.ops.product import amx
 from kernelgen.ops.product.formats import Format, Panels
 from kernelgen.ops.product.packing import expand
-from kernelgen.ops.product.rows import Cut, Rows, RowTile, Share, any_tiles, whole_tiles
+from kernelgen.ops.product.prefetching import ByCompany
+from kernelgen.ops.product.rows import Cut, Rows, RowTile, Share, any_tiles, even_tiles, whole_tiles
 from kernelgen.ops.product.sinks import Sink
 from kernelgen.ops.product.staging import Notes
-from kernelgen.ops.product.tiles import LONG_SUM, TileJob
+from kernelgen.ops.product.tiles import LONG_SUM, LOW_ROWS, TileJob
 from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Region, Weights, column_tiles
 from kernelgen.schedules.product import Blocking, Factors
 from kernelgen.schedules.tile import LATENCY, PER_CYCLE, most_rows
@@ -67,7 +68,10 @@ class Product:
         rows = self.blocking.rows
         if m is None:
             most = self.row_range[1]
-            return whole_tiles(range(most + 1) if most < rows else None)
+            if most < rows:
+                return whole_tiles(range(most + 1))
+            # Tiles of even height spread the prefetches of the next block over all the time that this one takes.
+            return even_tiles() if self.blocking.prefetch and not self.format.decodes else whole_tiles()
         return whole_tiles({tiles * rows + last for tiles in range(min(m // rows, rows) + 1) for last in (0, m % rows)})
 
     def multiply(
@@ -108,7 +112,7 @@ class Product:
                         notes=Notes(rows.notes, self.factors.span),
                         src_zero_point=src_zero_point,
                         words=words,
-                        unroll=self.blocking.unroll,
+                        unroll=self.blocking.unroll if known(tile.height, self.blocking.rows) else 1,
                         prefetcher=self._prefetcher(weights, elements is ready, tile, columns, block, words),
                     )  # fmt: skip
                     if registers:
@@ -183,13 +187,20 @@ class Product:
 
     def _prefetcher(
         self, weights: Weights, as_packed: bool, tile: RowTile, columns: Columns, block: Block, words: int
-    ) -> Prefetcher | None:
+    ) -> Prefetcher | ByCompany | None:
         """The tiles of a region share out the next block. One that may be the only one reads ahead for itself."""
         if not self.blocking.prefetch:
             return None
         height = self.blocking.rows
         step = words * self.factors.arithmetic.depth
-        is_short = not known(tile.height, height) and self.row_range[0] < height
-        if not self.on_amx and (is_short or (as_packed and self.format.decodes) or self.row_range[1] < 2 * height):
-            return weights.just_ahead(columns, block, step)
-        return weights.next_block(columns, block, step, tile.share, max(self.typical_rows // height, 1))
+        next_block = weights.next_block(columns, block, step, tile.share, max(self.typical_rows // height, 1))
+        if self.on_amx:
+            return next_block
+        just_ahead = weights.just_ahead(columns, block, step)
+        if (as_packed and self.format.decodes) or self.row_range[1] < 2 * height:
+            return just_ahead
+        if known(tile.height, height) or self.row_range[0] >= height:
+            return next_block
+        if next_block is None or tile.height <= LOW_ROWS:
+            return just_ahead
+        return ByCompany(tile.share.count > 1, next_block, just_ahead)

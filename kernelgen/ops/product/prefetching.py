@@ -39,6 +39,15 @@ def share_out_lines(streams: View, count: int, step_bytes: int, steps: Int, shar
 
 
 @dataclass(frozen=True)
+class ByCompany:
+    """The prefetchers of a tile that learns only at run time whether others read its weights."""
+
+    has_company: Bool
+    together: Prefetcher
+    alone: Prefetcher | None
+
+
+@dataclass(frozen=True)
 class ReadAhead:
     """The prefetcher of a tile that alone reads its weights. Near their end, it turns to those of the next tile."""
 

@@ -24,7 +24,7 @@ from kernelgen.lang import (
 )
 from kernelgen.ops.product.accumulators import Accumulator, Tile
 from kernelgen.ops.product.formats import Panels
-from kernelgen.ops.product.prefetching import ReadAhead
+from kernelgen.ops.product.prefetching import ByCompany, ReadAhead
 from kernelgen.ops.product.rows import RowTile, Run, stretches
 from kernelgen.ops.product.sinks import Sink
 from kernelgen.ops.product.staging import Notes
@@ -54,7 +54,7 @@ class TileJob:
     src_zero_point: Value | None
     words: int  # in a step
     unroll: int
-    prefetcher: Prefetcher | None
+    prefetcher: Prefetcher | ByCompany | None
 
     def run(self) -> None:
         if self.factors.arithmetic.instruction == "along_k":
@@ -116,7 +116,11 @@ class TileJob:
     def _steps(self, done: Int, steps: Int) -> Iterator[tuple[Int, Prefetcher | None]]:
         """The loop over a run's steps, which follow `done` others in the block. Yields each with its prefetcher."""
         is_low = self._height <= LOW_ROWS
-        if isinstance(steps, int) and steps <= FEW_STEPS and not self.factors.span:
+        if isinstance(self.prefetcher, ByCompany):
+            for has_company in self.f.branch(self.prefetcher.has_company):
+                chosen = self.prefetcher.together if has_company else self.prefetcher.alone
+                yield from replace(self, prefetcher=chosen)._steps(done, steps)
+        elif isinstance(steps, int) and steps <= FEW_STEPS and not self.factors.span:
             yield from ((i, self.prefetcher) for i in range(steps))
         elif is_low and isinstance(self.prefetcher, ReadAhead):
             for begin, end, prefetcher in self.prefetcher.split(done, steps):
