@@ -1,8 +1,8 @@
 """Stages, and the driver that cuts a chain of them into tasks.
 
 A *stage* computes a region of its result, and says which regions of earlier stages' results that needs. A task is one
-block of the last stage. From that block the driver works backwards to every other stage's region, as Halide's bounds
-inference does, and then computes them in order:
+*grain* of the last stage, and a thread joins its neighbouring grains into blocks. From a block the driver works
+backwards to every other stage's region, as Halide's bounds inference does, and then computes them in order:
 
     for each row of blocks:                 # as far as this thread has it
         compute the shared stages, for all of that row
@@ -10,10 +10,10 @@ inference does, and then computes them in order:
             compute the other stages
 
 The last stage writes dst. The other results lie in the thread's scratch, which the driver lays out. Regions may overlap
-from task to task, as halos do, and then each task computes its own copy.
+from block to block, as halos do, and then each block computes its own copy.
 
-In a *ragged* chain each row of blocks has extents of its own, which only the arguments tell. A task is then no block,
-but an equal part of the work: it computes the blocks that begin in that part.
+In a *ragged* chain each row of blocks has extents of its own, which only the arguments tell. A task is then an equal
+part of the work, and computes the grains that begin in that part.
 """
 
 import math
@@ -61,7 +61,7 @@ class Stage:
     It runs in a function of its own, and may update an input in place for the stages that follow it.
     """
 
-    compute: Callable[..., None]
+    compute: Callable[..., None] | None  # None if it is only room, which a later stage fills
     # From a region of this stage to the region of each input. Its lengths must not depend on where the region starts.
     needs: Mapping["Stage", Callable[[Box], Box]] = field(default_factory=dict)
     # Narrows a region to the part that exists or that matters. Only tasks call it, so it may read the arguments.
@@ -76,30 +76,29 @@ class Stage:
 class Chain:
     stages: Sequence[Stage]  # each comes after its inputs
     extents: Lengths  # of the last stage
-    block: Lengths  # along the first of those axes. Every task takes all of the others
+    grain: Lengths  # along the first of those axes. Every task takes all of the others
+    grains: Int = 1  # the most in a block, along the last axis that is cut
     # From the index of a row of blocks to its own extents, from the last axis that is cut on. `extents` bounds them.
     ragged: Callable[[Sequence[Int]], Lengths] | None = None
 
     @property
     def counts(self) -> list[Int]:
-        """The number of blocks along each axis that is cut."""
-        return [ceil_div(extent, length) for extent, length in zip(self.extents, self.block, strict=False)]
+        """The number of grains along each axis that is cut."""
+        return [ceil_div(extent, length) for extent, length in zip(self.extents, self.grain, strict=False)]
 
-    def fitted(self, stage: Stage, budget: int, unit: int) -> "Chain":
-        """Shortens the block's last axis to as many units as keep that stage's result within `budget` bytes."""
-        *outer, most = self.block
-        unit_bytes = stage.result_bytes(self._lengths((*outer, unit))[stage])
-        units = minimum(budget // maximum(unit_bytes, 1), most // unit)
-        return replace(self, block=(*outer, maximum(units, 1) * unit))
+    def fitted(self, stage: Stage, budget: int) -> "Chain":
+        """Shortens the block to as many grains as keep that stage's result within `budget` bytes."""
+        grain_bytes = stage.result_bytes(self._lengths(self.grain)[stage])
+        return replace(self, grains=maximum(minimum(budget // maximum(grain_bytes, 1), self.grains), 1))
 
-    def region(self, index: Sequence[Int], blocks: Int = 1) -> Box:
-        """The last stage's region in the block at `index`, or in so many blocks from there along the row."""
-        lengths = (*self.block[:-1], blocks * self.block[-1])
+    def region(self, index: Sequence[Int], grains: Int) -> Box:
+        """The last stage's region in so many grains, from the one at `index` along the row."""
+        lengths = (*self.grain[:-1], grains * self.grain[-1])
         cut = (
             _interval(i * step, length, extent, step)
-            for i, step, length, extent in zip(index, self.block, lengths, self.extents, strict=False)
+            for i, step, length, extent in zip(index, self.grain, lengths, self.extents, strict=False)
         )
-        return (*cut, *(Interval(0, extent) for extent in self.extents[len(self.block) :]))
+        return (*cut, *(Interval(0, extent) for extent in self.extents[len(self.grain) :]))
 
     def regions(self, last: Box, *, trims: bool = True) -> dict[Stage, Box]:
         """Infers each stage's region from that of the last."""
@@ -118,15 +117,15 @@ class Chain:
         return {stage: tuple(x.length for x in box) for stage, box in self.regions(last, trims=False).items()}
 
     def capacities(self) -> dict[Stage, Lengths]:
-        block = tuple(map(minimum, self.block, self.extents))
+        block = tuple(map(minimum, (*self.grain[:-1], self.grains * self.grain[-1]), self.extents))
         for_block, for_row = self._lengths(block), self._lengths((*block[:-1], self._row_length))
         return {stage: for_row[stage] if stage.is_shared else for_block[stage] for stage in self.stages}
 
     def rows(self, begin: Value, end: Value) -> Iterator[tuple["Chain", list[Int], Int]]:
-        """Loops over the rows of blocks in these tasks. Yields each one's chain, first block and number of blocks."""
+        """Loops over the rows of blocks in these tasks. Yields each one's chain, first grain and number of grains."""
         if self.ragged is None:
-            for index, blocks in consecutive_tasks(begin, end, self.counts):
-                yield self, index, blocks
+            for index, grains in consecutive_tasks(begin, end, self.counts):
+                yield self, index, grains
             return
         f = begin.f
         total = f.var(0)
@@ -139,16 +138,16 @@ class Chain:
             before = done.value
             done.value += chain._row_length * chain._line_work
             for _ in f.when((done.value > low) & (before < high)):
-                block_work = self.block[-1] * chain._line_work
-                first = ceil_div(maximum(low - before, 0), block_work)
-                stop = ceil_div(minimum(done.value, high) - before, block_work)
+                grain_work = self.grain[-1] * chain._line_work
+                first = ceil_div(maximum(low - before, 0), grain_work)
+                stop = ceil_div(minimum(done.value, high) - before, grain_work)
                 for _ in f.when(first < stop):
                     yield chain, [*row, first], stop - first
 
     def _ragged_rows(self, f: Function, *row: Int) -> Iterator[tuple[Lengths, "Chain"]]:
         """Loops over all rows whose index begins with `row`. Yields the index, and a chain with the row's extents."""
         assert self.ragged is not None
-        if len(row) == len(self.block) - 1:
+        if len(row) == len(self.grain) - 1:
             yield row, replace(self, extents=(*self.extents[: len(row)], *self.ragged(row)))
             return
         for index in f.loop(self.counts[len(row)]):
@@ -156,12 +155,12 @@ class Chain:
 
     @property
     def _row_length(self) -> Int:
-        return self.extents[len(self.block) - 1]
+        return self.extents[len(self.grain) - 1]
 
     @property
     def _line_work(self) -> Int:
         """The work for each unit of a row's length, in elements."""
-        return math.prod(self.extents[len(self.block) :]) + LEAST_WORK
+        return math.prod(self.extents[len(self.grain) :]) + LEAST_WORK
 
 
 class Chained(CpuOp[C, S]):
@@ -193,16 +192,18 @@ class Chained(CpuOp[C, S]):
             for stage, pointer in zip(chain.stages, pointers, strict=True):
                 if stage.is_shared == is_shared:
                     crops[stage] = Crop(regions[stage], pointer, capacities[stage])
-                    args.call(stage.compute, scratch, *(crops[each] for each in (stage, *stage.needs)))
+                    if stage.compute:
+                        args.call(stage.compute, scratch, *(crops[each] for each in (stage, *stage.needs)))
 
-        for own, (*row, first), blocks in chain.rows(begin, end):
-            compute(own.region([*row, first], blocks), is_shared=True)
-            for index in args.f.loop(first, first + blocks):
-                compute(own.region([*row, index]), is_shared=False)
+        for own, (*row, first), grains in chain.rows(begin, end):
+            compute(own.region([*row, first], grains), is_shared=True)
+            stop = first + grains
+            for index in args.f.loop(first, stop, chain.grains):
+                compute(own.region([*row, index], minimum(stop - index, chain.grains)), is_shared=False)
 
 
 def _interval(start: Int, length: Int, extent: Int, step: Int) -> Interval:
-    """Clips whole blocks of `step` to the extent. What all tasks have in common stays a plain int."""
+    """Clips whole grains of `step` to the extent. What all tasks have in common stays a plain int."""
     if isinstance(extent, int) and isinstance(step, int) and 0 < extent <= step:
         return Interval(0, extent)
     if known(step, 1) or (isinstance(extent, int) and isinstance(step, int) and extent % step == 0):

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from kernelgen.config.steps import AttentionConfig
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size
-from kernelgen.schedules import nest, tile
+from kernelgen.schedules import tile
 from kernelgen.schedules.arithmetic import Arithmetic
 
 MOST_QUERIES = 96
+WEIGHING_ROWS = 3  # the exponentials of more rows do not fit 16 registers
 USUAL_HEAD = 128  # the size for which a free or a very wide head is blocked
 WIDEST_BLOCK = 1024  # a wider head is cut into blocks
 FEWEST_SKIPPED = 128  # a shorter fixed row is computed whole, even where a mask hides its end
@@ -21,9 +22,9 @@ class AttentionSchedule:
     mixing_rows: int  # of the register tile of P·V
     mixing_vectors: int
     block: int  # the elements of keys, or of values, that stay in L1 while a block of queries passes them
-    queries: int  # the most in a block, which is also a task
+    queries: int  # the most in a block
     scores: int  # the most bytes that their scores take, unless those of one tile are more
-    registers: int  # for each value of the row program
+    weighing_rows: int  # on which the row program runs at once
 
 
 def fixed_size(extent: Size) -> int | None:
@@ -43,14 +44,13 @@ def candidates(config: AttentionConfig, target: Target) -> list[AttentionSchedul
     arithmetic = Arithmetic.floats(target)
     scoring = tile.shapes(arithmetic, target, None, fixed_keys(config) or 1024, tile.VARIED_ROWS)
     mixing = tile.shapes(arithmetic, target, None, fixed_size(config.width) or USUAL_HEAD, tile.VARIED_ROWS)
-    width, *widths = nest.registers(config, target)
-    first = AttentionSchedule(*scoring[0], *mixing[0], target.l1 // 8, MOST_QUERIES, target.l2 // 8, width)
+    first = AttentionSchedule(*scoring[0], *mixing[0], target.l1 // 8, MOST_QUERIES, target.l2 // 8, WEIGHING_ROWS)
     return [
         first,
         replace(first, queries=2 * MOST_QUERIES, scores=target.l2 // 3),
         replace(first, queries=MOST_QUERIES // 4, scores=target.l2 // 16),
         *(replace(first, block=elements) for elements in (target.l1 // 2, target.l1 // 16)),
-        *(replace(first, registers=count) for count in widths),
+        *(replace(first, weighing_rows=rows) for rows in (2, 4, 6)),
         *(replace(first, scoring_rows=rows, scoring_vectors=vectors) for rows, vectors in scoring[1:3]),
         *(replace(first, mixing_rows=rows, mixing_vectors=vectors) for rows, vectors in mixing[1:2]),
     ]

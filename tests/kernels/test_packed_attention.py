@@ -130,9 +130,16 @@ def test_each_text_attends_to_its_own_rows(case):
 
 def test_the_bits_of_a_text_depend_neither_on_the_others_nor_on_the_longest():
     case = Case(is_free=True, is_causal=True)
-    arrays = inputs(*[[9, 150, 30, 2, 70]] * 2)
-    counts = np.array([0, 150, 0, 0, 0])
-    alone = run(case, arrays | {"query_count": counts, "key_count": counts}, longest=150)
+    arrays = inputs(*[[9, 1100, 30, 2, 70]] * 2)
+    counts = np.array([0, 1100, 0, 0, 0])
+    alone = run(case, arrays | {"query_count": counts, "key_count": counts}, longest=1100)
     rows = rows_of(arrays, "query", 1)
-    np.testing.assert_array_equal(bits(run(case, arrays, longest=2000)[rows]), bits(alone[rows]))
+    np.testing.assert_array_equal(bits(run(case, arrays, longest=4000)[rows]), bits(alone[rows]))
     assert np.isnan(np.delete(alone, rows, axis=0)).all()
+
+
+def test_the_rows_that_a_hidden_nan_reaches_do_not_depend_on_the_tasks():
+    case = Case(is_free=True, is_causal=True)
+    arrays = inputs(*[[9, 80, 30, 2, 70]] * 2)
+    arrays["values"][-1] = np.nan
+    np.testing.assert_array_equal(bits(run(case, arrays, split=True)), bits(run(case, arrays)))

@@ -1,5 +1,6 @@
 """The driver of stages at its own interface, with no op round it."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -94,6 +95,7 @@ def test_halos_add_up_along_a_chain(shares_x, capacities):
 
 
 @pytest.mark.parametrize(("budget", "length"), [(0, 2), (64 * 4, 2), (64 * 8, 4), (10**6, 4)])
-def test_a_block_is_shortened_to_whole_units_that_fit_a_budget(budget, length):
+def test_a_block_is_shortened_to_whole_grains_that_fit_a_budget(budget, length):
     op = Residual()
-    assert op.chain(None).fitted(op.once, budget, unit=2).block == (length,)
+    chain = replace(op.chain(None), grain=(2,), grains=2)
+    assert chain.fitted(op.once, budget).capacities()[op.result] == (length,)

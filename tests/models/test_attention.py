@@ -15,6 +15,7 @@ from support.graphs import (
     plan,
     run_guarded,
     session,
+    step_kinds,
     thorough,
 )
 from support.guard import fence
@@ -74,6 +75,35 @@ def test_keys_and_values_that_a_causal_mask_hides_are_skipped():
 
     k, v = (as_strided(fence(x[:, :, :3], at_end=True).array, (1, 1, 100, 8), x.strides) for x in (k, v))
     assert_close(own.run(None, {"q": q[:, :, :3], "k": k, "v": v}), [expected[:, :, :3]])
+
+
+def spelled_out(weigh, feeds):
+    net = Net(20)
+    q, k, v, bias = net.inputs_like(feeds)
+    model = net.model(net.MatMul(weigh(net, net.MatMul(q, k), bias), v))
+    assert step_kinds(model) == ["attention"]
+    assert_close(run_guarded(model, [feeds])[0], by_reference(model, feeds))
+
+
+def test_rows_of_nan_that_the_model_clears_give_zeros():
+    def weigh(net, scores, bias):
+        weights = net.Softmax(net.Add(scores, bias))
+        return net.Where(net.IsNaN(weights), 0.0, weights)
+
+    bias = floats(7, 19)
+    bias[1] = -np.inf
+    bias[2, 18], bias[6, 0], bias[4, 3] = np.nan, np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        spelled_out(weigh, {"q": floats(7, 4), "k": floats(4, 19), "v": floats(19, 5), "bias": bias})
+
+
+def test_the_last_reduction_may_read_the_scores_that_the_weights_replace():
+    def weigh(net, scores, bias):
+        logits = net.Add(scores, bias)
+        terms = net.Exp(net.Sub(logits, net.ReduceMax(logits, [-1])))
+        return net.Mul(terms, net.ReduceSum(net.Mul(terms, scores), [-1]))
+
+    spelled_out(weigh, {"q": floats(7, 4), "k": floats(4, 19), "v": floats(19, 5), "bias": floats(7, 19)})
 
 
 def stale_caches(lengths, capacity, filler, dtype=np.float32):

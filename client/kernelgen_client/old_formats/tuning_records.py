@@ -16,6 +16,8 @@ def upgraded_schedule(schedule: dict[str, Any]) -> dict[str, Any]:
             return _DIRECT_CONVOLUTION | schedule
         case {"algorithm": "direct"}:
             return _DEPTHWISE_CONVOLUTION | schedule
+        case {"registers": _, **decisions} if "mixing_rows" in decisions:  # attention's, when it weighed row by row
+            return decisions | {"weighing_rows": 3}
         case {"section": _, **decisions}:  # a matmul's, which follows from the others
             return decisions
     return schedule

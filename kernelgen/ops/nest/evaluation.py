@@ -14,7 +14,6 @@ from kernelgen.ir.formulas import (
     Cumulative,
     Load,
     Reduction,
-    Result,
     SizeValue,
     Store,
     Term,
@@ -60,15 +59,12 @@ def width(nest: Nest, target: Target, registers: int) -> int:
 
 
 class Evaluation(Evaluator):
-    def __init__(
-        self, args: Arguments, nest: Nest, lanes: int, rows: Mapping[Term, View], result: View | None = None
-    ) -> None:
-        """`rows` says where the terms that are kept between passes wait, and `result` is the row of the `Result`."""
+    def __init__(self, args: Arguments, nest: Nest, lanes: int, rows: Mapping[Term, View]) -> None:
+        """`rows` says where the terms that are kept between passes wait."""
         super().__init__(args.f)
         self.nest = nest
         self.width = lanes
         self._rows = rows
-        self._result = result
         self._written: set[Term] = set()  # the kept terms whose pass is over
         self._sizes = {name: args.size(name) for name in nest.runtime_sizes}
         self._arrays = {name: args.pointer(name) for name in nest.arrays}
@@ -89,7 +85,7 @@ class Evaluation(Evaluator):
         if not axes:
             yield point
             return
-        self._hoist(wanted, point, set())
+        self.hoist(wanted, point, set())
         axis, *inner = axes
         start, stop = ranges.get(axis, (0, self.extent(axis)))
         if axis == self.nest.vector:
@@ -131,7 +127,7 @@ class Evaluation(Evaluator):
         elif whole < stop:
             yield whole, _lanes_for(stop - whole), stop - whole
 
-    def _hoist(self, term: Term, point: Point, seen: set[Term]) -> None:
+    def hoist(self, term: Term, point: Point, seen: set[Term]) -> None:
         """Compute the parts of a term that need no further counter."""
         if term in seen or term in point.values or term in self._written:
             return
@@ -140,7 +136,7 @@ class Evaluation(Evaluator):
             self.value(term, point)
         elif not isinstance(term, Reduction) or self._has_elements(term) is True:
             for each in term.inputs:
-                self._hoist(each, point, seen)
+                self.hoist(each, point, seen)
 
     def _has_elements(self, term: Reduction) -> Bool:
         """Nothing may be loaded for a reduction over no elements. The callers skip an empty row."""
@@ -168,8 +164,6 @@ class Evaluation(Evaluator):
             case Counter(axis):
                 counter = self.f.value(point.counters[axis])
                 return counter + self.f.const(range(point.lanes)) if axis == self.nest.vector else counter
-            case Result() if self._result:
-                return self._result.at(point.counters[self.nest.row[0]]).load(point.lanes, point.count)
             case Load():
                 x = self._load(term, point)
                 if term.dtype == "bool":
@@ -179,7 +173,7 @@ class Evaluation(Evaluator):
                 return self._reduce(term, point)
         raise AssertionError(f"a {type(term).__name__} has no value in a nest")
 
-    def _existing(self, point: Point, x: Value, otherwise: float | Value) -> Value:
+    def existing(self, point: Point, x: Value, otherwise: float | Value) -> Value:
         """`x`, with another value in the lanes beyond the axis's end."""
         if x.lanes == 1 or known(point.count, point.lanes):
             return x
@@ -210,7 +204,7 @@ class Evaluation(Evaluator):
 
     def _lane_by_lane(self, view: View, point: Point, offset: Value) -> list[View]:
         """Each lane's place in a gather or a scatter. Lanes that do not exist get the first one's."""
-        offset = self._existing(point, offset + self.f.const(range(point.lanes)) * view.strides[0], offset.lane(0))
+        offset = self.existing(point, offset + self.f.const(range(point.lanes)) * view.strides[0], offset.lane(0))
         return [View(view.pointer, view.dtype).at(offset.lane(lane)) for lane in range(point.lanes)]
 
     def _load(self, term: Load, point: Point) -> Value:
@@ -248,7 +242,7 @@ class Evaluation(Evaluator):
         starts = {lanes: start.splat(lanes) for lanes in widths or [own_lanes]}
         point = replace(point, values=dict(point.values))  # what is computed under the condition is unknown after it
         totals: Mapping[int, Total]
-        if self._is_long_sum(term):
+        if self.is_long_sum(term):
             totals = sums = {lanes: LongSum(zero) for lanes, zero in starts.items()}
             places = self._in_blocks(point, term, sums.values())
         else:
@@ -258,14 +252,14 @@ class Evaluation(Evaluator):
         for _ in self.f.when(self._has_elements(term)):
             for inner in places:
                 x = self.value(term.operand, inner)
-                x = self._existing(inner, x.splat(inner.lanes), start) if is_across else x.splat(own_lanes)
+                x = self.existing(inner, x.splat(inner.lanes), start) if is_across else x.splat(own_lanes)
                 totals[x.lanes].include(x)
                 written = inner.values.keys() & self._rows.keys()
         if term.over == self.nest.row:
             self._written |= written
         return across_lanes(term.function, totals.values()) if is_across else totals[own_lanes].value
 
-    def _is_long_sum(self, term: Reduction) -> bool:
+    def is_long_sum(self, term: Reduction) -> bool:
         """A sum of floats drifts, unless it has few terms for each lane or is made in a wider type than theirs."""
         is_wider = term.dtype == "f64" and isinstance(term.operand, Apply) and term.operand.function == "cast"
         if term.function != "add" or not functions.working_type(term.dtype).is_float or is_wider:
