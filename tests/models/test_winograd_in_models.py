@@ -70,3 +70,21 @@ USERS = {
 def test_a_pole_or_a_jump_downstream_rules_winograd_out(name):
     net, (user, algorithm) = Net(), USERS[name]
     assert set(algorithms(net.model(user(net, convolved(net, net.input("x", SHAPE)))))) == {algorithm}
+
+
+def test_a_vocoders_layers_keep_an_outlier_in_their_windows():
+    net, x = Net(), floats(2, 32, 300)
+    x[:, 5, 150] = 1e9, np.nan
+    hidden = net.ConvTranspose(net.input("x", ["n", 32, 300]), floats(32, 32, 4) / 8, strides=[2], pads=[1, 1])
+    model = net.model(net.Conv(hidden, floats(32, 32, 7) / 15, dilations=[3], pads=[9, 9]))
+    assert algorithms(model) == ["auto", "auto"]
+    np.testing.assert_allclose(session(model).run(None, {"x": x})[0], by_reference(model, {"x": x})[0], 3e-4, 3e-4)
+
+
+def test_bytes_may_use_winograd_whatever_follows():
+    net, x = Net(), np.random.default_rng(0).integers(0, 256, SHAPE, np.uint8)
+    weights = np.random.default_rng(0).integers(-128, 128, (32, 32, 3, 3), np.int8)
+    sums = net.ConvInteger(net.input("x", SHAPE, np.uint8), weights, np.uint8(7), pads=[1] * 4)
+    model = net.model(net.Mod(sums, np.int32(1000)))
+    assert algorithms(model) == ["auto"]
+    np.testing.assert_array_equal(session(model).run(None, {"x": x})[0], by_reference(model, {"x": x})[0])

@@ -15,7 +15,6 @@ from typing import TypeVar
 from kernelgen.hardware.dtypes import F32, S32, S64, U32
 from kernelgen.lang import (
     CACHE_LINE,
-    Bool,
     Int,
     Value,
     View,
@@ -32,7 +31,7 @@ from kernelgen.lang import (
     split,
     widen,
 )
-from kernelgen.ops.conv.images import Image, both
+from kernelgen.ops.conv.images import Image
 from kernelgen.ops.product import Columns, Panels
 from kernelgen.schedules.conv_winograd import ImageTiling
 
@@ -178,35 +177,32 @@ class Evenness:
                     to.T[i].at(column - x).store(select(inside.lane(i), _bits(magnitudes), 0), count)
         else:
             for column in f.loop(start, stop):
-                magnitudes = self._across_channels(src, [(line + column, True) for line in lines])
+                magnitudes = self._across_channels([(src, line + column) for line in lines])
                 to[column - x].store(select(inside, magnitudes.bitcast(U32), 0))
         return self._is_all_even(to.at(-x), inside, (start, stop))
 
-    def measure_line(self, src: Image, width: Int, first: Int, step: int, count: Int, to: View) -> Value:
-        """Writes the magnitudes of every `step`-th pixel of a row from `first` on, for whole columns of `to`.
+    def measure_line(self, pixel: Callable[[Int], Image], count: Int, to: View) -> Value:
+        """Writes the magnitudes of so many pixels, rounded up to whole columns of `to`. Each is an image of its own.
 
         Returns True if they are so alike that every tile among them is even.
         """
         f = self.pointer.f
         columns = ceil_div(count, COLUMN)
         for column in f.loop(columns):
-            places = [first + (column * COLUMN + i) * step for i in range(COLUMN)]
-            for whole in f.branch(both(places[0] >= 0, places[-1] < width)):
-                pixels = [(x, whole or both(x >= 0, x < width)) for x in places]
-                to[column].store(self._across_channels(src, pixels).bitcast(U32))
+            pixels = [(pixel(column * COLUMN + i), 0) for i in range(COLUMN)]
+            to[column].store(self._across_channels(pixels).bitcast(U32))
         return self._is_all_even(to, first_lanes(f, COLUMN, COLUMN), (0, columns))
 
-    def _across_channels(self, src: Image, pixels: Sequence[tuple[Int, Bool]]) -> Value:
-        """Returns the magnitudes of these pixels, one in each lane. Each comes with whether it is inside the image."""
+    def _across_channels(self, pixels: Sequence[tuple[Image, Int]]) -> Value:
+        """Returns the magnitudes of these pixels, one in each lane."""
         f, lanes = self.pointer.f, self.lanes
         zero = f.const(0, F32, lanes)
         sums = [f.var(zero) for _ in pixels]
         for channel, count in f.pieces(0, self.channels, lanes, [self.channels % lanes]):
             assert isinstance(count, int)
-            vector = src.vector(channel, count, lanes)
             scales = self._scales.at(channel).load(lanes)
-            for total, pixel in zip(sums, pixels, strict=True):
-                values = select(first_lanes(f, lanes, count), vector.load(*pixel), 0)
+            for total, (src, pixel) in zip(sums, pixels, strict=True):
+                values = select(first_lanes(f, lanes, count), src.vector(channel, count, lanes).load(pixel), 0)
                 total.value = fma(abs(values), scales, total.value)
         vectors = [total.value for total in sums] + [zero] * (-len(sums) % 4)
         return concatenate([_totals(vectors[i : i + 4]) for i in range(0, len(vectors), 4)]).resize(COLUMN)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kernelgen.config import Conv2d
-from kernelgen.hardware.dtypes import F32, S64, U32
+from kernelgen.hardware.dtypes import F32, S64, U32, U64
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, maximum, minimum, prefetch, round_up
+from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, maximum, minimum, prefetch, round_up, select
 from kernelgen.ops.conv.evenness import COLUMN, DIRECT, EVEN
 from kernelgen.ops.conv.images import Image, both
 from kernelgen.ops.conv.winograd import Winograd
@@ -35,7 +35,8 @@ class Winograd1d(Winograd):
         self.dilation = config.dilation[1]
         self.stride = self.tiling.outputs * self.dilation  # from tile to tile
         magnitudes = (schedule.band + self.tiling.segments) * self.tiling.outputs + self.tiling.span + 2 * COLUMN
-        self.buffer_bytes = round_up(4 * magnitudes, CACHE_LINE)
+        self._zeros_bytes = round_up(4 * self.channels, CACHE_LINE)  # the buffer begins with a pixel of zeros
+        self.buffer_bytes = self._zeros_bytes + round_up(4 * magnitudes, CACHE_LINE)
 
     def _strip(self, args: Arguments, first: Int, length: Int, image: Int, line: Int, tile: Int) -> LineStrip:
         phases = maximum(minimum(self.axes(args)[1].outputs, self.dilation), 1)  # the lines of a row
@@ -54,41 +55,46 @@ class Winograd1d(Winograd):
 
     # The input transform
 
+    def _pixel(self, args: Arguments, row: Image, x: Int, zeros: Value) -> Image:
+        """Returns the pixel under the first tap of the output `x`. Padding is a pixel of zeros."""
+        _, axis = self.axes(args)
+        place = args.f.value(x - axis.padding)
+        is_inside = place.to(U64) < args.f.value(axis.size).to(U64)
+        return replace(row, pointer=select(is_inside, row.view().at(place).pointer, zeros))
+
     def _transform(
         self, args: Arguments, first: Value, count: Value, inputs: View, buffer: Value, verdicts: View
     ) -> None:
+        f, lanes = args.f, self.lanes
+        for channel in f.loop(0, self.channels, lanes):
+            View(buffer, F32).at(channel).store(f.const(0, F32, lanes))
         for strip in self._strips(args, first, count + (self.tiling.segments - 1)):
             args.call(self._judge, strip, buffer, verdicts.at(strip.first))
-            src = self._row(args, strip.image, strip.y)
-            for tile in args.f.loop(strip.length):
-                self._transform_tile(args, src, strip.x + tile * self.stride, inputs.at(0, strip.first + tile))
+            row = self._row(args, strip.image, strip.y)
+            for tile in f.loop(strip.length):
+                x = strip.x + tile * self.stride
+                pixels = [self._pixel(args, row, x + i * self.dilation, buffer) for i in range(self.tiling.points)]
+                for channel, length in f.pieces(0, self.channels, lanes, [self.channels % lanes]):
+                    assert isinstance(length, int)
+                    vectors = [pixel.vector(channel, length, lanes).load(0) for pixel in pixels]
+                    for position, value in enumerate(self.transform.forward(vectors)):
+                        inputs.at(position, strip.first + tile, channel).store(value)
 
     def _judge(self, args: Arguments, strip: LineStrip, buffer: Value, verdicts: View) -> None:
         f, size = args.f, self.tiling.outputs
-        _, axis = self.axes(args)
         evenness = self.weights.evenness(args.packed)
-        src = self._row(args, strip.image, strip.y)
-        pixels = (strip.length - 1) * size + self.tiling.span
-        magnitudes = View(buffer, U32, (COLUMN, 1))
-        is_all_even = evenness.measure_line(src, axis.size, strip.x - axis.padding, self.dilation, pixels, magnitudes)
+        row = self._row(args, strip.image, strip.y)
+        magnitudes = View(buffer + self._zeros_bytes, U32, (COLUMN, 1))
+
+        def pixel(i: Int) -> Image:
+            return self._pixel(args, row, strip.x + i * self.dilation, buffer)
+
+        is_all_even = evenness.measure_line(pixel, (strip.length - 1) * size + self.tiling.span, magnitudes)
         for is_settled in f.branch(is_all_even):
             for tile in f.loop(strip.length):
                 outputs = self._existing(args, strip.x + tile * self.stride)
-                verdicts.set(
-                    tile, EVEN if is_settled else evenness.line_verdict(magnitudes[0].at(tile * size), outputs)
-                )
-
-    def _transform_tile(self, args: Arguments, src: Image, x: Int, to: View) -> None:
-        f, lanes = args.f, self.lanes
-        _, axis = self.axes(args)
-        places = [x - axis.padding + i * self.dilation for i in range(self.tiling.points)]
-        for whole in f.branch(both(places[0] >= 0, places[-1] < axis.size)):
-            for channel, count in f.pieces(0, self.channels, lanes, [self.channels % lanes]):
-                assert isinstance(count, int)
-                vector = src.vector(channel, count, lanes)
-                pixels = [vector.load(place, whole or both(place >= 0, place < axis.size)) for place in places]
-                for position, value in enumerate(self.transform.forward(pixels)):
-                    to.at(position, 0, channel).store(value)
+                verdict = EVEN if is_settled else evenness.line_verdict(magnitudes[0].at(tile * size), outputs)
+                verdicts.set(tile, verdict)
 
     def _positions(self, args: Arguments, following: Int, count: Int, column: Int) -> Iterator[Int]:
         """The transforms are too short to hide the wait for memory, so the products fetch the next band's pixels.
