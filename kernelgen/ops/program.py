@@ -25,6 +25,7 @@ from kernelgen.lang import (
     maximum,
     minimum,
     round_up,
+    select,
 )
 from kernelgen.ops import supported
 
@@ -244,16 +245,21 @@ def merged_tasks(begin: Value, end: Value, slices: Int, band: Int, inners: Int) 
     runs best, and slices let many threads divide it.
     """
     f = begin.f
-    task = f.var(begin)
+    outermost, rest = _quotient_and_rest(begin, slices * inners)
+    first_band, rest = _quotient_and_rest(rest, band * inners)
+    within = _quotient_and_rest(rest, minimum(band, slices - first_band * band))
+    task, outer, number, inner, first = map(f.var, (begin, outermost, first_band, *within))
     for _ in f.repeat(lambda: task.value < end):
-        start = task.value
-        outer, rest = _quotient_and_rest(start, slices * inners)
-        number, rest = _quotient_and_rest(rest, band * inners)
-        length = minimum(band, slices - number * band)
-        inner, first = _quotient_and_rest(rest, length)
-        count = minimum(end - start, length - first)
-        task.value = start + count
-        yield Stretch(start, outer, number, inner, first, count)
+        left = slices - number.value * band
+        length = minimum(end - task.value, minimum(band, left) - first.value)
+        yield Stretch(task.value, outer.value, number.value, inner.value, first.value, length)
+        task.value += length
+        first.value = 0
+        inner.value += 1
+        for _ in f.when(inner.value >= inners):
+            inner.value = 0
+            number.value = select(left > band, number.value + 1, 0)
+            outer.value = select(left > band, outer.value, outer.value + 1)
 
 
 def _quotient_and_rest(number: Int, divisor: Int) -> tuple[Int, Int]:

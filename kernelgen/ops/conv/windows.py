@@ -7,7 +7,7 @@ are any pixels of one rectangle. So padding is neither stored nor multiplied, an
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from kernelgen.hardware.dtypes import S64
@@ -43,20 +43,35 @@ def _sides(f: Function, axis: ImageAxis[Int], begin: Int, end: Int) -> Iterator[
         yield Side(start, stop - start, *taps)
 
 
-def _side_lengths(axis: ImageAxis[Int], patch: Int, unit: Int, height: int) -> set[int]:
-    """Returns every length that `_sides` gives, modulo a tile's height, within patches that are cut at whole units."""
-    if not (isinstance(axis.size, int) and isinstance(axis.outputs, int)):
-        return set(range(height))
-    if not (isinstance(patch, int) and isinstance(unit, int)):
+def _side_lengths(axis: ImageAxis[Int], patch: Int, height: int) -> set[int]:
+    """Returns every length that `_sides` gives within patches of this size, modulo a tile's height."""
+    if not (isinstance(axis.size, int) and isinstance(axis.outputs, int) and isinstance(patch, int)):
         return set(range(height))
     crossings = {crossing(axis, tap, edge) for tap in range(axis.kernel) for edge in (0, axis.size)}
     cuts = sorted({0, axis.outputs, *(cut for cut in crossings if isinstance(cut, int) and cut < axis.outputs)})
     lengths = set()
     for start, stop in pairwise(cuts):
-        inner = range(start - start % unit + unit, stop, unit)  # the cuts far from both ends add no other lengths
-        ends = sorted({start, *inner[: height + 1], *inner[-height - 1 :], stop})
-        lengths |= {b - a for a, b in combinations(ends, 2) if b - a <= patch}
+        head = min(-start % patch, stop - start)
+        lengths |= {head, min(stop - start - head, patch), (stop - start - head) % patch}
     return {length % height for length in lengths}
+
+
+def _heights(f: Function, pixels: Int, height: int, rests: list[int]) -> Iterator[int]:
+    """Loops over the tiles of so many pixels. Whole patches leave one of the `rests`, which begin with 1.
+
+    Only those have code, so what a part of a patch leaves may take several tiles.
+    """
+    for _ in f.loop(pixels // height):
+        yield height
+    if not rests:
+        return
+    left = f.var(pixels % height)
+    for _ in f.repeat(lambda: left.value > 0):
+        tallest: Int = 1
+        for rest in rests[1:]:
+            tallest = select(left.value >= rest, rest, tallest)
+        left.value -= tallest
+        yield from f.switch(tallest, rests)
 
 
 @dataclass(frozen=True)
@@ -74,10 +89,8 @@ class PatchWindows:
 
     def tiles(self, f: Function, top: Int, count: Int, height: int) -> Iterator[RowTile]:
         patches, patch = self.patches, self.patch
-        down = _side_lengths(patches.y, patches.height, 1, height)
-        unit = patches.slice_pixels if patches.is_one_row else patches.width
-        across = _side_lengths(patches.x, patches.width, unit, height)
-        rests = sorted({a * b % height for a in down for b in across})
+        down, across = _side_lengths(patches.y, patches.height, height), _side_lengths(patches.x, patches.width, height)
+        rests = sorted({1 % height, *(a * b % height for a in down for b in across)} - {0})
         index = f.var(0)  # counts the whole tiles, which share the prefetching
         whole = maximum(count // height, 1)
         for rows in _sides(f, patches.y, patch.top, patch.bottom):
@@ -100,8 +113,7 @@ class PatchWindows:
         y, x = f.var(rows.start), f.var(columns.start)
         right = columns.start + columns.length
         has_straight = self.words <= SHORT_SUM and not (isinstance(outputs, int) and outputs < 4 * height)
-        for _, size in f.pieces(0, rows.length * columns.length, height, rests):
-            assert isinstance(size, int)
+        for size in _heights(f, rows.length * columns.length, height, rests):
             fits = has_straight and size == height and x.value + size <= right
             for straight in f.branch(known(self.patches.y.outputs, 1) or size == 1 or fits):
                 for i in f.loop(1 if straight else size):

@@ -33,7 +33,7 @@ from kernelgen.ops.conv.evenness import DIRECT
 from kernelgen.ops.conv.transforms import Transform
 from kernelgen.ops.conv.winograd_weights import WinogradWeights
 from kernelgen.ops.product import Columns, Matrix, Product, Region, Scratch, even_tiles
-from kernelgen.ops.program import Arguments, CallPlan, merged_tasks
+from kernelgen.ops.program import Arguments, CallPlan, Stretch, merged_tasks
 from kernelgen.schedules import conv_geometry, conv_winograd
 from kernelgen.schedules.conv_winograd import ImageTiling, WinogradSchedule
 from kernelgen.schedules.product import Blocking, Factors
@@ -136,7 +136,7 @@ class Winograd(Convolution[WinogradSchedule]):
         for piece in merged_tasks(begin, end, *self._slices(args), panels):
             first, column = piece.band * band, piece.inner * self.width
             size = minimum(tiles - first, band)
-            top, bottom = (self._slice_start(size, index) for index in (piece.first, piece.first + piece.length))
+            top, bottom = self._rows_of(piece, size)
             for _ in f.when(begin.eq(piece.task) | equal(column, 0)):
                 is_shared = (piece.task + piece.length < end) & (piece.inner < panels - 1)  # with the next piece
                 start, stop = select(is_shared, 0, top), select(is_shared, size, bottom)
@@ -146,10 +146,16 @@ class Winograd(Convolution[WinogradSchedule]):
                 args.call(self._multiply, first + top, count, column, inputs.at(0, top), products)
             self._finish(args, first + top, count, column, products, buffer, verdicts.at(top))
 
-    def _slice_start(self, size: Int, index: Int) -> Int:
-        """Cuts a band as `even_tiles` does, so that a part of it has register tiles of the same heights."""
+    def _rows_of(self, piece: Stretch, size: Int) -> tuple[Int, Int]:
+        """Returns a piece's range in a band of that size. It cuts as `even_tiles` does, and so needs no other tiles."""
+        if self.schedule.band <= self.schedule.rows:
+            return 0, size
         count = maximum(ceil_div(size, self.schedule.rows), 1)
-        return index * (size // count) + minimum(index, size % count)
+        top, bottom = (
+            index * (size // count) + minimum(index, size % count)
+            for index in (piece.first, piece.first + piece.length)
+        )
+        return top, bottom
 
     @abstractmethod
     def _transform(
