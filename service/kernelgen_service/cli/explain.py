@@ -1,4 +1,7 @@
-"""Time each step of a model, and show its nodes, its share, and how near it comes to this machine's limits."""
+"""Time each step of a model, and show its nodes, its share, and how near it comes to this machine's limits.
+
+With more --threads than this host has, also predict the time on so many.
+"""
 
 import json
 import shutil
