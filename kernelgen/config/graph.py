@@ -254,7 +254,9 @@ class GraphConfig(OpConfig):
     sizes: dict[Name, SizeHint] = Field(default_factory=dict)
     """Bounds and typical values of the inputs' named sizes."""
     cases: dict[Name, Flag] = Field(default_factory=dict)
-    """Outcomes of the conditions that decide a rank, under the names that a manifest's checks give them."""
+    """Outcomes of the conditions that decide a rank, under the names that a manifest's checks give them.
+
+    With `"peers": false`, a text's tokens and mask may differ in shape."""
     winograd: Flag = True
     """Whether convolutions may use Winograd's algorithm."""
     padding: Annotated[_Padding, spelled(_Padding, {})] = "keep"

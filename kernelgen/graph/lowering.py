@@ -20,6 +20,7 @@ from kernelgen.ir.graphs import Graph, Statement
 from kernelgen.ir.nodes import Dense, Input, Reshape, Weight
 from kernelgen.ir.tensors import Expand, GraphBuilder, Tensor, TensorView
 from kernelgen.ir.views import resized
+from kernelgen_client.contract.frames import PEERS_ARE_EQUAL
 
 MOST_REASONS = 100  # in one message
 MOST_NAMES = 20  # for one reason
@@ -28,6 +29,7 @@ MOST_RESHAPES = 4  # in a chain of views. Each may double the length of an index
 MOST_VIEWS = 64
 MOST_EXPANSIONS = 32  # of functions inside functions
 MOST_ATTEMPTS = 16  # at guessing the conditions that decide ranks
+MOST_PEERS = 3  # a text's tokens, mask and segments
 
 
 def label(nodes: Sequence[Node], index: int) -> str:
@@ -170,7 +172,28 @@ def _inputs(builder: GraphBuilder, config: GraphConfig) -> list[Tensor]:
                 by_name[declared].append(atom)
         inputs.append(builder.add(Input(given.name, shape=tuple(shape), dtype=given.dtype)))
     builder.namesakes = {atom: atoms for atoms in by_name.values() if len(atoms) > 1 for atom in atoms}
+    if config.cases.get(PEERS_ARE_EQUAL, True):
+        builder.peers = _peers(config, inputs)
     return inputs
+
+
+def _peers(config: GraphConfig, inputs: Sequence[Tensor]) -> dict[Atom, list[Atom]]:
+    """Some exporters name the sizes of a text model's tokens and masks differently, or not at all.
+
+    Broadcasting them against each other would hide the batch and the positions from every pass. So they are joined if
+    they meet, unless the model has no attention or has more inputs with free sizes, such as a cache or a second text.
+    """
+    free = [(given, x) for given, x in zip(config.inputs, inputs, strict=True) if not isinstance(x.count, int)]
+    has_attention = any(node.op == "Softmax" or node.op.endswith("Attention") for node in config.nodes)
+    is_one_text = len(free) <= MOST_PEERS and all(x.rank == 2 for _, x in free) and not all(x.is_float for _, x in free)
+    if not (has_attention and is_one_text):
+        return {}
+    peers: dict[Atom, list[Atom]] = {}
+    for axis in (0, 1):
+        unhinted = (x.shape[axis] for given, x in free if given.shape[axis] not in config.sizes)
+        atoms = [atom for atom in map(algebra.as_atom, unhinted) if atom]
+        peers |= dict.fromkeys(atoms, atoms)
+    return peers
 
 
 def _lower_case(config: GraphConfig, cases: Cases) -> Graph | str:

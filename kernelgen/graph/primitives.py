@@ -12,7 +12,7 @@ from kernelgen.ir import algebra, folding
 from kernelgen.ir.algebra import Shape, Size
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.formulas import CONVERSIONS, identity
-from kernelgen.ir.nodes import Concat, Indices, Input, Iota, Map, Reduce, Reshape, Scan, Scatter, Take
+from kernelgen.ir.nodes import Concat, Indices, Input, Iota, Map, Reduce, Scan, Scatter, Take
 from kernelgen.ir.tensors import GraphBuilder, Tensor
 from kernelgen.ir.views import (
     along,
@@ -165,22 +165,11 @@ def take(x: Tensor, indices: Sequence[Tensor | int], shape: Shape) -> Tensor:
         return full(builder, shape, 0, x.dtype)
     if unrounded(x) and not x.constant:
         return take(x.to("f32"), indices, shape).to(x.dtype)
-    indices = [_own_axis(index, size, shape) for index, size in zip(indices, x.shape, strict=True)]
+    for index, size in zip(indices, x.shape, strict=True):
+        # As when a mask is read at each entry and position of the tokens
+        builder.meet_if_alike(size, index.core.count if isinstance(index, Tensor) else shape[index])
     result = Take(x, _checked_indices(x, indices, shape), shape=tuple(shape), dtype=x.dtype)
     return _folded_take(result) or builder.add(result)
-
-
-def _own_axis(index: Tensor | int, size: Size, shape: Shape) -> Tensor | int:
-    """The axis of the result, in place of indices that only count along all of it."""
-    if isinstance(index, int) or index.core.count != size or size == 1:
-        return index
-    counter = index.core
-    while isinstance(counter, Reshape):
-        counter = counter.source
-    if not isinstance(counter, Iota) or size not in index.core.shape:
-        return index
-    axis = index.core.shape.index(size) + len(shape) - index.rank
-    return axis if shape[axis] == size else index
 
 
 def _folded_take(result: Take) -> Tensor | None:

@@ -56,6 +56,7 @@ class SizeChecker:
         self.made: dict[Hashable, Any] = {}  # those of the current graph and the graphs around it, by their keys
         self.natural: dict[Size, None] = {}  # the sizes that are known not to be negative
         self.namesakes: Mapping[Atom, Sequence[Atom]] = {}  # for an input's size, all that have its declared name
+        self.peers: Mapping[Atom, Sequence[Atom]] = {}  # for a size of tokens or masks, that axis of all such inputs
         self.joins: dict[Atom, Size] = {}  # for a namesake that has met another, the one that stands for all
         self._joined: dict[Size, Size] = {}
 
@@ -157,16 +158,34 @@ class SizeChecker:
             self._joined[size] = algebra.substitute(size, self.joins)
         return self._joined[size]
 
+    def meet_if_alike(self, a: Size, b: Size) -> None:
+        """Two sizes count as compared if they would be equal with all namesakes and peers joined."""
+        if a != b and self._are_alike(a, b):
+            self._meet(a, b)
+
+    def _are_alike(self, a: Size, b: Size) -> bool:
+        firsts = {atom: others[0].size for atom, others in (*self.namesakes.items(), *self.peers.items())}
+        return algebra.substitute(a, firsts) == algebra.substitute(b, firsts)
+
     def _meet(self, a: Size, b: Size) -> None:
-        """Sizes of inputs that have one declared name are equal from the moment that they are compared."""
-        if a == b or not self.namesakes:
+        """Once two namesakes are compared, all of that name are equal. Of peers, only those two are."""
+        if a == b or not (self.namesakes or self.peers):
             return
         left, right = (set(algebra.unknowns(self.joined(size))) for size in (a, b))
-        for one, other in itertools.product(left, right):
-            namesakes = self.namesakes.get(one, ())
-            if one != other and other in namesakes and not {one, other} <= left & right:
-                self.joins |= dict.fromkeys(namesakes[1:], namesakes[0].size)
-                self._joined.clear()
+        for one, other in itertools.product(sorted(left), sorted(right)):
+            if one == other or {one, other} <= left & right:
+                continue
+            if other in self.namesakes.get(one, ()):
+                self._join(self.namesakes[one])
+            elif other in self.peers.get(one, ()) and self._are_alike(a, b):
+                self._join([atom for atom in self.peers[one] if atom in (one, other)])
+
+    def _join(self, atoms: Sequence[Atom]) -> None:
+        """The first stands for them all, and for any that are joined with one of them."""
+        first, *others = dict.fromkeys(self.joined(atom.size) for atom in atoms)
+        joined = [atom for atom in (*atoms, *self.joins) if self.joined(atom.size) in others]
+        self.joins |= dict.fromkeys([*joined, *filter(None, map(algebra.as_atom, others))], first)
+        self._joined.clear()
 
 
 def _is_capped(size: Size, length: Size) -> bool:

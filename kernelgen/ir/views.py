@@ -193,12 +193,10 @@ def strided(x: Tensor, starts: Sequence[Size], steps: Sequence[Size], shape: Seq
             if x.source.shape[axis] != x.shape[axis]:
                 inner_starts[axis], inner_steps[axis], inner_shape[axis] = 0, 1, 1
         return expand(strided(x.source, inner_starts, inner_steps, inner_shape), shape)
-    if isinstance(x, Concat) and set(steps) <= {1}:
+    if isinstance(x, Concat) and set(steps) <= {1} and any(map(_is_counting, x.parts)):
         start: Size = 0
         for part in x.parts:
-            if (tuple(starts), tuple(shape)) == (replaced((0,) * x.rank, x.axis, start), part.shape) and _is_counting(
-                part
-            ):
+            if (tuple(starts), tuple(shape)) == (replaced((0,) * x.rank, x.axis, start), part.shape):
                 return part
             start += part.shape[x.axis]
     if x.value is not None and (known := fixed([*starts, *steps, *shape])):

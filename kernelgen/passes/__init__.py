@@ -20,9 +20,11 @@ from kernelgen.passes.options import PassOptions
 from kernelgen.passes.push_slices import push_slices
 from kernelgen.passes.require_layouts import require_layouts
 from kernelgen.passes.scale_after_products import scale_after_products
+from kernelgen.passes.simplify_gathers import simplify_gathers
 from kernelgen.passes.skip_padding import skip_padding
 from kernelgen.passes.slice_batch import slice_batch
 from kernelgen.passes.tie_tables import tie_tables
+from kernelgen.passes.unfuse_attention import unfuse_attention
 from kernelgen.passes.use_reciprocals import use_reciprocals
 
 Pass = Callable[[Graph, PassOptions], Graph]  # one that changes nothing gives the very graph that it got
@@ -47,11 +49,13 @@ PASSES: tuple[Pass, ...] = (
     find_attention,
     find_caches,
     # Less work
+    simplify_gathers,
     push_slices,
     slice_batch,
     skip_padding,
     push_slices,  # again, into what unpacks the tokens
     # What planning takes for granted
+    unfuse_attention,
     expand_composites,
     require_layouts,
 )

@@ -74,6 +74,22 @@ def in_result(x: Tensor, operand: Tensor, digit: Digit) -> Digit | None:
     return next((digit._replace(axis=axis) for axis in axes), None)
 
 
+def operands_with(x: Tensor, digits: Digits) -> dict[Tensor, Digits]:
+    """The operands that have all these digits, and where. Empty if `x` mixes the values of one of them."""
+    by_digit = [in_operands(x, digit) or {} for digit in digits]
+    found = {operand: tuple(digit for each in by_digit if (digit := each.get(operand))) for operand in x.operands}
+    return {operand: own for operand, own in found.items() if len(own) == len(digits)}
+
+
+def repeats_along(x: Tensor, digit: Digit) -> bool:
+    """True for a view of a broadcast along this digit."""
+    operands = in_operands(x, digit)
+    if not isinstance(x, TensorView) or operands is None:
+        return False
+    own = operands[x.source]
+    return own is None or repeats_along(x.source, own)
+
+
 def _operand_axes(x: Tensor, axis: int) -> Sequence[tuple[Tensor, int | None]] | None:
     """The axis of each operand that this axis of `x` walks along with. An operand that has none may be left out."""
     last = x.rank - 1
@@ -90,7 +106,9 @@ def _operand_axes(x: Tensor, axis: int) -> Sequence[tuple[Tensor, int | None]] |
             pass
         case Permute(source, axes):
             return [(source, axes[axis])]
-        case Expand() | Cleared() if not isinstance(x, Cleared) or axis != 2:
+        case Cleared() if axis == 2:
+            return None
+        case Expand() | Cleared():
             return [(each, axis if each.shape[axis] == x.shape[axis] else None) for each in x.operands]
         case Take(source, indices):
             follows = [own for own, index in enumerate(indices) if isinstance(index, int) and index == axis]

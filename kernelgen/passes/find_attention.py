@@ -29,7 +29,7 @@ def find_attention(graph: Graph, options: PassOptions) -> Graph:
         users = body.users()
         places = {x: place for place, x in enumerate(body.tensors)}
         for x in body.tensors:
-            if not _is_plain_product(x) or x.weights.constant or x.node in options.unfused:
+            if not _is_plain_product(x) or x.weights.constant:
                 continue
             match _row_function_of(x, users, places):
                 case [scores, *function] if scores not in rules:

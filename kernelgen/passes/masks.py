@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kernelgen.graph.primitives import full, iota, reduce, where
+from kernelgen.graph.primitives import full, reduce, where
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.graphs import Graph
@@ -28,14 +28,16 @@ class Masked(NamedTuple):
     logits: Tensor
     entries: Size  # of the batch, which is the outermost digit
     sources: Sequence[Tensor]  # the graph's tensors of which the mask is made
+    attends_to_itself: bool = False  # its queries are the same positions as its keys. `sequences.py` decides that
 
     @property
     def length(self) -> Size:
         return self.scores.shape[-1]
 
     @property
-    def attends_to_itself(self) -> bool:
-        return self.scores.shape[-2] == self.length
+    def group(self) -> Size:
+        """The heads of queries that share one head of keys, and lie one after another as its rows."""
+        return self.scores.shape[-2] // self.length if self.attends_to_itself else 1
 
     def digits(self, x: Tensor, axis: int) -> Digits:
         """Of an operand or the result, which has the positions along that axis. A batch of one has no digit."""
@@ -43,8 +45,16 @@ class Masked(NamedTuple):
         return (position,) if self.entries == 1 else (Digit(0, self.entries, x.shape[0] // self.entries), position)
 
     def by_head(self, x: Tensor, entries: Size) -> Tensor:
-        """As `[entries, heads, rows, columns]`."""
-        return reshape(x, (entries, algebra.product(x.shape[:-2]) // entries, *x.shape[-2:]))
+        """A tensor with a row for each query, as `[entries, heads, queries, columns]`."""
+        heads = algebra.product(x.shape[:-2]) // entries * self.group
+        return reshape(x, (entries, heads, x.shape[-2] // self.group, x.shape[-1]))
+
+    def for_each_head(self, packed: Tensor) -> Tensor:
+        """Packed keys or values as `[1, heads, rows, columns]`, for the heads of the queries."""
+        shared, matrix = algebra.product(packed.shape[:-2]), packed.shape[-2:]
+        if self.group != 1:
+            packed = expand(reshape(packed, (shared, 1, *matrix)), (shared, self.group, *matrix))
+        return reshape(packed, (1, shared * self.group, *matrix))
 
     def bias(self, learned: Collection[Tensor]) -> Tensor:
         """The logits for scores of 0, as `[entries, heads, queries, keys]`. An axis along which they repeat is 1."""
@@ -53,39 +63,45 @@ class Masked(NamedTuple):
         return expand(bias, (*bias.shape[:3], self.length))
 
 
+def row_function(x: Attention, inside: Collection[Tensor]) -> list[Tensor]:
+    """The tensors from its scores to its weights."""
+    return in_order([x.weights], lambda each: [operand for operand in each.operands if operand in inside])
+
+
 def masked_attentions(graph: Graph, learned: Collection[Tensor]) -> Iterator[Masked]:
     tensors = set(graph.tensors)
     inside = within_attention(graph.tensors)
     for x in graph.tensors:
         if not isinstance(x, Attention) or x.live_values or x.key_stretches:
             continue
-        row_function = in_order([x.weights], lambda each: [operand for operand in each.operands if operand in inside])
-        scores = row_function[0]
-        reductions = sum(isinstance(each, Reduce) + 2 * isinstance(each, Softmax) for each in row_function)
-        logits = _logits(x.weights, inside)
-        reorders_batch = any(isinstance(each, Permute) for each in row_function)
-        if not logits or reductions != 2 or reorders_batch:  # a reduction beside the softmax's would see hidden keys
-            continue
+        function = row_function(x, inside)
+        scores, logits = function[0], _logits(x.weights, inside)
         assert isinstance(scores, Scores)
+        if not logits or not _has_only_a_softmax(function):
+            continue
         with graph.builder.scope([]):
             bias = _without_scores(logits, learned)
         sources = [each for each in in_order([bias]) if each in tensors]
         inputs = [each for each in sources if isinstance(each, Input)]
-        entries = _entries(scores, inputs)
-        has_batch = (
-            min(each.rank for each in (scores.keys, x.values)) > 2
-            and scores.queries is not scores.keys
-            and scores.shape[-1] not in (0, 1)
-            and entries != 0
-        )
-        if inputs and has_batch and algebra.divide_exactly(x.shape[0], entries) is not None:
+        entries = _entries(scores, logits, inputs)
+        has_batch = min(scores.keys.rank, x.values.rank) > 2 and algebra.divide_exactly(x.shape[0], entries) is not None
+        if inputs and has_batch and scores.queries is not scores.keys and scores.shape[-1] not in (0, 1):
             yield Masked(x, scores, logits, entries, sources)
 
 
-def _entries(scores: Scores, inputs: Collection[Tensor]) -> Size:
+def _has_only_a_softmax(function: Sequence[Tensor]) -> bool:
+    """Any other reduction would see the hidden keys, and a `Permute` would move the entries."""
+    found = [type(x) for x in function if isinstance(x, Reduce | Softmax | Permute)]
+    return found in ([Softmax], [Reduce, Reduce])
+
+
+def _entries(scores: Scores, logits: Tensor, inputs: Collection[Tensor]) -> Size:
     """The size of the batch. With three axes, the heads may have been merged with it."""
-    sizes = (x.shape[0] for x in inputs if x.rank and scores.rank == 3)
-    return next((size for size in sizes if algebra.divide_exactly(scores.shape[0], size) is not None), scores.shape[0])
+    if scores.rank > 3:
+        return scores.shape[0]
+    sizes = [x.shape[0] for x in ([logits] if logits.rank > 3 else inputs) if x.rank]
+    fitting = [size for size in sizes if algebra.divide_exactly(scores.shape[0], size) is not None]
+    return min(fitting, key=lambda size: size == 1, default=scores.shape[0])
 
 
 def _logits(weights: Tensor, inside: Collection[Tensor]) -> Tensor | None:
@@ -97,6 +113,8 @@ def _logits(weights: Tensor, inside: Collection[Tensor]) -> Tensor | None:
             return logits if top is logits and summed is terms else None
         case Reshape(source) | Cast(source):
             return _logits(source, inside)
+        case Where(Map("not", (Map("equal", (left, right)),)), _, no) if left is right is no:  # IsNaN
+            return _logits(no, inside)  # a row that hides every key is NaN, and its entry is computed whole
         case Where(_, yes, no) if 0 in (yes.number, no.number):
             return _logits(no if yes.number == 0 else yes, inside)
         case Mul(left, right) if (left in inside) != (right in inside):
@@ -125,18 +143,14 @@ def _without_scores(x: Tensor, learned: Collection[Tensor]) -> Tensor:
             first, *others = sorted(arguments, key=lambda each: each not in learned and x.function != "div")
             if first.is_float and not any(each in learned for each in others):
                 inner = _without_scores(first, learned)
-                return zeros if inner.number == 0 else inner.apply(x.function, *others, dtype=x.dtype)
+                stays_zero = inner.number == 0 and x.function != "max"
+                return zeros if stays_zero else inner.apply(x.function, *others, dtype=x.dtype)
     return zeros
 
 
-def visible_positions(bias: Tensor, attends_to_itself: bool) -> Tensor:
-    """`[entries or 1, length]`: the keys that the mask leaves visible, to themselves or else to any query."""
-    entries, heads, queries, length = bias.shape
-    if attends_to_itself and queries != 1:
-        shape = (entries, heads, 1, length)
-        diagonal = expand(iota(bias.builder, length, 3, 4), shape)
-        bias = bias.builder.add(Take(bias, (0, 1, diagonal, 3), shape=shape, dtype=bias.dtype))
-    return reshape(reduce("max", ~(bias <= -HIDDEN), [1, 2]), (entries, length))
+def visible_positions(bias: Tensor) -> Tensor:
+    """`[entries or 1, length]`: the keys that the mask leaves visible to some query."""
+    return reshape(reduce("max", ~(bias <= -HIDDEN), [1, 2]), (bias.shape[0], bias.shape[3]))
 
 
 def sees_outside(bias: Tensor, attends_to_itself: bool, is_inside: Tensor) -> Tensor:
@@ -146,5 +160,4 @@ def sees_outside(bias: Tensor, attends_to_itself: bool, is_inside: Tensor) -> Te
     leaks = has_weight & ~reshape(is_inside, (entries, 1, 1, length))
     if attends_to_itself and bias.shape[2] != 1:
         leaks &= reshape(is_inside, (entries, 1, length, 1))
-    leaks = reshape(reduce("max", leaks, [1, 2, 3]), (entries, 1))
-    return leaks & reduce("max", is_inside, [1]) if attends_to_itself else leaks
+    return reshape(reduce("max", leaks, [1, 2, 3]), (entries, 1))

@@ -6,12 +6,20 @@ from typing import NamedTuple
 
 from kernelgen.ir.algebra import Shape
 from kernelgen.ir.graphs import Graph, ResultOf
-from kernelgen.ir.nodes import Map, Take, Weight
+from kernelgen.ir.nodes import Input, Map, Take, Weight
 from kernelgen.ir.products import Attention, Contraction, Recurrence, Scores, TiedRows
 from kernelgen.ir.tensors import Tensor, TensorView
 from kernelgen.ir.verifying import within_attention
 from kernelgen.ir.views import expand, reshape_unchecked
-from kernelgen.passes.digits import Digits, along_axes, in_operands, resized_digits, separated, with_operands
+from kernelgen.passes.digits import (
+    Digits,
+    along_axes,
+    in_operands,
+    repeats_along,
+    resized_digits,
+    separated,
+    with_operands,
+)
 
 
 class Demand(NamedTuple):
@@ -26,15 +34,30 @@ Needs = Mapping[Tensor, Demand | None]  # of each operand. None is all of it
 Gather = Callable[[Tensor, Digits], Tensor]  # the demanded part of a whole tensor
 
 
-def learned_tensors(graph: Graph) -> set[Tensor]:
-    """Those that depend on trained numbers or on a branch, unlike masks and positions, which are cheap to compute."""
+def _following(graph: Graph, is_source: Callable[[Tensor], bool]) -> set[Tensor]:
+    """The sources, and all that depends on one."""
     found: set[Tensor] = set()
     for x in graph.tensors:
-        is_trained = isinstance(x, Weight) and x.is_float and x.count != 1
-        is_product = isinstance(x, Contraction | Scores | Recurrence | TiedRows | ResultOf)
-        if is_trained or is_product or not found.isdisjoint(x.operands):
+        if is_source(x) or not found.isdisjoint(x.operands):
             found.add(x)
     return found
+
+
+def fed_tensors(graph: Graph) -> set[Tensor]:
+    """Those that depend on the inputs' values, and not only on their sizes."""
+    return _following(graph, lambda x: isinstance(x, Input))
+
+
+def learned_tensors(graph: Graph) -> set[Tensor]:
+    """Those that depend on trained numbers or on a branch, unlike masks and positions, which are cheap to compute."""
+
+    def is_source(x: Tensor) -> bool:
+        if not isinstance(x, Weight):
+            return isinstance(x, Contraction | Scores | Recurrence | TiedRows | ResultOf)
+        may_be_mask = x.count == 1 or (x.rank > 1 and x.count == x.shape[-1] * x.shape[-1] == x.shape[-2] * x.shape[-1])
+        return x.is_float and not may_be_mask  # a square matrix that is a layer's leads to a product
+
+    return _following(graph, is_source)
 
 
 class Narrowing:
@@ -52,8 +75,9 @@ class Narrowing:
         learned = learned_tensors(graph)
         for x in reversed(graph.tensors):
             demands = self._demands[x]
-            is_cheap = isinstance(x, Map | TensorView) and x not in learned
-            may_narrow = is_cheap or (len(demands) == 1 and x not in self.whole)
+            is_cheap = isinstance(x, TensorView) or (isinstance(x, Map) and x not in learned)
+            is_needed_once = len(demands) == 1 and x not in self.whole
+            may_narrow = (is_cheap or is_needed_once) and not x.constant  # a constant costs a call nothing
             for demand in demands:
                 needs = self.needs_of_part(x, demand) if may_narrow else None
                 if needs is None:
@@ -77,10 +101,12 @@ class Narrowing:
             own = [found[operand] for found in by_digit if found]
             if all(own):
                 needs[operand] = demand._replace(digits=tuple(filter(None, own)))
-            elif any(own[demand.kept :]):
-                return None
-            else:
+            elif not any(own[demand.kept :]):
                 needs[operand] = None
+            elif own[0] and not any(own[1:]) and repeats_along(operand, own[0]):  # as weights tiled for each entry
+                needs[operand] = demand._replace(digits=(own[0],))
+            else:
+                return None
         return needs
 
     def _ask(self, needs: Needs) -> None:
@@ -122,7 +148,8 @@ class Narrowing:
             if key in self.needs:
                 needs = self.needs[key]
                 operands = {each: self.parts[each, need] if need else whole(each) for each, need in needs.items()}
-                self.parts[key] = with_operands(tensor, operands, resized_digits(tensor.shape, own.digits, sizes))
+                shape = resized_digits(tensor.shape, own.digits, sizes[: len(own.digits)])
+                self.parts[key] = with_operands(tensor, operands, shape)
             else:
                 self.parts[key] = gather(whole(tensor), own.digits)
         x.builder.node = node

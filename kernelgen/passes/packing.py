@@ -8,20 +8,25 @@ from kernelgen.graph.primitives import full, iota, reduce, scan, where
 from kernelgen.graph.values import read
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Shape
-from kernelgen.ir.nodes import Take
+from kernelgen.ir.nodes import Dense, Take
 from kernelgen.ir.products import Stretches
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import expand, reshape, reshape_unchecked
 from kernelgen.passes.digits import Digits, along_axes, separated
 from kernelgen.passes.narrowing import gathered
 
+_BASE = 2**32  # more than any length
+
 
 def hull(is_needed: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row of `[entries, length]`, the first true place and the one after the last. Both are `[entries, 1]`."""
+    """For each row of `[entries, length]`, the first true place and the one after the last. Both are `[entries, 1]`.
+
+    In a row with none, the first is not below the other.
+    """
     length = is_needed.shape[1]
     places = iota(is_needed.builder, length, 1, 2)
-    end = reduce("max", where(is_needed, places + 1, 0), [1]).apply("max", 0)
-    return reduce("min", where(is_needed, places, length), [1]).apply("min", end), end
+    first = reduce("min", where(is_needed, places, length), [1])
+    return first, reduce("max", where(is_needed, places + 1, 0), [1])
 
 
 def between(first: Tensor, end: Tensor, length: algebra.Size) -> Tensor:
@@ -43,15 +48,17 @@ def zero_unless(is_kept: Tensor, x: Tensor, digits: Digits) -> Tensor:
 
 class Packing:
     def __init__(self, first: Tensor, end: Tensor, length: algebra.Size) -> None:
-        """Each entry's stretch, as `[entries, 1]`. They lie within the length."""
+        """Each entry's stretch, as `[entries, 1]`. They lie within the length, and are empty only if that is 0."""
         builder, entries = first.builder, first.shape[0]
+        # As one number, both ends come from one kernel, which is then the only user of all that decides them.
+        both = builder.add(Dense(first * _BASE + end, shape=first.shape, dtype="s64"))
+        first, end = both / _BASE, both.apply("remainder", _BASE)
         self.is_inside = between(first, end, length)
         counts = end - first
         ends = scan("add", counts, 0)
         rows = ends - counts
         most = entries * length
-        total = reduce("add", counts, [0]).apply("max", algebra.smaller(most, 1))  # so that `unpack` has one to read
-        tokens = read(total, 0, (0, algebra.bounds(most)[1]), most)
+        tokens = read(reduce("add", counts, [0]), 0, (0, algebra.bounds(most)[1]), most)
         self.sizes: Shape = (tokens,) if entries == 1 else (1, tokens)
         self.stretches = Stretches(*(reshape(x, (entries, 1, 1, 1)) for x in (first, counts, rows)))
         self._shift = rows - first  # from a position to its token

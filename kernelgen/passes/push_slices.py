@@ -12,7 +12,7 @@ from kernelgen.ir.graphs import Graph
 from kernelgen.ir.nodes import Slice, Take
 from kernelgen.ir.rewriting import Rewriter
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import narrow, reshape_unchecked
+from kernelgen.ir.views import narrow, replaced, reshape_unchecked
 from kernelgen.passes.digits import Digit, Digits, resized_digits, separated
 from kernelgen.passes.narrowing import Demand, Narrowing, gathered
 from kernelgen.passes.options import PassOptions
@@ -60,18 +60,19 @@ def _gathering(x: Take) -> _Reading | None:
     if len(axes) != 1:
         return None
     (axis,) = axes
-    after = source.rank - axis - 1
-    own = slice(axis, x.rank - after)  # the result's axes that stand for that axis
-    follows_the_rest = x.indices[:axis] + x.indices[axis + 1 :] == (*range(axis), *range(x.rank - after, x.rank))
-    if not follows_the_rest or x.shape[:axis] + x.shape[own.stop :] != source.shape[:axis] + source.shape[axis + 1 :]:
-        return None
-    index, rows = x.operands[1].core, algebra.product(x.shape[own])
-    if not is_few(rows, source.shape[axis]):
+    after = x.rank - (source.rank - axis - 1)  # the result's axes from `axis` up to here stand for that axis
+    follows_the_rest = x.indices[:axis] + x.indices[axis + 1 :] == (*range(axis), *range(after, x.rank))
+    keeps_the_rest = x.shape[:axis] + x.shape[after:] == source.shape[:axis] + source.shape[axis + 1 :]
+    own = x.shape[axis:after]
+    rows = algebra.product(own)
+    if after < axis or not follows_the_rest or not keeps_the_rest or not is_few(rows, source.shape[axis]):
         return None
     digit = Digit(axis, source.shape[axis])
-    if index.count == rows and index.shape[own] == x.shape[own]:
+    table = x.operands[1].core.shape
+    shared_table = (1,) * axis + own + (1,) * (x.rank - after)
+    if table == shared_table:
         return _Reading(source, Demand(x, (digit,)), (rows,))
-    if axis > 0 and index.count == x.shape[0] * rows and index.shape[own] == x.shape[own]:
+    if axis > 0 and table == replaced(shared_table, 0, x.shape[0]):
         return _Reading(source, Demand(x, (Digit(0, x.shape[0]), digit), kept=1), (x.shape[0], rows))
     return None
 

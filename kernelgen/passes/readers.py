@@ -1,49 +1,27 @@
 """The primitives that read only some positions of a sequence: a slice, a gather, and a pooling under a mask."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelgen.graph.primitives import full, iota, reduce
 from kernelgen.ir import algebra
-from kernelgen.ir.graphs import Graph
-from kernelgen.ir.nodes import Scatter, Slice, Take
+from kernelgen.ir.nodes import Map, Scatter, Slice, Take
 from kernelgen.ir.patterns import Mul, Where
 from kernelgen.ir.products import PLAIN, MatMul
-from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.tensors import Tensor, TensorView
 from kernelgen.ir.views import expand, permute, replaced, reshape_unchecked, transposed
-from kernelgen.passes.digits import Digits, in_operands, in_result, separated
+from kernelgen.passes.digits import Digits, after_reshape, operands_with, separated
 from kernelgen.passes.masks import Masked
 from kernelgen.passes.push_slices import is_few
 
 
-class Reader(NamedTuple):
+class PartialRead(NamedTuple):
     source: Tensor
     deciding: Sequence[Tensor] = ()  # the masks or indices that decide which positions it reads
 
 
-def sequences(graph: Graph, attentions: Sequence[Masked]) -> dict[Tensor, Digits]:
-    """The tensors that have these attentions' positions, each with its digits for the entry and the position."""
-    found: dict[Tensor, Digits] = {}
-    for each in attentions:
-        found[each.scores.keys] = each.digits(each.scores.keys, -1)
-        found[each.attention.values] = each.digits(each.attention.values, -2)
-        if each.attends_to_itself:
-            found[each.attention] = each.digits(each.attention, -2)
-    for x in reversed(graph.tensors):
-        by_digit = [in_operands(x, digit) or {} for digit in found.get(x, ())]
-        for operand in x.operands if by_digit else ():
-            own = tuple(digit for digits in by_digit if (digit := digits.get(operand)))
-            if len(own) == len(by_digit):
-                found.setdefault(operand, own)
-    for x in graph.tensors:
-        for operand in () if x in found else (operand for operand in x.operands if operand in found):
-            own = tuple(result for digit in found[operand] if (result := in_result(x, operand, digit)))
-            if len(own) == len(found[operand]):
-                found.setdefault(x, own)
-    return found
-
-
-def reader(x: Tensor, digits: Mapping[Tensor, Digits], learned: Collection[Tensor]) -> Reader | None:
+def partial_read(x: Tensor, digits: Mapping[Tensor, Digits], learned: Collection[Tensor]) -> PartialRead | None:
     """None unless `x` would be the same if a sequence were 0 at positions that can be told without it."""
 
     def is_sequence(source: Tensor) -> bool:
@@ -56,22 +34,39 @@ def reader(x: Tensor, digits: Mapping[Tensor, Digits], learned: Collection[Tenso
         case Slice(source) if is_sequence(source):
             position = digits[source][-1]
             if source.shape[position.axis] == position.size and is_few(x.shape[position.axis], position.size):
-                return Reader(source)
+                return PartialRead(source)
         case Take(source, indices) if is_sequence(source) and not any(each in learned for each in x.operands[1:]):
             axes = {digit.axis for digit in digits[source]}
             are_whole_axes = algebra.product(source.shape[axis] for axis in axes) == _count(digits[source])
             if are_whole_axes and isinstance(indices[digits[source][-1].axis], Tensor):
-                return Reader(source, x.operands[1:])
+                return PartialRead(source, x.operands[1:])
         case Mul(source, mask) if is_sequence(source) and is_mask(mask):
-            return Reader(source, [mask])
+            return PartialRead(source, [mask])
         case Mul(mask, source) if is_sequence(source) and is_mask(mask):
-            return Reader(source, [mask])
+            return PartialRead(source, [mask])
         case Where(mask, yes, no) if is_mask(mask) and is_sequence(yes) != is_sequence(no):
-            return Reader(yes if is_sequence(yes) else no, [mask])
+            return PartialRead(yes if is_sequence(yes) else no, [mask])
         case MatMul(mask, source, coding) if is_sequence(source) and is_mask(mask) and coding == PLAIN:
             if digits[source][-1].axis == source.rank - 2 and mask.rank == source.rank:
-                return Reader(source, [mask])
+                return PartialRead(source, [mask])
     return None
+
+
+def gathered_biases(masked: Masked, users: Counter[Tensor], digits: Mapping[Tensor, Digits]) -> Iterator[Take]:
+    """The gathers that turn a row for each query, or for each key, into a bias of these logits and of nothing else.
+
+    DeBERTa's relative positions are such. Only the rows of the positions that attention computes are read.
+    """
+    weights = masked.attention.weights
+    for axis in (-2, -1) if masked.attends_to_itself else (-1,):
+        own = [after_reshape(digit, weights.shape, masked.logits.shape) for digit in masked.digits(weights, axis)]
+        pending = [(masked.logits, tuple(filter(None, own)))] if all(own) else []
+        for x, followed in pending:  # which grows meanwhile
+            operands = operands_with(x, followed)
+            if isinstance(x, Take) and x.source in digits and operands.get(x.source) == digits[x.source]:
+                yield x
+            elif isinstance(x, Map | TensorView):
+                pending += [(operand, own) for operand, own in operands.items() if users[operand] == 1]
 
 
 def _count(digits: Digits) -> algebra.Size:
@@ -79,7 +74,7 @@ def _count(digits: Digits) -> algebra.Size:
 
 
 def positions_read(x: Tensor, source: Tensor, digits: Digits) -> Tensor:
-    """`[entries, length]`: where a tensor for which `reader` has found this source reads it."""
+    """`[entries, length]`: where a tensor for which `partial_read` has found this source reads it."""
     builder, position = x.builder, digits[-1]
     match x:
         case Slice(_, starts, steps):

@@ -12,16 +12,23 @@ from kernelgen.ir.nodes import Input, InSlices
 from kernelgen.ir.rewriting import with_results
 from kernelgen.ir.tensors import Tensor, TensorView, flattened
 from kernelgen.ir.verifying import within_attention
-from kernelgen.passes.digits import Digit, in_operands
+from kernelgen.passes.digits import Digit, in_operands, resized_digits
 from kernelgen.passes.options import PassOptions
 
 SLICE_ELEMENTS = 4 << 20  # of the largest tensor. With so many, reading the weights again for each slice hardly counts
+KEEPS_WHOLE = "do not work on each entry of the first axis alone, so a large batch is not taken in slices"
 
 
 def slice_batch(graph: Graph, options: PassOptions) -> Graph:
     batch = next((atom for x in graph.inputs if x.rank and (atom := algebra.as_atom(x.shape[0]))), None)
-    by_entry = _by_entry(graph, batch) if batch and batch.low <= 1 else None
-    if not batch or not by_entry:
+    if not batch or batch.low > 1:  # the last slice may have one entry
+        return graph
+    by_entry = _by_entry(graph, batch)
+    if isinstance(by_entry, Tensor):
+        if by_entry.node >= 0:  # an input has no node
+            graph.builder.remarks.append((by_entry.node, "sizes", KEEPS_WHOLE))
+        return graph
+    if not by_entry:
         return graph
     unstorable = within_attention(graph.tensors)
     stored = (x for x in by_entry if not isinstance(x, TensorView) and x not in unstorable)
@@ -35,30 +42,32 @@ def slice_batch(graph: Graph, options: PassOptions) -> Graph:
     return with_results(graph, marked)
 
 
-def _by_entry(graph: Graph, batch: Atom) -> dict[Tensor, Digit] | None:
-    """The tensors that have the batch. None unless the results' entries depend only on the inputs' same entries."""
+def _by_entry(graph: Graph, batch: Atom) -> dict[Tensor, Digit] | Tensor:
+    """The tensors that have the batch, if each entry of the results depends only on the same entry of the inputs.
+
+    Otherwise it gives the last tensor that stands in the way.
+    """
     size = batch.size
-    digits: dict[Tensor, Digit | None] = {}  # None for a tensor that all entries share
-    for x in graph.results:
-        if not x.rank or (weight := algebra.divide_exactly(x.shape[0], size)) is None:
-            return None
-        digits[x] = Digit(0, size, weight)
+
+    def outermost(x: Tensor) -> Digit | None:
+        weight = algebra.divide_exactly(x.shape[0], size) if x.rank else None
+        return None if weight is None or weight == 0 else Digit(0, size, weight)
+
+    digits = {x: outermost(x) for x in (*graph.inputs, *graph.results)}  # None for a tensor that all entries share
     for x in reversed(graph.tensors):
-        if isinstance(x, Input) and x not in digits:  # only checks read it
-            digits[x] = Digit(0, size) if x.shape[:1] == (size,) else None
         if isinstance(x, Control):
-            return None
-        if x not in digits:
+            return x
+        if x not in digits:  # only checks read it
             continue
         digit = digits[x]
-        shape = [length // size if digit and axis == digit.axis else length for axis, length in enumerate(x.shape)]
+        shape = resized_digits(x.shape, (digit,), (1,)) if digit else x.shape
         if not all(_is_unrelated(part, batch) for part in flattened([*shape, *x.fields().values()])):
-            return None
-        if isinstance(x, Input) and digit == Digit(0, size):
+            return x
+        if isinstance(x, Input):
             continue
         operands = in_operands(x, digit) if digit else dict.fromkeys(x.operands)
         if operands is None or any(digits.setdefault(operand, own) != own for operand, own in operands.items()):
-            return None
+            return x
     return {x: digit for x, digit in digits.items() if digit}
 
 

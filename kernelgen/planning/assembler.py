@@ -7,7 +7,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kernelgen.ir import algebra
@@ -37,6 +37,7 @@ class _Resizing:
     stops: int  # the register that is 0 if `sizes` is to return to `run` at its end
     entry: int  # the word of `sizes` at which it is entered
     back: int = 0  # the word of `run` that follows the jump there
+    kept: dict[int, int] = field(default_factory=dict)  # registers that copy others, unless `run` has called `sizes`
 
 
 class Assembler:
@@ -205,15 +206,24 @@ class Assembler:
         self.variables[batch] = self._copy("sizes", self.new(), self.size(size))
         self._resizing = _Resizing(self._copy("sizes", self.new(), self.number(1)), len(self.code["sizes"]))
 
+    def of_first_slice(self, register: int) -> int:
+        """A copy of a register of `sizes` that no `Resize` changes, for the caller to read at any time."""
+        assert self._resizing
+        copy = self.new()
+        self._resizing.kept[copy] = register
+        return copy
+
     def table(self) -> tuple[list[int], dict[str, int]]:
         """The words of all sections, and each section's offset in bytes."""
-        if self._resizing:  # `run` follows `sizes` and its STOP
-            stops, entry, back = astuple(self._resizing)
-            self._emit("sizes", Op.JUMP, stops, WORDS + back)
-            self.code["run"][back - 2] = entry - (len(self.code["sizes"]) + WORDS + back)
-        if ENTROPY in self.variables:  # the seed of the random operators that have none
-            assert not self._resizing  # their numbers depend on the place in the whole batch
-            self.code["run"][:0] = [Op.DRAW, self.variables[ENTROPY], 0, 0]
+        # The seed of the random operators that have none
+        drawing = [Op.DRAW, self.variables[ENTROPY], 0, 0] if ENTROPY in self.variables else []
+        self.code["run"][:0] = drawing
+        if resizing := self._resizing:  # `run` follows `sizes` and its STOP
+            back = len(drawing) + resizing.back
+            self._emit("sizes", Op.JUMP, resizing.stops, WORDS * (len(resizing.kept) + 1) + back)
+            for copy, register in resizing.kept.items():
+                self._copy("sizes", copy, register)
+            self.code["run"][back - 2] = resizing.entry - (len(self.code["sizes"]) + WORDS + back)
         words: list[int] = []
         offsets = {}
         for section, instructions in self.code.items():

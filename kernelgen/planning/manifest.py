@@ -26,17 +26,19 @@ def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, write
     caches = {index: cache for index, x in enumerate(graph.results) if (cache := cache_of(x))}
     results = [Address(buffer_of(storage.place(x))) if cache_of(x) else storage.address(x) for x in graph.results]
     given = [_give(code, x, address) for x, address in zip(graph.results, results, strict=True)]
-    slices = next((Slices(x) for x in graph.tensors if isinstance(x, InSlices) and all(given)), None)
+    slices = _slices(graph, given)
     seen_by_caller = {slices.batch: slices.whole.size} if slices else {}
     inputs = [_input(code, storage, x, seen_by_caller) for x in graph.inputs]
-    if slices:
-        code.begin_sizes(slices.batch, slices.size)
     steps = []
     for step in writer.steps:
+        if isinstance(step, Check) and slices:
+            step = slices.of_whole(step)
         if isinstance(step, Check) and _is_on_inputs_alone(step):
             code.check("sizes", step)  # ahead of everything that is computed from those sizes
         else:
             steps.append(step)
+    if slices:
+        code.begin_sizes(slices.batch, slices.size)
     lasting = dict.fromkeys(address.buffer for address in results)
     load_steps = _with_fetches(writer.load_steps, [*(x for step in steps for x in buffers_of(step)), *lasting])
     memory = _lay_out(code, load_steps, steps, lasting)
@@ -45,6 +47,7 @@ def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, write
     if slices:
         code.offsets = {buffer: slices.offset(buffer) for buffer in code.places if buffer.kind in ("input", "output")}
         call = slices.around(call)
+        memory["workspace"] = code.of_first_slice(memory["workspace"])
     code.assemble("run", call)
     code.offsets = {}
     outputs = [
@@ -80,6 +83,18 @@ def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, write
         "data": code.data.hex(),
         "model": model,
     }
+
+
+def _slices(graph: Graph, given: Sequence[bool]) -> Slices | None:
+    """Each slice writes its part of an output into the caller's array, so the caller must give that."""
+    mark = next((x for x in graph.tensors if isinstance(x, InSlices)), None)
+    if not mark:
+        return None
+    copied = [x for x, is_given in zip(graph.results, given, strict=True) if not is_given]
+    copied = [x for x in copied if mark.batch in algebra.unknowns(x.count)]
+    remark = "give an input or another output as an output, so a large batch is not taken in slices"
+    graph.builder.remarks += [(x.node, "sizes", remark) for x in copied if x.node >= 0]
+    return None if copied else Slices(mark)
 
 
 def _is_on_inputs_alone(check: Check) -> bool:

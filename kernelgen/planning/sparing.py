@@ -3,10 +3,11 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Size
-from kernelgen.ir.checks import is_wanted
+from kernelgen.ir.checks import Check, is_wanted
 from kernelgen.ir.nodes import InSlices
 from kernelgen.planning.steps import Assign, Buffer, Choose, Grow, Pack, Repeat, Resize, RunKernel, Step, buffers_of
 
@@ -49,12 +50,20 @@ class Slices:
         per_entry = algebra.divide_exactly(buffer.size, self.batch.size)
         return 0 if per_entry is None else self._start.size * per_entry
 
+    def of_whole(self, check: Check) -> Check:
+        """What a model requires of its batch, such as that it is not 1, need not hold for a slice."""
+
+        def whole(size: Size) -> Size:
+            return algebra.substitute(size, {self.batch: self.whole.size})
+
+        message = tuple(part if isinstance(part, str) else whole(part) for part in check.message)
+        return replace(check, size=whole(check.size), message=message)
+
     def around(self, steps: Sequence[Step]) -> list[Step]:
-        """After the last slice, the sizes are again those of the first."""
-        whole = self.whole.size
-        following = self._start.size + self.batch.size
-        goes_on = algebra.less(following, whole)
-        size = algebra.choose(goes_on, algebra.smaller(self.size, whole - following), self.size)
-        advance = Assign({self._start: following, self._goes_on: goes_on, self.batch: size})
+        """Each slice sets its own sizes, since a call that fails or is interrupted leaves those of any slice."""
+        start, whole = self._start.size, self.whole.size
+        begin = Assign({self.batch: algebra.smaller(self.size, whole - start)})
         resize = Choose(algebra.less(self.size, whole), [Resize()])
-        return [Assign({self._start: 0, self._goes_on: 1}), Repeat(self._goes_on.size, [*steps, advance, resize])]
+        advance = Assign({self._start: start + self.size, self._goes_on: algebra.less(start + self.size, whole)})
+        loop = Repeat(self._goes_on.size, [begin, resize, *steps, advance])
+        return [Assign({self._start: 0, self._goes_on: 1}), loop]

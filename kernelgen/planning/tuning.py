@@ -22,7 +22,9 @@ def _running(plan: Plan) -> dict[str, Config]:
 
 
 def _offered(config: Config, target: Target) -> list[dict[str, Any]]:
-    is_fused = isinstance(config, AttentionConfig) or (isinstance(config, Fused) and len(config.formula.terms) > 1)
+    is_fused = isinstance(config, Fused) and len(config.formula.terms) > 1
+    if isinstance(config, AttentionConfig):
+        is_fused = config.key_rows is None  # separate products cannot skip padding
     return [*map(schedules.decisions, schedules.candidates(config, target)), *[UNFUSED] * is_fused]
 
 

@@ -269,3 +269,19 @@ def test_minilm(target, tmp_path):
     command = [*launcher, link(tmp_path, arch, "-static", source=EXAMPLE), tmp_path / "net.kgm", *map(str, ids[0])]
     printed = subprocess.run(command, capture_output=True, check=True).stdout.split()
     np.testing.assert_allclose(list(map(float, printed)), wanted[0][0][0].mean(0), rtol=0, atol=2e-5)
+
+
+@pytest.mark.thorough
+def test_a_batch_in_slices_also_after_a_call_that_failed_in_its_last(tmp_path):
+    net = Net()
+    rows = net.Relu(net.Gather(floats(9, 2**18), net.input("ids", ["n"], np.int64)))
+    model = net.model(net.MatMul(rows, floats(2**18, 2) / 512))
+    right = np.arange(16 * 15 + 1) % 9  # the last slice is the smallest
+    wrong = np.array([*right[:-1], 77])
+    command = [link(build(model, tmp_path, [BEST]), ARCH), tmp_path / "net.kgm", 2, "included"]
+    first, failed, *later = converse(command, [[right], [wrong], [right], [right]], [np.float32]).results
+    assert "the index 77 is out of range" in failed[1]
+    client = Client(shared().url, cache_dir=tmp_path / "cache")
+    stored = InferenceSession(tmp_path / "net.kgm", client=client).run(None, {"ids": right})
+    assert_same_bits([first, *later, stored], expected(model, [[right]]) * 4)
+    assert_same_bits([[first[0][:9]]], expected(model, [[right[:9]]]))

@@ -2,7 +2,14 @@
 
 import pytest
 
-from kernelgen.passes import expand_composites, find_attention, find_caches, join_sizes, require_layouts
+from kernelgen.passes import (
+    expand_composites,
+    find_attention,
+    find_caches,
+    join_sizes,
+    require_layouts,
+    unfuse_attention,
+)
 from support.passes import around, changes, leaves_alone, result
 
 HEADS = "float[2, 3, n, 8] q, float[2, 3, 8, n] k, float[2, 3, n, 8] v"
@@ -120,7 +127,8 @@ def test_what_is_no_function_of_a_row_or_is_needed_elsewhere_stays(outputs, weig
 
 
 def test_tuning_can_unfuse_attention():
-    assert leaves_alone(find_attention, *CAUSAL, unfused={0})
+    assert leaves_alone(unfuse_attention, *CAUSAL)
+    assert result(unfuse_attention, *CAUSAL, unfused={0}) == result(join_sizes, *CAUSAL)
 
 
 def test_a_cache_is_found():

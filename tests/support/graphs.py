@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import json
+import sys
 import warnings
 from unittest import mock
 
@@ -210,10 +211,10 @@ def guarded(at_end):
             super().__init__(manifest, *more)
             model = manifest["model"]
             self.apart = model["apart"]
-            self.place(model.setdefault("rooms", self.rooms("arena")))
+            self.place(model.setdefault("rooms", self.rooms("arena", self.words)))
 
-        def rooms(self, base):
-            return {address: room([max(self.words[size], 0)]) for address, size in self.apart[base]}
+        def rooms(self, base, sizes):
+            return {address: room([max(sizes[size], 0)]) for address, size in self.apart[base]}
 
         def place(self, rooms):
             for register, array in rooms.items():
@@ -221,12 +222,19 @@ def guarded(at_end):
 
         def walk(self, section, on_pause=None):
             if section == "run":
-                self.buffers = self.rooms("workspace")
+                self.buffers = self.rooms("workspace", self.sizes)
                 self.place(self.buffers)
             super().walk(section, on_pause)
+            if section == "sizes":  # a call leaves those of its last slice
+                self.sizes = self.words.tolist()
 
     with mock.patch.object(program, "Frame", Guarded), mock.patch.object(program, "empty", room):
         yield _Apart()
+
+
+def slices_of(elements):
+    """Meanwhile, a model that is built takes a batch in slices whose tensors have at most so many elements."""
+    return mock.patch.object(sys.modules["kernelgen.passes.slice_batch"], "SLICE_ELEMENTS", elements)
 
 
 def run_guarded(model, all_feeds, at_end=True, **options):

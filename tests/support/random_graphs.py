@@ -40,6 +40,15 @@ class Grower(Net):
         self.choices = [dict(zip(FREE, self.random.sample(pool, 3), strict=True)) for pool in pools]
         self.values = {number: {} for number in range(len(pools))}  # for each choice that is still valid
         self.tensors = []  # the floats that a move may start from
+        self._largest = LARGEST
+
+    @contextlib.contextmanager
+    def any_magnitude(self):
+        self._largest = math.inf
+        try:
+            yield
+        finally:
+            self._largest = LARGEST
 
     def chance(self, probability=0.5):
         return self.random.random() < probability
@@ -116,7 +125,8 @@ class Grower(Net):
             results = results or ReferenceEvaluator(node, opsets={"": self.opset}).run(None, given)
         results = list(map(np.asarray, results))
         for x in results:
-            require(x.size <= MOST_ELEMENTS and x.ndim <= 6 and (x.dtype.kind != "f" or (abs(x) < LARGEST).all()))
+            require(x.size <= MOST_ELEMENTS and x.ndim <= 6)
+            require(x.dtype.kind != "f" or (abs(x) < self._largest).all())
         return [x.astype(np.float32) if x.dtype.kind == "f" else x for x in results]
 
     def sizes(self, x, axes):
@@ -130,6 +140,12 @@ class Grower(Net):
         except Invalid:
             del self.nodes[before[0] :], self.inputs[before[1] :], self.initializers[before[2] :]
             self.values, self.tensors = before[3:]
+
+    def finished(self, outputs):
+        """The model, its feeds, and the outputs for each."""
+        feeds = [{x.name: values[x.name] for x in self.inputs} for values in self.values.values()]
+        expected = [[values[name] for name in outputs] for values in self.values.values()]
+        return _with_a_loop(self, outputs) if self.chance(0.15) else self.model(*outputs), feeds, expected
 
 
 def _attributes(node):
@@ -423,7 +439,4 @@ def random_graph(seed):
     )
     while len(g.tensors) < length:
         g.grow(g.pick(moves))
-    outputs = list(dict.fromkeys([g.tensors[-1], *(x for x in g.tensors[1:] if g.chance(0.15))]))
-    feeds = [{x.name: values[x.name] for x in g.inputs} for values in g.values.values()]
-    expected = [[values[name] for name in outputs] for values in g.values.values()]
-    return _with_a_loop(g, outputs) if g.chance(0.15) else g.model(*outputs), feeds, expected
+    return g.finished(list(dict.fromkeys([g.tensors[-1], *(x for x in g.tensors[1:] if g.chance(0.15))])))

@@ -10,6 +10,7 @@ Described = Mapping[str, Any]  # an input or an output, as the manifest has it
 BoundSizes = dict[int, tuple[str, Any]]  # by its register: the input that gave a free size, and that size
 # A message of texts, sizes and shapes; and the name of a free size, if the fault is that it has two values.
 ShapeFault = tuple[tuple[Any, ...], str | None]
+PEERS_ARE_EQUAL = "peers"  # a case: that tokens and masks whose sizes meet have one shape, whatever their names
 SPARABLE_OUTPUTS = 60  # the first so many have a bit in the register `unwanted`. Later ones are always computed
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.contract.frames import PEERS_ARE_EQUAL
 from kernelgen_client.errors import ArgumentError, ConfigError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.models.program import SizesDiffer, match_sizes
@@ -142,6 +143,8 @@ class Dialogue:
             config = source.completed(self._shaped_inputs(feeds, findings.apart), self._known, given)
             if findings.cases:
                 config["cases"] = dict(findings.cases)
+            if not all(map(self._names_several, findings.apart)):
+                config["cases"] = config.get("cases", {}) | {PEERS_ARE_EQUAL: False}
             artifact = self._ask(config)
             needs = set(artifact.manifest.get("needs", ()))
             if not needs:
@@ -204,6 +207,9 @@ class Dialogue:
 
     def may_differ(self, size: str) -> bool:
         return size not in self._source.config.get("sizes", ())
+
+    def _names_several(self, size: str) -> bool:
+        return sum(list(x["shape"] or ()).count(size) for x in self.inputs.declared.values()) > 1
 
     def _shaped_inputs(self, feeds: Feeds, apart: Apart) -> list[dict[str, Any]]:
         def shape(given: Mapping[str, Any]) -> list[Any]:

@@ -49,6 +49,17 @@ class Variants(ABC):
         """A program for sizes that differ is kept only once it has run, since most such feeds are mistakes."""
         is_new = bool(findings.apart) and self._inputs.variant(feeds, findings) not in self.programs
         try:
+            return self._run_or_find_more(feeds, timings, unwanted, findings)
+        except ArgumentError:
+            if is_new:
+                mistaken = self._inputs.variant(feeds, findings)
+                self.programs = {variant: x for variant, x in self.programs.items() if variant != mistaken}
+            raise
+
+    def _run_or_find_more(
+        self, feeds: Feeds, timings: list[Timing] | None, unwanted: int, findings: Findings
+    ) -> tuple[Program, list[Array]]:
+        try:
             program = self.program(feeds, findings)
             return program, program.run(feeds, timings, unwanted)
         except RankDiffers as error:
@@ -60,11 +71,6 @@ class Variants(ABC):
                 return self._run(feeds, timings, unwanted, findings.with_apart(error.name))
             except (NoProgram, ServiceError, TrustError) as cause:
                 raise error from cause
-        except ArgumentError:
-            if is_new:
-                mistaken = self._inputs.variant(feeds, findings)
-                self.programs = {variant: x for variant, x in self.programs.items() if variant != mistaken}
-            raise
 
     def program(self, feeds: Feeds, findings: Findings = USUAL) -> Program:
         if program := self.programs.get(self._inputs.variant(feeds, findings)):

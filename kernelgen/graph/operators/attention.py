@@ -69,6 +69,7 @@ def _attention(
 
     if given and given.rank:  # the keys beyond a short mask are hidden
         covered = given.shape[-1]
+        n.builder.meet_if_alike(keys, covered)
         n.builder.require_natural(keys - covered, "a mask of ", covered, " keys is longer than the ", keys, " keys")
         if n.wants(3):
             given = given if given.dtype == "bool" or given.is_float else given.to(q.dtype)

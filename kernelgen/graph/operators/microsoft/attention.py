@@ -37,7 +37,8 @@ def one_size(x: Tensor, what: str) -> Size:
 def _outside_of_spans(mask: Tensor, batch: Size, keys: Size) -> Tensor:
     """A mask of one axis has each entry's end. Then come the starts, or 2 * batch + 2 offsets that only repeat it."""
     builder = mask.builder
-    count = mask.shape[0]
+    builder.meet_if_alike(mask.shape[0], batch)
+    count, batch = builder.joined(mask.shape[0]), builder.joined(batch)
     has_no_starts = algebra.differs(count, 2 * batch)
     misfit = algebra.differs(count, batch) * has_no_starts * algebra.differs(count, 3 * batch + 2)
     builder.require_natural(-misfit, "a mask of ", count, " numbers does not fit a batch of ", batch)
