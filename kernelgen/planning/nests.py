@@ -44,6 +44,10 @@ def draft_scatter(draft: Draft, dst: Tensor, x: Scatter) -> None:
     index = draft.over(x.updates)
     element = draft.taken(dst, x.indices, index)
     value = draft.value(x.updates, index)
+    if x.function and not draft.outer <= draft.loops_of([element.place]):
+        # A term is computed outside the loops that it does not depend on, but each update must see the one before.
+        zero = draft.apply("mul", "s64", draft.integer(sum(index)), draft.integer(0))
+        element = element._replace(place=element.place + draft.as_index(zero, 1))
     if x.function:
         value = draft.apply(x.function, x.dtype, draft.load(element), value)
     draft.store(element, value)

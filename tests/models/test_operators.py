@@ -278,3 +278,15 @@ def test_few_and_many_of_the_largest_keep_the_order_of_equals(dtype):
     feeds = [{"x": x, "k": np.array([k])} for k in (5, 92, 93, 3000)]
     for given, (_, places) in zip(feeds, run_guarded(model, feeds), strict=True):
         np.testing.assert_array_equal(places, np.argsort(-x, kind="stable")[:, : given["k"][0]])
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_a_scatter_combines_updates_whose_indices_are_known_to_be_equal(columns):
+    """An axis of one element has one index, and a broadcast repeats each."""
+    net, feeds = Net(), {"x": floats(5, columns), "index": np.arange(5)[:, None] % columns, "updates": floats(5, 20)}
+    x, index, updates = net.inputs_like(feeds)
+    indices = net.Expand(index, [5, 20])
+    sums = (
+        net.ScatterElements(x, indices, each, axis=1, reduction="add") for each in (updates, net.Expand(1.0, [5, 20]))
+    )
+    check(net.model(*sums), feeds)

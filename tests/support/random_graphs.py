@@ -191,11 +191,23 @@ def _sliced(node, x, *bounds):
     return [x]
 
 
+def _gathered(node, x, indices):
+    """NumPy lets any index of an empty array pass."""
+    require(not indices.size or x.shape[_attributes(node).get("axis", 0)])
+
+
 def _defined(node, *operands):
     require(operands[-1].all())
 
 
-ORACLES = {"Div": _defined, "MaxPool": _pooled, "AveragePool": _pooled, "Conv": _fitting, "Slice": _sliced}
+ORACLES = {
+    "Div": _defined,
+    "MaxPool": _pooled,
+    "AveragePool": _pooled,
+    "Conv": _fitting,
+    "Slice": _sliced,
+    "Gather": _gathered,
+}
 
 
 # Views
