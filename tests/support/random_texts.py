@@ -3,7 +3,8 @@
 import numpy as np
 from onnx import TensorProto
 
-from support.random_graphs import END, FREE, MOVES, ORDINARY, Grower, binary, positions, require, unary, where
+from support.grower import FREE, ORDINARY, Grower, require
+from support.random_graphs import END, MOVES, binary, positions, unary, where
 
 HIDING = [-1e9, -1e4, -3.0]
 
