@@ -202,7 +202,7 @@ OUT_OF_RANGE = [
     ),
     thorough(EMBEDS, (IDS - 1, None, TABLE, TABLE, None, TABLE[0], TABLE[1]), {}, "the token -1 "),
     thorough(EMBEDS, (IDS, None, TABLE, TABLE[:2], None, TABLE[0], TABLE[1]), {}, "the position 2 "),
-    thorough(EMBEDS, (IDS, -IDS, TABLE, TABLE, TABLE, TABLE[0], TABLE[1]), {}, "the segment -2 "),
+    thorough(EMBEDS, (IDS, -2 * (IDS % 2), TABLE, TABLE, TABLE, TABLE[0], TABLE[1]), {}, "the segment -2 "),
 ]  # fmt: skip
 
 
