@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from kernelgen.config.base import BiasType, refuse
 from kernelgen.config.operand import Operand, OperandField, Shape, check_dst
 from kernelgen.config.post_ops import Binary, PostOps, Sum
+from kernelgen.config.precision import PrecisionField
 from kernelgen.config.signature import Argument, Role
 from kernelgen.config.sized import SizedConfig
 from kernelgen.hardware.dtypes import DTYPES
@@ -22,6 +23,8 @@ class ProductConfig(SizedConfig):
     bias: BiasType | None = None
     """The type of the argument `bias`, `(n,)`, if there is to be one."""
     post_ops: PostOps = ()
+    precision: PrecisionField = "highest"
+    """How far a product of floats may round its operands: not at all, or about as TF32, bf16 or 8 bits would."""
 
     def _check_types(self, *dst_fields: str) -> None:
         """`dst_fields` are the optional fields that this op allows on dst."""

@@ -6,6 +6,7 @@ from pydantic import ConfigDict
 
 from kernelgen.config.base import Dimension, Flag, dim, refuse, spelled
 from kernelgen.config.post_ops import Activation
+from kernelgen.config.precision import PrecisionField
 from kernelgen.config.signature import Argument
 from kernelgen.config.sized import SizedConfig
 
@@ -33,6 +34,8 @@ class Rnn(SizedConfig):
     """Run from the last step to the first. dst stays in the time order of src."""
     activation: Activation | None = None
     """A vanilla cell's eltwise function: tanh unless given."""
+    precision: PrecisionField = "highest"
+    """How far a product of floats may round its operands: not at all, or about as TF32, bf16 or 8 bits would."""
 
     @classmethod
     def _complete(cls, data: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from kernelgen.config.base import Model, OpConfig
 from kernelgen.config.conv2d import Conv2d
 from kernelgen.config.matmul import Matmul
 from kernelgen.config.operand import Shape
+from kernelgen.config.precision import Precision
 from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument, Signature
 from kernelgen.ir.algebra import Size, from_json, to_json
@@ -65,6 +66,7 @@ class AttentionConfig(Nest):
     live_values: FormulaField | None = None  # the values from this key on count as zeros, and are not read
     query_rows: EntryRows | None = None  # of the queries and of dst
     key_rows: EntryRows | None = None  # of the keys and of the values. With none, the entry's results are 0
+    precision: Precision = "highest"  # of both products
 
 
 class Fused(ProductConfig):
