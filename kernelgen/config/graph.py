@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainVa
 
 from kernelgen.config.base import TYPE_ALIASES, WHOLE, Dimension, Flag, Model, OpConfig, quoted, refuse, spelled
 from kernelgen.config.operand import BlockSize, from_type_name
+from kernelgen.config.precision import PRECISIONS, PrecisionField
 from kernelgen.config.sized import SizeHint
 from kernelgen.hardware.dtypes import BOOL, DTYPES
 
@@ -65,6 +66,15 @@ def _declared_size(value: object) -> object:
 
 Element = Annotated[int | float | str, PlainValidator(_number, json_schema_input_type=float | Literal[_NOT_FINITE])]
 DeclaredSize = Annotated[int | str | None, PlainValidator(_declared_size, json_schema_input_type=int | str | None)]
+
+
+def _node_reference(value: object) -> int | str:
+    if isinstance(value, int | str) and not isinstance(value, bool) and value != "":
+        return value
+    refuse((), f"expected a node's name or its place among the nodes, got {quoted(value)}", "int_type")
+
+
+NodeReference = Annotated[int | str, PlainValidator(_node_reference, json_schema_input_type=int | str)]
 
 
 class DeclaredInput(Model):
@@ -263,6 +273,10 @@ class GraphConfig(OpConfig):
     """With `skip`, positions that the attention mask hides are not computed, and are 0 in the outputs."""
     compress: Annotated[Compression, BeforeValidator(from_type_name)] | None = None
     """Stores the float weights of linear layers in a narrower type."""
+    precision: PrecisionField = "highest"
+    """How far products may round their operands: not at all, or about as TF32, bf16 or 8 bits would."""
+    mix: dict[PrecisionField, tuple[NodeReference, ...]] = Field(default_factory=dict)
+    """The nodes whose products have another level than `precision`, by their names or their places in `nodes`."""
 
     @cached_property
     def _canonical(self) -> dict[str, Any]:
@@ -289,3 +303,23 @@ class GraphConfig(OpConfig):
                 if tensor.name in seen:
                     refuse((field, index, "name"), f"{quoted(tensor.name)} is defined twice")
                 seen.add(tensor.name)
+        object.__setattr__(self, "mix", self._normal_mix())  # the model is frozen
+
+    def _normal_mix(self) -> dict[str, tuple[int, ...]]:
+        """The mix with each node by its place, in order, and without those that have the graph's own level."""
+        if not self.mix:
+            return {}
+        named: dict[int | str, list[int]] = {}
+        for place, node in enumerate(self.nodes):
+            named[place] = [place]
+            named.setdefault(node.name, []).append(place)
+        levels: dict[int, str] = {}
+        for level, references in self.mix.items():
+            for index, reference in enumerate(references):
+                if reference not in named:
+                    refuse(("mix", level, index), f"the graph has no node {quoted(reference)}", "unknown_value")
+                for place in named[reference]:
+                    if levels.setdefault(place, level) != level:
+                        refuse(("mix", level, index), f"{quoted(reference)} is listed under {levels[place]!r} too")
+        mix = {level: tuple(place for place in sorted(levels) if levels[place] == level) for level in PRECISIONS}
+        return {level: places for level, places in mix.items() if places and level != self.precision}

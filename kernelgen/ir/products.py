@@ -49,6 +49,7 @@ class MatMul(Contraction):
     """`[…, m, k]` by `[k, n]`, or by `[…, k, n]` with the same leading axes."""
 
     is_layer: bool = False  # it is a model's linear layer, whose weights may be compressed
+    precision: str = "highest"
 
     def is_consistent(self) -> bool:
         same_batch = self.weights.rank == 2 or self.weights.shape[:-2] == self.src.shape[:-2]
@@ -61,6 +62,7 @@ class Conv(Contraction):
 
     window: Window
     is_exact: bool = False  # its last bits matter, so each output must be the plain sum over its window
+    precision: str = "highest"
 
     def is_consistent(self) -> bool:
         return self.shape[:2] == (self.src.shape[0], self.weights.shape[0]) and self.rank == self.src.rank == 4
@@ -75,6 +77,10 @@ class Recurrence(Tensor):
     src: Tensor
     parameters: tuple[Tensor, ...]  # the weights for the input and for the state, and their two biases
     states: tuple[Tensor, ...]
+    precision: str = "highest"
+
+
+Product = MatMul | Conv | Recurrence  # what lowering makes, and the pass `set_precision` gives a level
 
 
 @primitive
@@ -85,6 +91,7 @@ class TiedRows(Tensor):
     weights: Tensor
     coding: Coding
     src_dtype: str  # of the layer, which helps to decide the packed format
+    precision: str = "highest"  # likewise
 
 
 @primitive
@@ -103,6 +110,7 @@ class Scores(Tensor):
 
     queries: Tensor
     keys: Tensor  # transposed: `[…, depth, keys]`
+    precision: str = "highest"
 
 
 class Stretches(NamedTuple):
@@ -123,6 +131,7 @@ class Attention(Tensor):
     live_values: Tensor | None = None  # s64, `[batch or 1, 1, 1, 1]`: the values from this key on count as zeros
     key_stretches: Stretches | None = None  # keys and values are `[1, heads, …]`, and other keys have no weight
     query_stretches: Stretches | None = None  # so are the queries and the result
+    precision: str = "highest"  # the kernel takes the finer of this and that of the `Scores`
 
     def is_consistent(self) -> bool:
         if self.query_stretches:

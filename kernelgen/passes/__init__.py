@@ -20,6 +20,7 @@ from kernelgen.passes.options import PassOptions
 from kernelgen.passes.push_slices import push_slices
 from kernelgen.passes.require_layouts import require_layouts
 from kernelgen.passes.scale_after_products import scale_after_products
+from kernelgen.passes.set_precision import set_precision
 from kernelgen.passes.simplify_gathers import simplify_gathers
 from kernelgen.passes.skip_padding import skip_padding
 from kernelgen.passes.slice_batch import slice_batch
@@ -32,6 +33,7 @@ Pass = Callable[[Graph, PassOptions], Graph]  # one that changes nothing gives t
 PASSES: tuple[Pass, ...] = (
     join_sizes,
     # What the products read
+    set_precision,
     move_bytes,
     multiply_bytes,
     multiply_halves,

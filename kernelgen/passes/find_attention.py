@@ -119,7 +119,7 @@ def _moves_whole_matrices(x: Permute, scores: Tensor) -> bool:
 
 
 def _as_scores(x: MatMul) -> Tensor:
-    return x.builder.add(Scores(x.src, x.weights, shape=x.shape, dtype=x.dtype))
+    return x.builder.add(Scores(x.src, x.weights, x.precision, shape=x.shape, dtype=x.dtype))
 
 
 def _as_attention(x: MatMul, may_skip: bool) -> Tensor:
@@ -127,7 +127,8 @@ def _as_attention(x: MatMul, may_skip: bool) -> Tensor:
     if isinstance(x.weights, Cleared):
         values, live_values = x.weights.source, x.weights.end
     last_key = _last_key(x.src) if may_skip else None
-    return x.builder.add(Attention(x.src, values, last_key, live_values, shape=x.shape, dtype=x.dtype))
+    fused = Attention(x.src, values, last_key, live_values, precision=x.precision, shape=x.shape, dtype=x.dtype)
+    return x.builder.add(fused)
 
 
 def _last_key(weights: Tensor) -> Tensor | None:

@@ -1,9 +1,10 @@
 """What passes and planning know beside the graph."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import NamedTuple, Self
 
-from kernelgen.config.graph import Compression
+from kernelgen.config.graph import Compression, GraphConfig
 from kernelgen.hardware.targets import Target
 
 
@@ -13,3 +14,10 @@ class PassOptions(NamedTuple):
     winograd: bool = True
     padding: str = "keep"
     unfused: Collection[int] = ()  # the config's nodes whose products tuning wants in steps of their own
+    precision: str = "highest"
+    levels: Mapping[int, str] = MappingProxyType({})  # of the config's nodes that do not follow `precision`
+
+    @classmethod
+    def of(cls, config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> Self:
+        levels = {node: level for level, nodes in config.mix.items() for node in nodes if isinstance(node, int)}
+        return cls(target, config.compress, config.winograd, config.padding, unfused, config.precision, levels)

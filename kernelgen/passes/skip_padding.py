@@ -278,7 +278,7 @@ class _Skipping(Narrowing):
         values = masked.for_each_head(self._packed(old.values, Demand("tokens", masked.digits(old.values, -2))))
         last_key = masked.by_head(x.last_key, masked.entries) if x.last_key else None
         shape = (*weights.shape[:-1], x.shape[-1])
-        new = Attention(weights, values, last_key, key_stretches=stretches, shape=shape, dtype=x.dtype)
+        new = Attention(weights, values, last_key, None, stretches, precision=x.precision, shape=shape, dtype=x.dtype)
         if not masked.attends_to_itself:
             return reshape(x.builder.add(new), x.shape)
         packed = x.builder.add(replace(new, query_stretches=stretches, shape=values.shape))

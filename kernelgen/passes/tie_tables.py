@@ -52,6 +52,7 @@ def _rows_of(layer: MatMul, index: Tensor, rows: Tensor) -> Tensor:
     for constant in in_order(constants):  # the layer comes later in the graph, or in another branch
         builder.keep(constant)
     places = reshape_unchecked(index, (index.count,))
-    tied = TiedRows(places, layer.weights, layer.coding, layer.src.dtype, shape=(index.count, width), dtype="f32")
+    shape = (index.count, width)
+    tied = TiedRows(places, layer.weights, layer.coding, layer.src.dtype, layer.precision, shape=shape, dtype="f32")
     leading = index.shape[: rows.rank - 1]
     return expand(reshape_unchecked(builder.add(tied), (*leading, width)), rows.shape).to(rows.dtype)

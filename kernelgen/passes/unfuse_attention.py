@@ -21,11 +21,11 @@ def unfuse_attention(graph: Graph, options: PassOptions) -> Graph:
 
 
 def _scores(x: Scores) -> Tensor:
-    return x.builder.add(MatMul(x.queries, x.keys, PLAIN, shape=x.shape, dtype=x.dtype))
+    return x.builder.add(MatMul(x.queries, x.keys, PLAIN, precision=x.precision, shape=x.shape, dtype=x.dtype))
 
 
 def _mixing(x: Attention) -> Tensor:
     values = x.values
     if x.live_values:
         values = x.builder.add(Cleared(values, x.live_values, shape=values.shape, dtype=values.dtype))
-    return x.builder.add(MatMul(x.weights, values, PLAIN, shape=x.shape, dtype=x.dtype))
+    return x.builder.add(MatMul(x.weights, values, PLAIN, precision=x.precision, shape=x.shape, dtype=x.dtype))

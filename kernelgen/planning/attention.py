@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kernelgen.config.precision import PRECISIONS
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.formulas import Term
@@ -136,6 +137,8 @@ def write_attention(
         config[name] = {"batch": batch, "rows": rows, "columns": columns}
     config["keys"]["dtype"] = scores.keys.dtype
     config["values"]["dtype"] = x.values.dtype
+    if (precision := min(x.precision, scores.precision, key=PRECISIONS.index)) != "highest":
+        config["precision"] = precision
     kernel = writer.kernel(arrangement.config("attention", drafted.weight) | config)
     nodes = sorted({x.node, scores.node, *draft.nodes})
     flops = None if x.key_stretches else 2 * x.weights.count * (depth + width)

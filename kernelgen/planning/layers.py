@@ -12,8 +12,8 @@ from kernelgen.config.signature import Signature
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
 from kernelgen.ir.nodes import OwnKernel
-from kernelgen.ir.products import Coding, Contraction, Conv, Recurrence, TiedRows
-from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.products import Coding, Contraction, Conv, MatMul, Recurrence, TiedRows
+from kernelgen.ir.tensors import FLOATS, Tensor
 from kernelgen.ir.views import transposed
 from kernelgen.planning.epilogues import PlannedEpilogue
 from kernelgen.planning.steps import Address, Buffer, Pack, RunKernel
@@ -46,6 +46,7 @@ class Layers:
         self._packed: dict[Hashable, Buffer] = {}
 
     def write_product(self, root: Tensor, product: Contraction, epilogue: PlannedEpilogue) -> Tensor:
+        assert isinstance(product, Conv | MatMul)
         call = self._convolution(product) if isinstance(product, Conv) else self._matmul(product)
         factors = [layout.address.buffer for layout in (*call.arrays.values(), *call.weights.values())]
         call.config.update(dst=root.dtype, formula=epilogue.formula)
@@ -65,7 +66,7 @@ class Layers:
         steps, batch, inputs = x.src.shape
         hidden, sizes = x.shape[2], {"steps": steps, "batch": batch}
         config = {"op": "rnn", "cell": x.cell, "reverse": x.reverse, "input": inputs, "hidden": hidden}
-        config |= {"sizes": _hints(sizes), **_fixed(sizes)}
+        config |= {"sizes": _hints(sizes), **_fixed(sizes), **_precision(x.precision, x.src.dtype)}
         arrays = self._dense({"src": x.src, **dict(zip(("h0", "c0"), x.states, strict=False))})
         weights = self._dense(dict(zip(_RNN_PARAMETERS, x.parameters, strict=True)))
         flops = 2 * steps * batch * (x.parameters[0].count + x.parameters[1].count)
@@ -81,6 +82,7 @@ class Layers:
         m, k = x.shape
         fields, matrix = self._matrix(x.weights, x.coding)
         config: dict[str, Any] = {"op": "columns", "m": None, "n": x.weights.shape[1], "k": k}
+        config |= _precision(x.precision, x.src_dtype)
         config["src"] = {"dtype": x.src_dtype, **_src_fields(x.coding)}
         config["weights"] = fields | _weights_fields(x.coding) | {"const": True}
         tables = _weights_tables(x.coding)
@@ -146,14 +148,14 @@ class Layers:
             "strided": layout.strides != dense_strides(x.shape),
         }, layout
 
-    def _matmul(self, x: Contraction) -> _Invocation:
+    def _matmul(self, x: MatMul) -> _Invocation:
         *batch, m, n = x.shape
         sizes = {"m": m, "n": n, "k": x.src.shape[-1]} | ({"batch": batch[0]} if batch else {})
         src_fields, src = self._matrix(x.src)
         weights_fields, matrix = self._matrix(x.weights, x.coding)
         tables = _weights_tables(x.coding)
         const = not batch and all(each.constant for each in (x.weights, *tables.values()))
-        config = {"op": "matmul", **_fixed(sizes), "sizes": _hints(sizes)}
+        config = {"op": "matmul", **_fixed(sizes), "sizes": _hints(sizes), **_precision(x.precision, x.src.dtype)}
         config["src"] = src_fields | _src_fields(x.coding)
         config["weights"] = weights_fields | _weights_fields(x.coding) | {"const": const}
         arrays = self._dense(_src_tables(x.coding)) | {"src": src}
@@ -187,12 +189,18 @@ class Layers:
             "weights": {"dtype": x.weights.dtype, **_weights_fields(x.coding)},
             "algorithm": "auto" if self._winograd and (is_exact_anyway or not x.is_exact) else "direct",
             "sizes": hints,
+            **_precision(x.precision, x.src.dtype),
         }
         sizes |= {"out_h": x.shape[2], "out_w": x.shape[3]}
         arrays = self._dense({"src": x.src, **_src_tables(x.coding)})
         packed = {"weights": x.weights, **_weights_tables(x.coding)}
         flops = 2 * x.count * algebra.product(x.weights.shape[1:])
         return _Invocation(config, sizes, arrays, self._dense(packed), tuple(packed.values()), flops)
+
+
+def _precision(level: str, src_dtype: str) -> dict[str, str]:
+    """A product of integers is exact, so its kernel is the same at every level."""
+    return {"precision": level} if level != "highest" and src_dtype in FLOATS else {}
 
 
 def _src_tables(coding: Coding) -> dict[str, Tensor]:
@@ -221,11 +229,12 @@ def _weights_fields(coding: Coding) -> dict[str, Any]:
 
 
 def _format(config: Mapping[str, Any]) -> Hashable:
-    """What decides the packed format of a matrix in panels: its types and its depth. None for any other weights."""
+    """What decides the packed format of a matrix in panels: types, depth and precision. None for other weights."""
     if config["op"] not in ("matmul", "columns") or config["n"] <= FEW:
         return None
     fields = ((side, name, value) for side in ("src", "weights") for name, value in config[side].items())
-    return frozenset(field for field in fields if field[1] not in ("transposed", "strided")), config["k"]
+    types = frozenset(field for field in fields if field[1] not in ("transposed", "strided"))
+    return types, config["k"], config.get("precision")
 
 
 def _fixed(sizes: Mapping[str, Size]) -> dict[str, int | None]:

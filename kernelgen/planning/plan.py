@@ -26,7 +26,7 @@ def plan(config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> 
     `at_load` has the numbers of the kernels that run in that section. The products of the `unfused` nodes get steps
     of their own. If the config must hold the values of some weights or inputs as constants, there is only `needs`.
     """
-    options = PassOptions(target, config.compress, config.winograd, config.padding, unfused)
+    options = PassOptions.of(config, target, unfused)
     try:
         with _as_unsupported():
             lowered = lower(config)
@@ -47,7 +47,7 @@ def explain_passes(config: GraphConfig, target: Target) -> list[tuple[str, str |
         graph = lower(config)
         texts: list[tuple[str, str | None]] = [("lowering", text_of(graph))]
         for each in PASSES:
-            changed = each(graph, PassOptions(target, config.compress, config.winograd, config.padding))
+            changed = each(graph, PassOptions.of(config, target))
             verify(changed)
             texts.append((each.__name__, None if changed is graph else text_of(changed)))
             graph = changed

@@ -66,3 +66,28 @@ def test_bodies_and_tensors_in_attributes_round_trip():
 def test_refusals(change, message):
     with pytest.raises(ValidationError, match=message):
         parse(GRAPH | change)
+
+
+TWO_NODES = GRAPH | {"nodes": [NODE | {"name": "first"}, NODE | {"outputs": ["z"]}]}
+
+
+def test_a_mix_has_one_canonical_form():
+    spelled = TWO_NODES | {"precision": "HIGH", "mix": {"Low": [1, "first", 0], "medium": []}}
+    assert parse(spelled).canonical() == TWO_NODES | {"precision": "high", "mix": {"low": [0, 1]}}
+    assert parse(TWO_NODES | {"precision": "highest", "mix": {"highest": [0]}}).canonical() == TWO_NODES
+
+
+@pytest.mark.parametrize(
+    ("mix", "message"),
+    [
+        ({"low": [2]}, "no node 2"),
+        ({"low": ["second"]}, "no node 'second'"),
+        ({"low": [""]}, "expected a node's name"),
+        ({"low": [True]}, "expected a node's name"),
+        ({"lo": [0]}, "did you mean 'low'"),
+        ({"low": [0], "high": ["first"]}, "listed under 'low' too"),
+    ],
+)
+def test_a_bad_mix_is_refused(mix, message):
+    with pytest.raises(ValidationError, match=message):
+        parse(TWO_NODES | {"mix": mix})

@@ -28,7 +28,7 @@ def lowered(signature, nodes, **fields):
 def around(wanted, signature, nodes, unfused=(), **fields):
     graph, config = lowered(signature, nodes, **fields)
     for each in PASSES[: PASSES.index(wanted) + 1]:
-        before, graph = graph, each(graph, PassOptions(TARGETS["avx2"], config.compress, True, config.padding, unfused))
+        before, graph = graph, each(graph, PassOptions.of(config, TARGETS["avx2"], unfused))
         verify(graph)
     return before, graph
 

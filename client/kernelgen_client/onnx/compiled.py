@@ -1,6 +1,6 @@
 """Writing a model as a compiled file, and checking one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.compiling import Compilation, Cpus, check_path, cpu_targets
 from kernelgen_client.kgm.opening import CompiledFile
-from kernelgen_client.onnx.sources import BuildOptions, Sizes, source_of
+from kernelgen_client.onnx.sources import BuildOptions, source_of
 
 
 def compile_model(
@@ -21,22 +21,18 @@ def compile_model(
     cpu: Cpus = None,
     feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]] = (),
     sign: Callable[[str, str], str] | None = None,
-    sizes: Sizes | None = None,
-    weights: str | Mapping[str, Any] | None = None,
-    outputs: Sequence[str] | None = None,
-    winograd: bool = True,
-    padding: str | None = None,
     initializers: Mapping[str, Any] | None = None,
+    **build_options: Any,
 ) -> None:
     """Writes the code and the packed weights for each of the `targets` to `path`, which ends with .kgm.
 
-    `model` and the last six arguments are those of `InferenceSession`. The default target is the best that this host
-    runs. `cpu` names the CPU model whose tuned schedules to take, or one for each target; by default the host's.
+    `model`, `initializers` and the options are those of `InferenceSession`. The default target is this host's best.
+    `cpu` names the CPU model whose tuned schedules to take, or one for each target; by default the host's.
     `feeds` has a sample of each kind of call that needs a program of its own. The code keeps the service's signatures,
     unless `sign` makes others from the digests of a request and an artifact.
     """
     check_path(path)
-    options = BuildOptions(sizes, weights, outputs, winograd, padding)
+    options = BuildOptions.of("compile_model", build_options)
     targets = cpu_targets(targets)
     compilation = Compilation(client or BaseClient(), cpu, sign)
     source = source_of(model, partial(compilation.ask, target=targets[0]), initializers)

@@ -19,7 +19,7 @@ from kernelgen_client.models.tensors import type_text
 from kernelgen_client.models.variants import BuiltVariants, Variants
 from kernelgen_client.onnx.binding import IOBinding, OrtValue
 from kernelgen_client.onnx.options import PROVIDER, SessionOptions
-from kernelgen_client.onnx.sources import BuildOptions, Sizes, source_of
+from kernelgen_client.onnx.sources import BuildOptions, source_of
 
 
 class InferenceSession:
@@ -30,7 +30,8 @@ class InferenceSession:
     the linear layers: a type such as `"s8"` or `"u4"`, or a dict with more options. `outputs` adds intermediate
     tensors to the outputs. `winograd=False` keeps convolutions to the direct algorithm. With `padding="skip"`,
     positions that the attention mask hides are not computed, and are 0 in the outputs. The default is `"keep"`, or what
-    a compiled file or a graph config has.
+    a compiled file or a graph config has. `precision` is `"highest"`, `"high"`, `"medium"` or `"low"`, and `mix` gives
+    some nodes other levels. `BuildOptions` lists these arguments.
     """
 
     def __init__(
@@ -42,23 +43,19 @@ class InferenceSession:
         *,
         client: BaseClient | None = None,
         target: str | None = None,
-        sizes: Sizes | None = None,
-        weights: str | Mapping[str, Any] | None = None,
-        outputs: Sequence[str] | None = None,
-        winograd: bool = True,
-        padding: str | None = None,
         initializers: Mapping[str, Any] | None = None,
         verify: bool | None = None,
         path_or_bytes: Any = None,
-        **ignored: Any,
+        disabled_optimizers: Any = None,
+        enable_fallback: Any = None,
+        read_config_from_model: Any = None,
+        **build_options: Any,
     ) -> None:
-        if unknown := ignored.keys() - {"disabled_optimizers", "enable_fallback", "read_config_from_model"}:
-            raise TypeError(f"InferenceSession has no argument {min(unknown)!r}")
+        options = BuildOptions.of("InferenceSession", build_options)
         if model is None:
             model = path_or_bytes
         self._options = sess_options or SessionOptions()
         threads = self._options.intra_op_num_threads if self._options.intra_op_num_threads > 0 else None
-        options = BuildOptions(sizes, weights, outputs, winograd, padding)
         self.variants: Variants
         self.source: Source | None = None  # a compiled model has none
         described: Source | Index
@@ -75,7 +72,7 @@ class InferenceSession:
             source = source_of(model, lambda config: client.graph(config, target)[0], initializers)
             named = {size for given in source.config["inputs"] for size in given["shape"] or ()}
             overridden = {name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named}
-            options = replace(options, sizes=overridden | dict(sizes or {}))
+            options = replace(options, sizes=overridden | dict(options.sizes or {}))
             described = self.source = options.applied_to(source)
             self.variants = BuiltVariants(self.source, client, target, threads)
             names = self.source.config["outputs"]

@@ -1,9 +1,10 @@
 """From what a caller passes as a model, and the options that decide its code, to a `Source`."""
 
+import copy
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 from kernelgen_client.errors import ArgumentError, ConfigError
 from kernelgen_client.kgm.layout import has_magic
@@ -12,14 +13,24 @@ from kernelgen_client.models.source import Source
 
 Sizes = Mapping[str, int | Mapping[str, int]]
 PADDINGS = ("keep", "skip")
+PRECISIONS = ("highest", "high", "medium", "low")  # the most accurate first
+
+
+def _word(option: str, value: object, words: Sequence[str]) -> str | None:
+    """Read one of these words, in any letter case, as a config does."""
+    word = value.lower() if isinstance(value, str) else None
+    if value is not None and word not in words:
+        *others, last = (f'"{each}"' for each in words)
+        raise ConfigError(f"{option}: expected {', '.join(others)} or {last}, got {value!r:.80}")
+    return word
 
 
 def skips_padding(padding: object) -> bool:
-    """Read the option `padding`, in any letter case, as a config does."""
-    word = padding.lower() if isinstance(padding, str) else None
-    if padding is not None and word not in PADDINGS:
-        raise ConfigError(f'padding: expected "keep" or "skip", got {padding!r:.80}')
-    return word == "skip"
+    return _word("padding", padding, PADDINGS) == "skip"
+
+
+def level_of(precision: object) -> str | None:
+    return _word("precision", precision, PRECISIONS)
 
 
 def _hint(size: object) -> object:
@@ -31,16 +42,36 @@ def _hint(size: object) -> object:
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """The arguments of `InferenceSession` that decide a model's code."""
+    """The arguments of `InferenceSession` and `compile_model` that decide a model's code.
+
+    None leaves a graph config or a compiled file its own setting.
+    """
 
     sizes: Sizes | None = None
     weights: str | Mapping[str, Any] | None = None
     outputs: Sequence[str] | None = None
     winograd: bool = True
-    padding: str | None = None  # None leaves a graph config or a compiled file its own
+    padding: str | None = None
+    precision: str | None = None
+    mix: Mapping[str, Sequence[int | str]] | None = None
 
     def __post_init__(self) -> None:
-        skips_padding(self.padding)  # which refuses a misspelt value before the model is read
+        """Refuse a misspelt value before the model is read."""
+        skips_padding(self.padding)
+        level_of(self.precision)
+        if self.mix is not None and not isinstance(self.mix, Mapping):
+            raise ConfigError(f'mix: expected levels with their nodes, as in {{"low": [3, 7]}}, got {self.mix!r:.80}')
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [each.name for each in fields(cls)]
+
+    @classmethod
+    def of(cls, caller: str, arguments: Mapping[str, Any]) -> Self:
+        """Read the keyword arguments that the function `caller` does not name itself."""
+        if unknown := arguments.keys() - cls.names():
+            raise TypeError(f"{caller} has no argument {min(unknown)!r}")
+        return cls(**arguments)
 
     def in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """A copy of the config with these options."""
@@ -57,6 +88,12 @@ class BuildOptions:
             config["padding"] = "skip"
         elif self.padding:
             config.pop("padding", None)  # so that the request is the default's, which a bundle or a cache may hold
+        if level := level_of(self.precision):
+            config = {name: x for name, x in config.items() if name not in ("precision", "mix")}
+            if level != "highest":
+                config["precision"] = level
+        if self.mix:
+            config["mix"] = copy.deepcopy(dict(self.mix))
         return config
 
     def applied_to(self, source: Source) -> Source:
