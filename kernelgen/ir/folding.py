@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,11 +14,22 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size, choose, differs, larger, less, smaller
 
 Array = NDArray[Any]
-NUMPY_TYPES: Mapping[str, Any] = {
-    "f64": np.float64, "f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "bool": np.bool_,
+
+
+class _NumpyTypes(dict[str, Any]):
+    """bf16 is looked up when a model first needs it, since importing ml_dtypes can take a second."""
+
+    def __missing__(self, dtype: str) -> Any:
+        import ml_dtypes
+
+        return {"bf16": ml_dtypes.bfloat16}[dtype]
+
+
+NUMPY_TYPES: Mapping[str, Any] = _NumpyTypes({
+    "f64": np.float64, "f32": np.float32, "f16": np.float16, "bool": np.bool_,
     **{f"{letter}{bits}": np.dtype(f"{kind}int{bits}").type for letter, kind in (("s", ""), ("u", "u"))
        for bits in (8, 16, 32, 64)},
-}  # fmt: skip
+})  # fmt: skip
 
 
 def _divide(a: Array, b: Array) -> Any:

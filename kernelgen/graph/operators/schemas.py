@@ -1,12 +1,15 @@
-"""What the onnx package knows of an operator: its inputs, its attributes, and the body that may define it."""
+"""What the onnx package knows of an operator: its inputs, its attributes, and the body that may define it.
 
+The package imports ml_dtypes, which can take a second. So only a node that runs by its body imports all of it.
+"""
+
+import importlib.util
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
-
-import onnx
-from onnx import defs, helper, numpy_helper
+from importlib.machinery import PathFinder
+from typing import TYPE_CHECKING, Any
 
 from kernelgen.config.base import quoted
 from kernelgen.config.graph import Body, Node, Values
@@ -14,14 +17,38 @@ from kernelgen.graph.operators.call import TYPES, Item
 from kernelgen.ir.errors import Refused
 from kernelgen.ir.tensors import Tensor
 
-OLDEST_OPSET, NEWEST_OPSET = 7, defs.onnx_opset_version()
+
+def _module_of_onnx(name: str) -> Any:
+    """Imports one module of the package, which must import no other, and not the package itself."""
+    name = f"onnx.{name}"
+    if name not in sys.modules:
+        package = importlib.util.find_spec("onnx")
+        spec = package and PathFinder.find_spec(name, package.submodule_search_locations)
+        assert spec and spec.loader, f"{name} is not installed"
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+if TYPE_CHECKING:
+    import onnx
+    from onnx import defs
+else:
+    onnx = _module_of_onnx("onnx_ml_pb2")
+    defs = _module_of_onnx("onnx_cpp2py_export").defs
+
+OLDEST_OPSET, NEWEST_OPSET = 7, defs.schema_version_map()[""][1]
 _NUMBERS = {dtype: number for number, dtype in TYPES.items()}
 _SCALARS: Mapping[str, Any] = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": Values, "GRAPH": Body}
+_FIELDS = {
+    "INT": "i", "FLOAT": "f", "STRING": "s", "TENSOR": "t", "GRAPH": "g",
+    "INTS": "ints", "FLOATS": "floats", "STRINGS": "strings",
+}  # fmt: skip
 
 
 @cache
 def find(op: str, opset: int) -> defs.OpSchema | None:
-    return defs.get_schema(op, opset) if op.isascii() and defs.has(op, opset) else None
+    return defs.get_schema(op, opset) if op.isascii() and defs.has_schema(op, opset) else None
 
 
 def is_as_in_oldest(op: str, opset: int) -> bool:
@@ -38,19 +65,21 @@ def _plain(attribute: onnx.AttributeProto, outer: Mapping[str, Any]) -> Any:
     """Converts an attribute to a config's form. `outer` has the attributes that a function's body may refer to."""
     if attribute.ref_attr_name:
         return outer.get(attribute.ref_attr_name)
-    value = helper.get_attribute_value(attribute)
+    value = getattr(attribute, _FIELDS[onnx.AttributeProto.AttributeType.Name(attribute.type)])
     if isinstance(value, onnx.GraphProto):
         constants = [{"name": tensor.name, **_values(tensor)} for tensor in value.initializer]
         names = {"inputs": [x.name for x in value.input], "outputs": [x.name for x in value.output]}
         return Body.model_validate({"constants": constants, "nodes": _nodes(value.node, outer), **names})
     if isinstance(value, onnx.TensorProto):
         return Values.model_validate(_values(value))
-    if isinstance(value, list):
+    if not isinstance(value, int | float | bytes):
         return tuple(x.decode() if isinstance(x, bytes) else x for x in value)
     return value.decode() if isinstance(value, bytes) else value
 
 
 def _values(tensor: onnx.TensorProto) -> dict[str, Any]:
+    from onnx import numpy_helper
+
     array = numpy_helper.to_array(tensor)
     dtype = TYPES[tensor.data_type]
     number = float if "f" in dtype else int
@@ -69,7 +98,8 @@ def _nodes(nodes: Sequence[onnx.NodeProto], outer: Mapping[str, Any]) -> list[di
 def _declared(op: str, opset: int) -> tuple[dict[str, str], dict[str, Any], set[str]]:
     """The type of each attribute, the defaults, and the names of those that are required."""
     declared = defs.get_schema(op, opset).attributes
-    defaults = {name: _plain(x.default_value, {}) for name, x in declared.items() if x.default_value.type}
+    stated = {name: onnx.AttributeProto.FromString(x._default_value) for name, x in declared.items()}
+    defaults = {name: _plain(x, {}) for name, x in stated.items() if x.type}
     return {name: x.type.name for name, x in declared.items()}, defaults, {n for n, x in declared.items() if x.required}
 
 
@@ -122,6 +152,8 @@ def check_inputs(schema: defs.OpSchema, names: Sequence[str], inputs: Sequence[I
 
 def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], opset: int) -> tuple[Body, int]:
     """The function that defines the node, for the inputs and outputs that it has, and the opset of that."""
+    from onnx import helper, shape_inference
+
     schema: Any = find(node.op, opset)
     versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
     version = max((each for each in versions if each <= opset), default=min(versions))
@@ -134,7 +166,7 @@ def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], o
         types = [_type(x).SerializeToString() for x in inputs]
         try:
             data = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
-        except onnx.shape_inference.InferenceError as error:
+        except shape_inference.InferenceError as error:
             raise Refused(f"ONNX does not define it for these inputs and attributes: {quoted(str(error))}") from None
     function = onnx.FunctionProto.FromString(data)
     if not function.node:
@@ -146,6 +178,8 @@ def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], o
 
 
 def _type(x: Item) -> onnx.TypeProto:
+    from onnx import helper
+
     if not isinstance(x, Tensor):
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else None for size in x.shape]
