@@ -1,15 +1,28 @@
 """What all configs share: spellings, limits, refusals and the canonical form."""
 
+import ast
 import difflib
+import inspect
+import itertools
 import math
 import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, NoReturn, Self, get_args
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError, model_validator
-from pydantic_core import InitErrorDetails, PydanticCustomError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    Strict,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, InitErrorDetails, PydanticCustomError
 
 from kernelgen.config.signature import Argument, Signature
 from kernelgen.hardware.dtypes import DTYPES
@@ -102,8 +115,34 @@ def dim(size: int | None, name: str) -> int | str:
     return name if size is None else size
 
 
+@cache
+def _statements(cls: type) -> list[ast.AST]:
+    [definition] = ast.parse(inspect.getsource(cls)).body
+    return list(ast.iter_child_nodes(definition))
+
+
+def _field_docstring(cls: type, name: str) -> str | None:
+    """The text that follows the field, in the nearest class that declares it."""
+    owner = next(base for base in cls.__mro__ if name in inspect.get_annotations(base))
+    for statements in itertools.pairwise(_statements(owner)):
+        match statements:
+            case ast.AnnAssign(ast.Name(field)), ast.Expr(ast.Constant(str(text))) if field == name:
+                return inspect.cleandoc(text)
+    return None
+
+
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """Describes each field by its docstring. Pydantic's option for that would parse the source at every import."""
+        schema = handler(core_schema)
+        properties = handler.resolve_ref_schema(schema)["properties"]
+        for name, field in cls.model_fields.items():
+            if (field.alias or name) in properties and (text := _field_docstring(cls, name)):
+                properties[field.alias or name].setdefault("description", text)
+        return schema
 
     @model_validator(mode="before")
     @classmethod
