@@ -223,6 +223,20 @@ def request_tiles() -> bool:
     return _system_call("arch_prctl", *linux.REQUEST_TILES) == 0
 
 
+def call_without_subnormals(call: Callable[[], None]) -> None:
+    """Makes the call while this thread, and so each of the pool's that helps it, takes subnormal numbers as zero."""
+    offset, bits = linux.FLUSH_TO_ZERO[architecture()]
+    before = (ctypes.c_uint32 * 16)()
+    _libc().fegetenv(before)
+    flushing = type(before).from_buffer_copy(before)
+    flushing[offset // 4] |= bits
+    try:
+        _libc().fesetenv(flushing)
+        call()
+    finally:
+        _libc().fesetenv(before)
+
+
 # Mapped files
 
 

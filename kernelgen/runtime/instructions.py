@@ -11,13 +11,16 @@ MAX_BLOCK = 1024
 LARGEST_READ = 2**60  # so that a few sums of such numbers do not overflow
 ANY_VALUE = (-(2**63), 2**63 - 1)  # the bounds of a number that is read as it is, for a message
 
-# The first registers. The caller sets all but `detail` and `address`. Only stored models use `fault`.
-# `calls` counts them, for the random operators. `team` is null, or the runtime's `Team` that runs the kernels.
+# The first registers. The caller sets all but `detail`, `address` and `paused_at`.
+# Only stored models use `fault`. `calls` counts them, for the random operators.
+# `team` is null, or the runtime's `Team` that runs the kernels.
 HOST = (
     "next", "frame", "image", "execute", "state", "arena", "workspace", "stepping", "calls",
     "detail", "address", "fault", "team",
     "seed",  # 0, or what `DRAW` gives in place of a random number
     "unwanted",  # a bit for each output that the caller does not need
+    "patience",  # 0, or the nanoseconds after which the walker pauses, so that its caller can end the call
+    "paused_at",  # the clock at the last such pause
 )  # fmt: skip
 
 

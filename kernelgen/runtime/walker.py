@@ -12,8 +12,6 @@ from kernelgen.runtime.structs import is_null
 from kernelgen.runtime.system.table import SystemTable
 from kernelgen_client.contract.frames import WalkStatus
 
-PAUSE_AFTER_NS = 50_000_000  # of a loop
-_TURNS_A_LOOK = 16  # between readings of the clock
 _ARITHMETIC = {Op.ADD: Value.__add__, Op.SUB: Value.__sub__, Op.MUL: Value.__mul__}
 
 
@@ -52,8 +50,7 @@ def generate(target: Target, prefix: str) -> str:
     block = View(f.stack(8 * MAX_BLOCK), S64)
     m = _Machine(frame, f.var(frame.get(HOST.index("next"))))
     state = State(m["state"].to(POINTER))
-    turns = f.var(0)
-    started = f.var(0)
+    deadline = f.var(0)
     for _ in f.repeat():
         operation, a, b, c = (m.word(i) for i in range(WORDS))
         m.next.value += 4 * WORDS
@@ -87,6 +84,7 @@ def generate(target: Target, prefix: str) -> str:
                     status = f.call_pointer(execute, S32, state.base, frame.at(a).pointer, block.pointer)
                     m.leave(select(status < 0, WalkStatus.NO_MEMORY, WalkStatus.REFUSED), status.ne(0))
                     m.leave(WalkStatus.PAUSED, m["stepping"].ne(0))
+                    _pause_if_due(m, state.system, deadline)
                 case Op.FETCH:
                     m["address"] = m[b]
                     m["detail"] = a
@@ -96,15 +94,23 @@ def generate(target: Target, prefix: str) -> str:
                 case Op.JUMP:
                     back = m[a].eq(0) & (b < 0)
                     m.next.value += select(m[a].eq(0), 4 * b, 0)
-                    turns.value += back.to(S64)
-                    for _ in f.when(back & (turns.value % _TURNS_A_LOOK).eq(1)):
-                        now = state.system.nanoseconds()
-                        started.value = select(turns.value.eq(1), now, started.value)
-                        m["detail"] = -1
-                        m.leave(WalkStatus.PAUSED, now - started.value > PAUSE_AFTER_NS)
+                    for _ in f.when(back):
+                        _pause_if_due(m, state.system, deadline)
                 case Op.DRAW:
                     m[a] = select(m["seed"].ne(0), m["seed"], state.system.random_word()) % LARGEST_READ
     return module.text()
+
+
+def _pause_if_due(m: _Machine, system: SystemTable, deadline: Var) -> None:
+    """The deadline is 0 until the first look at the clock sets it. The coarse clock makes a look almost free."""
+    f = m.frame.pointer.f
+    for _ in f.when(m["patience"].ne(0)):
+        now = system.coarse_nanoseconds()
+        deadline.value = select(deadline.value.eq(0), now + m["patience"], deadline.value)
+        for _ in f.when(now > deadline.value):
+            m["detail"] = -1
+            m["paused_at"] = system.nanoseconds()
+            m.leave(WalkStatus.PAUSED)
 
 
 def _grow(m: _Machine, system: SystemTable, register: Value, size: Value, kept: Value) -> None:

@@ -20,7 +20,7 @@ class WalkStatus:
     DONE = 0
     NO_MEMORY = -1
     OVERFLOW = -2
-    PAUSED = -3  # so that the caller can see a signal, or time the step `detail`. Call again to go on
+    PAUSED = -3  # so that the caller can end the call, or time the step `detail`. Call again to go on
     WANTS_WEIGHT = -4  # put the weight `detail` at `address`, and call again
     REFUSED = -5  # by the kernel of the step `detail`
 

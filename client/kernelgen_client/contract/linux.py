@@ -17,6 +17,9 @@ SYSTEM_CALLS = {
 }  # fmt: skip
 REQUEST_TILES = (0x1023, 18)  # the arguments with which `arch_prctl` asks for AMX's registers
 
+# The byte of a `fenv_t` at which its 32-bit control register lies, and the bits there that flush subnormals to zero.
+FLUSH_TO_ZERO = {"x86_64": (28, 1 << 15 | 1 << 6), "aarch64": (0, 1 << 24)}
+
 # A process's CPU quota is the tightest limit of its control groups and their ancestors, in any mount of them.
 OWN_GROUPS = "/proc/self/cgroup"
 OWN_MOUNTS = "/proc/self/mountinfo"

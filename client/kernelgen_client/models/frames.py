@@ -1,8 +1,10 @@
 """A frame: the registers and the workspace of one call at a time, and the walker that runs on them."""
 
 import ctypes
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,11 @@ from kernelgen_client.loading.memory import Code, aligned_buffer
 
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 _PAUSES = (WalkStatus.PAUSED, WalkStatus.WANTS_WEIGHT)
+# The nanoseconds between a long call's pauses, in which Python handles signals and the caller may end the call.
+_LEAST_PATIENCE, _MOST_PATIENCE = 20_000_000, 500_000_000
+_WORK_PER_PAUSE = 200  # a pause waits for the GIL, so they become rarer until the call works so many times as long
+
+at_pause: ContextVar[Callable[[], None] | None] = ContextVar("at_pause", default=None)  # it raises to end the call
 
 
 class RankDiffers(ArgumentError):
@@ -36,6 +43,8 @@ class Frame:
         self.host = {name: register for register, name in enumerate(self._model["host"])}
         for name, value in {**registers, "frame": self._address, "image": code.address}.items():
             self.words[self.host[name]] = value
+        if "patience" in self.host:  # a stored model may lack it, and then pauses only in a loop
+            self.words[self.host["patience"]] = _LEAST_PATIENCE
         self.shapes: Sequence[tuple[int, ...]] | None = None  # of the inputs, for which the sizes have been worked out
         self._workspace: Array | None = None
         weakref.finalize(self, _free, self.words, self._model["growing"]).atexit = False
@@ -45,11 +54,24 @@ class Frame:
         """Runs a section to its end. `on_pause` gets each status with which the walker asks to be called again."""
         self.words[self.host["fault"]] = 0
         self.words[self.host["next"]] = self._model["sections"][section]
-        while status := self._walk(self._address):
-            if status not in _PAUSES:
-                raise self._error(status)
-            if on_pause:
-                on_pause(status)
+        try:
+            while status := self._walk(self._address):
+                if status not in _PAUSES:
+                    raise self._error(status)
+                if on_pause:
+                    on_pause(status)
+                if status == WalkStatus.PAUSED:
+                    self._pause()
+        except BaseException:
+            self.shapes = None  # the registers may hold the sizes of a slice
+            raise
+
+    def _pause(self) -> None:
+        if check := at_pause.get():
+            check()
+        if "patience" in self.host and self.words[self.host["detail"]] < 0:
+            lost = time.monotonic_ns() - self.words[self.host["paused_at"]]
+            self.words[self.host["patience"]] = min(max(_WORK_PER_PAUSE * lost, _LEAST_PATIENCE), _MOST_PATIENCE)
 
     def reserve(self, size: int) -> None:
         """Makes the workspace at least that large."""

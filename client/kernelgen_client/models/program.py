@@ -5,10 +5,12 @@ import itertools
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelgen_client import system
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.contract.frames import BoundSizes, Described, WalkStatus, shape_faults
 from kernelgen_client.errors import ArgumentError, ConfigError, LoadError
@@ -111,11 +113,16 @@ class Program:
         """Frees the frames that no call is using, with their workspaces."""
         self._idle.clear()
 
-    def fix_seeds(self) -> None:
-        """From the next call on, random operators without a seed repeat as if they had one."""
+    def flush_subnormals(self) -> None:
+        """From the next call on, subnormal operands and results are zero."""
+        around = self._around
+        self._around = lambda call: around(partial(system.call_without_subnormals, call))
+
+    def fix_seeds(self, seed: int = 1) -> None:
+        """From the next call on, random operators without a seed repeat as if they had this one, which is not 0."""
         self._next_call = itertools.count().__next__
         if "seed" in self.model["host"]:
-            self._registers["seed"] = 1
+            self._registers["seed"] = seed
             self.release()
 
     def run(self, feeds: Mapping[str, Any], timings: list[Timing] | None = None, unwanted: int = 0) -> list[Any]:

@@ -14,7 +14,7 @@ LIBC: dict[str, DType | None] = {
 }  # fmt: skip
 CPU_SET_BYTES = 128  # for 1,024 CPUs. Linux refuses it on a larger machine, and the set then reads as empty
 MADV_HUGEPAGE = 14
-_CLOCK_MONOTONIC = 1
+_CLOCK_MONOTONIC, _CLOCK_MONOTONIC_COARSE = 1, 6
 _GRND_NONBLOCK = 1
 _FUTEX_WAIT_BITSET, _FUTEX_WAKE_BITSET = 128 + 9, 128 + 10  # private to the process
 _SIG_SETMASK = 2
@@ -54,8 +54,15 @@ class SystemTable(Struct):
 
     def nanoseconds(self) -> Value:
         """A clock that never goes back."""
+        return self._clock(_CLOCK_MONOTONIC)
+
+    def coarse_nanoseconds(self) -> Value:
+        """The same clock, to within a few milliseconds. Reading it never needs a system call."""
+        return self._clock(_CLOCK_MONOTONIC_COARSE)
+
+    def _clock(self, number: int) -> Value:
         time = self.f.stack(2 * WORD)
-        self._call("clock_gettime", _CLOCK_MONOTONIC, time)
+        self._call("clock_gettime", number, time)
         return in_nanoseconds(time)
 
     def random_word(self) -> Value:
