@@ -95,10 +95,20 @@ def convolve(
     if rank == 1:
         x, weights = unsqueeze(x, 2), unsqueeze(weights, 2)
         return squeeze(convolve(x, weights, [1, *strides], [1, *dilations], [0, *before, 0, *after], groups), 2)
+    if rank == 2 and _is_column(x, weights, window):
+        row = convolve(squeeze(x, 3), squeeze(weights, 3), strides[:1], dilations[:1], [before[0], after[0]], groups)
+        return unsqueeze(row, 3)
     if rank > 2:
         return _by_planes(x, weights, outputs, window)
     shape = (x.shape[0], weights.shape[0], *outputs)
     return x.builder.add(Conv(x, weights, PLAIN, window, shape=shape, dtype=x.dtype))
+
+
+def _is_column(x: Tensor, weights: Tensor, window: Window) -> bool:
+    """True for a 1-D convolution down an image of one column. As a row it lies the same, and has faster kernels."""
+    height, width = weights.shape[2:]
+    is_padded = window.before[1] > 0 or window.after[1] > 0
+    return x.shape[3] == 1 and width == 1 and height != 1 and not is_padded
 
 
 def _fits_kernel(weights: Tensor, window: Window) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.graphs import Net, by_reference, floats, plan, session
+from support.graphs import Net, by_reference, check, floats, plan, session
 
 SHAPE = [1, 32, 28, 28]
 
@@ -88,3 +88,11 @@ def test_bytes_may_use_winograd_whatever_follows():
     model = net.model(net.Mod(sums, np.int32(1000)))
     assert algorithms(model) == ["auto"]
     np.testing.assert_array_equal(session(model).run(None, {"x": x})[0], by_reference(model, {"x": x})[0])
+
+
+def test_a_convolution_down_one_column_runs_along_a_row():
+    net = Net()
+    y = net.Conv(net.input("x", ["n", 32, "h", 1]), floats(32, 32, 5, 1), pads=[3, 0, 1, 0], dilations=[2, 1])
+    model = net.model(y)
+    assert [kernel["kernel"] for kernel in plan(model)["kernels"] if kernel["op"] == "conv2d"] == [[1, 5]]
+    check(model, {"x": floats(2, 32, 70, 1)})
