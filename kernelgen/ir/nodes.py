@@ -187,6 +187,7 @@ class Softmax(Tensor):
     axes: tuple[int, ...]
     empty_rows_are_zero: bool = False  # otherwise a row of minus infinity gives NaN
     sink: Tensor | None = None  # one more score in each row, whose weight is dropped
+    exp: str = "exp_of_negative"  # or a coarser version of that function
 
 
 @primitive

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from kernelgen.hardware.dtypes import BOOL, DTYPES, F32, F64, S32, S64, U64, DType, unsigned
 from kernelgen.lang import Value, clamp, fma, maximum, minimum, narrow, narrow_exactly, rint, select, widen
-from kernelgen.maths import doubles, singles
+from kernelgen.maths import coarse, doubles, singles
 
 
 def working_type(name: str) -> DType:
@@ -127,6 +127,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     "expm1": (_in_doubles(doubles.expm1), 80),
     "log1p": (_in_doubles(doubles.log1p), 100),
     "power": (_by_type(_in_doubles(doubles.power), doubles.exact_power), 140),
+    **coarse.FUNCTIONS,
 }
 
 

@@ -25,8 +25,8 @@ def _guarded_softmax(root: Term) -> Term | None:
     match root:
         case Apply("where", (Apply("not", (Apply("equal", (a, b)),)), Number(0), softmax)) if a is b is softmax:
             match softmax:
-                case Apply("mul", (Apply("exp_of_negative") as x, Apply("div", (Number(1), Reduction("add", terms))))):
-                    return softmax if terms is x else None
+                case Apply("mul", (Apply(function) as x, Apply("div", (Number(1), Reduction("add", terms))))):
+                    return softmax if terms is x and function.endswith("exp_of_negative") else None
     return None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kernelgen.ir.graphs import Graph
 from kernelgen.passes.centre_exactly import centre_exactly
+from kernelgen.passes.coarsen_functions import coarsen_functions
 from kernelgen.passes.compress_layers import compress_layers
 from kernelgen.passes.convolve_before_upsampling import convolve_before_upsampling
 from kernelgen.passes.expand_composites import expand_composites
@@ -47,6 +48,7 @@ PASSES: tuple[Pass, ...] = (
     use_reciprocals,
     fold_requantisation,
     fold_logits,
+    coarsen_functions,
     # Larger units
     find_attention,
     find_caches,

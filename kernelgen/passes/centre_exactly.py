@@ -6,13 +6,16 @@ from kernelgen.graph.primitives import mean, where
 from kernelgen.ir.graphs import Graph
 from kernelgen.ir.nodes import Reduce, Stored
 from kernelgen.ir.patterns import Mean, Sub
-from kernelgen.ir.rewriting import rewrite
+from kernelgen.ir.rewriting import rewrite_chosen
 from kernelgen.ir.tensors import Expand, Tensor
 from kernelgen.passes.options import PassOptions
+from kernelgen.passes.rounded import rounded_tensors
 
 
 def centre_exactly(graph: Graph, options: PassOptions) -> Graph:
-    return rewrite(graph, {Sub: _centred})
+    """After a product of a lower precision, the plain mean's error is the smaller one."""
+    rounded = rounded_tensors(graph)
+    return rewrite_chosen(graph, {x: _centred for x in graph.all_tensors() if isinstance(x, Sub) and x not in rounded})
 
 
 def _centred(difference: Sub) -> Tensor | None:

@@ -21,10 +21,10 @@ def _softmax(x: Softmax) -> Tensor:
         top = top.apply("max", x.sink)
     if x.empty_rows_are_zero:
         top = where(top.eq(-math.inf), 0, top)
-    terms = (x.source - top).apply("exp_of_negative")
+    terms = (x.source - top).apply(x.exp)
     total = reduce("add", terms, x.axes)
     if x.sink:
-        total += (x.sink - top).apply("exp_of_negative")
+        total += (x.sink - top).apply(x.exp)
     if x.empty_rows_are_zero:
         total = total.apply("max", 1)  # the terms of any other row add up to at least 1
     return terms * (1 / total)

@@ -56,7 +56,7 @@ def plan_epilogue(draft: Draft, drafted: DraftedEpilogue, product: Contraction) 
     if order is None or offset != 0 or rest != 0 or not all(_can_compute(term, value) for term in draft.terms):
         return None
     is_heavy = len(draft.terms) > LIGHT_TERMS or any(
-        isinstance(term, Apply) and term.function in HEAVY_FUNCTIONS for term in draft.terms
+        isinstance(term, Apply) and term.function.endswith(HEAVY_FUNCTIONS) for term in draft.terms
     )
     if len(draft.accesses) > MAX_POST_OPS or (is_heavy and algebra.at_least(FEW_COLUMNS, columns)):
         return None
