@@ -19,6 +19,7 @@ from kernelgen.passes.multiply_bytes import multiply_bytes
 from kernelgen.passes.multiply_halves import multiply_halves
 from kernelgen.passes.options import PassOptions
 from kernelgen.passes.push_slices import push_slices
+from kernelgen.passes.replace_dynamic_ranges import replace_dynamic_ranges
 from kernelgen.passes.require_layouts import require_layouts
 from kernelgen.passes.scale_after_products import scale_after_products
 from kernelgen.passes.set_precision import set_precision
@@ -34,6 +35,7 @@ Pass = Callable[[Graph, PassOptions], Graph]  # one that changes nothing gives t
 PASSES: tuple[Pass, ...] = (
     join_sizes,
     # What the products read
+    replace_dynamic_ranges,
     set_precision,
     move_bytes,
     multiply_bytes,

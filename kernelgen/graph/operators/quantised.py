@@ -71,7 +71,12 @@ def dequantize(n: Call, x: Tensor, scale: Tensor, zero: Tensor | None = None) ->
 
 
 @operator("DynamicQuantizeLinear")
-def dynamic_quantize(n: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _dynamic_quantize(n: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return dynamically_quantised(x)
+
+
+def dynamically_quantised(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives the codes, the scale and the zero point for the range of the whole tensor."""
     low = reshape(reduce("smaller", x, range(x.rank)), ()).apply("min", 0)
     high = reshape(reduce("larger", x, range(x.rank)), ()).apply("max", 0)
     scale = where(high.eq(low), 1, (high - low) / 255)

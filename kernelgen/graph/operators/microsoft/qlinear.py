@@ -97,7 +97,7 @@ def matmul(
 
 
 def dynamic_matmul(n: Call, x: Tensor, b: Tensor, scale: Tensor, zero: Tensor | None, bias: Tensor | None) -> Tensor:
-    a, a_scale, a_zero = quantised.dynamic_quantize(n, x)
+    a, a_scale, a_zero = quantised.dynamically_quantised(x)
     return matmul(n, a, b, a_scale, scale, a_zero, zero, bias)
 
 
