@@ -1,7 +1,7 @@
 """From a recipe to code: the image that the client maps, and the forms that people and linkers read."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from kernelgen import ops
@@ -40,13 +40,13 @@ def build(recipe: Recipe) -> Built:
     return Built(manifest, image)
 
 
-def plan(recipe: Recipe) -> dict[str, Any]:
-    """Plans a graph. The passes, and the onnx package with them, are imported only here."""
+def plan(recipe: Recipe, on_kernel: Callable[[str], None] | None = None) -> dict[str, Any]:
+    """Plans a graph. The passes are imported only here. `on_kernel` gets each config of the default plan, as JSON."""
     from kernelgen.planning.plan import plan as plan_graph
 
     config, schedule = recipe.config, recipe.schedule
     assert isinstance(config, GraphConfig) and isinstance(schedule, GraphSchedule)
-    default = plan_graph(config, recipe.target)
+    default = plan_graph(config, recipe.target, on_kernel=on_kernel)
     unfused = tuning.unfused_nodes(schedule, default) if schedule.for_planning.kernels else None
     return plan_graph(config, recipe.target, unfused) if unfused else default
 

@@ -24,17 +24,24 @@ def configs(plan: Mapping[str, Any]) -> list[Config]:
     return [] if "needs" in plan else [*map(parse_step, plan["kernels"]), parse_step({"op": "walker"})]
 
 
-def recipes(recipe: Recipe, plan: Mapping[str, Any]) -> list[Recipe]:
-    """Of the code that `link` takes. Each has the schedule that the graph's gives it, if that is a candidate."""
+def parts(recipe: Recipe, plan: Mapping[str, Any]) -> list[tuple[dict[str, Any], Target]]:
+    """The config and the target of each piece of code that `link` takes."""
+    wanted = [*plan.get("kernels", ()), {"op": "walker"}]
+    return [(wanted[number], target) for number, target in _targets(recipe.target, plan).items()]
 
-    def scheduled(config: Config, target: Target) -> Recipe:
-        assert isinstance(recipe.schedule, GraphSchedule)
+
+def part_recipe(recipe: Recipe, given: dict[str, Any], target: Target) -> Recipe:
+    """It has the schedule that the graph's gives it, if that is a candidate."""
+    assert isinstance(recipe.schedule, GraphSchedule)
+    config = parse_step(given)
+    if recipe.schedule.kernels:
         with suppress(Unsupported):
             return Recipe.of(config, target, recipe.schedule.kernels.get(kernel_name(config)))
-        return Recipe.of(config, target)
+    return Recipe.of(config, target)
 
-    wanted = configs(plan)
-    return [scheduled(wanted[number], target) for number, target in _targets(recipe.target, plan).items()]
+
+def recipes(recipe: Recipe, plan: Mapping[str, Any]) -> list[Recipe]:
+    return [part_recipe(recipe, config, target) for config, target in parts(recipe, plan)]
 
 
 def _targets(target: Target, plan: Mapping[str, Any]) -> dict[int, Target]:

@@ -1,6 +1,6 @@
 """The graph compiler from end to end. It uses no LLVM."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,13 +18,17 @@ from kernelgen.passes import PASSES, run_passes
 from kernelgen.passes.options import PassOptions
 from kernelgen.planning.manifest import assembled
 from kernelgen.planning.planner import Planner
+from kernelgen.planning.writer import StepWriter
 
 
-def plan(config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> dict[str, Any]:
+def plan(
+    config: GraphConfig, target: Target, unfused: Collection[int] = (), on_kernel: Callable[[str], None] | None = None
+) -> dict[str, Any]:
     """JSON with the `kernels`' configs, the table's `words`, `relocations` and `data`, and the manifest's `model`.
 
     `at_load` has the numbers of the kernels that run in that section. The products of the `unfused` nodes get steps
     of their own. If the config must hold the values of some weights or inputs as constants, there is only `needs`.
+    `on_kernel` gets each kernel's config as soon as it is known.
     """
     options = PassOptions.of(config, target, unfused)
     try:
@@ -35,7 +39,7 @@ def plan(config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> 
             _set_typical_sizes(config, lowered)
             _set_typical_sizes(config, graph)
             with graph.builder.scope([]):
-                planner = Planner(graph, options)
+                planner = Planner(graph, options, StepWriter(on_kernel))
                 return assembled(graph, config.outputs, planner.storage, planner.writer)
     except NeedsValues as error:
         return {"needs": error.names}

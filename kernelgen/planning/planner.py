@@ -43,9 +43,9 @@ T = TypeVar("T")
 class Planner:
     """Once it is made, `writer` has the graph's steps, and `storage` the places of its results."""
 
-    def __init__(self, graph: Graph, options: PassOptions) -> None:
+    def __init__(self, graph: Graph, options: PassOptions, writer: StepWriter) -> None:
         self.storage = Storage()
-        self.writer = StepWriter()
+        self.writer = writer
         self._options = options
         self._layers = Layers(self.storage, self.writer, options.winograd)
         self._parts: dict[Tensor, Sequence[Buffer]] = {}  # the results of each branch and loop

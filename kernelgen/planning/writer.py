@@ -1,7 +1,7 @@
 """The steps so far, with the kernels that they call and the buffers that they write."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,9 @@ from kernelgen.planning.storage import bytes_of, in_memory
 
 
 class StepWriter:
-    def __init__(self) -> None:
+    def __init__(self, on_kernel: Callable[[str], None] | None = None) -> None:
+        """`on_kernel` gets each new config as JSON, so that it can be built while planning goes on."""
+        self._on_kernel = on_kernel
         self.load_steps: list[Step] = []
         self.steps: list[Step] = []  # of the call, or of the body that is being planned
         self.is_in_body = False
@@ -22,7 +24,10 @@ class StepWriter:
 
     def kernel(self, config: Mapping[str, Any], at_load: bool = False) -> int:
         """A product that runs at load is a kernel of its own, since a loader packs for it in another format."""
-        return self.kernels.setdefault((json.dumps(config), at_load), len(self.kernels))
+        text = json.dumps(config)
+        if self._on_kernel and (text, at_load) not in self.kernels:
+            self._on_kernel(text)
+        return self.kernels.setdefault((text, at_load), len(self.kernels))
 
     def add(self, step: Step) -> None:
         """What writes a constant runs at load."""

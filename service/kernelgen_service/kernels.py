@@ -3,26 +3,26 @@
 import asyncio
 import contextlib
 import json
-import logging
 import time
-import traceback
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kernelgen import config
-from kernelgen.building.recipe import Built, Recipe
+from kernelgen.building.recipe import Recipe
 from kernelgen.config.errors import Unsupported
-from kernelgen.planning import linking, tuning
+from kernelgen.planning import tuning
 from kernelgen.schedules import GraphSchedule, decisions
-from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client import LoadError, host
+from kernelgen_client.loading import runtime
 
 from .disk import DiskTier
-from .logs import event
+from .fork_server import ForkServer
+from .forking import OnKernel
+from .model_builds import ModelBuild
 from .models import Progress
 from .pool import WorkerPool
 from .records import FORMAT, TuningRecord, TuningRecords
-from .refusal import Refusal
+from .refusal import Refusal, compiler_faults
 from .settings import Settings
 from .store import ArtifactStore, StoreEntry
 
@@ -34,16 +34,31 @@ PREFIX = "kernel"
 
 
 class Kernels:
-    def __init__(self, settings: Settings, secret: bytes | None) -> None:
+    def __init__(self, settings: Settings, secret: bytes | None, forked: ForkServer | None) -> None:
         """An embedded service has no `secret`, and a store of its own."""
         self._settings = settings
         self._shared = _connect(settings.redis_url.get_secret_value()) if settings.redis_url else None
         disk = DiskTier(settings.cache_dir / ("service" if secret else "embedded"), settings.cache_size)
         self.store = ArtifactStore(disk, settings.cache_size, secret or b"", self._shared)
-        self.pool = WorkerPool(settings, traces=secret is None)
+        self.pool = WorkerPool(settings, forked, traces=secret is None)
         self._records = TuningRecords(settings.cache_dir / "tuning", self._shared)
         self._building: dict[str, asyncio.Task[tuple[StoreEntry, bool]]] = {}
-        self.progress: dict[str, Progress] = {}  # of the models being built, by key
+        self._models: dict[str, ModelBuild] = {}  # those being built, by key
+        self._is_embedded = secret is None
+        self._warming: asyncio.Task[None] | None = None  # the loop itself holds a task only weakly
+
+    async def warm(self) -> None:
+        """Starts a worker. An embedded service also builds the runtime, which its client is about to ask for."""
+        await self.pool.warm()
+        if self._is_embedded:
+            self._warming = asyncio.create_task(self._build_runtime())
+
+    async def _build_runtime(self) -> None:
+        with contextlib.suppress(Refusal, LoadError):  # the client's own request reports that
+            await self.obtain(recipe_of(config.parse(runtime.CONFIG), host.base_target()))
+
+    def progress(self, key: str) -> Progress:
+        return self._models[key].progress if key in self._models else Progress(done=0, total=0)
 
     async def close(self) -> None:
         for task in self._building.values():
@@ -68,13 +83,13 @@ class Kernels:
         recipe = recipe_of(wanted, target, schedule)
         if isinstance(recipe.schedule, GraphSchedule) and recipe.schedule.kernels:
             plan = await self._kept_plan(recipe, GraphSchedule())
-            with _scheduling():
+            with compiler_faults():
                 await asyncio.to_thread(tuning.check, recipe.schedule, plan, recipe.target)
         return recipe
 
     async def kernel_candidates(self, graph: Recipe) -> dict[str, list[dict[str, Any]]]:
         plan = await self._kept_plan(graph, GraphSchedule())
-        with _scheduling():
+        with compiler_faults():
             return await asyncio.to_thread(tuning.candidates, plan, graph.target)
 
     async def _kept_plan(self, graph: Recipe, schedule: GraphSchedule) -> Any:
@@ -135,56 +150,34 @@ class Kernels:
                 return await self.store.put(name, data), True
         finally:
             del self._building[name]
-            self.progress.pop(name, None)
+            self._models.pop(name, None)
 
     async def _build_model(self, recipe: Recipe) -> bytes:
-        """Plan a model, obtain its kernels and link them. Only a few are asked for at once, to spare the queue."""
-        assert isinstance(recipe.schedule, GraphSchedule)
-        if recipe.schedule.kernels:
-            plan = await self._kept_plan(recipe, recipe.schedule.for_planning)
-        else:
-            plan = json.loads(await self.pool.run(recipe, "plan", PREFIX))
-        with _scheduling():
-            recipes = await asyncio.to_thread(linking.recipes, recipe, plan)
-        turns = asyncio.Semaphore(self._settings.workers)
-        progress = Progress(done=0, total=len(recipes))
-        self.progress[recipe.key] = progress
+        """Only a few kernels are asked for at once, to spare the queue: one for each worker, and one to wait."""
 
-        async def build(wanted: Recipe) -> Built:
-            async with turns:
-                entry, _ = await self.obtain(wanted)
-            progress.done += 1
-            return Built(*Artifact.decode(entry.data))
+        async def make_plan(on_kernel: OnKernel) -> Any:
+            assert isinstance(recipe.schedule, GraphSchedule)
+            if recipe.schedule.kernels:
+                return await self._kept_plan(recipe, recipe.schedule.for_planning)
+            return json.loads(await self.pool.run(recipe, "plan", PREFIX, on_kernel))
 
-        tasks = [asyncio.create_task(build(wanted)) for wanted in recipes]
-        try:
-            kernels = await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-        return await asyncio.to_thread(lambda: Artifact(*linking.link(recipe, plan, kernels)).encode())
+        async def obtain(part: Recipe) -> bytes:
+            entry, _ = await self.obtain(part)
+            return entry.data
+
+        has_long_queue = self._settings.max_queue > self._settings.workers
+        build = self._models[recipe.key] = ModelBuild(recipe, obtain)
+        return await build.run(make_plan, self._settings.workers + has_long_queue)
 
 
 def candidates(wanted: config.Config, target: str) -> list[Recipe]:
-    with _scheduling():
+    with compiler_faults():
         return Recipe.candidates(wanted, target)
 
 
 def recipe_of(wanted: config.Config, target: str, schedule: dict[str, Any] | None = None) -> Recipe:
-    with _scheduling():
+    with compiler_faults():
         return Recipe.of(wanted, target, schedule)
-
-
-@contextlib.contextmanager
-def _scheduling() -> Iterator[None]:
-    """Schedules are chosen in this process. A failure there is reported as one in a worker is."""
-    try:
-        yield
-    except Unsupported as error:
-        raise Refusal.of(422, "unsupported", error.msg, ["body", *error.loc]) from None
-    except Exception as error:
-        event(logging.ERROR, "compiler failed", trace=traceback.format_exc())
-        raise Refusal.of(422, "build_failed", f"the compiler failed: {type(error).__name__}: {error}") from None
 
 
 def _unknown_key() -> Refusal:

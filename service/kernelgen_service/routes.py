@@ -1,25 +1,21 @@
-"""The routes under /v1."""
+"""The routes under /v1. Those in `fetches` are only described here, since `front` routes them itself."""
 
-import asyncio
-import json
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cachetools import LRUCache, TTLCache
 from fastapi import FastAPI, Path, Query, Request, Response
 from pydantic import BaseModel
 
-from kernelgen.building.recipe import Recipe
 from kernelgen.hardware.targets import TARGETS
 from kernelgen.schedules import GraphSchedule
 from kernelgen_client.fetching.artifact import MEDIA_TYPE
-from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise, sha256
-from kernelgen_client.version import VERSION_HEADER, __version__, mismatch
+from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER
 
-from . import bodies, metrics, models
+from . import metrics, models
 from .access import Access
-from .kernels import PREFIX, Kernels, candidates, recipe_of
+from .fetches import Fetches, as_json
+from .kernels import PREFIX, Kernels, candidates
 from .records import TuningRecord
 from .refusal import Refusal
 from .schema import content, header, operation, refusals
@@ -43,36 +39,6 @@ _FORMS = {
     "asm": (_TEXT, "Assembly, or PTX"),
     "ir": (_TEXT, "Optimised LLVM IR"),
 }
-_RESOLVED_SECONDS = 5  # how long another replica's tuning report may go unnoticed
-_RESOLVED_BYTES = 4 << 20
-_WATCHED = 1024  # the latest graphs, whose progress can be asked for
-
-
-@dataclass
-class _Resolved:
-    """What was derived from a request's body, cached so that a hit needs no parsing, scheduling or signing."""
-
-    recipe: Recipe
-    digest: str
-    size: int
-    signed_digest: str = ""  # of the artifact that `signature` ties to this request
-    signature: str = ""
-    manifest: bytes = b""
-
-
-def _json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
-def _check_version(request: Request, recipe: Recipe) -> None:
-    """Refuse a client of another version. A request that names none is a REST user's, unless it is for the runtime.
-
-    The status is 422 because a client of version 0.1 answers any other by running a runtime from its cache.
-    """
-    version = request.headers.get(VERSION_HEADER)
-    is_client = version is not None or recipe.config.op == "runtime"
-    if is_client and (reason := mismatch(client=version, service=__version__)):
-        raise Refusal.of(422, "version_mismatch", reason)
 
 
 def _download(request: Request, entry: StoreEntry, media_type: str) -> Response:
@@ -116,20 +82,16 @@ def _obtained(description: str) -> dict[str, Any]:
 
 
 class Routes:
-    def __init__(self, settings: Settings, kernels: Kernels, signer: "Signer | None") -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, kernels: Kernels, fetches: Fetches, signer: "Signer | None") -> None:
         self._kernels = kernels
+        self._fetches = fetches
         self._signer = signer
         self._access = Access(settings)
-        self._resolved: TTLCache[bytes, _Resolved] = TTLCache(
-            _RESOLVED_BYTES, _RESOLVED_SECONDS, getsizeof=lambda resolved: resolved.size
-        )
-        self._waiting = LRUCache[str, str](_WATCHED)  # a graph's key by its request's digest
 
     def add_to(self, app: FastAPI) -> None:
         building = _posted(models.KernelRequest, "kernels")
         building["responses"] |= {200: _obtained("It was cached."), 201: _obtained("It was built now.")}
-        app.post("/v1/kernels", response_class=Response, **building)(self.get_or_build_kernel)
+        app.post("/v1/kernels", response_class=Response, **building)(self._fetches.get_or_build_kernel)
         app.get("/v1/kernels", **_reading())(self.list_kernels)
         app.get("/v1/kernels/{key}", response_model=models.Manifest, **_reading(404))(self.get_manifest)
         app.get("/v1/progress/{digest}", **_reading())(self.get_progress)
@@ -142,43 +104,6 @@ class Routes:
         app.post("/v1/tuning", **_posted(models.TuningReport, "tuning"))(self.report_winner)
         app.get("/v1/targets", tags=["service"])(self.list_targets)
         app.get("/v1/public-key", tags=["service"], responses=refusals(404))(self.get_public_key)
-
-    async def get_or_build_kernel(self, request: Request) -> Response:
-        """The manifest or, with `Accept: application/octet-stream`, the artifact itself."""
-        self._access.require_read(request)
-        body = await bodies.read(request, self._settings)
-        resolved = self._resolved.get(body) or await self._resolve(body)
-        _check_version(request, resolved.recipe)
-        entry, built = await self._kernels.obtain(resolved.recipe)
-        headers = {DIGEST_HEADER: entry.digest, "Cache-Control": f"private, max-age={self._settings.max_age}"}
-        if self._signer:
-            if resolved.signed_digest != entry.digest:
-                resolved.signed_digest = entry.digest
-                resolved.signature = self._signer.sign(resolved.digest, entry.digest)
-            headers[SIGNATURE_HEADER] = resolved.signature
-        if built:
-            metrics.MISSES.inc()
-            headers["Location"] = f"/v1/kernels/{resolved.recipe.key}"
-        else:
-            metrics.HITS.inc()
-        if MEDIA_TYPE in request.headers.get("accept", ""):
-            return Response(entry.data, 201 if built else 200, headers, MEDIA_TYPE)
-        if built:
-            return Response(_json(entry.manifest | {"cached": False}), 201, headers, "application/json")
-        resolved.manifest = resolved.manifest or _json(entry.manifest | {"cached": True})
-        return Response(resolved.manifest, 200, headers, "application/json")
-
-    async def _resolve(self, body: bytes) -> _Resolved:
-        asked, digest = await self._decoded(body, models.KernelRequest)
-        if asked.schedule is None:
-            recipe = await self._kernels.choose(asked.config, asked.target, asked.cpu)
-        else:
-            recipe = recipe_of(asked.config, asked.target, asked.schedule)
-        resolved = _Resolved(recipe, digest, size=min(len(body) + 1024, _RESOLVED_BYTES))
-        if asked.config.op == "graph":
-            self._waiting[digest] = await asyncio.to_thread(lambda: recipe.key)
-        self._resolved[body] = resolved
-        return resolved
 
     async def list_kernels(
         self,
@@ -203,7 +128,7 @@ class Routes:
     async def get_manifest(self, request: Request, key: KeyInPath) -> Response:
         """The canonical config, target, arguments, schedule and code size."""
         self._access.require_read(request)
-        return Response(_json((await self._kernels.find(key)).manifest), media_type="application/json")
+        return Response(as_json((await self._kernels.find(key)).manifest), media_type="application/json")
 
     async def get_artifact(self, request: Request, key: KeyInPath) -> Response:
         """What the client loads: the manifest and a flat image."""
@@ -220,7 +145,7 @@ class Routes:
     async def list_candidates(self, request: Request) -> models.Candidates:
         """The schedules worth timing. Post one to /v1/kernels as `schedule` to get its kernel."""
         self._access.require_read(request)
-        asked = await self._parsed(request, models.CandidatesRequest)
+        asked = await self._fetches.parsed(request, models.CandidatesRequest)
         recipes = candidates(asked.config, asked.target)
         current = await self._kernels.choose(asked.config, asked.target, asked.cpu)
         offered = [models.Candidate(key=recipe.key, schedule=asdict(recipe.schedule)) for recipe in recipes]
@@ -233,31 +158,15 @@ class Routes:
     async def report_winner(self, request: Request) -> TuningRecord:
         """From now on, requests that name this CPU model get this schedule. It needs write access."""
         self._access.require_write(request)
-        report = await self._parsed(request, models.TuningReport)
+        report = await self._fetches.parsed(request, models.TuningReport)
         winner = await self._kernels.named(report.config, report.target, report.schedule)
         record = await self._kernels.report(winner, report.cpu, report.speedup)
-        self._resolved.clear()
+        self._fetches.forget_schedules()
         return record
-
-    async def _parsed(self, request: Request, model: type[bodies.M]) -> bodies.M:
-        body = await bodies.read(request, self._settings)
-        parsed, _ = await self._decoded(body, model)
-        return parsed
-
-    async def _decoded(self, body: bytes, model: type[bodies.M]) -> tuple[bodies.M, str]:
-        """The validated request and its digest. A large graph is parsed in a thread, so that other requests go on."""
-
-        def decode() -> tuple[bodies.M, str]:
-            value = bodies.decode(body, self._settings)
-            return bodies.validate(model, value), sha256(serialise(value))
-
-        return await asyncio.to_thread(decode) if len(body) > self._settings.max_body else decode()
 
     async def get_progress(self, request: Request, digest: DigestInPath) -> models.Progress:
         """How far this replica is with a model that a request is waiting for."""
-        self._access.require_read(request)
-        key = self._waiting.get(digest, "")
-        return self._kernels.progress.get(key, models.Progress(done=0, total=0))
+        return self._fetches.progress(request, digest)
 
     async def list_targets(self) -> models.TargetList:
         """Every target. The service builds for all of them on any host."""

@@ -5,17 +5,16 @@ import signal
 import socket
 
 import uvicorn
-from fastapi import FastAPI
 
 from . import logs
-from .app import create_app
+from .front import Front
 from .settings import Settings
 
 GRACE_SECONDS = 25  # within the 30 s that Kubernetes allows by default
 HEADER_BYTES = 64 << 10
 
 
-def uvicorn_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
+def uvicorn_server(app: Front, settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -26,6 +25,7 @@ def uvicorn_server(app: FastAPI, settings: Settings) -> uvicorn.Server:
         loop="asyncio",  # under load, uvloop leaves new connections waiting for seconds
         ws="none",
         lifespan="on",
+        interface="asgi3",
         timeout_graceful_shutdown=GRACE_SECONDS,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
@@ -49,7 +49,9 @@ def serve(settings: Settings) -> None:
 
     logs.configure(settings.log_level)
     signer = Signer.load(settings)
-    server = uvicorn_server(create_app(settings, signer), settings)
+    front = Front(settings, signer)
+    front.api  # noqa: B018  (made now, so that no request waits for it)
+    server = uvicorn_server(front, settings)
     ipv6 = ":" in settings.host
     address = (settings.host, settings.port)
     with socket.create_server(address, family=socket.AF_INET6 if ipv6 else socket.AF_INET, backlog=2048) as listener:

@@ -50,14 +50,22 @@ def test_a_build_outlives_its_worker_and_its_time_leaves_out_the_next_ones_start
     old, before = stall(service), service.metric("build_seconds_sum")
     with ThreadPoolExecutor() as pool:
         build = submit(pool, service, 1)
+        os.kill(service.fork_server(), signal.SIGSTOP)
         os.kill(old, signal.SIGKILL)
-        [new] = eventually(lambda: set(service.workers()) - {old})
-        os.kill(new, signal.SIGSTOP)
         time.sleep(0.2)
         resumed = time.monotonic()
-        os.kill(new, signal.SIGCONT)
+        os.kill(service.fork_server(), signal.SIGCONT)
         assert build.result().status_code == 201
     assert 0 < service.metric("build_seconds_sum") - before < time.monotonic() - resumed
+
+
+def test_a_build_outlives_the_fork_server_and_its_workers_go_with_that(service):
+    worker = stall(service)
+    with ThreadPoolExecutor() as pool:
+        build = submit(pool, service, 1)
+        os.kill(service.fork_server(), signal.SIGKILL)
+        assert build.result().status_code == 201
+    assert not alive(worker)
 
 
 def test_a_build_outlives_its_caller(service):
@@ -78,11 +86,12 @@ def test_a_slow_start_is_borne_and_a_hung_worker_is_killed_and_replaced(tmp_path
     with Service(tmp_path, build_seconds=1) as service, ThreadPoolExecutor() as pool:
         assert service.http.get("/healthz").is_success
         [worker], config = service.workers(), matmul()
-        os.kill(worker, signal.SIGSTOP)
+        os.kill(service.fork_server(), signal.SIGSTOP)
+        os.kill(worker, signal.SIGKILL)
         first = submit(pool, service, 1)
         time.sleep(1.1)
         assert not first.done()
-        os.kill(worker, signal.SIGCONT)
+        os.kill(service.fork_server(), signal.SIGCONT)
         eventually(lambda: first.result().is_success or service.post(matmul(3)).is_success)
         [worker] = service.workers()
         os.kill(worker, signal.SIGSTOP)
@@ -118,7 +127,9 @@ def test_a_compiler_that_fails_aborts_or_changes(tmp_path):
         assert "Traceback" in service.events("compiler failed")[0]["trace"]
         assert service.post(matmul(4)).json()["detail"][0]["type"] == "build_failed"
 
-        (copy / "upgrade.py").touch()  # the next worker would put another compiler's code under this one's keys
+        (copy / "upgrade.py").touch()
+        assert service.post(matmul(5)).status_code == 201  # by a new worker, with the compiler that was loaded
+        os.kill(service.fork_server(), signal.SIGKILL)  # the next would put another compiler's code under these keys
         assert service.post(matmul(3)).json()["detail"][0]["type"] == "compiler_changed"
         assert service.http.get("/healthz").status_code == 503
 

@@ -145,8 +145,12 @@ class Service:
     def events(self, name):
         return [event for event in map(json.loads, list(self.lines)) if event["event"] == name]
 
+    def fork_server(self):
+        [pid] = eventually(lambda: children(self.process.pid))
+        return pid
+
     def workers(self):
-        return eventually(lambda: children(self.process.pid))
+        return eventually(lambda: children(self.fork_server()))
 
     def kill(self):
         self.process.kill()

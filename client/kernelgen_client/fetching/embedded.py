@@ -99,19 +99,27 @@ class Embedded(Transport):
         return self._compiler in (answer.compiler, None)
 
     def fetch(self, request: Request, *, patient: bool = True) -> Answer:
+        self.start()  # before httpx is imported
         return super().fetch(request)._replace(compiler=self._compiler)
+
+    def start(self) -> None:
+        with _lock:
+            self._hold_process()
 
     def _connection(self) -> "httpx.Client":
         with _lock:
-            if self._cache_dir in _processes and not _processes[self._cache_dir].hold():
-                _processes.pop(self._cache_dir).stop()
-            if self._cache_dir not in _processes:
-                _processes[self._cache_dir] = _join_or_start(self._cache_dir)
-            if self._process is not _processes[self._cache_dir]:
-                self._session = None  # not closed: another thread may be about to use it
-                self._process = _processes[self._cache_dir]
-                self._compiler = self._process.compiler
+            self._hold_process()
             return super()._connection()
+
+    def _hold_process(self) -> None:
+        if self._cache_dir in _processes and not _processes[self._cache_dir].hold():
+            _processes.pop(self._cache_dir).stop()
+        if self._cache_dir not in _processes:
+            _processes[self._cache_dir] = _join_or_start(self._cache_dir)
+        if self._process is not _processes[self._cache_dir]:
+            self._session = None  # not closed: another thread may be about to use it
+            self._process = _processes[self._cache_dir]
+            self._compiler = self._process.compiler
 
     def _connect(self) -> "httpx.Client":
         import httpx

@@ -23,6 +23,16 @@ from kernelgen_client.fetching.protocol import serialise, sha256
 
 USERS = "users"
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has at most 107 bytes
+_SECRETS = ("KERNELGEN_SIGNING_KEY", "KERNELGEN_TOKEN", "KERNELGEN_WRITE_TOKEN", "KERNELGEN_REDIS_URL")
+
+
+def service_environment() -> dict[str, str]:
+    """The variables of a process that builds: this one's, without its secrets."""
+    inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith(_SECRETS)}
+    return inherited | {
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin, and take most of a worker's address space
+        "PYDANTIC_DISABLE_PLUGINS": "1",  # looking for them reads every installed package's metadata
+    }
 
 
 class LocalService:
@@ -39,7 +49,7 @@ class LocalService:
     @classmethod
     def join_or_start(cls, cache_dir: str, compiler: str, import_path: list[str]) -> Self:
         """Join the service that the cache folder names, if it is the same as a new one would be. Else start one."""
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(import_path)}
+        environment = service_environment() | {"PYTHONPATH": os.pathsep.join(import_path)}
         settings = {name: value for name, value in os.environ.items() if name.startswith("KERNELGEN_")}
         identity = sha256(serialise([compiler, sys.executable, import_path, settings])).encode()
         with contextlib.ExitStack() as stack:
