@@ -31,8 +31,7 @@ def build(recipe: Recipe) -> Built:
         return linking.link(recipe, planned, kernels)
     image, symbols = (render(recipe, "asm"), {}) if target.is_gpu else link(render(recipe, "object"))
     manifest = recipe.manifest(image, {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()})
-    if packed_format := ops.packed_format(recipe.config, target, recipe.schedule):
-        manifest["packed_format"] = packed_format
+    manifest |= ops.formats(recipe.config, target, recipe.schedule)
     if recipe.config.op == "runtime":
         manifest["layout"] = layout.describe()
     if target.is_gpu:

@@ -25,9 +25,12 @@ def dot(total: Value, a: Value, b: Value) -> Value:
         return f.intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", F32, lanes, total, as_native(a), as_native(b))
     if a.dtype == BF16 and "bf16" in native:
         return f.intrinsic("llvm.aarch64.neon.bfdot.v4f32.v8bf16", F32, lanes, total, as_native(a), as_native(b))
+    has_vnni = "avxvnni" in native or "avx512vnni" in native
+    if a.dtype == S16 and has_vnni:
+        return f.intrinsic(f"llvm.x86.avx512.vpdpwssd.{bits}", S32, lanes, total, a, b)
     if a.dtype == S16 and f.target.arch == "x86_64":
         return total + _add_pairs(a, b)
-    if {a.dtype, b.dtype} == {U8, S8} and ("avxvnni" in native or "avx512vnni" in native):
+    if {a.dtype, b.dtype} == {U8, S8} and has_vnni:
         return f.intrinsic(f"llvm.x86.avx512.vpdpbusd.{bits}", S32, lanes, total, *_unsigned_first(a, b))
     if a.dtype == b.dtype and a.dtype.bits == 8 and "dotprod" in native:
         return f.intrinsic(f"llvm.aarch64.neon.{a.dtype.name[0]}dot.v4i32.v16i8", S32, lanes, total, a, b)

@@ -41,9 +41,9 @@ def interleave(parts: Sequence[Value]) -> Value:
     return concatenate(parts).shuffle([part * lanes + lane for lane in range(lanes) for part in range(len(parts))])
 
 
-def reduce(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
-    """Combine a power of two of lanes into one: the low half with the high half, and so on."""
-    while x.lanes > 1:
+def reduce(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__, lanes: int = 1) -> Value:
+    """Combine a power of two of lanes into one, or into `lanes`: the low half with the high half, and so on."""
+    while x.lanes > lanes:
         x = combine(*split(x, x.lanes // 2))
     return x
 

@@ -28,10 +28,13 @@ _PROGRAMS: dict[str, Callable[[Any, Target, Any], CpuOp[Any, Any]]] = {
 }
 
 
-def packed_format(config: Config, target: Target, schedule: Schedule) -> str | None:
-    """The name of the form in which a CPU kernel keeps its const arguments, if it has any."""
-    is_program = config.op in _PROGRAMS and not target.is_gpu
-    return _PROGRAMS[config.op](config, target, schedule).packed_format if is_program else None
+def formats(config: Config, target: Target, schedule: Schedule) -> dict[str, str]:
+    """The manifest's names for the form of a CPU kernel's const arguments, and the type that it rounds src to."""
+    if config.op not in _PROGRAMS or target.is_gpu:
+        return {}
+    program = _PROGRAMS[config.op](config, target, schedule)
+    names = {"packed_format": program.packed_format, "multiplies": program.multiplies}
+    return {field: name for field, name in names.items() if name}
 
 
 def generate(config: Config, target: Target, schedule: Schedule, prefix: str = "kernel") -> str:

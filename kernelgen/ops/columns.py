@@ -4,6 +4,7 @@ from kernelgen.hardware.dtypes import F32
 from kernelgen.lang import Int, Value, View, clamp, minimum, widen
 from kernelgen.ops.matmul import Multiplication
 from kernelgen.ops.product import Columns, Panels
+from kernelgen.ops.product.rounding import restore
 from kernelgen.ops.program import Arguments, CallPlan
 
 
@@ -49,3 +50,5 @@ class LookUp(Multiplication):
                             place = start + word * depth + i
                             for _ in f.when(place < k):
                                 dst.set(place, (widen(element(words, lane * depth + i)) - zero) * scale)
+            if factors.scales_spans:
+                restore(dst, k, factors, self.balance(args.packed, 0))

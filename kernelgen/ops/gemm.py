@@ -8,7 +8,7 @@ from typing import TypeVar
 from kernelgen.config import Brgemm, Matmul
 from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import Int, Value, View, ceil_div
+from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, round_up
 from kernelgen.ops.constants import Constants
 from kernelgen.ops.operands import Operands
 from kernelgen.ops.output import Output
@@ -21,6 +21,7 @@ from kernelgen.ops.product import (
     Staging,
     Unpacked,
     Weights,
+    find_balance,
     pack_matrix,
 )
 from kernelgen.ops.program import Arguments, CpuOp
@@ -42,6 +43,7 @@ class Gemm(CpuOp[C, GemmSchedule], ABC):
         self.product = Product(factors, blocking, p.typical["m"], row_range or p.row_range)
         self.operands = Operands(config, schedule.swapped, self.constants, self.product.on_amx)
         self.packed_format = self.product.format.name if config.weights.const else None
+        self.multiplies = "s8" if factors.src.quantize != p.src.quantize else factors.arithmetic.rounded_type
 
         self.staging = Staging(factors)
         # A transposed src takes a cache line for each k, which is worth avoiding if several tiles will pass.
@@ -70,7 +72,21 @@ class Gemm(CpuOp[C, GemmSchedule], ABC):
     @property
     def matrix_bytes(self) -> int:
         """The size of one entry's packed const weights."""
+        return self._panels_bytes + self._balance_bytes
+
+    @property
+    def _panels_bytes(self) -> int:
         return self.product.format.size(self.problem.k or 0, self.problem.n or 0)
+
+    @property
+    def _balance_bytes(self) -> int:
+        return round_up(4 * (self.problem.k or 0), CACHE_LINE) if self.product.factors.balances else 0
+
+    def balance(self, packed: Value, entry: Int) -> View | None:
+        """The balance of an entry's const weights, if they have one. It follows their panels."""
+        if not self._balance_bytes:
+            return None
+        return View(self._panels(packed, None).of_entry(entry).pointer + self._panels_bytes, F32)
 
     def cycles(self, m: Int, n: Int, k: Int) -> Int:
         return self.product.cycles(m, n, k) + self.output.cycles(m, n)
@@ -78,7 +94,11 @@ class Gemm(CpuOp[C, GemmSchedule], ABC):
     def pack_entry(self, args: Arguments, packed: Value, entry: Int) -> None:
         zero_point = Constants().zero_point(args, "weights")
         panels = self._panels(packed, zero_point).of_entry(entry)
-        pack_matrix(panels, self.problem.n or 0, 0, self.problem.k or 0, self._original(args, entry))
+        k, n = self.problem.k or 0, self.problem.n or 0
+        original = replace(self._original(args, entry), balance=self.balance(packed, entry))
+        if original.balance:  # the panels' place is still free
+            find_balance(original.view, k, n, original.balance, self.target.lanes, View(panels.pointer, F32))
+        pack_matrix(panels, n, 0, k, original)
 
     def weights(self, args: Arguments, local: Value, entry: Int | None = None) -> Weights:
         """The weights of one entry or, if they need no packing in the call, of all."""

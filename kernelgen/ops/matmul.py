@@ -216,7 +216,9 @@ class Multiplication(Gemm[Matmul]):
         for entry, region, offset in self._joined(args, phase, begin, end, S64.high, multiplies=False):
             src = self.operands.src(args, entry)
             staged = self.staging.rows(shared, k).at(offset)
-            self.staging.stage(src.at(region.top), staged.at(region.top), region.bottom - region.top, k, zero_point)
+            rows = region.bottom - region.top
+            balance = self.balance(args.packed, 0)
+            self.staging.stage(src.at(region.top), staged.at(region.top), rows, k, zero_point, balance)
 
     def _multiply(self, args: Arguments, entry: Int, region: Region, offset: Int, shared: Value, local: Value) -> None:
         _, _, k = self.operands.sizes(args)

@@ -112,6 +112,7 @@ class CpuOp(ABC, Generic[C, S]):
     """An op. Each method writes the body of the entry point of its name into `args.f`."""
 
     packed_format: str | None = None  # the name of the format that `pack` writes
+    multiplies: str | None = None  # the type that `precision` has a float src rounded to
     packed_bytes: int = 0  # its size, unless that depends on the call
 
     def __init__(self, config: C, target: Target, schedule: S) -> None:

@@ -68,6 +68,8 @@ def link(recipe: Recipe, plan: Mapping[str, Any], kernels: Sequence[Built]) -> B
         about[number] = {name: manifest[name] for name in ("key", "schedule")} | {"name": kernel_name(wanted[number])}
         if isinstance(product := wanted[number], Matmul | Conv2d):
             about[number]["multiplies"] = "s8" if product.src.quantize else product.src.dtype
+        if "multiplies" in manifest:
+            about[number]["multiplies"] = manifest["multiplies"]
         image += code
     if recipe.target.packs_on:
         entries = defaultdict(int, entries)  # `start` also notes the addresses of kernels that only `run` calls

@@ -33,6 +33,7 @@ class Expected:
     steps: Sequence[RoundedStep] = ()
     dtype: str = "f32"
     arrange: Function = np.asarray  # from logical to stored order
+    loses_infinities: bool = False  # whether an infinite `value` may come out as NaN
 
     def evaluate(self) -> Array:
         value = self.value
@@ -50,6 +51,8 @@ class Expected:
             return f"got {got.dtype}{got.shape}, expected {low.dtype}{low.shape}"
         got, low, high = (array.astype(np.float64) for array in (got, low, high))
         right = np.where(np.isnan(low), np.isnan(got), (low <= got) & (got <= high))
+        if self.loses_infinities:
+            right |= np.isnan(got) & self.arrange(np.isinf(self.value))
         ill_conditioned = self.arrange(np.isinf(error))  # such as the log of a value that may have either sign
         wrong = np.argwhere(~(right | ill_conditioned))
         if not len(wrong):

@@ -40,6 +40,11 @@ def sums_are_exact(config: ProductConfig) -> bool:
     return DTYPES[config.src.dtype].is_integer and not (config.src.scale or config.weights.scale)
 
 
+def rounds(config: ProductConfig) -> bool:
+    """Whether the config's `precision` lets a kernel round the operands."""
+    return config.precision != "highest" and DTYPES[config.src.dtype].is_float
+
+
 def rounding_error(multiply: Callable[[Array, Array], Array], src: Factor, weights: Factor) -> Array:
     """Eight roundings of the product of the magnitudes, which covers applying the scales apart or as their product."""
     error = 8 * EPS * multiply(src.magnitude(), weights.magnitude())

@@ -9,8 +9,9 @@ from kernelgen.config import Brgemm, Matmul
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.reference import epilogue
 from kernelgen.reference.bounds import EPS, Expected
-from kernelgen.reference.factors import Factor, rounding_error, sums_are_exact
+from kernelgen.reference.factors import Factor, rounding_error, rounds, sums_are_exact
 from kernelgen.reference.formats import Arguments, Array, load, oriented
+from kernelgen.reference.precision import precision_error
 
 
 def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> dict[str, Expected]:
@@ -38,7 +39,8 @@ def product(config: Matmul | Brgemm, arguments: Arguments, dtype: DTypeLike) -> 
         error = partial(_reduction_error, config, src, weights, live, kept)
 
     steps = epilogue.steps(read, config.bias, config.post_ops, config.dst)
-    return {"dst": Expected(value, error, steps, config.dst.dtype, partial(oriented, operand=config.dst))}
+    arrange = partial(oriented, operand=config.dst)
+    return {"dst": Expected(value, error, steps, config.dst.dtype, arrange, loses_infinities=rounds(config))}
 
 
 def _is_exact(config: Matmul | Brgemm) -> bool:
@@ -53,6 +55,8 @@ def _error(config: Matmul | Brgemm, src: Factor, weights: Factor) -> Array | flo
     narrow_src = DTYPES[config.src.dtype].is_float and config.src.dtype != "f32"
     if narrow_src and (config.weights.dtype != config.src.dtype or config.weights.scale):
         error += 2.0**-6 * np.sqrt(src.real() ** 2 @ weights.real() ** 2)  # the weights may be rounded to 16 bits
+    if rounds(config):
+        error += precision_error(config.precision, src.real(), weights.real(), const=config.weights.const)
     if config.src.quantize and config.k:
         block = np.arange(config.k) // config.src.quantize
         largest = np.maximum.reduceat(abs(src.real()), range(0, config.k, config.src.quantize), -1)[..., block]

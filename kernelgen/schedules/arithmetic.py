@@ -1,13 +1,18 @@
 """How a target multiplies two operands: with which instruction, and on which types."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kernelgen.config import Operand
+from kernelgen.config.precision import Precision
 from kernelgen.hardware.dtypes import BF16, DTYPES, F8_E4M3, F8_E5M2, F32, S8, S16, S32, U8, DType
 from kernelgen.hardware.targets import Target
 
 TILE_ROWS = 16  # of an AMX tile, each of 16 words
+# The most of k that is rounded with one scale. The error of 16 bits grows with its root, and each span costs a tile
+# about as much as three more words.
+FINE_SPAN, COARSE_SPAN = 256, 512
+SMALLEST_SIDE = 32  # a product with a shorter k or fewer columns spends more on rounding than it saves
 
 Instruction = Literal[
     "dot",  # a word of src in every lane, by a vector of weights
@@ -24,6 +29,10 @@ def _temporaries(target: Target) -> int:
     return 2 if target.arch == "x86_64" and not target.has("avx") else 1
 
 
+def has_vnni(target: Target) -> bool:
+    return target.has("avxvnni") or target.has("avx512vnni")
+
+
 def repays_tiles(src: Operand, k: int | None, n: int | None) -> bool:
     """AMX takes 64 bytes of k and 16 columns, however few there are. Vectors of bytes are quick, and of bf16 not."""
     k, n = (4096 if size is None else size for size in (k, n))
@@ -37,6 +46,8 @@ class Arithmetic:
     b: DType = F32
     instruction: Instruction = "dot"
     temporaries: int = 1  # registers kept free: for the product itself, or for the next broadcast, which LLVM hoists
+    rounds: bool = False  # src is of floats, and both operands are rounded to `a` and `b`
+    longest_span: int = 0  # if they are rounded to integers, the most of k that shares a scale
 
     @property
     def depth(self) -> int:
@@ -62,6 +73,11 @@ class Arithmetic:
         """Bytes have no room to subtract a zero point, so its share of the sum is taken off afterwards."""
         return self.a.bits == 8
 
+    @property
+    def rounded_type(self) -> str | None:
+        """The name of the type that a float src is rounded to, if it is."""
+        return self.a.name if self.rounds else None
+
     def partner(self, dtype: DType) -> DType:
         """What a vector instruction multiplies an operand of that type with. Tiles take any signs, and vectors not."""
         if self.instruction == "tiles":
@@ -84,6 +100,37 @@ class Arithmetic:
         return cls(target.lanes if target.has("avx2") else 4, S16, S16, temporaries=temporaries)
 
     @classmethod
+    def rounded(cls, precision: Precision, target: Target, *, tiles: bool = True) -> "Arithmetic | None":
+        """The fastest arithmetic that rounds floats no further than `precision` allows. None if f32 is as fast."""
+        if precision == "highest":
+            return None
+        tiles = tiles and target.has("amx-tile")
+        if precision == "low" and (has_vnni(target) or target.has("dotprod")):
+            exact = cls.of(Operand(dtype="s8"), Operand(dtype="s8"), target, tiles=tiles)
+            return replace(exact, rounds=True, longest_span=COARSE_SPAN)
+        if precision != "high" and (tiles or target.has("i8mm")):
+            return replace(cls.of(Operand(dtype="bf16"), Operand(dtype="bf16"), target, tiles=tiles), rounds=True)
+        if target.arch != "x86_64":  # Arm multiplies 16-bit integers no faster than floats
+            return None
+        span = FINE_SPAN if precision == "high" else COARSE_SPAN
+        return replace(cls.halfwords(target), rounds=True, longest_span=span)
+
+    @classmethod
+    def at_precision(
+        cls, precision: Precision, src: Operand, weights: Operand, target: Target, k: int, n: int, *, tiles: bool = True
+    ) -> "Arithmetic":
+        """As `of`, but floats are rounded where `precision` allows it and a product of this size gains by it."""
+        exact = cls.of(src, weights, target, tiles=tiles)
+        rounded = cls.rounded(precision, target, tiles=tiles)
+        a, b = DTYPES[src.dtype], DTYPES[weights.dtype]
+        if rounded is None or not a.is_float or src.quantize or weights.group or b.bits < rounded.b.bits:
+            return exact
+        # Without VNNI, 16-bit products save a third of the time at best.
+        side = SMALLEST_SIDE * (2 if rounded.a == S16 and not has_vnni(target) else 1)
+        repays = min(k, n) >= side and k * n >= 4 * side**2
+        return rounded if repays and rounded.a.bits < exact.a.bits else exact
+
+    @classmethod
     def of(cls, src: Operand, weights: Operand, target: Target, *, tiles: bool = False) -> "Arithmetic":
         """`tiles` allows AMX where the operands do."""
         a = S8 if src.quantize else DTYPES[src.dtype]
@@ -103,7 +150,7 @@ class Arithmetic:
         if not (src.zero_point and weights.group):  # that would need a column sum for each group, beside the weights
             if target.has("dotprod"):
                 return cls(lanes, a, a, best)
-            if target.has("avxvnni") or target.has("avx512vnni"):
+            if has_vnni(target):
                 return cls(lanes, a, other, best)
             if b.bits == 4 and target.arch == "x86_64":
                 return cls(lanes, a, other, "small_dot", temporaries=4)

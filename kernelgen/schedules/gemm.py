@@ -1,10 +1,12 @@
 """Schedules for matmul and brgemm."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 from kernelgen.config import Brgemm, Matmul, Operand
+from kernelgen.config.precision import Precision
 from kernelgen.config.steps import Fused
 from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
@@ -16,6 +18,7 @@ from kernelgen.schedules.product import K_UNIT, PANEL_COLUMNS, Blocking, Factors
 L1_WAYS, L1_WAY_BYTES = 8, 4096
 SMALLEST_TASK = 32 << 10  # bytes of weights
 USUAL_SIZES = {"m": 120, "n": 4096, "k": 4096}  # for a runtime size with no typical value
+QUANTIZED = 64  # the most of src that shares a scale at the level "low", where it is not mixed first
 FEW = 4  # with so few rows or columns, dot products along k can beat the tile
 
 
@@ -50,6 +53,7 @@ class Problem:
     row_range: tuple[int, int]
     swapped: bool
     is_alone: bool  # it has one matrix of weights, and is no step of a model, whose other layers would evict them
+    precision: Precision
 
     @classmethod
     def of(cls, config: Matmul | Brgemm, swapped: bool) -> "Problem":
@@ -64,22 +68,34 @@ class Problem:
         if swapped:
             src, weights = (x.model_copy(update={"transposed": not x.transposed}) for x in (weights, src))
         is_alone = config.op == "matmul" and not isinstance(config, Fused)
-        return cls(fixed["m"], fixed["n"], fixed["k"], src, weights, typical, hinted, row_range, swapped, is_alone)
+        precision = config.precision if weights.const and config.op != "brgemm" else "highest"
+        m, n, k = fixed.values()
+        return cls(m, n, k, src, weights, typical, hinted, row_range, swapped, is_alone, precision)
 
     def factors(self, target: Target, method: str) -> Factors:
-        arithmetic = Arithmetic.of(self.src, self.weights, target, tiles=method == "tiles")
+        k, n = self.typical["k"], self.typical["n"]
+        tiles = method == "tiles"
+        arithmetic = Arithmetic.at_precision(self.precision, self.src, self.weights, target, k, n, tiles=tiles)
         if method == "dots":
             arithmetic = Arithmetic(target.lanes, instruction="along_k")
         if method == "long":
             arithmetic = Arithmetic.halfwords(target)
-        panel = PANEL_COLUMNS
-        if self.n and self.is_alone and self.weights.const and not target.exceeds_l2(self.weights_bytes):
-            panel = cached_panel(arithmetic, self.n)
-        return Factors(arithmetic, self.n, self.k, self.src, self.weights, is_long=method == "long", panel=panel)
+        src = self.src
+        if self.precision == "low" and arithmetic.a == F32 and method != "dots" and self._may_quantize:
+            src = src.model_copy(update={"quantize": math.gcd(self.weights.group or 0, QUANTIZED)})
+            arithmetic = Arithmetic.of(src, self.weights, target)
+        factors = Factors(arithmetic, self.n, self.k, src, self.weights, is_long=method == "long")
+        if self.n and self.is_alone and self.weights.const and not target.exceeds_l2(self.weights_bytes(factors)):
+            return replace(factors, panel=cached_panel(arithmetic, self.n))
+        return factors
 
     @property
-    def weights_bytes(self) -> int:
-        return max(self.typical["k"], 1) * max(self.typical["n"], 1) * DTYPES[self.weights.dtype].bits // 8
+    def _may_quantize(self) -> bool:
+        """Whether src can be rounded to bytes for integer weights that stay as they are."""
+        return DTYPES[self.weights.dtype].is_integer and self.k is not None and self.k >= QUANTIZED
+
+    def weights_bytes(self, factors: Factors) -> int:
+        return max(self.typical["k"], 1) * max(self.typical["n"], 1) * factors.packed_type.bits // 8
 
 
 def _is_plain(config: Matmul | Brgemm) -> bool:
@@ -209,6 +225,6 @@ def _blocked(
     block_n = min(tiles * width, round_up(n, width))
     # Between two calls of a model's layer, the others push its weights out of L2.
     cached = 2 * target.l1 if isinstance(config, Fused) else target.l2 // 2
-    prefetch = p.weights.const and p.weights_bytes > cached
+    prefetch = p.weights.const and p.weights_bytes(factors) > cached
     unroll = tile.unroll(target) if method == "vectors" else 1
     return GemmSchedule(method, p.swapped, rows, vectors, block_k, block_n, in_place, unroll, prefetch)

@@ -7,11 +7,12 @@ from kernelgen.config import Operand
 from kernelgen.config.product import LONGEST_EXACT, ProductConfig
 from kernelgen.config.steps import Fused
 from kernelgen.hardware.dtypes import DTYPES, F32, DType
-from kernelgen.ir.algebra import round_up
+from kernelgen.ir.algebra import evenly, round_up
 from kernelgen.schedules.arithmetic import Arithmetic
 
 PANEL_COLUMNS = 16  # so a row of words is a cache line
 K_UNIT = 16  # groups and quantised stretches of k are multiples of this
+MIXED, MIXED_APART = 8, 16  # floats that are rounded to bytes are first mixed in groups of so many, so far apart
 LONGEST_SECTION = 512  # a longer group repeats its header, so that a block of k need not hold all of it
 LONGEST_SPAN = 2**16  # so many products of a quantised src (±127) and centred weights (±255) fit in s32
 
@@ -50,9 +51,41 @@ class Factors:
     panel: int = PANEL_COLUMNS  # the columns that are packed together
 
     @property
+    def packed_type(self) -> DType:
+        """The type of the weights' elements in their panels, but for an `offset`."""
+        if not self.arithmetic.rounds:
+            return DTYPES[self.weights.dtype]
+        return self.arithmetic.a
+
+    @property
+    def scales_spans(self) -> bool:
+        """Whether both factors are rounded to integers, with a scale for each span."""
+        return self.arithmetic.longest_span > 0
+
+    @property
+    def balances(self) -> bool:
+        """Whether k is balanced before that. The rows of integer weights cannot differ much in size."""
+        return self.scales_spans and DTYPES[self.weights.dtype].is_float
+
+    @property
+    def zero_point(self) -> str | None:
+        """The granularity of the packed weights' zero point. Weights that are rounded lose theirs first."""
+        return None if self.arithmetic.rounds else self.weights.zero_point
+
+    @property
+    def mixes(self) -> bool:
+        """Whether such spans go through a Hadamard transform first."""
+        return self.scales_spans and self.arithmetic.a.bits == 8
+
+    @property
+    def rounds_rows(self) -> bool:
+        """Whether src is rounded to integers, so that a staged row notes each span's scale."""
+        return self.scales_spans or bool(self.src.quantize)
+
+    @property
     def words(self) -> int:
         """The words of k in one step of the innermost loop. A byte of 4-bit weights holds elements of two."""
-        return max(self.arithmetic.words, 2 if DTYPES[self.weights.dtype].bits == 4 else 1)
+        return max(self.arithmetic.words, 2 if self.packed_type.bits == 4 else 1)
 
     @property
     def step(self) -> int:
@@ -62,7 +95,7 @@ class Factors:
     @property
     def offset(self) -> int:
         """What packing adds to integer weights and to their zero point, to give them the instruction's signedness."""
-        dtype = DTYPES[self.weights.dtype]
+        dtype = self.packed_type
         if not self.arithmetic.compensates:
             return 0
         return (0 if dtype.bits == 4 else self.arithmetic.b.low) - dtype.low
@@ -70,7 +103,7 @@ class Factors:
     @property
     def row_sums(self) -> bool:
         """Whether the weights' zero point is taken off afterwards, which needs the sums of src's rows."""
-        return self.arithmetic.compensates and bool(self.weights.zero_point or self.offset)
+        return self.arithmetic.compensates and bool(self.zero_point or self.offset)
 
     @property
     def column_sums(self) -> bool:
@@ -80,7 +113,7 @@ class Factors:
     @property
     def folds(self) -> bool:
         """Whether each span is summed in integers and then added to an f32 total, as when a scale changes along k."""
-        scale_changes = bool(self.src.quantize or self.weights.scale == "group")
+        scale_changes = self.rounds_rows or self.weights.scale == "group"
         return not self.arithmetic.a.is_float and (scale_changes or self.is_long)
 
     @property
@@ -96,6 +129,12 @@ class Factors:
     @property
     def section(self) -> int | None:
         """The longest stretch of k, within a limit, that lies in one group of the weights and has whole spans."""
+        if self.scales_spans:
+            longest = self.arithmetic.longest_span
+            length = self.skippable or self.k or longest
+            if length <= longest:
+                return round_up(length, max(K_UNIT, self.step))
+            return evenly(length, longest, MIXED * MIXED_APART if self.mixes else 2 * K_UNIT)
         if not self.weights.group:
             return None
         whole = round_up(self.k or 1, K_UNIT)

@@ -103,6 +103,9 @@ class Manifest(BaseModel):
     packed_format: str | None = Field(
         None, description="The form in which const arguments are packed, if there are any.", examples=["f32x1x16"]
     )
+    multiplies: str | None = Field(
+        None, description="The type that `precision` has a float src rounded to, if any.", examples=["s16"]
+    )
     model: dict[str, Any] | None = Field(None, description="A graph's inputs, outputs, weights, steps and memory plan.")
     needs: list[str] | None = Field(
         None, description="The weights and inputs that a graph must be given as constants before it can be built."

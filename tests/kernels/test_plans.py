@@ -7,7 +7,7 @@ from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse, parse_step
 from kernelgen.config.steps import FusedMatmul
 from kernelgen.hardware.targets import TARGETS
-from kernelgen.ops import packed_format
+from kernelgen.ops import formats
 from kernelgen.reference import example
 from kernelgen.schedules.gemm import Problem
 from kernelgen_client import ArgumentError
@@ -73,7 +73,10 @@ def test_a_models_look_up_reads_the_narrow_panels_of_its_product():
 
 
 def packed_formats(config, target):
-    return {packed_format(config, recipe.target, recipe.schedule) for recipe in Recipe.candidates(config, target)}
+    return {
+        formats(config, recipe.target, recipe.schedule).get("packed_format")
+        for recipe in Recipe.candidates(config, target)
+    }
 
 
 def depthwise(shape, **fields):

@@ -1,16 +1,17 @@
 """A tile of up to 32 rows by 32 columns on AMX, whose sums are in four tile registers.
 
 A tile of rows stays in L1 while the weights stream past it from L2. The vector units would be idle meanwhile, so they
-take the last tile's sums through the epilogue, a few rows at each step.
+take the last tile's sums through the epilogue, a few rows at each step. Sums of rounded floats are scaled on that way
+too, after each span.
 """
 
 from dataclasses import dataclass, replace
 
-from kernelgen.hardware.dtypes import S32, S64
-from kernelgen.lang import Function, Int, View, maximum, minimum, round_up
+from kernelgen.hardware.dtypes import F32, POINTER, S32, S64
+from kernelgen.lang import Function, Int, Value, View, fma, maximum, minimum, round_up
 from kernelgen.lang.tiles import Tiles
 from kernelgen.ops.product.formats import Panels
-from kernelgen.ops.product.rows import RowTile
+from kernelgen.ops.product.rows import RowTile, Run
 from kernelgen.ops.product.sinks import Flush
 from kernelgen.ops.product.tiles import TileJob
 from kernelgen.ops.product.weights import Columns
@@ -32,11 +33,18 @@ def registers(f: Function, height: Int) -> Tiles:
 class Backlog:
     """The finished sums of one tile, on their way to the sink."""
 
-    def __init__(self, f: Function, factors: Factors, flush: Flush) -> None:
+    def __init__(self, f: Function, factors: Factors, flush: Flush | None) -> None:
         self._f = f
         self._flush = flush
         self.sums = View(f.stack(4 * SIDE * SIDE), factors.total, (SIDE, 1))
         self._top, self._height, self._done, self._left, self._width = (f.var(0) for _ in range(5))
+
+    @staticmethod
+    def of(f: Function, factors: Factors, flush: Flush | None) -> "Backlog | None":
+        """None if the tile registers can go straight to the cells, which are the result."""
+        if factors.folds:
+            return SpanBacklog(f, factors, flush)
+        return Backlog(f, factors, flush) if flush else None
 
     def hold(self, rows: RowTile, columns: Columns) -> None:
         self._top.value = rows.row(0)
@@ -45,19 +53,78 @@ class Backlog:
         self._left.value = columns.first
         self._width.value = columns.count
 
-    def work_off(self, most: Int = SIDE) -> None:
+    def work_off(self, most: int = SIDE) -> None:
         done = self._done.value
         count = minimum(self._height.value - done, most)
         for _ in self._f.when(count > 0):
-            self._flush(self._top.value + done, count, self._left.value, self._width.value, self.sums.at(done))
+            self._pass_on(done, count)
             self._done.value = done + count
+
+    def _pass_on(self, first: Value, count: Value) -> None:
+        assert self._flush
+        self._flush(self._top.value + first, count, self._left.value, self._width.value, self.sums.at(first))
+
+
+class _KeptMatrix:
+    """A view of rows that outlives the loop in which it was made."""
+
+    def __init__(self, f: Function) -> None:
+        self._pointer = f.var(f.const(0, POINTER))
+        self._stride = f.var(0)
+
+    def keep(self, view: View) -> None:
+        self._pointer.value = view.pointer
+        self._stride.value = view.strides[0]
+
+    @property
+    def view(self) -> View:
+        return View(self._pointer.value, F32, (self._stride.value, 1))
+
+
+class SpanBacklog(Backlog):
+    """The integer sums of one span. They are scaled and added to their cells, or after the last span to the sink."""
+
+    def __init__(self, f: Function, factors: Factors, flush: Flush | None) -> None:
+        super().__init__(f, factors, flush)
+        self._column_scales = View(f.stack(4 * SIDE), F32)
+        self._row_scales = _KeptMatrix(f)
+        self._cells = _KeptMatrix(f)
+        self._resumes = f.var(False)
+        self._finishes = f.var(False)
+
+    def hold_span(self, job: TileJob, span: Run, cells: View) -> None:
+        self.hold(job.rows, job.columns)
+        for v, scales in enumerate(job.column_scales(span.k)):
+            self._column_scales.at(v * TILE_ROWS).store(self._f.value(scales))
+        self._row_scales.keep(_rows_from(*(job.notes.scale(row, span.start) for row in span.rows)))
+        self._cells.keep(cells)
+        block = job.block
+        self._resumes.value = job.resumes | (span.k > block.first)
+        self._finishes.value = job.is_last & (span.k + span.length >= block.first + block.length)
+
+    def _pass_on(self, first: Value, count: Value) -> None:
+        for finishes in self._f.branch(self._flush is not None and self._finishes.value):
+            self._scale(first, count, self.sums if finishes else self._cells.view)
+            if finishes:
+                super()._pass_on(first, count)
+
+    def _scale(self, first: Value, count: Value, into: View) -> None:
+        f = self._f
+        for j in f.loop(0, self._width.value, TILE_ROWS):
+            scales = self._column_scales.at(j).load(TILE_ROWS)
+            for resumes in f.branch(self._resumes.value):
+                for i in f.loop(first, first + count):
+                    x = self.sums.at(i, j).load(TILE_ROWS).bitcast(S32).to(F32) * scales
+                    step = self._row_scales.view.get(i)
+                    total = fma(x, step, self._cells.view.at(i, j).load(TILE_ROWS)) if resumes else x * step
+                    into.at(i, j).store(total)
 
 
 @dataclass(frozen=True)
 class AmxJob:
     job: TileJob
     tiles: Tiles
-    backlog: Backlog | None  # None if the cells are the result
+    backlog: Backlog | None
 
     def run(self) -> None:
         job = self.job
@@ -69,16 +136,32 @@ class AmxJob:
         for both in f.branch(job.rows.height > TILE_ROWS):
             halves = (0, 1) if both else (0,)
             places = {SUMS + 2 * i + v: (i, v) for i in halves for v in range(job.columns.vectors)}
+            if isinstance(backlog, SpanBacklog):
+                self._span_by_span(places, cells, backlog)
+                continue
             self._begin(places, cells)
-            self._multiply(places)
+            for run in job.runs([0, 1]):
+                self._multiply(places, run)
             if backlog:
                 backlog.work_off()
             for last in f.branch(backlog is not None and job.is_last):
-                sums = backlog.sums if backlog and last else cells
-                for register, (i, v) in places.items():
-                    self.tiles.store(register, sums.at(i * TILE_ROWS, v * TILE_ROWS))
+                self._store(places, backlog.sums if backlog and last else cells)
                 if backlog and last:
                     backlog.hold(job.rows, job.columns)
+
+    def _span_by_span(self, places: dict[int, tuple[int, int]], cells: View, backlog: SpanBacklog) -> None:
+        """The runs must leave out no part of the block, since a span's place there says if it is the first or last."""
+        for span in self.job.spans([0, 1]):
+            for register in places:
+                self.tiles.clear(register)
+            self._multiply(places, span)
+            backlog.work_off()
+            self._store(places, backlog.sums)
+            backlog.hold_span(self.job, span, cells)
+
+    def _store(self, places: dict[int, tuple[int, int]], sums: View) -> None:
+        for register, (i, v) in places.items():
+            self.tiles.store(register, sums.at(i * TILE_ROWS, v * TILE_ROWS))
 
     def _begin(self, places: dict[int, tuple[int, int]], cells: View) -> None:
         """Sums begin at 0 or at their cells' values, plus the zero points' share."""
@@ -107,28 +190,27 @@ class AmxJob:
                 else:
                     self.tiles.clear(register)
 
-    def _multiply(self, places: dict[int, tuple[int, int]]) -> None:
+    def _multiply(self, places: dict[int, tuple[int, int]], run: Run) -> None:
         job = self.job
         tiles = self.tiles
         step = job.factors.step
         assert isinstance(job.elements, Panels)
         arithmetic = job.factors.arithmetic
         is_long = (job.factors.k or 2**31) > step
-        for run in job.runs([0, 1]):
-            src = _rows_from(*run.rows).at(0, run.start)
-            weights = job.elements.of_entry(run.entry)
-            for k in job.f.loop(0, round_up(run.length, step), step):
-                for register, (i, v) in places.items():
-                    if v == 0:
-                        tiles.load(SRC + i, src.at(i * TILE_ROWS, k))
-                    if i == 0:
-                        words = View(weights.row(job.columns, run.k + k, v), S32, (weights.format.width, 1))
-                        tiles.load(WEIGHTS + v, words, once=True)
-                    tiles.multiply(register, SRC + i, WEIGHTS + v, arithmetic.a, arithmetic.b)
-                if callable(job.prefetcher):
-                    job.prefetcher((run.k + k - job.block.first) // step)
-                if self.backlog and is_long:
-                    self.backlog.work_off(ROWS_A_STEP)
+        src = _rows_from(*run.rows).at(0, run.start)
+        weights = job.elements.of_entry(run.entry)
+        for k in job.f.loop(0, round_up(run.length, step), step):
+            for register, (i, v) in places.items():
+                if v == 0:
+                    tiles.load(SRC + i, src.at(i * TILE_ROWS, k))
+                if i == 0:
+                    words = View(weights.row(job.columns, run.k + k, v), S32, (weights.format.width, 1))
+                    tiles.load(WEIGHTS + v, words, once=True)
+                tiles.multiply(register, SRC + i, WEIGHTS + v, arithmetic.a, arithmetic.b)
+            if callable(job.prefetcher):
+                job.prefetcher((run.k + k - job.block.first) // step)
+            if self.backlog and is_long:
+                self.backlog.work_off(ROWS_A_STEP)
 
 
 def _rows_from(first: View, second: View) -> View:

@@ -50,7 +50,7 @@ def spread_over_sets(size: Int) -> Int:
 @dataclass(frozen=True)
 class Format:
     arithmetic: Arithmetic
-    dtype: DType  # of the elements as they were given
+    dtype: DType  # of the elements as they were given, or as they are rounded
     unit: int  # k is padded to this, with zeros
     offset: int = 0  # added to each element
     fields: tuple[tuple[str, DType], ...] = ()  # of a header: each has a value for every column
@@ -58,24 +58,29 @@ class Format:
     centres: bool = False  # whether a zero point is subtracted in registers
     scales: bool = False  # whether a scale is applied in registers
     width: int = PANEL_COLUMNS
+    mixes: bool = False  # whether each section went through a Hadamard transform before it was rounded
+    drops: str | None = None  # the granularity of a zero point that is subtracted before the weights are rounded
 
     @classmethod
     def of(cls, factors: Factors) -> "Format":
         weights = factors.weights
-        dtype = DTYPES[weights.dtype]
+        dtype = factors.packed_type
         fields = []
         if factors.column_sums:
             fields.append(("sum", S32))
         if weights.scale == "group":
             fields.append(("scale", DTYPES[weights.scale_dtype]))
-        if weights.zero_point in ("channel", "group"):
+        if factors.scales_spans:
+            fields.append(("scale", F32))
+        if factors.zero_point in ("channel", "group"):
             fields.append(("zero_point", S8 if dtype.kind == "signed" else U8))
         return cls(
             factors.arithmetic, dtype, factors.step, factors.offset, tuple(fields),
             section=factors.section or (factors.skippable if factors.column_sums else None),
-            centres=bool(weights.zero_point) and not factors.arithmetic.compensates,
+            centres=bool(factors.zero_point) and not factors.arithmetic.compensates,
             scales=weights.scale == "group" and not factors.folds,
-            width=factors.panel,
+            width=factors.panel, mixes=factors.mixes,
+            drops=weights.zero_point if factors.arithmetic.rounds else None,
         )  # fmt: skip
 
     @property
@@ -84,7 +89,8 @@ class Format:
         element = self.stored
         if self.dtype.bits == 4:
             element = U4 if self.offset else self.dtype
-        return "+".join([f"{element}x{self.bundle}x{self.width}", *dict(self.fields)])
+        name = "+".join([f"{element}x{self.bundle}x{self.width}", *dict(self.fields)])
+        return f"{name}/{self.section}" if self.arithmetic.longest_span else name
 
     @property
     def stored(self) -> DType:
@@ -187,7 +193,7 @@ class Panels(Weights):
         fmt = self.format
         if "zero_point" in dict(fmt.fields):
             return [x.to(S32) + fmt.offset for x in self.header("zero_point", columns, k)]
-        common = self.pointer.f.const(0, S32) if self.zero_point is None else self.zero_point
+        common = self.pointer.f.const(0, S32) if self.zero_point is None or fmt.arithmetic.rounds else self.zero_point
         return [(common + fmt.offset).splat(fmt.arithmetic.lanes)] * columns.vectors
 
     def elements(self, row: Value, word: int) -> Value:

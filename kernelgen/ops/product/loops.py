@@ -93,7 +93,7 @@ class Product:
         """
         f = sink.f
         size = self.blocking.block_k
-        backlog = amx.Backlog(f, self.factors, sink.flush) if self.on_amx and sink.flush else None
+        backlog = amx.Backlog.of(f, self.factors, sink.flush) if self.on_amx else None
         is_short = isinstance(length, int) and (length - 1) // size * size < LONG_SUM
         can_be_late = self.factors.total.is_float and not is_short
         whole = isinstance(length, int) and length > 0 and length % size == 0

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgen.hardware.dtypes import S32, U32, DType, unsigned
+from kernelgen.hardware.dtypes import F32, S32, U32, DType, unsigned
 from kernelgen.lang import (
     CACHE_LINE,
     Int,
@@ -19,12 +19,16 @@ from kernelgen.lang import (
     select,
     store,
     transpose,
+    widen,
 )
-from kernelgen.ops.product.formats import Panels
+from kernelgen.ops.product.formats import Format, Panels
+from kernelgen.ops.product.rounding import reciprocal, round_columns
 from kernelgen.ops.product.rows import stretches
 from kernelgen.ops.product.weights import Block, Columns, Reader, Weights, column_tiles
+from kernelgen.schedules.arithmetic import Arithmetic
 
 ROWS_AHEAD = 8  # the hardware does not prefetch across a row's stride
+UNSCALED_ROWS = 128  # that are rounded to bf16 at once
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Original:
     along_k: bool = False  # whether k is that axis
     header: Callable[[str, Int], View] | None = None  # gives a header field's values for a row of k, by column
     unit: int = 1  # every number of rows that is packed at once is a multiple of this
+    balance: View | None = None  # by k: what each row is divided by, if the weights are rounded to integers
 
 
 def pack(
@@ -46,6 +51,9 @@ def pack(
     """
     f = panels.pointer.f
     fmt = panels.format
+    if fmt.arithmetic.rounds:
+        _pack_rounded(panels, columns, k, rows, original, row, column)
+        return
     view = original.view
     per_byte = 2 if fmt.dtype.bits == 4 else 1
     origin = view.at(row // per_byte, column) if original.along_k else view.at(row, column // per_byte)
@@ -103,6 +111,65 @@ def expand(panels: Panels, into: Panels, columns: Columns, first: Int, length: I
             for word in range(fmt.bundle // depth):
                 for vector, x in enumerate(read(k, word)):
                     store(into.row(columns, first + start + k + word * depth, vector), x)
+
+
+def _pack_rounded(
+    panels: Panels, columns: Columns, k: Int, rows: Int, original: Original, row: Int, column: Int
+) -> None:
+    """A section of a vector of columns is copied to the stack as f32, where it is measured and then rounded."""
+    f = panels.pointer.f
+    fmt = panels.format
+    lanes = fmt.arithmetic.lanes
+    most = fmt.section or UNSCALED_ROWS
+    room = View(f.stack(4 * lanes * most), F32, (lanes, 1))
+    inverses = View(f.stack(4 * most), F32)
+    for start, length in stretches(f, rows, most, whole=isinstance(rows, int) and rows % most == 0):
+        if original.balance:
+            for i, count in f.pieces(0, length, lanes):
+                inverses.at(i).store(reciprocal(original.balance.at(row + start + i).load(lanes, count)))
+        for vector in f.loop(columns.vectors):
+            one = _vector(columns, vector, lanes)
+            source = replace(original, view=original.view.at(row + start, column + vector * lanes))
+            zero = _zero_points(panels, original, column + vector * lanes, one.count)
+            for i, element in _floats(source, length, one.count, room, most):
+                x = element if zero is None else element - zero
+                room[i].store(x * inverses.get(i) if original.balance else x)
+            for i in f.loop(length, round_up(length, fmt.unit)):
+                room[i].store(f.const(0, F32, lanes))
+            words, scale = round_columns(room, length, fmt)
+            for i in f.loop(0, round_up(length, fmt.unit), fmt.bundle):
+                store(panels.row(one, k + start + i, 0), words(i))
+            if scale is not None:
+                panels.field("scale", one, k + start, 0).store(scale)
+
+
+def _zero_points(panels: Panels, original: Original, column: Int, count: Int) -> Value | None:
+    """The zero points of a vector of columns before they are rounded, as f32."""
+    if panels.format.drops == "tensor":
+        assert panels.zero_point is not None
+        return widen(panels.zero_point)
+    if panels.format.drops == "channel":
+        assert original.header
+        return widen(original.header("zero_point", 0).at(column).load(panels.format.arithmetic.lanes, count))
+    return None
+
+
+def _floats(original: Original, rows: Int, count: Int, room: View, most: int) -> Iterator[tuple[Int, Value]]:
+    """Loops over the rows of one vector of columns. Weights that lie along k are first transposed, f32 in `room`."""
+    f = room.pointer.f
+    lanes = room.strides[0]
+    assert isinstance(lanes, int)
+    view = original.view
+    if original.along_k:
+        plain = Format(Arithmetic(lanes), view.dtype, 1, width=lanes)
+        pointer = room.pointer if view.dtype == F32 else f.stack(plain.size(most, lanes))
+        pack(Panels(plain, pointer, most), Columns(0, count, 1, lanes), 0, rows, original)
+        view = View(pointer, view.dtype, room.strides)
+        count = lanes
+    for i in f.loop(rows):
+        if not original.along_k:
+            prefetch(view.at(i + ROWS_AHEAD).pointer)
+        yield i, widen(view[i].load(lanes, count))
 
 
 def _vector(columns: Columns, vector: Int, lanes: int) -> Columns:

@@ -6,6 +6,7 @@ After its elements, a staged row may have two *notes* for each span of k: minus 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from kernelgen.hardware.dtypes import DTYPES, F32, S32, DType
 from kernelgen.lang import (
@@ -16,10 +17,9 @@ from kernelgen.lang import (
     ceil_div,
     dot,
     first_lanes,
-    fma,
     known,
-    maximum,
     minimum,
+    narrow,
     prefetch,
     reduce,
     round_up,
@@ -27,13 +27,11 @@ from kernelgen.lang import (
     transpose,
     widen,
 )
-from kernelgen.maths.singles import ROUNDER, SMALLEST_NORMAL
 from kernelgen.ops.output import COLUMN_AHEAD
 from kernelgen.ops.product.formats import as_multiplied, spread_over_sets
+from kernelgen.ops.product.rounding import round_row
 from kernelgen.ops.product.rows import stretches
 from kernelgen.schedules.product import Factors
-
-LARGEST_STEP = 127
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Staging:
 
     @property
     def has_notes(self) -> bool:
-        return self.factors.row_sums or bool(self.factors.src.quantize)
+        return self.factors.row_sums or self.factors.rounds_rows
 
     @property
     def needed(self) -> bool:
@@ -75,8 +73,10 @@ class Staging:
         return self.factors.arithmetic.lanes * self.factors.arithmetic.depth
 
     def cycles(self, rows: Int, k: Int) -> Int:
-        src = self.factors.src
-        return rows * ceil_div(k, self.factors.arithmetic.lanes) * (4 if src.quantize or src.transposed else 1)
+        factors = self.factors
+        return (
+            rows * ceil_div(k, factors.arithmetic.lanes) * (4 if factors.rounds_rows or factors.src.transposed else 1)
+        )
 
     def notes(self, k: Int) -> Notes:
         return Notes(round_up(k, max(self.factors.step, self.width)) * self.dtype.bytes, self.factors.span)
@@ -88,12 +88,14 @@ class Staging:
     def rows(self, pointer: Value, k: Int) -> View:
         return View(pointer, self.dtype, (self.row_bytes(k) // self.dtype.bytes, 1))
 
-    def stage(self, src: View, staged: View, rows: Int, k: Int, zero_point: Value | None) -> None:
+    def stage(
+        self, src: View, staged: View, rows: Int, k: Int, zero_point: Value | None = None, balance: View | None = None
+    ) -> None:
         """Writes whole rows with their notes. A transposed src is transposed back in registers."""
         f = src.pointer.f
-        if self.factors.src.quantize:
+        if self.factors.rounds_rows:
             for row in f.loop(rows):
-                self._quantise(src[row], staged[row], k)
+                self.round(src[row], staged[row], k, balance)
         elif self.factors.src.transposed:
             self._transpose(src, staged, rows, k, zero_point)
         else:
@@ -143,7 +145,7 @@ class Staging:
 
     def _convert(self, x: Value, count: Int, zero_point: Value | None) -> Value:
         """Converts and centres a vector. Its lanes from `count` on are zero, and stay so."""
-        x = as_multiplied(x, self.dtype)
+        x = narrow(widen(x), self.dtype) if self.factors.arithmetic.rounds else as_multiplied(x, self.dtype)
         if zero_point is None or self.factors.arithmetic.compensates:
             return x
         x -= zero_point.to(self.dtype)
@@ -180,18 +182,15 @@ class Staging:
                 for j in f.loop(count):
                     write(top + j, start, square[j].load(lanes))
 
-    def _quantise(self, src: View, staged: View, k: Int) -> None:
+    def round(self, src: View, staged: View, k: Int, balance: View | None) -> None:
+        """Rounds one row of floats to integers, and notes each span's scale. `complete` must follow."""
         f = src.pointer.f
-        lanes = self.factors.arithmetic.lanes
-        for start, length in self._spans(f, k):
-            # Compared as integers, NaN is the largest magnitude. It, or an infinity, becomes the scale too.
-            magnitudes = f.var(f.const(0, S32, lanes))
-            for i, count in f.pieces(0, length, lanes, self._rests(lanes)):
-                x = abs(widen(src.at(start + i).load(lanes, count)))
-                magnitudes.value = maximum(magnitudes.value, x.bitcast(S32))
-            largest = reduce(magnitudes.value, maximum).bitcast(F32)
-            self.notes(k).scale(staged, start).set(0, largest / LARGEST_STEP)
-            inverse = select(largest < SMALLEST_NORMAL, 0, 1.0 / largest)
-            for i, count in f.pieces(0, length, lanes, self._rests(lanes)):
-                rounded = fma(widen(src.at(start + i).load(lanes, count)) * inverse, LARGEST_STEP, ROUNDER)
-                staged.at(start + i).store((rounded.bitcast(S32) - f.value(ROUNDER).bitcast(S32)).to(self.dtype))
+        span = self.factors.span or 0
+
+        def read(start: Int, i: Int, lanes: int, count: Int) -> Value:
+            x = widen(src.at(start + i).load(lanes, count))
+            return x * balance.at(start + i).load(lanes, count) if balance else x
+
+        for start, length in f.pieces(0, k, span, self._rests(span)):
+            scale = round_row(partial(read, start), length, staged.at(start), self.factors)
+            self.notes(k).scale(staged, start).set(0, scale)

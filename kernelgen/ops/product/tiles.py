@@ -29,6 +29,7 @@ from kernelgen.ops.product.rows import RowTile, Run, stretches
 from kernelgen.ops.product.sinks import Sink
 from kernelgen.ops.product.staging import Notes
 from kernelgen.ops.product.weights import Block, Columns, InPlace, Prefetcher, Weights
+from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import Factors
 
 # Beyond so many terms, a float sum grows by whole blocks. Added one by one, equal terms would all round the same way.
@@ -77,8 +78,8 @@ class TileJob:
     def runs(self, rows: Sequence[Int] | None = None) -> Iterator[Run]:
         return self.rows.runs(rows or range(self._height), self.block.first, self.block.length)
 
-    def _spans(self) -> Iterator[Run]:
-        for run in self.runs():
+    def spans(self, rows: Sequence[Int] | None = None) -> Iterator[Run]:
+        for run in self.runs(rows):
             for offset, length in stretches(self.f, run.length, self.factors.span, self.factors.has_whole_spans):
                 yield run.part(offset, length)
 
@@ -139,41 +140,72 @@ class TileJob:
         for _ in self.f.when(self.is_last):
             self.sink.expect(self.rows, self.columns)
         by_span = factors.row_sums or self.elements is self.weights
-        for run in self._spans() if by_span else self.runs():
+        for run in self.spans() if by_span else self.runs():
             if factors.row_sums and factors.span:
                 acc.add(self._span_corrections(run))
             self._multiply(acc, run)
         for _ in self.f.when(self.is_late):
             acc.add(self._waiting_sums())
+        self._hand_over(acc.read())
+
+    def _hand_over(self, sums: Tile) -> None:
         for last in self.f.branch(self.is_last):
             if last:
-                self.sink.from_registers(self.rows, self.columns, acc.read())
+                self.sink.from_registers(self.rows, self.columns, sums)
             else:
-                self.sink.keep(self.rows, self.columns, acc.read())
+                self.sink.keep(self.rows, self.columns, sums)
 
     def _folded(self) -> None:
         """Each span is summed in integer registers, then scaled and added to f32 totals in the cells."""
         f = self.f
-        factors = self.factors
-        lanes = factors.arithmetic.lanes
+        lanes = self.factors.arithmetic.lanes
+        length = self.block.length
+        if self.factors.scales_spans and isinstance(length, int) and length <= (self.factors.span or 0):
+            self._one_span()
+            return
         cells = self._cells()
         for resumed in f.branch(self.resumes):
             if not resumed:
                 for cell in chain(*cells):
                     cell.store(f.const(0, F32, lanes))
-        for span in self._spans():
-            acc = Accumulator.of(f, factors.arithmetic, self._height, self.columns.vectors)
-            if factors.row_sums:
-                acc.write(self._span_corrections(span))
-            self._multiply(acc, span)
-            forget_memory(f)
-            grouped = factors.weights.scale == "group"
-            scales = [widen(x) for x in self._panels.header("scale", self.columns, span.k)] if grouped else None
-            for row, sums, row_cells in zip(span.rows, acc.read(), cells, strict=True):
-                step = self.notes.scale(row, span.start).get() if factors.src.quantize else f.value(1.0)
-                for v, (x, cell) in enumerate(zip(sums, row_cells, strict=True)):
-                    cell.store(fma(x.to(F32), step * scales[v] if scales else step, cell.load(lanes)))
+        for _ in f.when(self.is_last if self.factors.scales_spans else False):
+            self.sink.expect(self.rows, self.columns)
+        for span in self.spans():
+            for (sums, step), row_cells in zip(self._span_sums(span), cells, strict=True):
+                for x, cell in zip(sums, row_cells, strict=True):
+                    cell.store(fma(x, step, cell.load(lanes)))
         self._finish_in_memory()
+
+    def _one_span(self) -> None:
+        """A block of one span needs no totals in memory."""
+        floats = Arithmetic(self.factors.arithmetic.lanes)
+        totals = Accumulator(self.f, floats, self._height, self.columns.vectors)
+        for _ in self.f.when(self.is_last):
+            self.sink.expect(self.rows, self.columns)
+        for run in self.runs():
+            totals.write([[x * step for x in sums] for sums, step in self._span_sums(run)])
+        for _ in self.f.when(self.resumes):
+            totals.add(self._waiting_sums())
+        self._hand_over(totals.read())
+
+    def _span_sums(self, span: Run) -> Iterator[tuple[list[Value], Value]]:
+        """Multiplies a span. Yields each row's sums as f32, times the columns' scales, and the row's own scale."""
+        factors = self.factors
+        acc = Accumulator.of(self.f, factors.arithmetic, self._height, self.columns.vectors)
+        if factors.row_sums:
+            acc.write(self._span_corrections(span))
+        self._multiply(acc, span)
+        forget_memory(self.f)
+        scales = self.column_scales(span.k)
+        for row, sums in zip(span.rows, acc.read(), strict=True):
+            step = self.notes.scale(row, span.start).get() if factors.rounds_rows else self.f.value(1.0)
+            yield [x.to(F32) * scale for x, scale in zip(sums, scales, strict=True)], step
+
+    def column_scales(self, k: Int) -> Sequence[Value | float]:
+        """The scales of each vector of columns, in the section that holds row `k`."""
+        if self.factors.scales_spans or self.factors.weights.scale == "group":
+            return [widen(x) for x in self._panels.header("scale", self.columns, k)]
+        return [1.0] * self.columns.vectors
 
     # Byte instructions have no room to subtract zero points, so the sums are corrected instead:
     # Σ(a − za)(b − zb) = Σab − zb Σa − za Σ(b − zb). Staged rows note −Σa, and headers hold Σ(b − zb).

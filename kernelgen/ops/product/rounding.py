@@ -1,0 +1,218 @@
+"""Floats rounded to integers, a span of k at a time, each span with a scale of its own.
+
+This is the one description of how both factors are rounded. `Staging` applies it to rows, and `pack` to weights.
+
+1. *Balance* (`balance.py`): element k of a row is multiplied by `balance[k]`, and row k of the weights divided by it.
+2. For 8 bits only, *mix*: elements that lie 16 apart go through a Hadamard transform, eight at a time. Both factors
+   do, so their product stays the same, and an outlier no longer sets the scale alone.
+3. *Scale.* For 8 bits, the span's largest magnitude becomes 127. For 16 bits, the 2-norm of a row's span becomes
+   `ROW_NORM`, and that of a column's at most `COLUMN_NORM`. By Cauchy and Schwarz, no sum can then leave s32.
+4. *Round* to the nearest integer.
+
+A span's share of a result is (integer sum × the column's scale) × the row's scale, in that order. A NaN or an infinity
+makes its span's scale one too, and so stays in its row or column.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import cycle
+
+from kernelgen.hardware.dtypes import F32, S32, U16
+from kernelgen.lang import Function, Int, Value, View, fma, maximum, narrow, reduce, select
+from kernelgen.maths.singles import ROUNDER, SMALLEST_NORMAL
+from kernelgen.ops.product.formats import Format
+from kernelgen.schedules.product import MIXED, MIXED_APART, Factors
+
+LARGEST_BYTE = 127
+# Rounding 512 elements adds up to 12 to a norm. With that, the first still fits s16, and their product s32.
+ROW_NORM, COLUMN_NORM = 32_700, 65_400
+# A row's scale is so many times its step, and a column's as many times less. A row's scale then has about the size of
+# the results, and so is a normal number wherever they are.
+ROW_GAIN = 1024
+LEAST_SQUARES, MOST_SQUARES = 2.0**-90, 2.0**120  # a sum of squares between these has lost nothing
+RESCUE = 2.0**90  # brings any other span's sum between them
+CHAINS = 4  # independent totals, which hide an instruction's latency
+
+Loader = Callable[[Int, int, Int], Value]  # gives so many lanes of f32 from an index of k, with zeros from a count on
+Vectors = Iterator[tuple[Int, Value]]  # a loop over a span's vectors, each with its index
+
+
+class Magnitudes:
+    """The largest magnitude and the sum of squares of some vectors, lane by lane."""
+
+    def __init__(self, f: Function, lanes: int) -> None:
+        self._largest = f.var(f.const(0, S32, lanes))
+        self._squares = f.var(f.const(0, F32, lanes))
+
+    def add(self, x: Value) -> None:
+        # Compared as integers, NaN is the largest magnitude.
+        self._largest.value = maximum(self._largest.value, abs(x).bitcast(S32))
+        self._squares.value = fma(x, x, self._squares.value)
+
+    def largest(self, lanes: int) -> Value:
+        """The largest magnitude in each of so many `lanes`. Those that lie a multiple of that apart count as one."""
+        return reduce(self._largest.value, maximum, lanes).bitcast(F32)
+
+    def rms(self, count: Int, lanes: int) -> Value:
+        """The root mean square of `count` elements. Where squares leave f32's range, it is their largest magnitude."""
+        squares = reduce(self._squares.value, lanes=lanes)
+        mean = squares * (1.0 / squares.f.value(count).to(F32))
+        return select(_is_sound(squares), mean.apply("sqrt"), self.largest(lanes))
+
+
+def _is_sound(squares: Value) -> Value:
+    return (squares > LEAST_SQUARES) & (squares < MOST_SQUARES)
+
+
+def reciprocal(x: Value) -> Value:
+    """1 / x, or 0 where that would overflow."""
+    return select(x < SMALLEST_NORMAL, 0, 1.0 / x)
+
+
+def integers(x: Value, factor: Value | float) -> Value:
+    """Rounds x × factor. The low 16 bits of each s32 hold the result."""
+    return fma(x, factor, ROUNDER).bitcast(S32)
+
+
+def mixed_groups(f: Function, length: Int, lanes: int) -> Iterator[list[Int]]:
+    """Loops over the places in a span that are mixed with each other, `lanes` neighbours at a time.
+
+    Where too few are left for a whole group, groups get smaller. The last `length % MIXED_APART` are left out.
+    """
+    done: Int = 0
+    for count in (MIXED >> halvings for halvings in range(MIXED.bit_length())):
+        size = count * MIXED_APART
+        stop = length - length % size
+        for first in f.loop(done, stop, size):
+            for k in f.loop(0, MIXED_APART, lanes):
+                yield [first + k + i * MIXED_APART for i in range(count)]
+        done = stop
+
+
+def hadamard(vectors: Sequence[Value]) -> list[Value]:
+    """Applying it twice multiplies each vector by their number."""
+    if len(vectors) == 1:
+        return list(vectors)
+    half = len(vectors) // 2
+    pairs = list(zip(hadamard(vectors[:half]), hadamard(vectors[half:]), strict=True))
+    return [x + y for x, y in pairs] + [x - y for x, y in pairs]
+
+
+def round_row(read: Loader, length: Int, staged: View, factors: Factors) -> Value:
+    """Rounds a span of a row into `staged`, with zeros to a whole vector, and returns its scale."""
+    f = staged.pointer.f
+    lanes = factors.arithmetic.lanes
+    vectors = (_mixed if factors.mixes else _in_order)(f, read, length, lanes)
+    if factors.scales_spans:  # the second pass reads a copy. A span of `quantize` may be too long for that
+        room = View(f.stack(4 * factors.arithmetic.longest_span), F32)
+        vectors = _stored(vectors, room)
+
+        def read(k: Int, width: int, count: Int) -> Value:
+            return room.at(k).load(width)
+
+    if factors.src.quantize or staged.dtype.bits == 8:
+        magnitudes = Magnitudes(f, lanes)
+        for _, x in vectors:
+            magnitudes.add(x)
+        inverse = reciprocal(magnitudes.largest(1))
+        _write(read, staged, length, lanes, lambda x: integers(x * inverse, LARGEST_BYTE))
+        return magnitudes.largest(1) / LARGEST_BYTE
+    squares = f.var(_squares(f, vectors, lanes))
+    gain = f.var(ROW_GAIN / ROW_NORM)
+    for _ in f.when(~_is_sound(squares.value)):
+        factor = select(squares.value < 1, RESCUE, 1 / RESCUE)
+        rescued = ((k, read(k, lanes, lanes) * factor) for k in f.loop(0, length, lanes))
+        squares.value = _squares(f, _stored(rescued, room), lanes)
+        gain.value /= factor
+    norm = squares.value.apply("sqrt")
+    inverse = ROW_NORM / norm
+    _write(read, staged, length, lanes, lambda x: integers(x, inverse))
+    return norm * gain.value
+
+
+def round_columns(room: View, length: Int, fmt: Format) -> tuple[Callable[[Int], Value], Value | None]:
+    """Rounds a section of balanced weights, whose rows are vectors of f32 in `room`.
+
+    Returns a function that gives the packed words from a row on, and the columns' scales unless the words hold bf16.
+    """
+    f = room.pointer.f
+    lanes = fmt.arithmetic.lanes
+    if fmt.dtype.is_float:
+        return partial(_words, room, fmt, lambda x: narrow(x, fmt.dtype).bitcast(U16).to(S32)), None
+    if fmt.mixes:
+        for places in mixed_groups(f, length, 1):
+            for k, x in zip(places, hadamard([room[k].load(lanes) * (1 / len(places)) for k in places]), strict=True):
+                room[k].store(x)
+    magnitudes = Magnitudes(f, lanes * fmt.bundle)  # several rows at once, to hide the latency
+    for k in f.loop(0, length, fmt.bundle):
+        magnitudes.add(room[k].load(lanes * fmt.bundle))
+    largest = magnitudes.largest(lanes)
+    if fmt.dtype.bits == 8:
+        step = scale = largest / LARGEST_BYTE
+    else:
+        root = f.value(length).to(F32).apply("sqrt")
+        step = maximum(largest * (1 / ROW_NORM), magnitudes.rms(length, lanes) * (root / COLUMN_NORM))
+        scale = step * (1 / ROW_GAIN)
+    inverse = reciprocal(step)
+    return partial(_words, room, fmt, lambda x: integers(x, inverse) + fmt.offset), scale
+
+
+def restore(column: View, k: int, factors: Factors, balance: View | None) -> None:
+    """Turns a column's integers, each times its header's scale, back into weights."""
+    f = column.pointer.f
+    span = factors.span or k
+    if factors.mixes:
+        for start, length in f.pieces(0, k, span, [k % span]):
+            for places in mixed_groups(f, length, MIXED_APART):
+                views = [column.at(start + place) for place in places]
+                for view, x in zip(views, hadamard([view.load(MIXED_APART) for view in views]), strict=True):
+                    view.store(x)
+    gain = ROW_GAIN if factors.packed_type.bits == 16 else 1
+    for i in f.loop(k):
+        column.set(i, column.get(i) * gain * (balance.get(i) if balance else 1))
+
+
+def _words(room: View, fmt: Format, rounded: Callable[[Value], Value], k: Int) -> Value:
+    bits = fmt.dtype.bits
+    elements = (rounded(room[k + i].load(fmt.arithmetic.lanes)) & (1 << bits) - 1 for i in range(fmt.bundle))
+    first, *others = (x << i * bits for i, x in enumerate(elements))
+    return sum(others, first)
+
+
+def _in_order(f: Function, read: Loader, length: Int, lanes: int) -> Vectors:
+    whole = length - length % (CHAINS * lanes)
+    for k in f.loop(0, whole, CHAINS * lanes):
+        yield from ((k + i, read(k + i, lanes, lanes)) for i in range(0, CHAINS * lanes, lanes))
+    yield from ((k, read(k, lanes, count)) for k, count in f.pieces(whole, length, lanes))
+
+
+def _mixed(f: Function, read: Loader, length: Int, lanes: int) -> Vectors:
+    for places in mixed_groups(f, length, lanes):
+        yield from zip(places, hadamard([read(k, lanes, lanes) for k in places]), strict=True)
+    yield from ((k, read(k, lanes, count)) for k, count in f.pieces(length - length % MIXED_APART, length, lanes))
+
+
+def _stored(vectors: Vectors, room: View) -> Vectors:
+    for k, x in vectors:
+        room.at(k).store(x)
+        yield k, x
+
+
+def _squares(f: Function, vectors: Vectors, lanes: int) -> Value:
+    """The totals begin a little above 0. So none is ever subnormal, which is slow, and zeros have a norm."""
+    totals = [f.var(f.const(SMALLEST_NORMAL, F32, lanes)) for _ in range(CHAINS)]
+    for total, (_, x) in zip(cycle(totals), vectors):
+        total.value = fma(x, x, total.value)
+    a, b, c, d = (total.value for total in totals)
+    return reduce((a + b) + (c + d))
+
+
+def _write(read: Loader, staged: View, length: Int, lanes: int, rounded: Callable[[Value], Value]) -> None:
+    """Several vectors of floats make one of integers, and are narrowed most cheaply together."""
+    f = staged.pointer.f
+    wide = lanes * 32 // staged.dtype.bits
+    whole = length - length % wide
+    for k in f.loop(0, whole, wide):
+        staged.at(k).store(rounded(read(k, wide, wide)).to(staged.dtype))
+    for k, count in f.pieces(whole, length, lanes):
+        staged.at(k).store(rounded(read(k, lanes, count)).to(staged.dtype))
