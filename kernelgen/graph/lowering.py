@@ -9,6 +9,7 @@ from kernelgen.config.graph import Body, GraphConfig, Node, all_nodes
 from kernelgen.config.sized import SizeHint
 from kernelgen.graph import operators
 from kernelgen.graph.cases import Cases
+from kernelgen.graph.numbering import NodeNumbering
 from kernelgen.graph.operators.call import Call, Item, literal
 from kernelgen.graph.primitives import apply
 from kernelgen.graph.values import TRAVELLING_ELEMENTS
@@ -47,12 +48,15 @@ def names_used(node: Node) -> Iterator[str]:
 
 
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str], given: Collection[str]) -> list[int]:
-    """Those that the outputs depend on, each after its inputs, and otherwise in their own order."""
+    """Those that the outputs depend on, each after its inputs, and otherwise in their own order.
+
+    A refusal names nodes by their places in `nodes`.
+    """
     makers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.outputs):
             if name in makers or name in given:
-                raise Refused(f"{quoted(name)} is defined twice")
+                raise Refused(f"{quoted(name)} is defined twice", [index])
             makers[name] = index
     sources: dict[int, set[int]] = {}
     pending = [makers[name] for name in outputs if name in makers]
@@ -65,7 +69,8 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str], given: Collectio
     try:
         return list(graphlib.TopologicalSorter({i: sorted(sources[i]) for i in sorted(sources)}).static_order())
     except graphlib.CycleError as error:
-        raise Refused(f"these nodes form a cycle: {', '.join(label(nodes, i) for i in error.args[1][:20])}") from None
+        cycle = error.args[1][:MOST_NAMES]
+        raise Refused(f"these nodes form a cycle: {', '.join(label(nodes, i) for i in cycle)}", cycle) from None
 
 
 def _shortened(x: Item) -> Item:
@@ -93,8 +98,16 @@ def _with_joined_sizes(x: Tensor) -> Tensor:
 class Translator:
     """Translates the nodes of one graph or function. `values` has what each name stands for."""
 
-    def __init__(self, cases: Cases, opset: Mapping[str, int], values: ChainMap[str, Item], depth: int = 0) -> None:
+    def __init__(
+        self,
+        cases: Cases,
+        numbering: NodeNumbering,
+        opset: Mapping[str, int],
+        values: ChainMap[str, Item],
+        depth: int = 0,
+    ) -> None:
         self._cases = cases
+        self._numbering = numbering
         self._opset = opset
         self._values = values
         self._depth = depth
@@ -121,17 +134,25 @@ class Translator:
         builder = self._cases.builder
         own = dict(zip(body.inputs, inputs, strict=True)) | {x.name: literal(builder, x) for x in body.constants}
         values = ChainMap(own) if opset else self._values.new_child(own)
-        inner = Translator(self._cases, opset or self._opset, values, self._depth + 1)
+        inner = Translator(self._cases, self._numbering, opset or self._opset, values, self._depth + 1)
         outer = builder.place
-        for index in needed_nodes(body.nodes, body.outputs, own):
+        holder = builder.node
+        numbers = [self._numbering.number(node, holder) for node in body.nodes]
+        try:
+            order = needed_nodes(body.nodes, body.outputs, own)
+        except Refused as error:
+            raise Refused(str(error), [numbers[index] for index in error.nodes]) from None
+        for index in order:
+            builder.node = numbers[index]
             op = quoted(body.nodes[index].op)[1:-1]
             place = f"in its {op}, " if opset else f"in its {op} {label(body.nodes, index)}, "
             builder.place = outer if opset else outer + place  # a check names no part of ONNX's own functions
             try:
                 inner.translate(body.nodes[index])
             except Refused as error:
-                raise Refused(f"{place}{error}") from None
+                raise Refused(f"{place}{error}", error.nodes or [numbers[index]]) from None
             finally:
+                builder.node = holder
                 builder.place = outer
         return [inner.value(name) for name in body.outputs]
 
@@ -142,7 +163,7 @@ def lower(config: GraphConfig) -> Graph:
     A guess at a rank may leave a later node unbuildable. Then other guesses are tried, the fewest reversed first.
     """
     attempts = [frozenset[str]()]
-    reports: list[str] = []
+    reports: list[Refused] = []
     while len(reports) < min(len(attempts), MOST_ATTEMPTS):
         reversed_guesses = attempts[len(reports)]
         cases = Cases(GraphBuilder(apply), config.cases, reversed_guesses)
@@ -152,7 +173,7 @@ def lower(config: GraphConfig) -> Graph:
         reports.append(outcome)
         further = (reversed_guesses | {name} for name in cases.guessed[:MOST_ATTEMPTS])
         attempts = list(dict.fromkeys([*attempts, *further]))
-    raise Refused(reports[0])
+    raise reports[0]
 
 
 def _inputs(builder: GraphBuilder, config: GraphConfig) -> list[Tensor]:
@@ -196,7 +217,7 @@ def _peers(config: GraphConfig, inputs: Sequence[Tensor]) -> dict[Atom, list[Ato
     return peers
 
 
-def _lower_case(config: GraphConfig, cases: Cases) -> Graph | str:
+def _lower_case(config: GraphConfig, cases: Cases) -> Graph | Refused:
     """The graph, or else a report on the nodes that cannot be built."""
     builder = cases.builder
     statements: list[Statement] = []
@@ -206,38 +227,45 @@ def _lower_case(config: GraphConfig, cases: Cases) -> Graph | str:
         values |= {x.name: literal(builder, x) for x in config.constants}
         values |= {x.name: builder.add(Weight(x.name, shape=x.shape, dtype=x.dtype)) for x in config.weights}
         order = needed_nodes(config.nodes, config.outputs, values)
-        translator = Translator(cases, config.opset, ChainMap(values))
-        if report := _translate_all(config, order, translator, builder):
+        numbering = NodeNumbering(config.nodes)
+        translator = Translator(cases, numbering, config.opset, ChainMap(values))
+        if report := _translate_all(config, numbering, order, translator, builder):
             return report
+        builder.node = -1  # so that the last node gets no credit for what later stages make
         outputs = [translator.value(name) for name in config.outputs]
     for name, output in zip(config.outputs, outputs, strict=True):
         if not isinstance(output, Tensor):
-            return f"the output {quoted(name)} is not a tensor"
+            return Refused(f"the output {quoted(name)} is not a tensor")
     return Graph(builder, inputs, statements, outputs)
 
 
-def _translate_all(config: GraphConfig, order: list[int], translator: Translator, builder: GraphBuilder) -> str | None:
+def _translate_all(
+    config: GraphConfig, numbering: NodeNumbering, order: list[int], translator: Translator, builder: GraphBuilder
+) -> Refused | None:
     """Goes on past a node that fails, and gives a report on all such."""
     reasons: dict[tuple[str, str], list[int]] = defaultdict(list)
     needs: dict[str, set[str]] = defaultdict(set)
     failed: set[str] = set()
+    at_fault: list[int] = []
     for index in order:
         builder.node = index
         node = config.nodes[index]
         try:
-            if unknown := {why for inner in all_nodes((node,)) if (why := operators.refusal(inner, config.opset))}:
-                raise Refused("; ".join(sorted(unknown)))
+            refusals = ((inner, operators.refusal(inner, config.opset)) for inner in all_nodes((node,)))
+            if unknown := {numbering.number(inner, index): why for inner, why in refusals if why}:
+                raise Refused("; ".join(sorted(set(unknown.values()))), list(unknown))
             if failed.isdisjoint(names_used(node)):
                 translator.translate(node)
                 continue
         except Refused as error:
             reasons[node.op, str(error)].append(index)
+            at_fault += error.nodes or [index]
         except NeedsValues as error:
             needs[node.op].update(error.names)
         failed.update(node.outputs)
     if needs and not reasons:
         raise NeedsValues([*(name for names in needs.values() for name in names), *_likewise(config, needs)])
-    return _report(config.nodes, reasons) if reasons else None
+    return Refused(_report(config.nodes, reasons), at_fault) if reasons else None
 
 
 def _likewise(config: GraphConfig, needs: Mapping[str, set[str]]) -> Iterator[str]:

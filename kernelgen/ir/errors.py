@@ -1,10 +1,15 @@
 """Why a node cannot be translated."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class Refused(Exception):
     """The node is invalid or unsupported. The message says why; whoever catches it names the node."""
+
+    def __init__(self, message: str, nodes: Sequence[int] = ()) -> None:
+        """`nodes` has the numbers of those at fault, once they are known."""
+        super().__init__(message)
+        self.nodes = nodes
 
 
 class NeedsValues(Exception):

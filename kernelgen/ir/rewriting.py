@@ -41,6 +41,7 @@ def with_results(graph: Graph, change: Callable[[Tensor], Tensor]) -> Graph:
         for x in graph.results:
             builder.node = x.node
             results.append(change(x))
+    builder.node = -1
     return Graph(builder, graph.inputs, statements, results)
 
 
@@ -63,6 +64,7 @@ class Rewriter:
     def graph(self, old: Graph) -> Graph:
         builder = old.builder
         statements: list[Statement] = []
+        holder = builder.node  # of a body, which is rebuilt next
         with builder.scope(statements):
             for statement in old.statements:
                 builder.node = statement.node
@@ -71,6 +73,7 @@ class Rewriter:
                         builder.add_check(check)
                 else:
                     self._visit(statement)
+        builder.node = holder
         inputs, results = self._translated(old.inputs), self._translated(old.results)
         new = Graph(builder, inputs, [x for x in statements if x not in self._superseded], results)
         return old if (new.statements, new.results) == (old.statements, old.results) else new

@@ -41,7 +41,7 @@ class Tensor:
 
     # `GraphBuilder.add` sets these.
     builder: "GraphBuilder" = field(init=False)
-    node: int = field(init=False)  # the first of the config's nodes that made it
+    node: int = field(init=False)  # the first node that made it, by `graph/numbering.py`; -1 for an input or a weight
     field_values: tuple[Any, ...] = field(init=False)  # those of `fields`
     key: Any = field(init=False)  # equal for equal tensors
     operands: tuple["Tensor", ...] = field(init=False)

@@ -144,7 +144,7 @@ class Narrowing:
             tensor, own = key
             if key in self.parts:
                 continue
-            x.builder.node = tensor.node
+            x.builder.node = tensor.node if tensor.node >= 0 else node  # an input has none
             if key in self.needs:
                 needs = self.needs[key]
                 operands = {each: self.parts[each, need] if need else whole(each) for each, need in needs.items()}

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import NamedTuple, Self
 
 from kernelgen.config.graph import Compression, GraphConfig
+from kernelgen.graph.numbering import NodeNumbering
 from kernelgen.hardware.targets import Target
 
 
@@ -19,5 +20,9 @@ class PassOptions(NamedTuple):
 
     @classmethod
     def of(cls, config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> Self:
-        levels = {node: level for level, nodes in config.mix.items() for node in nodes if isinstance(node, int)}
+        """What is asked of a node holds for those in its bodies too."""
+        outermost = NodeNumbering(config.nodes).outermost
+        mix = {node: level for level, nodes in config.mix.items() for node in nodes}
+        levels = {node: mix[holder] for node, holder in enumerate(outermost) if holder in mix}
+        unfused = {node for node, holder in enumerate(outermost) if holder in unfused}
         return cls(target, config.compress, config.winograd, config.padding, unfused, config.precision, levels)

@@ -21,18 +21,18 @@ class BodyPlanner(Protocol):
     def inside(self, body: Graph, steps: list[Step]) -> AbstractContextManager[None]:
         """Plans a body into that list. Further steps go there too, until the context ends."""
 
-    def write_copy(self, dst: Tensor, x: Tensor) -> None:
-        """Adds the step that copies a tensor to a place."""
+    def write_copy(self, dst: Tensor, x: Tensor, node: int) -> None:
+        """Adds the step that copies a tensor to a place, for that node."""
 
 
 def _carried(count: int) -> list[Buffer]:
     return [Buffer("carried", 0) for _ in range(count)]
 
 
-def _put(planner: BodyPlanner, buffers: Sequence[Buffer], tensors: Sequence[Tensor]) -> None:
+def _put(planner: BodyPlanner, buffers: Sequence[Buffer], tensors: Sequence[Tensor], node: int) -> None:
     for buffer, x in zip(buffers, tensors, strict=True):
         planner.writer.add(Grow(buffer, bytes_of(x)))
-        planner.write_copy(in_memory(buffer, x), x)
+        planner.write_copy(in_memory(buffer, x), x, node)
 
 
 def _values(variables: Sequence[Atom], shapes: Iterable[Shape], tensors: Iterable[Tensor]) -> dict[Atom, Size]:
@@ -51,7 +51,7 @@ def write_branch(planner: BodyPlanner, branch: Branch) -> list[Buffer]:
     step = Choose(branch.condition)
     for body, steps in ((branch.yes, step.yes), (branch.no, step.no)):
         with planner.inside(body, steps):
-            _put(planner, buffers, body.results)
+            _put(planner, buffers, body.results, branch.node)
             planner.writer.add(Assign(_values(branch.variables, branch.shapes, body.results)))
     planner.writer.add(step)
     return buffers
@@ -64,7 +64,7 @@ def write_loop(planner: BodyPlanner, loop: Loop) -> list[Buffer]:
     next_state = _carried(carried)
     stacks = _carried(len(loop.stacked))
     shapes = [x.shape for x in loop.body.inputs]
-    _put(planner, state, loop.initial)
+    _put(planner, state, loop.initial, loop.node)
     for buffer, parameter in zip(state, loop.body.inputs, strict=True):
         planner.storage.places[parameter] = in_memory(buffer, parameter)
     for buffer in stacks:
@@ -74,7 +74,7 @@ def write_loop(planner: BodyPlanner, loop: Loop) -> list[Buffer]:
     step = Repeat(loop.running.size)
     with planner.inside(loop.body, step.body):
         tensors = list(loop.body.results[:carried])
-        _put(planner, next_state, tensors)
+        _put(planner, next_state, tensors, loop.node)
         values: dict[Atom, Size] = {loop.counter: turn + 1, loop.running: loop.again}
         for buffer, x, share, length in zip(
             stacks, loop.body.results[carried:], loop.stacked, loop.lengths, strict=True
@@ -83,10 +83,11 @@ def write_loop(planner: BodyPlanner, loop: Loop) -> list[Buffer]:
                 values[length] = length.size + x.count
                 kept = length.size * item_bytes(x.dtype)
                 writer.add(Grow(buffer, kept + bytes_of(x), kept))
-                planner.write_copy(narrow(in_memory(buffer, x, (values[length],)), 0, length.size, x.count), x)
+                end = narrow(in_memory(buffer, x, (values[length],)), 0, length.size, x.count)
+                planner.write_copy(end, x, loop.node)
             else:
                 writer.add(Grow(buffer, (turn + 1) * bytes_of(x), turn * bytes_of(x)))
-                planner.write_copy(pick(in_memory(buffer, x, (turn + 1, *x.shape)), 0, turn), x)
+                planner.write_copy(pick(in_memory(buffer, x, (turn + 1, *x.shape)), 0, turn), x, loop.node)
                 shapes.append(share)
                 tensors.append(x)
         for pair in zip(state, next_state, strict=True):

@@ -5,6 +5,8 @@ import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from kernelgen.config.graph import GraphConfig
+from kernelgen.graph.numbering import NodeNumbering
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Size
 from kernelgen.ir.checks import Check
@@ -12,6 +14,7 @@ from kernelgen.ir.graphs import Graph
 from kernelgen.ir.nodes import Input, InSlices, cache_of
 from kernelgen.ir.tensors import Tensor
 from kernelgen.planning.assembler import Assembler
+from kernelgen.planning.growing import growing_buffers
 from kernelgen.planning.memory import Slot, assign_slots, lifetimes
 from kernelgen.planning.sparing import Slices, only_for_wanted_outputs
 from kernelgen.planning.steps import Address, Buffer, Fetch, Grow, RunKernel, Step, bodies_of, buffers_of, nested
@@ -20,8 +23,9 @@ from kernelgen.planning.writer import StepWriter
 from kernelgen.runtime.instructions import HOST
 
 
-def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, writer: StepWriter) -> dict[str, Any]:
+def assembled(graph: Graph, config: GraphConfig, storage: Storage, writer: StepWriter) -> dict[str, Any]:
     code = Assembler()
+    numbering = NodeNumbering(config.nodes)
     capacity = code.variables[CAPACITY] = code.new()
     caches = {index: cache for index, x in enumerate(graph.results) if (cache := cache_of(x))}
     results = [Address(buffer_of(storage.place(x))) if cache_of(x) else storage.address(x) for x in graph.results]
@@ -50,20 +54,23 @@ def assembled(graph: Graph, output_names: Sequence[str], storage: Storage, write
         memory["workspace"] = code.of_first_slice(memory["workspace"])
     code.assemble("run", call)
     code.offsets = {}
+    memory["growing"] = growing_buffers(steps, code.places)
+    remarks = {(numbering.outermost[node], field, text) for node, field, text in graph.builder.remarks if node >= 0}
     outputs = [
         _described(code, name, x, seen_by_caller) | {"given": is_given, "address": code.address(address)}
-        for name, x, address, is_given in zip(output_names, graph.results, results, given, strict=True)
+        for name, x, address, is_given in zip(config.outputs, graph.results, results, given, strict=True)
     ]
     model = {
         "inputs": inputs,
         "outputs": outputs,
         "weights": code.weights,
         "memory": memory,
-        "checks": code.checks,
-        "remarks": [
-            {"node": node, "field": field, "text": text} for node, field, text in sorted(set(graph.builder.remarks))
+        "checks": [check | {"node": numbering.outermost[check["node"]]} for check in code.checks],
+        "remarks": [{"node": node, "field": field, "text": text} for node, field, text in sorted(remarks)],
+        "steps": [
+            _step(code, run, early) | _credits(run, numbering)
+            for run, early in zip(code.runs, code.data_dependent_work, strict=True)
         ],
-        "steps": [_step(code, run, early) for run, early in zip(code.runs, code.data_dependent_work, strict=True)],
         "growing": code.growing,
         "host": list(HOST),
         "arena": code.arena,
@@ -93,7 +100,7 @@ def _slices(graph: Graph, given: Sequence[bool]) -> Slices | None:
     copied = [x for x, is_given in zip(graph.results, given, strict=True) if not is_given]
     copied = [x for x in copied if mark.batch in algebra.unknowns(x.count)]
     remark = "give an input or another output as an output, so a large batch is not taken in slices"
-    graph.builder.remarks += [(x.node, "sizes", remark) for x in copied if x.node >= 0]
+    graph.builder.remarks += [(x.node, "sizes", remark) for x in copied]
     return None if copied else Slices(mark)
 
 
@@ -189,4 +196,16 @@ def _step(code: Assembler, run: RunKernel, assembled_sizes: Mapping[Size, int]) 
     """The work of each of its turns is in registers when that turn ends."""
     work = {"flops": run.flops, "bytes": run.traffic}
     known = {name: assembled_sizes.get(size) or code.size(size) for name, size in work.items() if size is not None}
-    return {"kind": run.kind, "kernel": run.kernel, "nodes": list(run.nodes), **known}
+    return {"kind": run.kind, "kernel": run.kernel, **known}
+
+
+def _credits(run: RunKernel, numbering: NodeNumbering) -> dict[str, Any]:
+    """The config's own `nodes` that the step serves, and the paths of the `inner` ones in their bodies.
+
+    No node makes an input or a weight, so a step that only copies one to an output has none.
+    """
+    numbers = [node for node in run.nodes if node >= 0]
+    credits: dict[str, Any] = {"nodes": sorted({numbering.outermost[node] for node in numbers})}
+    if inner := [list(numbering.paths[node]) for node in numbers if numbering.outermost[node] != node]:
+        credits["inner"] = inner
+    return credits

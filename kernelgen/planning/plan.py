@@ -8,6 +8,7 @@ from kernelgen.config.errors import Unsupported
 from kernelgen.config.graph import GraphConfig
 from kernelgen.config.sized import SizeHint
 from kernelgen.graph.lowering import lower
+from kernelgen.graph.numbering import NodeNumbering
 from kernelgen.hardware.targets import Target
 from kernelgen.ir import algebra
 from kernelgen.ir.errors import NeedsValues, Refused
@@ -19,6 +20,8 @@ from kernelgen.passes.options import PassOptions
 from kernelgen.planning.manifest import assembled
 from kernelgen.planning.planner import Planner
 from kernelgen.planning.writer import StepWriter
+
+MOST_PLACES = 100  # in one refusal
 
 
 def plan(
@@ -32,7 +35,7 @@ def plan(
     """
     options = PassOptions.of(config, target, unfused)
     try:
-        with _as_unsupported():
+        with _as_unsupported(config):
             lowered = lower(config)
             graph = run_passes(lowered, options)
             verify(graph)
@@ -40,14 +43,14 @@ def plan(
             _set_typical_sizes(config, graph)
             with graph.builder.scope([]):
                 planner = Planner(graph, options, StepWriter(on_kernel))
-                return assembled(graph, config.outputs, planner.storage, planner.writer)
+                return assembled(graph, config, planner.storage, planner.writer)
     except NeedsValues as error:
         return {"needs": error.names}
 
 
 def explain_passes(config: GraphConfig, target: Target) -> list[tuple[str, str | None]]:
     """The graph as text after lowering and after each pass, or None after a pass that changed nothing."""
-    with _as_unsupported():
+    with _as_unsupported(config):
         graph = lower(config)
         texts: list[tuple[str, str | None]] = [("lowering", text_of(graph))]
         for each in PASSES:
@@ -59,11 +62,13 @@ def explain_passes(config: GraphConfig, target: Target) -> list[tuple[str, str |
 
 
 @contextmanager
-def _as_unsupported() -> Iterator[None]:
+def _as_unsupported(config: GraphConfig) -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        raise Unsupported(("config", "nodes"), str(error)) from None
+        numbering = NodeNumbering(config.nodes)
+        places = [("config", *numbering.location(node)) for node in dict.fromkeys(error.nodes[:MOST_PLACES])]
+        raise Unsupported(("config", "nodes"), str(error), places) from None
     except RecursionError:
         raise Unsupported(("config", "nodes"), "a chain of views or sizes is too long") from None
 

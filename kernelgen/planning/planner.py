@@ -135,8 +135,10 @@ class Planner:
         with self.writer.inside(steps) if steps is not None else nullcontext():
             nests.write_nest(self.writer, draft, self._options.target.lanes, root.node)
 
-    def write_copy(self, dst: Tensor, x: Tensor) -> None:
-        self._write(dst, x, x)
+    def write_copy(self, dst: Tensor, x: Tensor, node: int) -> None:
+        if x.count != 0:
+            draft, _ = self._complete_draft(x, partial(nests.draft_store, dst=dst, x=x))
+            nests.write_nest(self.writer, draft, self._options.target.lanes, node)
 
     def _as_nest(self, x: Tensor) -> Tensor:
         self._store_products(x, self._products_of(x))

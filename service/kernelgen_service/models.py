@@ -180,6 +180,7 @@ class ErrorDetail(BaseModel):
     loc: list[str | int] = Field(examples=[["body", "config", "k"]])
     msg: str = Field(examples=["Input should be greater than or equal to 0"])
     type: str = Field(examples=["greater_than_equal"])
+    places: list[list[str | int]] | None = Field(None, description="For a graph: the `loc` of each node at fault.")
 
 
 class ErrorBody(BaseModel):

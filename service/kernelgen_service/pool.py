@@ -128,7 +128,10 @@ class WorkerPool:
         if problem["type"] == "unsupported":
             # A form is asked for by key, in a request that has no body.
             loc = ["body", *problem["loc"]] if form in ("artifact", "plan") else ["path", "key"]
-            return Refusal.of(422, problem["type"], problem["msg"], loc)
+            refusal = Refusal.of(422, problem["type"], problem["msg"], loc)
+            if problem["places"]:
+                refusal.detail[0]["places"] = [["body", *place] for place in problem["places"]]
+            return refusal
         event(logging.ERROR, "compiler failed", trace=problem["trace"])
         cause = problem["trace"] if self._traces else problem["msg"]
         return Refusal.of(422, problem["type"], f"the compiler failed: {cause}")

@@ -63,7 +63,7 @@ def _run(job: BuildJob, on_kernel: Callable[[str], None]) -> bytes | dict[str, A
             return compiler.render(recipe, job.form, job.prefix)
         return Artifact(*compiler.build(recipe)).encode()
     except Unsupported as error:
-        return {"type": "unsupported", "msg": error.msg, "loc": error.loc}
+        return {"type": "unsupported", "msg": error.msg, "loc": error.loc, "places": error.places}
     except MemoryError:
         raise
     except Exception as error:
