@@ -11,7 +11,14 @@ from starlette.responses import Response
 
 from kernelgen.building.recipe import Recipe
 from kernelgen_client.fetching.artifact import MEDIA_TYPE
-from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, serialise, sha256
+from kernelgen_client.fetching.protocol import (
+    DIGEST_HEADER,
+    MODEL_HEADER,
+    SIGNATURE_HEADER,
+    model_name,
+    serialise,
+    sha256,
+)
 from kernelgen_client.version import VERSION_HEADER, __version__, mismatch
 
 from . import bodies, metrics, models
@@ -79,6 +86,9 @@ class Fetches:
                 resolved.signed_digest = entry.digest
                 resolved.signature = self._signer.sign(resolved.digest, entry.digest)
             headers[SIGNATURE_HEADER] = resolved.signature
+            name = model_name(request.headers.get(MODEL_HEADER, ""))  # an embedded service has no page to show it on
+            if name and resolved.recipe.config.op == "graph":
+                await self._kernels.store.add_model_name(resolved.recipe.key, name)
         if built:
             metrics.MISSES.inc()
             headers["Location"] = f"/v1/kernels/{resolved.recipe.key}"

@@ -12,6 +12,7 @@ Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$", description="Opaque. It cha
 TargetName = Annotated[str, Field(json_schema_extra={"enum": list(TARGETS)}, description="A fixed feature set.")]
 Cpu = Annotated[str, Field(min_length=1, max_length=200, description="The caller's CPU model, for tuned schedules.")]
 Schedule = Annotated[dict[str, Any], Field(description="Block sizes and the like; one of the service's candidates.")]
+EntryKind = Literal["kernel", "model", "part", "loader", "incomplete"]
 
 _LINEAR: dict[str, Any] = {
     "op": "matmul",
@@ -140,12 +141,24 @@ class Candidates(BaseModel):
     tuned: dict[str, Schedule] | None = Field(None, description="For a graph: the `kernels` of the current schedule.")
 
 
+class ModelLink(BaseModel):
+    key: Key
+    target: str = Field(examples=["avx2"])
+    names: list[str] = Field(examples=[["resnet50.onnx"]])
+
+
 class Summary(BaseModel):
     key: Key
-    kind: Literal["kernel", "model", "part"] = Field(description="A part is a kernel that only a model can ask for.")
-    config: dict[str, Any] = Field(description="It is abridged for a model or a part.", examples=[_SMALL])
+    kind: EntryKind = Field(
+        description="A part is a kernel that only a model can ask for. A loader packs a model's weights for another "
+        "CPU. An incomplete graph has no code, and only says what it `needs`."
+    )
+    config: dict[str, Any] = Field(description="It is abridged for all but a kernel.", examples=[_SMALL])
     target: str = Field(examples=["avx2"])
     code_size: int
+    names: list[str] = Field([], description="What requests have called a graph, the latest first.")
+    options: dict[str, Any] = Field({}, description="A graph's options that are not at their defaults.")
+    models: list[ModelLink] = Field([], description="The cached models that a kernel or a loader serves.")
 
 
 class Overview(BaseModel):

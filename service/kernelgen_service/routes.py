@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from kernelgen.hardware.targets import TARGETS
 from kernelgen.schedules import GraphSchedule
 from kernelgen_client.fetching.artifact import MEDIA_TYPE
-from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER
+from kernelgen_client.fetching.protocol import DIGEST_HEADER, MODEL_HEADER, SIGNATURE_HEADER
 
 from . import metrics, models
 from .access import Access
@@ -29,7 +29,7 @@ KeyInPath = Annotated[str, Path(description="The key in the manifest.", examples
 DigestInPath = Annotated[str, Path(description="The request's SHA-256, as it is signed.", examples=["0" * 64])]
 Prefix = Annotated[str, Query(pattern="^[A-Za-z][A-Za-z0-9_]{0,63}$", description="The prefix of every C name.")]
 Search = Annotated[
-    str, Query(max_length=200, description="Words that must all occur: a key's start, a target, or such as `k=768`.")
+    str, Query(max_length=200, description="Words that must all match: a name, a key's start, a target, or `k=768`.")
 ]
 
 _TEXT = "text/plain; charset=utf-8"
@@ -91,6 +91,8 @@ class Routes:
     def add_to(self, app: FastAPI) -> None:
         building = _posted(models.KernelRequest, "kernels")
         building["responses"] |= {200: _obtained("It was cached."), 201: _obtained("It was built now.")}
+        name = header("What the list calls this model, percent-encoded. It is no part of the key.")
+        building["openapi_extra"]["parameters"] = [{"name": MODEL_HEADER, "in": "header", **name}]
         app.post("/v1/kernels", response_class=Response, **building)(self._fetches.get_or_build_kernel)
         app.get("/v1/kernels", **_reading())(self.list_kernels)
         app.get("/v1/kernels/{key}", response_model=models.Manifest, **_reading(404))(self.get_manifest)
@@ -111,10 +113,11 @@ class Routes:
         limit: Annotated[int, Query(ge=0, le=500)] = 50,
         offset: Annotated[int, Query(ge=0, description="The matches to skip.")] = 0,
         search: Search = "",
+        kind: Annotated[tuple[models.EntryKind, ...], Query(description="List only entries of these kinds.")] = (),
     ) -> models.Overview:
         """The cached kernels, newest first, and the hit rate."""
         self._access.require_read(request)
-        listing = await self._kernels.store.listing(search, offset, limit)
+        listing = await self._kernels.store.listing(search, kind, offset, limit)
         return models.Overview(
             kernels=listing.summaries,
             matches=listing.matches,

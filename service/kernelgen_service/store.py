@@ -2,9 +2,10 @@
 
 import asyncio
 import hmac
+import json
 import logging
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,8 +20,7 @@ from . import metrics
 from .catalogue import Catalogue, Listing
 from .disk import DiskTier
 from .logs import event
-from .models import Summary
-from .summaries import summarise
+from .summaries import Summarised, summarise
 
 if TYPE_CHECKING:
     from .shared import SharedTier
@@ -29,11 +29,12 @@ T = TypeVar("T")
 
 SEAL_BYTES = 32
 _MEMORY_BYTES = 64 << 20
+_MOST_MODEL_NAMES = 8  # models that differ only in their weights have one key
 _TOUCH_SECONDS = 1.0  # how often a hit in memory also counts as a use on disk and in Redis
 
 
 def is_kernel(name: str) -> bool:
-    """An artifact's name is its key; other forms are named key/form/prefix."""
+    """An artifact's name is its key; other forms are named key/form/prefix, and a model's names key/names."""
     return "/" not in name
 
 
@@ -49,6 +50,10 @@ class StoreEntry:
     @property
     def manifest(self) -> dict[str, Any]:
         return Artifact.decode(self.data).manifest
+
+
+def _model_names(entry: StoreEntry | None) -> list[str]:
+    return list(json.loads(entry.data)) if entry else []
 
 
 class ArtifactStore:
@@ -87,10 +92,16 @@ class ArtifactStore:
             await self._shared.put(name, sealed)
         return self._remember(name, StoreEntry(data))
 
-    async def listing(self, search: str, offset: int, limit: int) -> Listing:
+    async def add_model_name(self, key: str, name: str) -> None:
+        """Names lie beside the artifact, so that they change neither its key nor its bytes."""
+        names = _model_names(await self.get(f"{key}/names"))
+        if name not in names:
+            await self.put(f"{key}/names", json.dumps([name, *names][:_MOST_MODEL_NAMES]).encode())
+
+    async def listing(self, search: str, kinds: Collection[str], offset: int, limit: int) -> Listing:
         """A page of the kernels on disk that match, newest first."""
         keys = list(filter(is_kernel, await self._on_disk(self._disk.names)))
-        return await self._catalogue.search(keys, search, offset, limit)
+        return await self._catalogue.search(keys, search, kinds, offset, limit)
 
     async def size(self) -> int:
         """The bytes on disk."""
@@ -106,19 +117,22 @@ class ArtifactStore:
         sealed = self._seal(name, entry.data)
         if await self._on_disk(self._disk.get, name) != sealed:
             await self._on_disk(self._disk.put, name, sealed)
-            self._catalogue.forget(name)
+            self._catalogue.forget(name.removesuffix("/names"))
         if self._shared:
             await self._shared.keep(name, sealed)
 
-    async def _summaries(self, keys: Sequence[str]) -> list[Summary | None]:
-        def read() -> list[Summary | None]:
-            entries = (self._unseal(key, self._disk.peek(key), None) for key in keys)
-            return [summarise(entry.manifest) if entry else None for entry in entries]
+    async def _summaries(self, keys: Sequence[str]) -> list[Summarised | None]:
+        def peek(name: str) -> StoreEntry | None:
+            return self._unseal(name, self._disk.peek(name), None)
 
-        return await self._on_disk(read)
+        def read(key: str) -> Summarised | None:
+            entry = peek(key)
+            return summarise(entry.manifest, _model_names(peek(f"{key}/names"))) if entry else None
+
+        return await self._on_disk(lambda: list(map(read, keys)))
 
     def _remember(self, name: str, entry: StoreEntry) -> StoreEntry:
-        self._catalogue.forget(name)
+        self._catalogue.forget(name.removesuffix("/names"))
         if len(entry.data) <= self._memory.maxsize:
             self._memory[name] = entry
         return entry

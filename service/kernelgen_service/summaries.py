@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelgen.config import OPS
+from kernelgen_client.fetching.protocol import serialise, sha256
 
 from .models import Summary
 
@@ -12,22 +13,62 @@ _MOST_NAMES = 4
 _LONGEST_NAME = 40
 _LONGEST_FIELD = 100
 _LOOPS = {"Reduction": "reduce", "Cumulative": "scan"}
+_STRUCTURE = ("op", "opset", "inputs", "weights", "constants", "nodes", "outputs")  # a graph's other fields are options
 
 
-def summarise(manifest: Mapping[str, Any]) -> Summary:
+class Summarised(NamedTuple):
+    summary: Summary
+    kernels: Sequence[str] = ()  # the keys of those in a model or a loader
+    program: str = ""  # a digest that a model shares with its loaders
+
+
+def summarise(manifest: Mapping[str, Any], names: Sequence[str] = ()) -> Summarised:
+    """`names` are those that requests have given a graph."""
     config = manifest["config"]
     if config["op"] == "graph":
-        return Summary.model_validate({**manifest, "kind": "model", "config": _of_model(manifest)})
+        return _of_graph(manifest, names)
     if config["op"] not in OPS or "formula" in config:
-        return Summary.model_validate({**manifest, "kind": "part", "config": _of_part(config)})
-    return Summary.model_validate({**manifest, "kind": "kernel"})
+        return Summarised(Summary.model_validate({**manifest, "kind": "part", "config": _of_part(config)}))
+    return Summarised(Summary.model_validate({**manifest, "kind": "kernel"}))
 
 
-def _of_model(manifest: Mapping[str, Any]) -> dict[str, Any]:
+def _of_graph(manifest: Mapping[str, Any], names: Sequence[str]) -> Summarised:
     config = manifest["config"]
-    code = {"steps": len(manifest["model"]["steps"])} if "model" in manifest else {"needs": _few(manifest["needs"])}
-    names = {"inputs": _few([x["name"] for x in config.get("inputs", ())]), "outputs": _few(config["outputs"])}
-    return {"op": "graph", "nodes": len(config["nodes"]), **code, **names}
+    target, _, packs_on = manifest["target"].partition("@")
+    brief: dict[str, Any] = {"op": "graph", "nodes": _count_nodes(config)}
+    if "needs" in manifest:
+        kind = "incomplete"
+        brief["needs"] = _few(manifest["needs"])
+    elif packs_on:
+        kind = "loader"
+    else:
+        kind = "model"
+        brief["steps"] = len(manifest["model"]["steps"])
+    brief["inputs"] = _few([x["name"] for x in config.get("inputs", ())])
+    brief["outputs"] = _few(config["outputs"])
+    fields = {"kind": kind, "config": brief, "names": names, "options": _options(manifest)}
+    kernels = [kernel["key"] for kernel in manifest.get("model", {}).get("kernels", ()) if kernel]
+    program = sha256(serialise([config, manifest["schedule"], target]))
+    return Summarised(Summary.model_validate({**manifest, **fields}), kernels, program)
+
+
+def _count_nodes(graph: Mapping[str, Any]) -> int:
+    """Those inside bodies count too."""
+    values = (value for node in graph["nodes"] for value in node.get("attributes", {}).values())
+    return len(graph["nodes"]) + sum(_count_nodes(x) for x in values if isinstance(x, dict) and "nodes" in x)
+
+
+def _options(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are not at their defaults, named as a session's arguments are."""
+    options = {}
+    for field, value in manifest["config"].items():
+        if field not in _STRUCTURE:
+            text = json.dumps(value, separators=(",", ":"))
+            abridged = value if len(text) <= _LONGEST_FIELD else f"{text[:_LONGEST_FIELD]}…"
+            options["weights" if field == "compress" else field] = abridged
+    if manifest["schedule"].get("kernels"):
+        options["tuned"] = True
+    return options
 
 
 def _of_part(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def test_a_graph_names_the_values_that_it_needs(service):
     first = service.post(config | {"weights": [axes]}, "neon").json()
     assert (first["needs"], first["code_size"], "model" in first) == (["axes"], 0, False)
     [listed] = service.http.get("/v1/kernels", params={"search": first["key"]}).json()["kernels"]
-    assert listed["config"]["needs"] == ["axes"]
+    assert (listed["kind"], listed["config"]["needs"]) == ("incomplete", ["axes"])
     second = service.post(config | {"constants": [axes | {"values": [1]}]}, "neon").json()
     assert "needs" not in second and second["model"]["outputs"][0]["shape"] == [2, 1]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from kernelgen_client.errors import ConfigError
 
 SIGNATURE_HEADER = "Kernelgen-Signature"
 DIGEST_HEADER = "Kernelgen-Digest"
+MODEL_HEADER = "Kernelgen-Model"  # a model's name, percent-encoded. It is neither hashed nor signed
+_LONGEST_MODEL_NAME = 100
 _CHECKSUM_BYTES = 32
 
 
@@ -52,6 +55,30 @@ def _plain(value: Any) -> Any:
 def statement(request_digest: str, artifact_digest: str) -> bytes:
     """What the service signs: that this artifact answers this request."""
     return f"kernelgen-answer-1\n{request_digest}\n{artifact_digest}".encode()
+
+
+class NamedConfig(dict[str, Any]):
+    """A graph config that knows the name of its model's file. Its JSON is the same as without."""
+
+    def __init__(self, config: Mapping[str, Any], name: str) -> None:
+        super().__init__(config)
+        self.name = name
+
+
+def model_header(config: Any) -> dict[str, str]:
+    """The header with which the service can list a model by name."""
+    from urllib.parse import quote
+
+    name = os.environ.get("KERNELGEN_MODEL_NAME") or (config.name if isinstance(config, NamedConfig) else "")
+    return {MODEL_HEADER: quote(name[:_LONGEST_MODEL_NAME], errors="replace")} if name else {}
+
+
+def model_name(header: str) -> str:
+    """Read that header, whose bytes come as Latin-1. The name is one short line of visible text, or empty."""
+    from urllib.parse import unquote_to_bytes
+
+    text = " ".join(unquote_to_bytes(header.encode("latin-1")).decode(errors="replace").split())
+    return "".join(x if x.isprintable() else "\N{REPLACEMENT CHARACTER}" for x in text[:_LONGEST_MODEL_NAME])
 
 
 class Request(NamedTuple):

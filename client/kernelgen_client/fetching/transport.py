@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelgen_client.errors import ConfigError, KernelgenError, ServiceError, TrustError
 from kernelgen_client.fetching.artifact import MEDIA_TYPE
-from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, Answer, Request, sha256
+from kernelgen_client.fetching.protocol import DIGEST_HEADER, SIGNATURE_HEADER, Answer, Request, model_header, sha256
 from kernelgen_client.fetching.trust import is_loopback
 from kernelgen_client.version import VERSION_HEADER, __version__, mismatch
 
@@ -47,7 +47,8 @@ class Transport:
         return time.time() < answer.expires
 
     def fetch(self, request: Request, *, patient: bool = True) -> Answer:
-        response = self.send("POST", "/v1/kernels", request.body(), accept=MEDIA_TYPE, patient=patient)
+        named = model_header(request.config)
+        response = self.send("POST", "/v1/kernels", request.body(), accept=MEDIA_TYPE, patient=patient, more=named)
         max_age = response.headers.get("Cache-Control", "").partition("max-age=")[2].partition(",")[0]
         expires = time.time() + (int(max_age) if max_age.isdecimal() else 0)
         return Answer(response.content, response.headers.get(SIGNATURE_HEADER), request.cpu, expires)
@@ -62,9 +63,19 @@ class Transport:
             raise ServiceError(f"{self.origin} did not answer {path} with JSON") from None
 
     def send(
-        self, method: str, path: str, body: bytes | None = None, *, accept: str = "*/*", patient: bool = True
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        *,
+        accept: str = "*/*",
+        patient: bool = True,
+        more: dict[str, str] | None = None,
     ) -> "httpx.Response":
-        """Return a successful response. Transient failures are retried with back-off, unless not `patient`."""
+        """Return a successful response. Transient failures are retried with back-off, unless not `patient`.
+
+        `more` has further headers.
+        """
         import random
 
         import httpx
@@ -74,7 +85,7 @@ class Transport:
         timeout = self._timeout_for(body or b"") if patient else min(self._timeout, REFRESH_TIMEOUT)
         deadline = time.monotonic() + timeout
         vet = self._vet if self._must_be_own else None
-        headers = {"Accept": accept, "Content-Type": "application/json", VERSION_HEADER: __version__}
+        headers = {"Accept": accept, "Content-Type": "application/json", VERSION_HEADER: __version__, **(more or {})}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
         failures = 0

@@ -17,6 +17,7 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.contract.frames import PEERS_ARE_EQUAL
 from kernelgen_client.errors import ArgumentError, ConfigError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
+from kernelgen_client.fetching.protocol import NamedConfig
 from kernelgen_client.models.program import SizesDiffer, match_sizes
 from kernelgen_client.models.source import TRAVELLING_ELEMENTS, Initializer, Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
@@ -145,7 +146,7 @@ class Dialogue:
                 config["cases"] = dict(findings.cases)
             if not all(map(self._names_several, findings.apart)):
                 config["cases"] = config.get("cases", {}) | {PEERS_ARE_EQUAL: False}
-            artifact = self._ask(config)
+            artifact = self._ask(NamedConfig(config, source.name))
             needs = set(artifact.manifest.get("needs", ()))
             if not needs:
                 return artifact

@@ -101,6 +101,7 @@ class Source:
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
     problems: Sequence[str] = ()  # the parts that no config can express
     is_borrowed: bool = False  # whether the weights are the caller's arrays, which may change with no sign of it
+    name: str = ""  # of the model's file, without its folder. The service lists the model under it
 
     @classmethod
     def of_config(cls, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Source":

@@ -179,4 +179,5 @@ def read_model(given: Any) -> Source:
         graph_description=as_text(model.graph.doc_string),
     )
     declared = {x.name: x for x in map(_described, (*model.graph.value_info, *model.graph.input, *model.graph.output))}
-    return Source(config, translation.weights, declared, metadata, translation.problems)
+    name = file.path.name if file.path else ""
+    return Source(config, translation.weights, declared, metadata, translation.problems, name=name)
