@@ -44,7 +44,7 @@ class Catalogue:
         query = Query(search)
         found = []
         for (summary, *_), text in usable:
-            names = [name for each in (summary, *models[summary.key]) for name in each.names]
+            names = summary.names + [name for model in models[summary.key] for name in model.names]
             if (not kinds or summary.kind in kinds) and query.matches(summary.key, text, names):
                 found.append(summary)
         page = [x.model_copy(update={"models": models[x.key][:_MOST_MODELS]}) for x in found[offset : offset + limit]]

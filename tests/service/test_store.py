@@ -19,6 +19,7 @@ from diskcache.core import MODE_BINARY, MODE_PICKLE
 from kernelgen_service.catalogue import Catalogue
 from kernelgen_service.disk import DiskTier
 from kernelgen_service.models import Summary
+from kernelgen_service.summaries import Summarised
 from support.services import ARTIFACT, Service, alive, eventually, matmul, unprivileged
 
 
@@ -85,12 +86,13 @@ def test_simultaneous_searches_read_each_entry_once():
     async def read(batch):
         reads.extend(batch)
         await asyncio.sleep(0)
-        return [Summary(key=key, kind="kernel", config={"k": int(key)}, target="neon", code_size=1) for key in batch]
+        fields = {"kind": "kernel", "target": "neon", "code_size": 1}
+        return [Summarised(Summary(key=key, config={"k": int(key) // 10}, **fields)) for key in batch]
 
     async def search(catalogue):
-        return await asyncio.gather(*(catalogue.search(keys, text, 0, 0) for text in ("k=", "k=9", "k=99")))
+        return await asyncio.gather(*(catalogue.search(keys, text, (), 0, 0) for text in ("k=", "k=9", "k=99")))
 
-    assert [listing.matches for listing in asyncio.run(search(Catalogue(read)))] == [100, 11, 1]
+    assert [listing.matches for listing in asyncio.run(search(Catalogue(read)))] == [100, 10, 0]
     assert reads == keys
 
 
