@@ -9,10 +9,10 @@ from kernelgen.config.graph import Body, GraphConfig, Node, all_nodes
 from kernelgen.config.sized import SizeHint
 from kernelgen.graph import operators
 from kernelgen.graph.cases import Cases
+from kernelgen.graph.needs import all_needs
 from kernelgen.graph.numbering import NodeNumbering
 from kernelgen.graph.operators.call import Call, Item, literal
 from kernelgen.graph.primitives import apply
-from kernelgen.graph.values import TRAVELLING_ELEMENTS
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Size
 from kernelgen.ir.errors import NeedsValues, Refused
@@ -244,7 +244,7 @@ def _translate_all(
 ) -> Refused | None:
     """Goes on past a node that fails, and gives a report on all such."""
     reasons: dict[tuple[str, str], list[int]] = defaultdict(list)
-    needs: dict[str, set[str]] = defaultdict(set)
+    needs: set[str] = set()
     failed: set[str] = set()
     at_fault: list[int] = []
     for index in order:
@@ -261,23 +261,11 @@ def _translate_all(
             reasons[node.op, str(error)].append(index)
             at_fault += error.nodes or [index]
         except NeedsValues as error:
-            needs[node.op].update(error.names)
+            needs.update(error.names)
         failed.update(node.outputs)
     if needs and not reasons:
-        raise NeedsValues([*(name for names in needs.values() for name in names), *_likewise(config, needs)])
+        raise NeedsValues(all_needs(config, order, needs))
     return Refused(_report(config.nodes, reasons), at_fault) if reasons else None
-
-
-def _likewise(config: GraphConfig, needs: Mapping[str, set[str]]) -> Iterator[str]:
-    """The small weights that later nodes have in the same place, so that the caller is asked once for all.
-
-    A first input is left out, as it holds an operator's data, whose values must stay with the caller.
-    """
-    small = {x.name for x in config.weights if algebra.at_least(TRAVELLING_ELEMENTS, algebra.product(x.shape))}
-    uses = [(node.op, place, name) for node in all_nodes(config.nodes) for place, name in enumerate(node.inputs)]
-    wanted = set().union(*needs.values())
-    places = {(op, place) for op, place, name in uses if place and name in wanted and op in needs}
-    return (name for op, place, name in uses if (op, place) in places and name in small)
 
 
 def _report(nodes: Sequence[Node], reasons: Mapping[tuple[str, str], Sequence[int]]) -> str:

@@ -11,7 +11,8 @@ from kernelgen.config.graph import Node
 from kernelgen.graph.operators import refusal
 from kernelgen_client import ConfigError
 from kernelgen_client.onnx import attributes
-from support.graphs import MICROSOFT, OPSET, Local, Net, assert_close, floats, session
+from kernelgen_client.onnx.translate import read_model
+from support.graphs import MICROSOFT, OPSET, Local, Net, assert_close, floats, plan, session
 
 MARKER = 7654321  # which f32 holds exactly
 TEXT = f"secret {MARKER}"
@@ -156,3 +157,40 @@ def test_a_split_into_many_parts_keeps_its_lengths():
     parts = net.Split(net.input("x", [140]), outputs=70, split=[1, 3] * 35)
     x = floats(140)
     assert_close(session(net.model(parts[-1])).run(None, {"x": x}), [x[-3:]])
+
+
+def chain_of_sizes(net, x, steps):
+    """As tf2onnx and Paddle write shapes: from s32 weights, which do not travel unasked."""
+    for _ in range(steps):
+        rows = net.Cast(net.Slice(net.Shape(x), [0], [1]), to=6)
+        shape = net.Concat(rows, np.int32([3]), np.int32([-1]), axis=0)
+        x = net.Add(net.Reshape(x, net.Cast(shape, to=7)), net.Reshape(np.float32(FLOATS), [3, 1]))
+        x = net.Slice(x, *(np.int32([number]) for number in (0, 9, 1, 1)))
+    return x
+
+
+def test_all_weights_that_decide_sizes_are_asked_for_at_once():
+    net, side, client = Net(), Net(prefix="side"), Listening()
+    x = chain_of_sizes(net, net.input("x", ["n", 3]), 3)
+    branch = side.graph(chain_of_sizes(side, x, 2))
+    model = net.model(net.If(net.input("flag", [], bool), then_branch=branch, else_branch=branch))
+    (y,) = session(model, client=client).run(None, {"x": np.zeros((2, 3), "f"), "flag": np.array(True)})
+    assert_close([y], [np.tile(5 * np.float32(FLOATS)[:, None], (2, 1, 1))])
+    assert client.requests == 2 and str(MARKER) not in client.heard
+
+
+@pytest.mark.parametrize("way", ["data", "shape", "type", "unused", "free size"])
+def test_a_weight_that_no_known_size_needs_is_not_asked_for_with_the_others(way):
+    net, marked = Net(), np.int32([MARKER])
+    x = chain_of_sizes(net, net.input("x", ["n", 3]), 1)
+    count = {
+        "data": lambda: net.Min(net.Cast(net.ReduceMax(x, [1, 2], keepdims=0), to=6), marked),
+        "shape": lambda: net.Shape(marked),
+        "type": lambda: net.CastLike([2], marked),
+        "unused": lambda: [net.Expand(x, net.Cast(marked, to=7)), net.constant([2])][1],
+        "free size": lambda: net.Min(net.Cast(net.Shape(x, end=1), to=6), marked),
+    }[way]()
+    model = net.model(net.ConstantOfShape(net.Cast(net.Slice(count, [0], [1]), to=7)), x)
+    source = read_model(model)
+    asked = [source.weights[name].array().tolist() for name in plan(model)["needs"]]
+    assert sorted(asked) == [[-1], [0], [1], [1], [3], [9]]
