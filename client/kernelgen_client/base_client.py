@@ -66,6 +66,13 @@ class BaseClient:
         self._outage_ends = 0.0
         self._own_runtime: Artifact | None = None
 
+    def expect_request(self) -> None:
+        """If the cache has never been used, starts the embedded service, which then loads while a model is read."""
+        may_build = not (self._bundle or self.offline or self.trust.keys)
+        if isinstance(self.service, Embedded) and may_build and not os.path.exists(self._cache.folder):
+            with suppress(ServiceError):  # the request itself reports that
+                self.service.start()
+
     def artifact(self, config: ConfigLike, target: str) -> Artifact:
         """The verified manifest and image for any target, without loading them."""
         return self.answer(Request(_parsed(config), _target_name(target), host.cpu_model())).artifact
@@ -172,10 +179,9 @@ class BaseClient:
                 f"this config for {request.target} is in no bundle, and the embedded service does not sign: "
                 "a client with a public_key needs a URL"
             )
-        from kernelgen_client.fetching.progress import progress_bar  # which a warm start does without
+        from kernelgen_client.fetching.progress import fetch_with_progress  # which a warm start does without
 
-        with progress_bar(self.service, request):
-            answer = self.service.fetch(request, patient=patient)
+        answer = fetch_with_progress(self.service, request) if patient else self.service.fetch(request, patient=False)
         verified = self.trust.open(request, answer, self.service.origin)
         self._cache.put(request, answer)
         return verified

@@ -26,6 +26,7 @@ from support import needs
 COMMAND = [sys.executable, "-P", "-m", "kernelgen_service"]
 ARTIFACT = {"Accept": "application/octet-stream"}
 PATIENCE = 60
+BUILD_LINES = ("kernelgen: building ", "kernelgen: built ")
 _serial = itertools.count(1)
 
 
@@ -61,10 +62,11 @@ def unprivileged():
 
 
 def python(code, *arguments, prefix=(), **env):
-    """The output of a new interpreter, which must succeed."""
+    """The output of a new interpreter, which must succeed and log nothing but its builds."""
     command = [*prefix, sys.executable, "-P", "-c", code, *map(str, arguments)]
     done = subprocess.run(command, env=environment(**env), capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith(BUILD_LINES)]
+    assert (done.returncode, complaints) == (0, []), done.stderr
     return done.stdout.strip()
 
 

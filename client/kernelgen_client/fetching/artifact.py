@@ -18,6 +18,11 @@ class Artifact(NamedTuple):
         manifest = json.dumps(self.manifest, separators=(",", ":")).encode()
         return _HEADER.pack(MAGIC, VERSION, len(manifest), len(self.image)) + manifest + self.image
 
+    @staticmethod
+    def lacks_image(data: bytes) -> bool:
+        """Whether the header gives the image no bytes, as in an answer that only asks for values."""
+        return len(data) >= _HEADER.size and _HEADER.unpack_from(data)[-1] == 0
+
     @classmethod
     def decode(cls, data: bytes) -> "Artifact":
         """Raises ValueError unless `data` is one whole artifact of this version."""

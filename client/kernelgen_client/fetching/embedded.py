@@ -87,6 +87,8 @@ system.after_fork(_renew_lock)
 
 
 class Embedded(Transport):
+    SECONDS_A_HIT = 0.2
+
     def __init__(self, cache_dir: str, timeout: float) -> None:
         super().__init__("http://embedded", None, timeout, must_be_own=True)
         self.origin = "the embedded service"
@@ -103,6 +105,7 @@ class Embedded(Transport):
         return super().fetch(request)._replace(compiler=self._compiler)
 
     def start(self) -> None:
+        """Starts the service or joins it, and does not wait for it to be ready."""
         with _lock:
             self._hold_process()
 

@@ -34,6 +34,8 @@ class DefaultTimeout(float):
 class Transport:
     """A remote service."""
 
+    SECONDS_A_HIT = 1.0  # a request that takes longer is taken for a build
+
     def __init__(self, url: str, token: str | None, timeout: float, *, must_be_own: bool = False) -> None:
         """With `must_be_own`, it talks only to a local process of this user's or of root's."""
         self.url = url

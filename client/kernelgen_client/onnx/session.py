@@ -68,7 +68,9 @@ class InferenceSession:
         else:
             if verify:
                 raise ArgumentError("verify: only a compiled model has checksums")
-            client = client or BaseClient()
+            if not client:
+                client = BaseClient()
+                client.expect_request()
             source = source_of(model, lambda config: client.graph(config, target)[0], initializers)
             named = {size for given in source.config["inputs"] for size in given["shape"] or ()}
             overridden = {name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named}

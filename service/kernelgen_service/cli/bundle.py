@@ -12,7 +12,7 @@ from kernelgen.building.recipe import find_target
 from kernelgen_client import Client, ConfigError, host
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.bundle import write_bundle
-from kernelgen_client.fetching.progress import progress_bar
+from kernelgen_client.fetching.progress import fetch_with_progress
 from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.loading import runtime
 
@@ -98,8 +98,7 @@ def _requests_of(source: Any, target: str, client: Client, options: Namespace) -
         request = Request(config, target)
         if request not in requests:
             requests.append(request)
-        with progress_bar(client.service, request):
-            return Artifact.decode(client.service.fetch(request).artifact)
+        return Artifact.decode(fetch_with_progress(client.service, request).artifact)
 
     try:
         model.artifact(model.prepared(answer, session_settings_of(options)), answer)
