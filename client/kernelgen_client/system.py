@@ -245,10 +245,11 @@ def open_without_waiting(path: str | os.PathLike[str]) -> int:
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
 
 
-def map_file(descriptor: int, size: int) -> Pages:
-    """Read-only pages, which `survive_truncation` should be told of."""
+def map_file(descriptor: int, size: int, *, huge_pages: bool = True) -> Pages:
+    """Read-only pages, which `survive_truncation` should be told of. A size of 0 stands for the whole file."""
     pages = mmap.mmap(descriptor, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    prefer_huge_pages(pages, 0, size)
+    if huge_pages:
+        prefer_huge_pages(pages, 0, len(pages))
     return pages
 
 

@@ -1,18 +1,23 @@
 """Weights that are set aside for a later build, where nothing that the caller does can change them."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
-from kernelgen_client.errors import LoadError
-from kernelgen_client.models.source import Initializer, Source, read_into
+import numpy as np
+
+from kernelgen_client.calling.arguments import Array, address_of
+from kernelgen_client.models.source import Initializer, Source
+from kernelgen_client.models.weight_files import FilePlace, WeightFile
 
 SMALLEST_ON_DISK = 1024  # bytes
 MOST_AS_A_PRECAUTION = 32 << 20  # bytes of a file's weights that are copied for a build that is unlikely
+_PIECE = 1 << 20
+_ALIGNMENT = 64
 
 
-class _Copies:
+class _Copies(WeightFile):
     """A file with no name, which goes with the last of its weights."""
 
     def __init__(self, folder: str | None) -> None:
@@ -20,16 +25,28 @@ class _Copies:
 
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close).atexit = False
+        super().__init__(self._file.fileno(), "the session's copy of its weights")
 
     def add(self, weight: Initializer) -> Initializer:
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         offset = self._file.tell()
-        self._file.write(weight.array().reshape(-1).view("u1").data)
+        for piece in _pieces(weight):
+            self._file.write(piece.data)
         self._file.flush()
-        return Initializer(weight.dtype, weight.shape, partial(self._read, offset, weight.size))
+        place = FilePlace(self, offset) if weight.place else None
+        return Initializer(weight.dtype, weight.shape, partial(self.read, offset, weight.size), place)
 
-    def _read(self, offset: int, size: int, address: int) -> None:
-        if not read_into(address, size, self._file.fileno(), offset):
-            raise LoadError("the session's copy of its weights is cut short")
+
+def _pieces(weight: Initializer) -> Iterator[Array]:
+    """Its bytes. One that may be mapped is never in memory as a whole."""
+    if not weight.place:
+        yield weight.array().reshape(-1).view(np.uint8)
+        return
+    room = np.empty(_PIECE, np.uint8)
+    for start in range(0, weight.size, _PIECE):
+        piece = room[: weight.size - start]
+        weight.place.file.read(weight.place.offset + start, piece.size, address_of(piece))
+        yield piece
 
 
 def _in_memory(weight: Initializer) -> Initializer:

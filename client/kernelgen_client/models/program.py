@@ -20,6 +20,7 @@ from kernelgen_client.loading.memory import Code, aligned_buffer
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.frames import Frame
 from kernelgen_client.models.tensors import as_feed, dtype_of
+from kernelgen_client.models.weight_files import FilePlace, WeightFile, checking
 from kernelgen_client.old_formats.seeds import needs_random_calls, random_call
 
 Tensors = Sequence[Described]
@@ -54,9 +55,18 @@ class Program:
     """It takes and gives NumPy arrays. A subclass for other tensors replaces `set_addresses` and `new_output`."""
 
     def __init__(
-        self, artifact: Artifact, runtime: Runtime, weights: Supply | Mapped, threads: int | None, team: int = 0
+        self,
+        artifact: Artifact,
+        runtime: Runtime,
+        weights: Supply | Mapped,
+        threads: int | None,
+        team: int = 0,
+        places: Mapping[str, FilePlace] | None = None,
     ) -> None:
-        """`team` is from `Runtime.team`, for a program that runs on OpenMP's threads."""
+        """`team` is from `Runtime.team`, for a program that runs on OpenMP's threads.
+
+        A weight that is among the `places`, and that calls read as it is, stays in its file.
+        """
         self.manifest = artifact.manifest
         self.model = artifact.manifest["model"]
         if self.manifest["abi"] != ABI:
@@ -67,8 +77,11 @@ class Program:
         if team:
             self._registers["team"] = team
         self._offsets: dict[int, int] = {}  # by their registers, where they are not those that `start` sets
-        self._arena = self._adopt(weights) if isinstance(weights, Mapped) else self._load(weights)
+        self._files: set[WeightFile] = set()  # those whose mappings it reads
+        self._arena = self._adopt(weights) if isinstance(weights, Mapped) else self._load(weights, places or {})
         self._around = weights.around if isinstance(weights, Mapped) else operator.call
+        if self._files:
+            self._around = partial(checking, self._files)
         self._idle: list[Frame] = []
 
     def _adopt(self, weights: Mapped) -> Array:
@@ -88,7 +101,7 @@ class Program:
         words = self.new_frame().words
         return [self._arena[words[offset] : words[offset] + words[size]] for offset, size in self.model["arena"]]
 
-    def _load(self, supply: Supply) -> Array:
+    def _load(self, supply: Supply, places: Mapping[str, FilePlace]) -> Array:
         frame = self.new_frame()
         memory = self.model["memory"]
         arena = aligned_buffer(frame.words[memory["arena"]])
@@ -98,10 +111,25 @@ class Program:
 
         def on_pause(status: int) -> None:
             if status == WalkStatus.WANTS_WEIGHT:
-                supply(self.model["weights"][frame.words[frame.host["detail"]]], frame.words[frame.host["address"]])
+                name = self.model["weights"][frame.words[frame.host["detail"]]]
+                address = frame.words[frame.host["address"]]
+                if not (name in places and self._leave_in_file(frame, address, places[name])):
+                    supply(name, address)
 
-        frame.walk("load", on_pause)
+        checking(self._files, lambda: frame.walk("load", on_pause))
         return arena
+
+    def _leave_in_file(self, frame: Frame, address: int, place: FilePlace) -> bool:
+        """If the weight that is wanted at this address is one of the arena's buffers, moves that to the mapped file."""
+        words = frame.words
+        arena = self._registers["arena"]
+        for offset, size in self.model["arena"]:
+            if arena + words[offset] == address and words[size] and (data := place.file.mapped) is not None:
+                place.file.check_unchanged()  # so the mapping is long enough
+                words[offset] = self._offsets[offset] = address_of(data) + place.offset - arena
+                self._files.add(place.file)
+                return True
+        return False
 
     def new_frame(self) -> Frame:
         frame = Frame(self.manifest, self._code, self._registers)

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ArgumentError
 from kernelgen_client.models.tensors import as_feed, dtype_of, type_text
+from kernelgen_client.models.weight_files import FilePlace
 
 TRAVELLING_ELEMENTS = 64
 MOST_ZERO_POINTS = 65_536
@@ -42,6 +42,7 @@ class Initializer:
     dtype: str
     shape: tuple[int, ...]
     write: Callable[[int], object]  # writes its bytes to that address
+    place: FilePlace | None = None
 
     @classmethod
     def of(cls, array: Array, dtype: str) -> "Initializer":
@@ -56,18 +57,6 @@ class Initializer:
         array = np.empty(self.shape, dtype_of(self.dtype))
         self.write(address_of(array))
         return array
-
-
-def read_into(address: int, size: int, descriptor: int, offset: int) -> bool:
-    """Reads part of a file to that address. False if the file ends before that part does."""
-    room = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-    while room:
-        count = os.preadv(descriptor, [room], offset)
-        if not count:
-            return False
-        room = room[count:]
-        offset += count
-    return True
 
 
 def travels(weight: Initializer) -> bool:

@@ -127,4 +127,5 @@ class BuiltVariants(Variants):
         return self._loaded(artifact)
 
     def _loaded(self, artifact: Artifact) -> Program:
-        return Program(artifact, self._service.runtime, self._source.supply, self._threads)
+        places = {name: weight.place for name, weight in self._source.weights.items() if weight.place}
+        return Program(artifact, self._service.runtime, self._source.supply, self._threads, places=places)

@@ -12,16 +12,16 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from kernelgen_client.calling.arguments import Array, address_of
-from kernelgen_client.errors import ConfigError, LoadError
-from kernelgen_client.fetching.files import open_for
-from kernelgen_client.models.source import read_into
+from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.tensors import TYPES, dtype_of
+from kernelgen_client.models.weight_files import FilePlace, UsersFile
 from kernelgen_client.onnx.formats import HEAD, other_format
 from kernelgen_client.onnx.locations import locate
 from kernelgen_client.onnx.messages import onnx
 from kernelgen_client.onnx.skimming import HERE, skim
 
-_METADATA = ("st_nlink", "st_mode", "st_uid", "st_gid")
+# External data may be used where it lies from this size, or in a file that is so large from a sixteenth of that.
+MAPPED_FROM, LARGE_FILE = 16 << 20, 256 << 20
 # The field that has a type's values if there is no raw data. All other types are in int32_data, halves as their bits.
 _FIELDS = {"f32": "float_data", "f64": "double_data", "s64": "int64_data", "u32": "uint64_data", "u64": "uint64_data"}
 
@@ -45,37 +45,6 @@ def _size_in_bytes(tensor: onnx.TensorProto) -> int:
     return math.prod(tensor.dims) * dtype_of(TYPES[tensor.data_type][0]).itemsize
 
 
-class _OpenFile:
-    """A file that stays open, so that it may be replaced or deleted. Once it is written, reading it is an error."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.descriptor, self._opened = open_for(self, path)
-        self.size = self._opened.st_size
-
-    def _was_written(self) -> bool:
-        """A writer can set the time of modification back. The time of change then shows it, if nothing else changed."""
-        now, then = os.fstat(self.descriptor), self._opened
-        if now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size:
-            return True
-        if now.st_ctime_ns == then.st_ctime_ns or any(getattr(now, x) != getattr(then, x) for x in _METADATA):
-            return False
-        try:
-            return os.path.samestat(now, os.stat(self._path))
-        except OSError:  # it was renamed
-            return False
-
-    def check_unchanged(self) -> None:
-        if self._was_written():
-            raise LoadError(f"{self._path} has changed since the model was opened; open it again")
-
-    def read(self, offset: int, size: int, address: int) -> None:
-        is_whole = read_into(address, size, self.descriptor, offset)
-        self.check_unchanged()
-        if not is_whole:
-            raise ConfigError(f"{self._path} is cut short")
-
-
 class _Bytes:
     """A model in memory, which is read like its file."""
 
@@ -93,9 +62,9 @@ class ModelFile:
     def __init__(self, source: Any) -> None:
         self.path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
         self.name = str(source) if self.path else "the model"
-        self._files: dict[str, _OpenFile | _Bytes] = {}  # by their locations
+        self._files: dict[str, UsersFile | _Bytes] = {}  # by their locations
         if self.path:
-            self._files[HERE] = file = _OpenFile(self.path)
+            self._files[HERE] = file = UsersFile(self.path)
             try:
                 with open(file.descriptor, "rb", closefd=False) as stream:
                     self.model = self._parse(stream, file.size)
@@ -122,14 +91,14 @@ class ModelFile:
             fault = "is not an ONNX model, or has no outputs"
         raise ConfigError(other_format(self.name, head) or f"{self.name} {fault}")
 
-    def _place(self, tensor: onnx.TensorProto) -> tuple[_OpenFile | _Bytes, int]:
+    def _place(self, tensor: onnx.TensorProto) -> tuple[UsersFile | _Bytes, int]:
         """The file and the offset of external data, checked against its length."""
         entries = {x.key: x.value for x in tensor.external_data}
         what = f"the data of {tensor.name!r}"
         size = _size_in_bytes(tensor)
         location = entries.get("location", "")
         if location not in self._files:
-            self._files[location] = _OpenFile(locate(self.path, location, what))
+            self._files[location] = UsersFile(locate(self.path, location, what))
         file = self._files[location]
         offset = entries.get("offset", "0")
         is_inside = re.fullmatch("[0-9]{1,20}", str(offset)) and int(offset) + size <= file.size
@@ -142,6 +111,17 @@ class ModelFile:
             self._place(tensor)
         elif math.prod(tensor.dims) > tensor.ByteSize():  # before any memory is set aside for it
             raise _misfit(tensor)
+
+    def mappable_place(self, tensor: onnx.TensorProto) -> FilePlace | None:
+        """Only external data has one. Programs written for ONNX Runtime may overwrite the model's own file."""
+        if tensor.data_location != onnx.TensorProto.EXTERNAL or _size_in_bytes(tensor) < MAPPED_FROM // 16:
+            return None
+        file, offset = self._place(tensor)
+        if not isinstance(file, UsersFile) or file is self._files[HERE]:
+            return None
+        is_large = _size_in_bytes(tensor) >= MAPPED_FROM or file.size >= LARGE_FILE
+        is_aligned = offset % dtype_of(TYPES[tensor.data_type][0]).itemsize == 0
+        return FilePlace(file, offset) if is_large and is_aligned else None
 
     def write(self, tensor: onnx.TensorProto, address: int) -> None:
         size = _size_in_bytes(tensor)

@@ -70,9 +70,11 @@ class _OnnxTranslation:
         if tensor.data_type in NARROW and is_named:
             return widened(self.file, tensor)
         dtype = self.dtype(tensor.data_type, f"the tensor {name!r}")
+        place = None
         if tensor.data_type in TYPES:
             self.file.check(tensor)
-        return Initializer(dtype, tuple(tensor.dims), partial(self.file.write, tensor))
+            place = self.file.mappable_place(tensor)
+        return Initializer(dtype, tuple(tensor.dims), partial(self.file.write, tensor), place)
 
     def graph(self, graph: onnx.GraphProto, renamed: dict[str, str], depth: int) -> dict[str, Any]:
         """Translate a graph. The weights of one inside a node join the model's, under new names."""

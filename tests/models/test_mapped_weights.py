@@ -1,0 +1,121 @@
+"""Large external weights that need no packing are used where they lie, and a file that is written gives an error."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from kernelgen_client import LoadError
+from kernelgen_client.onnx import files
+from support.graphs import Net, assert_close, floats, session
+
+TABLE, MATRIX = floats(3000, 24), floats(24, 700)
+IDS = np.array([0, 2999, 1500])
+
+
+@pytest.fixture(autouse=True)
+def small_weights_count(monkeypatch):
+    monkeypatch.setattr(files, "MAPPED_FROM", 1 << 16)
+
+
+def saved(folder, ids_shape=("n",), before=0):
+    """The table's rows, times the matrix, and plus a statistic of the table that is worked out at load."""
+    net = Net()
+    table = net.constant(TABLE, "table")
+    rows = net.Gather(table, net.input("ids", ids_shape, np.int64))
+    model = net.model(net.Add(net.MatMul(rows, MATRIX), net.ReduceMax(table, keepdims=0)))
+    with open(folder / "data", "wb") as data:
+        data.write(bytes(before))
+        for tensor in model.graph.initializer:
+            onnx.external_data_helper.set_external_data(tensor, "data", data.tell(), len(tensor.raw_data))
+            data.write(tensor.raw_data)
+            tensor.ClearField("raw_data")
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    return folder / "m.onnx"
+
+
+def assert_right(own):
+    assert_close(own.run(None, {"ids": IDS}), [TABLE[IDS] @ MATRIX + TABLE.max()])
+
+
+def is_mapped(folder):
+    return bool(re.search(rf"{re.escape(str(folder))}/data$", Path("/proc/self/maps").read_text(), re.MULTILINE))
+
+
+def test_a_table_is_mapped_and_never_copied_until_the_session_goes(tmp_path):
+    own = session(saved(tmp_path, before=4))
+    assert_right(own)
+    [program] = own.variants.programs.values()
+    assert is_mapped(tmp_path) and TABLE[1500].tobytes() not in program._arena.tobytes()
+    del own, program
+    assert not is_mapped(tmp_path)
+
+
+def test_a_table_that_is_not_aligned_or_not_external_is_read(tmp_path):
+    own = session(saved(tmp_path, before=1))
+    onnx.save(onnx.load(tmp_path / "m.onnx"), tmp_path / "whole.onnx")
+    whole = session(tmp_path / "whole.onnx")
+    for name in ("data", "whole.onnx"):
+        os.truncate(tmp_path / name, 0)
+    assert_right(own)
+    assert_right(whole)
+
+
+def replace(path):
+    path.with_name("new").write_bytes(b"other")
+    path.with_name("new").replace(path)
+
+
+def rename_and_back(path):
+    path.rename(path.with_name("old")).rename(path)
+
+
+def set_the_same_mode(path):
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # the file system's clock has ticks
+        path.chmod(before.st_mode)
+
+
+@pytest.mark.parametrize("change", [replace, rename_and_back, set_the_same_mode, os.remove])
+def test_the_file_may_be_replaced_or_deleted(tmp_path, change):
+    own = session(saved(tmp_path))
+    change(tmp_path / "data")
+    assert_right(own)
+
+
+def overwrite_unseen(path):
+    before = path.stat()
+    set_the_same_mode(path)
+    path.write_bytes(bytes(before.st_size))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def write_one_row(path):
+    set_the_same_mode(path)
+    with open(path, "r+b") as file:
+        file.seek(TABLE[:1500].nbytes)
+        file.write(TABLE[0].tobytes())
+
+
+@pytest.mark.parametrize("change", [overwrite_unseen, write_one_row, lambda path: os.truncate(path, 0)])
+def test_once_the_file_is_written_every_call_fails(tmp_path, change):
+    own, data = session(saved(tmp_path)), tmp_path / "data"
+    content, status = data.read_bytes(), data.stat()
+    change(data)
+    for _ in range(2):
+        with pytest.raises(LoadError, match="data has changed since the model was opened"):
+            own.run(None, {"ids": IDS})
+        data.write_bytes(content)
+        os.utime(data, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert_right(session(tmp_path / "m.onnx"))
+
+
+def test_a_session_that_expects_a_build_maps_its_own_copy(tmp_path):
+    own = session(saved(tmp_path, ids_shape=None))
+    os.truncate(tmp_path / "data", 0)
+    assert_right(own)
+    [program] = own.variants.programs.values()
+    assert TABLE[1500].tobytes() not in program._arena.tobytes()
