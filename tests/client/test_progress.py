@@ -75,5 +75,9 @@ def test_a_first_start_is_heard_by_default_and_a_warm_one_is_not(tmp_path):
         return done.stdout, done.stderr.splitlines()
 
     started, (first, *_, last) = start()
-    assert started == "1" and first.startswith("kernelgen: building ") and last.startswith("kernelgen: built ")
+    assert (
+        started == "1"
+        and first.startswith("kernelgen: building 'm.onnx' for ")
+        and last.startswith("kernelgen: built ")
+    )
     assert start() == ("0", [])

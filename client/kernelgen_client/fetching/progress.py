@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from kernelgen_client.errors import KernelgenError
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.fetching.protocol import Answer, Request
+from kernelgen_client.fetching.protocol import Answer, NamedConfig, Request
 from kernelgen_client.fetching.transport import Transport
 
 # Times are in seconds.
@@ -50,10 +50,11 @@ class _BuildWatch:
         self._service = service
         self._request = request
         self._digest = ""
-        waited = vars(_thread).pop("waited", 0.0)
+        waited: float = vars(_thread).pop("waited", 0.0)
         self._began = time.monotonic() - waited
         self._is_announced = bool(waited)
-        self._model = f"a model for {request.target}"
+        name = request.config.name if isinstance(request.config, NamedConfig) else ""
+        self._model = f"{name!r} for {request.target}" if name else f"a model for {request.target}"
 
     def show_bar(self) -> None:
         if self.finished.wait(BAR_AFTER):
