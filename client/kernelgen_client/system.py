@@ -40,6 +40,7 @@ def _libc() -> ctypes.CDLL:
     library.mmap.restype = address
     library.mprotect.argtypes = address, size, number
     library.munmap.argtypes = address, size
+    library.madvise.argtypes = address, size, number
     library.free.argtypes = (address,)
     library.getauxval.argtypes = (ctypes.c_ulong,)
     library.getauxval.restype = ctypes.c_ulong
@@ -113,6 +114,12 @@ def new_pages(size: int) -> Pages:
 def prefer_huge_pages(pages: Pages, start: int, size: int) -> None:
     with suppress(OSError):  # a system without transparent huge pages
         pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+
+
+def discard_pages(address: int, size: int) -> None:
+    """Gives back the whole pages in that stretch of private memory. They read as zeros afterwards."""
+    start = address + -address % mmap.PAGESIZE
+    _libc().madvise(start, max(address + size - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 def map_code(image: bytes) -> int:

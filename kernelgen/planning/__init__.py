@@ -8,6 +8,7 @@
 | `drafting`, `indexing` | turn a group of tensors into a formula over loops |
 | `nests`, `epilogues`, `layers`, `attention`, `bodies` | one kind of step each |
 | `storage`, `steps`, `writer` | where tensors lie, what a step is, and the steps so far |
-| `memory`, `assembler`, `manifest` | share buffers by lifetime, write the table, and describe it |
+| `loading`, `memory` | order the preparing of weights, and share buffers by lifetime |
+| `assembler`, `manifest` | write the table, and describe it |
 | `linking`, `tuning` | join a plan with its kernels' code, and list its schedules. The service imports only these |
 """

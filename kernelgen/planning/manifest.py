@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from kernelgen.config.graph import GraphConfig
@@ -13,11 +13,12 @@ from kernelgen.ir.checks import Check
 from kernelgen.ir.graphs import Graph
 from kernelgen.ir.nodes import Input, InSlices, cache_of
 from kernelgen.ir.tensors import Tensor
+from kernelgen.planning import loading
 from kernelgen.planning.assembler import Assembler
 from kernelgen.planning.growing import growing_buffers
 from kernelgen.planning.memory import Slot, assign_slots, lifetimes
 from kernelgen.planning.sparing import Slices, only_for_wanted_outputs
-from kernelgen.planning.steps import Address, Buffer, Fetch, Grow, RunKernel, Step, bodies_of, buffers_of, nested
+from kernelgen.planning.steps import Address, Buffer, Grow, RunKernel, Step, bodies_of, buffers_of, nested
 from kernelgen.planning.storage import CAPACITY, Storage, buffer_of, bytes_of
 from kernelgen.planning.writer import StepWriter
 from kernelgen.runtime.instructions import HOST
@@ -44,8 +45,11 @@ def assembled(graph: Graph, config: GraphConfig, storage: Storage, writer: StepW
     if slices:
         code.begin_sizes(slices.batch, slices.size)
     lasting = dict.fromkeys(address.buffer for address in results)
-    load_steps = _with_fetches(writer.load_steps, [*(x for step in steps for x in buffers_of(step)), *lasting])
+    used_by_calls = [*(x for step in steps for x in buffers_of(step)), *lasting]
+    load_steps, large_fetches = loading.ordered(writer.load_steps, used_by_calls)
     memory = _lay_out(code, load_steps, steps, lasting)
+    if large_fetches:
+        memory["load_is_empty_at"] = large_fetches
     code.assemble("load", load_steps)
     call = only_for_wanted_outputs(steps, [address.buffer for address in results], caches)
     if slices:
@@ -107,24 +111,6 @@ def _slices(graph: Graph, given: Sequence[bool]) -> Slices | None:
 def _is_on_inputs_alone(check: Check) -> bool:
     sizes = [part for part in (check.size, *check.message) if not isinstance(part, str)]
     return not check.waits and not any("read" in algebra.kinds(size) for size in sizes)
-
-
-def _with_fetches(load_steps: Sequence[Step], used_by_calls: Iterable[Buffer]) -> list[Step]:
-    """Asks for each weight just before it is first needed, so that few are in memory at once."""
-    fetched: set[Buffer] = set()
-    steps: list[Step] = []
-
-    def fetch(buffers: Iterable[Buffer]) -> None:
-        for buffer in buffers:
-            if buffer.weight is not None and buffer not in fetched:
-                fetched.add(buffer)
-                steps.append(Fetch(buffer))
-
-    for step in load_steps:
-        fetch(buffers_of(step))
-        steps.append(step)
-    fetch(used_by_calls)
-    return steps
 
 
 def _input(code: Assembler, storage: Storage, x: Tensor, seen_by_caller: Mapping[Atom, Size]) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """Large external weights that need no packing are used where they lie, and a file that is written gives an error."""
 
+import ctypes
+import mmap
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
 
-from kernelgen_client import LoadError
+from kernelgen.planning import loading
+from kernelgen_client import LoadError, system
 from kernelgen_client.onnx import files
 from support.graphs import Net, assert_close, floats, session
 
@@ -119,3 +123,26 @@ def test_a_session_that_expects_a_build_maps_its_own_copy(tmp_path):
     assert_right(own)
     [program] = own.variants.programs.values()
     assert TABLE[1500].tobytes() not in program._arena.tobytes()
+
+
+def test_the_largest_weight_is_packed_first_and_its_room_is_then_given_back(monkeypatch):
+    monkeypatch.setattr(loading, "LARGE_BYTES", 1 << 16)
+    net, x, small = Net(), floats(2, 24), floats(24, 24)
+    ramp = net.Cast(net.Range(0, 600, 1), to=1)  # which is worked out in the workspace, from no weight
+    hidden = net.Add(net.input("x", [2, 24]), net.ReduceMax(net.Reshape(net.Sin(ramp), [-1, 24]), [0]))
+    model = net.model(net.MatMul(net.MatMul(hidden, net.Neg(small)), net.Neg(net.constant(MATRIX, "large"))))
+    with mock.patch.object(
+        system, "discard_pages", side_effect=lambda *room: ctypes.memset(room[0], 255, room[1])
+    ) as spy:
+        own = session(model)
+    [program] = own.variants.programs.values()
+    assert program.model["weights"][0] == "large" and spy.call_count == 1
+    offsets = np.sin(np.arange(600, dtype=np.float32)).reshape(-1, 24).max(0)
+    assert_close(own.run(None, {"x": x}), [(x + offsets) @ small @ MATRIX])
+
+
+def test_only_whole_pages_are_given_back():
+    room = np.frombuffer(system.new_pages(4 * mmap.PAGESIZE), np.uint8)
+    room[:] = 1
+    system.discard_pages(room.ctypes.data + 1, 3 * mmap.PAGESIZE)
+    assert room.reshape(4, -1).max(1).tolist() == room.reshape(4, -1).min(1).tolist() == [1, 0, 0, 1]

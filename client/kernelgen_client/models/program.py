@@ -111,7 +111,10 @@ class Program:
 
         def on_pause(status: int) -> None:
             if status == WalkStatus.WANTS_WEIGHT:
-                name = self.model["weights"][frame.words[frame.host["detail"]]]
+                number = frame.words[frame.host["detail"]]
+                if number == memory.get("load_is_empty_at"):
+                    system.discard_pages(frame.words[frame.host["workspace"]], frame.words[memory["load"]])
+                name = self.model["weights"][number]
                 address = frame.words[frame.host["address"]]
                 if not (name in places and self._leave_in_file(frame, address, places[name])):
                     supply(name, address)
