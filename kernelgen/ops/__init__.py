@@ -21,7 +21,7 @@ _PROGRAMS: dict[str, Callable[[Any, Target, Any], CpuOp[Any, Any]]] = {
     "rnn_postgemm": rnn_postgemm.Postgemm,
     "rnn": Layer,
     "nest": NestProgram,
-    "attention": attention.Attend,
+    "attention": attention.attention,
     "columns": columns.LookUp,
     "sort": ranking.Sorting,
     "suppress": ranking.Suppression,

@@ -1,18 +1,24 @@
 """Schedules for attention: the tiles of its two products, and its blocks of queries and keys."""
 
+import math
 from dataclasses import dataclass, replace
 
+from kernelgen.config import Operand
 from kernelgen.config.steps import AttentionConfig
+from kernelgen.hardware.dtypes import S16
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.algebra import Size
+from kernelgen.ir.algebra import Size, round_up
 from kernelgen.schedules import tile
-from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.schedules.arithmetic import SMALLEST_SIDE, TILE_ROWS, Arithmetic, has_vnni
+from kernelgen.schedules.product import PANEL_COLUMNS, Blocking, Factors
 
 MOST_QUERIES = 96
 WEIGHING_ROWS = 3  # the exponentials of more rows do not fit 16 registers
 USUAL_HEAD = 128  # the size for which a free or a very wide head is blocked
 WIDEST_BLOCK = 1024  # a wider head is cut into blocks
 FEWEST_SKIPPED = 128  # a shorter fixed row is computed whole, even where a mask hides its end
+# Rounding a token's query, key, value and weights costs as much as so many multiply-adds save. Tiles save more.
+ROUNDING_WORK, TILE_ROUNDING_WORK = 8192, 2048
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,54 @@ def fixed_keys(config: AttentionConfig) -> int | None:
     if not isinstance(keys, int) or config.key_rows:
         return None
     return keys if config.last_key is None or keys < FEWEST_SKIPPED else None
+
+
+def rounded_arithmetic(config: AttentionConfig, target: Target) -> Arithmetic | None:
+    """The arithmetic of both products, for entries that are long enough to gain by one that rounds."""
+    if min(fixed_size(config.depth) or 0, fixed_size(config.width) or 0) < SMALLEST_SIDE:
+        return None
+    # Bytes are mixed along the keys, so no row could stop at its own last key. On AMX, scaling their sums would take
+    # longer than bf16's products.
+    has_no_bytes = config.last_key is not None or target.has("amx-tile")
+    arithmetic = Arithmetic.rounded(
+        "medium" if config.precision == "low" and has_no_bytes else config.precision, target
+    )
+    # No weights shrink here, so without VNNI many CPUs would only lose the time of rounding.
+    if arithmetic is None or (arithmetic.a == S16 and not has_vnni(target)):
+        return None
+    lengths = (config.extents[axis] for axis in (config.parallel[-1], config.row[0]))
+    is_short = any(isinstance(length, int) and length < fewest_rounded(config, arithmetic) for length in lengths)
+    return None if is_short else arithmetic
+
+
+def fewest_rounded(config: AttentionConfig, arithmetic: Arithmetic) -> int:
+    """The fewest queries, and keys, of an entry whose products gain by rounding."""
+    work = TILE_ROUNDING_WORK if arithmetic.instruction == "tiles" else ROUNDING_WORK
+    return max(work // ((fixed_size(config.depth) or 0) + (fixed_size(config.width) or 0)), SMALLEST_SIDE)
+
+
+def rounded_products(
+    config: AttentionConfig, target: Target, schedule: AttentionSchedule, arithmetic: Arithmetic
+) -> tuple[tuple[Factors, Blocking], tuple[Factors, Blocking]]:
+    """Q·Kᵀ and P·V in that arithmetic. Each takes all of k at once."""
+    depth, width = fixed_size(config.depth) or 0, fixed_size(config.width) or 0
+    scoring = schedule.scoring_rows, schedule.scoring_vectors
+    mixing = schedule.mixing_rows, schedule.mixing_vectors
+    unroll = tile.unroll(target)
+    if arithmetic.instruction == "tiles":
+        scoring = mixing = 2 * TILE_ROWS, 2
+    elif arithmetic.instruction == "matrix_dot":
+        scoring, mixing = (tile.shapes(arithmetic, target, None, n, tile.VARIED_ROWS)[0] for n in (None, width))
+    keys = max(schedule.block * arithmetic.depth // depth, 1)
+    block_n = round_up(keys, math.lcm(scoring[1] * target.lanes, PANEL_COLUMNS))
+    ready = Operand(const=True)
+    return (
+        (Factors(arithmetic, fixed_keys(config), depth, weights=ready), Blocking(*scoring, 2**62, block_n, unroll)),
+        (
+            Factors(arithmetic, width, None, weights=ready),
+            Blocking(*mixing, 2**62, round_up(width, mixing[1] * target.lanes), unroll),
+        ),
+    )
 
 
 def candidates(config: AttentionConfig, target: Target) -> list[AttentionSchedule]:

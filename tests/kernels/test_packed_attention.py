@@ -9,20 +9,23 @@ from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse_step
 from kernelgen.ir import algebra
 from kernelgen.ir.formulas import Apply, Counter, Formula, Load, Number, Reduction, Result
+from kernelgen.reference.precision import NOISE
 from support import driver
 from support.guard import blank, fence
 from support.kernels import bits, build
-from support.machines import BEST, machine
+from support.machines import BEST, EVERY, machine
 
 TEXT, HEAD, QUERY, KEY = range(4)
-HEADS, SIZE, LONGEST = 2, 20, 300
-ROW = HEADS * SIZE
+HEADS, LONGEST = 2, 300
 
 
 class Case(NamedTuple):
     is_free: bool
     is_causal: bool = False
     has_one_query: bool = False  # for each text, in an array that is not packed
+    size: int = 20  # of a head
+    precision: str = "highest"
+    on: str = BEST
 
 
 def for_text(array):
@@ -49,8 +52,9 @@ def softmax(case):
 
 def config(case, texts):
     longest = algebra.to_json(algebra.argument("s0")) if case.is_free else LONGEST
-    by_row = {"batch": [0, SIZE], "rows": ROW, "columns": 1}
-    by_query = by_row | {"batch": [ROW, SIZE]} if case.has_one_query else by_row
+    size, row = case.size, HEADS * case.size
+    by_row = {"batch": [0, size], "rows": row, "columns": 1}
+    by_query = by_row | {"batch": [row, size]} if case.has_one_query else by_row
     numbers = ["query_first", "query_count", "key_first", "key_count", "key_bias", "query_scale"]
     return {
         "op": "attention",
@@ -61,25 +65,26 @@ def config(case, texts):
         "formula": softmax(case),
         "arrays": ["queries", "keys", "values", "dst", *numbers],
         "runtime_sizes": ["s0"],
-        "depth": SIZE,
-        "width": SIZE,
+        "depth": size,
+        "width": size,
         "queries": by_query,
-        "keys": by_row | {"rows": 1, "columns": ROW},
+        "keys": by_row | {"rows": 1, "columns": row},
         "values": by_row,
         "dst": by_query,
         "last_key": Formula(Counter(QUERY)).to_json() if case.is_causal else None,
         "query_rows": None if case.has_one_query else entry_rows("query"),
         "key_rows": entry_rows("key"),
+        "precision": case.precision,
     }
 
 
-def inputs(query_counts, key_counts):
+def inputs(query_counts, key_counts, size=20):
     random = np.random.default_rng(0)
     arrays = {}
     for name, counts in {"query": np.array(query_counts), "key": np.array(key_counts)}.items():
         arrays |= {f"{name}_first": counts.cumsum() - counts, f"{name}_count": counts}
     for name, counts in {"queries": query_counts, "keys": key_counts, "values": key_counts}.items():
-        arrays[name] = random.standard_normal((sum(counts), HEADS, SIZE), np.float32)
+        arrays[name] = random.standard_normal((sum(counts), HEADS, size), np.float32)
     arrays["key_bias"] = random.standard_normal(sum(key_counts), np.float32)
     arrays["query_scale"] = random.random(sum(query_counts), np.float32) / 2 + 0.1
     return arrays
@@ -102,7 +107,7 @@ def expected(case, arrays):
 
 
 def run(case, arrays, *, longest=LONGEST, split=False):
-    where = machine(BEST)
+    where = machine(case.on)
     built = build(Recipe.of(parse_step(config(case, len(arrays["key_count"]))), where.target))
     fenced = {name: fence(x, at_end=not split, slack=where.slack) for name, x in arrays.items()}
     dst = fenced["dst"] = fence(blank(arrays["queries"].shape, "f4"), at_end=not split, writable=True)
@@ -143,3 +148,48 @@ def test_the_rows_that_a_hidden_nan_reaches_do_not_depend_on_the_tasks():
     arrays = inputs(*[[9, 80, 30, 2, 70]] * 2)
     arrays["values"][-1] = np.nan
     np.testing.assert_array_equal(bits(run(case, arrays, split=True)), bits(run(case, arrays)))
+
+
+ON = {name.partition(":")[0]: name for name in EVERY}
+ROUNDED = [  # one for each arithmetic
+    pytest.param(Case(True, is_causal, size=size, precision=precision, on=ON[target]), marks=marks)
+    for target, precision, size, is_causal, marks in [
+        ("avx512_vnni", "high", 64, True, ()),
+        ("avx2_vnni", "low", 40, False, pytest.mark.thorough),
+        ("amx", "medium", 40, True, pytest.mark.thorough),
+        ("neon_i8mm", "medium", 40, False, pytest.mark.thorough),
+    ]
+    if target in ON
+]
+
+
+@pytest.mark.parametrize("case", ROUNDED)
+def test_long_texts_are_rounded_within_the_level(case):
+    error = 2 * NOISE[case.precision]  # of two products
+    counts = [130, 5, 0, 531]
+    arrays = inputs(counts, counts, case.size)
+    dst = run(case, arrays, longest=600)
+    right = expected(case, arrays)
+    errors = [
+        np.linalg.norm((dst - right)[rows]) / np.linalg.norm(right[rows]) for rows in np.split(range(666), [130, 135])
+    ]
+    assert errors[1] < 1e-6 < min(errors[::2]) and max(errors) < error
+
+    # Other tasks, other texts and a hidden NaN change no bit.
+    np.testing.assert_array_equal(bits(run(case, arrays, longest=531, split=True)), bits(dst))
+    first = np.array([130, 0, 0, 0])
+    alone = run(case, arrays | {"query_count": first, "key_count": first}, longest=130)
+    np.testing.assert_array_equal(bits(alone[:130]), bits(dst[:130]))
+
+    # Features of any scale, and a hidden key with a huge value.
+    scales = 10 ** np.linspace(-5, 5, case.size, dtype="f4")
+    arrays["key_bias"][7] = -np.inf
+    arrays["values"][7] = 1e20
+    right = expected(case, arrays)
+    scaled = {
+        "queries": arrays["queries"] * scales,
+        "keys": arrays["keys"] / scales,
+        "values": arrays["values"] * scales,
+    }
+    dst = run(case, arrays | scaled, longest=600) / scales
+    assert np.linalg.norm(dst - right) / np.linalg.norm(right) < 3 * error

@@ -8,7 +8,7 @@ Where texts lie packed together, each entry has rows of its own in the arrays, a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from kernelgen.hardware.targets import Target
 from kernelgen.ir.formulas import Formula
 from kernelgen.lang import (
     CACHE_LINE,
+    Bool,
     Int,
     Value,
     View,
@@ -51,6 +52,7 @@ from kernelgen.ops.product import (
 from kernelgen.ops.product.accumulators import Tile
 from kernelgen.ops.product.formats import spread_over_sets
 from kernelgen.ops.product.rows import Cut, stretches, whole_tiles
+from kernelgen.ops.product.sinks import Flush
 from kernelgen.ops.product.weights import Block, Prefetcher, column_tiles
 from kernelgen.ops.program import Arguments
 from kernelgen.ops.stages import Box, Chain, Chained, Crop, Interval, Lengths, Stage, same_region
@@ -64,6 +66,8 @@ ANY_ROWS = (1, 2**31)
 PAGE_BYTES = 4096
 PAGES = 4  # a KV cache is prefetched from so many pages at once
 FEW_KEYS = 320  # with no more, waiting for the next entry would take much of the time, so it is prefetched
+
+Takes = Callable[[Sequence[Int]], Bool]  # whether a program computes an entry with so many queries and keys
 
 
 def _factors(target: Target, right: Strided, n: int | None, k: int | None) -> Factors:
@@ -91,7 +95,7 @@ def _mixing(config: AttentionConfig, target: Target, schedule: AttentionSchedule
     return Product(_factors(target, config.values, width, None), blocking, schedule.queries, ANY_ROWS)
 
 
-def _padded(product: Product, columns: Int) -> Int:
+def padded(product: Product, columns: Int) -> Int:
     """Rounds a number of columns up to whole register tiles."""
     return round_up(columns, product.blocking.vectors * product.factors.arithmetic.lanes)
 
@@ -104,15 +108,15 @@ def _read_ahead(start: Value, offset: Int, size: int) -> None:
         prefetch(start + (lines * CACHE_LINE + line % PAGES * PAGE_BYTES), 2)
 
 
-def _panel_columns(panels: Panels, left: Int, right: Int, product: Product) -> Iterator[Columns]:
+def panel_columns(panels: Panels, left: Int, right: Int, product: Product) -> Iterator[Columns]:
     lanes = panels.format.arithmetic.lanes
     return column_tiles(panels.pointer.f, left, right, product.factors.n, panels.format.width // lanes, lanes)
 
 
-def _clear_last_tile(panels: Panels, count: Int, product: Product) -> None:
+def clear_last_tile(panels: Panels, count: Int, product: Product) -> None:
     """The last tile reads whole panels beyond `count` columns. Scratch may hold subnormals there, which are slow."""
     f, lanes = panels.pointer.f, panels.format.arithmetic.lanes
-    end = panels.format.size(panels.k, _padded(product, count))
+    end = panels.format.size(panels.k, padded(product, count))
     for offset in f.loop(panels.format.size(panels.k, count), end, 4 * lanes):
         View(panels.pointer + offset, F32).store(f.const(0, F32, lanes))
 
@@ -148,10 +152,27 @@ class _Scaled(Sink):
             for v, x in enumerate(row):
                 self.dst.at(rows.row(i), columns.first + v * x.lanes).store(x * factor, columns.count - v * x.lanes)
 
+    def from_cells(self, rows: RowTile, columns: Columns) -> None:
+        self.flush(rows.row(0), rows.height, columns.first, columns.count, self.cells.at(rows.row(0), columns.first))
+
+    @property
+    def flush(self) -> Flush:
+        def flush(top: Int, rows: Int, left: Int, columns: Int, sums: View) -> None:
+            lanes = self.f.target.lanes
+            for j, count in self.f.pieces(0, columns, lanes):
+                for i in self.f.loop(rows):
+                    self.dst.at(top + i, left + j).store(sums.at(i, j).load(lanes) * self.factors.get(top + i), count)
+
+        return flush
+
 
 class Attend(Chained[AttentionConfig, AttentionSchedule]):
-    def __init__(self, config: AttentionConfig, target: Target, schedule: AttentionSchedule) -> None:
+    def __init__(
+        self, config: AttentionConfig, target: Target, schedule: AttentionSchedule, takes: Takes = lambda _: True
+    ) -> None:
         super().__init__(config, target, schedule)
+        self.takes = takes
+        self.is_ragged = bool(config.query_rows or config.key_rows)
         self.scoring = _scoring(config, target, schedule)
         self.packs_values = (config.values.rows, config.values.columns, config.values.dtype) != (config.width, 1, "f32")
         self.mixing = _mixing(config, target, schedule, prefetches=not self.packs_values)
@@ -160,16 +181,16 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         self.has_dense_keys = (config.keys.rows, config.keys.columns) == (1, config.depth)
         self.last_key = config.last_key if fixed_keys(config) is None else None
 
-    def _extents(self, args: Arguments) -> Lengths:
+    def extents(self, args: Arguments) -> Lengths:
         return tuple(args.evaluate(self.config.extents[axis]) for axis in (*self.config.parallel, *self.config.row))
 
-    def chain(self, args: Arguments) -> Chain:
-        config, schedule = self.config, self.schedule
-        depth = args.evaluate(config.depth)
-        width = _padded(self.mixing, args.evaluate(config.width))
+    def _operand_stages(self, args: Arguments) -> tuple[Stage, Stage]:
+        """The stages of the packed keys and values."""
+        depth = args.evaluate(self.config.depth)
+        width = padded(self.mixing, args.evaluate(self.config.width))
         keys = Stage(
             None,  # Q·Kᵀ packs them as it first comes to them
-            result_bytes=lambda room: self.scoring.format.size(depth, _padded(self.scoring, room[-1])),
+            result_bytes=lambda room: self.scoring.format.size(depth, padded(self.scoring, room[-1])),
             is_shared=True,
         )
         values = Stage(
@@ -178,11 +199,22 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
             result_bytes=lambda room: self.mixing.format.size(room[-1], width),
             is_shared=True,
         )
+        return keys, values
+
+    def _staged_bytes(self, product: Product, rows: Int, k: Int) -> Int:
+        """The scratch for a product's rows. Those of f32 are read in place."""
+        return 0
+
+    def chain(self, args: Arguments) -> Chain:
+        config, schedule = self.config, self.schedule
+        depth = args.evaluate(config.depth)
+        width = padded(self.mixing, args.evaluate(config.width))
+        keys, values = self._operand_stages(args)
         scores = Stage(
             self._score,
             needs={keys: same_region},
             result_bytes=lambda room: 4 * room[-2] * self._pitch(room[-1]),
-            scratch_bytes=lambda _: self.scoring.scratch_bytes,
+            scratch_bytes=lambda room: self.scoring.scratch_bytes + self._staged_bytes(self.scoring, room[-2], depth),
         )
         factors = Stage(
             self._weigh,
@@ -195,17 +227,21 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
             self._mix,
             needs={scores: same_region, factors: same_region, **packed_values},
             trim=partial(self._visible_keys, args),
-            scratch_bytes=lambda room: self.mixing.scratch_bytes + 4 * room[-2] * width,
+            scratch_bytes=lambda room: (
+                self.mixing.scratch_bytes
+                + round_up(4 * room[-2] * width, CACHE_LINE)
+                + self._staged_bytes(self.mixing, self.grain, room[-1])
+            ),
         )
         entry = (1 for _ in config.parallel[:-1])
         stages = [keys, *packed_values, scores, factors, result]
-        chain = Chain(stages, self._extents(args), (*entry, self.grain), max(schedule.queries // self.grain, 1))
-        if config.query_rows or config.key_rows:
-            chain = replace(chain, ragged=partial(self._own_extents, args))
+        chain = Chain(stages, self.extents(args), (*entry, self.grain), max(schedule.queries // self.grain, 1))
+        if self.is_ragged:
+            chain = replace(chain, ragged=partial(self._taken_extents, args))
         return chain.fitted(scores, schedule.scores)
 
     def cycles(self, args: Arguments) -> Int:
-        *batch, queries, keys = self._extents(args)
+        *batch, queries, keys = self.extents(args)
         products = self.scoring.cycles(queries, keys, args.evaluate(self.config.depth))
         products += self.mixing.cycles(queries, args.evaluate(self.config.width), keys)
         return math.prod(batch) * products + cycles(args, self.config, self.target.lanes)
@@ -227,9 +263,13 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         return tuple(
             minimum(maximum(self._for_entry(args, rows.count, batch), 0), extent) if rows else extent
             for rows, extent in zip(
-                (self.config.query_rows, self.config.key_rows), self._extents(args)[-2:], strict=True
+                (self.config.query_rows, self.config.key_rows), self.extents(args)[-2:], strict=True
             )
         )
+
+    def _taken_extents(self, args: Arguments, entry: Sequence[Int]) -> Lengths:
+        queries, keys = self._own_extents(args, entry)
+        return select(self.takes((queries, keys)), queries, 0), keys
 
     def _visible_keys(self, args: Arguments, region: Box) -> Box:
         """Drops the keys that a causal mask hides from all these queries. One stays, so an empty row gets its NaN."""
@@ -286,22 +326,22 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
 
     def _pack_keys(self, panels: Panels, original: Original, left: Int, right: Int) -> None:
         key_bytes = panels.k * original.view.dtype.bytes
-        for columns in _panel_columns(panels, left, right, self.scoring):
+        for columns in panel_columns(panels, left, right, self.scoring):
             if self.has_dense_keys:
                 for offset in panels.pointer.f.loop(0, panels.format.width * key_bytes, PAGES * CACHE_LINE):
                     _read_ahead(original.view.pointer, columns.first * key_bytes + offset, PAGES * CACHE_LINE)
             pack(panels, columns, 0, panels.k, original, 0, columns.first)
-        _clear_last_tile(panels, right - panels.left, self.scoring)
+        clear_last_tile(panels, right - panels.left, self.scoring)
 
     def _pack_values(self, args: Arguments, scratch: Value, result: Crop) -> None:
         *batch, keys = result.region
         width = args.evaluate(self.config.width)
         panels = self._value_panels(result)
         original = self._original(args, "values", batch)
-        for columns in _panel_columns(panels, 0, width, self.mixing):
+        for columns in panel_columns(panels, 0, width, self.mixing):
             pack(panels, columns, 0, keys.length, original, 0, columns.first)
         if self.mixing.factors.n is None:
-            _clear_last_tile(panels, width, self.mixing)
+            clear_last_tile(panels, width, self.mixing)
 
     def _score(self, args: Arguments, scratch: Value, result: Crop, packed_keys: Crop) -> None:
         """Computes Q·Kᵀ, for a block of keys that fits L1 at a time.
@@ -352,7 +392,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         """Returns a view by row for each cache line across the next entry's four matrices."""
         if not batch:
             return []
-        last = self._extents(args)[len(batch) - 1] - 1
+        last = self.extents(args)[len(batch) - 1] - 1
         following = [*batch[:-1], Interval(minimum(batch[-1].stop, last), 1)]
         depth, width = self.config.depth, self.config.width
         lines = []
@@ -371,23 +411,31 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         factors: Crop,
         packed: Crop | None = None,
     ) -> None:
-        """Computes P·V, and writes it to dst times each row's factor.
-
-        Each grain stops at its own last key. So whether a hidden NaN reaches a row does not depend on the threads' cut.
-        """
+        """Computes P·V, and writes it to dst times each row's factor."""
         f, product, lanes = args.f, self.mixing, self.target.lanes
-        *batch, queries, all_keys = result.region
+        *batch, queries, _ = result.region
         width = args.evaluate(self.config.width)
         dense = self._matrix(args, "values", batch)
         values: Weights = self._value_panels(packed) if packed else _Streamed(lambda _: dense, lanes)
         rows = Matrix(self._score_rows(weights), self._cut)
-        sums = View(scratch + product.scratch_bytes, F32, (_padded(product, width), 1))
-        dst = self._matrix(args, "dst", batch).at(queries.start)
-        sink = _Scaled(sums, View(factors.pointer, F32), dst)
+        sums = View(scratch + product.scratch_bytes, F32, (padded(product, width), 1))
+        sink = self._sink(args, sums, View(factors.pointer, F32), batch, queries.start)
         step = fixed_size(self.config.width) or product.blocking.block_n  # the product's scratch holds so many columns
-        for top, count in stretches(f, queries.length, self.grain if self.last_key else None):
-            visible = self._visible_keys(args, (*batch, Interval(queries.start + top, count), all_keys))
-            *_, keys = self._live_values(args, _without_queries(visible))
+        for top, count, keys in self._grains(args, result.region, self.grain if self.last_key else None):
             for left in f.loop(0, width, step):
                 region = Region(top, top + count, left, minimum(left + step, width))
-                product.multiply(rows, values, region, sink, keys.length, scratch=scratch)
+                product.multiply(rows, values, region, sink, keys, scratch=scratch)
+
+    def _grains(self, args: Arguments, region: Box, size: int | None) -> Iterator[tuple[Int, Int, Int]]:
+        """Loops over a block's queries, `size` at a time. Yields the first, their number, and that of their keys.
+
+        Each grain stops at its own last key. So whether a hidden NaN reaches a row does not depend on the threads' cut.
+        """
+        *batch, queries, all_keys = region
+        for top, count in stretches(args.f, queries.length, size):
+            visible = self._visible_keys(args, (*batch, Interval(queries.start + top, count), all_keys))
+            *_, keys = self._live_values(args, _without_queries(visible))
+            yield top, count, keys.length
+
+    def _sink(self, args: Arguments, sums: View, factors: View, batch: Sequence[Interval], query: Int) -> Sink:
+        return _Scaled(sums, factors, self._matrix(args, "dst", batch).at(query))
