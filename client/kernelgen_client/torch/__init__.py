@@ -35,6 +35,7 @@ def optimize(
     model: M,
     example_inputs: Any,
     *,
+    precision: str | None = None,
     weights: str | Mapping[str, Any] | None = None,
     padding: str | None = None,
     client: Client | None = None,
@@ -42,11 +43,12 @@ def optimize(
     """Return a copy of `model` for inference, of the same class. `model` is not changed.
 
     `example_inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
+    `precision` is a session's. By default each call follows `torch.get_float32_matmul_precision()`.
     `weights` compresses the linear layers' weights, as for a session: a type such as "s8", or a mapping of options.
     With `padding="skip"`, positions that the attention mask hides are not computed, and are 0 in the results.
     """
     args, kwargs = _arguments(model, example_inputs)
-    settings = SharedSettings(client, weights, Report(), padding)
+    settings = SharedSettings(client, weights, Report(), padding, precision)
     settings.check()
     fast = optimised(model, settings)
     settings.needs_service = True
@@ -80,6 +82,7 @@ def export(
     example_inputs: Any,
     path: StrPath,
     *,
+    precision: str | None = None,
     weights: str | Mapping[str, Any] | None = None,
     padding: str | None = None,
     targets: str | Iterable[str] | None = None,
@@ -90,9 +93,11 @@ def export(
     from kernelgen_client.torch.exporting import source_of
 
     arguments = _arguments(model, example_inputs)
+    settings = SharedSettings(client, None, Report(), padding, precision)
     with masked_in_export():
-        source = source_of(optimised(model, SharedSettings(client, None, Report(), padding)), arguments)
-    compile_model(source, path, targets=targets, client=client, weights=compression(weights), padding=padding)
+        source = source_of(optimised(model, settings), arguments)
+    options: dict[str, Any] = {"weights": compression(weights), "padding": padding, "precision": settings.precision}
+    compile_model(source, path, targets=targets, client=client, **options)
 
 
 def _arguments(model: object, example_inputs: Any) -> Arguments:

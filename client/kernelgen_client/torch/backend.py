@@ -22,7 +22,7 @@ from kernelgen_client.torch.patches import our_trace
 from kernelgen_client.torch.reports import Report, Reporter
 from kernelgen_client.torch.settings import SharedSettings
 
-_OPTIONS = ("weights", "padding", "client", "report")
+_OPTIONS = ("precision", "weights", "padding", "client", "report")
 
 
 def _weights(module: GraphModule) -> set[Node]:
@@ -73,11 +73,13 @@ def _layer_by_source(node: Node) -> str:
 def kernelgen(
     traced: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """`torch.compile(model, backend="kernelgen", options={"weights": …, "padding": …, "client": …, "report": …})`."""
+    """`torch.compile(model, backend="kernelgen", options={"precision": …})`. `_OPTIONS` lists the options."""
     options = options or {}
     if unknown := options.keys() - _OPTIONS:
         raise ArgumentError(f"options: expected some of {', '.join(_OPTIONS)}, got {unknown.pop()!r}")
     report = options.get("report") or Report()
-    settings = SharedSettings(options.get("client"), options.get("weights"), report, options.get("padding"))
+    settings = SharedSettings(
+        options.get("client"), options.get("weights"), report, options.get("padding"), options.get("precision")
+    )
     settings.check()
     return compile_graph(traced, inputs, settings, _layer_by_source)

@@ -36,6 +36,7 @@ class _Code(NamedTuple):
     runtime: Runtime
     weights: list[int]  # their places among the part's arguments
     inputs: list[tuple[str, int, Callable[[Any], Tensor]]]  # each one's name, place, and what makes it contiguous
+    precision: str
 
 
 class _Binding:
@@ -120,6 +121,8 @@ class CompiledPart:
         if not self._state:
             return None
         code, bindings = self._state
+        if code.precision != self._settings.precision:
+            return None
         tensors = [arguments[place] for place in code.weights]
         binding = bindings.get(tuple(map(id, tensors)))
         runner = binding.runner if binding else None
@@ -145,7 +148,8 @@ class CompiledPart:
                 return None
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[_Code, Runner]:
-        self._state = self._state or (self._build(arguments), {})
+        if not self._state or self._state[0].precision != self._settings.precision:
+            self._state = self._build(arguments), {}
         code, bindings = self._state
         tensors = [arguments[place] for place in code.weights]
         key = tuple(map(id, tensors))
@@ -199,12 +203,13 @@ class CompiledPart:
         )
         if _needs_exact_zeros(subgraph, arguments):
             config["winograd"] = False
-        artifact, runtime = self._settings.graph(config)
+        precision = self._settings.precision
+        artifact, runtime = self._settings.graph(config, precision)
         if "model" not in artifact.manifest:
             raise ConfigError("the values of small tensors decide its sizes")
         compressed = {subgraph.inputs[place] for place in static} if self._settings.fields else None
         self._reporter.replaced(artifact.manifest["model"], translation.origins, compressed)
-        return _Code(artifact, runtime, static, inputs)
+        return _Code(artifact, runtime, static, inputs, precision)
 
 
 def _computes(node: Node) -> bool:

@@ -5,11 +5,13 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from kernelgen_client import Client
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.loading.runtime import Runtime
-from kernelgen_client.onnx.sources import skips_padding
+from kernelgen_client.onnx.sources import level_of, skips_padding
 from kernelgen_client.torch.reports import Report
 from kernelgen_client.torch.runner import Runner
 
@@ -24,11 +26,27 @@ def compression(weights: Weights) -> Weights:
     return {"dtype": "u4"} | {name: x for name, x in weights.items() if name != "scale_dtype"}
 
 
+def pytorch_precision() -> str:
+    """The level that the program has set for PyTorch's own products."""
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it was set for each backend, and they differ
+        return {"tf32": "high", "bf16": "medium"}.get(torch.backends.mkldnn.matmul.fp32_precision, "highest")
+
+
 class SharedSettings:
-    def __init__(self, client: Client | None, weights: Weights, report: Report, padding: str | None = None) -> None:
+    def __init__(
+        self,
+        client: Client | None,
+        weights: Weights,
+        report: Report,
+        padding: str | None = None,
+        precision: str | None = None,
+    ) -> None:
         self._given = client
         self._weights = weights
         self._padding = padding
+        self._precision = level_of(precision)
         self.skips_padding = skips_padding(padding)
         self.has_mask = False  # whether some part has taken the option to skip padding
         self.report = report
@@ -36,6 +54,11 @@ class SharedSettings:
         self.fields = {} if weights is None else {"compress": compression(weights)}
         self.needs_service = False  # or else PyTorch runs what cannot be fetched
         self.runners: weakref.WeakValueDictionary[Hashable, Runner] = weakref.WeakValueDictionary()
+
+    @property
+    def precision(self) -> str:
+        """The level for a call that is made now."""
+        return self._precision or pytorch_precision()
 
     def check(self) -> None:
         """Refuse a bad option now, even if no layer uses it."""
@@ -46,9 +69,11 @@ class SharedSettings:
         except ConfigError as error:
             raise ConfigError(f"weights={self._weights!r}: {error}") from None
 
-    def graph(self, config: Mapping[str, Any]) -> tuple[Artifact, Runtime]:
+    def graph(self, config: Mapping[str, Any], precision: str) -> tuple[Artifact, Runtime]:
         """Build one part of the model. The service refuses to skip padding in a part that has no mask."""
         config = {**config, **self.fields}
+        if precision != "highest":
+            config["precision"] = precision
         if self.skips_padding:
             with suppress(ConfigError):  # the plain config has any other fault too
                 built = self.client.graph(config | {"padding": "skip"})
@@ -57,7 +82,7 @@ class SharedSettings:
         return self.client.graph(config)
 
     def __deepcopy__(self, _: object) -> "SharedSettings":
-        return SharedSettings(self._given, self._weights, Report(), self._padding)
+        return SharedSettings(self._given, self._weights, Report(), self._padding, self._precision)
 
     def __reduce__(self) -> Any:
         if self._given:
@@ -65,8 +90,8 @@ class SharedSettings:
                 "a model that was optimised with a client of its own cannot be pickled: keep the original or its "
                 "state_dict and optimise again, or write a model file with kernelgen_client.torch.export"
             )
-        return _restored, (self._weights, self._padding)
+        return _restored, (self._weights, self._padding, self._precision)
 
 
-def _restored(weights: Weights, padding: str | None = None) -> SharedSettings:
-    return SharedSettings(None, weights, Report(), padding)
+def _restored(weights: Weights, padding: str | None = None, precision: str | None = None) -> SharedSettings:
+    return SharedSettings(None, weights, Report(), padding, precision)
