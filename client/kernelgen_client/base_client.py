@@ -21,6 +21,7 @@ ConfigLike = Mapping[str, Any] | str | bytes
 
 _TIMEOUT = DefaultTimeout(120)
 _OUTAGE_PAUSE = 30.0  # after a failed refresh, expired answers are used for this many seconds without asking
+_OWN_RESULT = "client"  # in place of a target, in the cache's name for what `remember` keeps
 _runtime_answers: dict[Answer, None] = {}  # an ordered set of the runtimes that this process's clients have accepted
 
 
@@ -99,6 +100,16 @@ class BaseClient:
             if self._bundle:
                 error.args = (f"{error}; {self._bundle.describe_miss(request)}",)
             raise
+
+    def remember(self, digest: str, content: bytes) -> None:
+        """Keep a result of the client's own in the cache, under a digest of all that decided it."""
+        self._cache.put(Request(digest, _OWN_RESULT), Answer(content, None, None))
+
+    def recall(self, digest: str) -> bytes | None:
+        with suppress(TrustError):
+            answer = self._cache.get(Request(digest, _OWN_RESULT))
+            return answer.artifact if answer else None
+        return None
 
     def tuning_candidates(self, request: Request, will_report: bool) -> Any:
         """The service's candidate schedules. A report that would be refused is refused now, before any timing."""

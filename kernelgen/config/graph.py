@@ -277,6 +277,8 @@ class GraphConfig(OpConfig):
     """How far products may round their operands: not at all, or about as TF32, bf16 or 8 bits would."""
     mix: dict[PrecisionField, tuple[NodeReference, ...]] = Field(default_factory=dict)
     """The nodes whose products have another level than `precision`, by their names or their places in `nodes`."""
+    probe: Name | None = None
+    """An input, a scalar of s64, whose value is the one node that has `precision` in a call. The others keep f32."""
 
     @cached_property
     def _canonical(self) -> dict[str, Any]:
@@ -303,15 +305,18 @@ class GraphConfig(OpConfig):
                 if tensor.name in seen:
                     refuse((field, index, "name"), f"{quoted(tensor.name)} is defined twice")
                 seen.add(tensor.name)
+        if self.probe and DeclaredInput(name=self.probe, dtype="s64", shape=()) not in self.inputs:
+            refuse(("probe",), f"expected the name of an input that is a scalar of s64, got {quoted(self.probe)}")
+        if self.probe and self.mix:
+            refuse(("probe",), "a probe has one level, so it takes no `mix`")
         object.__setattr__(self, "mix", self._normal_mix())  # the model is frozen
 
     def _normal_mix(self) -> dict[str, tuple[int, ...]]:
-        """The mix with each node by its place, in order, and without those that have the graph's own level."""
+        """The mix with each node by its number, in order. Nodes inside bodies are numbered after the graph's own."""
         if not self.mix:
             return {}
-        named: dict[int | str, list[int]] = {}
+        named: dict[int | str, list[int]] = {number: [number] for number, _ in enumerate(all_nodes(self.nodes))}
         for place, node in enumerate(self.nodes):
-            named[place] = [place]
             named.setdefault(node.name, []).append(place)
         levels: dict[int, str] = {}
         for level, references in self.mix.items():
@@ -321,5 +326,6 @@ class GraphConfig(OpConfig):
                 for place in named[reference]:
                     if levels.setdefault(place, level) != level:
                         refuse(("mix", level, index), f"{quoted(reference)} is listed under {levels[place]!r} too")
-        mix = {level: tuple(place for place in sorted(levels) if levels[place] == level) for level in PRECISIONS}
-        return {level: places for level, places in mix.items() if places and level != self.precision}
+        needed = [place for place in sorted(levels) if levels[place] != self.precision or place >= len(self.nodes)]
+        mix = {level: tuple(place for place in needed if levels[place] == level) for level in PRECISIONS}
+        return {level: places for level, places in mix.items() if places}

@@ -18,6 +18,7 @@ from kernelgen.passes.move_bytes import move_bytes
 from kernelgen.passes.multiply_bytes import multiply_bytes
 from kernelgen.passes.multiply_halves import multiply_halves
 from kernelgen.passes.options import PassOptions
+from kernelgen.passes.probe_layers import probe_layers
 from kernelgen.passes.push_slices import push_slices
 from kernelgen.passes.replace_dynamic_ranges import replace_dynamic_ranges
 from kernelgen.passes.require_layouts import require_layouts
@@ -37,6 +38,7 @@ PASSES: tuple[Pass, ...] = (
     # What the products read
     replace_dynamic_ranges,
     set_precision,
+    probe_layers,
     move_bytes,
     multiply_bytes,
     multiply_halves,

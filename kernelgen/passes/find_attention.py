@@ -5,6 +5,7 @@ needs more: the only reduction must be a `Softmax`, straight after a mask that c
 """
 
 from collections import Counter, deque
+from collections.abc import Iterator
 from functools import partial
 from typing import TypeGuard
 
@@ -25,18 +26,26 @@ _ROW_PRIMITIVES = (Map, Reshape, Permute, Expand, Reduce, Softmax)
 
 def find_attention(graph: Graph, options: PassOptions) -> Graph:
     rules: dict[Tensor, Rule] = {}
+    for scores, *function, mixing in attention_chains(graph):
+        # A key that one softmax gives no weight may still count in another reduction.
+        may_skip = len(_reductions(function)) == 1
+        rules |= {scores: _as_scores, mixing: partial(_as_attention, may_skip=may_skip)}
+    return rewrite_chosen(graph, rules)
+
+
+def attention_chains(graph: Graph) -> Iterator[list[Tensor]]:
+    """Yields the tensors of each attention, in order: Q·Kᵀ, the function of its rows, and P·V."""
+    taken: set[Tensor] = set()
     for body in graph.with_bodies():
         users = body.users()
         places = {x: place for place, x in enumerate(body.tensors)}
         for x in body.tensors:
             if not _is_plain_product(x) or x.weights.constant:
                 continue
-            match _row_function_of(x, users, places):
-                case [scores, *function] if scores not in rules:
-                    # A key that one softmax gives no weight may still count in another reduction.
-                    may_skip = len(_reductions(function)) == 1
-                    rules |= {scores: _as_scores, x: partial(_as_attention, may_skip=may_skip)}
-    return rewrite_chosen(graph, rules)
+            chain = _row_function_of(x, users, places)
+            if chain and chain[0] not in taken:
+                taken |= {chain[0], x}
+                yield [*chain, x]
 
 
 def _is_plain_product(x: Tensor) -> TypeGuard[MatMul]:

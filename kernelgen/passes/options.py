@@ -17,12 +17,16 @@ class PassOptions(NamedTuple):
     unfused: Collection[int] = ()  # the config's nodes whose products tuning wants in steps of their own
     precision: str = "highest"
     levels: Mapping[int, str] = MappingProxyType({})  # of the config's nodes that do not follow `precision`
+    probe: tuple[str, str] | None = None  # the input that names a layer, and that layer's level
 
     @classmethod
     def of(cls, config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> Self:
-        """What is asked of a node holds for those in its bodies too."""
+        """What is asked of a node holds for those in its bodies too, unless the mix names them."""
         outermost = NodeNumbering(config.nodes).outermost
         mix = {node: level for level, nodes in config.mix.items() for node in nodes}
-        levels = {node: mix[holder] for node, holder in enumerate(outermost) if holder in mix}
+        levels = {node: level for node, holder in enumerate(outermost) if (level := mix.get(node, mix.get(holder)))}
         unfused = {node for node, holder in enumerate(outermost) if holder in unfused}
-        return cls(target, config.compress, config.winograd, config.padding, unfused, config.precision, levels)
+        options = cls(target, config.compress, config.winograd, config.padding, unfused, config.precision, levels)
+        if config.probe:
+            return options._replace(precision="highest", probe=(config.probe, config.precision))
+        return options

@@ -17,6 +17,7 @@ from kernelgen.ir.printing import text_of
 from kernelgen.ir.verifying import verify
 from kernelgen.passes import PASSES, run_passes
 from kernelgen.passes.options import PassOptions
+from kernelgen.passes.probe_layers import probed_layers
 from kernelgen.planning.manifest import assembled
 from kernelgen.planning.planner import Planner
 from kernelgen.planning.writer import StepWriter
@@ -43,7 +44,10 @@ def plan(
             _set_typical_sizes(config, graph)
             with graph.builder.scope([]):
                 planner = Planner(graph, options, StepWriter(on_kernel))
-                return assembled(graph, config, planner.storage, planner.writer)
+                planned = assembled(graph, config, planner.storage, planner.writer)
+            if config.probe:
+                planned["model"]["layers"] = probed_layers(graph)
+            return planned
     except NeedsValues as error:
         return {"needs": error.names}
 

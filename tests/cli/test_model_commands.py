@@ -121,7 +121,8 @@ def test_bench_checks_and_then_times(kernelgen, monkeypatch, model):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     needs.module("onnxruntime")
     monkeypatch.setitem(peers.PEERS, "OpenVINO", lambda *_: lambda feeds: [np.zeros(1)])
-    figures = json.loads(kernelgen("bench", model, "--json", *QUICKLY))
+    monkeypatch.setattr(peers, "AS_INSTALLED", {})
+    figures = json.loads(kernelgen("bench", model, "--precision", "highest", "--json", *QUICKLY))
     assert figures["difference"] < 1e-6 and list(figures["peers"]) == ["ONNX Runtime"]
     assert "differs" in figures["left_out"]["OpenVINO"]
     run = InferenceSession.run
@@ -132,7 +133,7 @@ def test_bench_checks_and_then_times(kernelgen, monkeypatch, model):
 def test_bench_with_no_other_runtime(kernelgen, monkeypatch):
     for name in ("onnxruntime", "openvino"):
         monkeypatch.setitem(sys.modules, name, None)
-    text = kernelgen("bench", "m.onnx", *QUICKLY)
+    text = kernelgen("bench", "m.onnx", "--precision", "highest", *QUICKLY)
     assert "not checked: ONNX Runtime is not installed" in text and "OpenVINO is not installed" in text
 
 

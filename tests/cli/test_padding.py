@@ -105,8 +105,8 @@ def test_bench_judges_the_real_positions(kernelgen, monkeypatch):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     needs.module("onnxruntime")
     monkeypatch.delitem(peers.PEERS, "OpenVINO")
-    text = kernelgen("bench", "m.onnx", *INPUTS, "--padding", "skip", *QUICKLY)
-    assert "at the real positions" in text and "x kernelgen's time" in text
+    text = kernelgen("bench", "m.onnx", *INPUTS, "--padding", "skip", "--precision", "highest", *QUICKLY)
+    assert "at the real positions" in text and "speed over the fastest peer" in text
     result = FEEDS["mask"][..., None].copy()
     assert bench_model._skipped_positions(result, FEEDS).tolist() == (FEEDS["mask"] == 0).tolist()
     result[0, 0] = 0

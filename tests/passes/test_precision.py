@@ -38,7 +38,9 @@ def test_products_in_branches_and_loops_get_it():
     sides = "then_branch = t () => (float[n, 32] p) { p = MatMul(x, w) }, "
     sides += "else_branch = e () => (float[n, 32] q) { q = Relu(x) }"
     nodes = f'a = If<{sides}>(flag)  y = Loop<body = turn {body}>(turns, "", a)'
-    assert levels(LAYERS.replace("(float", "(bool flag, int64 turns, float", 1), nodes) == ["low", "low"]
+    signature = LAYERS.replace("(float", "(bool flag, int64 turns, float", 1)
+    assert levels(signature, nodes) == ["low", "low"]
+    assert levels(signature, nodes, mix={"high": [0, 1], "low": [5]}) == ["high", "low"]  # 5 is the loop's product
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,8 @@ class Local:
 
     def __init__(self):
         self.requests = 0
+        results = {}
+        self.remember, self.recall = results.__setitem__, results.get
 
     def graph(self, config, target=None):
         self.requests += 1

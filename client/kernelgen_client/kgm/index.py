@@ -9,6 +9,7 @@ from kernelgen_client.models.dialogue import ModelInputs, Variant
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
 from kernelgen_client.models.tensors import TYPES
 from kernelgen_client.old_formats.index import upgrade_index
+from kernelgen_client.tolerance.choice import PrecisionChoice
 
 _GRAPH = ("op", "opset", "inputs", "constants", "nodes")  # the other fields of a config are its outputs and settings
 _SHAPE = [OneOf(Whole, (str, type(None)))]
@@ -61,6 +62,7 @@ class Index(NamedTuple):
     metadata: ModelMetadata
     runtimes: dict[str, Signed]  # by each architecture's base target
     programs: list[StoredProgram]
+    choice: PrecisionChoice | None
 
     @classmethod
     def of(
@@ -69,7 +71,7 @@ class Index(NamedTuple):
         outputs = list(source.config["outputs"])
         settings = {name: x for name, x in source.config.items() if name not in (*_GRAPH, "outputs")}
         declared = {name: source.declared[name] for name in (*inputs.declared, *outputs) if name in source.declared}
-        return cls(inputs, outputs, settings, declared, source.metadata, runtimes, programs)
+        return cls(inputs, outputs, settings, declared, source.metadata, runtimes, programs, source.choice)
 
     @property
     def targets(self) -> list[str]:
@@ -81,6 +83,7 @@ class Index(NamedTuple):
             **{name: sorted(getattr(self.inputs, name)) for name in ("required", "by_rank", "by_value")},
             "outputs": self.outputs,
             "settings": self.settings,
+            **({"choice": self.choice._asdict()} if self.choice else {}),
             "declared": list(map(asdict, self.declared.values())),
             "metadata": asdict(self.metadata),
             "runtimes": {target: code._asdict() for target, code in self.runtimes.items()},
@@ -97,6 +100,7 @@ class Index(NamedTuple):
             if reader.version == 1:
                 upgrade_index(index)
             check_shape(index, _INDEX, "index")
+            choice = PrecisionChoice.decode(index["choice"]) if "choice" in index else None
         except ValueError as error:
             raise reader.damaged(str(error)) from None
         inputs = ModelInputs(
@@ -115,7 +119,7 @@ class Index(NamedTuple):
         used += [blob for program in programs for blob in (program.code.blob, *program.buffers)]
         if not programs or max(used) >= len(reader.blobs):
             raise reader.damaged("its index has no program, or names a blob that is not there")
-        return cls(inputs, index["outputs"], index["settings"], declared, metadata, runtimes, programs)
+        return cls(inputs, index["outputs"], index["settings"], declared, metadata, runtimes, programs, choice)
 
 
 def _program(stored: dict[str, Any]) -> StoredProgram:

@@ -80,6 +80,12 @@ class ModelInputs:
     by_rank: frozenset[str]
     by_value: frozenset[str] = frozenset()
 
+    @classmethod
+    def of(cls, source: Source) -> "ModelInputs":
+        declared = {x["name"]: x for x in source.config["inputs"]}
+        required = frozenset(declared.keys() - source.weights.keys())
+        return cls(declared, required, frozenset(x for x in required if declared[x]["shape"] is None))
+
     def check_names(self, feeds: Feeds, needed: frozenset[str]) -> None:
         if unknown := feeds.keys() - self.declared.keys():
             raise self._misnamed("the model has no input", unknown)
@@ -117,9 +123,7 @@ class Dialogue:
     def __init__(self, source: Source, ask: Ask) -> None:
         self._source = source
         self._ask = ask
-        declared = {x["name"]: x for x in source.config["inputs"]}
-        required = frozenset(declared.keys() - source.weights.keys())
-        self.inputs = ModelInputs(declared, required, frozenset(x for x in required if declared[x]["shape"] is None))
+        self.inputs = ModelInputs.of(source)
         self._known: set[str] = set()  # the weights and inputs whose values the service has asked for
         if source.problems:
             self._refuse()

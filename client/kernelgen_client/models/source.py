@@ -12,6 +12,7 @@ from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ArgumentError
 from kernelgen_client.models.tensors import as_feed, dtype_of, type_text
 from kernelgen_client.models.weight_files import FilePlace
+from kernelgen_client.tolerance.choice import PrecisionChoice
 
 TRAVELLING_ELEMENTS = 64
 MOST_ZERO_POINTS = 65_536
@@ -89,6 +90,7 @@ class Source:
     declared: Mapping[str, NodeArg]
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
     problems: Sequence[str] = ()  # the parts that no config can express
+    choice: PrecisionChoice | None = None  # of the config's precision and mix, if they were chosen for a tolerance
     is_borrowed: bool = False  # whether the weights are the caller's arrays, which may change with no sign of it
     name: str = ""  # of the model's file, without its folder. The service lists the model under it
 

@@ -16,6 +16,7 @@ from kernelgen_client.onnx.options import (
     set_default_logger_severity,
 )
 from kernelgen_client.onnx.session import InferenceSession
+from kernelgen_client.tolerance.choice import PrecisionChoice
 
 __version__ = "1.32.0"  # of the ONNX Runtime whose interface this follows, since programs compare it
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "ModelMetadata",
     "NodeArg",
     "OrtValue",
+    "PrecisionChoice",
     "RunOptions",
     "SessionOptions",
     "Stream",

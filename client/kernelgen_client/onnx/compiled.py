@@ -10,6 +10,7 @@ from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.compiling import Compilation, Cpus, check_path, cpu_targets
 from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.onnx.sources import BuildOptions, source_of
+from kernelgen_client.tolerance.choice import PrecisionChoice
 
 
 def compile_model(
@@ -23,21 +24,24 @@ def compile_model(
     sign: Callable[[str, str], str] | None = None,
     initializers: Mapping[str, Any] | None = None,
     **build_options: Any,
-) -> None:
+) -> PrecisionChoice | None:
     """Writes the code and the packed weights for each of the `targets` to `path`, which ends with .kgm.
 
     `model`, `initializers` and the options are those of `InferenceSession`. The default target is this host's best.
     `cpu` names the CPU model whose tuned schedules to take, or one for each target; by default the host's.
     `feeds` has a sample of each kind of call that needs a program of its own. The code keeps the service's signatures,
-    unless `sign` makes others from the digests of a request and an artifact.
+    unless `sign` makes others from the digests of a request and an artifact. It returns what `tolerance` chose.
     """
     check_path(path)
     options = BuildOptions.of("compile_model", build_options)
     targets = cpu_targets(targets)
-    compilation = Compilation(client or BaseClient(), cpu, sign)
+    client = client or BaseClient()
+    compilation = Compilation(client, cpu, sign)
     source = source_of(model, partial(compilation.ask, target=targets[0]), initializers)
+    source = options.applied_to(source, client, targets)
     samples = [feeds] if isinstance(feeds, Mapping) else list(feeds)
-    compilation.write(path, options.applied_to(source), targets, samples)
+    compilation.write(path, source, targets, samples)
+    return source.choice
 
 
 def verify_model(path: StrPath, *, client: BaseClient | None = None) -> list[str]:

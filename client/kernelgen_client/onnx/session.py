@@ -31,7 +31,8 @@ class InferenceSession:
     tensors to the outputs. `winograd=False` keeps convolutions to the direct algorithm. With `padding="skip"`,
     positions that the attention mask hides are not computed, and are 0 in the outputs. The default is `"keep"`, or what
     a compiled file or a graph config has. `precision` is `"highest"`, `"high"`, `"medium"` or `"low"`, and `mix` gives
-    some nodes other levels. `BuildOptions` lists these arguments.
+    some nodes other levels. `tolerance` chooses both by the error on `samples`, a list of feeds, and the attribute
+    `choice` then has the result. `BuildOptions` lists these arguments.
     """
 
     def __init__(
@@ -75,9 +76,10 @@ class InferenceSession:
             named = {size for given in source.config["inputs"] for size in given["shape"] or ()}
             overridden = {name: x for name, x in getattr(self._options, "sizes", {}).items() if name in named}
             options = replace(options, sizes=overridden | dict(options.sizes or {}))
-            described = self.source = options.applied_to(source)
+            described = self.source = options.applied_to(source, client, _named(target))
             self.variants = BuiltVariants(self.source, client, target, threads)
             names = self.source.config["outputs"]
+        self.choice = described.choice  # what `tolerance` chose
         self._declared = described.declared
         self._metadata = described.metadata
         self._outputs: list[str] = names  # a model may list one several times
@@ -158,10 +160,17 @@ class InferenceSession:
         raise TypeError("a session cannot be pickled or copied; pass the model's path, and make another from the cache")
 
 
+def _named(target: str | None) -> list[str]:
+    return [] if target is None else [str(target).strip().lower()]
+
+
 def _check_compiled_with(options: BuildOptions, file: CompiledFile, initializers: object) -> None:
     """A file's code is fixed, so a setting may only repeat what it was compiled with."""
     if initializers:
         raise ArgumentError("initializers: they are for a graph config, and a compiled model has its own")
+    chosen_for = file.index.choice.tolerance if file.index.choice else "none"
+    if options.tolerance not in (None, chosen_for):
+        raise ConfigError(f"tolerance: {file.name} was compiled with {chosen_for}; compile it again for another")
     own = file.index.settings | {"outputs": file.index.outputs}
     wanted = options.in_config(own)
     for field in own | wanted:

@@ -1,15 +1,18 @@
 """From what a caller passes as a model, and the options that decide its code, to a `Source`."""
 
 import copy
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+from kernelgen_client.base_client import BaseClient
 from kernelgen_client.errors import ArgumentError, ConfigError
 from kernelgen_client.kgm.layout import has_magic
 from kernelgen_client.models.dialogue import Ask
 from kernelgen_client.models.source import Source
+from kernelgen_client.tolerance.choice import PrecisionChoice
 
 Sizes = Mapping[str, int | Mapping[str, int]]
 PADDINGS = ("keep", "skip")
@@ -54,6 +57,8 @@ class BuildOptions:
     padding: str | None = None
     precision: str | None = None
     mix: Mapping[str, Sequence[int | str]] | None = None
+    tolerance: float | None = None
+    samples: Any = None  # a list of feeds, once it has been read
 
     def __post_init__(self) -> None:
         """Refuse a misspelt value before the model is read."""
@@ -61,6 +66,22 @@ class BuildOptions:
         level_of(self.precision)
         if self.mix is not None and not isinstance(self.mix, Mapping):
             raise ConfigError(f'mix: expected levels with their nodes, as in {{"low": [3, 7]}}, got {self.mix!r:.80}')
+        if self.tolerance is not None:
+            self._check_tolerance()
+        elif self.samples is not None:
+            raise ArgumentError("samples: they are for choosing a precision, so they need a `tolerance`, such as 0.01")
+
+    def _check_tolerance(self) -> None:
+        from kernelgen_client.tolerance.samples import read_samples  # zipfile is slow to import
+
+        given = self.tolerance
+        if isinstance(given, bool) or not isinstance(given, numbers.Real) or not 0 < float(given) < math.inf:
+            raise ArgumentError(f"tolerance: expected a positive number, such as 0.01, got {given!r:.80}")
+        if self.precision or self.mix:
+            raise ArgumentError("tolerance: it chooses `precision` and `mix`, so give either it or those")
+        object.__setattr__(self, "tolerance", float(given))  # the options are frozen
+        if self.samples is not None:
+            object.__setattr__(self, "samples", read_samples(self.samples))
 
     @classmethod
     def names(cls) -> list[str]:
@@ -96,8 +117,21 @@ class BuildOptions:
             config["mix"] = copy.deepcopy(dict(self.mix))
         return config
 
-    def applied_to(self, source: Source) -> Source:
-        return replace(source, config=self.in_config(source.config))
+    def with_choice(self, choice: PrecisionChoice) -> Self:
+        """The options that give the same code with no search."""
+        return replace(self, tolerance=None, samples=None, **choice.options)
+
+    def applied_to(self, source: Source, client: BaseClient, targets: Sequence[str] = ()) -> Source:
+        """The model with these options. A tolerance is to hold on the `targets`, by default this host's best."""
+        if self.tolerance is None:
+            return replace(source, config=self.in_config(source.config))
+        from kernelgen_client.tolerance.remembering import chosen
+
+        if self.samples is None:
+            raise ArgumentError("tolerance: it needs `samples`, a list of typical feeds on which to measure the error")
+        exact = replace(self, tolerance=None, samples=None, precision="highest").applied_to(source, client)
+        choice = chosen(exact, self.samples, self.tolerance, PRECISIONS, client, targets)
+        return replace(self.with_choice(choice).applied_to(source, client), choice=choice)
 
 
 def source_of(model: Any, ask: Ask, initializers: Mapping[str, Any] | None = None) -> Source:

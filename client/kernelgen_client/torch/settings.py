@@ -31,7 +31,8 @@ def pytorch_precision() -> str:
     try:
         return torch.get_float32_matmul_precision()
     except RuntimeError:  # it was set for each backend, and they differ
-        return {"tf32": "high", "bf16": "medium"}.get(torch.backends.mkldnn.matmul.fp32_precision, "highest")
+        on_cpu = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        return {"tf32": "high", "bf16": "medium"}.get(on_cpu, "highest")
 
 
 class SharedSettings:

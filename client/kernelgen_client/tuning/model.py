@@ -134,6 +134,8 @@ def tune(
 
     if is_compiled(model):
         raise ArgumentError("a compiled model cannot be tuned: tune its ONNX file, and compile that again")
+    if options.get("tolerance") is not None and (choice := open_with(client).choice):
+        options = {**options, "tolerance": None, "samples": None, **choice.options}
     listener = Scheduling(client)
     session = open_with(listener)
     assert session.source

@@ -1,10 +1,12 @@
 """Check a result, then time it in turns with others: a kernel with the same computation in NumPy, in float32, and a
-model with ONNX Runtime and OpenVINO, where they are installed."""
+model at each level of precision with ONNX Runtime and OpenVINO, where they are installed."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,13 @@ from threadpoolctl import threadpool_limits
 from kernelgen import reference
 from kernelgen.config import Config, Eltwise, Matmul
 from kernelgen_client import get_num_threads
+from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.timing import in_turns
 
 from .inputs import (
     MODEL_HELP,
     UsageError,
-    add_padding_option,
+    add_arithmetic_options,
     add_running_options,
     client_of,
     describe,
@@ -26,34 +29,46 @@ from .inputs import (
     pair,
     parse_config,
     read_source,
+    refuse_model_flags,
     seconds,
-    tolerance,
 )
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("config", help=MODEL_HELP)
+    parser.add_argument("config", help=f"a .kgm file followed by its ONNX file, {MODEL_HELP}")
     parser.add_argument(
-        "inputs", type=pair, nargs="*", metavar="NAME=FILE", help="a model's input; the others are made up"
+        "inputs", type=_file_or_pair, nargs="*", metavar="NAME=FILE", help="a model's input; the others are made up"
     )
-    parser.add_argument("--tolerance", type=tolerance, default=1e-3, help="of a model's results (default: 0.001)")
     parser.add_argument("--seconds", type=seconds, default=1.0, help="to time for (default: 1)")
     parser.add_argument("--json", action="store_true", help="for scripts")
-    add_padding_option(parser)
+    group = parser.add_argument_group("for a model", "Every level is timed, unless these options name one.")
+    add_arithmetic_options(group, "of the result in f32 (default: 0.001). With --samples, a mix is chosen for it too")
     add_running_options(parser, sizes=True)
 
 
+def _file_or_pair(text: str) -> str | tuple[str, str]:
+    return text if os.path.isfile(text) or text.lower().endswith((".onnx", ".kgm")) else pair(text)
+
+
 def main(options: Namespace) -> None:
-    source = read_source(options.config)
+    files = [options.config, *(x for x in options.inputs if isinstance(x, str))]
+    options.inputs = [x for x in options.inputs if not isinstance(x, str)]
+    compiled = [Path(file) for file in files if is_compiled(file)]
+    others = [file for file in files if not is_compiled(file)]
+    if not others:
+        raise UsageError(f"{files[0]} is compiled already: name its ONNX file after it, for the other runtimes")
+    if len(others) > 1 or len(compiled) > 1:
+        raise UsageError(f"{files[-1]!r} is not NAME=VALUE, and only a .kgm file goes with a model")
+    source = read_source(others[0])
     if is_model(source):
         from .bench_model import bench  # loads the onnx package
 
-        bench(source, options)
-    elif options.inputs:
-        raise UsageError("a kernel is timed on random data; NAME=FILE is for a model")
-    elif options.padding:
-        raise UsageError("--padding is for a model")
+        bench(source, compiled[0] if compiled else None, options)
+    elif options.inputs or compiled:
+        raise UsageError("a kernel is timed on random data; NAME=FILE and a .kgm file are for a model")
     else:
+        options.tolerance = None  # a kernel's result has bounds of its own
+        refuse_model_flags(options)
         _bench_kernel(source, options)
 
 

@@ -19,12 +19,14 @@ from .inputs import (
     UsageError,
     add_service_options,
     add_session_options,
-    has_session_options,
+    client_of,
     is_model,
+    model_flags,
     parse_config,
     read_json,
     read_source,
-    session_settings_of,
+    refuse_model_flags,
+    settings_of,
 )
 from .model import GivenModel
 from .outputs import check_default_output, check_output
@@ -68,12 +70,12 @@ def main(options: Namespace) -> None:
     compiler.check_prefix(options.prefix)
     from_file = is_compiled(options.config)
     source = Path(options.config) if from_file else read_source(options.config)
-    if not is_model(source) and has_session_options(options):
-        raise UsageError("--size, --input and --padding are for a model; a kernel's sizes are in its config")
+    if not is_model(source):
+        refuse_model_flags(options)
     forms = _outputs(source, options, [".o", ".h"] if from_file else [".o", ".h", ".kgm"])
     wanted = set(forms.values())
     if from_file:
-        if not wanted <= set(_LINKED) or has_session_options(options) or options.schedule:
+        if not wanted <= set(_LINKED) or model_flags(options) or options.schedule:
             raise UsageError("a compiled model gives only an object and a header, for the code that it holds")
         contents = build_model.from_compiled(source, forms, options)
     elif is_model(source) and not wanted <= set(_WHOLE):
@@ -131,7 +133,8 @@ def _built_here(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     def artifact() -> Artifact:
         if is_model(source):
             model = GivenModel(source, options.input)
-            return model.artifact(model.prepared(build, session_settings_of(options)), build)
+            prepared = model.prepared(build, settings_of(options), client_of(options), [target.name])
+            return model.artifact(prepared, build)
         return build(source)
 
     def content_of(form: str) -> bytes:

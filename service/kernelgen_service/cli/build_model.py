@@ -20,7 +20,7 @@ from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.loading import runtime
 from kernelgen_client.old_formats.seeds import needs_random_calls
 
-from .inputs import UsageError, client_of, session_settings_of
+from .inputs import UsageError, client_of, settings_of
 from .key import signer_unless_served
 from .model import GivenModel
 from .outputs import BUILT
@@ -39,7 +39,7 @@ def from_source(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     client = client_of(options)
     signer = signer_unless_served(client, None) if client.trust.keys else None
     compilation = Compilation(client, None, signer.sign if signer else None)
-    prepared = model.prepared(partial(compilation.ask, target=targets[0]), session_settings_of(options))
+    prepared = model.prepared(partial(compilation.ask, target=targets[0]), settings_of(options), client, targets)
     with model.explained():
         compilation.write(weights[0], prepared, targets, [model.feeds] if model.feeds else [], BUILT)
     return from_compiled(weights[0], {path: form for path, form in forms.items() if form != "weights"}, options)

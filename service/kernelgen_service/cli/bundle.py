@@ -3,6 +3,7 @@ A service named by --url signs it; otherwise the local signing key does."""
 
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,10 @@ from .inputs import (
     add_session_options,
     client_of,
     describe,
-    has_session_options,
     is_model,
     read_configs,
-    session_settings_of,
+    refuse_model_flags,
+    settings_of,
 )
 from .key import signer_unless_served
 from .model import GivenModel
@@ -59,8 +60,8 @@ def main(options: Namespace) -> None:
     sources = read_configs(options.configs)
     configs = [x for x in sources if not is_model(x)]
     models = [x for x in sources if is_model(x)]
-    if has_session_options(options) and not models:
-        raise UsageError("--size, --input and --padding are for a model; a kernel's sizes are in its config")
+    if not models:
+        refuse_model_flags(options)
     if not targets:
         raise UsageError("--target names no target")
     check_output(options.output, options.configs)
@@ -75,7 +76,7 @@ def main(options: Namespace) -> None:
     client = client_of(options)
     signer = signer_unless_served(client, options.key_file)
     for source in models:
-        requests += [request for target in targets for request in _requests_of(source, target.name, client, options)]
+        requests += _requests_of(source, [target.name for target in targets], client, options)
     answers = _fetch_all(client, requests)
     if signer:
         answers = [
@@ -89,21 +90,27 @@ def main(options: Namespace) -> None:
     print(f"public key: {signer.public_key if signer else client.service.public_key()}")
 
 
-def _requests_of(source: Any, target: str, client: Client, options: Namespace) -> list[Request]:
-    """Return all the requests that a session of this model makes."""
+def _requests_of(source: Any, targets: list[str], client: Client, options: Namespace) -> list[Request]:
+    """Return all the requests that a session of this model makes, on each target."""
     model = GivenModel(source, options.input)
     requests: list[Request] = []
 
-    def answer(config: Any) -> Artifact:
+    def answer(config: Any, target: str) -> Artifact:
         request = Request(config, target)
         if request not in requests:
             requests.append(request)
         return Artifact.decode(fetch_with_progress(client.service, request).artifact)
 
-    try:
-        model.artifact(model.prepared(answer, session_settings_of(options)), answer)
-    except ConfigError as error:
-        raise ConfigError(f"{model.name} for {target}: {error}") from None
+    settings = settings_of(options)
+    for target in targets:
+        ask = partial(answer, target=target)
+        try:
+            prepared = model.prepared(ask, settings, client, targets)
+            model.artifact(prepared, ask)
+        except ConfigError as error:
+            raise ConfigError(f"{model.name} for {target}: {error}") from None
+        if prepared.choice:
+            settings = settings.with_choice(prepared.choice)
     return requests
 
 

@@ -72,7 +72,7 @@ def main(options: Namespace) -> None:
     client = client_of(options)
     signer = signer_unless_served(client, options.key_file)
     compilation = Compilation(client, _cpus(options.cpu, targets), signer.sign if signer else None)
-    source = model.prepared(partial(compilation.ask, target=targets[0]), settings)
+    source = model.prepared(partial(compilation.ask, target=targets[0]), settings, client, targets)
     with model.explained():
         compilation.write(path, source, targets, [each.feeds for each in (model, *others) if each.feeds])
     print(summary(CompiledFile(path, Trust(None))))

@@ -30,10 +30,10 @@ from kernelgen_client.tuning.model import step_timings
 from . import limits, prediction
 from .inputs import (
     UsageError,
-    add_padding_option,
+    add_arithmetic_options,
     add_running_options,
+    arithmetic_of,
     client_of,
-    compression,
     is_model,
     pair,
     parse_config,
@@ -57,8 +57,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--seconds", type=seconds, default=1.0, help="to time for (default: 1)")
     parser.add_argument("--top", type=positive, metavar="N", help="list only the N slowest steps")
     parser.add_argument("--json", action="store_true", help="for scripts")
-    parser.add_argument("--weights", metavar="TYPE", help="compress the linear layers, as in compile")
-    add_padding_option(parser)
+    add_arithmetic_options(parser)
     parser.add_argument("--passes", action="store_true", help="run nothing, and print the graph after each pass")
     add_running_options(parser, sizes=True)
 
@@ -89,8 +88,8 @@ def _explain_passes(model: GivenModel, options: Namespace) -> None:
         except Unsupported as error:
             raise ConfigError(str(error)) from None
 
-    settings = BuildOptions(dict(options.size), compression(options.weights), padding=options.padding)
-    source = model.prepared(planned, settings)
+    settings = BuildOptions(dict(options.size), **arithmetic_of(options))
+    source = model.prepared(planned, settings, client_of(options), [target.name])
     config = GraphConfig.model_validate(model.artifact(source, planned).manifest["config"])
     texts = explain_passes(config, target)
     if options.json:
@@ -105,7 +104,7 @@ def _explain_steps(model: GivenModel, options: Namespace) -> None:
     predicts = (options.threads or 0) > usable_cpus()
     if predicts:
         set_num_threads(1)
-    session = model.open(client, options.target, weights=compression(options.weights), padding=options.padding)
+    session = model.open(client, options.target, **arithmetic_of(options))
     whole, timings = _time(session, model.feeds, options.seconds)
     program = session.variants.serving(model.feeds)
     manifest = program.manifest
@@ -194,7 +193,7 @@ def _add_shares(figures: Figures, total: float) -> None:
 
 
 def _remarks(manifest: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Group the layers by what the compiler says of their padding or their compression."""
+    """Group the layers by what the compiler says of their precision, their padding or their compression."""
     layers = defaultdict[str, list[str]](list)
     for remark in manifest["model"]["remarks"]:
         layers[remark["text"]].append(describe_node(manifest["config"], remark["node"]))

@@ -11,13 +11,14 @@ from kernelgen_client.fetching.protocol import parse_json
 from kernelgen_client.fetching.transport import place_of
 from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.formats import HEAD, other_format
-from kernelgen_client.onnx.sources import PADDINGS, BuildOptions
+from kernelgen_client.onnx.sources import PADDINGS, PRECISIONS, BuildOptions
 
 if TYPE_CHECKING:
     from kernelgen.config import Config
 
 CONFIG_HELP = "a JSON file, JSON text, or - for standard input"
 MODEL_HELP = f"an ONNX file, or a config: {CONFIG_HELP}"
+_TOLERANCE_HELP = "choose the fastest mix of levels whose error on --samples is within this, such as 0.01"
 
 
 class UsageError(Exception):
@@ -162,28 +163,25 @@ def add_running_options(parser: ArgumentParser, *, sizes: bool) -> None:
     add_service_options(parser)
 
 
-def add_padding_option(group: _ActionsContainer) -> None:
-    meaning = "with skip, positions that the attention mask hides are not computed, and are 0 (default: keep)"
-    group.add_argument("--padding", type=str.lower, choices=PADDINGS, help=meaning)
+def add_arithmetic_options(group: _ActionsContainer, tolerance_help: str = _TOLERANCE_HELP) -> None:
+    """Add the options that trade a model's exactness for speed."""
+    levels = "how far products may round: f32, about TF32, bf16, or 8 bits (default: highest)"
+    group.add_argument("--precision", type=str.lower, choices=PRECISIONS, help=levels)
+    group.add_argument("--mix", metavar="JSON", help="the nodes that have other levels, as in '{\"low\": [3, 7]}'")
+    group.add_argument("--tolerance", type=tolerance, help=tolerance_help)
+    samples = "typical inputs: each file holds one call's arrays, under the inputs' names"
+    group.add_argument("--samples", nargs="+", action="extend", metavar="FILE.npz", help=samples)
+    group.add_argument("--weights", metavar="TYPE", help="compress the linear layers: s8, u4 and so on, or JSON")
+    padding = "with skip, positions that the attention mask hides are not computed, and are 0 (default: keep)"
+    group.add_argument("--padding", type=str.lower, choices=PADDINGS, help=padding)
 
 
-def add_session_options(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("for a model")
-    group.add_argument(
-        "--size", type=size, action="append", default=[], metavar="NAME=N", help="fix it, as a session's `sizes` does"
-    )
-    group.add_argument(
-        "--input", type=pair, action="append", default=[], metavar="NAME=FILE", help="where the code depends on one"
-    )
-    add_padding_option(group)
-
-
-def has_session_options(options: Namespace) -> bool:
-    return bool(options.size or options.input or options.padding)
-
-
-def session_settings_of(options: Namespace) -> BuildOptions:
-    return BuildOptions(dict(options.size), padding=options.padding)
+def arithmetic_of(options: Namespace) -> dict[str, Any]:
+    """The arguments of a session that those options give. Those that are not given are left out."""
+    given = {name: getattr(options, name) for name in ("precision", "tolerance", "samples", "padding")}
+    given["weights"] = compression(options.weights)
+    given["mix"] = read_json(options.mix) if options.mix else None
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def add_settings_options(group: _ActionsContainer, sizes_flag: str) -> None:
@@ -191,15 +189,34 @@ def add_settings_options(group: _ActionsContainer, sizes_flag: str) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     bounds = 'repeatable: fix it, or give JSON such as \'length={"max": 512, "typical": 64}\''
     group.add_argument(sizes_flag, dest="fixed", type=bounded_size, metavar="NAME=N", help=bounds, **repeated)
-    group.add_argument("--weights", metavar="TYPE", help="compress the linear layers: s8, u4 and so on, or JSON")
     group.add_argument("--expose", metavar="TENSOR", help="repeatable: add it to the outputs", **repeated)
     group.add_argument("--no-winograd", action="store_true", help="keep convolutions to the direct algorithm")
-    add_padding_option(group)
+    add_arithmetic_options(group)
 
 
 def settings_of(options: Namespace) -> BuildOptions:
-    weights = compression(options.weights)
-    return BuildOptions(dict(options.fixed), weights, options.expose, not options.no_winograd, options.padding)
+    shape = {"sizes": dict(options.fixed), "outputs": options.expose, "winograd": not options.no_winograd}
+    return BuildOptions(**shape, **arithmetic_of(options))
+
+
+def add_session_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("for a model", "The code is that of a session with the same options.")
+    add_settings_options(group, "--size")
+    group.add_argument(
+        "--input", type=pair, action="append", default=[], metavar="NAME=FILE", help="where the code depends on one"
+    )
+
+
+def model_flags(options: Namespace, sizes_flag: str = "--size") -> list[str]:
+    """Which of the options that only a model takes were given."""
+    flags = {"fixed": sizes_flag, "input": "--input", "expose": "--expose", "no_winograd": "--no-winograd"}
+    given = [flag for name, flag in flags.items() if getattr(options, name, None)]
+    return given + [f"--{name}" for name in arithmetic_of(options)]
+
+
+def refuse_model_flags(options: Namespace, sizes_flag: str = "--size") -> None:
+    if flags := model_flags(options, sizes_flag):
+        raise UsageError(f"{flags[0]} is for a model; a kernel's sizes, types and precision are in its config")
 
 
 def client_of(options: Namespace) -> Client:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from kernelgen_client.models.source import Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.onnx.sources import BuildOptions, source_of
+from kernelgen_client.tolerance.choice import PrecisionChoice
 
 from . import npy
 from .inputs import UsageError, parse_config
@@ -84,10 +86,17 @@ class GivenModel:
         self.feeds = made_up.feeds(self._inputs, self.feeds, sizes, self.config, self._tables)
         self.make_up_weights()
 
-    def prepared(self, ask: Ask, settings: BuildOptions) -> Source:
-        """Prepare for building code alone. Weights that were not given are made up, and must not decide the code."""
+    def prepared(self, ask: Ask, settings: BuildOptions, client: Client, targets: Sequence[str]) -> Source:
+        """Prepare for building code alone. Weights that were not given are made up, and must not decide the code.
+
+        For a tolerance, `client` builds and runs the model.
+        """
+        if settings.tolerance is not None:
+            self.require_weights()
         self.make_up_weights()
-        return settings.applied_to(source_of(self.source, ask, self.weights))
+        source = settings.applied_to(source_of(self.source, ask, self.weights), client, targets)
+        report_choice(source.choice)
+        return source
 
     def artifact(self, source: Source, ask: Ask) -> Artifact:
         """Build the code for the given inputs. `ask` gets every config that a session of the model would send."""
@@ -111,7 +120,17 @@ class GivenModel:
             ) from None
 
     def open(self, client: Client, target: str | None, **options: Any) -> InferenceSession:
-        return InferenceSession(self.source, client=client, target=target, initializers=self.weights, **options)
+        session = InferenceSession(self.source, client=client, target=target, initializers=self.weights, **options)
+        if options.get("samples"):
+            report_choice(session.choice)
+        return session
+
+
+def report_choice(choice: PrecisionChoice | None) -> None:
+    """Standard output may be taken by a file's contents, or by JSON."""
+    if choice:
+        mix = f" --mix '{json.dumps(choice.mix, separators=(',', ':'))}'" if choice.mix else ""
+        print(f"{choice}\nthe same code, with no search: --precision {choice.precision}{mix}", file=sys.stderr)
 
 
 def _read(declared: Mapping[str, Any], text: str) -> Array:

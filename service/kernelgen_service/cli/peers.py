@@ -1,15 +1,15 @@
-"""Other runtimes of ONNX models, on the CPU and in f32. Neither is a dependency, and neither may send statistics."""
+"""Other runtimes of ONNX models, on the CPU. Neither is a dependency, and neither may send statistics."""
 
 import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.tolerance.measures import magnitude, relative_error
 
 Run = Callable[[Mapping[str, Array]], Sequence[Array]]
 
@@ -28,18 +28,23 @@ def onnx_runtime(model: Path | bytes, threads: int, *, optimise: bool = True) ->
     return lambda feeds: session.run(None, feeds)
 
 
-def open_vino(model: Path | bytes, threads: int) -> Run:
+def open_vino(model: Path | bytes, threads: int, *, in_f32: bool = True) -> Run:
+    """Unless it is held to f32, it computes in bf16 or f16 where the CPU has instructions for those."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # importing openvino would send statistics
     import openvino
 
     # Pinning would hold on to the thread that every contender runs on.
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    if in_f32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     core = openvino.Core()
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
 
-PEERS: Mapping[str, Callable[[Path | bytes, int], Run]] = {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino}
+Peers = Mapping[str, Callable[[Path | bytes, int], Run]]
+PEERS: Peers = {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino}  # in f32
+AS_INSTALLED: Peers = {"OpenVINO as installed": partial(open_vino, in_f32=False)}
 
 
 def difference(results: Sequence[Any], expected: Sequence[Any]) -> float:
@@ -48,9 +53,5 @@ def difference(results: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def _difference(result: Any, expected: Any) -> float:
-    result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
-    finite = np.isfinite(expected)
-    if result.shape != expected.shape or not np.array_equal(result[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    error = float(np.linalg.norm(result[finite] - expected[finite]) / (np.linalg.norm(expected[finite]) or 1))
-    return math.inf if math.isnan(error) else error
+    """Where all of an output is 0, the error is absolute."""
+    return relative_error(result, expected, 0 if magnitude(expected) else 1)

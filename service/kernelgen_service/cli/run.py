@@ -11,12 +11,14 @@ from . import npy
 from .inputs import (
     MODEL_HELP,
     UsageError,
-    add_padding_option,
+    add_arithmetic_options,
     add_running_options,
+    arithmetic_of,
     client_of,
     is_model,
     pair,
     read_source,
+    refuse_model_flags,
 )
 from .model import GivenModel
 
@@ -34,7 +36,7 @@ def configure(parser: ArgumentParser) -> None:
         metavar="[NAME=]FILE",
         help="repeatable; NAME defaults to the first output",
     )
-    add_padding_option(parser)
+    add_arithmetic_options(parser.add_argument_group("for a model"))
     add_running_options(parser, sizes=False)
 
 
@@ -42,9 +44,8 @@ def main(options: Namespace) -> None:
     source = Path(options.config) if is_compiled(options.config) else read_source(options.config)
     if is_model(source):
         _run_model(source, options)
-    elif options.padding:
-        raise UsageError("--padding is for a model")
     else:
+        refuse_model_flags(options)
         _run_kernel(source, options)
 
 
@@ -52,7 +53,7 @@ def _run_model(source: Any, options: Namespace) -> None:
     model = GivenModel(source, options.inputs)
     files = npy.destinations(options.output, model.outputs, options.config)
     model.require_all()
-    session = model.open(client_of(options), options.target, padding=options.padding)
+    session = model.open(client_of(options), options.target, **arithmetic_of(options))
     results = session.run([name for name, _ in files], model.feeds)
     for (name, path), result in zip(files, results, strict=True):
         npy.write(name, path, result)

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from typing import Any
 
 from kernelgen_client import Client
-from kernelgen_client.onnx.sources import BuildOptions
 
 from .inputs import (
     MODEL_HELP,
@@ -22,6 +21,7 @@ from .inputs import (
     pair,
     parse_config,
     read_configs,
+    refuse_model_flags,
     seconds,
     settings_of,
 )
@@ -52,9 +52,8 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> None:
     configs = read_configs(options.configs)
     jobs = [GivenModel(config, options.input) if is_model(config) else config for config in configs]
-    has_model = any(isinstance(job, GivenModel) for job in jobs)
-    if not has_model and (options.input or settings_of(options) != BuildOptions({}, None, [])):
-        raise UsageError("--input, --fix, --weights, --expose, --no-winograd and --padding are for a model")
+    if not any(isinstance(job, GivenModel) for job in jobs):
+        refuse_model_flags(options, "--fix")
     free = [job.free_sizes if isinstance(job, GivenModel) else parse_config(job).free_sizes for job in jobs]
     sizes: dict[str, list[int]] = {}
     for name, value in options.size:
@@ -83,13 +82,19 @@ def _tune_kernel(client: Client, config: Any, sizes: Mapping[str, Sequence[int]]
 
 
 def _tune_model(client: Client, model: GivenModel, sizes: Mapping[str, Sequence[int]], options: Namespace) -> None:
+    settings = settings_of(options)
+    if settings.tolerance is not None:
+        model.require_weights()
+        choice = model.open(client, options.target, **asdict(settings)).choice
+        assert choice
+        settings = settings.with_choice(choice)
     model.make_up_weights()
     tuning = client.tune_model(
         model.source,
         options.target,
         sizes=sizes,
         feeds=model.feeds,
-        session=asdict(settings_of(options)) | {"initializers": model.weights},
+        session=asdict(settings) | {"initializers": model.weights},
         budget=options.budget or MODEL_SECONDS,
         report=not options.dry_run,
         progress=sys.stderr.isatty(),

@@ -20,6 +20,8 @@ def main(options: Namespace) -> None:
     file = CompiledFile(options.file, trust)
     file.check_all()
     print(summary(file))
+    if file.index.choice:
+        print(printable(file.index.choice))
     print("checksums: right")
     print("signatures:", "right" if trust.keys else "NOT CHECKED, for want of --public-key")
 

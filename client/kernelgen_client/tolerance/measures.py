@@ -1,0 +1,60 @@
+"""How far a model's outputs are from those that are expected."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen_client.calling.arguments import Array
+
+FEW = 8  # An output with fewer elements, such as a score, may be near 0 by chance.
+Outputs = Sequence[Sequence[Array]]  # for each sample
+
+
+def is_discrete(x: Array) -> bool:
+    """True for labels, indices and flags. Integers of 8 and 16 bits are taken for magnitudes, as pixels are."""
+    return x.dtype.kind == "b" or (x.dtype.kind in "iu" and x.itemsize > 2)
+
+
+def magnitude(x: Any) -> float:
+    """The RMS of the finite elements, or 0 if there are none."""
+    x = np.asarray(x, np.float64)
+    x = np.abs(x[np.isfinite(x)])
+    largest = x.max(initial=0)
+    return float(largest * np.sqrt(np.mean((x / largest) ** 2))) if largest else 0.0
+
+
+def relative_error(result: Any, expected: Any, least_magnitude: float = 0.0) -> float:
+    """The error's RMS over the expected array's.
+
+    It is infinite if the shapes differ, if NaNs or infinities do, or if an array of zeros does not stay so.
+    """
+    result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
+    finite = np.isfinite(expected)
+    if result.shape != expected.shape or not np.array_equal(result[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    if not np.isfinite(result[finite]).all():
+        return math.inf
+    error = magnitude(result[finite] - expected[finite])
+    scale = max(magnitude(expected), least_magnitude)
+    if not scale:
+        return math.inf if error else 0.0
+    return error / scale
+
+
+def output_errors(results: Outputs, expected: Outputs) -> Array:
+    """For each output: its largest error on any sample or, if it is discrete, the share of its elements that differ."""
+    by_output = zip(zip(*results, strict=True), zip(*expected, strict=True), strict=True)
+    return np.array([_error(own, wanted) for own, wanted in by_output])
+
+
+def _error(results: Sequence[Array], expected: Sequence[Array]) -> float:
+    pairs = list(zip(results, expected, strict=True))
+    if any(result.shape != wanted.shape for result, wanted in pairs):
+        return math.inf
+    if is_discrete(expected[0]):
+        differing = sum(np.count_nonzero(result != wanted) for result, wanted in pairs)
+        return float(differing / max(sum(wanted.size for wanted in expected), 1))
+    usual = magnitude([magnitude(wanted) for wanted in expected])
+    return max(relative_error(result, wanted, usual if wanted.size < FEW else 0) for result, wanted in pairs)
