@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from functools import cache, cached_property
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelgen import schedules
@@ -19,16 +19,22 @@ from kernelgen_client import contract
 ABI = 1
 
 
+def _sources(root: str) -> Iterator[tuple[str, bytes]]:
+    """Each Python file's name below that folder, and its text. A checkout's line ends do not count."""
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for path in (os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")):
+            with open(path, "rb", buffering=0) as file:
+                yield path[len(root) + 1 :].replace(os.sep, "/"), file.read().replace(b"\r\n", b"\n")
+
+
 @cache
 def _digests() -> tuple[str, str]:
-    root = Path(__file__).parents[1]
     kernels, graphs = (hashlib.sha256(version(package).encode()) for package in ("llvmlite", "onnx"))
-    for name in sorted(path.relative_to(root).as_posix() for path in root.rglob("*.py")):
-        source = (root / name).read_text(encoding="utf-8")  # text mode: a checkout's line ends do not count
-        digest = graphs if name.startswith(("graph/", "passes/", "planning/")) else kernels
-        digest.update(json.dumps([name, source]).encode())
-    for path in sorted(Path(contract.__file__).parent.glob("*.py")):
-        kernels.update(json.dumps([path.name, path.read_text(encoding="utf-8")]).encode())
+    for root in (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(contract.__file__)):
+        for name, source in _sources(root):
+            digest = graphs if name.startswith(("graph/", "passes/", "planning/")) else kernels
+            digest.update(json.dumps([name, len(source)]).encode() + source)
     graphs.update(kernels.digest())
     return kernels.hexdigest(), graphs.hexdigest()
 

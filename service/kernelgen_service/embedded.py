@@ -46,8 +46,11 @@ def main(descriptor: int, cache_dir: str) -> None:
     listener.set_inheritable(False)
     os.register_at_fork(after_in_child=listener.close)
 
+    from kernelgen.building.recipe import compiler_digest
+
     from . import fork_server
 
+    compiler_digest()  # once, for both processes
     forked = fork_server.fork()
 
     from . import logs

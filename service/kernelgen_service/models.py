@@ -59,7 +59,11 @@ class TuningReport(_ConfigRequest):
     )
 
 
-class ManifestArgument(BaseModel):
+class _Answer(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # an embedded service uses few of them
+
+
+class ManifestArgument(_Answer):
     model_config = ConfigDict(extra="allow")
 
     name: str = Field(examples=["src"])
@@ -74,7 +78,7 @@ class ManifestArgument(BaseModel):
     is_list: bool = Field(alias="list", description="The first axis is a list of arrays.")
 
 
-class Manifest(BaseModel):
+class Manifest(_Answer):
     model_config = ConfigDict(extra="allow")
 
     key: Key
@@ -119,17 +123,17 @@ class Obtained(Manifest):
     cached: bool = Field(description="False if this request built the kernel.")
 
 
-class Progress(BaseModel):
+class Progress(_Answer):
     done: int = Field(description="The kernels that are ready.")
     total: int = Field(description="0 while the model is planned, and when it is not being built.")
 
 
-class Candidate(BaseModel):
+class Candidate(_Answer):
     key: Key
     schedule: Schedule
 
 
-class Candidates(BaseModel):
+class Candidates(_Answer):
     candidates: list[Candidate] = Field(description="The default comes first.")
     current: Key = Field(description="The key that this CPU model gets now.")
     may_report: bool = Field(description="Whether the caller has write access.")
@@ -141,13 +145,13 @@ class Candidates(BaseModel):
     tuned: dict[str, Schedule] | None = Field(None, description="For a graph: the `kernels` of the current schedule.")
 
 
-class ModelLink(BaseModel):
+class ModelLink(_Answer):
     key: Key
     target: str = Field(examples=["avx2"])
     names: list[str] = Field(examples=[["resnet50.onnx"]])
 
 
-class Summary(BaseModel):
+class Summary(_Answer):
     key: Key
     kind: EntryKind = Field(
         description="A part is a kernel that only a model can ask for. A loader packs a model's weights for another "
@@ -161,7 +165,7 @@ class Summary(BaseModel):
     models: list[ModelLink] = Field([], description="The cached models that a kernel or a loader serves.")
 
 
-class Overview(BaseModel):
+class Overview(_Answer):
     kernels: list[Summary] = Field(description="A page of the matches on this replica's disk.")
     matches: int = Field(description="How many kernels match the search, on all pages.")
     count: int = Field(description="How many kernels can be served.")
@@ -171,30 +175,30 @@ class Overview(BaseModel):
     misses: int
 
 
-class TargetInfo(BaseModel):
+class TargetInfo(_Answer):
     name: str = Field(examples=["avx2"])
     arch: str = Field(examples=["x86_64"])
     features: list[str] = Field(examples=[["avx2", "fma"]])
 
 
-class TargetList(BaseModel):
+class TargetList(_Answer):
     targets: list[TargetInfo]
 
 
-class PublicKey(BaseModel):
+class PublicKey(_Answer):
     public_key: str = Field(description="Ed25519: 32 bytes in base64.", examples=["A" * 43 + "="])
 
 
-class Health(BaseModel):
+class Health(_Answer):
     status: Literal["ok"]
 
 
-class ErrorDetail(BaseModel):
+class ErrorDetail(_Answer):
     loc: list[str | int] = Field(examples=[["body", "config", "k"]])
     msg: str = Field(examples=["Input should be greater than or equal to 0"])
     type: str = Field(examples=["greater_than_equal"])
     places: list[list[str | int]] | None = Field(None, description="For a graph: the `loc` of each node at fault.")
 
 
-class ErrorBody(BaseModel):
+class ErrorBody(_Answer):
     detail: list[ErrorDetail]
