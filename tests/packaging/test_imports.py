@@ -89,4 +89,18 @@ def test_a_class_name_means_one_thing():
 
 
 def test_llvm_is_loaded_only_in_workers():
-    assert "llvmlite" not in python("import sys, kernelgen_service.server; print(*sys.modules)").split()
+    code = "import sys, kernelgen_service.server, kernelgen_service.app; print(*sys.modules)"
+    assert "llvmlite" not in python(code).split()
+
+
+def test_a_first_build_does_without_the_slowest_imports():
+    code = """if True:
+        import sys, kernelgen_service.server
+        from kernelgen.building import compiler, recipe
+        from kernelgen.config import graph, parse
+        compiler.plan(recipe.Recipe.of(parse(graph.EXAMPLES[0]), "avx2"))
+        print(sorted({"fastapi", "httpx", "ml_dtypes", "onnx"} & sys.modules.keys()))
+        import onnx
+        print(onnx.defs.get_schema("Relu", 17).name)
+    """
+    assert python(code).split() == ["[]", "Relu"]
