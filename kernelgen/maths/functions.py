@@ -33,7 +33,8 @@ def convert(op: str, x: Value, source: str, name: str) -> Value:
     if op == "cast":
         return cast(x, name)
     if op == "saturate":
-        return narrow(x.to(F32), DTYPES[name])
+        narrowed = narrow(x.to(F32), DTYPES[name])
+        return widen(narrowed) if name in ("f16", "bf16") else narrowed
     if source in ("f16", "bf16"):
         x = narrow_exactly(x, DTYPES[source])
     bits = x.bitcast(DTYPES[name])

@@ -22,6 +22,7 @@ from kernelgen.passes.probe_layers import probe_layers
 from kernelgen.passes.push_slices import push_slices
 from kernelgen.passes.replace_dynamic_ranges import replace_dynamic_ranges
 from kernelgen.passes.require_layouts import require_layouts
+from kernelgen.passes.round_at_source import round_at_source
 from kernelgen.passes.scale_after_products import scale_after_products
 from kernelgen.passes.set_precision import set_precision
 from kernelgen.passes.simplify_gathers import simplify_gathers
@@ -62,6 +63,7 @@ PASSES: tuple[Pass, ...] = (
     slice_batch,
     skip_padding,
     push_slices,  # again, into what unpacks the tokens
+    round_at_source,
     # What planning takes for granted
     unfuse_attention,
     expand_composites,

@@ -2,7 +2,7 @@
 
 from kernelgen.config.precision import PRECISIONS
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.nodes import Concat, Map, Reduce, Softmax
+from kernelgen.ir.nodes import Concat, Map, Reduce, Softmax, Take
 from kernelgen.ir.products import Product
 from kernelgen.ir.tensors import Tensor, TensorView
 
@@ -16,7 +16,7 @@ def rounded_tensors(graph: Graph) -> dict[Tensor, str]:
         level = "highest"
         if isinstance(x, Product):
             level = x.precision
-        elif x.is_float and isinstance(x, Map | TensorView | Reduce | Softmax | Concat):
+        elif x.is_float and isinstance(x, Map | TensorView | Reduce | Softmax | Concat | Take):
             level = max((levels.get(each, level) for each in x.operands), key=_RANKS.__getitem__)
         if level != "highest":
             levels[x] = level

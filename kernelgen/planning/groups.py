@@ -23,7 +23,7 @@ from kernelgen.ir.nodes import (
     Scatter,
     Take,
 )
-from kernelgen.ir.patterns import Cast
+from kernelgen.ir.patterns import Cast, Saturate
 from kernelgen.ir.products import Attention, Contraction, MatMul, Scores
 from kernelgen.ir.tensors import Expand, Leaf, Literal, Tensor, TensorView, in_order
 from kernelgen.ir.verifying import within_attention
@@ -87,6 +87,8 @@ class Groups:
         if is_of_a_size or not any(each.is_float for each in (x, *x.operands)):
             # A mask that is larger than all it is made of is better computed than read.
             self._depths[x] = 1 if all(isinstance(operand, Expand) for operand in x.operands) else depth
+        if isinstance(x, Cast) and isinstance(x.first, Saturate) and x.first.is_float:
+            self._depths[x] = 1  # each user widens a stored bf16 as it loads it
         if self._is_large_mask(x):
             self._masks.add(x)
             self._depths.setdefault(x, depth)

@@ -31,6 +31,7 @@ from kernelgen.lang import (
     first_lanes,
     known,
     minimum,
+    narrow,
     narrow_exactly,
     prefetch,
     select,
@@ -224,7 +225,11 @@ class Evaluation(Evaluator):
         offset = self.value(term.offset, point) if term.offset else None
         view = self._view(term, point, offset)
         x = x.splat(point.lanes)
-        x = narrow_exactly(x, view.dtype) if term.dtype in ("f16", "bf16") else x.to(view.dtype)
+        match term.operand:
+            case Apply("saturate", (unrounded,), "bf16"):
+                x = narrow(self.value(unrounded, point).splat(point.lanes), view.dtype)
+            case _:
+                x = narrow_exactly(x, view.dtype) if term.dtype in ("f16", "bf16") else x.to(view.dtype)
         if offset is not None and offset.lanes > 1:
             for lane, place in enumerate(self._lane_by_lane(view, point, offset)):
                 for _ in self.f.when(lane < point.count):
