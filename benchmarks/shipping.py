@@ -108,7 +108,7 @@ def _contenders(model: Path, folder: Path) -> dict[str, Command]:
     whole = folder / "whole.onnx"
     signer = Signer.parse(b"A" * 43 + b"=", "a key")
     with lasting_client() as client:
-        compile_model(model, file, client=client, sign=signer.sign)
+        compile_model(model, file, targets=host_targets()[:1], client=client, sign=signer.sign)
     onnx.save(onnx.load(model), whole)
     run = partial(subprocess.run, cwd=folder, check=True)
     source = Path(__file__).with_suffix(".c")

@@ -9,6 +9,7 @@ from support import covering
 
 # OpenBLAS's idle threads spin in every process that imports NumPy, on cores that other tests need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.set_threshold(50_000)  # writing IR and importing PyTorch make many objects, and little garbage
 
 

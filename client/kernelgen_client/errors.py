@@ -23,3 +23,30 @@ class TrustError(KernelgenError):
 
 class LoadError(KernelgenError):
     """This host cannot run that target, or cannot map code."""
+
+
+class TerminatedError(KernelgenError):
+    """A call was ended by `RunOptions.terminate`, or the opening of a session was cancelled."""
+
+
+# Where ONNX Runtime raises a built-in error, a session's error is of that kind too.
+
+
+class MissingInputError(ArgumentError, ValueError):
+    """A feed lacks one of the model's inputs, or a bound buffer its type or shape."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument of a session is the wrong kind of object."""
+
+
+class ModelTypeError(ConfigError, TypeError):
+    """What was given as a model is no path, bytes, ModelProto or graph config."""
+
+
+class TensorError(ArgumentError, RuntimeError):
+    """A value is no tensor, or an `OrtValue` or `IOBinding` cannot take it."""
+
+
+class MissingEntryError(ArgumentError, RuntimeError, KeyError):
+    """A `SessionOptions` or `RunOptions` has no config entry with that key."""

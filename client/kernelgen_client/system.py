@@ -89,6 +89,20 @@ def after_fork(in_child: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=in_child)
 
 
+def before_fork(in_parent: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=in_parent)
+
+
+def replace_process(command: list[str]) -> None:
+    """Becomes that program. Windows cannot do that, so there it is a child whose status becomes ours."""
+    if os.name == "nt":
+        import subprocess
+
+        sys.exit(subprocess.call(command))
+    os.execv(command[0], command)
+
+
 # Memory
 
 

@@ -24,7 +24,7 @@ def switched(monkeypatch):
 
     for name in loaded():
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(kernelgen_client.onnx.session, "BaseClient", lambda **_: Local())
+    monkeypatch.setattr(kernelgen_client.onnx.session, "default_client", Local)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     sys.modules["onnxruntime"] = kernelgen_client.onnx
     yield

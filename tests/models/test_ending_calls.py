@@ -1,11 +1,14 @@
 """Ctrl-C and `terminate` end a call between its steps, and leave the session usable."""
 
 import signal
+import threading
 
 import numpy as np
 import pytest
 
+from kernelgen_client.errors import TerminatedError
 from kernelgen_client.models import frames
+from kernelgen_client.onnx import RunOptions
 from support.graphs import Net, assert_close, floats, session, slices_of
 
 WEIGHTS = floats(256, 256) / 16
@@ -48,3 +51,44 @@ def test_ctrl_c_ends_a_call_before_its_last_step(own):
         signal.signal(signal.SIGVTALRM, before)
     assert callers == [frames.WalkStatus.PAUSED]
     assert_usable(own)
+
+
+class TerminatedAtAPause:
+    """RunOptions whose flag is set once the call has begun."""
+
+    reads = 0
+
+    @property
+    def terminate(self):
+        self.reads += 1
+        return self.reads > 1
+
+
+def test_terminate_ends_a_call_on_any_thread(own):
+    def callback(*arguments):
+        received.extend(arguments)
+        done.set()
+
+    with pytest.raises(TerminatedError):
+        own.run(None, LONG, TerminatedAtAPause())
+    received, done = [], threading.Event()
+    own.run_async(None, LONG, callback, "mine", TerminatedAtAPause())
+    assert done.wait(60) and received[:2] == [[], "mine"] and "terminate" in received[2]
+    assert_usable(own)
+
+
+def test_no_call_starts_while_terminate_is_set(own):
+    options, binding = RunOptions(), own.io_binding()
+    binding.bind_cpu_input("x", SHORT["x"])
+    binding.bind_output(own.get_outputs()[0].name)
+    calls = [
+        lambda: own.run(None, SHORT, options),
+        lambda: own.run_with_ort_values(None, SHORT, options),
+        lambda: own.run_with_iobinding(binding, options),
+    ]
+    for call in calls:
+        options.terminate = True
+        with pytest.raises(TerminatedError):
+            call()
+        options.terminate = False
+        call()

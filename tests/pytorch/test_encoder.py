@@ -3,6 +3,7 @@
 import pytest
 
 from kernelgen_client.onnx import InferenceSession
+from support.machines import BEST
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors")
 
@@ -65,7 +66,7 @@ def test_a_model_file_and_the_backend(torch, encoder, calls, client, agree, tmp_
     from kernelgen_client.torch import export
 
     model = encoder()
-    export(model, calls[0], tmp_path / "m.kgm", client=client)
+    export(model, calls[0], tmp_path / "m.kgm", targets=BEST, client=client)
     session = InferenceSession(tmp_path / "m.kgm", client=client)
     fast = torch.compile(model, backend="kernelgen", options={"client": client}, dynamic=True, fullgraph=True)
     for call in calls:

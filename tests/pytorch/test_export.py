@@ -5,6 +5,7 @@ import pytest
 from kernelgen_client import ArgumentError, ConfigError
 from kernelgen_client.onnx import InferenceSession
 from support import needs
+from support.machines import BEST
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def exported(client, tmp_path):
     from kernelgen_client.torch import export
 
     def make(model, example, **options):
-        export(model, example, tmp_path / "model.kgm", client=client, **options)
+        export(model, example, tmp_path / "model.kgm", client=client, **{"targets": BEST, **options})
         return InferenceSession(tmp_path / "model.kgm", client=client)
 
     return make

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.machines import BEST
 from support.services import python
 
 SNAPSHOT = """
@@ -98,5 +99,5 @@ def test_the_backend_and_export_leave_the_encoder_as_it_was(torch, nn, client, a
     assert snapshot() == before
     with torch.compiler.set_stance("fail_on_recompile"):
         agree(fast, model, call)
-    export(model, call, tmp_path / "m.kgm", client=client)
+    export(model, call, tmp_path / "m.kgm", targets=BEST, client=client)
     assert snapshot() == before

@@ -5,6 +5,7 @@ import pytest
 from kernelgen_client import ConfigError
 from kernelgen_client.onnx import InferenceSession
 from support import needs
+from support.machines import BEST
 
 BERT = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
 TEXT = BERT | {"vocab_size": 50}
@@ -140,7 +141,7 @@ def test_a_file_and_the_backend_skip_padding(torch, client, tmp_path):
     from kernelgen_client.torch import export
 
     model, call, right = with_poisoned_padding(torch, "BertModel")
-    export(model, call, tmp_path / "m.kgm", padding="skip", client=client)
+    export(model, call, tmp_path / "m.kgm", targets=BEST, padding="skip", client=client)
     session = InferenceSession(tmp_path / "m.kgm", client=client)
     hidden, _ = session.run(None, {name: x.numpy() for name, x in call.items()})
     torch.testing.assert_close(torch.from_numpy(hidden), right, atol=3e-4, rtol=0)

@@ -20,6 +20,7 @@ from kernelgen_client.fetching.trust import Trust, Verified
 from kernelgen_client.onnx import InferenceSession, compile_model
 from kernelgen_service.signing import Signer
 from support.graphs import build
+from support.machines import BEST
 
 SIGNER, STRANGER = (Signer(Ed25519PrivateKey.generate()) for _ in range(2))
 HEADER = struct.Struct("<8sQQQ32s")  # as docs/kgm.md has it
@@ -51,7 +52,7 @@ class Signing:
 
 
 def compiled(model, path, **options):
-    compile_model(model, path, **{"client": Signing(), **options})
+    compile_model(model, path, **{"client": Signing(), "targets": BEST, **options})
     return path
 
 

@@ -45,6 +45,18 @@ def cpu_targets(given: str | Iterable[str] | None) -> list[str]:
     return names
 
 
+def shipping_targets(given: str | Iterable[str] | None) -> list[str]:
+    """The named targets. By default a file runs on any CPU of this host's architecture, and at full speed on its like.
+
+    That takes this host's best target, the one that all CPUs have and, on x86-64, the one that almost all have.
+    """
+    if given is not None:
+        return cpu_targets(given)
+    base = host.base_target()
+    wanted = {*cpu_targets(None), "avx2", base}
+    return [name for name in host.BASES if name in wanted and host.BASES[name] == base]
+
+
 class Compilation:
     def __init__(self, client: BaseClient, cpu: Cpus, sign: Sign | None) -> None:
         """`sign` replaces the service's signatures."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.contract.frames import PEERS_ARE_EQUAL
-from kernelgen_client.errors import ArgumentError, ConfigError, TrustError
+from kernelgen_client.errors import ArgumentError, ConfigError, MissingInputError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import NamedConfig
 from kernelgen_client.models.program import SizesDiffer, match_sizes
@@ -88,13 +88,14 @@ class ModelInputs:
 
     def check_names(self, feeds: Feeds, needed: frozenset[str]) -> None:
         if unknown := feeds.keys() - self.declared.keys():
-            raise self._misnamed("the model has no input", unknown)
+            error = MissingInputError if needed - feeds.keys() else ArgumentError
+            raise error(self._misnamed("the model has no input", unknown))
         if absent := needed - feeds.keys():
-            raise self._misnamed("the feed lacks", absent)
+            raise MissingInputError(self._misnamed("the feed lacks", absent))
 
-    def _misnamed(self, fault: str, names: Iterable[str]) -> ArgumentError:
+    def _misnamed(self, fault: str, names: Iterable[str]) -> str:
         inputs = ", ".join(map(repr, self.declared)) or "none"
-        return ArgumentError(f"{fault} {', '.join(sorted(map(repr, names)))}; the inputs are {inputs}")
+        return f"{fault} {', '.join(sorted(map(repr, names)))}; the inputs are {inputs}"
 
     @property
     def needed_to_build(self) -> frozenset[str]:
@@ -228,7 +229,7 @@ class Dialogue:
     def _constant(self, name: str, feeds: Feeds) -> Initializer:
         array = self.inputs.array(name, feeds)
         declared = self.inputs.declared[name]
-        if array.size > TRAVELLING_ELEMENTS or not _fits(array.shape, declared["shape"]):
+        if array.size > TRAVELLING_ELEMENTS or not fits(array.shape, declared["shape"]):
             raise ArgumentError(f"input {name!r}: expected the shape {declared['shape']}, got {list(array.shape)}")
         return Initializer.of(array, declared["dtype"])
 
@@ -245,7 +246,7 @@ class NeedsSample(ArgumentError):
         return f"the model's code depends on the rank or the value of {listed}: pass `feeds` with a sample of each case"
 
 
-def _fits(shape: tuple[int, ...], declared: list[Any] | None) -> bool:
+def fits(shape: tuple[int, ...], declared: list[Any] | None) -> bool:
     if declared is None:
         return True
     return len(shape) == len(declared) and all(

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.calling.dlpack import numpy_type
-from kernelgen_client.errors import ArgumentError
+from kernelgen_client.errors import ArgumentError, TensorError
 
 # By ONNX's number for it: a type's name in a config, in NumPy, and in ONNX Runtime's descriptions.
 TYPES: Mapping[int, tuple[str, str, str]] = {
@@ -35,10 +35,11 @@ def as_feed(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise ArgumentError(f"input {name!r}: it is not an array: {error}") from None
+        raise TensorError(f"input {name!r}: it is not an array: {error}") from None
     if array.dtype.newbyteorder("=") != dtype:
         if not isinstance(value, list | tuple | int | float) or array.dtype.kind not in "biuf":
-            raise ArgumentError(f"input {name!r}: expected {dtype}, got {array.dtype}")
+            error_kind = TensorError if array.dtype == object else ArgumentError
+            raise error_kind(f"input {name!r}: expected {dtype}, got {array.dtype}")
         with np.errstate(invalid="ignore", over="ignore"):
             if dtype.kind in "biu" and not np.array_equal(array.astype(dtype), array):
                 raise ArgumentError(f"input {name!r}: not all of its values are {dtype}")

@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernelgen_client.base_client import BaseClient
@@ -29,6 +29,7 @@ class Variants(ABC):
         self.inputs = inputs.declared
         self.required = inputs.required
         self.programs: dict[Variant, Program] = {}
+        self._preparations: list[Callable[[Program], None]] = []
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that is held
 
     @abstractmethod
@@ -36,8 +37,25 @@ class Variants(ABC):
 
     def run(self, feeds: Feeds, timings: list[Timing] | None = None, unwanted: int = 0) -> list[Array]:
         if feeds.keys() != self.required:
-            self._inputs.check_names(feeds, self.required)
+            self.check_names(feeds)
         return self._run(feeds, timings, unwanted, USUAL)[1]
+
+    def run_timed(self, feeds: Feeds, timings: list[Timing], unwanted: int) -> tuple[Program, list[Array]]:
+        """Returns the outputs, with the program whose steps the timings describe."""
+        self.check_names(feeds)
+        return self._run(feeds, timings, unwanted, USUAL)
+
+    def check_names(self, feeds: Feeds) -> None:
+        self._inputs.check_names(feeds, self.required)
+
+    def prepare_each(self, prepare: Callable[[Program], None]) -> None:
+        """Applies it to the programs that there are, and to each later one."""
+        self._preparations.append(prepare)
+        for program in self.programs.values():
+            prepare(program)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a session cannot be pickled; pass the model's path, and make another from the cache")
 
     def serving(self, feeds: Feeds) -> Program:
         """The program that serves this call. The call is run, since only that shows which one it needs."""
@@ -83,6 +101,8 @@ class Variants(ABC):
             return program
 
     def _keep(self, variant: Variant, program: Program) -> None:
+        for prepare in self._preparations:
+            prepare(program)
         self.programs = dict([*self.programs.items(), (variant, program)][-MOST_PROGRAMS:])
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from kernelgen_client.calling.arguments import Array, address_of
-from kernelgen_client.errors import ConfigError
+from kernelgen_client.errors import ConfigError, ModelTypeError
 from kernelgen_client.models.tensors import TYPES, dtype_of
 from kernelgen_client.models.weight_files import FilePlace, UsersFile
 from kernelgen_client.onnx.formats import HEAD, other_format
@@ -48,7 +48,7 @@ def _size_in_bytes(tensor: onnx.TensorProto) -> int:
 class _Bytes:
     """A model in memory, which is read like its file."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self._data = np.frombuffer(data, np.uint8)
         self.size = len(data)
 
@@ -75,7 +75,7 @@ class ModelFile:
             self._files[HERE] = _Bytes(data)
             self.model = self._parse(io.BytesIO(data), len(data))
         else:
-            raise ConfigError(
+            raise ModelTypeError(
                 f"a model is a path, bytes, a ModelProto or a graph config, and not a {type(source).__name__}"
             )
 
@@ -90,6 +90,10 @@ class ModelFile:
                 return model
             fault = "is not an ONNX model, or has no outputs"
         raise ConfigError(other_format(self.name, head) or f"{self.name} {fault}")
+
+    def add_file(self, location: str, content: memoryview) -> None:
+        """External data at this location is read from these bytes."""
+        self._files[location] = _Bytes(content)
 
     def _place(self, tensor: onnx.TensorProto) -> tuple[UsersFile | _Bytes, int]:
         """The file and the offset of external data, checked against its length."""

@@ -3,7 +3,8 @@
 import copy
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -144,8 +145,16 @@ def source_of(model: Any, ask: Ask, initializers: Mapping[str, Any] | None = Non
         return model
     if has_magic(model):
         raise ConfigError("the model is compiled already, and this needs the ONNX file")
-    try:
+    with needs_onnx():
         from kernelgen_client.onnx.translate import read_model
+
+    return read_model(model)
+
+
+@contextmanager
+def needs_onnx() -> Iterator[None]:
+    """Goes round the import of a module that reads ONNX files, which a client that runs compiled ones may not have."""
+    try:
+        yield
     except ImportError as error:
         raise ConfigError(f"reading an ONNX file needs the client's `onnx` extra: {error}") from None
-    return read_model(model)

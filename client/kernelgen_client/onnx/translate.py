@@ -154,7 +154,7 @@ def _scalar(value: Any) -> Any:
 
 
 def read_model(given: Any) -> Source:
-    file = ModelFile(given)
+    file = given if isinstance(given, ModelFile) else ModelFile(given)
     model = file.model
     translation = _OnnxTranslation(file)
     write_out_functions(model)

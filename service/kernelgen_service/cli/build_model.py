@@ -19,6 +19,7 @@ from kernelgen_client.kgm.layout import Reader
 from kernelgen_client.kgm.opening import CompiledFile
 from kernelgen_client.loading import runtime
 from kernelgen_client.old_formats.seeds import needs_random_calls
+from kernelgen_client.onnx.compiled import trust_for_compiled
 
 from .inputs import UsageError, client_of, settings_of
 from .key import signer_unless_served
@@ -46,7 +47,7 @@ def from_source(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
 
 
 def from_compiled(path: Path, forms: Mapping[Path, str], options: Namespace) -> dict[Path, bytes]:
-    compiled = CompiledFile(path, client_of(options).trust)
+    compiled = CompiledFile(path, trust_for_compiled(client_of(options), None))
     entries = [
         _entry(compiled, target.name) for target in best_first(map(TARGETS.__getitem__, _targets(compiled, options)))
     ]

@@ -10,6 +10,7 @@ from typing import Any
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.cache import AnswerCache
 from kernelgen_client.fetching.files import default_cache_dir
+from kernelgen_client.onnx.switching.refusals import forget_refusals
 
 from ..disk import DiskTier
 from ..store import SEAL_BYTES, is_kernel
@@ -31,6 +32,7 @@ def main(options: Namespace) -> None:
         return
     if options.action == "clear":
         client.trim(0)
+        forget_refusals(str(root))
         for store in stores.values():
             store.clear()
     print(root)

@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.kgm.opening import CompiledFile
+from kernelgen_client.onnx.compiled import trust_for_compiled
 
 from .text import printable, table
 
@@ -11,12 +11,14 @@ from .text import printable, table
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("file", help="as `kernelgen compile` wrote it")
     parser.add_argument(
-        "--public-key", metavar="KEY", help="default: KERNELGEN_PUBLIC_KEY; with none, signatures are not checked"
+        "--public-key",
+        metavar="KEY",
+        help="default: KERNELGEN_COMPILED_KEY, or else KERNELGEN_PUBLIC_KEY; with none, signatures are not checked",
     )
 
 
 def main(options: Namespace) -> None:
-    trust = Trust.of(options.public_key)
+    trust = trust_for_compiled(None, options.public_key)
     file = CompiledFile(options.file, trust)
     file.check_all()
     print(summary(file))
