@@ -15,8 +15,8 @@ from kernelgen_client import Client, host_targets
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.transport import Transport
 from kernelgen_client.models import made_up
-from kernelgen_client.onnx import InferenceSession
-from kernelgen_service.cli import explain, limits, peers
+from kernelgen_client.onnx import InferenceSession, verify_model
+from kernelgen_service.cli import explain, limits, main, peers
 from support import needs
 from support.services import isolated, shared  # noqa: F401
 
@@ -199,8 +199,8 @@ def test_compile_with_samples_and_the_local_key(kernelgen, monkeypatch):
     monkeypatch.delenv("KERNELGEN_URL")
     save("rankless.onnx", [helper.make_node("Neg", ["x"], ["out/y"])], [("x", TensorProto.FLOAT, None)])
     assert "--input NAME=FILE for x" in kernelgen("compile", "rankless.onnx", fails=True)
-    key = kernelgen("compile", "rankless.onnx", "--input", "x=[1]", "--input", "x=[[1]]").split()[-1]
-    assert key == kernelgen("key").strip()
+    key = kernelgen("key").strip()
+    assert kernelgen("compile", "rankless.onnx", "--input", "x=[1]", "--input", "x=[[1]]").split()[-1] == key
     session = InferenceSession("rankless.kgm", client=Client(public_key=key))
     assert [session.run(None, {"x": x})[0].tolist() for x in ([1, 2], [[3]])] == [[-1, -2], [[-3]]]
 
@@ -254,6 +254,27 @@ def test_the_local_key_signs_for_whoever_has_exported_its_public_half(kernelgen,
     assert f"the local key {other} is not in" in kernelgen("compile", "m.onnx", "--key-file", "other.key", fails=True)
     assert "no such key" in kernelgen("compile", "m.onnx", "--key-file", "typo.key", fails=True)
     assert not Path("typo.key").exists()
+
+
+def test_compile_makes_no_key_and_its_file_runs_on_any_cpu_of_the_kind(kernelgen, monkeypatch, capsys):
+    monkeypatch.setattr("kernelgen_client.base_client.Embedded", lambda *_: Transport(shared().url, None, 60))
+    monkeypatch.delenv("KERNELGEN_URL")
+    assert main(["compile", "m.onnx"]) == 0
+    output, message = capsys.readouterr()
+    assert "NOT SIGNED" in message and "`kernelgen key`" in message and "public key:" not in output
+    assert {host_targets()[0], host_targets()[-1]} <= set(verify_model("m.kgm"))
+    assert_right(InferenceSession("m.kgm", target=host_targets()[-1]).run(None, {"ids": IDS})[0])
+    for name, value in {"KERNELGEN_PUBLIC_KEY": shared().public_key, "KERNELGEN_KEY_FILE": "unmounted.key"}.items():
+        with monkeypatch.context() as meanwhile:
+            meanwhile.setenv(name, value)
+            assert "no such key" in kernelgen("compile", "m.onnx", fails=True)
+    assert not Path("config").exists() and not Path("unmounted.key").exists()
+    assert main(["key"]) == 0
+    key, message = capsys.readouterr()
+    assert "made a new signing key" in message
+    assert f"public key: {key}" in kernelgen("compile", "m.onnx")
+    monkeypatch.setenv("KERNELGEN_COMPILED_KEY", key)
+    assert "signatures: right" in kernelgen("verify", "m.kgm")
 
 
 def test_build_for_a_foreign_target(kernelgen):

@@ -1,13 +1,14 @@
 """Write a model as one signed file, with its code and its packed weights for each target. The thin client runs it with
-no service. A service named by --url signs it; otherwise the local signing key does."""
+no service. A service named by --url signs it; otherwise the local signing key does, if there is one."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
 from kernelgen_client.fetching.trust import Trust
 from kernelgen_client.host import cpu_model
-from kernelgen_client.kgm.compiling import Compilation, check_path, cpu_targets
+from kernelgen_client.kgm.compiling import Compilation, check_path, shipping_targets
 from kernelgen_client.kgm.opening import CompiledFile
 
 from .inputs import (
@@ -32,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
         "--target",
         action="append",
         metavar="NAME",
-        help="repeatable, or separated by commas; default: the best that this host runs",
+        help="repeatable, or separated by commas; default: this host's best, and enough more for any CPU of its kind",
     )
     parser.add_argument(
         "--cpu",
@@ -55,7 +56,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> None:
-    targets = cpu_targets(options.target)
+    targets = shipping_targets(options.target)
     given = read_source(options.model)
     if not is_model(given):
         raise UsageError("only an ONNX model or a graph config compiles to a file; `kernelgen bundle` takes kernels")
@@ -63,20 +64,26 @@ def main(options: Namespace) -> None:
         raise UsageError("name the file with -o")
     path = options.output or Path(given.name).with_suffix(".kgm")
     check_path(path)
-    if options.key_file and not Path(options.key_file).expanduser().exists():  # no client would trust a new key
-        raise UsageError(f"{options.key_file}: there is no such key; `kernelgen key --key-file` makes one")
     model, *others = (GivenModel(given, sample) for sample in _samples(options.input))
     model.require_weights()
     settings = settings_of(options)
 
     client = client_of(options)
-    signer = signer_unless_served(client, options.key_file)
+    signer = signer_unless_served(client, options.key_file, may_make=False)
     compilation = Compilation(client, _cpus(options.cpu, targets), signer.sign if signer else None)
     source = model.prepared(partial(compilation.ask, target=targets[0]), settings, client, targets)
     with model.explained():
         compilation.write(path, source, targets, [each.feeds for each in (model, *others) if each.feeds])
     print(summary(CompiledFile(path, Trust(None))))
-    print(f"public key: {signer.public_key if signer else client.service.public_key()}")
+    if signer or client.url:
+        print(f"public key: {signer.public_key if signer else client.service.public_key()}")
+    else:
+        print(
+            f"{path} is NOT SIGNED, since there is no signing key, so a client that has a public key will refuse it. "
+            "Make a key once with `kernelgen key`, keep it, and give it to each build as --key-file or "
+            "KERNELGEN_SIGNING_KEY.",
+            file=sys.stderr,
+        )
 
 
 def _cpus(given: list[str], targets: list[str]) -> dict[str, str]:
