@@ -51,6 +51,21 @@ def _optimised(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
-        passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
+        builder = llvm.create_pass_builder(machine, options)
+        passes = builder.getModulePassManager() if target.is_gpu else _cpu_passes()
+        passes.run(module, builder)
         yield machine, module
+
+
+def _cpu_passes() -> Any:
+    """`lang` has folded, shared and hoisted what it can. These few do the rest of -O2's work in a sixth of its time."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()  # variables become registers
+    passes.add_ipsccp_pass()  # constant arguments reach the functions that they are passed to
+    passes.add_dead_arg_elimination_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_jump_threading_pass()  # a condition that is tested twice is tested once
+    passes.add_simplify_cfg_pass()
+    passes.add_aggressive_dce_pass()
+    return passes

@@ -1,26 +1,29 @@
 """Element types, as the configs name them and as kernels compute with them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from kernelgen_client.contract import rounding
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DType:
+    """Each type exists once, so types compare by identity."""
+
     name: str
     bits: int
     kind: Literal["float", "signed", "unsigned", "bool", "pointer"]
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.bits // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
@@ -34,6 +37,10 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> str:
+        """A copy of a type is the type itself, which this module has under this name."""
+        return self.name.upper()
 
 
 F64, F32, F16, BF16, F8_E4M3, F8_E5M2, NF4, F4_E2M1 = _FLOATS = [

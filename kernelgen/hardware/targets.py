@@ -1,6 +1,7 @@
 """The targets: each a fixed set of instructions, with the few numbers that schedules need."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kernelgen_client.contract.cpus import FEATURES
 
@@ -41,7 +42,7 @@ class Target:
         """True if an array of so many bytes has probably left L2 by the time a kernel reads it."""
         return size > self.l2 // 2
 
-    @property
+    @cached_property
     def instructions(self) -> tuple[str, ...]:
         """The features that the code really uses."""
         return tuple(feature for feature in self.features if not (self.emulated and feature in EMULABLE))

@@ -13,6 +13,7 @@ from kernelgen.lang.memory import (
     first_lanes,
     forget_memory,
     load,
+    load_constant,
     prefetch,
     store,
 )
@@ -23,7 +24,7 @@ from kernelgen.lang.value import Bool, Int, Numeric, Value
 __all__ = [
     "CACHE_LINE", "Bool", "Function", "Int", "Module", "Numeric", "Value", "Var", "View", "any_lane", "atomic_load",
     "atomic_store", "atomic_update", "ceil_div", "clamp", "compare_exchange", "concatenate", "dot", "equal",
-    "first_lanes", "fma", "forget_memory", "in_step", "interleave", "known", "load", "look_up", "matrix_dot", "maximum",
-    "minimum", "narrow", "narrow_exactly", "permute", "prefetch", "reduce", "rint", "round_up", "select", "small_dot",
-    "split", "store", "transpose", "widen",
+    "first_lanes", "fma", "forget_memory", "in_step", "interleave", "known", "load", "load_constant", "look_up",
+    "matrix_dot", "maximum", "minimum", "narrow", "narrow_exactly", "permute", "prefetch", "reduce", "rint", "round_up",
+    "select", "small_dot", "split", "store", "transpose", "widen",
 ]  # fmt: skip

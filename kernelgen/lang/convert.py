@@ -4,37 +4,25 @@ Where the target has no instruction these use integer arithmetic, since LLVM wou
 relies on subnormal f32 values, so results do not change when the caller flushes those to zero.
 """
 
-from llvmlite import ir
-
 from kernelgen.hardware.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, S8, S16, S32, U8, U16, U32, DType, unsigned
 from kernelgen.lang.lanes import concatenate, split
 from kernelgen.lang.numeric import clamp, maximum, minimum, select
-from kernelgen.lang.value import Value, llvm_type
+from kernelgen.lang.spelling import llvm_type
+from kernelgen.lang.value import Value
 
 FORMATS = {F16: (10, 15), F8_E4M3: (3, 7), F8_E5M2: (2, 15)}  # bits of the fraction, and the exponent's bias
 LARGEST = {F8_E4M3: 448.0, F8_E5M2: 57344.0}
 F32_NAN, F32_SIGN = 0x7FC00000, 0x80000000
 
 
-class _BrainFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BrainFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BrainFloat)
-
-
-def _native_type(dtype: DType, lanes: int) -> ir.Type:
-    element = {F16: ir.HalfType(), BF16: _BrainFloat()}[dtype]
-    return element if lanes == 1 else ir.VectorType(element, lanes)
+def _native_type(dtype: DType, lanes: int) -> str:
+    element = {F16: "half", BF16: "bfloat"}[dtype]
+    return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
 def as_native(x: Value) -> Value:
     """A 16-bit float in LLVM's own type for it, as intrinsics take it. It is good for nothing else."""
-    return Value(x.f, x.f.builder.bitcast(x.ir, _native_type(x.dtype, x.lanes)), x.dtype, x.lanes)
+    return Value(x.f, x.cast("bitcast", _native_type(x.dtype, x.lanes)), x.dtype, x.lanes)
 
 
 def _converts_f16(x: Value) -> bool:
@@ -56,7 +44,7 @@ def widen(x: Value) -> Value:
         nan = ((bits & 0x3F80) + 0x80) & 0x4000  # all ones carry into the exponent's top bit
         return widen((bits | nan).bitcast(F16)) * 256.0
     if _converts_f16(x):
-        return Value(x.f, x.f.builder.fpext(as_native(x).ir, llvm_type(F32, x.lanes)), F32, x.lanes)
+        return Value(x.f, as_native(x).cast("fpext", llvm_type(F32, x.lanes)), F32, x.lanes)
     bits = x.bitcast(S16).to(S32)
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + select(magnitude >= 0x7C00, bits.like((255 - 31) << 23), (127 - 15) << 23)
@@ -87,8 +75,8 @@ def narrow(x: Value, dtype: DType) -> Value:
     target = x.f.target
     converts_bf16 = target.is_gpu or "avx512bf16" in target.instructions or "bf16" in target.instructions
     if (dtype == F16 and _converts_f16(x)) or (dtype == BF16 and converts_bf16):
-        llvm = x.f.builder.fptrunc(x.ir, _native_type(dtype, x.lanes))
-        return Value(x.f, x.f.builder.bitcast(llvm, llvm_type(dtype, x.lanes)), dtype, x.lanes)
+        native = Value(x.f, x.cast("fptrunc", _native_type(dtype, x.lanes)), dtype, x.lanes)
+        return Value(x.f, native.cast("bitcast", llvm_type(dtype, x.lanes)), dtype, x.lanes)
     return _narrow_to_bf16(x) if dtype == BF16 else _narrow_float(x, dtype)
 
 

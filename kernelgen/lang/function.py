@@ -7,36 +7,26 @@ condition is false at build time. A body must therefore not be left with Python'
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Any
-
-from llvmlite import ir
+from typing import TypeVar
 
 from kernelgen.hardware.dtypes import BOOL, F32, POINTER, S64, DType
 from kernelgen.hardware.targets import Target
-from kernelgen.lang.numeric import holds, maximum
-from kernelgen.lang.value import I32, Bool, Int, Numeric, Value, llvm_constant, llvm_type
+from kernelgen.lang.builder import ANY_S64, BasicBlock, Bounds, IrBuilder, IrValue
+from kernelgen.lang.numeric import holds, known, maximum
+from kernelgen.lang.spelling import llvm_number, llvm_type
+from kernelgen.lang.sums import OPAQUE, LazySum
+from kernelgen.lang.value import Bool, Int, Numeric, Value
 
 CACHE_LINE = 64
-
-
-def _returning(dtype: DType | None, lanes: int = 1) -> Any:
-    return ir.VoidType() if dtype is None else llvm_type(dtype, lanes)
-
-
-def _spelled(llvm: Any, text: str) -> Any:
-    """A vector constant from its text in LLVM's syntax. `ir.Constant` would repeat the text in every lane."""
-    result = ir.FormattedConstant(I32, text)
-    result.type = llvm
-    return result
+T = TypeVar("T")
 
 
 class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.ir = ir.Module("kernelgen")
-        self.ir.triple = target.triple
-        self._functions: list[Function] = []
-        self._tables: dict[tuple[DType, tuple[float, ...]], Any] = {}
+        self.symbols: dict[str, str | Function] = {}  # each with its text, unless it is still being written
+        self._tables: dict[str, IrValue] = {}
+        self.declare(OPAQUE, "ptr", ["ptr"])
 
     def function(
         self,
@@ -48,94 +38,120 @@ class Module:
         baseline: bool = False,
     ) -> "Function":
         """Add a function, which is never inlined. A `baseline` one runs on every CPU of the target's architecture."""
-        signature = ir.FunctionType(_returning(returns), [llvm_type(dtype) for dtype in parameters])
-        llvm = ir.Function(self.ir, signature, name if export else self.ir.get_unique_name(name))
-        llvm.linkage = "" if export else "internal"
-        attributes = ["nounwind", "noinline", '"no-builtins"', '"no-jump-tables"="true"']
+        f = Function(self, name if export else self._unused(name), parameters, returns)
+        f.linkage = "external" if export else "internal"
         if not baseline:
             bits = 32 * self.target.lanes
             reserved = ("reserve-x18",) if self.target.arch == "aarch64" else ()  # some systems own x18
             features = ",".join(f"+{feature}" for feature in self.target.instructions + reserved)
-            attributes += [f'"target-features"="{features}"', f'"prefer-vector-width"="{bits}"']
-            attributes += [f'"min-legal-vector-width"="{bits}"']
+            f.attributes += [f'"target-features"="{features}"', f'"prefer-vector-width"="{bits}"']
+            f.attributes += [f'"min-legal-vector-width"="{bits}"']
             # Where a loop lies in a cache line moves its speed by a tenth, so that must not depend on other functions.
-            attributes += [f"align {CACHE_LINE}"]
-        set.update(llvm.attributes, attributes)  # llvmlite's own `add` refuses string attributes
-        self._functions.append(Function(self, llvm, parameters, returns))
-        return self._functions[-1]
+            f.attributes += [f"align {CACHE_LINE}"]
+        if self.symbols.setdefault(f.name, f) is not f:
+            raise ValueError(f"the module has a {name} already")
+        return f
 
-    def declare(self, name: str, returns: Any, parameters: Sequence[Any]) -> Any:
-        return self.ir.globals.get(name) or ir.Function(self.ir, ir.FunctionType(returns, parameters), name)
+    def _unused(self, name: str) -> str:
+        return f"{name}.{len(self.symbols)}" if name in self.symbols else name
 
-    def table(self, numbers: tuple[float, ...], dtype: DType) -> Any:
-        if (dtype, numbers) not in self._tables:
-            array = ir.ArrayType(llvm_type(dtype), len(numbers))
-            table = ir.GlobalVariable(self.ir, array, self.ir.get_unique_name("table"))
-            table.initializer = ir.Constant(array, [llvm_constant(number, dtype) for number in numbers])
-            table.global_constant = True
-            table.linkage = "private"
-            table.align = CACHE_LINE
-            table.type = ir.PointerType()
-            self._tables[dtype, numbers] = table
-        return self._tables[dtype, numbers]
+    def declare(self, name: str, returns: str, parameters: Iterable[str]) -> None:
+        if name not in self.symbols:
+            self.symbols[name] = f'declare {returns} @"{name}"({", ".join(parameters)})'
+
+    def data(self, name: str, definition: str) -> IrValue:
+        """Adds private data, and gives its address."""
+        name = self._unused(name)
+        self.symbols[name] = f'@"{name}" = private {definition}'
+        return IrValue("ptr", f'@"{name}"')
+
+    def table(self, numbers: Sequence[float], dtype: DType) -> IrValue:
+        array = f"[{len(numbers)} x {llvm_type(dtype)}] [{_elements(numbers, dtype)}]"
+        if array not in self._tables:
+            self._tables[array] = self.data("table", f"constant {array}, align {CACHE_LINE}")
+        return self._tables[array]
 
     def text(self) -> str:
-        for function in self._functions:
-            function.finish()
-        return str(self.ir)
+        symbols = (x if isinstance(x, str) else x.text() for x in self.symbols.values())
+        return "\n".join([f'target triple = "{self.target.triple}"', *symbols, ""])
+
+
+def _elements(numbers: Iterable[float], dtype: DType) -> str:
+    return ", ".join(f"{llvm_type(dtype)} {llvm_number(number, dtype)}" for number in numbers)
 
 
 class Var:
-    """A value that control flow may change: `total.value += x`. It lives in a register."""
+    """A value that control flow may change: `total.value += x`. It lives in a register.
+
+    It is written as a slot of the stack, which LLVM removes. Only what crosses control flow goes through that slot.
+    """
 
     def __init__(self, initial: Value) -> None:
-        self._model = initial
-        self._slot = initial.f.alloca(initial.ir.type)
+        self._builder = initial.f.builder
+        self._type = llvm_type(initial.dtype, initial.lanes)
+        self._slot = self._builder.alloca(self._type)
+        self._last_store: tuple[BasicBlock, int] | None = None  # with its place among the block's lines
+        self._remember(initial)
         self.value = initial
+
+    def _remember(self, value: Value) -> None:
+        self._latest = value
+        self._scope = self._builder.scope
+        self._level = self._builder.level
 
     @property
     def value(self) -> Value:
-        model = self._model
-        return Value(model.f, model.f.builder.load(self._slot, typ=model.ir.type), model.dtype, model.lanes)
+        builder, latest = self._builder, self._latest
+        if not (self._scope.is_open and self._level == builder.level):
+            loaded = builder.here(self._type, f"load {self._type}, ptr {self._slot.name}")
+            self._remember(Value(latest.f, loaded, latest.dtype, latest.lanes))
+        return self._latest
 
     @value.setter
     def value(self, value: Numeric) -> None:
-        self._model.f.builder.store(self._model.like(value).ir, self._slot)
+        self._remember(self._latest.like(value))
+        x, block = self._latest.ir, self._builder.block
+        if self._last_store and self._last_store[0] is block:
+            block.lines[self._last_store[1]] = ""
+        self._last_store = block, len(block.lines)
+        block.lines.append(f"store {x.type} {x.name}, ptr {self._slot.name}")
 
 
 class Function:
-    def __init__(self, module: Module, llvm: Any, parameters: Sequence[DType], returns: DType | None) -> None:
+    def __init__(self, module: Module, name: str, parameters: Sequence[DType], returns: DType | None) -> None:
         self.module = module
         self.target = module.target
-        self.ir = llvm
+        self.name = name
         self.returns = returns
-        self.args = [Value(self, arg, dtype) for arg, dtype in zip(llvm.args, parameters, strict=True)]
-        self._entry = ir.IRBuilder(llvm.append_basic_block("entry"))
-        self._start = llvm.append_basic_block("start")
-        self.builder = ir.IRBuilder(self._start)
+        self.builder = IrBuilder(rearranges=not module.target.is_gpu)  # a GPU's kernels have no register to spare
+        self.args = [Value(self, IrValue(llvm_type(dtype), self.builder.name()), dtype) for dtype in parameters]
+        self.linkage = "internal"  # with the calling convention, if that is not C's
+        self.parameter_types = [llvm_type(dtype) for dtype in parameters]  # with any attributes
+        self.attributes = ["nounwind", "noinline", '"no-builtins"', '"no-jump-tables"="true"']
 
-    def finish(self) -> None:
-        if self._entry.block.is_terminated:
-            return
-        self._entry.branch(self._start)
+    def text(self) -> str:
         if self.returns is None:
-            self.builder.ret_void()
-        else:
-            self.builder.unreachable()
+            self.builder.block.last_line = "ret void"
+        parameters = ", ".join(f"{kind} {x.ir.name}" for kind, x in zip(self.parameter_types, self.args, strict=True))
+        head = f'define {self.linkage} {llvm_type(self.returns)} @"{self.name}"({parameters})'
+        return "\n".join([f"{head} {' '.join(self.attributes)} {{", *map(BasicBlock.text, self.builder.blocks), "}"])
 
     # Values
 
     def const(self, numbers: float | Sequence[float], dtype: DType = S64, lanes: int = 1) -> Value:
         """A constant with one number in every lane, or with a number for each lane."""
-        if isinstance(numbers, Sequence):
+        if type(numbers) is int and dtype is S64 and lanes == 1:
+            return Value(self, LazySum(numbers), S64)
+        if not isinstance(numbers, int | float) and isinstance(numbers, Sequence):
             lanes = len(numbers)
             if lanes > 1:
-                elements = ", ".join(str(llvm_constant(number, dtype)) for number in numbers)
-                return Value(self, _spelled(llvm_type(dtype, lanes), f"<{elements}>"), dtype, lanes)
+                return Value(self, IrValue(llvm_type(dtype, lanes), f"<{_elements(numbers, dtype)}>"), dtype, lanes)
             numbers = numbers[0]
-        scalar = llvm_constant(numbers, dtype)
-        llvm = scalar if lanes == 1 else _spelled(llvm_type(dtype, lanes), f"splat ({scalar})")
-        return Value(self, llvm, dtype, lanes)
+        spelled = llvm_number(numbers, dtype)
+        if dtype is S64:
+            return Value(self, LazySum(int(spelled)), S64).splat(lanes)
+        bounds = (int(numbers) % 2,) * 2 if dtype is BOOL else ANY_S64
+        return Value(self, IrValue(llvm_type(dtype), spelled, bounds=bounds), dtype).splat(lanes)
 
     def value(self, x: Numeric) -> Value:
         """Python's bools, ints and floats become bool, s64 and f32."""
@@ -143,27 +159,21 @@ class Function:
             return x
         if isinstance(x, bool):
             return self.const(x, BOOL)
-        return self.const(x, S64 if isinstance(x, Integral) else F32)
+        return self.const(x, S64 if isinstance(x, int | Integral) else F32)
 
     def var(self, initial: Numeric) -> Var:
         return Var(self.value(initial))
 
-    def alloca(self, llvm: Any, align: int | None = None) -> Any:
-        slot = self._entry.alloca(llvm)
-        slot.type = ir.PointerType()
-        slot.align = align
-        return slot
-
     def stack(self, size: int) -> Value:
         """The address of `size` bytes in this function's stack frame, aligned to a cache line."""
-        return Value(self, self.alloca(ir.ArrayType(ir.IntType(8), size), CACHE_LINE), POINTER)
+        return Value(self, self.builder.alloca(f"[{size} x i8], align {CACHE_LINE}"), POINTER)
 
     def table(self, numbers: Iterable[float], dtype: DType) -> Value:
         """The address of constant data."""
         return Value(self, self.module.table(tuple(numbers), dtype), POINTER)
 
     def address(self, function: "Function") -> Value:
-        return Value(self, ir.FormattedConstant(ir.PointerType(), function.ir.get_reference()), POINTER)
+        return Value(self, IrValue("ptr", f'@"{function.name}"'), POINTER)
 
     # Calls
 
@@ -171,61 +181,58 @@ class Function:
         values = [
             x if isinstance(x, Value) else self.const(x, p.dtype) for x, p in zip(args, function.args, strict=True)
         ]
-        return Value(self, self.builder.call(function.ir, [x.ir for x in values]), function.returns or BOOL)
+        return self.call_pointer(self.address(function), function.returns, *values)
 
     def call_pointer(self, pointer: Value, returns: DType | None, *args: Numeric) -> Value:
-        values = [self.value(x).ir for x in args]
-        callee = ir.FormattedConstant(ir.PointerType(), pointer.ir.get_reference())
-        callee.function_type = ir.FunctionType(_returning(returns), [x.type for x in values])
-        return Value(self, self.builder.call(callee, values), returns or BOOL)
+        kind = llvm_type(returns)
+        text = f"call {kind} {pointer.ir.name}({_listed([self.value(x).ir for x in args])})"
+        return Value(self, self.builder.effect(kind, text), returns or BOOL)
 
     def intrinsic(self, name: str, returns: DType | None, lanes: int, *args: Value) -> Value:
-        callee = self.module.declare(name, _returning(returns, lanes), [x.ir.type for x in args])
-        return Value(self, self.builder.call(callee, [x.ir for x in args]), returns or BOOL, lanes)
+        """One that maps numbers to a result is taken to do nothing else."""
+        kind, operands = llvm_type(returns, lanes), [x.ir for x in args]
+        if returns and args and all(x.dtype is not POINTER for x in args):
+            return Value(self, self.call_intrinsic(name, kind, operands), returns, lanes)
+        return Value(self, self.builder.effect(kind, self.intrinsic_text(name, kind, operands)), returns or BOOL, lanes)
+
+    def call_intrinsic(self, name: str, kind: str, operands: Sequence[IrValue], bounds: Bounds = ANY_S64) -> IrValue:
+        """Calls a pure intrinsic."""
+        level = max([x.level for x in operands])
+        return self.builder.pure(kind, self.intrinsic_text(name, kind, operands), level, bounds)
+
+    def intrinsic_text(self, name: str, kind: str, operands: Sequence[IrValue]) -> str:
+        if name not in self.module.symbols:
+            self.module.declare(name, kind, [x.type for x in operands])
+        return f'call {kind} @"{name}"({_listed(operands)})'
 
     def asm(self, text: str, constraints: str, returns: Sequence[DType], *args: Value) -> list[Value]:
         """Writes inline PTX, with a scalar result for each type in `returns`. On a CPU, use `system.py`."""
-        values = [x.ir for x in args]
-        types = [llvm_type(dtype) for dtype in returns]
-        match types:
-            case []:
-                result = ir.VoidType()
-            case [only]:
-                result = only
-            case _:
-                result = ir.LiteralStructType(types)
-        signature = ir.FunctionType(result, [x.type for x in values])
-        call = self.builder.asm(signature, text.replace("\n", r"\0A"), constraints, values, side_effect=True)
-        parts = [call] if len(types) == 1 else [self.builder.extract_value(call, i) for i in range(len(types))]
+        text = text.replace("\n", r"\0A")
+        parts = self._asm(f'sideeffect "{text}", "{constraints}"', list(map(llvm_type, returns)), args)
         return [Value(self, part, dtype) for part, dtype in zip(parts, returns, strict=True)]
 
     def tied(self, vectors: Sequence[Value]) -> list[Value]:
         """Passes x86 vector registers through one empty piece of assembly, for which LLVM needs no assembler."""
-        types = [x.ir.type for x in vectors]
         constraints = ",".join([*("=x" for _ in vectors), *map(str, range(len(vectors)))])
-        signature = ir.FunctionType(ir.LiteralStructType(types), types)
-        call = self.builder.asm(signature, "", constraints, [x.ir for x in vectors], side_effect=False)
-        return [Value(self, self.builder.extract_value(call, i), x.dtype, x.lanes) for i, x in enumerate(vectors)]
+        parts = self._asm(f'"", "{constraints}"', [x.ir.type for x in vectors], vectors)
+        return [Value(self, part, x.dtype, x.lanes) for part, x in zip(parts, vectors, strict=True)]
+
+    def _asm(self, piece: str, types: Sequence[str], args: Sequence[Value]) -> list[IrValue]:
+        kind = f"{{{', '.join(types)}}}" if len(types) > 1 else "".join(types) or "void"
+        result = self.builder.effect(kind, f"call {kind} asm {piece}({_listed([x.ir for x in args])})")
+        return [result] if len(types) == 1 else [self.builder.extract(result, *each) for each in enumerate(types)]
 
     def ret(self, value: Numeric | None = None) -> None:
-        if self.returns is None or value is None:
-            self.builder.ret_void()
-        else:
-            self.builder.ret((value if isinstance(value, Value) else self.const(value, self.returns)).ir)
-        self.builder.position_at_end(self._block("unreachable"))
+        text = "ret void"
+        if self.returns is not None and value is not None:
+            text = f"ret {(value if isinstance(value, Value) else self.const(value, self.returns)).ir}"
+        self.builder.end_block(text, self.builder.new_block("unreachable"))
 
     def ret_if(self, condition: Bool, value: Numeric) -> None:
         for _ in self.when(condition):
             self.ret(value)
 
     # Control flow
-
-    def _block(self, name: str) -> Any:
-        return self.ir.append_basic_block(name)
-
-    def _continue_at(self, block: Any) -> None:
-        self.builder.branch(block)
-        self.builder.position_at_end(block)
 
     def loop(self, start: Int, stop: Int | None = None, step: Int = 1, *, unroll: int = 1) -> Iterator[Int]:
         """`range` in the generated code, with a positive step. Python's own `range` writes the body once per index.
@@ -253,18 +260,29 @@ class Function:
         yield from self._loop(start, stop, step)
 
     def _loop(self, start: Int, stop: Int, step: Int) -> Iterator[Value]:
+        builder = self.builder
         first = self.value(start)
-        before = self.builder.block
-        body, after = self._block("loop"), self._block("loop.end")
-        self.builder.cbranch((first < stop).ir, body, after)
-        self.builder.position_at_end(body)
-        index = Value(self, self.builder.phi(first.ir.type), first.dtype)
-        index.ir.add_incoming(first.ir, before)
-        yield index
-        following = Value(self, self.builder.add(index.ir, index.like(step).ir, flags=["nsw"]), index.dtype)
-        index.ir.add_incoming(following.ir, self.builder.block)
-        self.builder.cbranch((following < stop).ir, body, after)
-        self.builder.position_at_end(after)
+        end = first.like(stop)
+        length = (end - first).number if first.is_size else None
+        if length is not None and isinstance(step, int) and length <= step:
+            yield from [first] if length > 0 else []
+            return
+        for _ in self.when(length is not None or first < end):
+            initial = first.ir
+            before, body, after = builder.block, builder.new_block("loop"), builder.new_block("loop.end")
+            builder.open_loop(body)
+            counter = builder.here(initial.type, "")
+            if first.is_size:
+                counter.bounds = first.bounds[0], max(end.bounds[1] - 1, first.bounds[0] + 1)
+            index = Value(self, counter, first.dtype)
+            yield index
+            added = builder.here(counter.type, f"add nsw {counter}, {index.like(step).ir.name}")
+            following = Value(self, added, first.dtype)
+            goes_on = (following.ne(end) if known(step, 1) else following < end).ir  # `!=` can count to zero
+            body.lines[0] += f"phi {counter.type} [{initial.name}, %{before.label}], "
+            body.lines[0] += f"[{added.name}, %{builder.block.label}]"
+            builder.fork(goes_on, body, after, after)
+            builder.close_loop()
 
     def pieces(self, start: Int, stop: Int, size: int, rests: Iterable[int] | None = None) -> Iterator[tuple[Int, Int]]:
         """The first index and the length of each piece of a range: a loop over whole pieces, then the rest.
@@ -281,31 +299,39 @@ class Function:
 
     def repeat(self, condition: Callable[[], Bool] = lambda: True) -> Iterator[Callable[[Bool], None]]:
         """`while`. The body gets a function that leaves the loop if its argument holds."""
-        test, after = self._block("while"), self._block("while.end")
+        builder = self.builder
+        test, after = builder.new_block("while"), builder.new_block("while.end")
 
         def leave_if(done: Bool) -> None:
-            rest = self._block("while.body")
-            self.builder.cbranch(self.value(done).ir, after, rest)
-            self.builder.position_at_end(rest)
+            rest = builder.new_block("while.body")
+            builder.fork(self.value(done).ir, after, rest, rest)
 
-        self._continue_at(test)
+        builder.open_loop(test)
         leave_if(~self.value(condition()))
         yield leave_if
-        self.builder.branch(test)
-        self.builder.position_at_end(after)
+        builder.jump(test, after)
+        builder.close_loop()
 
     def branch(self, condition: Bool) -> Iterator[bool]:
         """`if` and `else`: the body runs for each truth value that the condition can have."""
         if not isinstance(condition, Value):
             yield holds(condition)
-            return
-        yes, no, after = self._block("then"), self._block("else"), self._block("endif")
-        self.builder.cbranch(condition.ir, yes, no)
-        for taken, block in ((True, yes), (False, no)):
-            self.builder.position_at_end(block)
-            yield taken
-            self.builder.branch(after)
-        self.builder.position_at_end(after)
+        elif condition.number is not None:
+            yield bool(condition.number)
+        else:
+            yes, no = self.builder.new_block("then"), self.builder.new_block("else")
+            self.builder.fork(condition.ir, yes, no, yes)
+            yield from self._ways({True: yes, False: no})
+
+    def _ways(self, blocks: dict[T, BasicBlock]) -> Iterator[T]:
+        """Writes the body into each of the blocks, and joins them."""
+        after = self.builder.new_block("join")
+        for case, block in blocks.items():
+            self.builder.block = block
+            self.builder.open_scope()
+            yield case
+            self.builder.close_scope()
+            self.builder.jump(after, after)
 
     def when(self, condition: Bool) -> Iterator[None]:
         """`if`: the body runs where the condition holds."""
@@ -317,16 +343,14 @@ class Function:
             yield value
             return
         *others, last = cases
-        if not others:
-            yield last
+        if not others or value.number is not None:
+            yield value.number if value.number in others else last
             return
-        blocks = {case: self._block("case") for case in (*others, last)}
-        after = self._block("switch.end")
-        switch = self.builder.switch(value.ir, blocks[last])
-        for case in others:
-            switch.add_case(value.like(case).ir, blocks[case])
-        for case, block in blocks.items():
-            self.builder.position_at_end(block)
-            yield case
-            self.builder.branch(after)
-        self.builder.position_at_end(after)
+        blocks = {case: self.builder.new_block("case") for case in (*others, last)}
+        table = " ".join(f"{value.like(case).ir}, label %{blocks[case].label}" for case in others)
+        self.builder.end_block(f"switch {value.ir}, label %{blocks[last].label} [{table}]", blocks[last])
+        yield from self._ways(blocks)
+
+
+def _listed(operands: Iterable[IrValue]) -> str:
+    return ", ".join([f"{x.type} {x.name}" for x in operands])

@@ -1,121 +1,120 @@
 """What only a GPU has: thread ids, shared memory, barriers and the warp-wide instructions, as NVVM intrinsics."""
 
 from collections.abc import Sequence
-from typing import Any
-
-from llvmlite import ir
 
 from kernelgen.hardware.dtypes import BF16, F16, F32, POINTER, S32, DType
+from kernelgen.lang.builder import IrValue
 from kernelgen.lang.function import Function, Module
-from kernelgen.lang.value import I32, Int, Value, llvm_type
+from kernelgen.lang.spelling import llvm_type
+from kernelgen.lang.value import Int, Value
 
 WARP = 32
-_GLOBAL, _SHARED = ir.PointerType(addrspace=1), ir.PointerType(addrspace=3)
-
-
-class _TensorMap(ir.values.ArgumentAttributes):  # type: ignore[misc]
-    """Marks a pointer as 128 bytes that are passed by value and stay where they are. llvmlite cannot spell that."""
-
-    def _to_list(self, typ: Any) -> list[str]:
-        return ["byval([128 x i8])", "align 64", '"nvvm.grid_constant"']
+_GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+_TENSOR_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'  # it is passed by value, and stays where it is
 
 
 def kernel(module: Module, name: str, parameters: Sequence[DType], threads: int, tensor_maps: int = 0) -> Function:
     """A function that the host launches, with exactly that many threads in each block. Tensor maps come first."""
     f = module.function(name, [*[POINTER] * tensor_maps, *parameters], export=True, baseline=True)
-    f.ir.calling_convention = "ptx_kernel"
-    set.add(f.ir.attributes, f'"nvvm.reqntid"="{threads}"')
-    set.add(f.ir.attributes, '"nvvm.minctasm"="1"')  # or the assembler spills, for more blocks than fit anyway
-    for parameter in f.ir.args[:tensor_maps]:
-        parameter.attributes = _TensorMap()
+    f.linkage = "ptx_kernel"
+    f.attributes.append(f'"nvvm.reqntid"="{threads}"')
+    f.attributes.append('"nvvm.minctasm"="1"')  # or the assembler spills, for more blocks than fit anyway
+    f.parameter_types[:tensor_maps] = [_TENSOR_MAP] * tensor_maps
     return f
 
 
 def group_in_clusters(f: Function, blocks: int) -> None:
     """So many consecutive blocks of this kernel run together, and can reach each other's shared memory."""
-    set.add(f.ir.attributes, f'"nvvm.cluster_dim"="{blocks},1,1"')
+    f.attributes.append(f'"nvvm.cluster_dim"="{blocks},1,1"')
 
 
-def _nvvm(f: Function, name: str, returns: Any, *args: Any) -> Any:
-    return f.builder.call(f.module.declare(f"llvm.nvvm.{name}", returns, [x.type for x in args]), args)
+def _nvvm(f: Function, name: str, returns: str, *args: IrValue | int) -> IrValue:
+    """Plain ints are s32."""
+    operands = [f.const(x, S32).ir if isinstance(x, int) else x for x in args]
+    return f.builder.effect(returns, f.intrinsic_text(f"llvm.nvvm.{name}", returns, operands))
 
 
-def _nvvm_four(f: Function, name: str, dtype: DType, *args: Any) -> list[Value]:
-    result = _nvvm(f, name, ir.LiteralStructType([llvm_type(dtype)] * 4), *args)
-    return [Value(f, f.builder.extract_value(result, i), dtype) for i in range(4)]
+def _nvvm_four(f: Function, name: str, dtype: DType, *args: IrValue) -> list[Value]:
+    kind = llvm_type(dtype)
+    result = _nvvm(f, name, f"{{{', '.join([kind] * 4)}}}", *args)
+    return [Value(f, f.builder.extract(result, i, kind), dtype) for i in range(4)]
 
 
 def thread_id(f: Function) -> Value:
-    return Value(f, _nvvm(f, "read.ptx.sreg.tid.x", I32), S32)
+    return Value(f, _nvvm(f, "read.ptx.sreg.tid.x", "i32"), S32)
 
 
 def block_id(f: Function) -> Value:
-    return Value(f, _nvvm(f, "read.ptx.sreg.ctaid.x", I32), S32)
+    return Value(f, _nvvm(f, "read.ptx.sreg.ctaid.x", "i32"), S32)
 
 
 def block_count(f: Function) -> Value:
-    return Value(f, _nvvm(f, "read.ptx.sreg.nctaid.x", I32), S32)
+    return Value(f, _nvvm(f, "read.ptx.sreg.nctaid.x", "i32"), S32)
 
 
 def uniform(x: Value) -> Value:
     """Lane 0's value. The assembler then knows that the warp agrees on it, and keeps it in a uniform register."""
-    return Value(x.f, _nvvm(x.f, "shfl.sync.idx.i32", I32, I32(-1), x.ir, I32(0), I32(WARP - 1)), S32)
+    return Value(x.f, _nvvm(x.f, "shfl.sync.idx.i32", "i32", -1, x.ir, 0, WARP - 1), S32)
 
 
 def warp_barrier(f: Function) -> None:
-    _nvvm(f, "bar.warp.sync", ir.VoidType(), I32(-1))
+    _nvvm(f, "bar.warp.sync", "void", -1)
 
 
 def barrier(f: Function) -> None:
-    _nvvm(f, "barrier.cta.sync.aligned.all", ir.VoidType(), I32(0))
+    _nvvm(f, "barrier.cta.sync.aligned.all", "void", 0)
 
 
-def _shared(offset: Value) -> Any:
+def _shared(offset: Value) -> IrValue:
     """Shared memory is one array, whose size the launch gives. Its addresses are s32 offsets in bytes."""
-    module = offset.f.module.ir
-    if "shared_memory" not in module.globals:
-        memory = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", addrspace=3)
-        memory.align = 1024  # the period of a swizzle
-        memory.type = _SHARED
-    return offset.f.builder.gep(module.globals["shared_memory"], [offset.ir], source_etype=ir.IntType(8))
+    period = 1024  # of a swizzle
+    offset.f.module.symbols["shared_memory"] = f"@shared_memory = external addrspace(3) global [0 x i8], align {period}"
+    x = offset.ir
+    return offset.f.builder.pure(_SHARED, f"getelementptr i8, {_SHARED} @shared_memory, {x}", x.level)
 
 
 def shared_address(offset: Value) -> Value:
     """The address of an offset in shared memory, as inline PTX takes it."""
-    return Value(offset.f, offset.f.builder.ptrtoint(_shared(offset), I32), S32)
+    address = _shared(offset)
+    return Value(offset.f, offset.f.builder.pure("i32", f"ptrtoint {address} to i32", address.level), S32)
 
 
 def load_shared(offset: Value, dtype: DType, lanes: int = 1) -> Value:
     """Load from shared memory, at an offset that is a multiple of the vector's size."""
-    llvm = offset.f.builder.load(_shared(offset), align=dtype.bytes * lanes, typ=llvm_type(dtype, lanes))
-    return Value(offset.f, llvm, dtype, lanes)
+    kind = llvm_type(dtype, lanes)
+    loaded = offset.f.builder.read(kind, f"load {kind}, {_shared(offset)}, align {dtype.bytes * lanes}")
+    return Value(offset.f, loaded, dtype, lanes)
 
 
 def store_shared(offset: Value, value: Value) -> None:
-    offset.f.builder.store(value.ir, _shared(offset), align=value.dtype.bytes * value.lanes)
+    _store(_shared(offset), value)
 
 
 def store_aligned(pointer: Value, value: Value) -> None:
     """Store to global memory in one instruction, at a multiple of the vector's size."""
-    pointer.f.builder.store(value.ir, pointer.ir, align=value.dtype.bytes * value.lanes)
+    _store(pointer.ir, value)
+
+
+def _store(address: IrValue, value: Value) -> None:
+    value.f.builder.effect("void", f"store {value.ir}, {address}, align {value.dtype.bytes * value.lanes}")
 
 
 def copy_async(offset: Value, source: Value, size: int, valid: Int) -> None:
     """Start copying 4 or 16 aligned bytes to shared memory. Only `valid` of them are read; the rest become zero."""
     f = offset.f
     cache = "cg" if size == 16 else "ca"
-    operands = _shared(offset), f.builder.addrspacecast(source.ir, _GLOBAL), offset.like(valid).ir
-    _nvvm(f, f"cp.async.{cache}.shared.global.{size}.s", ir.VoidType(), *operands)
+    operands = _shared(offset), source.cast("addrspacecast", _GLOBAL), offset.like(valid).ir
+    _nvvm(f, f"cp.async.{cache}.shared.global.{size}.s", "void", *operands)
 
 
 def commit_copies(f: Function) -> None:
     """Make a group of the copies that this thread has started since the last one."""
-    _nvvm(f, "cp.async.commit.group", ir.VoidType())
+    _nvvm(f, "cp.async.commit.group", "void")
 
 
 def await_copies(f: Function, pending: int) -> None:
     """Wait for all of this thread's groups but the latest `pending`."""
-    _nvvm(f, "cp.async.wait.group", ir.VoidType(), I32(pending))
+    _nvvm(f, "cp.async.wait.group", "void", pending)
 
 
 def load_matrices(offset: Value, *, transposed: bool) -> list[Value]:
@@ -130,7 +129,7 @@ def load_matrices(offset: Value, *, transposed: bool) -> list[Value]:
 def pick_bytes(low: Value, high: Value, places: Sequence[int]) -> Value:
     """Four of the eight bytes of two words."""
     selector = sum(place << (4 * i) for i, place in enumerate(places))
-    return Value(low.f, _nvvm(low.f, "prmt", I32, low.ir, high.ir, I32(selector)), S32)
+    return Value(low.f, _nvvm(low.f, "prmt", "i32", low.ir, high.ir, selector), S32)
 
 
 def multiply_matrices(
@@ -140,7 +139,7 @@ def multiply_matrices(
     f = c[0].f
     words = [x.ir for x in (*a, *b)]
     if types[0] == F16:
-        words = [f.builder.bitcast(word, ir.VectorType(ir.HalfType(), 2)) for word in words]
+        words = [x.cast("bitcast", "<2 x half>") for x in (*a, *b)]
         name = "m16n8k16.row.col.f32.f32"
     elif types[0] == BF16:
         name = "m16n8k16.row.col.bf16"

@@ -3,24 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from llvmlite import ir
-
 from kernelgen.hardware.dtypes import S32, DType
 from kernelgen.lang.function import Function
 from kernelgen.lang.lanes import concatenate
 from kernelgen.lang.numeric import known, maximum, minimum
-from kernelgen.lang.value import Int, Numeric, Value, llvm_type
+from kernelgen.lang.spelling import llvm_type
+from kernelgen.lang.value import Int, Numeric, Value
 
 
 def load(pointer: Value, dtype: DType, lanes: int = 1, *, aligned: bool = False) -> Value:
     """`aligned` promises a multiple of the vector's size, which lets SSE use it as an operand."""
     alignment = dtype.bytes * lanes if aligned else dtype.bytes
-    llvm = pointer.f.builder.load(pointer.ir, align=alignment, typ=llvm_type(dtype, lanes))
-    return Value(pointer.f, llvm, dtype, lanes)
+    kind = llvm_type(dtype, lanes)
+    loaded = pointer.f.builder.read(kind, f"load {kind}, ptr {pointer.ir.name}, align {alignment}")
+    return Value(pointer.f, loaded, dtype, lanes)
+
+
+def load_constant(pointer: Value, dtype: DType) -> Value:
+    """Loads memory that exists and stays the same while the function runs. That is done once, outside loops."""
+    kind, address = llvm_type(dtype), pointer.ir
+    text = f"load {kind}, ptr {address.name}, align {dtype.bytes}"
+    return Value(pointer.f, pointer.f.builder.pure(kind, text, address.level), dtype)
 
 
 def store(pointer: Value, value: Value) -> None:
-    pointer.f.builder.store(value.ir, pointer.ir, align=value.dtype.bytes)
+    pointer.f.builder.effect("void", f"store {value.ir}, ptr {pointer.ir.name}, align {value.dtype.bytes}")
 
 
 def forget_memory(f: Function) -> None:
@@ -28,38 +35,39 @@ def forget_memory(f: Function) -> None:
 
     Otherwise LLVM reuses the values that were stored, which keeps more of them alive than there are registers.
     """
-    f.builder.fence("seq_cst", "singlethread")
+    f.builder.effect("void", 'fence syncscope("singlethread") seq_cst')
 
 
 def prefetch(pointer: Value, level: int = 1) -> None:
     """Ask for a line in the cache of that level. Any address is allowed."""
     f = pointer.f
-    read = f.const(0, S32)
-    locality = f.const(4 - level, S32)
-    data_cache = f.const(1, S32)
-    f.intrinsic("llvm.prefetch.p0", None, 1, pointer, read, locality, data_cache)
+    f.module.declare("llvm.prefetch.p0", "void", ["ptr", "i32", "i32", "i32"])
+    read, locality, data_cache = 0, 4 - level, 1
+    f.builder.effect("void", f"call void @llvm.prefetch.p0({pointer.ir}, i32 {read}, i32 {locality}, i32 {data_cache})")
 
 
 def atomic_load(pointer: Value, dtype: DType, ordering: str = "acquire") -> Value:
-    llvm = pointer.f.builder.load_atomic(pointer.ir, ordering, dtype.bytes, typ=llvm_type(dtype))
-    return Value(pointer.f, llvm, dtype)
+    kind = llvm_type(dtype)
+    loaded = pointer.f.builder.effect(kind, f"load atomic {kind}, {pointer.ir} {ordering}, align {dtype.bytes}")
+    return Value(pointer.f, loaded, dtype)
 
 
 def atomic_store(pointer: Value, value: Value) -> None:
-    builder = pointer.f.builder  # its own store_atomic refuses an opaque pointer
-    builder._insert(ir.instructions.StoreAtomicInstr(builder.block, value.ir, pointer.ir, "release", value.dtype.bytes))
+    pointer.f.builder.effect("void", f"store atomic {value.ir}, {pointer.ir} release, align {value.dtype.bytes}")
 
 
 def atomic_update(operation: str, pointer: Value, value: Value, ordering: str = "seq_cst") -> Value:
     """Apply an operation of LLVM's `atomicrmw`, and return the old value."""
-    return Value(pointer.f, pointer.f.builder.atomic_rmw(operation, pointer.ir, value.ir, ordering), value.dtype)
+    x = value.ir
+    old = pointer.f.builder.effect(x.type, f"atomicrmw {operation} {pointer.ir}, {x} {ordering}")
+    return Value(pointer.f, old, value.dtype)
 
 
 def compare_exchange(pointer: Value, expected: Value, new: Numeric) -> Value:
     """Store `new` if the memory holds `expected`, and return the old value."""
-    builder = pointer.f.builder
-    pair = builder.cmpxchg(pointer.ir, expected.ir, expected.like(new).ir, "seq_cst", "seq_cst")
-    return Value(pointer.f, builder.extract_value(pair, 0), expected.dtype)
+    builder, x = pointer.f.builder, expected.ir
+    pair = builder.effect(f"{{{x.type}, i1}}", f"cmpxchg {pointer.ir}, {x}, {expected.like(new).ir} seq_cst seq_cst")
+    return Value(pointer.f, builder.extract(pair, 0, x.type), expected.dtype)
 
 
 def first_lanes(f: Function, lanes: int, count: Int) -> Value:
@@ -88,14 +96,19 @@ class View:
 
     def at(self, *index: Int) -> "View":
         """The view that starts at this index and has the same axes. Missing trailing indices are 0."""
-        terms = (i * s for i, s in zip(index, self.strides, strict=False) if not (known(i, 0) or known(s, 0)))
-        offset: Int = sum(terms)
-        return replace(self, pointer=self.pointer + offset * self.dtype.bytes)
+        return View(self._address(index), self.dtype, self.strides)
+
+    def _address(self, index: Sequence[Int]) -> Value:
+        offset: Int = 0
+        for i, stride in zip(index, self.strides, strict=False):
+            if not (known(i, 0) or known(stride, 0)):
+                offset += i * stride
+        return self.pointer + offset * self.dtype.bytes
 
     def __getitem__(self, index: Int | Sequence[Int]) -> "View":
         """As NumPy indexes: like `at`, but the indexed axes are dropped."""
-        index = index if isinstance(index, Sequence) else (index,)
-        return replace(self.at(*index), strides=self.strides[len(index) :])
+        index = (index,) if isinstance(index, int | Value) or not isinstance(index, Sequence) else index
+        return View(self._address(index), self.dtype, self.strides[len(index) :])
 
     @property
     def T(self) -> "View":
@@ -103,7 +116,7 @@ class View:
         return replace(self, strides=(*leading, columns, rows))
 
     def get(self, *index: Int) -> Value:
-        return load(self.at(*index).pointer, self.dtype)
+        return load(self._address(index), self.dtype)
 
     def set(self, index: Int | Sequence[Int], value: Numeric) -> None:
         if isinstance(value, Value) and value.dtype.bits != self.dtype.bits:

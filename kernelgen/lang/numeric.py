@@ -28,8 +28,7 @@ def select(condition: Bool, yes: Numeric, no: Numeric) -> Numeric:
         return yes if holds(condition) else no
     model = no if isinstance(no, Value) else condition.f.value(yes)
     first = model.splat(max(model.lanes, condition.lanes)).like(yes)
-    llvm = condition.f.builder.select(condition.ir, first.ir, first.like(no).ir)
-    return Value(condition.f, llvm, first.dtype, first.lanes)
+    return condition.choose(first, first.like(no))
 
 
 def _extreme(a: Numeric, b: Numeric, which: str) -> Numeric:
@@ -40,7 +39,17 @@ def _extreme(a: Numeric, b: Numeric, which: str) -> Numeric:
     if a.dtype.is_float:  # x86's minps and maxps treat NaN in just this way, so this is one instruction
         return select(a > b if which == "min" else a < b, b, a)
     a.require_fit(b)
+    if a.is_size and (other := a.like(b)).is_size:
+        return _extreme_size(a, other, which)
     return a.apply(f"{'s' if a.dtype.kind == 'signed' else 'u'}{which}", b)
+
+
+def _extreme_size(a: Value, b: Value, which: str) -> Value:
+    for lower, higher in ((a, b), (b, a)):
+        if lower.bounds[1] <= higher.bounds[0]:
+            return lower if which == "min" else higher
+    low, high = map(min if which == "min" else max, a.bounds, b.bounds)
+    return a.apply(f"s{which}", b, bounds=(low, high))
 
 
 @overload

@@ -8,50 +8,66 @@ Python needs `==` to give a bool, so values are compared with `equal`, `eq` and 
 
 from collections.abc import Sequence
 from numbers import Number
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
-from llvmlite import ir
 
 from kernelgen.hardware.dtypes import BOOL, F32, F64, POINTER, S64, DType
+from kernelgen.lang.builder import ANY_S64, Bounds, IrValue
+from kernelgen.lang.spelling import llvm_mask, llvm_type
+from kernelgen.lang.sums import LazySum
 
 if TYPE_CHECKING:  # a value names the function that it belongs to, and a function makes values
     from kernelgen.lang.function import Function
 
-I32 = ir.IntType(32)
-
-
-def llvm_type(dtype: DType, lanes: int = 1) -> Any:
-    """The type of a scalar or a vector in LLVM. Floats narrower than f32 are held as their bits."""
-    element = {F32: ir.FloatType(), F64: ir.DoubleType(), POINTER: ir.PointerType()}.get(dtype)
-    element = element or ir.IntType(dtype.bits)
-    return element if lanes == 1 else ir.VectorType(element, lanes)
-
-
-def llvm_constant(number: float, dtype: DType) -> Any:
-    """An int wraps into an integer type, and gives the bits of a float narrower than f32."""
-    if dtype == F32:
-        with np.errstate(over="ignore"):
-            return ir.Constant(ir.FloatType(), float(np.float32(number)))
-    if dtype == F64:
-        return ir.Constant(ir.DoubleType(), float(number))
-    only_zero_fits = dtype == POINTER or (dtype.is_float and isinstance(number, float))
-    if number != int(number) or (only_zero_fits and number != 0):
-        raise TypeError(f"{number} is not a constant of type {dtype}")
-    if dtype == POINTER:
-        return ir.Constant(ir.PointerType(), None)
-    half = 1 << (dtype.bits - 1)
-    return ir.Constant(ir.IntType(dtype.bits), (int(number) + half) % (2 * half) - half)
+_RELATIONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_DIVISIONS = ("udiv", "sdiv", "srem")  # they trap on a divisor of 0
 
 
 class Value:
-    __slots__ = ("dtype", "f", "ir", "lanes")
+    __slots__ = ("_source", "dtype", "f", "lanes")
 
-    def __init__(self, f: "Function", llvm: Any, dtype: DType, lanes: int = 1) -> None:
+    def __init__(self, f: "Function", source: IrValue | LazySum, dtype: DType, lanes: int = 1) -> None:
         self.f = f
-        self.ir = llvm
+        self._source = source
         self.dtype = dtype
         self.lanes = lanes
+
+    @property
+    def ir(self) -> IrValue:
+        """This value for an instruction that is written next."""
+        source = self._source
+        return source.computed(self.f.builder) if isinstance(source, LazySum) else source
+
+    @property
+    def is_size(self) -> bool:
+        """Whether this is one s64. Such values are folded, and know their bounds."""
+        return self.dtype is S64 and self.lanes == 1
+
+    @property
+    def bounds(self) -> Bounds:
+        """The lowest and the highest that a size can be."""
+        return self._source.bounds
+
+    @property
+    def number(self) -> int | None:
+        """The number that a size or a condition has turned out to be at build time, if any."""
+        low, high = self._source.bounds
+        return low if low == high else None
+
+    @property
+    def _sum(self) -> LazySum:
+        source = self._source
+        if isinstance(source, LazySum):
+            return source
+        if self.dtype is POINTER:
+            return LazySum(0, (), source)
+        low, high = source.bounds
+        return LazySum(low) if low == high else LazySum(0, ((source, 1),))
+
+    def _of_sum(self, total: LazySum) -> "Value":
+        builder = self.f.builder
+        return Value(self.f, total if builder.rearranges else total.computed(builder), self.dtype)
 
     def __bool__(self) -> bool:
         raise TypeError("this value is known only at run time: use f.when, f.branch or select")
@@ -77,11 +93,15 @@ class Value:
             raise TypeError(f"{self.dtype} meets {other.dtype}")
         return other.splat(max(self.lanes, other.lanes))
 
-    def apply(self, name: str, *others: "Numeric") -> "Value":
+    def apply(self, name: str, *others: "Numeric", bounds: Bounds = ANY_S64) -> "Value":
         """Call one of LLVM's overloaded intrinsics, all of whose operands have the type of the result."""
-        lanes = max(x.lanes for x in (self, *others) if isinstance(x, Value))
-        first = self.splat(lanes)
-        return self.f.intrinsic(f"llvm.{name}.{first.suffix}", self.dtype, lanes, first, *map(first.like, others))
+        first = self
+        for other in others:
+            if isinstance(other, Value) and other.lanes > first.lanes:
+                first = first.splat(other.lanes)
+        operands = [first.ir, *[first.like(other).ir for other in others]]
+        result = self.f.call_intrinsic(f"llvm.{name}.{first.suffix}", operands[0].type, operands, bounds)
+        return Value(self.f, result, self.dtype, first.lanes)
 
     def require_fit(self, other: "Numeric") -> None:
         """Refuses a number that would wrap into this type, for the operations where that changes the answer."""
@@ -91,7 +111,7 @@ class Value:
             raise OverflowError(f"{other} is outside the range of {self.dtype}")
 
     def _binary(self, other: "Numeric", floats: str, signed: str, unsigned: str = "") -> "Value":
-        """The strings name the method of llvmlite's builder for each kind of type."""
+        """The strings name LLVM's instruction for each kind of type."""
         if isinstance(other, np.ndarray):
             return NotImplemented
         right = self.like(other)
@@ -101,41 +121,69 @@ class Value:
             name = signed
         else:
             name = unsigned or signed
-        if not name or (self.dtype == BOOL and name not in ("and_", "or_", "xor")):
+        if not name or (self.dtype == BOOL and name not in ("and", "or", "xor")):
             raise TypeError(f"{self.dtype} does not have this operator: convert it with .to first")
-        llvm = getattr(self.f.builder, name)(self.splat(right.lanes).ir, right.ir)
-        return Value(self.f, llvm, self.dtype, right.lanes)
+        builder = self.f.builder
+        x, y = self.splat(right.lanes).ir, right.ir
+        is_safe = name not in _DIVISIONS or y.bounds[0] > 0 or (not isinstance(other, Value) and other > 0)
+        level = max(x.level, y.level) if is_safe else builder.level
+        bounds = _bounds_of(name, x.bounds, y.bounds) if right.is_size else ANY_S64
+        result = builder.pure(x.type, f"{name} {x.type} {x.name}, {y.name}", level, bounds)
+        return Value(self.f, result, self.dtype, right.lanes)
 
     def compare(self, relation: str, other: "Numeric") -> "Value":
         """The result is false where either side is NaN, except for `!=`."""
-        if relation not in ("==", "!="):  # these may compare with a pattern of bits
+        is_equality = relation in ("==", "!=")
+        if not is_equality:  # the others may compare with a pattern of bits
             self.require_fit(other)
         right = self.like(other)
-        builder = self.f.builder
+        if right.is_size and (outcome := _outcome(relation, self.bounds, right.bounds)) is not None:
+            return self.f.const(outcome, BOOL)
         if self.dtype.is_float:
-            compare = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
+            name = "fcmp u" if relation == "!=" else "fcmp o"
+        elif is_equality:
+            name = "icmp "
         else:
-            compare = builder.icmp_signed if self.dtype.kind == "signed" else builder.icmp_unsigned
-        return Value(self.f, compare(relation, self.splat(right.lanes).ir, right.ir), BOOL, right.lanes)
+            name = "icmp s" if self.dtype.kind == "signed" else "icmp u"
+        x, y = self.splat(right.lanes).ir, right.ir
+        text = f"{name}{_RELATIONS[relation]} {x.type} {x.name}, {y.name}"
+        return self._computed(text, max(x.level, y.level), BOOL, right.lanes)
+
+    def _computed(self, text: str, level: int, dtype: DType, lanes: int) -> "Value":
+        return Value(self.f, self.f.builder.pure(llvm_type(dtype, lanes), text, level), dtype, lanes)
 
     def __add__(self, other: "Numeric") -> "Value":
         """On a pointer, `other` counts bytes."""
-        if type(other) is int and other == 0:
-            return self
-        if self.dtype == POINTER:
-            offset = self.f.value(other).to(S64)
-            return Value(self.f, self.f.builder.gep(self.ir, [offset.ir], source_etype=ir.IntType(8)), POINTER)
-        return self._binary(other, "fadd", "add")
+        if type(other) is int:
+            if other == 0:
+                return self
+            if self.dtype is POINTER or self.is_size:
+                return self._of_sum(self._sum.shifted(other))
+        if self.dtype is POINTER:
+            other = self.f.value(other).to(S64)
+        elif not (self.is_size and isinstance(other, Value) and other.is_size):
+            return self._binary(other, "fadd", "add")
+        return self._of_sum(self._sum.plus(other._sum, self.f.builder))
 
     def __mul__(self, other: "Numeric") -> "Value":
         if not isinstance(other, Value | np.ndarray) and other == 1:
             return self
+        if self.is_size:
+            if type(other) is int:
+                return self._of_sum(self._sum.times(other))
+            if isinstance(other, Value) and other.is_size:
+                for factor, rest in ((other.number, self), (self.number, other)):
+                    if factor is not None:
+                        return rest * factor
         return self._binary(other, "fmul", "mul")
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __sub__(self, other: "Numeric") -> "Value":
-        return self + -other if self.dtype == POINTER else self._binary(other, "fsub", "sub")
+        is_size = type(other) is int or (isinstance(other, Value) and other.is_size)
+        if self.dtype is POINTER or (self.is_size and is_size):
+            return self + -other
+        return self._binary(other, "fsub", "sub")
 
     def __rsub__(self, other: float) -> "Value":
         return self.like(other) - self
@@ -153,13 +201,22 @@ class Value:
             raise ZeroDivisionError("a runtime value is divided by 0")
         if self.dtype.kind != "signed":
             return self._binary(other, "", "udiv")
+        other = self._plain(other)
+        if isinstance(other, int) and other > 0 and self.is_size and self.number is not None:
+            return self.like(self.number // other)
         if _is_power_of_two(other):
             return self >> (other.bit_length() - 1)
-        if isinstance(other, int) and other > 0:  # for a negative x, x // d is ~(~x // d), and ~x is not negative
-            sign = self >> (self.dtype.bits - 1)
+        if _is_positive(other):
+            if self.is_size and self.bounds[0] >= 0:
+                return self._binary(other, "", "udiv")
+            sign = self >> (self.dtype.bits - 1)  # for a negative x, x // d is ~(~x // d), and ~x is not negative
             return (self ^ sign)._binary(other, "", "udiv") ^ sign
         rest = self._binary(other, "", "srem")
         return self._binary(other, "", "sdiv") - _rounded_up(rest, other).to(self.dtype)
+
+    def _plain(self, other: "Numeric") -> "Numeric":
+        """A size that has turned out to be a number other than 0 becomes an int."""
+        return (other.number or other) if self.is_size and isinstance(other, Value) and other.is_size else other
 
     def __rfloordiv__(self, other: int) -> "Value":
         self.require_fit(other)
@@ -168,23 +225,35 @@ class Value:
     def __mod__(self, other: "Numeric") -> "Value":
         """The remainder has the divisor's sign, as Python's does."""
         self.require_fit(other)
+        other = self._plain(other)
         if _is_power_of_two(other):
             return self & (other - 1)
-        if isinstance(other, int) or self.dtype.kind != "signed":
+        if isinstance(other, int) or _is_positive(other) or self.dtype.kind != "signed":
             return self - self // other * other
         rest = self._binary(other, "", "srem")
-        llvm = self.f.builder.select(_rounded_up(rest, other).ir, (rest + other).ir, rest.ir)
-        return Value(self.f, llvm, self.dtype, rest.lanes)
+        return _rounded_up(rest, other).choose(rest + other, rest)
 
     def __rmod__(self, other: int) -> "Value":
         self.require_fit(other)
         return self.like(other) % self
 
     def __and__(self, other: "Numeric") -> "Value":
-        return self._binary(other, "", "and_")
+        if self.dtype is BOOL and (settled := self._settled(other, deciding=0)) is not None:
+            return settled
+        return self._binary(other, "", "and")
 
     def __or__(self, other: "Numeric") -> "Value":
-        return self._binary(other, "", "or_")
+        if self.dtype is BOOL and (settled := self._settled(other, deciding=1)) is not None:
+            return settled
+        return self._binary(other, "", "or")
+
+    def _settled(self, other: "Numeric", deciding: int) -> "Value | None":
+        """The result of `&` or `|` on two conditions, if either is known. One that is `deciding` is the result."""
+        right = self.like(other)
+        for known, rest in ((self, right), (right, self)):
+            if known.number is not None:
+                return (known if known.number == deciding else rest).splat(right.lanes)
+        return None
 
     def __xor__(self, other: "Numeric") -> "Value":
         return self._binary(other, "", "xor")
@@ -201,15 +270,20 @@ class Value:
         """LLVM leaves the result undefined unless the count is below the type's width."""
         if not isinstance(count, Value) and not 0 <= count < self.dtype.bits:
             raise OverflowError(f"{self.dtype} cannot be shifted by {count}")
+        if type(count) is int and count == 0 and self.dtype.is_integer:
+            return self
         return self._binary(count, "", signed, unsigned)
 
     def __invert__(self) -> "Value":
+        if self.dtype is BOOL and self.number is not None:
+            return self.like(not self.number)
         return self ^ -1
 
     def __neg__(self) -> "Value":
         if self.dtype.is_float:
-            return Value(self.f, self.f.builder.fneg(self.ir), self.dtype, self.lanes)
-        return 0 - self
+            x = self.ir
+            return self._computed(f"fneg {x}", x.level, self.dtype, self.lanes)
+        return self * -1 if self.is_size else 0 - self
 
     def __abs__(self) -> "Value":
         if self.dtype.is_float:
@@ -237,40 +311,64 @@ class Value:
     def is_nan(self) -> "Value":
         return self.ne(self)
 
+    def choose(self, yes: "Value", no: "Value") -> "Value":
+        """One of two values of one type, by this condition. `select` also takes plain numbers."""
+        if self.number is not None:
+            return yes if self.number else no
+        condition, x, y = self.ir, yes.ir, no.ir
+        text = f"select {condition}, {x}, {y}"
+        bounds = (min(x.bounds[0], y.bounds[0]), max(x.bounds[1], y.bounds[1])) if yes.is_size else ANY_S64
+        result = self.f.builder.pure(x.type, text, max(condition.level, x.level, y.level), bounds)
+        return Value(self.f, result, yes.dtype, yes.lanes)
+
     def to(self, dtype: DType) -> "Value":
         """C's cast among integers, bools, pointers, f32 and f64. For the other floats, use `widen` and `narrow`."""
         source = self.dtype
-        if dtype == BOOL and source != BOOL:
+        if dtype is source:
+            return self
+        if dtype == BOOL:
             return self.ne(0)
-        if POINTER in (source, dtype) and source != dtype:
+        if POINTER in (source, dtype):
             name = "ptrtoint" if source == POINTER else "inttoptr"
         elif source.is_float and not dtype.is_float:
             name = "fptosi" if dtype.kind == "signed" else "fptoui"
         elif dtype.is_float and not source.is_float:
             name = "sitofp" if source.kind == "signed" else "uitofp"
         elif source.bits == dtype.bits:
-            return Value(self.f, self.ir, dtype, self.lanes)
+            return self.bitcast(dtype)
         elif source.bits > dtype.bits:
             name = "fptrunc" if source.is_float else "trunc"
         elif source.is_float:
             name = "fpext"
         else:
             name = "sext" if source.kind == "signed" else "zext"
-        return Value(self.f, getattr(self.f.builder, name)(self.ir, llvm_type(dtype, self.lanes)), dtype, self.lanes)
+        return Value(self.f, self.cast(name, llvm_type(dtype, self.lanes)), dtype, self.lanes)
+
+    def cast(self, name: str, to: str) -> IrValue:
+        """Writes one of LLVM's conversions."""
+        x = self.ir
+        return self.f.builder.pure(to, f"{name} {x.type} {x.name} to {to}", x.level)
 
     def bitcast(self, dtype: DType) -> "Value":
         """The same bits, in as many lanes of `dtype` as they fill."""
+        if dtype is self.dtype:
+            return self
         lanes = self.lanes * self.dtype.bits // dtype.bits
-        return Value(self.f, self.f.builder.bitcast(self.ir, llvm_type(dtype, lanes)), dtype, lanes)
+        x, to = self.ir, llvm_type(dtype, lanes)
+        same = IrValue(to, x.name, x.level, x.scope)  # without the bounds, which hold for the old type
+        return Value(self.f, same if x.type == to else self.cast("bitcast", to), dtype, lanes)
 
     def splat(self, lanes: int) -> "Value":
         if self.lanes == lanes:
             return self
         if self.lanes != 1:
             raise TypeError(f"{self.lanes} lanes meet {lanes}")
-        undefined = ir.Constant(llvm_type(self.dtype, lanes), ir.Undefined)
-        first = Value(self.f, self.f.builder.insert_element(undefined, self.ir, I32(0)), self.dtype, lanes)
-        return first.shuffle([0] * lanes)
+        x, vector = self.ir, llvm_type(self.dtype, lanes)
+        if x.is_literal:
+            return Value(self.f, IrValue(vector, f"splat ({x})"), self.dtype, lanes)
+        first = self.f.builder.pure(vector, f"insertelement {vector} poison, {x.type} {x.name}, i64 0", x.level)
+        text = f"shufflevector {vector} {first.name}, {vector} poison, <{lanes} x i32> zeroinitializer"
+        return self._computed(text, x.level, self.dtype, lanes)
 
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """The given lanes of this vector followed by `other`, which is zeros if absent."""
@@ -280,8 +378,9 @@ class Value:
             return source.lane(lanes[0] % self.lanes)
         if self.lanes == 1:
             return self.splat(2).shuffle([2 * lane for lane in lanes], second.splat(2))
-        mask = ir.Constant(ir.VectorType(I32, len(lanes)), [I32(lane) for lane in lanes])
-        return Value(self.f, self.f.builder.shuffle_vector(self.ir, second.ir, mask), self.dtype, len(lanes))
+        x, y = self.ir, second.ir
+        text = f"shufflevector {x}, {y}, {llvm_mask(tuple(lanes))}"
+        return self._computed(text, max(x.level, y.level), self.dtype, len(lanes))
 
     def resize(self, lanes: int) -> "Value":
         """The first `lanes` lanes, with zeros in any that this vector lacks."""
@@ -290,7 +389,8 @@ class Value:
     def lane(self, index: "Int") -> "Value":
         if self.lanes == 1:
             return self
-        return Value(self.f, self.f.builder.extract_element(self.ir, self.f.value(index).ir), self.dtype)
+        x, place = self.ir, self.f.value(index).ir
+        return self._computed(f"extractelement {x}, {place}", max(x.level, place.level), self.dtype, 1)
 
 
 Int = int | Value
@@ -300,6 +400,35 @@ Numeric = float | Value
 
 def _is_power_of_two(x: Numeric) -> TypeGuard[int]:
     return isinstance(x, int) and x > 0 and x.bit_count() == 1
+
+
+def _is_positive(x: Numeric) -> bool:
+    return x.bounds[0] > 0 if isinstance(x, Value) else isinstance(x, int) and x > 0
+
+
+def _bounds_of(name: str, x: Bounds, y: Bounds) -> Bounds:
+    """The bounds of an instruction's result, for those with which sizes are divided and multiplied."""
+    if name == "ashr" and y[0] == y[1] and 0 <= y[0] < 64:
+        return x[0] >> y[0], x[1] >> y[0]
+    if name == "and" and y[0] >= 0:
+        return 0, y[1]
+    if name == "udiv" and x[0] >= 0 and y[0] > 0:
+        return x[0] // y[1], x[1] // y[0]
+    if name == "mul" and x[0] >= 0 and y[0] >= 0 and x[1] * y[1] <= ANY_S64[1]:
+        return x[0] * y[0], x[1] * y[1]
+    return ANY_S64
+
+
+def _outcome(relation: str, x: Bounds, y: Bounds) -> bool | None:
+    """The result of a comparison, if it is the same for all numbers within these bounds."""
+    possible = set()
+    if x[0] < y[1]:
+        possible.add(relation in ("<", "<=", "!="))
+    if x[1] > y[0]:
+        possible.add(relation in (">", ">=", "!="))
+    if x[0] <= y[1] and y[0] <= x[1]:
+        possible.add(relation in ("<=", ">=", "=="))
+    return possible.pop() if len(possible) == 1 else None
 
 
 def _rounded_up(rest: Value, divisor: Numeric) -> Value:

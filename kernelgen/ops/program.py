@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from kernelgen.config.base import OpConfig
 from kernelgen.config.signature import Signature
-from kernelgen.hardware.dtypes import DTYPES, POINTER, S32, S64
+from kernelgen.hardware.dtypes import DTYPES, POINTER, S32, S64, DType
 from kernelgen.hardware.targets import Target
 from kernelgen.ir import algebra
 from kernelgen.lang import (
@@ -21,7 +21,7 @@ from kernelgen.lang import (
     Value,
     View,
     equal,
-    load,
+    load_constant,
     maximum,
     minimum,
     round_up,
@@ -46,19 +46,22 @@ class Arguments:
     def f(self) -> Function:
         return self.block.f
 
+    def _slot(self, index: int, dtype: DType) -> Value:
+        return load_constant(self.block + 8 * index, dtype)
+
     def size(self, name: str, fixed: int | None = None) -> Int:
         """A size from the block, or `fixed` if the config gives it."""
-        return View(self.block, S64).get(self.signature.sizes[name]) if fixed is None else fixed
+        return self._slot(self.signature.sizes[name], S64) if fixed is None else fixed
 
     def evaluate(self, size: algebra.Size) -> Int:
         return algebra.evaluate(size, self.size, _SIZE_OPERATORS)
 
     def pointer(self, name: str) -> Value:
-        return View(self.block, POINTER).get(self.signature.slots[name])
+        return self._slot(self.signature.slots[name], POINTER)
 
     @property
     def packed(self) -> Value:
-        return View(self.block, POINTER).get(self.signature.packed_slot)
+        return self._slot(self.signature.packed_slot, POINTER)
 
     def view(self, name: str) -> View:
         """An argument with its axes as they are stored."""
@@ -67,7 +70,7 @@ class Arguments:
         strides: list[Int] = [1] if argument.shape else []
         for axis, size in reversed(list(enumerate(argument.shape))[1:]):
             dense = strides[0] * (self.size(size) if isinstance(size, str) else size)
-            strides.insert(0, load(self.block + 8 * (slot + axis), S64) if argument.strided else dense)
+            strides.insert(0, self._slot(slot + axis, S64) if argument.strided else dense)
         return View(self.pointer(name), DTYPES[argument.dtype], tuple(strides))
 
     def call(self, body: Callable[..., None], *parameters: Numeric | View | tuple[Any, ...] | None) -> None:

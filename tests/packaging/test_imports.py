@@ -73,13 +73,9 @@ def test_what_the_compiler_takes_from_the_client_needs_only_the_standard_library
     assert names and names <= sys.stdlib_module_names
 
 
-@pytest.mark.parametrize(
-    ("module", "folder"), [("llvmlite.ir", "kernelgen/lang/"), ("llvmlite.binding", "kernelgen/backend/")]
-)
-def test_llvm_has_one_importer(module, folder):
-    files = {file for package in (COMPILER, SERVICE) for file, name in imports(package) if name.startswith(module)}
-    assert files
-    assert [file for file in files if not file.startswith(folder)] == []
+def test_llvm_has_one_importer():
+    files = {file for package in (COMPILER, SERVICE) for file, name in imports(package) if name.startswith("llvmlite")}
+    assert files == {"kernelgen/backend/emit.py"}
 
 
 def test_a_class_name_means_one_thing():

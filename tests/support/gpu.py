@@ -62,7 +62,7 @@ def _wrapper(name, returns, types, call):
 def _intrinsic(match):
     """A definition that calls the C function of the intrinsic's name."""
     returns, name, parameters = match.groups()
-    types = [re.sub(r' %"\.\d+"', "", parameter) for parameter in parameters.split(", ") if parameter]
+    types = [parameter for parameter in parameters.split(", ") if parameter]
     callee = f"@ptx_{name.replace('.', '_')}"
     call = f"call void {callee}(ptr %in, ptr %out)"
     return f"declare void {callee}(ptr, ptr)\n" + _wrapper(f"nvvm.{name}", returns, types, call)
@@ -114,10 +114,10 @@ def for_cpu(source):
     kernels = re.findall(r'define ptx_kernel void @"(\w+)"\((.*)\)(.*)', source)
     source = _without_assembly(source).replace(' byval([128 x i8]) align 64 "nvvm.grid_constant"', "")
     source = re.sub(
-        r'getelementptr i8, ptr addrspace\(3\) @"shared_memory", (.*)', r"call ptr @ptx_shared_at(\1)", source
+        r"getelementptr i8, ptr addrspace\(3\) @shared_memory, (.*)", r"call ptr @ptx_shared_at(\1)", source
     )
-    source = re.sub(r'@"shared_memory" = .*', "declare ptr @ptx_shared_at(i32)", source)
-    access = r'^.* (?:load|store) .*, ptr( addrspace\(3\))? (%"[^"]+"), align (\d+)$'
+    source = re.sub(r"@shared_memory = .*", "declare ptr @ptx_shared_at(i32)", source)
+    access = r"^.* (?:load|store) .*, ptr( addrspace\(3\))? ([%@]\S+), align (\d+)$"
     source = re.sub(access, _watched, source, flags=re.MULTILINE)
     source = re.sub(r" addrspace\(\d\)", "", source).replace("addrspacecast", "bitcast")
     source = re.sub(r'declare (.+) @"llvm\.nvvm\.([\w.]+)"\((.*)\)', _intrinsic, source)

@@ -1,0 +1,107 @@
+"""Sizes and addresses, kept as sums until they are used.
+
+A sum has a constant, and at most one term for each level of loops. So however an address was put together, each loop
+adds only its own part to it, and neighbouring addresses differ in the displacement alone.
+"""
+
+import math
+
+from kernelgen.lang.builder import ANY_S64, Bounds, IrBuilder, IrValue
+from kernelgen.lang.spelling import wrapped
+
+Multiple = tuple[IrValue, int]  # an s64 and its factor
+_LOWEST, _HIGHEST = ANY_S64
+
+# It gives the same address, in a way that LLVM does not see through until it selects instructions. Otherwise LLVM's
+# strength reduction tries each way of regrouping an address's invariant terms, which triples the time of emitting code.
+OPAQUE = "llvm.strip.invariant.group.p0"
+
+
+class LazySum:
+    """An s64, or with a `base` an address. The arithmetic wraps, as that of s64 does."""
+
+    __slots__ = ("base", "constant", "terms")
+
+    def __init__(self, constant: int, terms: tuple[Multiple, ...] = (), base: IrValue | None = None) -> None:
+        self.constant = constant if _LOWEST <= constant <= _HIGHEST else wrapped(constant, 64)
+        self.terms = terms  # from the outermost level in
+        self.base = base
+
+    @property
+    def bounds(self) -> Bounds:
+        return ANY_S64 if self.base else _bounds(self.constant, *self.terms)
+
+    def shifted(self, constant: int) -> "LazySum":
+        return LazySum(self.constant + constant, self.terms, self.base)
+
+    def times(self, factor: int) -> "LazySum":
+        terms = [(x, product) for x, own in self.terms if (product := wrapped(own * factor, 64))]
+        return LazySum(self.constant * factor, tuple(terms))
+
+    def plus(self, other: "LazySum", builder: IrBuilder) -> "LazySum":
+        if not (self.terms and other.terms):
+            return LazySum(self.constant + other.constant, self.terms or other.terms, self.base)
+        by_level = dict[int, Multiple]()
+        for term in self.terms + other.terms:
+            level = term[0].level
+            by_level[level] = _joined(by_level[level], term, builder) if level in by_level else term
+        terms = [term for _, term in sorted(by_level.items()) if term[1]]
+        return LazySum(self.constant + other.constant, tuple(terms), self.base)
+
+    def computed(self, builder: IrBuilder) -> IrValue:
+        if self.base:
+            return self._address(self.base, builder)
+        if not self.terms:
+            return number(self.constant)
+        total = _scaled(*self.terms[0], builder)
+        for term in self.terms[1:]:
+            total = _added(total, _scaled(*term, builder), builder)
+        return _added(total, number(self.constant), builder) if self.constant else total
+
+    def _address(self, address: IrValue, builder: IrBuilder) -> IrValue:
+        for x, factor in self.terms:
+            if x.level > address.level and builder.rearranges:
+                address = builder.pure("ptr", f"call ptr @{OPAQUE}(ptr {address.name})", address.level)
+            offset = _scaled(x, factor, builder)
+            text = f"getelementptr i8, ptr {address.name}, i64 {offset.name}"
+            address = builder.pure("ptr", text, max(address.level, x.level))
+        if not self.constant:
+            return address
+        return builder.pure("ptr", f"getelementptr i8, ptr {address.name}, i64 {self.constant}", address.level)
+
+
+def number(constant: int) -> IrValue:
+    return IrValue("i64", str(constant), bounds=(constant, constant))
+
+
+def _bounds(constant: int, *terms: Multiple) -> Bounds:
+    low = high = constant
+    for x, factor in terms:
+        least, most = x.bounds if factor > 0 else x.bounds[::-1]
+        low += least * factor
+        high += most * factor
+    return (low, high) if low >= _LOWEST and high <= _HIGHEST else ANY_S64
+
+
+def _scaled(x: IrValue, factor: int, builder: IrBuilder) -> IrValue:
+    if factor == 1:
+        return x
+    is_shift = factor > 0 and factor.bit_count() == 1
+    text = f"shl i64 {x.name}, {factor.bit_length() - 1}" if is_shift else f"mul i64 {x.name}, {factor}"
+    return builder.pure("i64", text, x.level, _bounds(0, (x, factor)))
+
+
+def _added(x: IrValue, y: IrValue, builder: IrBuilder) -> IrValue:
+    return builder.pure("i64", f"add i64 {x.name}, {y.name}", max(x.level, y.level), _bounds(0, (x, 1), (y, 1)))
+
+
+def _joined(first: Multiple, second: Multiple, builder: IrBuilder) -> Multiple:
+    """One term for two of the same level."""
+    (x, a), (y, b) = first, second
+    if x is y:
+        return x, wrapped(a + b, 64)
+    common = math.gcd(a, b) if a > 0 else -math.gcd(a, b)
+    x, y = _scaled(x, a // common, builder), _scaled(y, abs(b // common), builder)
+    if b // common > 0:
+        return _added(x, y, builder), common
+    return builder.pure("i64", f"sub i64 {x.name}, {y.name}", x.level, _bounds(0, (x, 1), (y, -1))), common
