@@ -55,7 +55,7 @@ $inputs
 enum {
 $outputs
 };
-
+$labels
 typedef struct ${prefix}_model ${prefix}_model;     /* weights and threads, for any number of contexts */
 typedef struct ${prefix}_context ${prefix}_context; /* for one call at a time */
 
@@ -97,8 +97,18 @@ const char *${prefix}_message(const ${prefix}_context * /* or null */, int32_t /
 """)
 
 
-def model_header(codes: Sequence[TargetCode], file: WeightsFile, fixed: Sequence[str], prefix: str) -> str:
-    """`fixed` names the inputs whose values were built in."""
+_ON_LABELS = """
+/* Initialisers for arrays of labels. In an output of int64_t, each element is a place in its array. In one of float,
+   each column belongs to the label at its place. Texts are UTF-8. */
+"""
+
+OutputLabels = Mapping[str, Sequence[int] | Sequence[str]]
+
+
+def model_header(
+    codes: Sequence[TargetCode], file: WeightsFile, fixed: Sequence[str], labels: OutputLabels, prefix: str
+) -> str:
+    """`fixed` names the inputs whose values were built in. `labels` are those of outputs that are texts or maps."""
     model = codes[0].manifest["model"]
     statuses = [(f"KERNELGEN_{status.name} = {status.value}", meaning) for status, meaning in MEANINGS.items()]
     built_in = f" Built in, with the values that the build was given: {', '.join(map(_quoted, fixed))}."
@@ -113,7 +123,23 @@ def model_header(codes: Sequence[TargetCode], file: WeightsFile, fixed: Sequence
         fixed=built_in if fixed else "",
         inputs=_lines([*_places(model["inputs"], f"{prefix}_INPUT"), (f"{prefix}_INPUTS", "")]),
         outputs=_lines([*_places(model["outputs"], f"{prefix}_OUTPUT"), (f"{prefix}_OUTPUTS", "")]),
+        labels=_ON_LABELS + "".join(_labels(model["outputs"], labels, prefix)) if labels else "",
     )
+
+
+def _labels(outputs: Sequence[Mapping[str, Any]], labels: OutputLabels, prefix: str) -> Iterator[str]:
+    for output, (macro, _) in zip(outputs, _places(outputs, f"{prefix}_LABELS"), strict=True):
+        if output["name"] in labels:
+            items = "".join(f"    {_literal(label)}, \\\n" for label in labels[output["name"]])
+            yield f"#define {macro} {{ \\\n{items}}}\n"
+
+
+def _literal(label: int | str) -> str:
+    """In a text, every byte that C could take for more than itself is an octal escape."""
+    if isinstance(label, int):
+        return "INT64_MIN" if label == -(2**63) else f"INT64_C({label})"
+    data = label.encode(errors="backslashreplace")
+    return '"' + re.sub(rb"[^\w .,:+=<>()-]", lambda match: b"\\%03o" % ord(match[0]), data).decode() + '"'
 
 
 def _places(tensors: Sequence[Mapping[str, Any]], stem: str) -> Iterator[tuple[str, str]]:

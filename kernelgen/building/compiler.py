@@ -8,7 +8,7 @@ from kernelgen import ops
 from kernelgen.backend import emit
 from kernelgen.backend.header import header
 from kernelgen.backend.link import link
-from kernelgen.backend.model_header import model_header
+from kernelgen.backend.model_header import OutputLabels, model_header
 from kernelgen.building.recipe import Built, Recipe
 from kernelgen.config import GraphConfig
 from kernelgen.config.errors import Unsupported
@@ -78,11 +78,13 @@ def render_several(recipes: Sequence[Recipe], form: str, prefix: str) -> bytes:
     return emit.to_object(module.text(), module.target)
 
 
-def render_model(codes: Sequence[TargetCode], file: WeightsFile, fixed: Sequence[str], form: str, prefix: str) -> bytes:
+def render_model(
+    codes: Sequence[TargetCode], file: WeightsFile, fixed: Sequence[str], labels: OutputLabels, form: str, prefix: str
+) -> bytes:
     """The object or the header of a model that is built already."""
     check_prefix(prefix)
     if form == "header":
-        return model_header(codes, file, fixed, prefix).encode()
+        return model_header(codes, file, fixed, labels, prefix).encode()
     module = model.generate(codes, file, prefix)
     return emit.to_object(module.text(), module.target)
 

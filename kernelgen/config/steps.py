@@ -123,6 +123,48 @@ class Suppress(OpConfig):
         )
 
 
+class Trees(OpConfig):
+    """For each row and target, the sum of the weights of the leaves that it reaches. See `contract/forests.py`."""
+
+    op: Literal["trees"]
+    dtype: Literal["f32", "f64"]
+    targets: int
+    has_rows: bool  # a leaf has a weight for every target, in `leaves`. Otherwise each tree serves one target
+    takes_largest: bool  # in place of the sum. NaN stands for no weight
+
+    def _arguments(self) -> tuple[Argument, ...]:
+        leaves = [Argument("leaves", "input", self.dtype, ("weights",))] if self.has_rows else []
+        return (
+            Argument("src", "input", self.dtype, ("rows", "width")),
+            Argument("table", "input", self.dtype.replace("f", "s"), ("words",)),
+            Argument("features", "input", "s32", ("columns",)),
+            *leaves,
+            Argument("dst", "output", self.dtype, ("rows", self.targets)),
+        )
+
+
+class Find(OpConfig):
+    """For each key, the last place that has it in a sorted table, or else the table's length, which is not 0."""
+
+    op: Literal["find"]
+
+    def _arguments(self) -> tuple[Argument, ...]:
+        return (
+            Argument("keys", "input", "s64", ("count",)),
+            Argument("table", "input", "s64", ("n",)),
+            Argument("dst", "output", "s64", ("count",)),
+        )
+
+
+class Couple(OpConfig):
+    """The probability of each class, from the probability in each pair of classes that the earlier one wins."""
+
+    op: Literal["couple"]
+
+    def _arguments(self) -> tuple[Argument, ...]:
+        return Argument("src", "input", "f32", ("rows", "pairs")), Argument("dst", "output", "f32", ("rows", "classes"))
+
+
 class Walker(OpConfig):
     """The interpreter of a model's table of steps."""
 
@@ -132,7 +174,7 @@ class Walker(OpConfig):
 _FUSED: dict[str, type[OpConfig]] = {"matmul": FusedMatmul, "conv2d": FusedConv2d}
 _OWN: dict[str, type[OpConfig]] = {
     "nest": Nest, "attention": AttentionConfig, "columns": ColumnLookUp,
-    "sort": Sort, "suppress": Suppress, "walker": Walker,
+    "sort": Sort, "suppress": Suppress, "trees": Trees, "find": Find, "couple": Couple, "walker": Walker,
 }  # fmt: skip
 
 

@@ -229,6 +229,11 @@ class OwnKernel(Tensor):
     """A kernel whose arguments are the dense operands in order, the result, and then its sizes."""
 
     kernel: ClassVar[str]  # the `op` of its config
+    is_by_rows: ClassVar[bool] = False  # of the first operand, each row of the result needs only that same row
+
+    def settings(self) -> dict[str, object]:
+        """The other fields of its config."""
+        return {}
 
     def sizes(self) -> Shape:
         raise NotImplementedError

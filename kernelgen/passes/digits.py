@@ -14,6 +14,7 @@ from kernelgen.ir.nodes import (
     Contiguous,
     Elementwise,
     KVCache,
+    OwnKernel,
     Permute,
     Reduce,
     Reshape,
@@ -123,6 +124,8 @@ def _operand_axes(x: Tensor, axis: int) -> Sequence[tuple[Tensor, int | None]] |
             return found + [(each, axis if each.shape[axis] == x.shape[axis] else None) for each in limits]
         case Conv(first) | TiedRows(first) if axis == 0:
             return [(first, 0)]
+        case OwnKernel(is_by_rows=True) if axis == 0:
+            return [(x.operands[0], 0)]
         case _:
             return None
     return [(operand, axis) for operand in x.operands]

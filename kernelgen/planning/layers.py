@@ -101,9 +101,8 @@ class Layers:
         dst = buffer_of(place)
         arguments = [*map(self._storage.address, x.operands), Address(dst), *x.sizes(), 0]
         traffic = sum(map(bytes_of, (x, *x.operands)))
-        self._writer.add(
-            RunKernel(self._writer.kernel({"op": x.kernel}), arguments, dst, x.kernel, [x.node], 0, traffic)
-        )
+        kernel = self._writer.kernel({"op": x.kernel, **x.settings()})
+        self._writer.add(RunKernel(kernel, arguments, dst, x.kernel, [x.node], 0, traffic))
         return place
 
     def _step(self, call: _Invocation, packed: Address | Size, x: Tensor, kind: str) -> RunKernel:

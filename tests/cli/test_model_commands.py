@@ -18,6 +18,7 @@ from kernelgen_client.models import made_up
 from kernelgen_client.onnx import InferenceSession, verify_model
 from kernelgen_service.cli import explain, limits, main, peers
 from support import needs
+from support.classical import features, labelled
 from support.services import isolated, shared  # noqa: F401
 
 RUDE = "pick\x1b[2J\x9b\n"
@@ -333,3 +334,16 @@ def test_mistakes_are_named_and_write_nothing(kernelgen, arguments, message):
     said = kernelgen(*arguments, fails=True)
     assert message in said and "\x1b" not in said
     assert {path for path in Path().iterdir() if path.is_file()} == before
+
+
+def test_a_model_with_texts_and_maps(kernelgen):
+    needs.module("onnxruntime")
+    onnx.save(labelled(["b", "a", RUDE]), "forest.onnx")
+    np.save("x.npy", features(4))
+    labels, maps = InferenceSession("forest.onnx", client=Client()).run(None, {"x": features(4)})
+    output = kernelgen("run", "forest.onnx", "x=x.npy", "-o", "label.npy", "-o", "scores=scores.npy")
+    assert "for the labels ['a', 'b', 'pick" in output and "\x1b" not in output
+    assert np.load("label.npy").tolist() == labels.tolist()
+    assert np.load("scores.npy").tolist() == [[row["a"], row["b"], row[RUDE]] for row in maps]
+    assert "the result is correct" in kernelgen("bench", "forest.onnx", "x=x.npy", *QUICKLY)
+    assert "trees" in kernelgen("explain", "forest.onnx", *QUICKLY)

@@ -17,6 +17,7 @@ from support.graphs import run_guarded
 
 SLOW_TO_MAKE = "3d_default"  # the poolings' references take seconds
 SLOW_TO_BUILD = "test_stft"  # its length is an input, which takes 45 kernels
+CLASSICAL = ("array_feature_extractor", "binarizer", "tree_ensemble")  # every LabelEncoder case takes texts
 RANDOM = ("bernoulli", "random")
 NOT_SUPPORTED = (
     "training_dropout", "dequantizepacked", "test_det_", "image_decoder", "melweightmatrix", "tfidfvectorizer",
@@ -28,6 +29,7 @@ NOT_SUPPORTED = (
 def makers():
     """For each class of ONNX's cases, the functions that make them. Its base class would call them all at import."""
     names = sorted(f"{node_tests.__name__}.{x.name}" for x in pkgutil.iter_modules(node_tests.__path__) if not x.ispkg)
+    names += [f"{node_tests.__name__}.ai_onnx_ml.{name}" for name in CLASSICAL]
     base = type("Base", (), {})
     with mock.patch.object(onnx.backend.test.case.base, "Base", base):
         for name in names:
@@ -36,7 +38,7 @@ def makers():
 
 
 def cases_of(maker):
-    """Those of the standard domain, on dense tensors of ordinary types."""
+    """Those of the standard domain and of ai.onnx.ml, on dense tensors of ordinary types."""
     np.random.seed(0)
     with warnings.catch_warnings(), mock.patch.object(node_tests, "_NodeTestCases", []) as made:
         warnings.simplefilter("ignore")
@@ -45,7 +47,7 @@ def cases_of(maker):
         case
         for case in made
         if {x.type.tensor_type.elem_type for x in (*case.model.graph.input, *case.model.graph.output)} <= TYPES.keys()
-        and not any(node.domain for node in case.model.graph.node)
+        and {node.domain for node in case.model.graph.node} <= {"", "ai.onnx.ml"}
         and not any(word in case.name for word in (*RANDOM, *NOT_SUPPORTED))
     ]
 

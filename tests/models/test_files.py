@@ -198,7 +198,10 @@ def test_everything_that_is_unsupported_is_named_at_once():
     x = net.input("x", [4])
     net.inputs.append(helper.make_tensor_value_info("words", TensorProto.STRING, [1]))
     made_up = net.Imagined(x, name="first")
-    outputs = [net.Scaler(made_up, domain="ai.onnx.ml", name="second"), net.StringNormalizer("words", name="third")]
+    outputs = [
+        net.Scaler(made_up, domain="own", name="second"),
+        net.StringNormalizer("words", name="third"),
+    ]
     with pytest.raises(ConfigError) as error:
         session(net.model(*outputs, net.Softmax(x, axis=3, name="fourth"), net.Relu(made_up, name="innocent")))
     assert re.findall(r"'(words|first|second|third|fourth|innocent)'", str(error.value)) == [

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernelgen.graph.operators import microsoft
+from kernelgen.graph.operators import declaring, microsoft
 from kernelgen_client import ConfigError
 from support import needs
 from support.graphs import MICROSOFT, Net, assert_close, by_onnxruntime, floats, run_guarded, session, single, thorough
@@ -46,6 +46,7 @@ CASES = [
     case("Attention", X, QKV, QKV_BIAS, np.tril(np.ones((BATCH, LENGTH, LENGTH), np.int32)), **ATTENDS),
     case("Attention", X, QKV, QKV_BIAS, None, np.stack([PAST_K, PAST_V]), unidirectional=1, outputs=2, **ATTENDS),
     case("Attention", X, QKV[:, :80], QKV_BIAS[:80], qkv_hidden_sizes=[32, 32, 16], **ATTENDS),
+    case("CDist", X[0], K[1], metric="euclidean"),
     case("MultiHeadAttention", X, K, V, QKV_BIAS, PADDED, ADDED[:1], **ATTENDS),
     case("MultiHeadAttention", X, K, V, None, None, None, PAST_K, PAST_V, unidirectional=1, outputs=3, **ATTENDS),
     case("MultiHeadAttention", X, PAST_K, PAST_V, **ATTENDS),
@@ -169,9 +170,9 @@ def test_the_table_has_every_input_and_attribute_of_the_schemas():
     every = needs.module("onnxruntime").capi._pybind_state.get_all_operator_schema()
     theirs = {x.name: x for x in every if x.domain == ("" if x.name in microsoft.IN_ONNX_DOMAIN else MICROSOFT)}
     for op, ours in microsoft.SCHEMAS.items():
-        assert len(microsoft.fields(ours.inputs)) == len(theirs[op].inputs), op
+        assert len(declaring.fields(ours.inputs)) == len(theirs[op].inputs), op
         kinds = {name: (x.type.name.lower(), x.required) for name, x in theirs[op].attributes.items()}
-        assert {x.name: (x.detail or "int", x.is_required) for x in microsoft.fields(ours.attributes)} == kinds, op
+        assert {x.name: (x.detail or "int", x.is_required) for x in declaring.fields(ours.attributes)} == kinds, op
 
 
 @pytest.mark.parametrize(

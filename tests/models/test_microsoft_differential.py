@@ -6,7 +6,7 @@ docs/operators.md lists the differences that are kept, each with its reason.
 import numpy as np
 import pytest
 
-from kernelgen.graph.operators import microsoft
+from kernelgen.graph.operators import declaring, microsoft
 from support import attention_nodes, fused_nodes
 from support.draws import Draw, drawn, model_of
 from support.graphs import assert_close, by_onnxruntime, by_reference, run_guarded, thorough
@@ -55,11 +55,11 @@ def test_a_rarer_form(form):
 
 def test_the_draws_reach_every_attribute_and_input():
     """Apart from those that ONNX Runtime has only on GPUs."""
-    names = {op: [x.name for x in microsoft.fields(schema.inputs)] for op, schema in microsoft.SCHEMAS.items()}
+    names = {op: [x.name for x in declaring.fields(schema.inputs)] for op, schema in microsoft.SCHEMAS.items()}
     missing = {
         (op, field.name)
         for op, schema in microsoft.SCHEMAS.items()
-        for field in microsoft.fields(f"{schema.inputs} {schema.attributes}")
+        for field in declaring.fields(f"{schema.inputs} {schema.attributes}")
     }
     for node in (generator(Draw(seed, 0)) for generator in GENERATORS for seed in range(60)):
         if node.domain or node.op in microsoft.IN_ONNX_DOMAIN:

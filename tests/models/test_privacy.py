@@ -9,10 +9,12 @@ from onnx import helper, numpy_helper
 
 from kernelgen.config.graph import Node
 from kernelgen.graph.operators import refusal
-from kernelgen_client import ConfigError
+from kernelgen_client import ConfigError, TrustError
+from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.onnx import attributes
 from kernelgen_client.onnx.translate import read_model
-from support.graphs import MICROSOFT, OPSET, Local, Net, assert_close, floats, plan, session
+from support.classical import Pipeline, RandomForest
+from support.graphs import MICROSOFT, OPSET, Local, Net, assert_close, config_of, floats, plan, session
 
 MARKER = 7654321  # which f32 holds exactly
 TEXT = f"secret {MARKER}"
@@ -85,9 +87,7 @@ DATA = [
     ("StringNormalizer", "", {"stopwords": [TEXT]}),
     ("Relu", "", {"tensor": TENSOR, "tensors": [TENSOR], "floats": FLOATS, "integers": INTEGERS, "text": TEXT * 99}),
     ("EPContext", MICROSOFT, {"ep_cache_context": TEXT}),
-    ("LinearRegressor", "ai.onnx.ml", {"coefficients": FLOATS, "intercepts": FLOATS[:1]}),
-    ("TreeEnsembleRegressor", "ai.onnx.ml", {"nodes_values": FLOATS, "nodes_featureids": [MARKER]}),
-    ("LabelEncoder", "ai.onnx.ml", {"keys_tensor": TENSOR, "default_string": TEXT}),
+    ("DictVectorizer", "ai.onnx.ml", {"string_vocabulary": [TEXT], "int64_vocabulary": [MARKER]}),
     ("Custom", "own", {"gain": float(MARKER), "key": MARKER, "scales": FLOATS, "vocabulary": TEXT}),
 ]
 
@@ -146,7 +146,8 @@ def test_no_operator_that_can_be_built_needs_a_list_that_is_withheld():
     lists = onnx.AttributeProto.FLOATS, onnx.AttributeProto.STRINGS
     for schema in onnx.defs.get_all_schemas_with_history():
         config = Node(op=schema.name, domain=schema.domain, outputs=())
-        if schema.name != "Constant" and not refusal(config, {"": max(schema.since_version, 7)}):
+        is_classical = schema.domain == attributes.ML_DOMAIN  # their lists become weights
+        if schema.name != "Constant" and not is_classical and not refusal(config, {"": max(schema.since_version, 7)}):
             node = onnx.NodeProto(op_type=schema.name, domain=schema.domain)
             for name, kind in ((name, int(x.type)) for name, x in schema.attributes.items() if int(x.type) in lists):
                 assert attributes.is_setting(node, name, kind, [1]), (schema.name, name)
@@ -194,3 +195,40 @@ def test_a_weight_that_no_known_size_needs_is_not_asked_for_with_the_others(way)
     source = read_model(model)
     asked = [source.weights[name].array().tolist() for name in plan(model)["needs"]]
     assert sorted(asked) == [[-1], [0], [1], [1], [3], [9]]
+
+
+def classical_model():
+    """Every attribute that holds something learned has a marker, and so have the tables that converters add."""
+    net, one, three = Pipeline(), FLOATS[:1], FLOATS
+    x = net.ml("Imputer", net.input("x", [1, 3]), imputed_value_floats=one, replaced_value_float=one[0])
+    x = net.ml("Binarizer", net.ml("Scaler", x, offset=one, scale=one), threshold=one[0])
+    svm = {"kernel_type": "RBF", "kernel_params": three, "support_vectors": three * 2, "coefficients": one * 2}
+    svm |= {"vectors_per_class": [1, 1], "rho": one, "prob_a": one, "prob_b": one, "classlabels_ints": [MARKER, 0]}
+    label, scores = net.ml("SVMClassifier", x, outputs=2, **svm)
+    forest = RandomForest(1, 1)
+    trees = forest.numbered("class", [(0, 0, MARKER)]) | {"base_values": one, "classlabels_strings": [TEXT, ""]}
+    trees |= {name: [MARKER] * len(trees[name]) for name in ("nodes_featureids", "nodes_treeids", "class_treeids")}
+    return net.model(
+        *net.ml("TreeEnsembleClassifier", x, outputs=2, **trees),
+        *net.ml("LinearClassifier", x, outputs=2, coefficients=three, intercepts=one, classlabels_ints=[MARKER, 0]),
+        net.ml("ZipMap", scores, classlabels_int64s=[MARKER, 0]),
+        net.ml("OneHotEncoder", label, cats_int64s=[MARKER]),
+        net.ml("LabelEncoder", label, keys_int64s=[MARKER], values_int64s=[MARKER], default_int64=MARKER),
+        net.ml("ArrayFeatureExtractor", [MARKER, 0], label),
+        net.ml("ArrayFeatureExtractor", x, [MARKER, 0]),
+    )
+
+
+def test_nothing_that_a_classical_model_has_learned_is_sent():
+    config = config_of(classical_model())
+    assert "model" in plan(classical_model())  # so the service asks for nothing more
+    assert str(MARKER) not in json.dumps(config) and not config["constants"]
+
+
+def test_a_service_that_asks_for_what_a_classical_model_has_learned_is_refused():
+    class Asking(Local):
+        def graph(self, config, target=None):
+            return Artifact({"needs": [config["weights"][0]["name"]]}, b""), None
+
+    with pytest.raises(TrustError, match="never leave the caller"):
+        session(classical_model(), client=Asking())

@@ -80,6 +80,12 @@ def fused_matmul(d):
     return Node(op, inputs, attributes)
 
 
+def distances(d):
+    width = d.size(1, 3, 20)
+    inputs = [d.data.floats(d.size(1, 3, 20), width) for _ in range(2)]
+    return Node("CDist", inputs, {"metric": d.choice("euclidean", "sqeuclidean")})
+
+
 def fused_gemm(d):
     m, k, n, turns_a, turns_b = d.size(1, 3, 20), d.choice(1, 9), d.choice(1, 20), d.chance(), d.chance()
     a = d.data.floats(*((k, m) if turns_a else (m, k)), scales=(1, 1, 30))
@@ -295,5 +301,5 @@ def gather_blocks(d):
 GENERATORS = [
     layer_norm, skip_norm, embed_norm, quantised_embed_norm, gelu, fused_matmul, fused_gemm, fused_conv, conversion,
     qlinear_elementwise, qlinear_softmax, qlinear_pool, qlinear_conv, quantised_gemm, integer_matmul, quantised_lstm,
-    n_bits, bnb4, gather_blocks,
+    n_bits, bnb4, gather_blocks, distances,
 ]  # fmt: skip

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from kernelgen_client.kgm.layout import Reader
 from kernelgen_client.kgm.shapes import OneOf, Whole, check_shape, optional
 from kernelgen_client.models.dialogue import ModelInputs, Variant
+from kernelgen_client.models.labels import Labels
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
 from kernelgen_client.models.tensors import TYPES
 from kernelgen_client.old_formats.index import upgrade_index
@@ -22,6 +23,7 @@ _VARIANT = {
     "cases": [(str, bool)],
 }
 _METADATA = {x.name: str for x in fields(ModelMetadata)} | {"custom_metadata_map": {str: str}, "version": int}
+_LABELS = {"texts": [str], "in_texts": [str], "maps": {str: [OneOf(int, (str,))]}}
 _INDEX = {
     "inputs": [{"name": str, "dtype": {names[0] for names in TYPES.values()}, "shape": optional(_SHAPE)}],
     "required": [str],
@@ -63,6 +65,7 @@ class Index(NamedTuple):
     runtimes: dict[str, Signed]  # by each architecture's base target
     programs: list[StoredProgram]
     choice: PrecisionChoice | None
+    labels: Labels
 
     @classmethod
     def of(
@@ -71,14 +74,16 @@ class Index(NamedTuple):
         outputs = list(source.config["outputs"])
         settings = {name: x for name, x in source.config.items() if name not in (*_GRAPH, "outputs")}
         declared = {name: source.declared[name] for name in (*inputs.declared, *outputs) if name in source.declared}
-        return cls(inputs, outputs, settings, declared, source.metadata, runtimes, programs, source.choice)
+        labels = source.labels.of(outputs)
+        return cls(inputs, outputs, settings, declared, source.metadata, runtimes, programs, source.choice, labels)
 
     @property
     def targets(self) -> list[str]:
         return list(dict.fromkeys(entry.target for entry in self.programs))
 
     def encode(self) -> dict[str, Any]:
-        return {
+        labels = {"labels": self.labels._asdict()} if self.labels != Labels() else {}
+        return labels | {
             "inputs": list(self.inputs.declared.values()),
             **{name: sorted(getattr(self.inputs, name)) for name in ("required", "by_rank", "by_value")},
             "outputs": self.outputs,
@@ -101,6 +106,7 @@ class Index(NamedTuple):
                 upgrade_index(index)
             check_shape(index, _INDEX, "index")
             choice = PrecisionChoice.decode(index["choice"]) if "choice" in index else None
+            labels = _labels(index["labels"]) if "labels" in index else Labels()
         except ValueError as error:
             raise reader.damaged(str(error)) from None
         inputs = ModelInputs(
@@ -119,7 +125,15 @@ class Index(NamedTuple):
         used += [blob for program in programs for blob in (program.code.blob, *program.buffers)]
         if not programs or max(used) >= len(reader.blobs):
             raise reader.damaged("its index has no program, or names a blob that is not there")
-        return cls(inputs, index["outputs"], index["settings"], declared, metadata, runtimes, programs, choice)
+        return cls(inputs, index["outputs"], index["settings"], declared, metadata, runtimes, programs, choice, labels)
+
+
+def _labels(stored: dict[str, Any]) -> Labels:
+    check_shape(stored, _LABELS, "index['labels']")
+    labels = Labels(*(stored[name] for name in Labels._fields))
+    if any(len(set(map(type, each))) != 1 for each in labels.by_output().values()):
+        raise ValueError("its index has an output with no labels, or with labels of two types")
+    return labels
 
 
 def _program(stored: dict[str, Any]) -> StoredProgram:

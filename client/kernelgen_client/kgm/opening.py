@@ -46,6 +46,8 @@ class CompiledFile:
         outputs = [x["name"] for x in model["outputs"]]
         if outputs != self.index.outputs or not inputs <= {*self.index.inputs.required, *entry.variant.fed}:
             raise self.reader.damaged(f"its code for {entry.target} has other inputs or outputs than its index")
+        if not self.index.labels.fit(model["outputs"]):
+            raise self.reader.damaged(f"its labels do not fit the outputs of its code for {entry.target}")
         if len(model["arena"]) != len(entry.buffers):
             raise self.reader.damaged(f"its code for {entry.target} needs other weights than it has")
         return artifact

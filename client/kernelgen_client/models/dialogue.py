@@ -156,6 +156,7 @@ class Dialogue:
             if not needs:
                 return artifact
             small = {name for name, x in source.weights.items() if math.prod(x.shape) <= TRAVELLING_ELEMENTS}
+            small.difference_update(source.private)
             if needs <= self._known or not needs <= small | inputs.declared.keys():
                 raise TrustError(f"the service asks for values that never leave the caller: {sorted(needs)[:5]}")
             self._known |= needs

@@ -10,6 +10,7 @@ import numpy as np
 
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ArgumentError
+from kernelgen_client.models.labels import Labels
 from kernelgen_client.models.tensors import as_feed, dtype_of, type_text
 from kernelgen_client.models.weight_files import FilePlace
 from kernelgen_client.tolerance.choice import PrecisionChoice
@@ -93,6 +94,8 @@ class Source:
     choice: PrecisionChoice | None = None  # of the config's precision and mix, if they were chosen for a tolerance
     is_borrowed: bool = False  # whether the weights are the caller's arrays, which may change with no sign of it
     name: str = ""  # of the model's file, without its folder. The service lists the model under it
+    private: Collection[str] = ()  # the weights whose values are never sent, however small they are
+    labels: Labels = field(default_factory=Labels)
 
     @classmethod
     def of_config(cls, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Source":
@@ -133,9 +136,10 @@ class Source:
         for name, weight in {**self.weights, **given}.items():
             if name in fed and name not in given:
                 continue
-            if name in given or name in known or travels(weight):
+            is_public = name not in self.private
+            if name in given or name in known or (is_public and travels(weight)):
                 constants.append({"name": name, **as_values(weight.array(), weight.dtype)})
-            elif uniform := _as_one_value(weight):
+            elif is_public and (uniform := _as_one_value(weight)):
                 constants.append({"name": name, **uniform})
             else:
                 weights.append({"name": name, "dtype": weight.dtype, "shape": list(weight.shape)})

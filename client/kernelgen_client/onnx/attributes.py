@@ -1,7 +1,7 @@
 """The type of a node's attribute, and whether its value may go to the service.
 
-Settings go, such as axes and modes. Data stays, such as a tree ensemble's thresholds or a tokenizer's vocabulary. No
-operator that can be built needs those, so the service gets a placeholder, and refuses the node if an output needs it.
+Settings go, such as axes and modes. Data stays, such as a tokenizer's vocabulary: the service gets a placeholder, and
+refuses the node if an output needs it. Only classical models need such data, which `classical/` makes weights of.
 """
 
 import math
@@ -13,6 +13,7 @@ from kernelgen_client.onnx.messages import onnx
 
 WITHHELD = "withheld by the client"
 ONNX_DOMAINS = ("", "ai.onnx")
+ML_DOMAIN = "ai.onnx.ml"
 LONGEST_TEXT = 256
 Kind = onnx.AttributeProto
 _DOMAINS = (*ONNX_DOMAINS, "com.microsoft", "pytorch")  # those that have operators which can be built

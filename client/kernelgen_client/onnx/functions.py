@@ -21,7 +21,7 @@ _TOO_LARGE = f"with its functions written out, the model has more than {MAX_NODE
 Name = tuple[str, str, str]
 
 
-def _inner_graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def inner_graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [x.g for x in node.attribute if x.HasField("g")]
 
 
@@ -29,15 +29,15 @@ def _all_names(graph: onnx.GraphProto) -> Iterator[str]:
     yield from (x.name for x in (*graph.input, *graph.initializer, *graph.output))
     for node in graph.node:
         yield from (node.name, *node.input, *node.output)
-        for inner in _inner_graphs(node):
+        for inner in inner_graphs(node):
             yield from _all_names(inner)
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
-        for graph in _inner_graphs(node):
-            yield from _all_nodes(graph.node)
+        for graph in inner_graphs(node):
+            yield from all_nodes(graph.node)
 
 
 def _callee(node: onnx.NodeProto) -> Name:
@@ -47,7 +47,7 @@ def _callee(node: onnx.NodeProto) -> Name:
 def _check_size(graph: onnx.GraphProto, functions: Mapping[Name, onnx.FunctionProto]) -> None:
     """Counts the nodes before any is written. It cannot see those of graphs that are passed as attributes."""
     bodies = {None: graph.node} | {name: x.node for name, x in functions.items()}
-    calls = {name: list(map(_callee, _all_nodes(nodes))) for name, nodes in bodies.items()}
+    calls = {name: list(map(_callee, all_nodes(nodes))) for name, nodes in bodies.items()}
     counts: dict[Name | None, int] = {}
     try:
         for name in graphlib.TopologicalSorter(calls).static_order():
@@ -168,7 +168,7 @@ class _Inliner:
                 yield from self._without_calls(self._body(node, function, depth), depth + 1)
             else:
                 self._node_count += 1
-                for graph in _inner_graphs(node):
+                for graph in inner_graphs(node):
                     self.expand(graph, depth + 1)
                 yield node
             if self._node_count > MAX_NODES or self._call_count > MAX_CALLS:

@@ -117,6 +117,8 @@ class InferenceSession(metaclass=_SessionClass):
         self._metadata = described.metadata
         self._outputs: list[str] = config["outputs"]  # a model may list one several times
         self._places = {name: place for place, name in enumerate(self._outputs)}
+        self._labels = described.labels.of(self._outputs)
+        self._presenters = self._labels.presenters(self._outputs)
         for prepare in preparations:
             self.variants.prepare_each(prepare)
         self._run: Callable[..., list[Array]] = self.variants.run
@@ -139,7 +141,10 @@ class InferenceSession(metaclass=_SessionClass):
             kind = type(input_feed).__name__
             raise ArgumentTypeError(f"input_feed: expected a dict of names and arrays, got a {kind}")
         if not output_names:
-            return self._run(input_feed)
+            results = self._run(input_feed)
+            for place, present in self._presenters:
+                results[place] = present(results[place])
+            return results
         if isinstance(output_names, str) or not all(
             isinstance(name, str) and name in self._places for name in output_names
         ):
@@ -148,6 +153,9 @@ class InferenceSession(metaclass=_SessionClass):
         places = [self._places[name] for name in output_names]
         unwanted = sum(1 << place for place in range(min(len(self._outputs), SPARABLE_OUTPUTS)) if place not in places)
         results = self._run(input_feed, unwanted=unwanted)
+        for place, present in self._presenters:
+            if place in places:
+                results[place] = present(results[place])
         return [results[place] for place in places]
 
     def run_async(
@@ -204,10 +212,11 @@ class InferenceSession(metaclass=_SessionClass):
 
         def described(name: str) -> NodeArg:
             declared = self._declared.get(name, NodeArg(name))
-            if declared.shape or name not in built:
-                return declared
+            labelled = self._labels.type_of(name)
+            if declared.shape or name not in built or name in self._labels.maps:
+                return replace(declared, type=labelled) if labelled else declared
             shape = [size if isinstance(size, int) else size["name"] for size in built[name]["shape"]]
-            return NodeArg(name, type_text(built[name]["dtype"]), shape)
+            return NodeArg(name, labelled or type_text(built[name]["dtype"]), shape)
 
         return list(map(described, self._outputs))
 

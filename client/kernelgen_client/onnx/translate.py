@@ -1,20 +1,31 @@
-"""From an ONNX model to a graph config and a table of weights. It knows only Constant, and what may read 4 bits."""
+"""From an ONNX model to a graph config and a table of weights.
+
+It knows only Constant and what may read 4 bits, and leaves the nodes of `ai.onnx.ml` to `classical/`.
+"""
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
+
+from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.source import Initializer, ModelMetadata, NodeArg, Source, as_values, travels
 from kernelgen_client.models.tensors import TYPES, type_text
-from kernelgen_client.onnx.attributes import ONNX_DOMAINS, WITHHELD, Kind, is_setting, typed_value
+from kernelgen_client.onnx.attributes import ML_DOMAIN, ONNX_DOMAINS, WITHHELD, Kind, is_setting, typed_value
+from kernelgen_client.onnx.classical.reading import Learned
+from kernelgen_client.onnx.classical.translating import ClassicalNodes
 from kernelgen_client.onnx.files import ModelFile
-from kernelgen_client.onnx.functions import OWN_OPSET, write_out_functions
+from kernelgen_client.onnx.functions import OWN_OPSET, all_nodes, write_out_functions
 from kernelgen_client.onnx.messages import as_text, onnx
 from kernelgen_client.onnx.narrow import NARROW, READERS, widened
 
 MAX_NESTING = 8
+_TEXT = onnx.TensorProto.STRING
+_DTYPES = {in_numpy: name for name, in_numpy, _ in TYPES.values()}
 
 
 def _size(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -53,22 +64,33 @@ class _OnnxTranslation:
         self.weights: dict[str, Initializer] = {}
         self.problems: list[str] = []
         self.narrow: dict[str, int] = {}  # the types of the tensors that were widened
+        self.private: set[str] = set()
+        graph = file.model.graph
+        is_classical = any(node.domain == ML_DOMAIN for node in all_nodes(graph.node))
+        self.classical = ClassicalNodes(graph, self._array) if is_classical else None
+
+    def _array(self, tensor: onnx.TensorProto) -> Array:
+        if tensor.data_type not in TYPES and tensor.data_type != _TEXT:
+            raise ConfigError(f"the tensor {tensor.name!r} in an attribute has a type that is not supported")
+        return self.weight(tensor, tensor.name).array()
 
     def dtype(self, number: int, what: str) -> str:
-        """A config's name for the type. One that it lacks is noted as a problem, and f32 takes its place."""
+        """A config's name for the type. One that it lacks is noted as a problem, and another takes its place."""
         if number in TYPES:
             return TYPES[number][0]
         types = onnx.TensorProto.DataType
         self.problems.append(
             f"{what} has the type {types.Name(number).lower() if number in types.values() else number}"
         )
-        return "f32"
+        return "s64" if number == _TEXT and self.classical else "f32"
 
     def weight(self, tensor: onnx.TensorProto, name: str, *, is_named: bool = True) -> Initializer:
         if min(tensor.dims, default=0) < 0:
             raise ConfigError(f"{self.file.name} is damaged: the tensor {name!r} has the shape {list(tensor.dims)}")
         if tensor.data_type in NARROW and is_named:
             return widened(self.file, tensor)
+        if tensor.data_type == _TEXT and is_named and self.classical:
+            return Initializer.of(self.classical.numbers_of(tensor), "s64")
         dtype = self.dtype(tensor.data_type, f"the tensor {name!r}")
         place = None
         if tensor.data_type in TYPES:
@@ -91,11 +113,14 @@ class _OnnxTranslation:
             name = as_text(given_name)
             weight = self.weight(tensor, name)
             renamed.pop(name, None)
-            if depth and travels(weight) and tensor.data_type in TYPES:
+            is_private = self.classical is not None and self.classical.is_table(given_name, tensor)
+            if depth and travels(weight) and tensor.data_type in TYPES and not is_private:
                 constants.append({"name": name, **as_values(weight.array(), weight.dtype)})
             else:
                 renamed[name] = f"{name} (inner weight {len(self.weights)})" if depth else name
                 self.weights[renamed[name]] = weight
+                if is_private:
+                    self.private.add(renamed[name])
                 if tensor.data_type in NARROW:
                     self.narrow[renamed[name]] = tensor.data_type
 
@@ -109,16 +134,36 @@ class _OnnxTranslation:
         return {"inputs": inputs, "constants": constants, "nodes": nodes, "outputs": outputs}
 
     def node(self, node: onnx.NodeProto, renamed: dict[str, str], depth: int) -> dict[str, Any]:
-        attributes = self.attributes(node, renamed, depth)
+        op = as_text(node.op_type)
+        inputs = _names(node.input, renamed)
+        if self.classical and (learned := self.classical.translate(node)):
+            attributes = learned.settings
+            inputs += self._learned_weights(learned)
+        elif self.classical and self.classical.is_idle_cast(node):
+            op = "Identity"
+            attributes = {}
+        else:
+            attributes = self.attributes(node, renamed, depth)
         optional = {
             "name": as_text(node.name),
             "domain": as_text(node.domain),
-            "inputs": _names(node.input, renamed),
+            "inputs": inputs,
             "opset": attributes.pop(OWN_OPSET, None),
             "attributes": attributes,
         }
         present = {field: value for field, value in optional.items() if value}
-        return {"op": as_text(node.op_type), **present, "outputs": _names(node.output, renamed)}
+        return {"op": op, **present, "outputs": _names(node.output, renamed)}
+
+    def _learned_weights(self, learned: Learned) -> list[str]:
+        """Adds them to the model's, and gives their names."""
+        names = []
+        for array in learned.weights:
+            name = "" if array is None else f"(learned weight {len(self.weights)})"
+            if array is not None:
+                self.weights[name] = Initializer.of(np.ascontiguousarray(array), _DTYPES[array.dtype.name])
+                self.private.add(name)
+            names.append(name)
+        return names
 
     def attributes(self, node: onnx.NodeProto, renamed: dict[str, str], depth: int) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -156,13 +201,15 @@ def _scalar(value: Any) -> Any:
 def read_model(given: Any) -> Source:
     file = given if isinstance(given, ModelFile) else ModelFile(given)
     model = file.model
-    translation = _OnnxTranslation(file)
     write_out_functions(model)
+    translation = _OnnxTranslation(file)
     graph = translation.graph(model.graph, {}, 0)
     inputs = []
     for value in model.graph.input:
         name = as_text(value.name)
         kind = value.type.WhichOneof("value")
+        if name in translation.private and (model.ir_version < 4 or value.type.tensor_type.elem_type == _TEXT):
+            continue  # old files list every initializer as an input
         if kind != "tensor_type":
             translation.problems.append(f"the input {name!r} is a {str(kind).removesuffix('_type')}, and not a tensor")
             continue
@@ -182,4 +229,8 @@ def read_model(given: Any) -> Source:
     )
     declared = {x.name: x for x in map(_described, (*model.graph.value_info, *model.graph.input, *model.graph.output))}
     name = file.path.name if file.path else ""
-    return Source(config, translation.weights, declared, metadata, translation.problems, name=name)
+    source = Source(config, translation.weights, declared, metadata, translation.problems, name=name)
+    if classical := translation.classical:
+        problems = [*source.problems, *classical.problems()]
+        return replace(source, problems=problems, private=translation.private, labels=classical.labels())
+    return source

@@ -7,12 +7,14 @@ from kernelgen.config.graph import Node
 from kernelgen.graph.operators import (  # noqa: F401  (each adds to the table)
     activations,
     attention,
+    declaring,
     elementwise,
     flow,
     images,
     indexing,
     linear,
     microsoft,
+    ml,
     ordering,
     pytorch,
     quantised,
@@ -58,8 +60,11 @@ def translate(call: Call, inputs: Sequence[Item]) -> Sequence[Item]:
             schemas.check_inputs(schema, node.inputs, inputs)
             call.attributes = schemas.attributes_of(node, call.opset)
             function = OPERATORS.get(f"{node.domain}.{node.op}".removeprefix("."))
+        elif node.domain == ml.DOMAIN:
+            inputs = declaring.prepare(call, ml.SCHEMAS[node.op], inputs, ml.IN_A_CONFIG)
+            function = ml.SCHEMAS[node.op].translate
         else:
-            inputs = microsoft.prepare(call, inputs)
+            inputs = declaring.prepare(call, microsoft.SCHEMAS[node.op], inputs)
             function = OPERATORS[f"{microsoft.DOMAIN}.{node.op}"]
         results = function(call, *inputs) if function else NotImplemented
         if results is NotImplemented:

@@ -6,7 +6,7 @@ from pathlib import Path
 from onnx import defs
 
 from kernelgen.config.graph import Node
-from kernelgen.graph.operators import microsoft, pytorch, refusal, schemas
+from kernelgen.graph.operators import microsoft, ml, pytorch, refusal, schemas
 from kernelgen.graph.operators.call import OPERATORS
 
 
@@ -19,7 +19,7 @@ def page(old: str) -> str:
         "run by ONNX's function body": [name for name in names if name not in OPERATORS and name not in refused],
         **{
             f"`{domain}`": sorted(name.rpartition(".")[2] for name in OPERATORS if name.startswith(f"{domain}."))
-            for domain in (microsoft.DOMAIN, pytorch.DOMAIN)
+            for domain in (ml.DOMAIN, microsoft.DOMAIN, pytorch.DOMAIN)
         },
         "refused": refused,
     }
@@ -28,7 +28,7 @@ def page(old: str) -> str:
         "",
         f"Opsets {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}.",
         "`python -m kernelgen.graph.operators docs/operators.md` writes this list.",
-        "Every other domain is refused, `ai.onnx.ml` and training among them.",
+        "Every other domain is refused, training among them. [Classical models](classical.md) describes `ai.onnx.ml`.",
         "[Models](models.md#what-is-refused) lists the forms of supported operators that are refused too.",
         "Those of the domain `pytorch` are ONNX's, but `MaxPool` keeps NaN, and `Softmax` gives zeros for a row of −∞.",
         "",

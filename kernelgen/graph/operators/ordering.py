@@ -43,7 +43,7 @@ class Survivors(OwnKernel):
         return algebra.product(self.shape[:-1]), self.shape[-1]
 
 
-def _keys(x: Tensor) -> Tensor:
+def order_keys(x: Tensor) -> Tensor:
     """Maps values to s64 keys of the same order. Both zeros are equal, and NaN is above all."""
     if not x.is_float:
         return x.to("s64").apply("xor", -(2**63)) if x.dtype == "u64" else x.to("s64")
@@ -104,7 +104,7 @@ def _compress(n: Call, x: Tensor, condition: Tensor) -> Tensor:
 def _top_k(n: Call, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
     axis = normal_axis(n["axis"], x.rank)
     (count,) = shape_from(k or n.builder.sizes([n["k"]]), "K")
-    keys = _keys(move_axis(x, axis, -1))
+    keys = order_keys(move_axis(x, axis, -1))
     index = move_axis(lowest(~keys if n.get("largest", 1) else keys, count), -1, axis)
     return take(x, along_axis(x, axis, index), index.shape), index
 
@@ -127,7 +127,7 @@ def _unique(n: Call, x: Tensor) -> tuple[Tensor, ...]:
     x, axis = _flat_or_along_axis(n, x)
     count = x.shape[axis]
     step = iota(n.builder, count)
-    rows = _keys(reshape(move_axis(x, axis, 0), (count, algebra.product(x.shape[:axis] + x.shape[axis + 1 :]))))
+    rows = order_keys(reshape(move_axis(x, axis, 0), (count, algebra.product(x.shape[:axis] + x.shape[axis + 1 :]))))
     order = _sorted_rows(rows)
     differs = ~take_along(rows, 0, order).eq(take_along(rows, 0, take_along(order, 0, step - 1)))
     begins = squeeze(reduce("max", differs, [1]), 1) | step.eq(0)
@@ -162,7 +162,7 @@ def _suppress(
     edges = concat([a - b * 0.5, a + b * 0.5] if n["center_point_box"] else [a.apply("min", b), a.apply("max", b)], 2)
     counts = reduce("add", (scores > threshold).to("s64"), [2])
     longest = _count(reduce("max", counts, [0, 1]).apply("max", 0), count)
-    order = lowest(where(scores > threshold, ~_keys(scores), _HIGHEST), longest)
+    order = lowest(where(scores > threshold, ~order_keys(scores), _HIGHEST), longest)
     ranked = take(edges, [0, unsqueeze(order, 3), 3], (batch, classes, longest, 4))
     is_kept = Survivors(ranked, counts, limit.to("f32"), most.to("s64"), shape=order.shape, dtype="bool")
     kept = true_places(n.builder.add(is_kept))

@@ -14,7 +14,19 @@ from kernelgen.ir.errors import Refused
 from kernelgen.ir.formulas import identity
 from kernelgen.ir.nodes import Softmax
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import along, expand_to, flip, narrow, normal_axes, normal_axis, replaced, reshape, squeeze
+from kernelgen.ir.views import (
+    along,
+    expand_to,
+    flip,
+    narrow,
+    normal_axes,
+    normal_axis,
+    replaced,
+    reshape,
+    resized,
+    squeeze,
+    unsqueeze,
+)
 
 Axes = Sequence[int]
 
@@ -115,6 +127,13 @@ def _softmax(n: Call, x: Tensor) -> Tensor:
         return softmax(y, axes).to(x.dtype)
     shifted = y - reduce("larger", y, axes)
     return (shifted - reduce("add", shifted.apply("exp_of_negative"), axes).apply("log")).to(x.dtype)
+
+
+def squared_distances(x: Tensor, points: Tensor) -> Tensor:
+    """From each row of `x` to each column of `points`. It subtracts first, so a large offset costs no precision."""
+    x.builder.require_equal(x.shape[1], points.shape[0], "the rows differ in length from the points")
+    differences = unsqueeze(resized(x, (x.shape[0], points.shape[0])), 2) - unsqueeze(points, 0)
+    return squeeze(reduce("add", differences * differences, [1]), 1)
 
 
 def inverse_root(x: Tensor, axes: Iterable[int], epsilon: float) -> Tensor:

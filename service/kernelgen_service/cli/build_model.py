@@ -60,7 +60,10 @@ def from_compiled(path: Path, forms: Mapping[Path, str], options: Namespace) -> 
         codes.append(TargetCode(TARGETS[entry.target], manifest, image, buffers, needs_random_calls(manifest)))
     data, fixed = compiled.reader.data, [name for name, _, _ in entries[0].variant.values]
     file = WeightsFile(data[: compiled.reader.blobs[0].offset].tobytes(), data.size)
-    return {path: compiler.render_model(codes, file, fixed, form, options.prefix) for path, form in forms.items()}
+    labels = compiled.index.labels.by_output()
+    return {
+        path: compiler.render_model(codes, file, fixed, labels, form, options.prefix) for path, form in forms.items()
+    }
 
 
 def _packed(reader: Reader, numbers: Iterable[int]) -> dict[int, Packed]:

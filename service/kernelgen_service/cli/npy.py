@@ -47,10 +47,20 @@ def _destination(text: str, outputs: Sequence[str]) -> tuple[str, Path]:
     return name, Path(path)
 
 
-def write(name: str, path: Path, array: Array) -> None:
+def as_array(result: Any) -> Array:
+    """A model's output as an array of a plain type. Maps become rows, with their keys in rising order."""
+    if isinstance(result, list):
+        return np.array([list(row.values()) for row in result], np.float32)
+    array = np.asarray(result)
+    return array.astype(str) if array.dtype == object else array
+
+
+def write(name: str, path: Path, result: Any) -> None:
+    array = as_array(result)
     with path.open("wb") as file:
         np.save(file, _storable(array))
-    print(f"{path}: {printable(name)}, {array.dtype} {array.shape}")
+    keys = f", for the labels {printable(list(result[0]))}" if isinstance(result, list) and result else ""
+    print(f"{path}: {printable(name)}, {array.dtype} {array.shape}{keys}")
 
 
 def _storable(array: Array) -> Array:

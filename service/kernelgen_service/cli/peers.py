@@ -11,6 +11,8 @@ from typing import Any
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.tolerance.measures import magnitude, relative_error
 
+from .npy import as_array
+
 Run = Callable[[Mapping[str, Array]], Sequence[Array]]
 
 
@@ -53,5 +55,8 @@ def difference(results: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def _difference(result: Any, expected: Any) -> float:
-    """Where all of an output is 0, the error is absolute."""
+    """Where all of an output is 0, the error is absolute. That of texts is the share of them that differ."""
+    result, expected = as_array(result), as_array(expected)
+    if "U" in (result.dtype.kind, expected.dtype.kind):
+        return float((result != expected).mean()) if result.shape == expected.shape else math.inf
     return relative_error(result, expected, 0 if magnitude(expected) else 1)

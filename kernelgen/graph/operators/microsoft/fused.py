@@ -8,13 +8,14 @@ from kernelgen.graph.operators.activations import ACTIVATIONS, Activation, gelu
 from kernelgen.graph.operators.call import OPERATORS, Call
 from kernelgen.graph.operators.images import biased, convolution
 from kernelgen.graph.operators.indexing import gather
-from kernelgen.graph.operators.reductions import layer_norm, precise, rms_norm
+from kernelgen.graph.operators.reductions import layer_norm, precise, rms_norm, squared_distances
 from kernelgen.graph.primitives import full, iota, reduce
 from kernelgen.graph.products import linear
 from kernelgen.graph.values import require_within
 from kernelgen.ir.errors import Refused
+from kernelgen.ir.nodes import Dense
 from kernelgen.ir.tensors import Tensor
-from kernelgen.ir.views import expand_to, move_axis, squeeze
+from kernelgen.ir.views import expand_to, move_axis, squeeze, transposed
 
 _ACTIVATIONS = {"": Activation(lambda x: x)} | {name: each for name, each in ACTIVATIONS.items() if name != "Affine"}
 
@@ -123,3 +124,10 @@ def conv(n: Call, x: Tensor, weights: Tensor, bias: Tensor | None, added: Tensor
         raise Refused(f"its activation needs {len(names)} activation_params")
     y: Tensor = function(_plus(biased(convolution(n, x, weights), bias), added), *parameters[: len(names)])
     return y
+
+
+def distances(n: Call, a: Tensor, b: Tensor) -> Tensor:
+    points = transposed(b)
+    squares = squared_distances(a, n.builder.add(Dense(points, shape=points.shape, dtype=points.dtype)))
+    is_squared = n.choice("metric", {"sqeuclidean": True, "euclidean": False}, "sqeuclidean")
+    return squares if is_squared else squares.apply("sqrt")
