@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelgen.config import Brgemm
-from kernelgen.hardware.dtypes import S64
+from kernelgen.hardware.dtypes import F32, S64
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Bool, Int, Value, View, ceil_div, maximum, minimum
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
-from kernelgen.ops.product import Matrices, Matrix, Region, Scratch
+from kernelgen.ops.product import Matrices, Matrix, Region, Scratch, find_balance
 from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.schedules.gemm import GemmSchedule
 
@@ -27,7 +27,8 @@ class BatchReduce(Gemm[Brgemm]):
         tile_bytes = schedule.rows * self.staging.row_bytes(self.k) if self.stages_src else 0
         assert isinstance(tile_bytes, int)
         self.most_tiles = max(1, min(self.most_tiles, STAGED_BYTES // max(tile_bytes, 1)))
-        self.sums_at = self.weights_bytes + self.most_tiles * tile_bytes
+        self.balance_at = self.weights_bytes + self.most_tiles * tile_bytes
+        self.sums_at = self.balance_at + (self.balance_bytes(self.k) if self.finds_balance else 0)
 
         # Where nothing needs preparing, a tile keeps its sums in registers through all the entries.
         self.in_registers = not (self.sums_at or config.virtual_padding)
@@ -103,6 +104,15 @@ class BatchReduce(Gemm[Brgemm]):
             with self.destination.sink(args, 0, part, local + self.sums_at) as sink:
                 self.product.multiply(rows, weights, part, sink, self.k, src_zero_point=zero_point)
 
+    def _balance(self, args: Arguments, entry: Int, region: Region, local: Value) -> View | None:
+        """Weights that are not const are balanced for each block of columns by itself."""
+        if not self.finds_balance:
+            return self.kept_balance(args.packed, entry)
+        balance = View(local + self.balance_at, F32)
+        weights = self.operands.weights(args, entry).at(0, region.left)
+        find_balance(weights, self.k, region.right - region.left, balance, self.target.lanes)
+        return balance
+
     def _entry_by_entry(self, args: Arguments, region: Region, local: Value) -> None:
         """Each entry is prepared, and adds its live rows to sums in scratch."""
         f = args.f
@@ -120,15 +130,16 @@ class BatchReduce(Gemm[Brgemm]):
             live = replace(region, top=maximum(top, region.top), bottom=minimum(bottom, region.bottom))
             for _ in f.when(live.top < live.bottom):
                 src = self.operands.src(args, entry)
+                balance = self._balance(args, entry, region, local)
                 if self.stages_src:
                     staged = self.staging.rows(local + self.weights_bytes, self.k).at(-region.top)
                     self.staging.stage(
-                        src.at(live.top), staged.at(live.top), live.bottom - live.top, self.k, zero_point
+                        src.at(live.top), staged.at(live.top), live.bottom - live.top, self.k, zero_point, balance
                     )
                     src = staged
                 rows = Matrix(src, self.product.cut(None if padded else self.m), self.staging.notes(self.k).offset)
                 self.product.multiply(
-                    rows, self.weights(args, local, entry), live, sink, self.k,
+                    rows, self.weights(args, local, entry, balance), live, sink, self.k,
                     resumes=True, src_zero_point=zero_point, scratch=self.expansions(local),
                 )  # fmt: skip
         self.output.flush(args, 0, region.top, height, region.left, width, sums)

@@ -51,4 +51,4 @@ class LookUp(Multiplication):
                             for _ in f.when(place < k):
                                 dst.set(place, (widen(element(words, lane * depth + i)) - zero) * scale)
             if factors.scales_spans:
-                restore(dst, k, factors, self.balance(args.packed, 0))
+                restore(dst, k, factors, self.kept_balance(args.packed, 0))

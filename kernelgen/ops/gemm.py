@@ -28,6 +28,7 @@ from kernelgen.ops.program import Arguments, CpuOp
 from kernelgen.schedules.gemm import GemmSchedule, Problem
 
 C = TypeVar("C", bound=Matmul | Brgemm)
+K = TypeVar("K", int, Int)
 SUMS_BYTES = 1 << 19  # of a region whose sums wait in scratch
 
 
@@ -71,22 +72,26 @@ class Gemm(CpuOp[C, GemmSchedule], ABC):
 
     @property
     def matrix_bytes(self) -> int:
-        """The size of one entry's packed const weights."""
-        return self._panels_bytes + self._balance_bytes
+        """The size of one entry's packed const weights: their panels, and then any balance."""
+        return self._panels_bytes + self.balance_bytes(self.problem.k or 0)
 
     @property
     def _panels_bytes(self) -> int:
         return self.product.format.size(self.problem.k or 0, self.problem.n or 0)
 
-    @property
-    def _balance_bytes(self) -> int:
-        return round_up(4 * (self.problem.k or 0), CACHE_LINE) if self.product.factors.balances else 0
+    def balance_bytes(self, k: K) -> K:
+        return round_up(4 * k, CACHE_LINE) if self.product.factors.balances else 0
 
-    def balance(self, packed: Value, entry: Int) -> View | None:
-        """The balance of an entry's const weights, if they have one. It follows their panels."""
-        if not self._balance_bytes:
+    def kept_balance(self, packed: Value, entry: Int) -> View | None:
+        """The balance of an entry's const weights, if they have one."""
+        if not self.product.factors.balances:
             return None
         return View(self._panels(packed, None).of_entry(entry).pointer + self._panels_bytes, F32)
+
+    @property
+    def finds_balance(self) -> bool:
+        """Whether each call has to find the balance of its weights."""
+        return self.product.factors.balances and not self.problem.weights.const
 
     def cycles(self, m: Int, n: Int, k: Int) -> Int:
         return self.product.cycles(m, n, k) + self.output.cycles(m, n)
@@ -95,12 +100,12 @@ class Gemm(CpuOp[C, GemmSchedule], ABC):
         zero_point = Constants().zero_point(args, "weights")
         panels = self._panels(packed, zero_point).of_entry(entry)
         k, n = self.problem.k or 0, self.problem.n or 0
-        original = replace(self._original(args, entry), balance=self.balance(packed, entry))
+        original = replace(self._original(args, entry), balance=self.kept_balance(packed, entry))
         if original.balance:  # the panels' place is still free
             find_balance(original.view, k, n, original.balance, self.target.lanes, View(panels.pointer, F32))
         pack_matrix(panels, n, 0, k, original)
 
-    def weights(self, args: Arguments, local: Value, entry: Int | None = None) -> Weights:
+    def weights(self, args: Arguments, local: Value, entry: Int | None = None, balance: View | None = None) -> Weights:
         """The weights of one entry or, if they need no packing in the call, of all."""
         schedule = self.schedule
         zero_point = self.constants.zero_point(args, "weights")
@@ -111,7 +116,8 @@ class Gemm(CpuOp[C, GemmSchedule], ABC):
         if self.problem.weights.const:
             return self._panels(args.packed, zero_point).of_entry(0 if entry is None else entry)
         assert entry is not None
-        return Unpacked(self._original(args, entry), Panels(self.product.format, local, schedule.block_k, zero_point))
+        original = replace(self._original(args, entry), balance=balance)
+        return Unpacked(original, Panels(self.product.format, local, schedule.block_k, zero_point))
 
     def expansions(self, local: Value) -> Value:
         """The product's own scratch."""

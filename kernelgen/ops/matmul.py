@@ -3,6 +3,7 @@
 The rows of the whole batch are cut into *slabs* that fit a last-level cache. Each has a phase that stages src, if that
 is needed, and one that multiplies. A task of that is one tile of rows by one block of columns, and neighbouring tasks
 share their weights. With const weights, a *stripe* of rows that fits L2 passes all the blocks before the next one does.
+Weights that are rounded in the call have one more phase, first, which finds their balance.
 
 A single row by few blocks would leave threads idle. Its tasks are *strips*, the narrowest columns that a tile can take,
 and a thread runs those that make up whole blocks as blocks.
@@ -14,12 +15,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from kernelgen.config import Matmul
-from kernelgen.hardware.dtypes import S64
+from kernelgen.hardware.dtypes import F32, S64
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Bool, Int, Value, View, ceil_div, equal, known, maximum, minimum, select
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.gemm import Gemm
-from kernelgen.ops.product import Matrix, Region
+from kernelgen.ops.product import Matrix, Region, find_balance
 from kernelgen.ops.program import Arguments, CallPlan
 from kernelgen.runtime.job import threads_repaid
 from kernelgen.schedules.gemm import GemmSchedule
@@ -29,6 +30,7 @@ SLAB_BYTES = 8 << 20
 SLAB_ROWS = 1024  # the fewest in a slab that is not staged, since weights that are not const are packed for each slab
 STRIPE_ROWS = 96  # the fewest that repay reading all the weights again
 ONE_TASK_CYCLES = 12_000  # below this, a call is not worth sharing
+BALANCED_ROWS = 64  # of the weights, in a task that finds their balance
 ENOUGH_BLOCKS = 128  # with so many, a single row needs no strips
 
 
@@ -37,7 +39,7 @@ class Multiplication(Gemm[Matmul]):
         self, config: Matmul, target: Target, schedule: GemmSchedule, row_range: tuple[int, int] | None = None
     ) -> None:
         super().__init__(config, target, schedule, row_range)
-        self.slab_phases = 2 if self.stages_src else 1
+        self.slab_phases = 1 + self.stages_src + self.finds_balance
         p = self.problem
         # Const weights of a few columns are the rows of the transposed product, so they are kept as staged rows.
         self.keeps_rows = p.src.const
@@ -119,26 +121,57 @@ class Multiplication(Gemm[Matmul]):
         fits = n <= self.schedule.block_n and m <= self.most_tiles * self.schedule.rows
         return fits and m * n > 0 and work < ONE_TASK_CYCLES and not self.stages_src
 
+    def _staged_bytes(self, args: Arguments) -> Int:
+        """The size of a slab's staged rows, which the balances of its entries follow."""
+        _, _, most = self._tiles(args)
+        return (
+            most * self.schedule.rows * self.staging.row_bytes(self.operands.sizes(args)[2]) if self.stages_src else 0
+        )
+
+    def _entries(self, args: Arguments, phase: Value) -> tuple[Int, Int]:
+        """The first entry that has rows in a phase's slab, and how many do."""
+        each = maximum(self._tiles(args)[0], 1)
+        first, count = self._slab(args, phase)
+        return first // each, ceil_div(first + count, each) - first // each
+
+    def _balance(self, args: Arguments, phase: Value, shared: Value, entry: Int) -> View | None:
+        if not self.finds_balance:
+            return self.kept_balance(args.packed, 0)
+        size = self.balance_bytes(self.operands.sizes(args)[2])
+        return View(shared + self._staged_bytes(args) + (entry - self._entries(args, phase)[0]) * size, F32)
+
     def plan(self, args: Arguments) -> CallPlan:
-        _, total, most = self._tiles(args)
-        rows = self.schedule.rows
-        staged = most * rows * self.staging.row_bytes(self.operands.sizes(args)[2]) if self.stages_src else 0
-        own = self.weights_bytes + self.destination.scratch_bytes(self.most_tiles * rows)
+        each, total, most = self._tiles(args)
+        staged = self._staged_bytes(args)
+        if self.finds_balance:
+            staged += (most // maximum(each, 1) + 2) * self.balance_bytes(self.operands.sizes(args)[2])
+        own = self.weights_bytes + self.destination.scratch_bytes(self.most_tiles * self.schedule.rows)
         return CallPlan(sum(self._cycles(args)), self.slab_phases * ceil_div(total, most), staged, own)
 
     def work(self, args: Arguments, phase: Value) -> Int:
         _, total, most = self._tiles(args)
-        return select(self._is_staging(phase), *self._cycles(args)) // maximum(ceil_div(total, most), 1)
+        _, n, k = self.operands.sizes(args)
+        cycles = select(self._is_staging(phase), *self._cycles(args)) // maximum(ceil_div(total, most), 1)
+        if not self.finds_balance:
+            return cycles
+        return select(self._is_balancing(phase), self._entries(args, phase)[1] * self.staging.cycles(n, k), cycles)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
         if self._is_one_task(args):
             return 1
         columns = select(self._has_strips(args), self._strip, self.schedule.block_n)
         across = ceil_div(self.operands.sizes(args)[1], columns)
-        return select(self._is_staging(phase), 1, across) * self._slab(args, phase)[1]
+        tasks = select(self._is_staging(phase), 1, across) * self._slab(args, phase)[1]
+        if not self.finds_balance:
+            return tasks
+        chunks = ceil_div(self.operands.sizes(args)[2], BALANCED_ROWS)
+        return select(self._is_balancing(phase), self._entries(args, phase)[1] * chunks, tasks)
+
+    def _is_balancing(self, phase: Value) -> Bool:
+        return self.finds_balance and equal(phase % self.slab_phases, 0)
 
     def _is_staging(self, phase: Value) -> Bool:
-        return self.stages_src and equal(phase % 2, 0)
+        return self.stages_src and equal(phase % self.slab_phases, self.slab_phases - 2)
 
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         if self._is_one_task(args):
@@ -146,6 +179,9 @@ class Multiplication(Gemm[Matmul]):
             with borrowed(args.f, self.product.on_amx):
                 self._multiply(args, 0, Region(0, m, 0, n), 0, shared, local)
             return
+        for _ in args.f.when(self._is_balancing(phase)):
+            args.call(self._find_balances, phase, begin, end, shared)
+            args.f.ret()
         for is_staging in args.f.branch(self._is_staging(phase)):
             if is_staging:
                 args.call(self._stage, phase, begin, end, shared)
@@ -154,7 +190,8 @@ class Multiplication(Gemm[Matmul]):
             with borrowed(args.f, self.product.on_amx):
                 first, stop = self._run_strips(args, begin, end, shared, local) if self._strip else (begin, end)
                 for entry, region, offset in self._joined(args, phase, first, stop, most, multiplies=True):
-                    self._multiply(args, entry, region, offset, shared, local)
+                    balance = self._balance(args, phase, shared, entry)
+                    self._multiply(args, entry, region, offset, shared, local, balance)
 
     def _run_strips(
         self, args: Arguments, begin: Value, end: Value, shared: Value, local: Value
@@ -210,6 +247,17 @@ class Multiplication(Gemm[Matmul]):
             down = (0, m) if isinstance(m, int) and m <= rows else (tile * rows, minimum((tile + taken) * rows, m))
             yield entry, Region(*down, *across), (within - tile) * rows
 
+    def _find_balances(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value) -> None:
+        _, n, k = self.operands.sizes(args)
+        chunks = maximum(ceil_div(k, BALANCED_ROWS), 1)
+        for task in args.f.loop(begin, end):
+            entry = self._entries(args, phase)[0] + task // chunks
+            first = task % chunks * BALANCED_ROWS
+            weights = self.operands.weights(args, entry).at(first)
+            balance = self._balance(args, phase, shared, entry)
+            assert balance
+            find_balance(weights, minimum(k - first, BALANCED_ROWS), n, balance.at(first), self.target.lanes)
+
     def _stage(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value) -> None:
         _, _, k = self.operands.sizes(args)
         zero_point = self.constants.zero_point(args, "src")
@@ -217,10 +265,19 @@ class Multiplication(Gemm[Matmul]):
             src = self.operands.src(args, entry)
             staged = self.staging.rows(shared, k).at(offset)
             rows = region.bottom - region.top
-            balance = self.balance(args.packed, 0)
+            balance = self._balance(args, phase, shared, entry)
             self.staging.stage(src.at(region.top), staged.at(region.top), rows, k, zero_point, balance)
 
-    def _multiply(self, args: Arguments, entry: Int, region: Region, offset: Int, shared: Value, local: Value) -> None:
+    def _multiply(
+        self,
+        args: Arguments,
+        entry: Int,
+        region: Region,
+        offset: Int,
+        shared: Value,
+        local: Value,
+        balance: View | None = None,
+    ) -> None:
         _, _, k = self.operands.sizes(args)
         if self.stages_src:
             src = self.staging.rows(shared, k).at(offset)
@@ -228,7 +285,7 @@ class Multiplication(Gemm[Matmul]):
             src = self._kept_rows(args.packed) if self.keeps_rows else self.operands.src(args, entry)
         rows = Matrix(src, self.product.cut(self.problem.m), self.staging.notes(k).offset, self.streams)
         with self.destination.sink(args, entry, region, local + self.weights_bytes) as sink:
-            weights = self.weights(args, local, entry)
+            weights = self.weights(args, local, entry, balance)
             zero_point = self.constants.zero_point(args, "src")
             self.product.multiply(
                 rows, weights, region, sink, k, src_zero_point=zero_point, scratch=self.expansions(local)

@@ -10,6 +10,7 @@ from kernelgen.reference import epilogue
 from kernelgen.reference.bounds import EPS, Expected, RoundedStep
 from kernelgen.reference.eltwise import function, logistic
 from kernelgen.reference.formats import Arguments, Array
+from kernelgen.reference.precision import NOISE
 
 
 def rnn_postgemm(config: RnnPostgemm, arguments: Arguments, dtype: DTypeLike) -> dict[str, Expected]:
@@ -35,7 +36,7 @@ def rnn(config: Rnn, arguments: Arguments, dtype: DTypeLike) -> dict[str, Expect
     for step in reversed(steps) if config.reverse else steps:
         state = _cell(config, from_src[step], state["h_n"] @ weights_hh + bias_hh, state)
         dst[step] = state["h_n"]
-    return {name: Expected(value, partial(_rnn_error, value)) for name, value in ({"dst": dst} | state).items()}
+    return {name: Expected(value, partial(_rnn_error, config, value)) for name, value in ({"dst": dst} | state).items()}
 
 
 def _cell(config: Rnn, from_src: Array, from_state: Array, state: dict[str, Array]) -> dict[str, Array]:
@@ -51,5 +52,5 @@ def _cell(config: Rnn, from_src: Array, from_state: Array, state: dict[str, Arra
     return {"h_n": update * state["h_n"] + (1 - update) * candidate}
 
 
-def _rnn_error(value: Array) -> Array:
-    return 3e-5 * (1 + abs(value))
+def _rnn_error(config: Rnn, value: Array) -> Array:
+    return (3e-5 + 6 * NOISE[config.precision]) * (1 + abs(value))

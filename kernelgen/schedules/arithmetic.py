@@ -78,6 +78,10 @@ class Arithmetic:
         """The name of the type that a float src is rounded to, if it is."""
         return self.a.name if self.rounds else None
 
+    def is_faster_everywhere(self, target: Target) -> bool:
+        """False for 16-bit integers without VNNI. On some such CPUs, they gain only by halving the weights' bytes."""
+        return self.a != S16 or has_vnni(target)
+
     def partner(self, dtype: DType) -> DType:
         """What a vector instruction multiplies an operand of that type with. Tiles take any signs, and vectors not."""
         if self.instruction == "tiles":
@@ -125,8 +129,9 @@ class Arithmetic:
         a, b = DTYPES[src.dtype], DTYPES[weights.dtype]
         if rounded is None or not a.is_float or src.quantize or weights.group or b.bits < rounded.b.bits:
             return exact
-        # Without VNNI, 16-bit products save a third of the time at best.
-        side = SMALLEST_SIDE * (2 if rounded.a == S16 and not has_vnni(target) else 1)
+        if not (weights.const or rounded.is_faster_everywhere(target)):
+            return exact
+        side = SMALLEST_SIDE * (1 if rounded.is_faster_everywhere(target) else 2)
         repays = min(k, n) >= side and k * n >= 4 * side**2
         return rounded if repays and rounded.a.bits < exact.a.bits else exact
 

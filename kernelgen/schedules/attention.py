@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Operand
 from kernelgen.config.steps import AttentionConfig
-from kernelgen.hardware.dtypes import S16
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, round_up
 from kernelgen.schedules import tile
-from kernelgen.schedules.arithmetic import SMALLEST_SIDE, TILE_ROWS, Arithmetic, has_vnni
+from kernelgen.schedules.arithmetic import SMALLEST_SIDE, TILE_ROWS, Arithmetic
 from kernelgen.schedules.product import PANEL_COLUMNS, Blocking, Factors
 
 MOST_QUERIES = 96
@@ -56,8 +55,7 @@ def rounded_arithmetic(config: AttentionConfig, target: Target) -> Arithmetic | 
     arithmetic = Arithmetic.rounded(
         "medium" if config.precision == "low" and has_no_bytes else config.precision, target
     )
-    # No weights shrink here, so without VNNI many CPUs would only lose the time of rounding.
-    if arithmetic is None or (arithmetic.a == S16 and not has_vnni(target)):
+    if arithmetic is None or not arithmetic.is_faster_everywhere(target):
         return None
     lengths = (config.extents[axis] for axis in (config.parallel[-1], config.row[0]))
     is_short = any(isinstance(length, int) and length < fewest_rounded(config, arithmetic) for length in lengths)

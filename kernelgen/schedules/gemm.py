@@ -19,6 +19,7 @@ L1_WAYS, L1_WAY_BYTES = 8, 4096
 SMALLEST_TASK = 32 << 10  # bytes of weights
 USUAL_SIZES = {"m": 120, "n": 4096, "k": 4096}  # for a runtime size with no typical value
 QUANTIZED = 64  # the most of src that shares a scale at the level "low", where it is not mixed first
+FEWEST_TO_ROUND = 96  # the typical rows that repay rounding the weights in every call
 FEW = 4  # with so few rows or columns, dot products along k can beat the tile
 
 
@@ -68,7 +69,9 @@ class Problem:
         if swapped:
             src, weights = (x.model_copy(update={"transposed": not x.transposed}) for x in (weights, src))
         is_alone = config.op == "matmul" and not isinstance(config, Fused)
-        precision = config.precision if weights.const and config.op != "brgemm" else "highest"
+        # Swapped, the balance would come from src, and so tie its rows together.
+        may_round = not swapped and (weights.const or typical["m"] >= FEWEST_TO_ROUND)
+        precision = config.precision if may_round else "highest"
         m, n, k = fixed.values()
         return cls(m, n, k, src, weights, typical, hinted, row_range, swapped, is_alone, precision)
 
@@ -92,7 +95,7 @@ class Problem:
     @property
     def _may_quantize(self) -> bool:
         """Whether src can be rounded to bytes for integer weights that stay as they are."""
-        return DTYPES[self.weights.dtype].is_integer and self.k is not None and self.k >= QUANTIZED
+        return DTYPES[self.weights.dtype].is_integer and (self.k or 0) >= QUANTIZED
 
     def weights_bytes(self, factors: Factors) -> int:
         return max(self.typical["k"], 1) * max(self.typical["n"], 1) * factors.packed_type.bits // 8
@@ -110,6 +113,8 @@ def _pads(config: Matmul | Brgemm) -> bool:
 
 def candidates(config: Matmul | Brgemm, target: Target) -> list[GemmSchedule]:
     swapped = config.dst.transposed and _is_plain(config) and not config.weights.const and not _pads(config)
+    if swapped and Problem.of(config, swapped=False).factors(target, "tiles").arithmetic.rounds:
+        swapped = False
     if outgrows_s32(config, config.k):
         return [for_long_sums(config, target)]
     dots = list(_dots(config, target))

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from kernelgen.config import Rnn
+from kernelgen.config import Operand, Rnn
 from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import ceil_div, evenly, round_up, size_of
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.product import K_UNIT, PANEL_COLUMNS, Blocking, cached_panel
+from kernelgen.schedules.product import K_UNIT, PANEL_COLUMNS, Blocking, Factors, cached_panel
 from kernelgen.schedules.tile import LATENCY, PER_CYCLE, VARIED_ROWS, step_cycles, unroll
 
 USUAL_SIZES = {"batch": 24, "steps": 24}  # for a runtime size with no typical value
@@ -53,14 +53,27 @@ def block_columns(config: Rnn, target: Target, schedule: RnnSchedule) -> int:
     return vectors * ceil_div(LATENCY * PER_CYCLE, vectors * max(config.batch or 1, 1)) * target.lanes
 
 
-def blocking(config: Rnn, target: Target, schedule: RnnSchedule, rows: int | None, k: int) -> Blocking:
+def factors(config: Rnn, target: Target, is_recurrent: bool) -> Factors:
+    """The state's product never takes bytes, since its errors come back at every step."""
+    n = gate_columns(config, target)
+    k = config.hidden if is_recurrent else config.input
+    weights = Operand(const=True)
+    precision = "medium" if is_recurrent and config.precision == "low" else config.precision
+    arithmetic = Arithmetic.at_precision(precision, Operand(), weights, target, k, n, tiles=False)
+    if arithmetic.lanes != target.lanes:  # the gates are interleaved by vectors of floats
+        arithmetic = Arithmetic.floats(target)
+    return Factors(arithmetic, n, k, weights=weights, panel=panel_columns(config, target))
+
+
+def blocking(config: Rnn, target: Target, schedule: RnnSchedule, rows: int | None, factors: Factors) -> Blocking:
     """Cuts up either product. Where several tiles of rows pass, a block is one tile wide, and so stays in L1."""
     height = schedule.rows if rows is None else evenly(rows, schedule.rows)
     is_tall = (rows or config.batch or 0) > height
     columns = schedule.vectors * target.lanes if is_tall else block_columns(config, target, schedule)
     deepest = min(target.l2 // 4 // (F32.bytes * columns), target.l1 // F32.bytes // VARIED_ROWS)
     prefetch = schedule.prefetch and rows != 1
-    return Blocking(height, schedule.vectors, evenly(k, deepest, K_UNIT), columns, unroll(target), prefetch)
+    block_k = evenly(factors.k or 0, deepest, factors.section or K_UNIT)
+    return Blocking(height, schedule.vectors, block_k, columns, unroll(target), prefetch)
 
 
 def _cycles(config: Rnn, target: Target, rows: int, vectors: int) -> float:

@@ -5,6 +5,7 @@ import pytest
 
 from kernelgen import reference
 from kernelgen.config import parse
+from support.graphs import thorough
 from support.kernels import bits, check, run
 from support.machines import BEST, EVERY
 
@@ -113,6 +114,35 @@ def test_hard_inputs(level, on):
 )
 def test_other_operands(fields, level, on):
     check(LAYER | {"precision": level} | fields, on)
+
+
+@pytest.mark.parametrize(
+    ("level", "on"),
+    [("high", "avx512_vnni:emulated"), thorough("low", "avx2_vnni:emulated"), thorough("medium", "amx:emulated")],
+)
+def test_hard_inputs_with_weights_that_are_not_const(level, on):
+    survives_hard_inputs(LAYER | {"precision": level, "weights": {}}, on)
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize(("level", "on"), FORMS)
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        ({"op": "matmul", "m": 100, "n": None, "k": None, "batch": 3}, {"n": 50, "k": 601}),
+        (
+            {"op": "matmul", "m": 97, "n": 70, "k": 300}
+            | {name: {"transposed": True} for name in ("src", "weights", "dst")},
+            {},
+        ),
+        ({"op": "brgemm", "m": 14, "n": 130, "k": 130, "weights": {"const": True}, "virtual_padding": True}, {}),
+        ({"op": "brgemm", "m": 96, "n": 70, "k": 300, "addressing": "offset", "beta": 1}, {}),
+        ({"op": "rnn", "cell": "lstm", "steps": None, "batch": 1, "input": 300, "hidden": 70}, {"steps": 9}),
+        ({"op": "rnn", "cell": "gru", "steps": 3, "batch": None, "input": 20, "hidden": 270}, {"batch": 7}),
+    ],
+)
+def test_other_ops(config, sizes, level, on):
+    check(config | {"precision": level}, on, **sizes)
 
 
 @pytest.mark.parametrize("sizes", [{"k": 16}, {"n": 8}, {"k": 40, "n": 40}])

@@ -6,7 +6,6 @@ After its elements, a staged row may have two *notes* for each span of k: minus 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from kernelgen.hardware.dtypes import DTYPES, F32, S32, DType
 from kernelgen.lang import (
@@ -31,6 +30,7 @@ from kernelgen.ops.output import COLUMN_AHEAD
 from kernelgen.ops.product.formats import as_multiplied, spread_over_sets
 from kernelgen.ops.product.rounding import round_row
 from kernelgen.ops.product.rows import stretches
+from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import Factors
 
 
@@ -93,7 +93,9 @@ class Staging:
     ) -> None:
         """Writes whole rows with their notes. A transposed src is transposed back in registers."""
         f = src.pointer.f
-        if self.factors.rounds_rows:
+        if self.factors.scales_spans and self.factors.src.transposed:
+            self._round_transposed(src, staged, rows, k, balance)
+        elif self.factors.rounds_rows:
             for row in f.loop(rows):
                 self.round(src[row], staged[row], k, balance)
         elif self.factors.src.transposed:
@@ -184,13 +186,28 @@ class Staging:
 
     def round(self, src: View, staged: View, k: Int, balance: View | None) -> None:
         """Rounds one row of floats to integers, and notes each span's scale. `complete` must follow."""
-        f = src.pointer.f
         span = self.factors.span or 0
+        for start, length in src.pointer.f.pieces(0, k, span, self._rests(span)):
+            self._round_span(src.at(start), staged, k, start, length, balance)
 
-        def read(start: Int, i: Int, lanes: int, count: Int) -> Value:
-            x = widen(src.at(start + i).load(lanes, count))
+    def _round_span(self, src: View, staged: View, k: Int, start: Int, length: Int, balance: View | None) -> None:
+        """`src` begins with the span, and the other views with the row."""
+
+        def read(i: Int, lanes: int, count: Int) -> Value:
+            x = widen(src.at(i).load(lanes, count))
             return x * balance.at(start + i).load(lanes, count) if balance else x
 
-        for start, length in f.pieces(0, k, span, self._rests(span)):
-            scale = round_row(partial(read, start), length, staged.at(start), self.factors)
-            self.notes(k).scale(staged, start).set(0, scale)
+        self.notes(k).scale(staged, start).set(0, round_row(read, length, staged.at(start), self.factors))
+
+    def _round_transposed(self, src: View, staged: View, rows: Int, k: Int, balance: View | None) -> None:
+        """A span of a few rows is first transposed onto the stack."""
+        f = src.pointer.f
+        lanes = self.factors.arithmetic.lanes
+        span = self.factors.span or 0
+        floats = Staging(Factors(Arithmetic(lanes), None, None, self.factors.src))
+        room = View(f.stack(4 * lanes * span), F32, (span, 1))
+        for top, count in stretches(f, rows, lanes):
+            for start, length in self._spans(f, k):
+                floats.stage(src.at(top, start), room, count, length)
+                for row in f.loop(count):
+                    self._round_span(room[row], staged[top + row], k, start, length, balance)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kernelgen.config import Rnn
 from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import Int, Value, View, ceil_div, equal, fma, maximum, minimum, select
+from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, equal, fma, maximum, minimum, round_up, select
 from kernelgen.maths import functions
 from kernelgen.maths.singles import logistic, tanh
 from kernelgen.ops.program import Arguments, CallPlan, CpuOp
@@ -61,6 +61,9 @@ class Layer(CpuOp[Rnn, RnnSchedule]):
         self.columns = block_columns(config, target, schedule)
         self.blocks = ceil_div(self.input.n, self.columns)
         self.packed_format = self.input.product.format.name
+        self.multiplies = (
+            self.input.product.factors.arithmetic.rounded_type or self.recurrent.product.factors.arithmetic.rounded_type
+        )
         self.packed_bytes = self.recurrent.end
 
     def pack(self, args: Arguments, packed: Value) -> None:
@@ -109,9 +112,16 @@ class Layer(CpuOp[Rnn, RnnSchedule]):
         projection, step = self._cycles(steps, batch)
         row_bytes = self.columns * F32.bytes
         shared = self.blocks * self._chunk_rows(args) * row_bytes
-        return CallPlan(
-            projection + steps * step, self._stepping_phases(args) + 1, shared, minimum(batch, SLAB_ROWS) * row_bytes
+        staged = maximum(
+            self.input.staged_bytes(self._chunk_rows(args)), self.recurrent.staged_bytes(minimum(batch, SLAB_ROWS))
         )
+        return CallPlan(
+            projection + steps * step, self._stepping_phases(args) + 1, shared, self._staged_at(args) + staged
+        )
+
+    def _staged_at(self, args: Arguments) -> Int:
+        """A thread's scratch holds a block of the state's product, and from here on any rounded rows."""
+        return round_up(minimum(self._sizes(args)[1], SLAB_ROWS) * self.columns * F32.bytes, CACHE_LINE)
 
     def work(self, args: Arguments, phase: Value) -> Int:
         steps, _, chunk = self._sizes(args)
@@ -146,10 +156,12 @@ class Layer(CpuOp[Rnn, RnnSchedule]):
         length = minimum(steps - first, chunk)
         earliest = minimum(self._time(args, first), self._time(args, first + length - 1))
         from_state = View(local, F32, (self.columns, 1))
-        last_h = self._last_h(args, number).at(top)
+        staged = local + self._staged_at(args)
         for _ in f.when(equal(number, first)):
             src = args.view("src").at(earliest, top)[0]
+            src = self.input.staged(args.packed, src, length * rows, staged)
             args.call(self._project, begin, end, src, length * rows, shared)
+        last_h = self.recurrent.staged(args.packed, self._last_h(args, number).at(top), rows, staged)
         for task in f.loop(begin, end):
             # Every other step runs backwards, and so starts with the weights that are still in the cache.
             block = select(equal(number % 2, 0), task, begin + end - 1 - task)
