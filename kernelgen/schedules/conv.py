@@ -1,14 +1,16 @@
 """Schedules for conv2d, and the choice of its algorithm."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from kernelgen.config import Conv2d
+from kernelgen.config.precision import PRECISIONS, Precision
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
-from kernelgen.schedules import conv_depthwise, conv_direct, conv_winograd
+from kernelgen.schedules import conv_depthwise, conv_direct, conv_rounding, conv_winograd
 from kernelgen.schedules.conv_depthwise import DepthwiseSchedule
 from kernelgen.schedules.conv_direct import DirectSchedule
+from kernelgen.schedules.conv_rounding import at_level
 from kernelgen.schedules.conv_winograd import WinogradSchedule
 
 ConvSchedule = DirectSchedule | DepthwiseSchedule | WinogradSchedule
@@ -16,16 +18,14 @@ WORTH_TRYING = 2  # an algorithm within this factor of the best estimate is a ca
 
 
 def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
-    if config.algorithm != "auto":
-        return _because("the config asks for it", _schedules(config, target, config.algorithm))
-    usable = [name for name in conv_winograd.ALGORITHMS if not config.unmet_needs(name)]
-    if not usable:
-        reason = "Winograd needs stride 1, one group, a plain 3x3 kernel or one row, and for integers or a row nhwc"
-        return _because(reason, _schedules(config, target, "direct"))
-    is_integer = DTYPES[config.src.dtype].is_integer
-    if is_integer and target.arch != "x86_64":
-        return _because("Winograd of integers needs quick 16-bit dot products", _schedules(config, target, "direct"))
-    options = {name: _schedules(config, target, name) for name in ("direct", *usable)}
+    names, reason = _algorithms(config, target)
+    options = {
+        name if level == "highest" else f"{name} at {level}": _schedules(at_level(config, level), target, name)
+        for name in names
+        for level in _levels(config, target, name)
+    }
+    if len(options) == 1:
+        return _because(reason, *options.values())
     cycles = {name: _image_cycles(config, target, schedules[0]) for name, schedules in options.items()}
     ranked = sorted(options, key=cycles.__getitem__)
     best, *others = ranked
@@ -33,9 +33,38 @@ def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
     # Another algorithm changes more than other blocks do, so the best guess for each comes first.
     worthy = [best, *(name for name in others if cycles[name] <= WORTH_TRYING * cycles[best])]
     rivals = [schedule for name in worthy[1:] for schedule in options[name][1:3]]
-    if config.kernel[0] == 1 or is_integer:  # a tuning record may name any of these
-        rivals += options["direct"]
+    if config.kernel[0] == 1 or DTYPES[config.src.dtype].is_integer:  # a tuning record may name any of these
+        rivals += options.get("direct", ())
     return _because(reason, [*(options[name][0] for name in worthy), *options[best][1:], *rivals])
+
+
+def _algorithms(config: Conv2d, target: Target) -> tuple[list[str], str]:
+    """Returns those that may serve, and the reason if that is only one."""
+    if config.algorithm != "auto":
+        return [config.algorithm], "the config asks for it"
+    usable = [name for name in conv_winograd.ALGORITHMS if not config.unmet_needs(name)]
+    if usable and DTYPES[config.src.dtype].is_integer and target.arch != "x86_64":
+        return ["direct"], "Winograd of integers needs quick 16-bit dot products"
+    reason = "Winograd needs stride 1, one group, a plain 3x3 kernel or one row, and for integers or a row nhwc"
+    return ["direct", *usable], reason
+
+
+def _levels(config: Conv2d, target: Target, algorithm: str) -> list[Precision]:
+    """Lists the finest level for each arithmetic that the algorithm may use. A finer one may be the faster."""
+    if (
+        config.precision == "highest"
+        or not conv_rounding.is_wide_enough(config)
+        or conv_depthwise.applies(config, target)
+    ):
+        return ["highest"]
+    found: dict[Hashable, Precision] = {}
+    for level in PRECISIONS[: PRECISIONS.index(config.precision) + 1]:
+        if algorithm == "direct":
+            product = conv_direct.factors(at_level(config, level), target)
+        else:
+            product = conv_winograd.factors(at_level(config, level), target, algorithm)
+        found.setdefault((product.arithmetic.a, product.span), level)
+    return list(found.values())
 
 
 def _schedules(config: Conv2d, target: Target, algorithm: str) -> Sequence[ConvSchedule]:
@@ -48,9 +77,10 @@ def _schedules(config: Conv2d, target: Target, algorithm: str) -> Sequence[ConvS
 
 
 def _image_cycles(config: Conv2d, target: Target, schedule: ConvSchedule) -> int:
+    assert not isinstance(schedule, DepthwiseSchedule)
+    config = at_level(config, schedule.precision)
     if isinstance(schedule, WinogradSchedule):
         return conv_winograd.image_cycles(config, target, schedule)
-    assert isinstance(schedule, DirectSchedule)
     return conv_direct.image_cycles(config, target, schedule)
 
 

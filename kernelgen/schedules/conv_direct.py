@@ -1,9 +1,11 @@
 """Schedules for direct convolution."""
 
+import math
 from dataclasses import dataclass, replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
+from kernelgen.config.precision import Precision
 from kernelgen.config.product import LONGEST_EXACT
 from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
@@ -20,6 +22,7 @@ from kernelgen.schedules.conv_geometry import (
     typical,
     with_weights,
 )
+from kernelgen.schedules.conv_rounding import by_taps, fold_cycles, staging_cycles, word_cost
 from kernelgen.schedules.fields import remark
 from kernelgen.schedules.product import Blocking, Factors, outgrows_s32
 
@@ -29,6 +32,8 @@ FEWEST_PIXELS = 64  # a patch must pay for decoding the weights, and for reading
 FEWEST_TASKS = 32  # so that one task more on a thread is a small part of its time
 EDGE_SHARE = 4  # patches hold whole rows if tiles of single pixels at their edges would take a quarter of the time
 DOT_ROWS = 6  # of a tile of dot products, each of which takes a general register
+GATHERED_DEPTH, GATHERED_WINDOW = 64, 2048  # windows may be gathered if they have fewer channels, and elements
+GATHER_CYCLES = 6  # to find a window
 
 
 @dataclass(frozen=True)
@@ -43,34 +48,44 @@ class DirectSchedule:
     pixels: int = PATCH_PIXELS  # the most in a patch
     tasks: int = FEWEST_TASKS  # an image is cut into about so many, or more
     dots: bool = False  # vectors run along k, and `vectors` counts a tile's output channels
+    gathers: bool = False  # each window is copied into one row
+    precision: Precision = "highest"  # the level whose arithmetic it uses, which may be finer than the config's
     height: int = remark(0)  # of a patch, at the typical sizes
     width: int = remark(0)
     reason: str = remark("")
 
 
-def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None) -> Factors:
-    """k runs over the taps of the window, and within each over the channels, which are padded to a whole step."""
+def rounded(config: Conv2d, target: Target) -> Arithmetic | None:
+    """The arithmetic of the config's level, if that is narrower than the one that is exact."""
+    arithmetic = Arithmetic.rounded(config.precision, target)
+    exact = Arithmetic.of(config.src, config.weights, target)
+    return arithmetic if arithmetic and arithmetic.a.bits < exact.a.bits else None
+
+
+def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None, gathers: bool = False) -> Factors:
+    """k runs over the taps of the window, and within each over the channels. A gathered window counts as one tap."""
     depth, columns = group_shape(config)
+    taps = config.kernel[0] * config.kernel[1]
+    if gathers:
+        taps, depth = 1, taps * depth
     tiles = repays_tiles(config.src, depth, columns)
-    arithmetic = arithmetic or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
-    is_long = outgrows_s32(config, config.kernel[0] * config.kernel[1] * depth)
+    arithmetic = arithmetic or rounded(config, target) or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
+    is_long = outgrows_s32(config, taps * depth)
     if is_long:
         arithmetic = Arithmetic.halfwords(target)
-    plain = Factors(arithmetic, columns, 0, config.src, config.weights, is_long=is_long)
-    tap = round_up(depth, plain.step)
-    return replace(plain, k=config.kernel[0] * config.kernel[1] * tap, skippable=tap or None)
+    return replace(by_taps(arithmetic, config.src, config.weights, taps, depth, columns), is_long=is_long)
 
 
 def dot_factors(config: Conv2d, target: Target) -> Factors:
     return factors(config, target, Arithmetic(target.lanes, instruction="along_k"))
 
 
-def stages(config: Conv2d, product: Factors) -> bool:
+def stages(config: Conv2d, product: Factors, schedule: DirectSchedule) -> bool:
     """True if each patch of src is first copied to scratch, channels last and in the instruction's type."""
     arithmetic = product.arithmetic
     depth, _ = group_shape(config)
     block = CHANNEL_BLOCKS.get(config.layout, 0)
-    if DTYPES[config.src.dtype] != arithmetic.a or product.row_sums:
+    if DTYPES[config.src.dtype] != arithmetic.a or product.row_sums or schedule.gathers:
         return True
     if arithmetic.instruction == "tiles" and not is_pointwise(config):
         return True
@@ -83,9 +98,11 @@ def blocking(config: Conv2d, product: Factors, schedule: DirectSchedule) -> Bloc
     """A block of k holds as many weights as a chunk has. It is whole taps, or a part of one."""
     taps = config.kernel[0] * config.kernel[1]
     tap = product.skippable or 1
-    unit = max(CHUNK_UNIT, product.step)
-    most = taps * round_up(schedule.chunk, product.step)
+    unit = product.span or max(CHUNK_UNIT, product.step)
+    most = taps * round_up(schedule.chunk, product.span or product.step)
     block_k = tap * evenly(taps, most // tap) if most >= tap else evenly(tap, most, unit)
+    if schedule.gathers:
+        block_k = tap
     return Blocking(schedule.rows, schedule.vectors, block_k, schedule.block, schedule.unroll, schedule.prefetch)
 
 
@@ -95,11 +112,13 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
     rows = schedule.rows
     depth, columns = group_shape(config)
     fewest, most = 4 * rows, schedule.pixels
-    pixel_bytes = round_up(depth, product.step) * product.arithmetic.a.bytes if stages(config, product) else 0
+    pixel_bytes = 0
+    if stages(config, product, schedule):
+        pixel_bytes = round_up(depth, 1 if schedule.gathers else product.step) * product.arithmetic.a.bytes
     if columns >= 4 * schedule.block:  # threads can share a small image by its columns, and read the weights once
         fewest = max(fewest, FEWEST_PIXELS)
     if pixel_bytes:
-        each = pixel_bytes * min(y.stride, y.kernel) * min(x.stride, x.kernel)
+        each = pixel_bytes * math.prod(a.kernel if schedule.gathers else min(a.stride, a.kernel) for a in (y, x))
         fewest, most = max(fewest, FEWEST_PIXELS), min(most, target.l2 // 4 // each)
     # Patches are small enough to share among threads, but each must pay for fetching chunks of weights anew.
     blocks = larger(batch(config) * (config.groups * ceil_div(columns, schedule.block)), 1)
@@ -117,19 +136,44 @@ def patch(config: Conv2d, target: Target, product: Factors, schedule: DirectSche
         height = evenly(y.outputs, larger(whole_rows, smaller(whole_rows * rows, rows) if x.padded else 1))
         return height, smaller(evenly(across, pixels, rows) + smaller(whole_rows, 1) * across, across)
 
-    return fitting(config, target, pixel_bytes, cut, unrolled=product.arithmetic.instruction == "tiles")
+    is_unrolled = schedule.gathers or product.arithmetic.instruction == "tiles"
+    return fitting(config, target, pixel_bytes, cut, unrolled=is_unrolled)
 
 
 def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
+    schedules = _products(config, target, gathers=False)
+    rivals = _products(config, target, gathers=True)[:3] if _may_gather(config, target) else _dots(config, target)
+    is_quicker = rivals and image_cycles(config, target, rivals[0]) < image_cycles(config, target, schedules[0])
+    schedules = [*rivals, *schedules] if is_quicker else [*schedules, *rivals[:1]]
+
+    def with_remarks(schedule: DirectSchedule) -> DirectSchedule:
+        product = factors(config, target, gathers=schedule.gathers)
+        height, width = (typical(config, size) for size in patch(config, target, product, schedule))
+        return replace(schedule, height=height, width=width)
+
+    return list(map(with_remarks, schedules))
+
+
+def _may_gather(config: Conv2d, target: Target) -> bool:
+    """True if a tap may be too short for the instruction's words, tiles or spans."""
+    depth, _ = group_shape(config)
+    window = config.kernel[0] * config.kernel[1] * depth
+    is_narrow = factors(config, target).arithmetic.depth > 1
+    return (
+        is_narrow and config.layout == "nhwc" and 0 < depth < min(GATHERED_DEPTH, window) and window <= GATHERED_WINDOW
+    )
+
+
+def _products(config: Conv2d, target: Target, gathers: bool) -> list[DirectSchedule]:
     y, x = axes(config)
-    product = factors(config, target)
+    product = factors(config, target, gathers=gathers)
     arithmetic = product.arithmetic
     pixels = y.outputs * x.outputs
     shapes = tile.shapes(arithmetic, target, None, config.out_channels // config.groups)[:3]
     shapes = [(min(rows, max(pixels, 1)) if isinstance(pixels, int) else rows, vectors) for rows, vectors in shapes]
     if arithmetic.instruction == "tiles":
         shapes = [(2 * TILE_ROWS, 2)]
-    first, *others = (_direct(config, target, rows, vectors) for rows, vectors in shapes)
+    first, *others = (_direct(config, target, product, rows, vectors) for rows, vectors in shapes)
     best = replace(first, unroll=tile.unroll(target))
     width = first.vectors * arithmetic.lanes
     if width >= 64 and typical(config, batch(config) * pixels) <= PATCH_PIXELS:
@@ -141,20 +185,17 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
         replace(best, pixels=4 * PATCH_PIXELS, tasks=4),
         replace(best, pixels=PATCH_PIXELS // 4),
         replace(best, block=width),
-        *(_direct(config, target, first.rows, first.vectors, share) for share in (8, 2)),
+        *(_direct(config, target, product, first.rows, first.vectors, share) for share in (8, 2)),
         replace(first, unroll=2),
         replace(first, prefetch=not first.prefetch),
     ]
-    dots = _dots(config, target)
-    is_quicker = dots and image_cycles(config, target, dots[0]) < image_cycles(config, target, best)
-    schedules = [*dots, *schedules] if is_quicker else [*schedules, *dots[:1]]
-    patches = ([typical(config, size) for size in patch(config, target, product, each)] for each in schedules)
-    return [replace(each, height=y, width=x) for each, (y, x) in zip(schedules, patches, strict=True)]
+    return [replace(each, gathers=gathers, precision=config.precision) for each in schedules]
 
 
-def _direct(config: Conv2d, target: Target, rows: int, vectors: int, share: int = 4) -> DirectSchedule:
+def _direct(
+    config: Conv2d, target: Target, product: Factors, rows: int, vectors: int, share: int = 4
+) -> DirectSchedule:
     """A block of weights takes one `share` of L2. The next block, src and dst need the rest."""
-    product = factors(config, target)
     taps = config.kernel[0] * config.kernel[1]
     arithmetic = product.arithmetic
     width = vectors * arithmetic.lanes
@@ -194,14 +235,36 @@ def image_cycles(config: Conv2d, target: Target, schedule: DirectSchedule) -> in
     pixels = typical(config, y.outputs * x.outputs)
     if schedule.dots:
         return int(pixels * config.out_channels * _dot_cycles(config, target, schedule))
-    product = factors(config, target)
+    product = factors(config, target, gathers=schedule.gathers)
+    arithmetic = product.arithmetic
     depth, columns = group_shape(config)
-    words = (product.k or 0) // product.arithmetic.depth
-    vectors = config.groups * ceil_div(columns, product.arithmetic.lanes)
+    taps = y.kernel * x.kernel
+    runs, length = (1, taps * depth) if schedule.gathers else (taps, depth)
+    words = runs * round_up(length, product.step) // arithmetic.depth
+    vectors = config.groups * ceil_div(columns, arithmetic.lanes)
     step = tile.step_cycles(schedule.rows, schedule.vectors) / (schedule.rows * schedule.vectors)
-    if product.arithmetic.instruction == "tiles":
+    if arithmetic.instruction == "tiles":
         step = 2 / TILE_ROWS  # at half their peak, with the staging
-    cycles = pixels * vectors * (words * step + 2)
+    cycles = pixels * vectors * (words * step * word_cost(arithmetic, target) + runs * fold_cycles(product, length) + 2)
+    if arithmetic.rounds or _may_gather(config, target):
+        cycles += pixels * config.groups * _staging_cycles(config, target, product, schedule)
     if depth > schedule.chunk:
         cycles = with_weights(cycles, 4 * words * config.out_channels, target)
     return int(cycles)
+
+
+def _staging_cycles(config: Conv2d, target: Target, product: Factors, schedule: DirectSchedule) -> float:
+    """Estimates the staging for one output of one group."""
+    if not stages(config, product, schedule):
+        return 0
+    y, x = axes(config)
+    depth, _ = group_shape(config)
+    if schedule.gathers:
+        runs, length = (y.kernel, x.kernel * depth) if config.groups == 1 else (y.kernel * x.kernel, depth)
+        copies = runs * ceil_div(length * DTYPES[config.src.dtype].bytes, 4 * target.lanes)
+        return GATHER_CYCLES + copies + staging_cycles(product, runs * length)
+    height, width = (max(typical(config, size), 1) for size in patch(config, target, product, schedule))
+    rows, columns = min(y.staged_lengths(height)), min(x.staged_lengths(width))
+    if product.arithmetic.instruction == "tiles":
+        columns = x.kernel * width
+    return rows * columns / (height * width) * staging_cycles(product, depth)

@@ -2,18 +2,23 @@
 
 from dataclasses import dataclass, replace
 
-from kernelgen.config import Conv2d
+from kernelgen.config import Conv2d, Operand
 from kernelgen.config.conv2d import POINTS_1D
+from kernelgen.config.precision import Precision
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, smaller
+from kernelgen.ir.algebra import Size, ceil_div, evenly, larger, round_up, smaller
 from kernelgen.schedules import tile
-from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.schedules.arithmetic import COARSE_SPAN, Arithmetic
 from kernelgen.schedules.conv_geometry import batch, typical, with_weights
+from kernelgen.schedules.conv_rounding import by_taps, fold_cycles, staging_cycles, word_cost
 from kernelgen.schedules.fields import remark
+from kernelgen.schedules.product import Factors
 
 OUTPUTS = {"winograd_2x3": 2, "winograd_4x3": 4}  # along each side of a tile
 ALGORITHMS = (*OUTPUTS, *POINTS_1D)
+# More points amplify rounding errors more, and a shorter span makes up for that. At `high`, these are the longest.
+FINE_SPANS = {"winograd_2x3": 256, "winograd_4x3": 64, "winograd_1d_6": 256, "winograd_1d_8": 64}
 BANDS = (1, 2, 3, 4, 6, 8)  # in register tiles
 TILE_CYCLES = 30  # to start and finish a register tile
 TRANSFORM_CYCLES = 4  # for each vector that a transform writes or reads in scratch; twice that beyond L2
@@ -34,6 +39,7 @@ class WinogradSchedule:
     unroll: int
     prefetch: bool
     chunk: int = 0  # if not 0, weights stay 3×3, and are transformed in the call for so many input channels at a time
+    precision: Precision = "highest"  # the level whose arithmetic it uses, which may be finer than the config's
     reason: str = remark("")
 
 
@@ -76,9 +82,23 @@ class ImageTiling:
         return self.points + (self.segments - 1) * self.outputs
 
 
-def arithmetic(config: Conv2d, target: Target) -> Arithmetic:
-    """Transformed bytes take 16 bits."""
-    return Arithmetic.halfwords(target) if DTYPES[config.src.dtype].is_integer else Arithmetic.floats(target)
+def rounded(config: Conv2d, target: Target, algorithm: str) -> Arithmetic | None:
+    """The 16-bit arithmetic for rounded tiles, if the level allows any. Bytes and bf16 are too coarse for them."""
+    arithmetic = Arithmetic.rounded("high", target)
+    span = {"highest": None, "high": FINE_SPANS.get(algorithm)}.get(config.precision, COARSE_SPAN)
+    return replace(arithmetic, longest_span=span) if arithmetic and span else None
+
+
+def factors(config: Conv2d, target: Target, algorithm: str) -> Factors:
+    """The product at one position, whose k runs over the segments and the channels. Transformed bytes take 16 bits."""
+    segments = ImageTiling.of(config, algorithm).segments
+    if arithmetic := rounded(config, target, algorithm):
+        weights = Operand(dtype=config.weights.dtype)  # they are centred before they are transformed
+        return by_taps(arithmetic, Operand(), weights, segments, config.channels, config.out_channels)
+    arithmetic = Arithmetic.halfwords(target) if DTYPES[config.src.dtype].is_integer else Arithmetic.floats(target)
+    operand = Operand().model_copy(update={"dtype": arithmetic.a.name})
+    k = round_up(segments * config.channels, arithmetic.depth)
+    return Factors(arithmetic, config.out_channels, k, operand, operand)
 
 
 def lines(config: Conv2d, tiling: ImageTiling) -> tuple[Size, Size]:
@@ -110,14 +130,15 @@ def _typical_tiles(config: Conv2d, algorithm: str) -> int:
 
 
 def _weights_bytes(config: Conv2d, tiling: ImageTiling) -> int:
-    each = 2 if DTYPES[config.src.dtype].is_integer else 4
+    each = 4 if DTYPES[config.src.dtype].is_float and config.precision == "highest" else 2
     return each * tiling.positions * tiling.segments * config.channels * config.out_channels
 
 
 def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> float:
     """Estimates the products for a band of `count` tiles."""
     tiling = ImageTiling.of(config, schedule.algorithm)
-    instruction = arithmetic(config, target)
+    product = factors(config, target, schedule.algorithm)
+    instruction = product.arithmetic
     channels = ceil_div(tiling.segments * config.channels, instruction.depth)  # in words
     columns = ceil_div(config.out_channels, instruction.lanes)
     parts = ceil_div(count, schedule.rows)
@@ -128,8 +149,15 @@ def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, 
         return with_weights(size * channels * columns * steps, 4 * 9 * channels * config.out_channels, target)
     weights = _weights_bytes(config, tiling)
     crowding = CROWDED_CYCLES * target.lanes if weights > target.l2 else 0
+    slowness = word_cost(instruction, target)
+    folds = tiling.segments * fold_cycles(product, config.channels)
+
+    def tile_cycles(rows: int, vectors: int) -> float:
+        step = tile.step_cycles(rows, vectors) * slowness + crowding * vectors
+        return channels * step + rows * vectors * folds + TILE_CYCLES
+
     cycles = sum(
-        down * across * (channels * (tile.step_cycles(rows, vectors) + crowding * vectors) + TILE_CYCLES)
+        down * across * tile_cycles(rows, vectors)
         for rows, down in heights.items()
         for vectors, across in tile.split(columns, schedule.vectors)
     )
@@ -138,14 +166,19 @@ def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, 
 
 def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> tuple[float, float]:
     """Estimates the input transform, and all the rest, for a band of `count` tiles."""
-    instruction = arithmetic(config, target)
+    product = factors(config, target, schedule.algorithm)
+    instruction = product.arithmetic
     lanes = instruction.lanes
     inputs, columns = ceil_div(config.channels, lanes * instruction.depth), ceil_div(config.out_channels, lanes)
     tiling = ImageTiling.of(config, schedule.algorithm)
     each = TRANSFORM_CYCLES + (GUARD_CYCLES if tiling.axes == 1 else 0)
     scratch = 4 * tiling.positions * count * (inputs + schedule.vectors) * lanes
     transform = tiling.positions * count * each * min(max(scratch / (target.l2 / 2), 1), 2)
-    return transform * inputs, _product_cycles(config, target, schedule, count) + transform * columns
+    forward = transform * inputs
+    if instruction.rounds:  # the transform writes floats, to L1
+        floats = ceil_div(config.channels, target.lanes)
+        forward = tiling.positions * count * (each * floats + staging_cycles(product, config.channels))
+    return forward, _product_cycles(config, target, schedule, count) + transform * columns
 
 
 def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads: int = 1) -> float:
@@ -177,7 +210,8 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
         return sum(_cycles(config, target, schedule, threads) for threads in THREADS) * (1.02 if uneven else 1)
 
     by_shape = []
-    for rows, vectors in tile.shapes(arithmetic(config, target), target, None, config.out_channels):
+    arithmetic = factors(config, target, algorithm).arithmetic
+    for rows, vectors in tile.shapes(arithmetic, target, None, config.out_channels):
         bands = {evenly(count, rows * parts, unit) for parts in BANDS for unit in (1, rows)}
         if varies and count <= rows * BANDS[-1] // 2:  # a band that holds several images costs a single one nothing
             bands = {rows * BANDS[-1] // 2 // count * count}
@@ -185,13 +219,13 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
             bands = {min(size, count) for size in bands}
         schedules = [WinogradSchedule(algorithm, min(rows, b), vectors, b, 1, prefetch) for b in sorted(bands)]
         by_shape.append(sorted(schedules, key=cost))
-    if algorithm == "winograd_4x3" and DTYPES[config.src.dtype].is_float and _weights_bytes(config, tiling) > target.l2:
+    if algorithm == "winograd_4x3" and arithmetic.a.is_float and _weights_bytes(config, tiling) > target.l2:
         rows = (target.registers - EXPAND_REGISTERS) // tiling.points
         size = evenly(count, 16)
         chunk = target.l1 * 2 // 3 // (4 * 9 * target.lanes) // 16 * 16
         by_shape.append([WinogradSchedule(algorithm, min(rows, size), 1, size, 1, True, chunk)])
     (first, *other_bands), *other_shapes = sorted(by_shape, key=lambda schedules: cost(schedules[0]))
-    return [
+    schedules = [
         replace(first, unroll=1 if first.chunk else tile.unroll(target)),
         first,
         *(schedules[0] for schedules in other_shapes[:2]),
@@ -199,3 +233,4 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
         replace(first, unroll=2),
         replace(first, prefetch=not prefetch),
     ]
+    return [replace(each, precision=config.precision) for each in schedules]

@@ -3,8 +3,9 @@
 from typing import Any
 
 # The decisions that such a record may leave out, with the values that they then had.
-_DIRECT_CONVOLUTION = {"pixels": 256, "tasks": 32, "dots": False}
+_DIRECT_CONVOLUTION = {"pixels": 256, "tasks": 32, "dots": False, "gathers": False, "precision": "highest"}
 _DEPTHWISE_CONVOLUTION = {"tasks": 8}
+_WINOGRAD = {"precision": "highest"}
 
 
 def upgraded_schedule(schedule: dict[str, Any]) -> dict[str, Any]:
@@ -16,6 +17,8 @@ def upgraded_schedule(schedule: dict[str, Any]) -> dict[str, Any]:
             return _DIRECT_CONVOLUTION | schedule
         case {"algorithm": "direct"}:
             return _DEPTHWISE_CONVOLUTION | schedule
+        case {"algorithm": _, "band": _}:
+            return _WINOGRAD | schedule
         case {"registers": _, **decisions} if "mixing_rows" in decisions:  # attention's, when it weighed row by row
             return decisions | {"weighing_rows": 3}
         case {"section": _, **decisions}:  # a matmul's, which follows from the others

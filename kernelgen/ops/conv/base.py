@@ -1,4 +1,4 @@
-"""What all the algorithms share: the sizes, the images, the way to dst, and weights in the order of the window."""
+"""What all the algorithms share: the sizes, the images and the way to dst."""
 
 from abc import ABC
 from dataclasses import replace
@@ -14,7 +14,6 @@ from kernelgen.ops.constants import Constants
 from kernelgen.ops.conv.images import Image
 from kernelgen.ops.epilogue import Epilogue, Fetcher
 from kernelgen.ops.output import Output
-from kernelgen.ops.product import Original, Panels, pack_matrix
 from kernelgen.ops.program import Arguments, CpuOp
 from kernelgen.schedules import conv_geometry
 from kernelgen.schedules.conv_geometry import ImageAxis
@@ -74,13 +73,3 @@ class Convolution(CpuOp[Conv2d, S], ABC):
             lambda name: self.image(args, name, image).view(channel),
             channel,
         )
-
-    def pack_taps(self, args: Arguments, panels: Panels, first: Int, count: int) -> None:
-        """Packs `count` output channels from `first` on. k runs over the taps, and within each over the channels."""
-        weights = args.view("weights")
-        pitch = panels.k // self.taps
-        panels = replace(panels, zero_point=Constants().zero_point(args, "weights"))
-        for tap in args.f.loop(self.taps):
-            view = replace(weights, strides=(1, self.taps, self.taps * self.depth))[tap]
-            original = Original(view, self.taps == 1, lambda field, _: args.view(f"weights_{field}"))
-            pack_matrix(panels, count, tap * pitch, self.depth, original, first)

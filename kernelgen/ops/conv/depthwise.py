@@ -31,6 +31,7 @@ from kernelgen.lang import (
 )
 from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.images import Channels, both, sweep
+from kernelgen.ops.conv.packing import GroupWeights
 from kernelgen.ops.conv.patches import Grid, Patch, Patches, StagedAxis, StagedPatch, taps_inside
 from kernelgen.ops.product import Columns, Format, Panels, Staging, expand
 from kernelgen.ops.product.tiles import LONG_SUM
@@ -79,7 +80,8 @@ class Depthwise(Convolution[DepthwiseSchedule]):
 
     def pack(self, args: Arguments, packed: Value) -> None:
         self.constants.pack(args, packed)
-        self.pack_taps(args, Panels(self.format, packed + self.constants.bytes, self.k), 0, self.config.out_channels)
+        panels = Panels(self.format, packed + self.constants.bytes, self.k)
+        GroupWeights(args, self.config, 0, self.config.out_channels).pack_taps(panels, self.k // self.taps)
 
     def _patches(self, args: Arguments) -> Patches:
         height, width = map(args.evaluate, conv_depthwise.patch(self.config, self.target, self.schedule))

@@ -10,11 +10,13 @@ from dataclasses import replace
 
 from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
+from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import Int, Value, ceil_div, equal, maximum, minimum, round_up
+from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, equal, maximum, minimum, round_up
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.images import Image
+from kernelgen.ops.conv.packing import GroupWeights
 from kernelgen.ops.conv.patches import Grid, Patch, Patches, StagedAxis, StagedPatch
 from kernelgen.ops.conv.unrolled import UnrolledPatch, UnrolledWindows
 from kernelgen.ops.conv.windows import PatchWindows
@@ -33,17 +35,22 @@ class Direct(Convolution[DirectSchedule]):
         self.typical_patch = [typical(config, size) for size in self.patch]
         self.columns = config.out_channels // config.groups
         self.k = factors.k or 0
-        self.tap = factors.skippable or 0  # the channels of a tap, with their padding
+        self.tap = factors.skippable or 0  # the rows of k from one tap to the next
         super().__init__(config, target, schedule, factors.arithmetic.lanes, self.columns)
+        self.joined = self.taps if schedule.gathers else 1  # the taps of a staged row
+        self.stretch = self.joined * self.depth
+        self.multiplies = factors.arithmetic.rounded_type
         self.blocks = ceil_div(self.columns, schedule.block)
-        self.stages_src = conv_direct.stages(config, factors)
+        self.stages_src = conv_direct.stages(config, factors, schedule)
         self.is_matrix = is_pointwise(config) and (self.stages_src or config.layout not in CHANNEL_BLOCKS)
         pixels = math.prod(self.typical_patch)
         is_tiny = self.is_matrix and isinstance(self.patch[1], int) and pixels <= 2 * schedule.rows
         self.product = Product(factors, blocking, pixels, (pixels, pixels) if is_tiny else (2**31, 2**31))
         self.slice_pixels = pixels if is_tiny else schedule.rows
         self.packed_format, self.group_bytes = self._format()
-        self.packed_bytes = self.constants.bytes + config.groups * self.group_bytes
+        self._balance_offset = self.constants.bytes + config.groups * self.group_bytes
+        balance_bytes = 4 * config.groups * self.stretch if factors.balances else 0
+        self.packed_bytes = self._balance_offset + round_up(balance_bytes, CACHE_LINE)
         self.output = replace(
             self.output, tile=blocking.vectors * factors.arithmetic.columns, in_memory=self.product.on_amx
         )
@@ -61,12 +68,27 @@ class Direct(Convolution[DirectSchedule]):
         return Panels(self.product.format, packed + (self.constants.bytes + group * self.group_bytes), self.k)
 
     def _weights(self, args: Arguments, group: Int) -> Weights:
-        return replace(self._panels(args.packed, group), zero_point=self.constants.zero_point(args, "weights"))
+        zero_point = self.constants.zero_point(args, "weights") if self.product.factors.zero_point else None
+        return replace(self._panels(args.packed, group), zero_point=zero_point)
+
+    def _balance(self, packed: Value, group: Int) -> View | None:
+        """Returns the balance of a staged row's elements, if they have one."""
+        if not self.product.factors.balances:
+            return None
+        return View(packed + self._balance_offset, F32).at(group * self.stretch)
 
     def pack(self, args: Arguments, packed: Value) -> None:
         self.constants.pack(args, packed)
         for group in args.f.loop(self.config.groups):
-            self.pack_taps(args, self._panels(packed, group), group * self.columns, self.columns)
+            weights = GroupWeights(args, self.config, group * self.columns, self.columns)
+            panels = self._panels(packed, group)
+            balance = self._balance(packed, group)
+            if balance:  # the panels' place is still free
+                weights.find_balance(balance, panels.pointer, self.target.lanes, self.joined)
+            if self.schedule.gathers:
+                weights.pack_windows(panels, balance)
+            else:
+                weights.pack_taps(panels, self.tap, balance)
 
     def _patches(self, args: Arguments) -> Patches:
         height, width = map(args.evaluate, self.patch)
@@ -84,6 +106,12 @@ class Direct(Convolution[DirectSchedule]):
         is_dense = patches.x.kernel > 1 and not self.staging.has_notes
         return StagedPatch(self.staging, y, x, self.tap if is_dense else pitch, self.rests)
 
+    def _staged_bytes(self, patches: Patches) -> Int:
+        """Pixels that are rounded from another layout than nhwc pass through floats, which lie behind the patch."""
+        needs_floats = self.product.factors.scales_spans and self.config.layout != "nhwc"
+        floats = self.target.lanes * (4 * self.depth + 2 * CACHE_LINE) if needs_floats else 0
+        return self._staged(patches).bytes + floats
+
     def _sums_bytes(self, patches: Patches) -> Int:
         return self.destination.scratch_bytes(round_up(patches.height * patches.width, self.schedule.rows))
 
@@ -93,7 +121,7 @@ class Direct(Convolution[DirectSchedule]):
         cycles = self.product.cycles(pixels, self.columns, self.k) + self.output.cycles(pixels, self.columns)
         scratch = self.product.scratch_bytes + self._sums_bytes(patches)
         if self.stages_src:
-            scratch += self._staged(patches).bytes
+            scratch += self._staged_bytes(patches)
         return CallPlan(self.batch(args) * self.config.groups * cycles, thread_bytes=scratch)
 
     def tasks(self, args: Arguments, phase: Value) -> Int:
@@ -122,7 +150,9 @@ class Direct(Convolution[DirectSchedule]):
     def _stage(self, args: Arguments, image: Value, number: Value, group: Value, staged: Value) -> None:
         patches, src = self._patches(args), self.image(args, "src", image)
         zero_point = self.constants.zero_point(args, "src")
-        self._staged(patches).stage(src, group * self.depth, self.depth, patches[number], staged, zero_point)
+        patch = self._staged(patches)
+        patch = replace(patch, balance=self._balance(args.packed, group), floats=staged + patch.bytes)
+        patch.stage(src, group * self.depth, self.depth, patches[number], staged, zero_point)
 
     def _multiply(
         self,
@@ -150,16 +180,17 @@ class Direct(Convolution[DirectSchedule]):
         """Returns the windows of a part of a patch. If src is staged, the whole patch is."""
         notes = self.staging.notes(self.depth).offset
         in_taps = self.product.blocking.block_k < self.tap
+        length = round_up(self.depth, self.product.factors.step)
         staged = self._staged(patches) if self.stages_src else None
         if isinstance(staged, UnrolledPatch):
             by_number = staged.pixels(scratch, patch).at(0, 0, -patch.top * patches.x.outputs - patch.left)
-            return UnrolledWindows(staged, by_number, self.tap, in_taps, notes)
+            return UnrolledWindows(staged, by_number, self.tap, length, in_taps, notes)
         grid = staged.grid(scratch, patch) if staged else Grid.in_place(src, group * self.depth, patches.y, patches.x)
         if not self.is_matrix:
             words = self.k // self.product.factors.arithmetic.depth
             splits_blocks = in_taps and self.taps > 1 and self.tap % conv_direct.CHUNK_UNIT != 0
             rests = None if splits_blocks else self.rests
-            return PatchWindows(patches, part, grid, self.tap, words, in_taps, rests, notes)
+            return PatchWindows(patches, part, grid, self.tap, length, words, in_taps, rests, notes)
         pixels, width = patches.x.outputs, patches.width
         cut = self.product.cut(None)
         if isinstance(pixels, int) and isinstance(width, int) and not self.product.on_amx:

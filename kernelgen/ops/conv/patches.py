@@ -10,7 +10,9 @@ from kernelgen.lang import CACHE_LINE, Function, Int, Value, View, ceil_div, kno
 from kernelgen.ops.conv.images import Image
 from kernelgen.ops.product import Staging
 from kernelgen.ops.program import Stretch, merged_tasks
+from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_geometry import ImageAxis
+from kernelgen.schedules.product import Factors
 
 
 def taps_inside(axis: ImageAxis[Int], index: Int) -> tuple[Int, Int]:
@@ -167,6 +169,8 @@ class StagedPatch:
     x: StagedAxis
     pitch: int  # elements from pixel to pixel
     rests: list[int] | None  # the numbers of channels that are staged at once, if those begin with a layout's block
+    balance: View | None = None  # by channel, if pixels are rounded to integers
+    floats: Value | None = None  # then, unless src is nhwc: room for a vector's lanes of pixels in f32
 
     @property
     def bytes(self) -> Int:
@@ -201,10 +205,27 @@ class StagedPatch:
             view = src.view(first).at(pixel)
             return replace(view, strides=(view.strides[0] * self.x.src_step, view.strides[1]))
 
+        if self.staging.factors.scales_spans and src.layout != "nhwc":
+            self._round_line(src, channel, count, pixel, pixels, to)
+            return
         if not src.block:
-            self.staging.stage(line(channel), to, pixels, count, zero_point)
+            self.staging.stage(line(channel), to, pixels, count, zero_point, self.balance)
             return
         for i in to.pointer.f.loop(pixels):
             for start, length in src.runs(channel, count, self.rests):
                 self.staging.copy(line(channel + start)[i], to[i].at(start), length, zero_point, None)
         self.staging.complete(to, pixels, count)
+
+    def _round_line(self, src: Image, channel: Int, count: Int, pixel: Int, pixels: Int, to: View) -> None:
+        """A pixel is rounded from channels that lie together, so a few pixels at a time are first staged as floats."""
+        assert self.floats is not None
+        f = to.pointer.f
+        factors = self.staging.factors
+        lanes = f.target.lanes
+        plain = Staging(Factors(Arithmetic(lanes), None, factors.k, factors.src))
+        as_floats = replace(self, staging=plain, balance=None)
+        room = plain.rows(self.floats, count)
+        for first in f.loop(0, pixels, lanes):
+            rows = minimum(pixels - first, lanes)
+            as_floats._stage_line(src, channel, count, pixel + first * self.x.src_step, rows, room, None)
+            self.staging.stage(room, to.at(first), rows, count, balance=self.balance)

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from kernelgen.config import Conv2d
 from kernelgen.hardware.dtypes import S8, S32
-from kernelgen.hardware.targets import Target
 from kernelgen.lang import CACHE_LINE, Value, View, maximum, reduce
 from kernelgen.ops.conv.direct import Direct
 from kernelgen.ops.program import Arguments, CallPlan, Either
@@ -22,11 +21,13 @@ LARGEST = 64  # 2 × 255 × 64 fits in s16
 
 
 class SevenOrEightBits(Either[Conv2d, DirectSchedule]):
-    def __init__(self, config: Conv2d, target: Target, schedule: DirectSchedule, small: Arithmetic) -> None:
+    def __init__(self, wide: Direct, small: Arithmetic) -> None:
+        config, target, schedule = wide.config, wide.target, wide.schedule
         super().__init__(config, target, schedule)
         rows = min(schedule.rows, tile.most_rows(small, target, schedule.vectors))
-        self.wide = Direct(config, target, schedule, conv_direct.factors(config, target))
-        self.small = Direct(config, target, replace(schedule, rows=rows), conv_direct.factors(config, target, small))
+        self.wide = wide
+        factors = conv_direct.factors(config, target, small, schedule.gathers)
+        self.small = type(wide)(config, target, replace(schedule, rows=rows), factors)
         self.packed_format = f"{self.small.packed_format} or {self.wide.packed_format}"
         self._choice_at = max(self.small.packed_bytes, self.wide.packed_bytes)
         self.packed_bytes = self._choice_at + CACHE_LINE

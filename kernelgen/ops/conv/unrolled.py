@@ -65,6 +65,8 @@ class UnrolledPatch(StagedPatch):
         for pixel in f.loop(pixels):
             for i in f.loop(0, count, staging.width):
                 to.at(pixel, i).store(value.splat(staging.width))
+            for k in f.loop(0, count if staging.factors.scales_spans else 0, staging.factors.span or 1):
+                staging.notes(count).scale(to[pixel], k).set(0, 0.0)
             staging.complete(to.at(pixel), 1, count)
 
 
@@ -74,7 +76,8 @@ class UnrolledWindows(Consecutive):
 
     staged: UnrolledPatch
     pixels: View  # by column of the window, line, and the row's number
-    depth: int  # the channels of a tap, with their padding
+    depth: int  # the rows of k from one tap to the next
+    length: int  # the channels of a tap, with their padding
     blocks_in_taps: bool  # whether blocks of k can begin or end inside a tap
     notes: Int
     cut: Cut = any_tiles
@@ -84,6 +87,6 @@ class UnrolledWindows(Consecutive):
         for tap in f.loop(first // depth, ceil_div(first + length, depth)):
             k = tap * depth
             start = maximum(first - k, 0) if self.blocks_in_taps else 0
-            stop = minimum(first + length - k, depth) if self.blocks_in_taps else depth
+            stop = minimum(first + length - k, self.length) if self.blocks_in_taps else self.length
             tile = self.pixels[tap % across, tap // across * down].at(top)
             yield Run([tile[i] for i in rows], start, k + start, stop - start)

@@ -81,7 +81,8 @@ class PatchWindows:
     patches: Patches
     patch: Patch
     grid: Grid
-    depth: int  # the channels of a tap, with their padding
+    depth: int  # the rows of k from one tap to the next
+    length: int  # the channels of a tap, with their padding
     words: int  # of a whole row
     blocks_in_taps: bool  # whether blocks of k can begin or end inside a tap
     rests: list[int] | None  # as `Image.runs` takes them
@@ -141,7 +142,7 @@ class PatchWindows:
     ) -> Iterator[Run]:
         grid, depth, across = self.grid, self.depth, self.patches.x.kernel
         pixels = [pixel(i) for i in tile]
-        is_all = known(length, self.patches.y.kernel * across * depth)
+        is_all = known(length, (self.patches.y.kernel * across - 1) * depth + self.length)
 
         def clipped(start: Int, stop: Int, origin: Int, unit: int) -> tuple[Int, Int]:
             """Clips a range of units of k, counted from `origin`, to those that reach into the block."""
@@ -154,7 +155,9 @@ class PatchWindows:
             return [grid.image.view(grid.channel + channel).at(shift)[place] for place in pixels]
 
         # Where a row of the window is contiguous, it is one run.
-        is_dense = grid.image.layout == "nhwc" and grid.image.channels == depth and known(grid.taps[1], 1)
+        is_dense = (
+            grid.image.layout == "nhwc" and grid.image.channels == depth == self.length and known(grid.taps[1], 1)
+        )
         for i in f.loop(*clipped(rows.first_tap, rows.end_tap, 0, across * depth)):
             origin = i * (across * depth)
             if is_dense:
@@ -163,7 +166,7 @@ class PatchWindows:
                 continue
             for j in f.loop(*clipped(columns.first_tap, columns.end_tap, origin, depth)):
                 k = origin + j * depth
-                start, stop = clipped(0, depth, k, 1) if self.blocks_in_taps else (0, depth)
+                start, stop = clipped(0, self.length, k, 1) if self.blocks_in_taps else (0, self.length)
                 if not grid.image.block:
                     yield Run(at(grid.shift(i, j), 0), start, k + start, stop - start)
                     continue

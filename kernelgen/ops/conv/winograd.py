@@ -11,7 +11,7 @@ Each tile also gets a verdict from `evenness`, and one that is not even takes th
 from abc import abstractmethod
 from collections.abc import Iterator
 
-from kernelgen.config import Conv2d, Operand
+from kernelgen.config import Conv2d
 from kernelgen.hardware.dtypes import S32
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import (
@@ -32,14 +32,15 @@ from kernelgen.ops.conv.base import Convolution
 from kernelgen.ops.conv.evenness import DIRECT
 from kernelgen.ops.conv.transforms import Transform
 from kernelgen.ops.conv.winograd_weights import WinogradWeights
-from kernelgen.ops.product import Columns, Matrix, Product, Region, Scratch, even_tiles
+from kernelgen.ops.product import Columns, Matrix, Product, Region, Rows, Scratch, even_tiles
 from kernelgen.ops.program import Arguments, CallPlan, Stretch, merged_tasks
 from kernelgen.schedules import conv_geometry, conv_winograd
+from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_winograd import ImageTiling, WinogradSchedule
-from kernelgen.schedules.product import Blocking, Factors
+from kernelgen.schedules.product import Blocking
 
 
-def _odd_lines(elements: int) -> int:
+def odd_lines(elements: int) -> int:
     """Returns a stride at which neighbours fall into different sets of a cache."""
     line = CACHE_LINE // 4
     return (ceil_div(elements, line) | 1) * line
@@ -65,12 +66,15 @@ class Winograd(Convolution[WinogradSchedule]):
     buffer_bytes: int  # of scratch that the transforms use as they like
 
     def __init__(self, config: Conv2d, target: Target, schedule: WinogradSchedule) -> None:
-        self.arithmetic = arithmetic = conv_winograd.arithmetic(config, target)
+        factors = conv_winograd.factors(config, target, schedule.algorithm)
+        arithmetic = factors.arithmetic
+        self.arithmetic = Arithmetic(arithmetic.lanes) if arithmetic.rounds else arithmetic  # of the transforms
         super().__init__(config, target, schedule, arithmetic.lanes, config.out_channels)
+        self.multiplies = arithmetic.rounded_type
         self.tiling = tiling = ImageTiling.of(config, schedule.algorithm)
-        self.transform = Transform(tiling.outputs, tiling.taps, arithmetic.a.is_integer)
+        self.transform = Transform(tiling.outputs, tiling.taps, self.arithmetic.a.is_integer)
         self.tile_height = tiling.outputs if tiling.axes == 2 else 1
-        self.k = round_up(tiling.segments * self.channels, arithmetic.depth)
+        self.k = factors.k or 0
         lanes, band, size = self.lanes, schedule.band, self.transform.inputs
         self.width = schedule.vectors * lanes  # the output channels of a task
 
@@ -79,21 +83,17 @@ class Winograd(Convolution[WinogradSchedule]):
             schedule.rows, schedule.vectors, max(self.k, 1), self.width, schedule.unroll, schedule.prefetch
         )
         typical = min(band, conv_geometry.typical(config, tiles))
-        operand = Operand().model_copy(update={"dtype": arithmetic.a.name})
-        factors = Factors(arithmetic, config.out_channels, self.k, operand, operand)
         self.product = Product(factors, blocking, typical, (band, band))
         self.cut = even_tiles({band, tiles % band} if isinstance(tiles, int) else None)
-        self.weights = self.weights_type(
-            config, self.constants, schedule.algorithm, self.product.format, not schedule.chunk
-        )
+        self.weights = self.weights_type(config, self.constants, schedule.algorithm, factors, not schedule.chunk)
         self.packed_format = self.weights.name
         self.packed_bytes = self.weights.bytes
 
         # A band's transformed inputs, by position, tile and channel. Its products have the position's row and column.
         # With several segments there is no gap between tiles, so that a row of the product runs on into the next.
-        depth = _odd_lines(self.k // arithmetic.depth) if tiling.segments == 1 else self.channels
-        position = _odd_lines(band * self.width)
-        words = _odd_lines(band * depth + (tiling.segments - 1) * (depth + lanes))
+        depth = odd_lines(self.k // arithmetic.depth) if tiling.segments == 1 else self.channels
+        position = odd_lines(band * self.width)
+        words = odd_lines(band * depth + (tiling.segments - 1) * (depth + lanes))
         self.input_strides = words * arithmetic.depth, depth * arithmetic.depth, 1
         self.product_strides = size * position, position, self.width, 1
         self.input_bytes = 4 * tiling.positions * words
@@ -129,7 +129,7 @@ class Winograd(Convolution[WinogradSchedule]):
         f = args.f
         tiles, band = self._tiles(args)
         panels = max(ceil_div(self.config.out_channels, self.width), 1)
-        inputs = View(local, self.arithmetic.a, self.input_strides)
+        inputs = View(local, self.product.factors.arithmetic.a, self.input_strides)
         products = View(local + self.input_bytes, self.arithmetic.total, self.product_strides)
         buffer = products.pointer + self.product_bytes
         verdicts = View(buffer + self.buffer_bytes, S32)
@@ -140,11 +140,19 @@ class Winograd(Convolution[WinogradSchedule]):
             for _ in f.when(begin.eq(piece.task) | equal(column, 0)):
                 is_shared = (piece.task + piece.length < end) & (piece.inner < panels - 1)  # with the next piece
                 start, stop = select(is_shared, 0, top), select(is_shared, size, bottom)
-                args.call(self._transform, first + start, stop - start, inputs.at(0, start), buffer, verdicts.at(start))
+                self._prepare(args, first + start, stop - start, inputs.at(0, start), local, verdicts.at(start))
             count = bottom - top
             for _ in f.when(end_of_run(verdicts, top, bottom, DIRECT) < bottom):
                 args.call(self._multiply, first + top, count, column, inputs.at(0, top), products)
             self._finish(args, first + top, count, column, products, buffer, verdicts.at(top))
+
+    def _prepare(self, args: Arguments, first: Int, count: Int, inputs: View, local: Value, verdicts: View) -> None:
+        """Writes the rows of a band's products, and the verdicts on its tiles."""
+        args.call(self._transform, first, count, inputs, local + (self.input_bytes + self.product_bytes), verdicts)
+
+    def _rows(self, tiles: View, first: Int) -> Rows:
+        """Returns the rows at the position whose weights begin at that row of k."""
+        return Matrix(tiles.at(0, -first), self.cut)
 
     def _rows_of(self, piece: Stretch, size: Int) -> tuple[Int, Int]:
         """Returns a piece's range in a band of that size. It cuts as `even_tiles` does, and so needs no other tiles."""
@@ -197,8 +205,8 @@ class Winograd(Convolution[WinogradSchedule]):
         right = minimum(column + self.width, total) if total % self.width else column + self.width
         region = Region(0, count, column, right)
         for position in self._positions(args, start + count, count, column):
-            first = position * self.k
-            rows = Matrix(inputs[position].at(0, -first), self.cut)
+            first = position * self.weights.position_k
+            rows = self._rows(inputs[position], first)
             sums = products[0, position].at(0, -column)
             self.product.multiply(rows, weights, region, Scratch(sums), self.k, first=first)
 
