@@ -1,6 +1,6 @@
 """The process that imports the compiler once, and forks the workers. It runs no job, so LLVM cannot abort it.
 
-Each order on its channel is a JSON list, with descriptors:
+Each order on its channel is a JSON list, padded to one length, with descriptors:
 
 - `["start", number, memory]` forks a worker, which gets the socket for its jobs and its standard error;
 - `["stop", number]` kills that worker, and writes its exit status to the descriptor.
@@ -25,7 +25,7 @@ from kernelgen_client.fetching.local_service import service_environment
 from . import worker
 
 _PR_SET_PDEATHSIG = 1
-_ORDER_BYTES = 256
+ORDER_BYTES = 64
 
 
 class ForkServer(NamedTuple):
@@ -37,7 +37,7 @@ class ForkServer(NamedTuple):
 
 def spawn() -> ForkServer:
     """Starts one as a new program, which has none of this process's secrets."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, "-P", "-m", __name__]
         as_input = (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)
@@ -46,7 +46,7 @@ def spawn() -> ForkServer:
 
 def fork() -> ForkServer:
     """Starts one that shares this process's imports. This process must have no other thread, and no secret."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ours, theirs = socket.socketpair()
 
     def in_child() -> None:
         ours.close()
@@ -86,7 +86,7 @@ def _serve(channel: socket.socket) -> None:
     gc.freeze()  # so that a worker's collections neither visit nor copy these objects
     workers: dict[int, int] = {}
     while True:
-        order, descriptors, _, _ = socket.recv_fds(channel, _ORDER_BYTES, 2)
+        order, descriptors, _, _ = socket.recv_fds(channel, ORDER_BYTES, 2)
         match json.loads(order or "null"):
             case ["start", number, memory]:
                 try:

@@ -10,7 +10,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from .fork_server import ForkServer
+from .fork_server import ORDER_BYTES, ForkServer
 from .worker import FRAME, BuildJob, Said
 
 OnKernel = Callable[[str], object]
@@ -28,8 +28,9 @@ class Forker:
 
     @property
     def is_alive(self) -> bool:
-        if self._server and os.waitid(os.P_PID, self._server.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            self.close()
+        if self._server and os.waitpid(self._server.pid, os.WNOHANG)[0]:
+            self._server.channel.close()
+            self._server = None
         return self._server is not None
 
     async def start(self, memory: int) -> "Worker":
@@ -58,8 +59,9 @@ class Forker:
         if not self._server:
             raise BrokenPipeError("the fork server has ended")
         ours, theirs = zip(*(socket.socketpair() for _ in range(streams)), strict=True)
+        message = json.dumps(order).encode().ljust(ORDER_BYTES)
         try:
-            socket.send_fds(self._server.channel, [json.dumps(order).encode()], [end.fileno() for end in theirs])
+            socket.send_fds(self._server.channel, [message], [end.fileno() for end in theirs])
         finally:
             for end in theirs:
                 end.close()
@@ -77,7 +79,7 @@ class Worker:
 
     @property
     def is_alive(self) -> bool:
-        return not self._listening.done()
+        return self._forker.is_alive and not self._listening.done()
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):

@@ -13,7 +13,7 @@ from kernelgen_client.fetching.artifact import Artifact
 
 from .forking import OnKernel
 from .models import Progress
-from .refusal import Refusal, compiler_faults
+from .refusal import compiler_faults
 
 MakePlan = Callable[[OnKernel], Awaitable[Any]]  # may tell of kernels before it has the plan
 Part = tuple[str, Target]  # a kernel's config as JSON, and its target
@@ -29,29 +29,29 @@ class ModelBuild:
         self._serials = itertools.count()
         self._wanted: set[Part] = set()
         self._built: dict[Part, Built] = {}
-        self._total = 0
+        self._planned = asyncio.Event()
 
     @property
     def progress(self) -> Progress:
-        """Both numbers are 0 until the plan is done."""
-        return Progress(done=min(len(self._built), self._total), total=self._total)
+        if not self._planned.is_set():
+            return Progress(done=0, total=0)
+        return Progress(done=len(self._built), total=len(self._wanted))
 
     async def run(self, make_plan: MakePlan, turns: int) -> bytes:
         """Gives the model's artifact. It asks for at most `turns` things at once, of which the plan is one."""
         try:
             async with asyncio.TaskGroup() as group:
-                builders = [group.create_task(self._build_parts()) for _ in range(turns - 1)]
+                builders = [group.create_task(self._build_parts(waits=turn == 0)) for turn in range(turns)]
                 plan = await make_plan(self._foresee)
-                builders.append(group.create_task(self._build_parts()))
                 parts = [(json.dumps(config), target) for config, target in linking.parts(self._recipe, plan)]
                 for part in parts:
                     self._want(part)
-                self._total = len(self._wanted)
+                self._planned.set()
                 await self._waiting.join()
                 for builder in builders:
                     builder.cancel()
-        except* Refusal as refusals:
-            raise refusals.exceptions[0] from None
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
         kernels = [self._built[part] for part in parts]
         return await asyncio.to_thread(lambda: Artifact(*linking.link(self._recipe, plan, kernels)).encode())
 
@@ -66,7 +66,10 @@ class ModelBuild:
             rank = _SLOWEST_FIRST.index(op) if op in _SLOWEST_FIRST else len(_SLOWEST_FIRST)
             self._waiting.put_nowait((rank, next(self._serials), part))
 
-    async def _build_parts(self) -> None:
+    async def _build_parts(self, *, waits: bool) -> None:
+        """The one that `waits` leaves its turn to the plan."""
+        if waits:
+            await self._planned.wait()
         while True:
             _, _, part = await self._waiting.get()
             config, target = part
