@@ -25,7 +25,11 @@ test: install  ## Every case and every target, in some of their combinations
 test-all: install  ## Every combination
 	$(PYTEST) --all
 
-lint: install
+node_modules/.package-lock.json: package-lock.json
+	npm ci --silent --no-audit --no-fund
+
+lint: install node_modules/.package-lock.json
+	node_modules/.bin/eslint service/kernelgen_service/page
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict

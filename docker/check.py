@@ -92,6 +92,8 @@ def check(buildah: Buildah, folder: Path) -> None:
         src, weights = (np.random.default_rng(0).integers(-8, 8, shape).astype("f4") for shape in ((5, 32), (32, 48)))
         kernel = client.kernel(config)
         np.testing.assert_array_equal(kernel(src, weights), src @ weights)
+        for file in ("ace.js", "mode-json.js", "css/ace.css"):  # what the page needs of a package that is trimmed
+            client.service.send("GET", f"/static/ace/{file}")
         buildah("run", *options, container, *image["Healthcheck"]["Test"][1:])
     with running(command) as restarted:
         client = Client(restarted["url"], public_key=restarted["public_key"], token=token)

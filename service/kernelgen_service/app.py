@@ -1,12 +1,9 @@
 """The FastAPI application: its routes and its refusals."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse
-from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -16,6 +13,7 @@ from kernelgen_client.version import __version__
 
 from . import metrics, models, schema
 from .fetches import Fetches
+from .frontend import add_page
 from .kernels import Kernels
 from .refusal import Refusal
 from .routes import Routes
@@ -23,9 +21,6 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from .signing import Signer
-
-_PAGE = Path(__file__).with_name("page")
-_PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
 def create_app(settings: Settings, kernels: Kernels, fetches: Fetches, signer: "Signer | None") -> FastAPI:
@@ -55,11 +50,7 @@ def create_app(settings: Settings, kernels: Kernels, fetches: Fetches, signer: "
         """Returns the metrics in the text format of Prometheus."""
         return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/", include_in_schema=False)
-    async def get_page() -> Response:
-        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
-
-    app.mount("/page", StaticFiles(directory=_PAGE))
+    add_page(app)
     schema.complete(app)
     return app
 

@@ -12,7 +12,7 @@ Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$", description="Opaque. It cha
 TargetName = Annotated[str, Field(json_schema_extra={"enum": list(TARGETS)}, description="A fixed feature set.")]
 Cpu = Annotated[str, Field(min_length=1, max_length=200, description="The caller's CPU model, for tuned schedules.")]
 Schedule = Annotated[dict[str, Any], Field(description="Block sizes and the like; one of the service's candidates.")]
-EntryKind = Literal["kernel", "model", "part", "loader", "incomplete"]
+EntryKind = Literal["kernel", "model", "part", "loader", "probe", "incomplete"]
 
 _LINEAR: dict[str, Any] = {
     "op": "matmul",
@@ -155,7 +155,7 @@ class Summary(_Answer):
     key: Key
     kind: EntryKind = Field(
         description="A part is a kernel that only a model can ask for. A loader packs a model's weights for another "
-        "CPU. An incomplete graph has no code, and only says what it `needs`."
+        "CPU. A probe serves the search for a tolerance. An incomplete graph only says what it `needs`."
     )
     config: dict[str, Any] = Field(description="It is abridged for all but a kernel.", examples=[_SMALL])
     target: str = Field(examples=["avx2"])

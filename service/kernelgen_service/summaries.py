@@ -12,6 +12,7 @@ from .models import Summary
 _MOST_NAMES = 4
 _LONGEST_NAME = 40
 _LONGEST_FIELD = 100
+_LONGEST_OPTION = 300
 _LOOPS = {"Reduction": "reduce", "Cumulative": "scan"}
 _STRUCTURE = ("op", "opset", "inputs", "weights", "constants", "nodes", "outputs")  # a graph's other fields are options
 
@@ -42,7 +43,7 @@ def _of_graph(manifest: Mapping[str, Any], names: Sequence[str]) -> Summarised:
     elif packs_on:
         kind = "loader"
     else:
-        kind = "model"
+        kind = "probe" if "probe" in config else "model"
         brief["steps"] = len(manifest["model"]["steps"])
     brief["inputs"] = _few([x["name"] for x in config.get("inputs", ())])
     brief["outputs"] = _few(config["outputs"])
@@ -59,16 +60,20 @@ def _count_nodes(graph: Mapping[str, Any]) -> int:
 
 
 def _options(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are not at their defaults, named as a session's arguments are."""
-    options = {}
-    for field, value in manifest["config"].items():
-        if field not in _STRUCTURE:
-            text = json.dumps(value, separators=(",", ":"))
-            abridged = value if len(text) <= _LONGEST_FIELD else f"{text[:_LONGEST_FIELD]}…"
-            options["weights" if field == "compress" else field] = abridged
+    """The options that are not at their defaults, named as a session's arguments are. A mix is only counted."""
+    options = {field: value for field, value in manifest["config"].items() if field not in _STRUCTURE}
+    if compress := options.pop("compress", None):
+        options["weights"] = compress["dtype"] if list(compress) == ["dtype"] else compress
+    if "mix" in options:
+        options["mix"] = {level: len(nodes) for level, nodes in options["mix"].items()}
     if manifest["schedule"].get("kernels"):
         options["tuned"] = True
-    return options
+    return {name: _abridged(value) for name, value in options.items()}
+
+
+def _abridged(value: Any) -> Any:
+    text = json.dumps(value, separators=(",", ":"))
+    return value if len(text) <= _LONGEST_OPTION else f"{text[:_LONGEST_OPTION]}…"
 
 
 def _of_part(config: Mapping[str, Any]) -> dict[str, Any]:

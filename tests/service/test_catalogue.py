@@ -1,11 +1,14 @@
 """The list of cached code: models' names, what belongs to which model, and the search."""
 
+import json
+
 import onnx
 import pytest
 
 from kernelgen_client import Client
 from kernelgen_client.fetching.protocol import MODEL_HEADER, NamedConfig, Request, model_header, model_name
 from kernelgen_client.onnx import InferenceSession
+from kernelgen_service.cli.inputs import read_source
 from kernelgen_service.models import Summary
 from kernelgen_service.searching import Query, searched_text
 from support.graphs import Net, config_of, floats
@@ -43,6 +46,17 @@ def test_a_model_is_listed_under_its_files_name_which_changes_nothing_else(tmp_p
     assert listed(service, search="private") == listed(service, search="secret.onnx") == []
     [kernel] = listed(service, search=manifest["model"]["kernels"][0]["key"])
     assert kernel["models"] == [{name: model[name] for name in ("key", "target", "names")}]
+
+
+def test_a_configs_file_names_it_too_and_a_probe_is_no_model(tmp_path):
+    config = {"op": "graph", "opset": 17, "inputs": [{"name": "x", "shape": [2]}], "nodes": [], "outputs": ["x"]}
+    (tmp_path / "nothing.json").write_text(json.dumps(config))
+    with Client(shared().url, cache_dir=tmp_path) as client:
+        InferenceSession(read_source(str(tmp_path / "nothing.json")), client=client)
+    config["inputs"].append({"name": "layer", "dtype": "s64", "shape": []})
+    shared().post(config | {"probe": "layer"}, headers={MODEL_HEADER: "nothing.json"})
+    kinds = [x["kind"] for x in listed(shared(), search="nothing.json op=graph")]
+    assert (kinds[0], set(kinds[1:])) == ("probe", {"model"})
 
 
 def test_a_name_is_no_part_of_a_request():

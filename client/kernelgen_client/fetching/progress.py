@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from kernelgen_client.errors import KernelgenError
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.fetching.protocol import Answer, NamedConfig, Request
+from kernelgen_client.fetching.protocol import Answer, Request, name_of
 from kernelgen_client.fetching.transport import Transport
 
 # Times are in seconds.
@@ -53,7 +53,7 @@ class _BuildWatch:
         waited: float = vars(_thread).pop("waited", 0.0)
         self._began = time.monotonic() - waited
         self._is_announced = bool(waited)
-        name = request.config.name if isinstance(request.config, NamedConfig) else ""
+        name = name_of(request.config)
         self._model = f"{name!r} for {request.target}" if name else f"a model for {request.target}"
 
     def show_bar(self) -> None:

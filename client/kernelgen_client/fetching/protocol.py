@@ -65,11 +65,15 @@ class NamedConfig(dict[str, Any]):
         self.name = name
 
 
+def name_of(config: Any) -> str:
+    return config.name if isinstance(config, NamedConfig) else ""
+
+
 def model_header(config: Any) -> dict[str, str]:
     """The header with which the service can list a model by name."""
     from urllib.parse import quote
 
-    name = os.environ.get("KERNELGEN_MODEL_NAME") or (config.name if isinstance(config, NamedConfig) else "")
+    name = os.environ.get("KERNELGEN_MODEL_NAME") or name_of(config)
     return {MODEL_HEADER: quote(name[:_LONGEST_MODEL_NAME], errors="replace")} if name else {}
 
 

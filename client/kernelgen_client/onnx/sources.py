@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from kernelgen_client.base_client import BaseClient
 from kernelgen_client.errors import ArgumentError, ConfigError
+from kernelgen_client.fetching.protocol import name_of
 from kernelgen_client.kgm.layout import has_magic
 from kernelgen_client.models.dialogue import Ask
 from kernelgen_client.models.source import Source
@@ -138,7 +139,8 @@ class BuildOptions:
 def source_of(model: Any, ask: Ask, initializers: Mapping[str, Any] | None = None) -> Source:
     """Read a model. A graph config is sent with `ask`, since only the service can give its canonical form."""
     if isinstance(model, Mapping):
-        return Source.of_config(ask(model).manifest["config"], initializers or {})
+        source = Source.of_config(ask(model).manifest["config"], initializers or {})
+        return replace(source, name=name_of(model))
     if initializers:
         raise ArgumentError("initializers: they are for a graph config, and an ONNX model has its own")
     if isinstance(model, Source):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernelgen_client import Client, ConfigError, set_num_threads
-from kernelgen_client.fetching.protocol import parse_json
+from kernelgen_client.fetching.protocol import NamedConfig, parse_json
 from kernelgen_client.fetching.transport import place_of
 from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.formats import HEAD, other_format
@@ -51,6 +51,8 @@ def read_source(source: str) -> Any:
             return Path(source)
         if message := other_format(source, head, takes_json=True):
             raise ConfigError(message)
+        config = read_json(source)
+        return NamedConfig(config, os.path.basename(source)) if is_model(config) else config
     return read_json(source)
 
 

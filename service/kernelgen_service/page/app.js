@@ -1,119 +1,142 @@
-// Building and opening kernels. A build's address holds its whole request, so it outlasts eviction and upgrades.
+// Building a request, and opening what the address names.
 
-import { showCache } from "./cache.js";
+import { whenTokenChanges } from "./access.js";
+import {
+  addressedKey, addressedRequest, addressKey, addressRequest, clearAddress, DEFAULT_TARGET, LONGEST_CONFIG,
+} from "./address.js";
+import { focusRow, showCache } from "./cache.js";
 import * as editor from "./editor.js";
 import { EXAMPLES } from "./examples.js";
+import { showInstructions } from "./intro.js";
+import { KEEPS_NUMBERS, pretty } from "./json.js";
 import { kindOf } from "./kinds.js";
-import { showError, showProblems } from "./problems.js";
-import { markOutdated, showKernel, showNothing } from "./result.js";
+import { showProblems } from "./problems.js";
+import * as edited from "./request.js";
+import { showEntry, showNothing, showView } from "./result.js";
 import { ask, turns } from "./service.js";
-import { recall, remember } from "./session.js";
+import { recall } from "./session.js";
 import { mistake } from "./syntax.js";
-import { $, pretty } from "./text.js";
+import { $, number } from "./text.js";
 
-const DEFAULT_TARGET = "avx2";
-const LONGEST_CONFIG = 16_000; // characters that an address may hold, and that an opened model may put in the editor
+const EVICTED = "The service has no code with this key. It may have been evicted, or be another service's. " +
+  "Compile the model or build the config again.";
+const DAMAGED_SCHEDULE = "The schedule in this address is damaged. Get the whole address, or use the default.";
 
 const nextTurn = turns();
-let shown = null; // the request whose kernel is on show, if it came from one
+let shown = null; // the request whose code is on show, if it came from one
+let lastOpened = null; // the key to whose row the focus returns
+let retry = null; // repeats what the service has refused for want of a token
 let hasTargets = false;
 
 /** Drops the last result and its problems, and any answer that is still on its way. */
 function begin(message) {
+  shown = retry = null;
   showProblems([]);
   showNothing(message);
+  compareWithEditor();
   return nextTurn();
 }
 
-function finish(request, manifest, how) {
-  shown = request;
-  showKernel(manifest, how);
-  markOutdated(Boolean(request) && !editor.isCurrent(request));
+function compareWithEditor() {
+  $("outdated").hidden = !shown || edited.isSame(shown, edited.current());
 }
 
-function fail(error, text) {
-  showNothing("No kernel. The cause is under the config.");
-  showError(error, text);
+/** What has no config in the editor gets the page to itself. */
+function showAlone(isAlone) {
+  document.body.classList.toggle("alone", isAlone);
 }
 
-function setAddress(request) {
-  const hash = `#${new URLSearchParams(Object.entries(request).filter(([, value]) => value))}`;
-  if (JSON.stringify(addressed()) !== JSON.stringify(request)) history.pushState(null, "", hash);
-  remember("address", location.hash);
+function focusResult() {
+  $("title").focus({ preventScroll: true });
+  if (document.body.classList.contains("alone")) scrollTo(0, 0);
+  else $("result").scrollIntoView();
 }
 
-/** Puts only the key in the address, for a config that cannot go there. It works until the kernel is evicted. */
-function setKeyAddress(key) {
-  if (addressedKey() !== key) history.pushState(null, "", `#key=${key}`);
+function askForToken(again) {
+  showNothing("This needs a token, which goes in the field at the top.");
+  retry = again;
+  $("token").focus({ preventScroll: true });
 }
 
-const addressedKey = () => location.hash.match(/^#key=([0-9a-f]{64})$/)?.[1];
-
-function addressed() {
-  const fields = new URLSearchParams(location.hash.slice(1));
-  if (!fields.has("config")) return null;
-  const config = fields.get("config").replace(/\r\n?/g, "\n"); // as a text area holds it
-  return { config, target: fields.get("target") || DEFAULT_TARGET, schedule: fields.get("schedule") ?? "" };
-}
-
-async function build() {
-  const request = editor.current();
+/** A link's build takes the focus. The user's own leaves it in the form. */
+async function build(request, { isLink = false } = {}) {
   const signal = begin("Building…");
-  const wrong = mistake(request.config);
-  if (wrong) return fail({ problems: [wrong] });
-  if (request.schedule && mistake(request.schedule)) {
-    return fail(new Error("The schedule in this address is damaged. Get the whole address, or use the default."));
-  }
-  const isShort = request.config.length <= LONGEST_CONFIG;
-  if (isShort) setAddress(request);
+  const isShort = isLink || request.config.length <= LONGEST_CONFIG;
+  if (isShort) addressRequest(request);
+  else clearAddress();
+  showAlone(false);
+  if (isLink) focusResult();
+  const { config, target, schedule, name } = request;
+  const wrong = mistake(config) ?? (schedule && mistake(schedule) && { msg: DAMAGED_SCHEDULE });
+  if (wrong) return refuse([wrong], config);
   // The text goes as typed: parsing it here would drop a repeated key and round large numbers.
-  const { config, target, schedule } = request;
   const body = `{"target": ${JSON.stringify(target)}, "schedule": ${schedule || null}, "config": ${config.trim()}}`;
   const start = performance.now();
   try {
-    const { cached, ...manifest } = await ask("v1/kernels", { body, signal });
+    const { cached, ...manifest } = await ask("v1/kernels", { body, name, signal });
     if (signal.aborted) return;
-    if (!isShort) setKeyAddress(manifest.key);
-    finish(request, manifest, cached ? "from the cache" : `built in ${Math.round(performance.now() - start)} ms`);
+    if (!isShort) addressKey(manifest.key);
+    shown = request;
+    showEntry(manifest, cached ? "from the cache" : `built in ${number(Math.round(performance.now() - start))} ms`);
+    compareWithEditor();
+    if (isLink) focusResult();
+    else $("title").scrollIntoView({ block: "nearest" });
   } catch (error) {
     if (signal.aborted) return;
-    fail(error, config);
+    if (error.status === 401) return askForToken(() => build(request, { isLink }));
+    refuse(error.problems ?? [{ msg: error.message }], config);
   }
-  showCache();
-  loadTargets();
+  refresh();
+}
+
+function refuse(problems, config) {
+  showNothing("Nothing was built. The cause is under the config.");
+  showProblems(problems, config);
+  $("problems").scrollIntoView({ block: "nearest" });
 }
 
 async function open(key) {
   const signal = begin("Opening…");
-  $("request").scrollIntoView();
+  lastOpened = key;
   try {
     const manifest = await ask(`v1/kernels/${key}`, { signal });
+    const { request, how = "from the cache" } = await requestFor(manifest, signal);
     if (signal.aborted) return;
-    const kind = kindOf(manifest);
-    const config = pretty(manifest.config);
-    if (kind === "part" || config.length > LONGEST_CONFIG) {
-      setKeyAddress(key);
-      const what = kind === "part" ? `a model's own ${manifest.config.op} kernel` : "a model too large for the editor";
-      return finish(null, manifest, `${what}, for ${manifest.target}`);
+    if (request) {
+      edited.replace(request);
+      addressRequest(request, { replaces: true });
+      shown = request;
     }
-    const rank = (await candidateKeys(manifest, signal)).indexOf(key);
-    if (signal.aborted) return;
-    const schedule = rank > 0 ? JSON.stringify(manifest.schedule) : "";
-    editor.replace({ config, target: manifest.target, schedule });
-    setAddress(editor.current());
-    const how = rank < 0 ? "from an earlier version; Build uses today's default schedule" : "from the cache";
-    finish(editor.current(), manifest, how);
+    showAlone(!request);
+    showEntry(manifest, how);
   } catch (error) {
     if (signal.aborted) return;
-    fail(error.status === 404 ? new Error("The service has evicted this kernel. Build it from its config.") : error);
+    showAlone(true);
+    if (error.status === 401) return askForToken(() => open(key));
+    showNothing(error.status === 404 ? EVICTED : error.message);
     showCache();
   }
+  focusResult();
+}
+
+/** The `request` that builds a cached entry again, if there is one that fits the editor and the address. */
+async function requestFor(manifest, signal) {
+  const kind = kindOf(manifest);
+  const config = pretty(manifest.config);
+  const { key, target, schedule } = manifest;
+  const request = (isTuned) => ({ config, target, schedule: isTuned ? JSON.stringify(schedule) : "" });
+  if (config.length > LONGEST_CONFIG) return {};
+  if (kind === "model" && KEEPS_NUMBERS) return { request: request(Object.keys(schedule.kernels ?? {}).length > 0) };
+  if (kind !== "kernel") return {};
+  const rank = (await candidateKeys(config, target, signal)).indexOf(key);
+  const how = rank < 0 ? "from an earlier version; Build uses today's default schedule" : undefined;
+  return { request: request(rank > 0), how };
 }
 
 /** The keys of the candidate schedules, the default first. There are none if this version refuses the config. */
-async function candidateKeys({ config, target }, signal) {
+async function candidateKeys(config, target, signal) {
   try {
-    const body = JSON.stringify({ config, target, cpu: "any" });
+    const body = `{"target": ${JSON.stringify(target)}, "cpu": "any", "config": ${config}}`;
     return (await ask("v1/tuning/candidates", { body, signal })).candidates.map(({ key }) => key);
   } catch (error) {
     if (error.status === 422) return [];
@@ -121,49 +144,76 @@ async function candidateKeys({ config, target }, signal) {
   }
 }
 
-function followAddress() {
-  if (addressedKey()) return open(addressedKey());
-  const request = addressed();
-  if (!request) return;
-  editor.replace(request);
-  build();
+/** With `keepsEdits`, the address's build is shown beside whatever the editor has. */
+function followAddress({ keepsEdits = false } = {}) {
+  const request = addressedRequest();
+  if (addressedKey()) {
+    open(addressedKey());
+  } else if (request) {
+    if (!keepsEdits) edited.replace(request);
+    build(request, { isLink: true });
+  } else {
+    begin();
+    showAlone(false);
+    focusRow(lastOpened);
+  }
 }
 
-function chooseExample(config) {
-  editor.replace({ config: pretty(config), target: editor.current().target, schedule: "" });
-  begin();
+async function refresh() {
+  await Promise.all([showCache(), showInstructions(), loadTargets()]);
+}
+
+/** The lists lie above the result, and push it down when they first arrive. */
+async function firstRefresh() {
+  await refresh();
+  if (document.activeElement === $("title")) focusResult();
 }
 
 async function loadTargets() {
   if (hasTargets) return;
-  const answer = await ask("v1/targets").catch(() => null); // the list of kernels says why not
+  const answer = await ask("v1/targets").catch(() => null); // the list says why not
   if (!answer) return;
   hasTargets = true;
-  editor.offerTargets(answer.targets.map(({ name }) => name));
+  edited.offerTargets(answer.targets.map(({ name }) => name));
+}
+
+/** Changes the editor's text. On a touch screen it gets no focus, which would bring up the keyboard. */
+function changeText(change) {
+  change();
+  showProblems([]);
+  if (matchMedia("(pointer: coarse)").matches) $("request").scrollIntoView();
+  else editor.focus();
 }
 
 $("example").append(...Object.keys(EXAMPLES).map((name) => new Option(name)));
 $("example").onchange = () => {
-  chooseExample(EXAMPLES[$("example").value]);
+  const name = $("example").value;
+  const example = { config: pretty(EXAMPLES[name]), target: edited.current().target, schedule: "", name };
   $("example").value = "";
+  changeText(() => edited.replace(example));
 };
-$("back").onclick = () => { editor.bringBack(); begin(); };
-$("config").onkeydown = (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) build();
+$("back").onclick = () => changeText(edited.bringBack);
+$("revert").onclick = () => changeText(() => edited.replace(shown));
+$("to-editor").onclick = () => {
+  $("request").scrollIntoView();
+  editor.focus();
 };
-$("token").onchange = () => { showCache(); loadTargets(); };
-$("request").onsubmit = (event) => { event.preventDefault(); build(); };
-$("request").addEventListener("edit", () => {
-  if (shown) markOutdated(!editor.isCurrent(shown));
+$("request").onsubmit = (event) => {
+  event.preventDefault();
+  build(edited.current());
+};
+$("request").addEventListener("edit", compareWithEditor);
+whenTokenChanges(() => {
+  if (retry) retry();
+  else showView();
+  firstRefresh();
 });
-$("cache").addEventListener("open", (event) => open(event.detail));
-window.onhashchange = followAddress;
+// Unlike hashchange, this also comes for a link to the very address that the tab has.
+window.onpopstate = () => followAddress();
+window.onfocus = () => showCache(); // a model may have been compiled in a terminal meanwhile
+history.scrollRestoration = "manual";
 
-const resumed = editor.resume();
-if (!resumed) editor.replace({ config: pretty(Object.values(EXAMPLES)[0]), target: DEFAULT_TARGET, schedule: "" });
-showNothing();
-// After a reload, edits since the last build stay in the editor.
-const hasEdits = resumed && addressed() && recall("address") === location.hash && !editor.isCurrent(addressed());
-if (!hasEdits) followAddress();
-showCache();
-loadTargets();
+const resumed = edited.resume({ config: pretty(Object.values(EXAMPLES)[0]), target: DEFAULT_TARGET, schedule: "" });
+const isReload = performance.getEntriesByType("navigation")[0]?.type === "reload";
+followAddress({ keepsEdits: resumed && isReload && recall("address") === location.hash });
+firstRefresh();

@@ -1,64 +1,118 @@
-// The list of cached kernels. Choosing one sends an "open" event, whose detail is its key.
+// The lists of cached models and kernels. Probes, and graphs that have no code, are in neither.
 
+import { fields, pretty } from "./json.js";
+import { loaderPurpose, PURPOSES } from "./kinds.js";
 import { ask, turns } from "./service.js";
-import { $, counted, element, number, pretty } from "./text.js";
+import { $, bytes, counted, element, link, modelName, number } from "./text.js";
 
-const PAGE = 20;
-const PURPOSES = { runtime: "the runtime: the clients' thread pool", walker: "calls a model's steps in order" };
+const PAGE = 10;
 
-const nextTurn = turns();
-let offset = 0;
+class List {
+  #nextTurn = turns();
+  #offset = 0;
+  #drawn = ""; // rows that have not changed stay, and with them the focus
 
-export async function showCache(from = offset) {
-  const signal = nextTurn();
-  const search = $("search").value.trim();
-  const query = new URLSearchParams({ search, offset: from, limit: PAGE });
-  const cache = await ask(`v1/kernels?${query}`, { signal }).catch((error) => error);
-  if (signal.aborted) return;
-  if (cache instanceof Error) return showFailure(cache.message);
-  if (from && from >= cache.matches) return showCache(0); // evicted meanwhile
-  offset = from;
+  /** `id` is the element's, and the word for its entries. `row` makes the cells of one. */
+  constructor(id, kinds, row) {
+    Object.assign(this, { id, kinds, row });
+    this.#part(".newer").onclick = () => this.#turnTo(Math.max(this.#offset - PAGE, 0));
+    this.#part(".older").onclick = () => this.#turnTo(this.#offset + PAGE);
+  }
 
-  const asked = cache.hits + cache.misses;
-  const rate = asked ? `hit rate ${Math.round((100 * cache.hits) / asked)}% of ${number(asked)}` : "no requests";
-  const size = `${(cache.bytes / 1e6).toFixed(2)} MB on disk`;
-  $("rate").textContent = `${counted(cache.count, "kernel")}; ${size}; ${rate} since the service started`;
-  $("cache-note").textContent = cache.unusable
-    ? `Not listed: ${counted(cache.unusable, "entry", "entries")} from another signing key, or damaged. ` +
+  #part(selector) {
+    return $(this.id).querySelector(selector);
+  }
+
+  async #turnTo(offset) {
+    await this.show(offset);
+    this.#part("tbody a")?.focus({ preventScroll: true });
+  }
+
+  async show(offset = this.#offset) {
+    const signal = this.#nextTurn();
+    const search = $("search").value.trim();
+    const query = new URLSearchParams({ search, offset, limit: PAGE });
+    for (const kind of this.kinds) query.append("kind", kind);
+    const cache = await ask(`v1/kernels?${query}`, { signal }).catch((error) => error);
+    if (signal.aborted) return;
+    if (cache instanceof Error) {
+      showFailure(cache);
+      return this.#draw([], 0, 0, "");
+    }
+    if (offset && offset >= cache.matches) return this.show(0); // evicted meanwhile
+    showTotals(cache);
+    this.#draw(cache.kernels, offset, cache.matches, search ? `No ${this.id} match.` : "None yet.");
+  }
+
+  #draw(entries, offset, matches, nothing) {
+    this.#offset = offset;
+    const range = `${number(offset + 1)}–${number(offset + entries.length)} of ${number(matches)}`;
+    this.#part(".range").textContent = matches ? range : nothing;
+    this.#part(".pages").hidden = matches <= PAGE;
+    this.#part(".newer").disabled = !offset;
+    this.#part(".older").disabled = offset + PAGE >= matches;
+    this.#part("table").hidden = !matches;
+    if (JSON.stringify(entries) === this.#drawn) return;
+    this.#drawn = JSON.stringify(entries);
+    this.#part("tbody").replaceChildren(...entries.map((entry) => element("tr", {}, ...this.row(entry))));
+  }
+}
+
+const LISTS = [new List("models", ["model"], modelRow), new List("kernels", ["kernel", "part", "loader"], kernelRow)];
+
+export const showCache = () => Promise.all(LISTS.map((list) => list.show()));
+
+export function focusRow(key) {
+  const row = $("cache").querySelector(`td:first-child a[href="#key=${key}"]`);
+  if (!row) return scrollTo(0, 0);
+  row.focus({ preventScroll: true });
+  row.scrollIntoView({ block: "center" });
+}
+
+function showTotals({ hits, misses, bytes: size, unusable }) {
+  const asked = hits + misses;
+  const rate = asked ? `hit rate ${Math.round((100 * hits) / asked)}% of ${counted(asked, "request")}` : "no requests";
+  $("rate").textContent = `${bytes(size)} on disk; ${rate} since the service started`;
+  $("cache-note").textContent = unusable
+    ? `Not listed: ${counted(unusable, "entry", "entries")} from another signing key, or damaged. ` +
       "Each is rebuilt when it is asked for, or else evicted in time."
     : "";
-  $("kernels").replaceChildren(...cache.kernels.map(row));
-  const shown = `${number(offset + 1)}–${number(offset + cache.kernels.length)} of ${number(cache.matches)}`;
-  const nothing = search ? "No kernel matches." : "No kernels yet.";
-  $("range").textContent = cache.matches ? shown : nothing;
-  $("newer").disabled = !offset;
-  $("older").disabled = offset + PAGE >= cache.matches;
 }
 
-function showFailure(message) {
-  $("cache-note").textContent = message;
-  for (const id of ["rate", "kernels", "range"]) $(id).replaceChildren();
-  $("newer").disabled = $("older").disabled = true;
+function showFailure(error) {
+  $("rate").textContent = "";
+  $("cache-note").textContent = error.status === 401 ? "The lists need a token." : error.message;
 }
 
-function row({ key, kind, config: { op, ...rest }, target, code_size }) {
-  const onclick = () => $("cache").dispatchEvent(new CustomEvent("open", { detail: key }));
-  const isOp = op !== "runtime";
-  return element("tr", {},
-    element("td", {}, element("button", { onclick }, key.slice(0, 12))),
-    element("td", {}, isOp ? op : "–", ...(kind === "part" ? [element("small", {}, " in a model")] : [])),
-    element("td", {}, target),
-    element("td", { className: "number" }, number(code_size)),
-    element("td", { title: pretty(rest) }, PURPOSES[op] ?? summary(rest)));
+const cell = (className, ...content) => element("td", { className }, ...content);
+
+/** One whose text may be cut off. */
+const clipped = (className, ...content) =>
+  Object.assign(cell(`clipped ${className}`, ...content), { title: content.map((x) => x.textContent ?? x).join("") });
+
+function modelRow(model) {
+  const { key, target, options, config, code_size } = model;
+  return [
+    clipped("name", link(key, modelName(model))),
+    cell("", target),
+    clipped("options", fields(options) || element("span", { className: "absent" }, "defaults")),
+    cell("number nodes", number(config.nodes)),
+    cell("number", bytes(code_size)),
+    clipped("", `${config.inputs.join(", ")} → ${config.outputs.join(", ")}`),
+  ];
 }
 
-/** Lists the sizes before the nested fields, since the row is cut off at the window's edge. */
-function summary(config) {
-  const nested = (value) => value !== null && typeof value === "object" && typeof value[0] !== "number";
-  const fields = Object.entries(config).sort((a, b) => nested(a[1]) - nested(b[1]));
-  return fields.map(([name, value]) => `${name}=${JSON.stringify(value).replaceAll('"', "")}`).join(" ");
+function kernelRow({ key, kind, config: { op, ...rest }, target, code_size, models: [model, ...others] }) {
+  const about = kind === "loader" ? loaderPurpose(target) : PURPOSES[op] ?? fields(rest);
+  const more = others.length ? ` +${others.length}` : "";
+  return [
+    cell("", link(key)),
+    cell("", kind === "loader" ? kind : op),
+    cell("", target),
+    cell("number", bytes(code_size)),
+    model ? clipped("owner", link(model.key, modelName(model)), more) : cell("owner"),
+    Object.assign(cell("clipped", about), { title: pretty(rest) }),
+  ];
 }
 
-$("search").oninput = () => showCache(0);
-$("newer").onclick = () => showCache(Math.max(offset - PAGE, 0));
-$("older").onclick = () => showCache(offset + PAGE);
+$("search").oninput = () => LISTS.forEach((list) => list.show(0));

@@ -1,62 +1,74 @@
-// The request that is being edited: { config, target, schedule }, all as text. No typed config is ever lost.
+// The config's text, in the Ace editor, with marks where it is wrong.
 
-import { recall, remember } from "./session.js";
 import { $ } from "./text.js";
 
-let schedule = ""; // empty for the default
-let typed = false; // whether the config is the user's own
-let drafts = []; // the typed requests that were replaced, latest last
+// Tab leaves the editor, as it does any field, and the browser keeps its own shortcuts.
+const UNWANTED_COMMANDS = [
+  "indent", "outdent", "gotoline", "find", "replace", "findnext", "findprevious", "openCommandPalette", "showSettingsMenu",
+];
 
-export const current = () => ({ config: $("config").value, target: $("target").value, schedule });
+ace.config.set("useStrictCSP", true); // its styles come from a file
+const editor = ace.edit($("editor"), {
+  useWorker: false, // syntax.js explains mistakes better. It must come before the mode, which would start one
+  mode: "ace/mode/json",
+  behavioursEnabled: false, // so that no bracket or quote appears that was not typed
+  textInputAriaLabel: "Config",
+  newLineMode: "unix",
+  tabSize: 2,
+  wrap: true,
+  showPrintMargin: false,
+  highlightActiveLine: false,
+});
+const { session } = editor;
+const field = editor.textInput.getElement();
+let markers = [];
+let isReplacing = false;
 
-export const isCurrent = (request) => Object.entries(current()).every(([name, value]) => request[name] === value);
+editor.commands.removeCommands(UNWANTED_COMMANDS.map((name) => editor.commands.byName[name]).filter(Boolean));
+editor.commands.addCommand({ name: "build", bindKey: "Ctrl-Enter|Cmd-Enter", exec: () => $("request").requestSubmit() });
+editor.textInput.setAriaLabel();
+field.setAttribute("aria-describedby", "problems");
+new ResizeObserver(() => editor.resize()).observe($("editor"));
+session.on("change", () => mark([]));
 
-/** Puts a request in the editor. A typed one that it displaces can be brought back. */
-export function replace(request) {
-  const same = request.config === $("config").value;
-  if (typed && !same && $("config").value.trim()) drafts.push(current());
-  show(request, typed && same);
-}
+export const text = () => editor.getValue();
 
-export function bringBack() {
-  const draft = drafts.pop();
-  if (typed && $("config").value.trim()) drafts.unshift(current());
-  show(draft, true);
-}
-
-/** Returns to where this tab was before a reload, if it was anywhere. */
-export function resume() {
-  const saved = recall("editor");
-  if (!saved) return false;
-  drafts = saved.drafts;
-  show(saved.request, saved.typed);
-  return true;
-}
-
-export function offerTargets(names) {
-  const chosen = $("target").value;
-  $("target").replaceChildren(...[...new Set([...names, chosen])].map((name) => new Option(name, name)));
-  $("target").value = chosen;
-}
-
-function show(request, isTyped) {
-  if (![...$("target").options].some(({ value }) => value === request.target)) {
-    $("target").append(new Option(request.target, request.target));
+/** One undo takes it back whole. The first text of all cannot be undone. */
+export function setText(value, { isFirst = false } = {}) {
+  if (value === text()) return;
+  isReplacing = true;
+  if (isFirst) {
+    session.setValue(value);
+  } else {
+    session.markUndoGroup();
+    editor.setValue(value, -1);
+    session.markUndoGroup();
   }
-  $("config").value = request.config;
-  $("target").value = request.target;
-  schedule = request.schedule;
-  typed = isTyped;
-  changed();
+  isReplacing = false;
+  session.setScrollTop(0);
 }
 
-function changed() {
-  $("pinned").hidden = !schedule;
-  $("back").hidden = !drafts.length;
-  remember("editor", { request: current(), typed, drafts });
-  $("request").dispatchEvent(new Event("edit"));
+/** Calls back after each change that the user makes, an undo included. */
+export function onEdit(callback) {
+  session.on("change", () => isReplacing || queueMicrotask(callback));
 }
 
-$("config").addEventListener("input", () => { typed = true; changed(); });
-$("target").addEventListener("change", changed);
-$("unpin").addEventListener("click", () => { schedule = ""; changed(); });
+/** Marks each problem's `span`, which is [start, end) in the text, and scrolls to the first. */
+export function mark(problems) {
+  for (const marker of markers) session.removeMarker(marker);
+  const position = (offset) => session.doc.indexToPosition(offset);
+  const ranges = problems.map(({ span }) => ace.Range.fromPoints(...span.map(position)));
+  markers = ranges.map((range) => session.addMarker(range, "wrong", "text"));
+  session.setAnnotations(problems.map(({ msg }, index) => ({ row: ranges[index].start.row, text: msg, type: "error" })));
+  field.setAttribute("aria-invalid", ranges.length > 0);
+  if (ranges.length) editor.renderer.scrollCursorIntoView(ranges[0].start, 0.3);
+}
+
+/** With an offset, the cursor goes there. */
+export function focus(offset) {
+  if (offset !== undefined) {
+    editor.selection.moveToPosition(session.doc.indexToPosition(offset));
+    editor.renderer.scrollCursorIntoView(null, 0.3);
+  }
+  editor.focus();
+}

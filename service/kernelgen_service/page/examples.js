@@ -16,7 +16,7 @@ export const EXAMPLES = {
     post_ops: [{ op: "relu" }],
   },
   "LSTM": { op: "rnn", cell: "lstm", steps: null, batch: null, input: 256, hidden: 256 },
-  "A graph: feed-forward block": {
+  "Feed-forward block (a graph)": {
     op: "graph", opset: 20,
     inputs: [{ name: "x", shape: [64, 128] }],
     weights: [{ name: "gain", shape: [128] }, { name: "up", shape: [128, 512] }, { name: "down", shape: [512, 128] }],

@@ -1,8 +1,19 @@
-// What a manifest is of: a kernel that a request can name, a model, or a kernel that is only ever part of a model.
+// What a manifest is of. The kinds are the list's, except that the runtime counts as a part and a probe as a model.
 
-const NAMED_OPS = ["matmul", "brgemm", "conv2d", "shuffle", "rnn_postgemm", "rnn", "runtime"];
+const NAMED_OPS = ["matmul", "brgemm", "conv2d", "shuffle", "rnn_postgemm", "rnn"];
 
-export function kindOf({ config }) {
-  if (config.op === "graph") return "model";
+export const PURPOSES = {
+  runtime: "the clients' thread pool",
+  walker: "calls a model's steps in order",
+};
+
+export function kindOf({ config, target, needs }) {
+  if (needs) return "incomplete";
+  if (config.op === "graph") return target.includes("@") ? "loader" : "model";
   return NAMED_OPS.includes(config.op) && !config.formula ? "kernel" : "part";
+}
+
+export function loaderPurpose(target) {
+  const [packed, host] = target.split("@");
+  return `packs a model's weights for ${packed} on a machine with ${host}`;
 }

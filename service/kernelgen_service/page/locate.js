@@ -2,7 +2,10 @@
 
 const TOKEN = /"(?:[^"\\]|\\.)*"|[{}[\]]|[^\s{}[\],:"]+/g;
 
-/** The [start, end) of the field at `path` in valid JSON, or of the name of its nearest ancestor that is there. */
+/**
+ * The [start, end) of the field at `path` in valid JSON, or of the name of its nearest ancestor that is there.
+ * Of a field with a list of objects, such as `nodes`, it gives only the name: most of those are right.
+ */
 export function locate(text, path) {
   const tokens = [...text.matchAll(TOKEN)];
   const end = (token) => token.index + token[0].length;
@@ -13,6 +16,7 @@ export function locate(text, path) {
     const first = tokens[next++];
     if (onPath && depth) found = [(name ?? first).index, end(name ?? first)];
     const closer = { "{": "}", "[": "]" }[first[0][0]];
+    const hasObjects = closer === "]" && tokens[next][0] === "{";
     if (closer) {
       for (let index = 0; tokens[next][0] !== closer; index++) {
         const key = closer === "}" ? tokens[next++] : undefined;
@@ -20,7 +24,8 @@ export function locate(text, path) {
       }
       next++;
     }
-    if (onPath && depth && (depth === path.length || !closer)) found = [(name ?? first).index, end(tokens[next - 1])];
+    const isWhollyWrong = !hasObjects && (depth === path.length || !closer);
+    if (onPath && depth && isWhollyWrong) found = [(name ?? first).index, end(tokens[next - 1])];
   }
 
   value(0, true);

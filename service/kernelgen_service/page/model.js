@@ -1,25 +1,19 @@
 // A model's steps, each with its nodes and its kernel, and its memory plan.
 
 import { drawPlan, markStep } from "./plan.js";
-import { $, bytes, counted, element, number } from "./text.js";
+import { $, element, link, number } from "./text.js";
 
 const AT_ONCE = 300; // steps; a model may have tens of thousands
 
 let manifest = null;
 
-/** Hides the section for anything but a model with code. */
+/** Null hides the section. */
 export function showModel(shown) {
-  manifest = shown?.model ? shown : null;
+  manifest = shown;
   $("model").hidden = !manifest;
   $("steps").replaceChildren();
   if (!manifest) return;
-  const { steps, memory } = manifest.model;
-  const { total, slots } = drawPlan(memory.buffers, steps, reveal);
-  const unshared = memory.buffers.reduce((sum, buffer) => sum + buffer[3], 0);
-  $("plan-figure").hidden = !total;
-  $("plan-total").textContent = total
-    ? `${bytes(total)} in ${counted(slots, "slot")}, for ${counted(memory.buffers.length, "buffer")} that add up to ${bytes(unshared)}`
-    : "No buffer has a planned place.";
+  drawPlan(manifest.model.memory, manifest.model.steps, reveal);
   listUpTo(AT_ONCE);
 }
 
@@ -33,43 +27,44 @@ function listUpTo(count) {
 
 function reveal(index) {
   listUpTo(index + 1);
+  const step = $("steps").children[index];
   $("steps").querySelector(".chosen")?.classList.remove("chosen");
-  $("steps").children[index].classList.add("chosen");
-  $("steps").children[index].scrollIntoView({ block: "nearest" });
+  step.classList.add("chosen");
+  step.querySelector("a").focus({ preventScroll: true });
+  step.scrollIntoView({ block: "nearest" });
 }
 
-function row({ kind, kernel, nodes }, index) {
-  const { key } = manifest.model.kernels[kernel];
-  const held = nodes.map((node) => ({ name: `#${node}`, ...manifest.config.nodes[node] }));
+/** The node at a path such as [1, "then_branch", 7], with the `bodies` that it lies in. */
+function nodeAt([index, attribute, ...rest], graph = manifest.config) {
+  const node = graph.nodes[index];
+  if (!attribute) return { op: node.op, name: node.name || `#${index}`, bodies: [] };
+  const inner = nodeAt(rest, node.attributes[attribute]);
+  return { ...inner, bodies: [`${node.op} #${index} ${attribute}`, ...inner.bodies] };
+}
+
+/** A node with a body is left out where the step names one inside it. Earlier versions wrote -1 for an input. */
+function nodesOf({ nodes, inner = [] }) {
+  const own = nodes.filter((index) => index >= 0 && !inner.some(([holder]) => holder === index));
+  return [...own.map((index) => [index]), ...inner].map((path) => nodeAt(path));
+}
+
+function row(step, index) {
+  const nodes = nodesOf(step);
+  const where = nodes.at(-1)?.bodies.join(" › ");
   const names = element("details", {},
-    element("summary", {}, held.map(({ op }) => op).join(" ")),
-    element("div", {}, held.map(({ op, name }) => `${op} ${name}`).join("\n")));
-  const step = element("tr", { onmouseenter: () => markStep(index), onmouseleave: () => markStep(null) },
-    element("td", { className: "step" }, number(index)),
-    element("td", { className: "kind" }, kind),
-    element("td", {}, element("a", { href: `#key=${key}` }, key.slice(0, 12))),
-    element("td", {}, held.length ? names : "–"));
-  step.dataset.kind = kind;
-  return step;
+    element("summary", {}, nodes.map(({ op }) => op).join(" "), ...(where ? [element("small", {}, ` in ${where}`)] : [])),
+    element("div", {}, nodes.map(({ op, name }) => `${op} ${name}`).join("\n")));
+  const shown = element("tr", { onmouseenter: () => markStep(index), onmouseleave: () => markStep(null) },
+    element("td", { className: "number" }, number(index)),
+    element("td", { className: "kind" }, step.kind),
+    element("td", {}, link(manifest.model.kernels[step.kernel].key)),
+    element("td", {}, nodes.length ? names : "–"));
+  shown.dataset.kind = step.kind;
+  return shown;
 }
 
-/** The summary that is shown in place of assembly, which only a model's kernels have. */
-export function describeModel({ config, model, needs }) {
-  if (!model) {
-    return "This graph has no code yet. The values of these tensors decide its shapes, so they must be among its " +
-      `constants:\n\n  ${needs.join("\n  ")}\n\nA session sends them by itself, and gets another key.`;
-  }
-  const tensor = ({ name, dtype, shape }) => `  ${name}: ${dtype} [${shape.map((size) => size.name ?? size).join(", ")}]`;
-  const tally = (names) => Object.entries(Object.groupBy(names, (name) => name))
-    .sort((a, b) => b[1].length - a[1].length).map(([name, all]) => `${number(all.length)} ${name}`).join(", ");
-  return [
-    `${counted(config.nodes.length, "node")} in ${counted(model.steps.length, "step")}, on ${counted(model.kernels.length, "kernel")}`,
-    `${counted(model.weights.length, "weight")}; their values stay with the caller`,
-    "", "Inputs", ...model.inputs.map(tensor),
-    "", "Outputs", ...model.outputs.map(tensor),
-    "", "Nodes", `  ${tally(config.nodes.map(({ op }) => op))}`,
-    "", "Steps", `  ${tally(model.steps.map(({ kind }) => kind))}`,
-  ].join("\n");
-}
-
-$("more-steps").onclick = () => listUpTo($("steps").childElementCount + AT_ONCE);
+$("more-steps").onclick = () => {
+  const first = $("steps").childElementCount;
+  listUpTo(first + AT_ONCE);
+  reveal(first);
+};

@@ -1,6 +1,6 @@
 // A memory plan as a picture: steps go to the right, addresses go up, and each buffer is a box.
 
-import { $, bytes, element, number } from "./text.js";
+import { $, bytes, counted, element, number } from "./text.js";
 
 const HEIGHT = 1000;
 
@@ -14,7 +14,9 @@ function shape(tag, attributes, ...children) {
 const cursor = shape("rect", { class: "cursor", y: 0, width: 0, height: HEIGHT });
 
 /** A buffer is [slot, first step, last step, bytes]. `choose` gets the step that writes one that is clicked. */
-export function drawPlan(buffers, steps, choose) {
+export function drawPlan({ buffers: planned, growing = [] }, steps, choose) {
+  const plannedSlots = planned.reduce((count, [slot]) => Math.max(count, slot + 1), 0);
+  const buffers = [...planned, ...growing.map(([slot, ...rest]) => [plannedSlots + slot, ...rest])];
   const sizes = [];
   for (const [slot, , , size] of buffers) sizes[slot] = Math.max(sizes[slot] ?? 0, size);
   let total = 0;
@@ -33,7 +35,10 @@ export function drawPlan(buffers, steps, choose) {
     const { kind } = steps[first];
     const place = { x: first, width: last - first + 1, y: HEIGHT - (offsets[slot] + size) * scale, height: size * scale };
     const title = shape("title", {}, `${bytes(size)}, from step ${first} (${kind}) to step ${last}`);
-    $("plan").append(Object.assign(shape("rect", { ...place, "data-kind": kind }, title), { onclick: () => choose(first) }));
+    const box = shape("rect", { ...place, "data-kind": kind }, title);
+    box.classList.toggle("growing", slot >= plannedSlots);
+    box.onclick = () => choose(first);
+    $("plan").append(box);
     kinds.add(kind);
   }
   $("plan").append(cursor);
@@ -46,7 +51,12 @@ export function drawPlan(buffers, steps, choose) {
     entry.dataset.kind = kind;
     return entry;
   }));
-  return { total, slots: sizes.length };
+  const unshared = bytes(buffers.reduce((sum, buffer) => sum + buffer[3], 0));
+  $("plan-growing").hidden = !growing.length;
+  $("plan-figure").hidden = !total;
+  $("plan-total").textContent = total
+    ? `${bytes(total)} in ${counted(sizes.length, "slot")}, for ${counted(buffers.length, "buffer")} that add up to ${unshared}`
+    : "It needs no memory between its inputs and its outputs.";
 }
 
 export function markStep(index) {

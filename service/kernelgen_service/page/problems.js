@@ -1,5 +1,6 @@
 // The list of problems under the editor, and their marks in its text.
 
+import * as editor from "./editor.js";
 import { locate } from "./locate.js";
 import { $, element } from "./text.js";
 
@@ -8,35 +9,25 @@ function position(text, offset) {
   return `line ${lines.length}, column ${[...lines.at(-1)].length + 1}`;
 }
 
-/** Each problem has a `msg`, and perhaps the service's `loc` or a `span` of `text`, which is what was sent. */
-export function showProblems(problems, text = $("config").value) {
-  const spans = [];
-  $("problems").replaceChildren(...problems.map(({ loc = [], msg, span }) => {
-    const inConfig = loc[1] === "config";
-    const path = loc.slice(inConfig && loc.length > 2 ? 2 : 1);
-    span ??= inConfig && text === $("config").value ? locate(text, loc.slice(2)) : null;
-    if (span) spans.push(span);
-    const field = path.map((part) => (typeof part === "number" ? `[${part}]` : `.${part}`)).join("").slice(1);
-    const place = [span && position(text, span[0]), field].filter(Boolean).join(", ");
-    return element("li", {}, element("b", {}, place && `${place}: `), msg);
+/** A field's path in a request, as people write it: post_ops[1].op. */
+function field(loc) {
+  const path = loc.slice(loc[1] === "config" && loc.length > 2 ? 2 : 1);
+  return path.map((part) => (typeof part === "number" ? `[${part}]` : `.${part}`)).join("").slice(1);
+}
+
+/** Each has a `msg`, and perhaps the service's `loc` and `places`, or a `span` of `text`, which is what was sent. */
+export function showProblems(problems, text) {
+  const marks = [];
+  $("problems").replaceChildren(...problems.map(({ loc = [], places = [loc], msg, span }) => {
+    const labels = places.map((place) => {
+      const found = span ?? (place[1] === "config" ? locate(text, place.slice(2)) : null);
+      if (!found || text !== editor.text()) return field(place);
+      marks.push({ span: found, msg });
+      const label = [position(text, found[0]), field(place)].filter(Boolean).join(", ");
+      return element("button", { type: "button", className: "link", onclick: () => editor.focus(found[0]) }, label);
+    }).filter(Boolean);
+    const listed = labels.flatMap((label, index) => [label, index + 1 < labels.length ? "; " : ": "]);
+    return element("li", {}, element("b", {}, ...listed), msg);
   }));
-  $("config").setAttribute("aria-invalid", spans.length > 0);
-
-  let done = 0;
-  $("marks").replaceChildren();
-  for (const [start, end] of spans.sort((a, b) => a[0] - b[0])) {
-    if (start < done) continue;
-    $("marks").append(text.slice(done, start), element("mark", {}, text.slice(start, end)));
-    done = end;
-  }
-  $("marks").append(text.slice(done) + "\n");
-  if (spans.length) $("config").scrollTop = $("marks").querySelector("mark").offsetTop - 100;
-  $("marks").scrollTop = $("config").scrollTop;
+  editor.mark(marks);
 }
-
-export function showError(error, text) {
-  showProblems(error.problems ?? [{ msg: error.message }], text);
-}
-
-$("config").addEventListener("input", () => $("marks").replaceChildren());
-$("config").addEventListener("scroll", () => { $("marks").scrollTop = $("config").scrollTop; });

@@ -1,78 +1,125 @@
-// The kernel on show: its views and its downloads.
+// The kernel or model on show: what it is, its views and its downloads.
 
-import { kindOf } from "./kinds.js";
-import { describeModel, showModel } from "./model.js";
+import { fields, pretty } from "./json.js";
+import { kindOf, PURPOSES } from "./kinds.js";
+import { showModel } from "./model.js";
+import { overview } from "./overview.js";
 import { ask, turns } from "./service.js";
-import { $, element, number, pretty } from "./text.js";
+import { $, bytes, element, link, modelName, shortKey, terms } from "./text.js";
 
 const SUFFIXES = { object: "o", header: "h", asm: "s", ir: "ll", artifact: "kgen" };
-const LACKING = { // the views and downloads that each kind lacks
-  kernel: ["model"],
-  gpu: ["model", "object", "header"],
-  part: ["model", "object", "header"],
-  model: ["asm", "schedule", "header", "ir", "object"],
+const OF_PARTS = ["asm", "schedule", "manifest", "ir", "artifact"];
+const OFFERED = { // each kind's views and downloads, with the view that it opens in first
+  kernel: [...OF_PARTS, "header", "object"],
+  gpu: OF_PARTS,
+  part: OF_PARTS,
+  model: ["overview", "manifest", "artifact"],
+  loader: ["overview", "manifest", "artifact"],
+  incomplete: ["overview", "manifest"],
 };
+const TITLES = { model: "Model", loader: "Loader", incomplete: "A graph with no code" };
 const LONGEST_VIEW = 200_000; // characters; a model's manifest can be megabytes
-const GONE = "The service has evicted this kernel, or an earlier version built it. Press Build to make it anew.";
+const GONE = "The service has evicted this kernel, or an earlier version built it. " +
+  "Build its config, or compile its model, to make it anew.";
 
-const nextTurn = turns();
-let kernel = null; // its manifest
+const nextView = turns();
+const nextSummary = turns();
+let entry = null; // its manifest
 let view = "asm";
 
-const isGpu = () => kernel?.target.startsWith("sm_") ?? false;
+const isGpu = () => entry.target.startsWith("sm_");
 const cause = (error) => (error.status === 404 ? GONE : error.message);
 
-export function showKernel(manifest, how) {
-  reset(manifest, `${number(manifest.code_size)} bytes, ${how}`, "");
-}
-
-export function showNothing(message = "Press Build to see the kernel.") {
-  reset(null, "", message);
-}
-
-/** Marks the result as outdated if the editor has changed since it was built. */
-export function markOutdated(outdated) {
-  $("result").classList.toggle("outdated", outdated && Boolean(kernel));
-}
-
-function reset(manifest, status, text) {
-  kernel = manifest;
-  $("status").textContent = status;
-  $("view").textContent = text;
-  $("download-problem").textContent = "";
-  $("downloads").hidden = !kernel;
-  const lacking = LACKING[isGpu() ? "gpu" : kernel ? kindOf(kernel) : "kernel"];
-  for (const button of $("result").querySelectorAll("button")) button.hidden = lacking.includes(button.value);
-  if (lacking.includes(view)) view = lacking.includes("asm") ? "model" : "asm";
-  showModel(kernel);
-  markOutdated(false);
+export function showEntry(manifest, how) {
+  reset(manifest, `${bytes(manifest.code_size)} of code, ${how}`);
+  const offered = OFFERED[isGpu() ? "gpu" : kindOf(manifest)];
+  for (const button of $("result").querySelectorAll("button[value]")) button.hidden = !offered.includes(button.value);
+  $("downloads").hidden = !offered.includes("artifact");
+  $("no-weights").hidden = kindOf(manifest) !== "model";
+  if (kindOf(manifest) !== "kernel" || !offered.includes(view)) [view] = offered; // it stays from build to build
   showView();
+  describe();
+  findInList();
 }
 
-async function showView() {
-  const signal = nextTurn();
+export function showNothing(message = "Press Build to see the code.") {
+  reset(null, "");
+  setTitle("Result");
+  $("facts").replaceChildren();
+  $("downloads").hidden = true;
+  setView(message, "prose");
+}
+
+function reset(manifest, status) {
+  entry = manifest;
+  nextView();
+  nextSummary();
+  $("status").textContent = status;
+  $("download-problem").textContent = "";
+  $("tabs").hidden = !entry;
+  showModel(entry && kindOf(entry) === "model" ? entry : null);
+}
+
+function setTitle(title) {
+  $("title").textContent = title;
+  document.title = entry ? `${title} · kernelgen` : "kernelgen";
+}
+
+/** Only the list knows a model's names, and the models of a kernel. */
+async function findInList() {
+  const signal = nextSummary();
+  const found = await ask(`v1/kernels?search=${entry.key}`, { signal }).catch(() => null);
+  if (!signal.aborted) describe(found?.kernels.find(({ key }) => key === entry.key));
+}
+
+function describe(summary) {
+  const { key, target, config } = entry;
+  const kind = kindOf(entry);
+  setTitle(kind === "model" && summary ? modelName(summary) : TITLES[kind] ?? `${config.op} kernel`);
+  const owner = (model) =>
+    element("span", { className: "owner" }, link(model.key, modelName(model)), ` for ${model.target}`);
+  $("facts").replaceChildren(...terms(
+    ["Target", target],
+    ["Options", ...(summary && kind === "model" ? [fields(summary.options) || "defaults"] : [])],
+    ["Purpose", ...[PURPOSES[config.op]].filter(Boolean)],
+    ["Used by", ...(summary?.models ?? []).map(owner)],
+    ["Key", element("code", { title: key }, shortKey(key))],
+  ));
+}
+
+function setView(content, className) {
+  $("view").replaceChildren(content);
+  $("view").className = className;
+}
+
+export async function showView() {
+  if (!entry) return;
+  const signal = nextView();
   for (const tab of $("tabs").children) tab.setAttribute("aria-pressed", tab.value === view);
-  $("view").classList.toggle("prose", view === "model");
-  let text = kernel && (view === "model" ? describeModel(kernel) : pretty(view === "schedule" ? kernel.schedule : kernel));
-  if (text?.length > LONGEST_VIEW) text = `${text.slice(0, LONGEST_VIEW)}\n… The rest is in the artifact.`;
-  if (kernel && view in SUFFIXES) {
-    $("view").textContent = "…";
-    text = await ask(`v1/kernels/${kernel.key}/${view}`, { as: "text", signal }).catch(cause);
+  if (view === "overview") return setView(overview(entry), "prose");
+  try {
+    setView("…", "code");
+    const text = view in SUFFIXES
+      ? await ask(`v1/kernels/${entry.key}/${view}`, { as: "text", signal })
+      : pretty(view === "schedule" ? entry.schedule : entry);
+    const rest = text.length > LONGEST_VIEW ? "\n… The rest is in the download." : "";
+    if (!signal.aborted) setView(text.slice(0, LONGEST_VIEW) + rest, "code");
+  } catch (error) {
+    if (!signal.aborted) setView(cause(error), "prose");
   }
-  if (kernel && !signal.aborted) $("view").textContent = text;
 }
 
 /** Downloads through fetch, since a plain link cannot carry the token. */
 async function download(form) {
-  const wanted = kernel;
-  const name = `kernel.${form === "asm" && isGpu() ? "ptx" : SUFFIXES[form]}`;
+  const wanted = entry;
+  const name = `${entry.config.op === "graph" ? "model" : "kernel"}.${form === "asm" && isGpu() ? "ptx" : SUFFIXES[form]}`;
   $("download-problem").textContent = "";
   try {
     const href = URL.createObjectURL(await ask(`v1/kernels/${wanted.key}/${form}`, { as: "blob" }));
     element("a", { href, download: name }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   } catch (error) {
-    if (wanted === kernel) $("download-problem").textContent = cause(error);
+    if (wanted === entry) $("download-problem").textContent = cause(error);
   }
 }
 

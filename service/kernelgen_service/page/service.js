@@ -1,40 +1,54 @@
 // Requests to the service. Each failure has a message that says what to do.
 
-import { recall, remember } from "./session.js";
-import { $ } from "./text.js";
+import { showTokenProblem, token } from "./access.js";
+import { parse } from "./json.js";
 
 // A build may rightly take minutes, so a request waits for as long as the service answers other ones.
 const PULSE_MS = 4000;
 const LONGEST_MS = 600_000;
 
-const DOWN = `The service at ${location.host} does not answer. Check that it runs and can be reached, then try again.`;
-const NO_TOKEN = "This service needs a token. Ask whoever runs it for one of its KERNELGEN_TOKENS, and enter it as Token.";
-const BAD_TOKEN = "The service does not accept this token. Check it against the service's KERNELGEN_TOKENS, and enter it again.";
+const SENDABLE = /^[ -~]+$/;
 
-/** The answer as "json", "text" or "blob". A refusal's error has `status`, and `problems` in the service's form. */
-export async function ask(path, { as = "json", body, signal } = {}) {
-  const token = $("token").value.trim();
-  if (/[^ -~]/.test(token)) throw new Error("A token has only printable ASCII characters. Enter it again.");
-  const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
+const DOWN = `The service at ${location.host} does not answer. Check that it runs and can be reached, then try again.`;
+const NO_TOKEN = "This service needs a token. Ask whoever runs it for one of its KERNELGEN_TOKENS.";
+const BAD_TOKEN = "The service does not accept this token. Check it against its KERNELGEN_TOKENS.";
+const ODD_TOKEN = "A token has only printable ASCII characters. Enter it again.";
+
+/**
+ * The answer as "json", "text" or "blob". A refusal's error has `status`, and `problems` in the service's form.
+ * `name` is what the list is to call a model.
+ */
+export async function ask(path, { as = "json", body, name, signal } = {}) {
+  const sent = token();
+  const headers = { "Content-Type": "application/json" };
+  if (SENDABLE.test(sent)) headers.Authorization = `Bearer ${sent}`;
+  if (name) headers["Kernelgen-Model"] = encodeURIComponent(name.toWellFormed());
   const silence = new AbortController();
   const stopWatching = watch(silence);
   let response, content;
   try {
     const either = AbortSignal.any([silence.signal, signal].filter(Boolean));
     response = await fetch(path, { method: body ? "POST" : "GET", body, headers, signal: either });
-    content = await (response.ok ? response[as]() : response.json().catch(() => null));
+    if (!response.ok) content = await response.json().catch(() => null);
+    else content = as === "json" ? parse(await response.text()) : await response[as]();
   } catch {
     throw new Error(DOWN);
   } finally {
     stopWatching();
   }
-  if (response.ok) return content;
-  if (response.status === 401) $("token-label").hidden = false;
-  throw Object.assign(refusal(response.status, content?.detail, token), { status: response.status });
+  const { ok, status } = response;
+  const error = ok ? null : Object.assign(refusal(status, content?.detail, sent), { status });
+  if (sent === token()) {
+    if (status === 401) showTokenProblem(error.message);
+    if (ok && path.startsWith("v1/kernels")) showTokenProblem(""); // some other routes need no token
+  }
+  if (error) throw error;
+  return content;
 }
 
-function refusal(status, problems, token) {
-  if (status === 401) return new Error(token ? BAD_TOKEN : NO_TOKEN);
+function refusal(status, problems, sent) {
+  if (status === 401 && !sent) return new Error(NO_TOKEN);
+  if (status === 401) return new Error(SENDABLE.test(sent) ? BAD_TOKEN : ODD_TOKEN);
   if (!problems?.[0]?.msg) return new Error(`A proxy answered ${status}. ${DOWN}`);
   return Object.assign(new Error(problems[0].msg), { problems });
 }
@@ -63,7 +77,3 @@ export function turns() {
     return latest.signal;
   };
 }
-
-$("token").value = recall("token") ?? "";
-$("token-label").hidden = !$("token").value;
-$("token").addEventListener("input", () => remember("token", $("token").value));

@@ -11,5 +11,7 @@ export function recall(name) {
 export function remember(name, value) {
   try {
     sessionStorage.setItem(name, JSON.stringify(value));
-  } catch {}
+  } catch {
+    // it is forbidden or full
+  }
 }

@@ -17,14 +17,15 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
-/** An object or list stays on one line if that is short. */
-export function pretty(value, indent = "") {
-  if (value === null || typeof value !== "object") return JSON.stringify(value);
-  const list = Array.isArray(value);
-  const inner = indent + "  ";
-  const parts = Object.entries(value).map(([k, item]) => (list ? "" : `${JSON.stringify(k)}: `) + pretty(item, inner));
-  const [open, close] = list ? "[]" : "{}";
-  const line = open + parts.join(", ") + close;
-  if (indent && line.length < 44) return line;
-  return `${open}\n${parts.map((part) => inner + part).join(",\n")}\n${indent}${close}`;
+/** The terms and descriptions of a `dl`, from [term, ...content] for each. One with no content is left out. */
+export function terms(...rows) {
+  return rows.filter((row) => row.length > 1)
+    .flatMap(([term, ...content]) => [element("dt", {}, term), element("dd", {}, ...content)]);
 }
+
+export const shortKey = (key) => key.slice(0, 12);
+
+export const link = (key, text = shortKey(key)) => element("a", { href: `#key=${key}` }, text);
+
+/** Files that differ only in their weights are one model here, with several names. */
+export const modelName = ({ key, names }) => names.join(", ") || `Unnamed ${shortKey(key)}`;
