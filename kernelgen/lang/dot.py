@@ -29,7 +29,7 @@ def dot(total: Value, a: Value, b: Value) -> Value:
     if a.dtype == S16 and has_vnni:
         return f.intrinsic(f"llvm.x86.avx512.vpdpwssd.{bits}", S32, lanes, total, a, b)
     if a.dtype == S16 and f.target.arch == "x86_64":
-        return total + _add_pairs(a, b)
+        return total + add_pairs(a, b)
     if {a.dtype, b.dtype} == {U8, S8} and has_vnni:
         return f.intrinsic(f"llvm.x86.avx512.vpdpbusd.{bits}", S32, lanes, total, *_unsigned_first(a, b))
     if a.dtype == b.dtype and a.dtype.bits == 8 and "dotprod" in native:
@@ -41,8 +41,8 @@ def dot(total: Value, a: Value, b: Value) -> Value:
 
 def small_dot(total: Value, a: Value, b: Value) -> Value:
     """`dot` of u8 and s8 on x86 without VNNI. Pairs saturate at 16 bits, so one side must hold 4-bit numbers."""
-    pairs = _add_pairs(*_unsigned_first(a, b))
-    return total + _add_pairs(pairs, pairs.like(1))
+    pairs = add_pairs(*_unsigned_first(a, b))
+    return total + add_pairs(pairs, pairs.like(1))
 
 
 def matrix_dot(total: Value, a: Value, b: Value) -> Value:
@@ -62,12 +62,12 @@ def _unsigned_first(a: Value, b: Value) -> tuple[Value, Value]:
     return (a, b) if a.dtype == U8 else (b, a)
 
 
-def _add_pairs(a: Value, b: Value) -> Value:
-    """The sums of neighbouring products, in integers of twice the width."""
+def add_pairs(a: Value, b: Value) -> Value:
+    """The sums of neighbouring products of u8 and s8, or of s16, in integers of twice the width. Only x86 has it."""
     bits = a.lanes * a.dtype.bits
     result, names = _PAIR_SUMS[a.dtype]
     if bits == 512 and "avx512bw" not in a.f.target.instructions:
-        return concatenate(list(map(_add_pairs, split(a, a.lanes // 2), split(b, b.lanes // 2))))
+        return concatenate(list(map(add_pairs, split(a, a.lanes // 2), split(b, b.lanes // 2))))
     return a.f.intrinsic(f"llvm.x86.{names[bits]}", result, a.lanes // 2, a, b)
 
 

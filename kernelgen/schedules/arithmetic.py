@@ -9,6 +9,7 @@ from kernelgen.hardware.dtypes import BF16, DTYPES, F8_E4M3, F8_E5M2, F32, S8, S
 from kernelgen.hardware.targets import Target
 
 TILE_ROWS = 16  # of an AMX tile, each of 16 words
+SHORT_WORDS = 8
 # The most of k that is rounded with one scale. The error of 16 bits grows with its root, and each span costs a tile
 # about as much as three more words.
 FINE_SPAN, COARSE_SPAN = 256, 512
@@ -17,6 +18,7 @@ SMALLEST_SIDE = 32  # a product with a shorter k or fewer columns spends more on
 Instruction = Literal[
     "dot",  # a word of src in every lane, by a vector of weights
     "small_dot",  # the same for weights of up to 7 bits on x86 without VNNI
+    "short_dot",  # the same there for floats that are rounded so that `SHORT_WORDS` words add up in 16 bits
     "matrix_dot",  # Arm's 2×2 products
     "tiles",  # AMX
     "diagonal",  # as dot, but each vector of weights has its own src
@@ -57,7 +59,7 @@ class Arithmetic:
     @property
     def words(self) -> int:
         """The words of k in one instruction."""
-        return {"matrix_dot": 2, "tiles": TILE_ROWS}.get(self.instruction, 1)
+        return {"matrix_dot": 2, "short_dot": SHORT_WORDS, "tiles": TILE_ROWS}.get(self.instruction, 1)
 
     @property
     def columns(self) -> int:
@@ -76,7 +78,7 @@ class Arithmetic:
     @property
     def rounded_type(self) -> str | None:
         """The name of the type that a float src is rounded to, if it is."""
-        return self.a.name if self.rounds else None
+        return {U8: S8}.get(self.a, self.a).name if self.rounds else None
 
     def is_faster_everywhere(self, target: Target) -> bool:
         """False for 16-bit integers without VNNI. On some such CPUs, they gain only by halving the weights' bytes."""
@@ -116,6 +118,9 @@ class Arithmetic:
             return replace(cls.of(Operand(dtype="bf16"), Operand(dtype="bf16"), target, tiles=tiles), rounds=True)
         if target.arch != "x86_64":  # Arm multiplies 16-bit integers no faster than floats
             return None
+        if precision == "low":
+            bytes_ = replace(cls.halfwords(target), a=U8, b=S8, instruction="short_dot")
+            return replace(bytes_, rounds=True, longest_span=FINE_SPAN)
         span = FINE_SPAN if precision == "high" else COARSE_SPAN
         return replace(cls.halfwords(target), rounds=True, longest_span=span)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kernelgen.config import Operand
 from kernelgen.config.product import LONGEST_EXACT, ProductConfig
 from kernelgen.config.steps import Fused
-from kernelgen.hardware.dtypes import DTYPES, F32, DType
+from kernelgen.hardware.dtypes import DTYPES, F32, S8, U8, DType
 from kernelgen.ir.algebra import evenly, round_up
 from kernelgen.schedules.arithmetic import Arithmetic
 
@@ -55,7 +55,7 @@ class Factors:
         """The type of the weights' elements in their panels, but for an `offset`."""
         if not self.arithmetic.rounds:
             return DTYPES[self.weights.dtype]
-        return self.arithmetic.a
+        return S8 if self.arithmetic.b == U8 else self.arithmetic.b
 
     @property
     def scales_spans(self) -> bool:

@@ -19,7 +19,7 @@ FORMS = [
     for level, targets in {
         "high": ("sse41", "avx", "avx2", "avx512_vnni"),
         "medium": ("avx2_vnni", "amx", "neon_i8mm"),
-        "low": ("avx2", "avx2_vnni", "avx512_vnni", "amx", "neon_dot", "neon_i8mm"),
+        "low": ("sse41", "avx2", "avx512", "avx2_vnni", "avx512_vnni", "amx", "neon_dot", "neon_i8mm"),
     }.items()
     if on.partition(":")[0] in targets
 ]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from kernelgen.hardware.dtypes import F32, U32, U64
-from kernelgen.lang import Function, Value, View, dot, load, matrix_dot, small_dot
+from kernelgen.hardware.dtypes import F32, S16, U32, U64
+from kernelgen.lang import Function, Int, Value, View, add_pairs, dot, load, matrix_dot, small_dot
 from kernelgen.schedules.arithmetic import Arithmetic
 
 Tile = list[list[Value]]  # by row, then by vector
-Words = Callable[[int], Iterable[Value]]  # loads the vectors of weights for a word of k
+Words = Callable[[Int], Iterable[Value]]  # loads the vectors of weights for a word of k
 
 
 class Accumulator:
@@ -22,6 +22,8 @@ class Accumulator:
     def of(f: Function, arithmetic: Arithmetic, rows: int, vectors: int) -> "Accumulator":
         if arithmetic.instruction == "diagonal":
             return _Diagonal(f, arithmetic, rows, vectors)
+        if arithmetic.instruction == "short_dot":
+            return _Short(f, arithmetic, rows, vectors)
         if arithmetic.instruction == "matrix_dot" and rows > 1:
             return _Paired(f, arithmetic, rows, vectors)
         return Accumulator(f, arithmetic, rows, vectors)
@@ -59,6 +61,25 @@ class _Diagonal(Accumulator):
         for v, vector in enumerate(weights(0)):
             for row, sums in zip(src, self._sums, strict=True):
                 sums[v].value = dot(sums[v].value, self._broadcast(row.at(0, v)), vector)
+
+
+class _Short(Accumulator):
+    """Bytes without VNNI. Each half of a word has a sum of 16 bits, which is widened only once a step.
+
+    src has 128 added. The sums begin at minus that share, which follows the step's weights, and may wrap on the way.
+    """
+
+    def multiply(self, src: Sequence[View], weights: Words, words: int) -> None:
+        f = src[0].pointer.f
+        starts = [x.bitcast(S16) for x in weights(words)]
+        shorts = [[f.var(x) for x in starts] for _ in src]
+        for word in f.loop(words, unroll=2):
+            b = list(weights(word))
+            for row, sums in zip(src, shorts, strict=True):
+                a = self._broadcast(row.at(word * self.arithmetic.depth))
+                for total, vector in zip(sums, b, strict=True):
+                    total.value += add_pairs(a, vector)
+        self.add([[add_pairs(x.value, x.value.like(1)) for x in row] for row in shorts])
 
 
 class _Paired(Accumulator):

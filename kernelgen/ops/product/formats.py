@@ -27,7 +27,7 @@ from kernelgen.lang import (
 from kernelgen.ops.product.prefetching import ReadAhead, share_out, share_out_lines
 from kernelgen.ops.product.rows import Share
 from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, Weights
-from kernelgen.schedules.arithmetic import Arithmetic
+from kernelgen.schedules.arithmetic import SHORT_WORDS, Arithmetic
 from kernelgen.schedules.product import PANEL_COLUMNS, Factors
 
 K = TypeVar("K", int, Int)
@@ -89,7 +89,8 @@ class Format:
         element = self.stored
         if self.dtype.bits == 4:
             element = U4 if self.offset else self.dtype
-        name = "+".join([f"{element}x{self.bundle}x{self.width}", *dict(self.fields)])
+        starts = ["starts"] if self.has_starts else []
+        name = "+".join([f"{element}x{self.bundle}x{self.width}", *starts, *dict(self.fields)])
         return f"{name}/{self.section}" if self.arithmetic.longest_span else name
 
     @property
@@ -119,7 +120,19 @@ class Format:
         return self.width * sum(dtype.bytes for _, dtype in self.fields)
 
     def row_bytes(self, k: K) -> K:
-        return k * (self.width * self.dtype.bits // 8)
+        """The bytes of so many rows of a panel. For `short_dot` they are whole steps, which have one word more."""
+        size = self.width * self.dtype.bits // 8
+        return k * (size + size // SHORT_WORDS if self.has_starts else size)
+
+    @property
+    def has_starts(self) -> bool:
+        """Whether each step is followed by the numbers that its 16-bit sums start from."""
+        return self.arithmetic.instruction == "short_dot"
+
+    @property
+    def word_bytes(self) -> int:
+        """The bytes from one word of a column to the next, within a step."""
+        return self.arithmetic.depth * self.width * self.dtype.bits // 8
 
     def padded(self, k: Int) -> Int:
         """Rounds k up to whole steps, and to whole words of the given elements, as transposed weights are packed."""
@@ -196,12 +209,12 @@ class Panels(Weights):
         common = self.pointer.f.const(0, S32) if self.zero_point is None or fmt.arithmetic.rounds else self.zero_point
         return [(common + fmt.offset).splat(fmt.arithmetic.lanes)] * columns.vectors
 
-    def elements(self, row: Value, word: int) -> Value:
+    def elements(self, row: Value, word: Int) -> Value:
         """Loads the vector that is `word` words after `row`, in the instruction's type but not centred or scaled."""
         fmt = self.format
         arithmetic = fmt.arithmetic
         high = word % 2 if fmt.dtype.bits == 4 else 0
-        pointer = row + fmt.row_bytes((word - high) * arithmetic.depth)
+        pointer = row + (word - high) * fmt.word_bytes
         x = load(pointer, fmt.stored, arithmetic.lanes * arithmetic.depth, aligned=True)
         if fmt.dtype.bits > 4:
             return as_multiplied(x, arithmetic.b)
@@ -224,7 +237,7 @@ class Panels(Weights):
         else:  # a column's word has two elements
             shifts = [x.to(fmt.arithmetic.b).shuffle([i // 2 for i in range(2 * x.lanes)]) for x in shifts]
 
-        def read(k: Int, word: int, vector: int) -> Value:
+        def read(k: Int, word: Int, vector: int) -> Value:
             x = self.elements(rows[vector] + fmt.row_bytes(k), word)
             if scales:
                 return fma(x, scales[vector], shifts[vector]) if shifts else x * scales[vector]

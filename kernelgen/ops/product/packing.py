@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgen.hardware.dtypes import F32, S32, U32, DType, unsigned
+from kernelgen.hardware.dtypes import F32, S16, S32, U32, DType, unsigned
 from kernelgen.lang import (
     CACHE_LINE,
     Int,
@@ -137,10 +137,24 @@ def _pack_rounded(
             for i in f.loop(length, round_up(length, fmt.unit)):
                 room[i].store(f.const(0, F32, lanes))
             words, scale = round_columns(room, length, fmt)
-            for i in f.loop(0, round_up(length, fmt.unit), fmt.bundle):
-                store(panels.row(one, k + start + i, 0), words(i))
+            for i in f.loop(0, length, fmt.unit):
+                _write_step(panels.row(one, k + start + i, 0), fmt, words, i)
             if scale is not None:
                 panels.field("scale", one, k + start, 0).store(scale)
+
+
+def _write_step(row: Value, fmt: Format, words: Callable[[Int], Value], k: Int) -> None:
+    f = row.f
+    count = fmt.unit // fmt.bundle
+    sums = f.var(f.const(0, S16, 2 * fmt.arithmetic.lanes))
+    for word in f.loop(count):
+        x = words(k + word * fmt.bundle)
+        store(row + word * fmt.word_bytes, x)
+        if fmt.has_starts:
+            pairs = x.bitcast(S16)
+            sums.value += (pairs << 8 >> 8) + (pairs >> 8)
+    if fmt.has_starts:
+        store(row + count * fmt.word_bytes, sums.value * -128)
 
 
 def _zero_points(panels: Panels, original: Original, column: Int, count: Int) -> Value | None:

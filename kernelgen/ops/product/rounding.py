@@ -7,30 +7,36 @@ This is the one description of how both factors are rounded. `Staging` applies i
    do, so their product stays the same, and an outlier no longer sets the scale alone.
 3. *Scale.* For 8 bits, the span's largest magnitude becomes 127. For 16 bits, the 2-norm of a row's span becomes
    `ROW_NORM`, and that of a column's at most `COLUMN_NORM`. By Cauchy and Schwarz, no sum can then leave s32.
+   Bytes for `short_dot` are bounded in the same way, so that the 16 terms of each of its short sums fit s16.
 4. *Round* to the nearest integer.
 
 A span's share of a result is (integer sum × the column's scale) × the row's scale, in that order. A NaN or an infinity
-makes its span's scale one too, and so stays in its row or column.
+makes NaN of its row or column of the result, and of no other.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import cycle
 
-from kernelgen.hardware.dtypes import F32, S32, U16
-from kernelgen.lang import Function, Int, Value, View, fma, maximum, narrow, reduce, select
+from kernelgen.hardware.dtypes import F32, S32, U8, U16
+from kernelgen.lang import Function, Int, Value, View, fma, maximum, narrow, reduce, round_up, select
 from kernelgen.maths.singles import ROUNDER, SMALLEST_NORMAL
 from kernelgen.ops.product.formats import Format
+from kernelgen.schedules.arithmetic import SHORT_WORDS
 from kernelgen.schedules.product import MIXED, MIXED_APART, Factors
 
 LARGEST_BYTE = 127
 # Rounding 512 elements adds up to 12 to a norm. With that, the first still fits s16, and their product s32.
 ROW_NORM, COLUMN_NORM = 32_700, 65_400
+# The same for the terms of a 16-bit sum, whose rounding adds up to 2. Two neighbouring weights add up to 128 at most,
+# so that their products with two bytes do not saturate.
+SHORT_ROW_NORM, SHORT_COLUMN_NORM, LARGEST_PAIR = 200, 160, 126.9
 # A row's scale is so many times its step, and a column's as many times less. A row's scale then has about the size of
 # the results, and so is a normal number wherever they are.
 ROW_GAIN = 1024
 LEAST_SQUARES, MOST_SQUARES = 2.0**-90, 2.0**120  # a sum of squares between these has lost nothing
 RESCUE = 2.0**90  # brings any other span's sum between them
+SHORT_STEP = 4 * SHORT_WORDS
 CHAINS = 4  # independent totals, which hide an instruction's latency
 
 Loader = Callable[[Int, int, Int], Value]  # gives so many lanes of f32 from an index of k, with zeros from a count on
@@ -64,14 +70,19 @@ def _is_sound(squares: Value) -> Value:
     return (squares > LEAST_SQUARES) & (squares < MOST_SQUARES)
 
 
+def _finite_or_nan(scale: Value) -> Value:
+    """An infinite scale would give an infinity of either sign, since its integers mean nothing."""
+    return fma(scale, 0, scale)
+
+
 def reciprocal(x: Value) -> Value:
     """1 / x, or 0 where that would overflow."""
     return select(x < SMALLEST_NORMAL, 0, 1.0 / x)
 
 
-def integers(x: Value, factor: Value | float) -> Value:
-    """Rounds x × factor. The low 16 bits of each s32 hold the result."""
-    return fma(x, factor, ROUNDER).bitcast(S32)
+def integers(x: Value, factor: Value | float, offset: int = 0) -> Value:
+    """Rounds x × factor + offset. The low 16 bits of each s32 hold the result."""
+    return fma(x, factor, ROUNDER + offset).bitcast(S32)
 
 
 def mixed_groups(f: Function, length: Int, lanes: int) -> Iterator[list[Int]]:
@@ -114,9 +125,14 @@ def round_row(read: Loader, length: Int, staged: View, factors: Factors) -> Valu
         magnitudes = Magnitudes(f, lanes)
         for _, x in vectors:
             magnitudes.add(x)
-        inverse = reciprocal(magnitudes.largest(1))
-        _write(read, staged, length, lanes, lambda x: integers(x * inverse, LARGEST_BYTE))
-        return magnitudes.largest(1) / LARGEST_BYTE
+        largest = magnitudes.largest(1)
+        if factors.arithmetic.instruction == "short_dot":
+            norm = _short_row_norm(room, length, lanes, reciprocal(largest))
+            largest *= maximum(norm * (LARGEST_BYTE / SHORT_ROW_NORM), 1)
+        inverse = reciprocal(largest)
+        offset = 128 if staged.dtype == U8 else 0
+        _write(read, staged, length, lanes, lambda x: integers(x * inverse, LARGEST_BYTE, offset))
+        return _finite_or_nan(largest / LARGEST_BYTE)
     squares = f.var(_squares(f, vectors, lanes))
     gain = f.var(ROW_GAIN / ROW_NORM)
     for _ in f.when(~_is_sound(squares.value)):
@@ -147,14 +163,16 @@ def round_columns(room: View, length: Int, fmt: Format) -> tuple[Callable[[Int],
     for k in f.loop(0, length, fmt.bundle):
         magnitudes.add(room[k].load(lanes * fmt.bundle))
     largest = magnitudes.largest(lanes)
-    if fmt.dtype.bits == 8:
+    if fmt.has_starts:
+        step = scale = largest * _short_column_step(room, length, lanes, reciprocal(largest))
+    elif fmt.dtype.bits == 8:
         step = scale = largest / LARGEST_BYTE
     else:
         root = f.value(length).to(F32).apply("sqrt")
         step = maximum(largest * (1 / ROW_NORM), magnitudes.rms(length, lanes) * (root / COLUMN_NORM))
         scale = step * (1 / ROW_GAIN)
     inverse = reciprocal(step)
-    return partial(_words, room, fmt, lambda x: integers(x, inverse) + fmt.offset), scale
+    return partial(_words, room, fmt, lambda x: integers(x, inverse, fmt.offset)), _finite_or_nan(scale)
 
 
 def restore(column: View, k: int, factors: Factors, balance: View | None) -> None:
@@ -170,6 +188,37 @@ def restore(column: View, k: int, factors: Factors, balance: View | None) -> Non
     gain = ROW_GAIN if factors.packed_type.bits == 16 else 1
     for i in f.loop(k):
         column.set(i, column.get(i) * gain * (balance.get(i) if balance else 1))
+
+
+def _short_row_norm(room: View, length: Int, lanes: int, factor: Value) -> Value:
+    """The largest 2-norm, times `factor`, of the elements in one 16-bit sum: one half of each word of a step."""
+    f = room.pointer.f
+    for k in f.loop(round_up(length, lanes), round_up(length, SHORT_STEP), lanes):
+        room.at(k).store(f.const(0, F32, lanes))
+    most = f.var(f.const(0, F32, 4))
+    for k in f.loop(0, length, SHORT_STEP):
+        first, *others = (room.at(k + i).load(lanes) * factor for i in range(0, SHORT_STEP, lanes))
+        squares = first * first
+        for x in others:
+            squares = fma(x, x, squares)
+        word = reduce(squares, lanes=4)
+        most.value = maximum(most.value, word + word.shuffle([1, 0, 3, 2]))
+    return reduce(most.value, maximum).apply("sqrt")
+
+
+def _short_column_step(room: View, length: Int, lanes: int, factor: Value) -> Value:
+    """The least step, times `factor`, that keeps each column's pairs and 16-bit sums within their limits."""
+    f = room.pointer.f
+    pair, most = (f.var(f.const(0, F32, lanes)) for _ in range(2))
+    for step in f.loop(0, length, SHORT_STEP):
+        for half in f.loop(0, 4, 2):
+            squares = f.var(f.const(0, F32, lanes))
+            for k in f.loop(half, SHORT_STEP, 4):
+                x, y = (abs(room[step + k + i].load(lanes)) * factor for i in range(2))
+                pair.value = maximum(pair.value, x + y)
+                squares.value += fma(x, x, y * y)
+            most.value = maximum(most.value, squares.value)
+    return maximum(pair.value * (1 / LARGEST_PAIR), most.value.apply("sqrt") * (1 / SHORT_COLUMN_NORM))
 
 
 def _words(room: View, fmt: Format, rounded: Callable[[Value], Value], k: Int) -> Value:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kernelgen.lang import Function, Int, Value, View, ceil_div, minimum, select
 from kernelgen.ops.product.rows import Share
 
-Reader = Callable[[Int, int], Iterable[Value]]  # loads a tile's vectors, ready to multiply, so many words after row k
+Reader = Callable[[Int, Int], Iterable[Value]]  # loads a tile's vectors, ready to multiply, so many words after row k
 Prefetcher = Callable[[Int], None]  # called at each step of a tile, with the step's number in the block
 
 
