@@ -43,7 +43,9 @@ class Module:
         if not baseline:
             bits = 32 * self.target.lanes
             reserved = ("reserve-x18",) if self.target.arch == "aarch64" else ()  # some systems own x18
-            features = ",".join(f"+{feature}" for feature in self.target.instructions + reserved)
+            # Otherwise LLVM shortens an unrolled tile's chains by splitting vpdpwssd into vpmaddwd and vpaddd.
+            tuning = ("fast-dpwssd",) if {"avxvnni", "avx512vnni"} & set(self.target.instructions) else ()
+            features = ",".join(f"+{feature}" for feature in self.target.instructions + reserved + tuning)
             f.attributes += [f'"target-features"="{features}"', f'"prefer-vector-width"="{bits}"']
             f.attributes += [f'"min-legal-vector-width"="{bits}"']
             # Where a loop lies in a cache line moves its speed by a tenth, so that must not depend on other functions.

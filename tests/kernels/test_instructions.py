@@ -13,6 +13,7 @@ CONFIGS = {
     "bf16": LAYER | {"src": "bf16", "weights": {"dtype": "bf16", "const": True}},
     "u4": LAYER | {"m": 1, "src": {"quantize": 32}, "weights": {"dtype": "u4", "const": True, "scale": "channel"}},
     "brgemm": {"op": "brgemm", "m": 32, "n": 32, "k": 64, "src": "u8", "weights": "s8"},
+    **{level: LAYER | {"weights": {"const": True}, "precision": level} for level in ("high", "medium", "low")},
 }
 
 
@@ -37,10 +38,24 @@ CONFIGS = {
         ("neon_dot", "u4", r"\b[su]dot\b"),
         ("neon_i8mm", "int8", r"\b(u|s|us)mmla\b"),
         ("neon_i8mm", "bf16", r"\bbf(mmla|dot)\b"),
+        ("avx2", "high", r"vpmaddwd.*ymm"),
+        ("avx2", "low", r"vpmaddubsw.*ymm"),
+        ("avx512_vnni", "low", r"vpdpbusd.*zmm"),
+        ("amx", "medium", r"tdpbf16ps"),
+        ("amx", "low", r"tdpbssd"),
+        ("neon_i8mm", "medium", r"\bbfmmla\b"),
+        ("neon_i8mm", "low", r"\bsmmla\b"),
     ],
 )
 def test_the_instruction_is_in_the_assembly(target, config, instruction):
     assert re.search(instruction, assembly(CONFIGS[config], target))
+
+
+@pytest.mark.parametrize("target", ["avx2_vnni", "avx512_vnni"])
+def test_a_16_bit_product_stays_one_instruction(target):
+    text = assembly(CONFIGS["high"], target)
+    assert "vpdpwssd" in text
+    assert "vpmaddwd" not in text
 
 
 @pytest.mark.covering
