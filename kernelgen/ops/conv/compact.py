@@ -35,7 +35,7 @@ class TransformedRow(Weights):
         taps = self.taps.reader(self.vector, 9 * k + select(at_infinity, 6, 0))
         point = self.point
 
-        def read(k: Int, _: int) -> Iterator[Value]:
+        def read(k: Int, _: Int) -> Iterator[Value]:
             g = [x for tap in range(3 if point is None else 9) for x in taps(9 * k + tap, 0)]
             row = g if point is None else [fma(fma(g[j + 6], point, g[j + 3]), point, g[j]) for j in range(3)]
             return self.transform.evaluate(row)
