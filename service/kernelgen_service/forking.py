@@ -43,7 +43,8 @@ class Forker:
         with contextlib.suppress(OSError, ValueError):
             [(reader, writer)] = await self._order(["stop", number], streams=1)
             with contextlib.closing(writer):
-                return int(await asyncio.wait_for(reader.read(), _STOP_SECONDS))
+                async with asyncio.timeout(_STOP_SECONDS):
+                    return int(await reader.read())
         self.close()
         return -signal.SIGKILL
 

@@ -39,7 +39,8 @@ def build(monkeypatch, model, turns, refused=None):
     async def make_plan(on_kernel):
         planned = json.loads(json.dumps(plan(model.config, model.target, on_kernel=on_kernel)))
         if turns > 1:
-            await asyncio.wait_for(first_is_built.wait(), 30)
+            async with asyncio.timeout(30):  # `wait_for` may swallow a cancellation
+                await first_is_built.wait()
         events.append("planned")
         keys.extend(part.key for part in linking.recipes(model, planned))
         return planned
