@@ -59,9 +59,16 @@ def test_more_trees_than_walk_at_once():
 
 @pytest.mark.parametrize(("targets", "dtype"), [(3, np.float32), (1, np.float64)])
 def test_the_form_of_opset_5_with_its_sets(targets, dtype):
-    forest = RandomForest(6, 4, MODES)
-    attributes = forest.indexed(forest.weights(targets, "leaf"), dtype)
-    agree(one_node("TreeEnsemble", dtype, n_targets=targets, **attributes), dtype)
+    """ONNX Runtime takes only sets of integers, and no shared branch. So a plain walk is the judge."""
+    forest = RandomForest(9, 6, MODES)
+    weights = forest.weights(targets, "leaf")
+    rows = np.array([np.eye(targets, dtype=dtype)[target] * weight for _, target, weight in weights], dtype)
+
+    def walked(_, feeds):
+        return [np.array([rows[list(forest.leaves_of(x))].sum(0) for x in feeds["x"]])]
+
+    model = one_node("TreeEnsemble", dtype, n_targets=targets, **forest.indexed(weights, dtype))
+    check(model, *({"x": features(count, dtype)} for count in ROWS), oracle=walked)
 
 
 def test_integers_are_compared_as_floats_and_one_target_takes_the_first_weight_of_a_leaf():

@@ -1,5 +1,7 @@
 """Small models of ai.onnx.ml, and random ensembles of trees in both of ONNX's forms."""
 
+from operator import eq, ge, gt, le, lt, ne
+
 import numpy as np
 from onnx import helper, numpy_helper
 
@@ -7,6 +9,7 @@ from support.graphs import Net
 
 ML = "ai.onnx.ml"
 MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
+COMPARISONS = dict(zip(MODES, (le, lt, ge, gt, eq, ne), strict=False))
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 WIDTH = 5
 # Features and thresholds come from here, so that many meet exactly.
@@ -39,7 +42,7 @@ def features(rows, dtype=np.float32, seed=0):
 
 
 class RandomForest:
-    """Branches and leaves are numbered apart, and a child below 0 is ~leaf. Without sets, equalities form chains."""
+    """Branches and leaves are numbered apart, and a child below 0 is ~leaf. Equalities form chains, as sets do."""
 
     def __init__(self, trees, depth, modes=MODES[:6], seed=0):
         self.rng, self.modes = np.random.default_rng(seed), modes
@@ -54,9 +57,10 @@ class RandomForest:
         index = len(self.branches)
         branch = {"tree": tree, "mode": "EQ" if chain else rng.choice(self.modes), "tracks": int(rng.integers(2))}
         branch["value"] = float(rng.choice(NUMBERS))
+        branch["set"] = rng.choice(NUMBERS[:-1], rng.integers(9))
         self.branches.append(branch)
         branch["feature"], branch["true"] = chain or (int(rng.integers(WIDTH)), self._grow(tree, depth - 1))
-        goes_on = branch["mode"] == "EQ" and "MEMBER" not in self.modes and rng.random() < 0.6
+        goes_on = branch["mode"] == "EQ" and rng.random() < 0.6
         branch["false"] = self._grow(tree, depth - 1, chain=goes_on and (branch["feature"], branch["true"]))
         return index
 
@@ -68,6 +72,16 @@ class RandomForest:
             chosen = chosen or rng.permutation(targets)[: rng.integers(1, 4)]
             found += [(leaf, int(target), rng.integers(8 * low, 9) / 8) for target in chosen]
         return found
+
+    def leaves_of(self, row):
+        """The leaf that a row reaches in each tree."""
+        for node in self.roots:
+            while node >= 0:
+                branch = self.branches[node]
+                x, mode = float(row[branch["feature"]]), branch["mode"]
+                holds = x in branch["set"].tolist() if mode == "MEMBER" else COMPARISONS[mode](x, branch["value"])
+                node = branch["true" if holds or (branch["tracks"] and x != x) else "false"]
+            yield ~node
 
     def numbered(self, prefix, weights):
         """The attributes before opset 5, with each tree's nodes together and its root first."""
@@ -93,12 +107,8 @@ class RandomForest:
 
     def indexed(self, weights, dtype=np.float32):
         """The attributes of opset 5, which has one weight for each leaf."""
-        branches, rng = self.branches, self.rng
-        sets = [
-            [*rng.choice([-1, 0, 1, 2, 3, 7, 99], rng.integers(1, 9)), np.nan]
-            for x in branches
-            if x["mode"] == "MEMBER"
-        ]
+        branches = self.branches
+        sets = [[*x["set"], np.nan] for x in branches if x["mode"] == "MEMBER"]
         attributes = {
             "tree_roots": self.roots,
             "nodes_modes": numpy_helper.from_array(np.uint8([MODES.index(x["mode"]) for x in branches])),
