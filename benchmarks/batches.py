@@ -39,8 +39,15 @@ BATCHES = [
 ]
 
 
+def texts(count: int) -> list[str]:
+    """A seeded choice of the paragraphs of Python's language reference."""
+    words = (paragraph.split() for chapter in topics.values() for paragraph in chapter.split("\n\n"))
+    every = [" ".join(each) for each in words if len(each) > 5]
+    return [every[index] for index in np.random.default_rng(0).choice(len(every), count)]
+
+
 def paragraphs(batch: Batch) -> zoo.Feeds:
-    """Tokenise a seeded choice of the paragraphs of Python's language reference. Both models have this vocabulary."""
+    """Tokenise the batch's texts. Both models have this vocabulary."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
@@ -50,10 +57,7 @@ def paragraphs(batch: Batch) -> zoo.Feeds:
         raise Unavailable(f"MiniLM's tokenizer cannot be fetched: {error}") from error
     tokenizer.enable_truncation(batch.longest)
     tokenizer.enable_padding(length=batch.padded_to)
-    words = (paragraph.split() for chapter in topics.values() for paragraph in chapter.split("\n\n"))
-    texts = [" ".join(each) for each in words if len(each) > 5]
-    chosen = np.random.default_rng(0).choice(len(texts), batch.texts)
-    encoded = tokenizer.encode_batch([texts[index] for index in chosen])
+    encoded = tokenizer.encode_batch(texts(batch.texts))
     ids = np.array([text.ids for text in encoded])
     mask = np.array([text.attention_mask for text in encoded])
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
@@ -67,11 +71,11 @@ def padded(run: Run, feeds: zoo.Feeds) -> list[Array]:
 
 def unpadded(run: Run, feeds: zoo.Feeds) -> list[Array]:
     """Give the same result by running each text alone, without its padding."""
-    texts = (
+    alone = (
         {name: x[row : row + 1, :length] for name, x in feeds.items()}
         for row, length in enumerate(feeds["attention_mask"].sum(1))
     )
-    return [np.concatenate([padded(run, text)[0].copy() for text in texts])]  # a runtime may reuse its output
+    return [np.concatenate([padded(run, text)[0].copy() for text in alone])]  # a runtime may reuse its output
 
 
 def measure(_: Client, batches: Sequence[Batch] = BATCHES) -> Iterator[Row]:

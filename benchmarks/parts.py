@@ -28,6 +28,7 @@ PARTS = {
     **{f"quantised-{n}": Part("models", "measure", ("int8",), n, ("onnxruntime", "openvino")) for n in (1, 2)},
     "survey-1": Part("models", "measure", ("survey",), 1, ("onnxruntime", "openvino")),
     **{f"batches-{n}": Part("batches", threads=n, packages=("onnxruntime", "openvino")) for n in (1, 2)},
+    "packages": Part("packages", threads=None, packages=("onnxruntime",)),
     "batches-memory": Part("batches", "memory", threads=None),
     **{f"decoder-{n}": Part("decoders", threads=n, packages=("onnxruntime_genai", "llama_cpp")) for n in (1, 2)},
     "resources": Part("decoders", "resources"),

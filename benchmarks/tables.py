@@ -88,8 +88,10 @@ def _cell(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _times(speedup: float) -> str:
+def _times(speedup: float | str) -> str:
     """A loss is bold."""
+    if isinstance(speedup, str):  # an empty cell
+        return speedup
     return f"**{speedup:.2f}×**" if speedup < 1 else f"{speedup:.2f}×"
 
 

@@ -1,7 +1,15 @@
 """Fetch, verify, load and call kernelgen's kernels."""
 
 from kernelgen_client.client import Client
-from kernelgen_client.errors import ArgumentError, ConfigError, KernelgenError, LoadError, ServiceError, TrustError
+from kernelgen_client.errors import (
+    ArgumentError,
+    ConfigError,
+    KernelgenError,
+    LoadError,
+    ServiceError,
+    TerminatedError,
+    TrustError,
+)
 from kernelgen_client.host import host_targets
 from kernelgen_client.kernel import Kernel
 from kernelgen_client.loading.runtime import get_num_threads, set_num_threads
@@ -15,6 +23,7 @@ __all__ = [
     "KernelgenError",
     "LoadError",
     "ServiceError",
+    "TerminatedError",
     "TrustError",
     "get_num_threads",
     "host_targets",

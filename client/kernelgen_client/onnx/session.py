@@ -121,11 +121,11 @@ class InferenceSession(metaclass=_SessionClass):
         self._presenters = self._labels.presenters(self._outputs)
         for prepare in preparations:
             self.variants.prepare_each(prepare)
-        self._run: Callable[..., list[Array]] = self.variants.run
+        self._run_program: Callable[..., list[Array]] = self.variants.run
         self._profile = profile if is_profiled else None
         if self._profile:
             profile.begin_calls()
-            self._run = partial(profile.run, self.variants)
+            self._run_program = partial(profile.run, self.variants)
 
     def _options_for(self, source: Source, options: BuildOptions) -> BuildOptions:
         """The options with which to build this model. `install` adds its defaults here."""
@@ -141,7 +141,7 @@ class InferenceSession(metaclass=_SessionClass):
             kind = type(input_feed).__name__
             raise ArgumentTypeError(f"input_feed: expected a dict of names and arrays, got a {kind}")
         if not output_names:
-            results = self._run(input_feed)
+            results = self._run_program(input_feed)
             for place, present in self._presenters:
                 results[place] = present(results[place])
             return results
@@ -152,7 +152,7 @@ class InferenceSession(metaclass=_SessionClass):
             raise error(f"output_names: expected a list of some of {list(self._places)}, got {output_names!r}")
         places = [self._places[name] for name in output_names]
         unwanted = sum(1 << place for place in range(min(len(self._outputs), SPARABLE_OUTPUTS)) if place not in places)
-        results = self._run(input_feed, unwanted=unwanted)
+        results = self._run_program(input_feed, unwanted=unwanted)
         for place, present in self._presenters:
             if place in places:
                 results[place] = present(results[place])

@@ -42,8 +42,8 @@ def patch(runtime: ModuleType, current: CurrentDefaults) -> None:
     setattr(session_class, _PATCHED, True)
     _patch_opening(runtime, session_class, current)
     for name, method in inspect.getmembers(session_class, inspect.isfunction):
-        if not name.startswith("_") and name != "io_binding":  # which makes an IOBinding
-            setattr(session_class, name, _switched(name, method))
+        if not name.startswith("_") and name != "io_binding":  # which only makes an IOBinding
+            setattr(session_class, name, _switched_run(method) if name == "run" else _switched(name, method))
     session_class.__getattr__ = _missing_attribute
     _patch_binding(runtime)
 
@@ -83,6 +83,19 @@ def _switched(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         return switch.method(name)(*arguments, **options)
 
     return method
+
+
+def _switched_run(original: Callable[..., Any]) -> Callable[..., Any]:
+    """As `_switched`, in a fraction of its time, which a small model's call would notice."""
+
+    @wraps(original)
+    def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        switch = session.__dict__.get(SWITCH)
+        if switch is None:
+            return original(session, output_names, input_feed, run_options)
+        return switch.run(output_names, input_feed, run_options)
+
+    return run
 
 
 def _missing_attribute(session: Any, name: str) -> Any:
