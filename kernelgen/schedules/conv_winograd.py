@@ -134,10 +134,9 @@ def _weights_bytes(config: Conv2d, tiling: ImageTiling) -> int:
     return each * tiling.positions * tiling.segments * config.channels * config.out_channels
 
 
-def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> float:
+def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, product: Factors, count: int) -> float:
     """Estimates the products for a band of `count` tiles."""
     tiling = ImageTiling.of(config, schedule.algorithm)
-    product = factors(config, target, schedule.algorithm)
     instruction = product.arithmetic
     channels = ceil_div(tiling.segments * config.channels, instruction.depth)  # in words
     columns = ceil_div(config.out_channels, instruction.lanes)
@@ -164,9 +163,10 @@ def _product_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, 
     return with_weights(tiling.positions * cycles, weights, target)
 
 
-def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, count: int) -> tuple[float, float]:
+def _band_cycles(
+    config: Conv2d, target: Target, schedule: WinogradSchedule, product: Factors, count: int
+) -> tuple[float, float]:
     """Estimates the input transform, and all the rest, for a band of `count` tiles."""
-    product = factors(config, target, schedule.algorithm)
     instruction = product.arithmetic
     lanes = instruction.lanes
     inputs, columns = ceil_div(config.channels, lanes * instruction.depth), ceil_div(config.out_channels, lanes)
@@ -178,24 +178,33 @@ def _band_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, cou
     if instruction.rounds:  # the transform writes floats, to L1
         floats = ceil_div(config.channels, target.lanes)
         forward = tiling.positions * count * (each * floats + staging_cycles(product, config.channels))
-    return forward, _product_cycles(config, target, schedule, count) + transform * columns
+    return forward, _product_cycles(config, target, schedule, product, count) + transform * columns
 
 
-def _cycles(config: Conv2d, target: Target, schedule: WinogradSchedule, threads: int = 1) -> float:
-    count = _typical_tiles(config, schedule.algorithm)
+def _cycles(
+    config: Conv2d, target: Target, schedule: WinogradSchedule, product: Factors, count: int
+) -> dict[int, float]:
+    """Estimates `count` tiles, on each number of `THREADS`."""
     size = min(schedule.band, count)
     whole, rest = divmod(count, size)
-    transform, others = _band_cycles(config, target, schedule, size)
-    if threads == 1:
-        return whole * (transform + others) + (sum(_band_cycles(config, target, schedule, rest)) if rest else 0)
+    transform, others = _band_cycles(config, target, schedule, product, size)
+    last = sum(_band_cycles(config, target, schedule, product, rest)) if rest else 0
     panels = max(ceil_div(config.out_channels, schedule.vectors * target.lanes), 1)
-    tasks = ceil_div(ceil_div(count, size) * panels, threads)
-    return tasks * others / panels + ceil_div(tasks, panels) * transform
+
+    def on(threads: int) -> float:
+        if threads == 1:
+            return whole * (transform + others) + last
+        tasks = ceil_div(ceil_div(count, size) * panels, threads)
+        return tasks * others / panels + ceil_div(tasks, panels) * transform
+
+    return {threads: on(threads) for threads in THREADS}
 
 
 def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> int:
     margin = INTEGER_MARGIN if DTYPES[config.src.dtype].is_integer else 1
-    return int(margin * _cycles(config, target, schedule)) // max(typical(config, batch(config)), 1)
+    product = factors(config, target, schedule.algorithm)
+    cycles = _cycles(config, target, schedule, product, _typical_tiles(config, schedule.algorithm))
+    return int(margin * cycles[1]) // max(typical(config, batch(config)), 1)
 
 
 def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradSchedule]:
@@ -203,14 +212,15 @@ def candidates(config: Conv2d, target: Target, algorithm: str) -> list[WinogradS
     count = _typical_tiles(config, algorithm)
     varies = not isinstance(tiles(config, tiling), int)
     prefetch = _weights_bytes(config, tiling) > target.l2 // 2
+    product = factors(config, target, algorithm)
 
     def cost(schedule: WinogradSchedule) -> float:
         """A narrower last panel needs code of its own, which must earn its place."""
         uneven = ceil_div(config.out_channels, target.lanes) % schedule.vectors != 0
-        return sum(_cycles(config, target, schedule, threads) for threads in THREADS) * (1.02 if uneven else 1)
+        return sum(_cycles(config, target, schedule, product, count).values()) * (1.02 if uneven else 1)
 
     by_shape = []
-    arithmetic = factors(config, target, algorithm).arithmetic
+    arithmetic = product.arithmetic
     for rows, vectors in tile.shapes(arithmetic, target, None, config.out_channels):
         bands = {evenly(count, rows * parts, unit) for parts in BANDS for unit in (1, rows)}
         if varies and count <= rows * BANDS[-1] // 2:  # a band that holds several images costs a single one nothing

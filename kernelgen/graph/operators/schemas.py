@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelgen.config.base import quoted
 from kernelgen.config.graph import Body, Node, Values
@@ -136,18 +136,34 @@ def attributes_of(node: Node, opset: int) -> dict[str, Any]:
     return defaults | checked(node.attributes, kinds, sorted(required), f" in opset {opset}")
 
 
+class _Formal(NamedTuple):
+    """An input of an operator."""
+
+    name: str
+    is_optional: bool
+    kinds: set[str]  # such as "tensor" and "seq"
+
+
+@cache
+def _formals(schema: defs.OpSchema) -> list[_Formal]:
+    allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
+    formals = []
+    for x in schema.inputs:
+        kinds = {kind.partition("(")[0] for kind in allowed.get(x.type_str, [x.type_str])}
+        formals.append(_Formal(x.name, x.option.name == "Optional", kinds))
+    return formals
+
+
 def check_inputs(schema: defs.OpSchema, names: Sequence[str], inputs: Sequence[Item]) -> None:
-    formals = schema.inputs
+    formals = _formals(schema)
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise Refused(f"it has {len(inputs)} inputs, and takes: {', '.join(x.name for x in formals) or 'none'}")
-    allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
     for place, (name, given) in enumerate(zip(names, inputs, strict=True)):
-        formal = formals[min(place, len(formals) - 1)]
-        kinds = {kind.partition("(")[0] for kind in allowed.get(formal.type_str, [formal.type_str])}
-        if not name and formal.option.name != "Optional":
-            raise Refused(f"it lacks the input {formal.name}")
+        formal, is_optional, kinds = formals[min(place, len(formals) - 1)]
+        if not name and not is_optional:
+            raise Refused(f"it lacks the input {formal}")
         if name and "optional" not in kinds and ("tensor" if isinstance(given, Tensor) else "seq") not in kinds:
-            raise Refused(f"its input {formal.name} must be a {' or '.join(sorted(kinds))}")
+            raise Refused(f"its input {formal} must be a {' or '.join(sorted(kinds))}")
 
 
 def body_of(node: Node, attributes: Mapping[str, Any], inputs: Sequence[Item], opset: int) -> tuple[Body, int]:
