@@ -59,7 +59,19 @@ class Arithmetic:
     @property
     def words(self) -> int:
         """The words of k in one instruction."""
+        if self.splits:
+            return 2 * TILE_ROWS
         return {"matrix_dot": 2, "short_dot": SHORT_WORDS, "tiles": TILE_ROWS}.get(self.instruction, 1)
+
+    @property
+    def splits(self) -> bool:
+        """Whether 16-bit integers are multiplied as their low and high bytes, in four products of tiles."""
+        return self.instruction == "tiles" and self.a == S16
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and the vectors of the result that AMX's four registers of sums hold."""
+        return (TILE_ROWS, 1) if self.splits else (2 * TILE_ROWS, 2)
 
     @property
     def columns(self) -> int:
@@ -94,6 +106,15 @@ class Arithmetic:
         """A quicker arithmetic that is exact for weights of seven bits, if there is one."""
         applies = self.a == S16 and target.arch == "x86_64" and (src.dtype, weights.dtype) == ("u8", "s8")
         return Arithmetic(self.lanes, U8, S8, "small_dot", self.temporaries + 1) if applies else None
+
+    def on_tiles(self, target: Target, k: int) -> "Arithmetic":
+        """Moves a product of rounded 16-bit integers to AMX, if the target has it and each run of k repays a tile.
+
+        Four products of bytes take a quarter of vpdpwssd's time, but each span's sums go through memory.
+        """
+        if self.rounds and self.a == S16 and target.has("amx-tile") and k >= 128:
+            return replace(self, instruction="tiles", longest_span=COARSE_SPAN)
+        return self
 
     @classmethod
     def floats(cls, target: Target) -> "Arithmetic":

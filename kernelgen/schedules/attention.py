@@ -8,7 +8,7 @@ from kernelgen.config.steps import AttentionConfig
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, round_up
 from kernelgen.schedules import tile
-from kernelgen.schedules.arithmetic import SMALLEST_SIDE, TILE_ROWS, Arithmetic
+from kernelgen.schedules.arithmetic import SMALLEST_SIDE, Arithmetic
 from kernelgen.schedules.product import PANEL_COLUMNS, Blocking, Factors
 
 MOST_QUERIES = 96
@@ -16,8 +16,8 @@ WEIGHING_ROWS = 3  # the exponentials of more rows do not fit 16 registers
 USUAL_HEAD = 128  # the size for which a free or a very wide head is blocked
 WIDEST_BLOCK = 1024  # a wider head is cut into blocks
 FEWEST_SKIPPED = 128  # a shorter fixed row is computed whole, even where a mask hides its end
-# Rounding a token's query, key, value and weights costs as much as so many multiply-adds save. Tiles save more.
-ROUNDING_WORK, TILE_ROUNDING_WORK = 8192, 2048
+# Rounding a token's query, key, value and weights costs as much as the instruction saves on so many multiply-adds.
+ROUNDING_WORK = {"dot": 8192, "matrix_dot": 8192, "short_dot": 24576, "tiles": 2048}
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def rounded_arithmetic(config: AttentionConfig, target: Target) -> Arithmetic | 
 
 def fewest_rounded(config: AttentionConfig, arithmetic: Arithmetic) -> int:
     """The fewest queries, and keys, of an entry whose products gain by rounding."""
-    work = TILE_ROUNDING_WORK if arithmetic.instruction == "tiles" else ROUNDING_WORK
+    work = ROUNDING_WORK[arithmetic.instruction]
     return max(work // ((fixed_size(config.depth) or 0) + (fixed_size(config.width) or 0)), SMALLEST_SIDE)
 
 
@@ -77,7 +77,7 @@ def rounded_products(
     mixing = schedule.mixing_rows, schedule.mixing_vectors
     unroll = tile.unroll(target)
     if arithmetic.instruction == "tiles":
-        scoring = mixing = 2 * TILE_ROWS, 2
+        scoring = mixing = arithmetic.tile
     elif arithmetic.instruction == "matrix_dot":
         scoring, mixing = (tile.shapes(arithmetic, target, None, n, tile.VARIED_ROWS)[0] for n in (None, width))
     keys = max(schedule.block * arithmetic.depth // depth, 1)

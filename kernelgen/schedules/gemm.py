@@ -12,7 +12,7 @@ from kernelgen.hardware.dtypes import DTYPES, F32
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import evenly, round_up, size_of
 from kernelgen.schedules import tile
-from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic, repays_tiles
+from kernelgen.schedules.arithmetic import Arithmetic, repays_tiles
 from kernelgen.schedules.product import K_UNIT, PANEL_COLUMNS, Blocking, Factors, cached_panel, outgrows_s32
 
 L1_WAYS, L1_WAY_BYTES = 8, 4096
@@ -83,6 +83,8 @@ class Problem:
             arithmetic = Arithmetic(target.lanes, instruction="along_k")
         if method == "long":
             arithmetic = Arithmetic.halfwords(target)
+        if tiles:
+            arithmetic = arithmetic.on_tiles(target, k)
         src = self.src
         if self.precision == "low" and arithmetic.a == F32 and method != "dots" and self._may_quantize:
             src = src.model_copy(update={"quantize": math.gcd(self.weights.group or 0, QUANTIZED)})
@@ -149,7 +151,7 @@ def _tiled(config: Matmul | Brgemm, target: Target, swapped: bool) -> Iterator[G
     arithmetic = factors.arithmetic
     if arithmetic.instruction == "tiles":
         method = "tiles"
-        shapes = [(2 * TILE_ROWS, 2)]
+        shapes = [arithmetic.tile]
     else:
         method = "vectors"
         shapes = _shapes(config, p, target, arithmetic)

@@ -134,7 +134,7 @@ class Factors:
             length = self.skippable or self.k or longest
             if length <= longest:
                 return round_up(length, max(K_UNIT, self.step))
-            return evenly(length, longest, MIXED * MIXED_APART if self.mixes else 2 * K_UNIT)
+            return evenly(length, longest, MIXED * MIXED_APART if self.mixes else max(2 * K_UNIT, self.step))
         if not self.weights.group:
             return None
         whole = round_up(self.k or 1, K_UNIT)

@@ -41,6 +41,7 @@ CONFIGS = {
         ("avx2", "high", r"vpmaddwd.*ymm"),
         ("avx2", "low", r"vpmaddubsw.*ymm"),
         ("avx512_vnni", "low", r"vpdpbusd.*zmm"),
+        ("amx", "high", r"(?s)tdpbuud.*tdpbusd.*tdpbsud.*tdpbssd"),
         ("amx", "medium", r"tdpbf16ps"),
         ("amx", "low", r"tdpbssd"),
         ("neon_i8mm", "medium", r"\bbfmmla\b"),

@@ -17,7 +17,7 @@ FORMS = [
     (level, on)
     for on in EVERY
     for level, targets in {
-        "high": ("sse41", "avx", "avx2", "avx512_vnni"),
+        "high": ("sse41", "avx", "avx2", "avx512_vnni", "amx"),
         "medium": ("avx2_vnni", "amx", "neon_i8mm"),
         "low": ("sse41", "avx2", "avx512", "avx2_vnni", "avx512_vnni", "amx", "neon_dot", "neon_i8mm"),
     }.items()

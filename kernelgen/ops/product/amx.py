@@ -3,11 +3,14 @@
 A tile of rows stays in L1 while the weights stream past it from L2. The vector units would be idle meanwhile, so they
 take the last tile's sums through the epilogue, a few rows at each step. Sums of rounded floats are scaled on that way
 too, after each span.
+
+16-bit integers are split into bytes. Their low and high halves take the places of the two halves of the rows and of
+the columns, so the four registers hold four parts of 16 by 16 sums.
 """
 
 from dataclasses import dataclass, replace
 
-from kernelgen.hardware.dtypes import F32, POINTER, S32, S64
+from kernelgen.hardware.dtypes import F32, POINTER, S8, S32, S64, U8
 from kernelgen.lang import Function, Int, Value, View, fma, maximum, minimum, round_up
 from kernelgen.lang.tiles import Tiles
 from kernelgen.ops.product.formats import Panels
@@ -15,7 +18,7 @@ from kernelgen.ops.product.rows import RowTile, Run
 from kernelgen.ops.product.sinks import Flush
 from kernelgen.ops.product.tiles import TileJob
 from kernelgen.ops.product.weights import Columns
-from kernelgen.schedules.arithmetic import TILE_ROWS
+from kernelgen.schedules.arithmetic import TILE_ROWS, Arithmetic
 from kernelgen.schedules.product import Factors
 
 SUMS, SRC, WEIGHTS = 0, 4, 6  # the first tile register of each
@@ -23,10 +26,10 @@ SIDE = 2 * TILE_ROWS
 ROWS_A_STEP = 4  # of the backlog. A step hides about 64 float instructions
 
 
-def registers(f: Function, height: Int) -> Tiles:
+def registers(f: Function, height: Int, arithmetic: Arithmetic) -> Tiles:
     """Configures the registers for a tile of so many rows, so that none beyond it is read or written."""
     upper = minimum(height, TILE_ROWS)
-    lower = maximum(height - TILE_ROWS, 1)
+    lower = upper if arithmetic.splits else maximum(height - TILE_ROWS, 1)
     return Tiles(f, [upper, upper, lower, lower, upper, lower, TILE_ROWS, TILE_ROWS])
 
 
@@ -86,6 +89,7 @@ class SpanBacklog(Backlog):
 
     def __init__(self, f: Function, factors: Factors, flush: Flush | None) -> None:
         super().__init__(f, factors, flush)
+        self._splits = factors.arithmetic.splits
         self._column_scales = View(f.stack(4 * SIDE), F32)
         self._row_scales = _KeptMatrix(f)
         self._cells = _KeptMatrix(f)
@@ -108,13 +112,21 @@ class SpanBacklog(Backlog):
             if finishes:
                 super()._pass_on(first, count)
 
+    def _sum(self, place: View) -> Value:
+        def part(i: int, j: int) -> Value:
+            return place.at(i * TILE_ROWS, j * TILE_ROWS).load(TILE_ROWS).bitcast(S32)
+
+        if not self._splits:
+            return part(0, 0).to(F32)
+        return fma(fma(part(1, 1).to(F32), 256, (part(0, 1) + part(1, 0)).to(F32)), 256, part(0, 0).to(F32))
+
     def _scale(self, first: Value, count: Value, into: View) -> None:
         f = self._f
         for j in f.loop(0, self._width.value, TILE_ROWS):
             scales = self._column_scales.at(j).load(TILE_ROWS)
             for resumes in f.branch(self._resumes.value):
                 for i in f.loop(first, first + count):
-                    x = self.sums.at(i, j).load(TILE_ROWS).bitcast(S32).to(F32) * scales
+                    x = self._sum(self.sums.at(i, j)) * scales
                     step = self._row_scales.view.get(i)
                     total = fma(x, step, self._cells.view.at(i, j).load(TILE_ROWS)) if resumes else x * step
                     into.at(i, j).store(total)
@@ -133,9 +145,11 @@ class AmxJob:
         cells = _rows_from(job.cell(0), job.cell(1))
         for _ in f.when(job.is_last):
             job.sink.expect(job.rows, job.columns)
-        for both in f.branch(job.rows.height > TILE_ROWS):
+        splits = job.factors.arithmetic.splits
+        vectors = 2 if splits else job.columns.vectors
+        for both in f.branch(splits or job.rows.height > TILE_ROWS):
             halves = (0, 1) if both else (0,)
-            places = {SUMS + 2 * i + v: (i, v) for i in halves for v in range(job.columns.vectors)}
+            places = {SUMS + 2 * i + v: (i, v) for i in halves for v in range(vectors)}
             if isinstance(backlog, SpanBacklog):
                 self._span_by_span(places, cells, backlog)
                 continue
@@ -201,12 +215,19 @@ class AmxJob:
         weights = job.elements.of_entry(run.entry)
         for k in job.f.loop(0, round_up(run.length, step), step):
             for register, (i, v) in places.items():
+                if arithmetic.splits:
+                    rows = src.at(0, k + i * step // 2)
+                    words = weights.row(job.columns, run.k + k + v * step // 2, 0)
+                    types = (U8, S8)[i], (U8, S8)[v]
+                else:
+                    rows = src.at(i * TILE_ROWS, k)
+                    words = weights.row(job.columns, run.k + k, v)
+                    types = arithmetic.a, arithmetic.b
                 if v == 0:
-                    tiles.load(SRC + i, src.at(i * TILE_ROWS, k))
+                    tiles.load(SRC + i, rows)
                 if i == 0:
-                    words = View(weights.row(job.columns, run.k + k, v), S32, (weights.format.width, 1))
-                    tiles.load(WEIGHTS + v, words, once=True)
-                tiles.multiply(register, SRC + i, WEIGHTS + v, arithmetic.a, arithmetic.b)
+                    tiles.load(WEIGHTS + v, View(words, S32, (weights.format.width, 1)), once=True)
+                tiles.multiply(register, SRC + i, WEIGHTS + v, *types)
             if callable(job.prefetcher):
                 job.prefetcher((run.k + k - job.block.first) // step)
             if self.backlog and is_long:

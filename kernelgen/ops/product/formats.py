@@ -3,12 +3,13 @@
 A matrix is cut into *panels* of columns, whatever the register tile. A panel has one row for each word of k, which
 holds that word of every column, and then a *header* for each *section* of k: its columns' sums, scales and zero points.
 Elements keep their size until they are in registers. A byte of 4-bit weights holds an element of two consecutive words.
+On AMX, a step of 16-bit integers is *split*: a tile of its low bytes, and then one of its high bytes.
 """
 
 from dataclasses import dataclass, replace
 from typing import TypeVar, overload
 
-from kernelgen.hardware.dtypes import BF16, CODE_VALUES, DTYPES, F32, S4, S8, S32, U4, U8, U16, U32, DType
+from kernelgen.hardware.dtypes import BF16, CODE_VALUES, DTYPES, F32, S4, S8, S16, S32, U4, U8, U16, U32, DType
 from kernelgen.lang import (
     CACHE_LINE,
     Int,
@@ -27,7 +28,7 @@ from kernelgen.lang import (
 from kernelgen.ops.product.prefetching import ReadAhead, share_out, share_out_lines
 from kernelgen.ops.product.rows import Share
 from kernelgen.ops.product.weights import Block, Columns, Prefetcher, Reader, Weights
-from kernelgen.schedules.arithmetic import SHORT_WORDS, Arithmetic
+from kernelgen.schedules.arithmetic import SHORT_WORDS, TILE_ROWS, Arithmetic
 from kernelgen.schedules.product import PANEL_COLUMNS, Factors
 
 K = TypeVar("K", int, Int)
@@ -89,8 +90,8 @@ class Format:
         element = self.stored
         if self.dtype.bits == 4:
             element = U4 if self.offset else self.dtype
-        starts = ["starts"] if self.has_starts else []
-        name = "+".join([f"{element}x{self.bundle}x{self.width}", *starts, *dict(self.fields)])
+        marks = [mark for mark, applies in (("starts", self.has_starts), ("split", self.arithmetic.splits)) if applies]
+        name = "+".join([f"{element}x{self.bundle}x{self.width}", *marks, *dict(self.fields)])
         return f"{name}/{self.section}" if self.arithmetic.longest_span else name
 
     @property
@@ -133,6 +134,11 @@ class Format:
     def word_bytes(self) -> int:
         """The bytes from one word of a column to the next, within a step."""
         return self.arithmetic.depth * self.width * self.dtype.bits // 8
+
+    def bytes_of(self, high: int) -> list[int]:
+        """Where the low or the high bytes of each column's four elements are, in two vectors of pairs."""
+        size = 4 * self.arithmetic.lanes
+        return [word + i + high for word in range(0, size, 4) for i in (0, 2, size, size + 2)]
 
     def padded(self, k: Int) -> Int:
         """Rounds k up to whole steps, and to whole words of the given elements, as transposed weights are packed."""
@@ -213,6 +219,12 @@ class Panels(Weights):
         """Loads the vector that is `word` words after `row`, in the instruction's type but not centred or scaled."""
         fmt = self.format
         arithmetic = fmt.arithmetic
+        if arithmetic.splits:
+            assert isinstance(word, int)
+            size = 4 * arithmetic.lanes
+            lows, highs = (load(row + (half + word // 2) * fmt.word_bytes, U8, size) for half in (0, TILE_ROWS))
+            order = fmt.bytes_of(0) + fmt.bytes_of(1)
+            return lows.shuffle([order.index(word % 2 * size + i) for i in range(size)], highs).bitcast(S16)
         high = word % 2 if fmt.dtype.bits == 4 else 0
         pointer = row + (word - high) * fmt.word_bytes
         x = load(pointer, fmt.stored, arithmetic.lanes * arithmetic.depth, aligned=True)

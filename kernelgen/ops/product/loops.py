@@ -102,7 +102,7 @@ class Product:
             ready = weights.prepare(block, lambda: self._column_tiles(f, region.left, region.right))
             for tile, elements in self._row_tiles(f, rows, ready, block, region, scratch):
                 words = self.factors.words if elements is ready else self.factors.arithmetic.words
-                registers = amx.registers(f, tile.height) if self.on_amx else None
+                registers = amx.registers(f, tile.height, self.factors.arithmetic) if self.on_amx else None
                 for columns in self._columns_for(f, tile, region, widens=elements is weights and not self.on_amx):
                     job = TileJob(
                         f, self.factors, tile, columns, block, ready, elements, sink,

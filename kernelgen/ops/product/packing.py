@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgen.hardware.dtypes import F32, S16, S32, U32, DType, unsigned
+from kernelgen.hardware.dtypes import F32, S16, S32, U8, U32, DType, unsigned
 from kernelgen.lang import (
     CACHE_LINE,
     Int,
@@ -146,6 +146,12 @@ def _pack_rounded(
 def _write_step(row: Value, fmt: Format, words: Callable[[Int], Value], k: Int) -> None:
     f = row.f
     count = fmt.unit // fmt.bundle
+    if fmt.arithmetic.splits:
+        for quad in f.loop(count // 2):
+            first, second = (words(k + (2 * quad + i) * fmt.bundle).bitcast(U8) for i in range(2))
+            for high in range(2):
+                store(row + (high * count // 2 + quad) * fmt.word_bytes, first.shuffle(fmt.bytes_of(high), second))
+        return
     sums = f.var(f.const(0, S16, 2 * fmt.arithmetic.lanes))
     for word in f.loop(count):
         x = words(k + word * fmt.bundle)

@@ -8,6 +8,7 @@ This is the one description of how both factors are rounded. `Staging` applies i
 3. *Scale.* For 8 bits, the span's largest magnitude becomes 127. For 16 bits, the 2-norm of a row's span becomes
    `ROW_NORM`, and that of a column's at most `COLUMN_NORM`. By Cauchy and Schwarz, no sum can then leave s32.
    Bytes for `short_dot` are bounded in the same way, so that the 16 terms of each of its short sums fit s16.
+   AMX sums the products of low and high bytes apart, so there the largest magnitude becomes `ROW_NORM`.
 4. *Round* to the nearest integer.
 
 A span's share of a result is (integer sum × the column's scale) × the row's scale, in that order. A NaN or an infinity
@@ -122,10 +123,7 @@ def round_row(read: Loader, length: Int, staged: View, factors: Factors) -> Valu
             return room.at(k).load(width)
 
     if factors.src.quantize or staged.dtype.bits == 8:
-        magnitudes = Magnitudes(f, lanes)
-        for _, x in vectors:
-            magnitudes.add(x)
-        largest = magnitudes.largest(1)
+        largest = _largest(f, vectors, lanes)
         if factors.arithmetic.instruction == "short_dot":
             norm = _short_row_norm(room, length, lanes, reciprocal(largest))
             largest *= maximum(norm * (LARGEST_BYTE / SHORT_ROW_NORM), 1)
@@ -133,6 +131,11 @@ def round_row(read: Loader, length: Int, staged: View, factors: Factors) -> Valu
         offset = 128 if staged.dtype == U8 else 0
         _write(read, staged, length, lanes, lambda x: integers(x * inverse, LARGEST_BYTE, offset))
         return _finite_or_nan(largest / LARGEST_BYTE)
+    if factors.arithmetic.splits:
+        largest = maximum(_largest(f, vectors, lanes), SMALLEST_NORMAL)
+        inverse = 1.0 / largest
+        _write(read, staged, length, lanes, lambda x: integers(x * inverse, ROW_NORM))
+        return _finite_or_nan(largest * (ROW_GAIN / ROW_NORM))
     squares = f.var(_squares(f, vectors, lanes))
     gain = f.var(ROW_GAIN / ROW_NORM)
     for _ in f.when(~_is_sound(squares.value)):
@@ -168,8 +171,10 @@ def round_columns(room: View, length: Int, fmt: Format) -> tuple[Callable[[Int],
     elif fmt.dtype.bits == 8:
         step = scale = largest / LARGEST_BYTE
     else:
-        root = f.value(length).to(F32).apply("sqrt")
-        step = maximum(largest * (1 / ROW_NORM), magnitudes.rms(length, lanes) * (root / COLUMN_NORM))
+        step = largest * (1 / ROW_NORM)
+        if not fmt.arithmetic.splits:
+            root = f.value(length).to(F32).apply("sqrt")
+            step = maximum(step, magnitudes.rms(length, lanes) * (root / COLUMN_NORM))
         scale = step * (1 / ROW_GAIN)
     inverse = reciprocal(step)
     return partial(_words, room, fmt, lambda x: integers(x, inverse, fmt.offset)), _finite_or_nan(scale)
@@ -245,6 +250,13 @@ def _stored(vectors: Vectors, room: View) -> Vectors:
     for k, x in vectors:
         room.at(k).store(x)
         yield k, x
+
+
+def _largest(f: Function, vectors: Vectors, lanes: int) -> Value:
+    magnitudes = Magnitudes(f, lanes)
+    for _, x in vectors:
+        magnitudes.add(x)
+    return magnitudes.largest(1)
 
 
 def _squares(f: Function, vectors: Vectors, lanes: int) -> Value:

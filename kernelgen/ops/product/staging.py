@@ -5,9 +5,9 @@ After its elements, a staged row may have two *notes* for each span of k: minus 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kernelgen.hardware.dtypes import DTYPES, F32, S32, DType
+from kernelgen.hardware.dtypes import DTYPES, F32, S32, U8, DType
 from kernelgen.lang import (
     Function,
     Int,
@@ -114,7 +114,10 @@ class Staging:
             staged.at(i).store(self._convert(src.at(i).load(lanes, count), count, zero_point))
 
     def complete(self, staged: View, rows: Int, k: Int) -> None:
-        """Finishes rows whose elements are there: pads them to a step that is longer than a vector, and sums them."""
+        """Finishes rows whose elements are there: pads them to a step that is longer than a vector, and sums them.
+
+        For an arithmetic that `splits`, each step is sorted into its low bytes and then its high ones.
+        """
         f = staged.pointer.f
         step = self.factors.step
         lanes = self.factors.arithmetic.lanes
@@ -124,6 +127,10 @@ class Staging:
             if step > lanes:
                 for i in f.loop(round_up(k, lanes), round_up(k, step), lanes):
                     staged.at(row, i).store(f.const(0, self.dtype, lanes))
+            if self.factors.arithmetic.splits:
+                for i in f.loop(0, k, step):
+                    halves = replace(staged.at(row, i), dtype=U8)
+                    halves.store(halves.load(2 * step).shuffle([*range(0, 2 * step, 2), *range(1, 2 * step, 2)]))
             if self.factors.row_sums:
                 self._note_sums(staged, row, k)
 
