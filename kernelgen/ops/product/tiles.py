@@ -160,7 +160,8 @@ class TileJob:
         f = self.f
         lanes = self.factors.arithmetic.lanes
         length = self.block.length
-        if self.factors.scales_spans and isinstance(length, int) and length <= (self.factors.span or 0):
+        is_one_span = isinstance(length, int) and length <= (self.factors.span or 0)
+        if self.factors.scales_spans and is_one_span and self.resumes is False:
             self._one_span()
             return
         cells = self._cells()
@@ -171,25 +172,23 @@ class TileJob:
         for _ in f.when(self.is_last if self.factors.scales_spans else False):
             self.sink.expect(self.rows, self.columns)
         for span in self.spans():
-            for (sums, step), row_cells in zip(self._span_sums(span), cells, strict=True):
-                for x, cell in zip(sums, row_cells, strict=True):
-                    cell.store(fma(x, step, cell.load(lanes)))
+            for (x, factor), cell in zip(self._span_sums(span), chain(*cells), strict=True):
+                cell.store(fma(x, factor, cell.load(lanes)))
         self._finish_in_memory()
 
     def _one_span(self) -> None:
-        """A block of one span needs no totals in memory."""
-        floats = Arithmetic(self.factors.arithmetic.lanes)
-        totals = Accumulator(self.f, floats, self._height, self.columns.vectors)
+        """A sum that begins with a block of one span needs no totals in memory."""
+        vectors = self.columns.vectors
+        totals = Accumulator(self.f, Arithmetic(self.factors.arithmetic.lanes), self._height, vectors)
         for _ in self.f.when(self.is_last):
             self.sink.expect(self.rows, self.columns)
         for run in self.runs():
-            totals.write([[x * step for x in sums] for sums, step in self._span_sums(run)])
-        for _ in self.f.when(self.resumes):
-            totals.add(self._waiting_sums())
+            sums = [x * factor for x, factor in self._span_sums(run)]
+            totals.write([sums[i : i + vectors] for i in range(0, len(sums), vectors)])
         self._hand_over(totals.read())
 
-    def _span_sums(self, span: Run) -> Iterator[tuple[list[Value], Value]]:
-        """Multiplies a span. Yields each row's sums as f32, times the columns' scales, and the row's own scale."""
+    def _span_sums(self, span: Run) -> Iterator[tuple[Value, Value]]:
+        """Multiplies a span. Yields each vector of sums as f32, row by row, with the factor that it still lacks."""
         factors = self.factors
         acc = Accumulator.of(self.f, factors.arithmetic, self._height, self.columns.vectors)
         if factors.row_sums:
@@ -199,7 +198,8 @@ class TileJob:
         scales = self.column_scales(span.k)
         for row, sums in zip(span.rows, acc.read(), strict=True):
             step = self.notes.scale(row, span.start).get() if factors.rounds_rows else self.f.value(1.0)
-            yield [x.to(F32) * scale for x, scale in zip(sums, scales, strict=True)], step
+            for x, scale in zip(sums, scales, strict=True):  # the two scales of rounded floats could underflow together
+                yield (x.to(F32) * scale, step) if factors.scales_spans else (x.to(F32), step * scale)
 
     def column_scales(self, k: Int) -> Sequence[Value | float]:
         """The scales of each vector of columns, in the section that holds row `k`."""
