@@ -1,5 +1,6 @@
 """`install` in a process that has the real ONNX Runtime, and imported it first."""
 
+import copy
 import os
 import pickle
 import queue
@@ -54,6 +55,20 @@ def test_classes_and_options_from_before_are_switched_too(ort, install, lines):
     ours.uninstall()
     assert not is_ours(ort.InferenceSession(LINEAR)) and "KERNELGEN_SWITCH" not in os.environ
     assert_linear(session)
+
+
+def test_a_subclass_with_its_own_pickling(ort, install):
+    class Reopening(ort.InferenceSession):
+        def __getstate__(self):
+            return self._model_bytes
+
+        def __setstate__(self, model):
+            self.__init__(model)
+
+    install()
+    twin = copy.deepcopy(Reopening(LINEAR))
+    assert type(twin) is Reopening and is_ours(twin)
+    assert_linear(twin)
 
 
 def test_real_values_and_bindings(ort, install):

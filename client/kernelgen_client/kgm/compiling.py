@@ -11,7 +11,6 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.files import StrPath, replacing
-from kernelgen_client.fetching.progress import fetch_with_progress
 from kernelgen_client.fetching.protocol import Answer, Request, sha256
 from kernelgen_client.fetching.trust import Verified
 from kernelgen_client.kgm.index import Index, Signed, StoredProgram
@@ -77,6 +76,8 @@ class Compilation:
         client = self._client
         if not (self._sign and client.trust.keys) or client.url or client.offline:
             return client.answer(request)
+        from kernelgen_client.fetching.progress import fetch_with_progress  # its `logging` is slow to import
+
         answer = fetch_with_progress(client.service, request)
         return client.trust.open(request, self._signed(request, answer), "the local key")
 

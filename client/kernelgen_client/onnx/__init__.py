@@ -3,6 +3,7 @@
 from kernelgen_client.models.source import ModelMetadata, NodeArg
 from kernelgen_client.models.stream import Stream
 from kernelgen_client.onnx.binding import IOBinding, OrtValue, copy_tensors
+from kernelgen_client.onnx.capi import onnxruntime_pybind11_state  # noqa: F401  # programs reach it with no import
 from kernelgen_client.onnx.compiled import compile_model, verify_model
 from kernelgen_client.onnx.options import (
     ExecutionMode,

@@ -6,7 +6,6 @@ A page changes when the process writes to it, and until then also when anyone wr
 import bisect
 import mmap
 import os
-import resource
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -93,5 +92,7 @@ def are_unwritten(pages: Iterable[range]) -> bool:
 
 def faults() -> tuple[int, int]:
     """Return a token that changes at any first write to a privately mapped page, since that is a page fault."""
+    import resource  # which Windows lacks
+
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return os.getpid(), usage.ru_minflt + usage.ru_majflt
