@@ -5,7 +5,6 @@ import io
 import math
 import os
 import re
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,10 +12,10 @@ from google.protobuf.message import DecodeError
 
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ConfigError, ModelTypeError
+from kernelgen_client.fetching.files import StrPath
 from kernelgen_client.models.tensors import TYPES, dtype_of
 from kernelgen_client.models.weight_files import FilePlace, UsersFile
 from kernelgen_client.onnx.formats import HEAD, other_format
-from kernelgen_client.onnx.locations import locate
 from kernelgen_client.onnx.messages import onnx
 from kernelgen_client.onnx.skimming import HERE, skim
 
@@ -24,6 +23,11 @@ from kernelgen_client.onnx.skimming import HERE, skim
 MAPPED_FROM, LARGE_FILE = 16 << 20, 256 << 20
 # The field that has a type's values if there is no raw data. All other types are in int32_data, halves as their bits.
 _FIELDS = {"f32": "float_data", "f64": "double_data", "s64": "int64_data", "u32": "uint64_data", "u64": "uint64_data"}
+
+
+def absolute(path: StrPath) -> str:
+    """Unlike `os.path.abspath`, it keeps a `..`, which may follow a link."""
+    return os.fsdecode(path) if os.path.isabs(path) else os.path.join(os.getcwd(), os.fsdecode(path))
 
 
 def _misfit(tensor: onnx.TensorProto) -> ConfigError:
@@ -60,7 +64,7 @@ class ModelFile:
     """An ONNX model and the files of its weights. It is given as a path, as bytes or as a ModelProto."""
 
     def __init__(self, source: Any) -> None:
-        self.path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
+        self.path = absolute(source) if isinstance(source, str | os.PathLike) else None
         self.name = str(source) if self.path else "the model"
         self._files: dict[str, UsersFile | _Bytes] = {}  # by their locations
         if self.path:
@@ -102,6 +106,8 @@ class ModelFile:
         size = _size_in_bytes(tensor)
         location = entries.get("location", "")
         if location not in self._files:
+            from kernelgen_client.onnx.locations import locate  # pathlib is slow to import
+
             self._files[location] = UsersFile(locate(self.path, location, what))
         file = self._files[location]
         offset = entries.get("offset", "0")

@@ -29,7 +29,7 @@ def _folders(model: Path) -> list[Path]:
     return folders
 
 
-def locate(model: Path | None, location: str | bytes, what: str) -> Path:
+def locate(model_path: str | None, location: str | bytes, what: str) -> Path:
     """The real path of the regular file at that location. `what` names the data in an error."""
     if (
         not isinstance(location, str)
@@ -38,8 +38,9 @@ def locate(model: Path | None, location: str | bytes, what: str) -> Path:
         or ".." in Path(os.path.normpath(location)).parts
     ):
         raise ConfigError(f"{what} is at {location!r}, outside the model's folder")
-    if not model:
+    if not model_path:
         raise ConfigError(f"{what} is in {location!r}, so the model must be given by its path")
+    model = Path(model_path)
     path = _real(model.parent / location)
     if not any(map(path.is_relative_to, _folders(model))):
         raise ConfigError(

@@ -1,8 +1,8 @@
 """Puts into an ONNX model the tensors, files and sizes that its `SessionOptions` supply."""
 
+import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.tensors import TYPES, dtype_of
 from kernelgen_client.onnx.binding import array_of
-from kernelgen_client.onnx.files import ModelFile
+from kernelgen_client.onnx.files import ModelFile, absolute
 from kernelgen_client.onnx.foreign import open_unswitched
 from kernelgen_client.onnx.messages import onnx
 from kernelgen_client.onnx.options import Additions, config_entry
@@ -37,7 +37,7 @@ def _free_axes(model: onnx.ModelProto) -> list[onnx.TensorShapeProto.Dimension]:
 
 def supply(file: ModelFile, options: Any, additions: Additions) -> None:
     if not file.path and (folder := config_entry(options, DATA_FOLDER)):
-        file.path = Path(folder, "model.onnx").absolute()  # only its folder matters
+        file.path = absolute(os.path.join(folder, "model.onnx"))  # only its folder matters
     for location, content in additions.files.items():
         file.add_file(location, content)
     tensors = _initializers(file.model)

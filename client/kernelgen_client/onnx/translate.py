@@ -4,10 +4,11 @@ It knows only Constant and what may read 4 bits, and leaves the nodes of `ai.onn
 """
 
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,12 +17,13 @@ from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.source import Initializer, ModelMetadata, NodeArg, Source, as_values, travels
 from kernelgen_client.models.tensors import TYPES, type_text
 from kernelgen_client.onnx.attributes import ML_DOMAIN, ONNX_DOMAINS, WITHHELD, Kind, is_setting, typed_value
-from kernelgen_client.onnx.classical.reading import Learned
-from kernelgen_client.onnx.classical.translating import ClassicalNodes
 from kernelgen_client.onnx.files import ModelFile
 from kernelgen_client.onnx.functions import OWN_OPSET, all_nodes, write_out_functions
 from kernelgen_client.onnx.messages import as_text, onnx
 from kernelgen_client.onnx.narrow import NARROW, READERS, widened
+
+if TYPE_CHECKING:
+    from kernelgen_client.onnx.classical.reading import Learned
 
 MAX_NESTING = 8
 _TEXT = onnx.TensorProto.STRING
@@ -66,8 +68,11 @@ class _OnnxTranslation:
         self.narrow: dict[str, int] = {}  # the types of the tensors that were widened
         self.private: set[str] = set()
         graph = file.model.graph
-        is_classical = any(node.domain == ML_DOMAIN for node in all_nodes(graph.node))
-        self.classical = ClassicalNodes(graph, self._array) if is_classical else None
+        self.classical = None
+        if any(node.domain == ML_DOMAIN for node in all_nodes(graph.node)):
+            from kernelgen_client.onnx.classical.translating import ClassicalNodes  # other models start sooner without
+
+            self.classical = ClassicalNodes(graph, self._array)
 
     def _array(self, tensor: onnx.TensorProto) -> Array:
         if tensor.data_type not in TYPES and tensor.data_type != _TEXT:
@@ -154,7 +159,7 @@ class _OnnxTranslation:
         present = {field: value for field, value in optional.items() if value}
         return {"op": op, **present, "outputs": _names(node.output, renamed)}
 
-    def _learned_weights(self, learned: Learned) -> list[str]:
+    def _learned_weights(self, learned: "Learned") -> list[str]:
         """Adds them to the model's, and gives their names."""
         names = []
         for array in learned.weights:
@@ -228,7 +233,7 @@ def read_model(given: Any) -> Source:
         graph_description=as_text(model.graph.doc_string),
     )
     declared = {x.name: x for x in map(_described, (*model.graph.value_info, *model.graph.input, *model.graph.output))}
-    name = file.path.name if file.path else ""
+    name = os.path.basename(file.path) if file.path else ""
     source = Source(config, translation.weights, declared, metadata, translation.problems, name=name)
     if classical := translation.classical:
         problems = [*source.problems, *classical.problems()]
