@@ -107,8 +107,8 @@ class Direct(Convolution[DirectSchedule]):
         return StagedPatch(self.staging, y, x, self.tap if is_dense else pitch, self.rests)
 
     def _staged_bytes(self, patches: Patches) -> Int:
-        """Pixels that are rounded from another layout than nhwc pass through floats, which lie behind the patch."""
-        needs_floats = self.product.factors.scales_spans and self.config.layout != "nhwc"
+        """Pixels that are rounded from a layout of blocks pass through floats, which lie behind the patch."""
+        needs_floats = self.product.factors.scales_spans and self.config.layout in CHANNEL_BLOCKS
         floats = self.target.lanes * (4 * self.depth + 2 * CACHE_LINE) if needs_floats else 0
         return self._staged(patches).bytes + floats
 

@@ -170,7 +170,7 @@ class StagedPatch:
     pitch: int  # elements from pixel to pixel
     rests: list[int] | None  # the numbers of channels that are staged at once, if those begin with a layout's block
     balance: View | None = None  # by channel, if pixels are rounded to integers
-    floats: Value | None = None  # then, unless src is nhwc: room for a vector's lanes of pixels in f32
+    floats: Value | None = None  # then, if src has blocks: room for a vector's lanes of pixels in f32
 
     @property
     def bytes(self) -> Int:
@@ -205,7 +205,7 @@ class StagedPatch:
             view = src.view(first).at(pixel)
             return replace(view, strides=(view.strides[0] * self.x.src_step, view.strides[1]))
 
-        if self.staging.factors.scales_spans and src.layout != "nhwc":
+        if self.staging.factors.scales_spans and src.block:
             self._round_line(src, channel, count, pixel, pixels, to)
             return
         if not src.block:
