@@ -12,10 +12,11 @@ from kernelgen.ir.algebra import Atom, Polynomial
 from kernelgen.ir.graphs import Control, Graph, Loop, ResultOf
 from kernelgen.ir.nodes import Input, Map, OwnKernel, ReadSize, Scatter, Softmax, Take, Weight
 from kernelgen.ir.patterns import Add, Cast, Mul
-from kernelgen.ir.products import MatMul, Product, Recurrence
+from kernelgen.ir.products import Conv, MatMul, Product, Recurrence
 from kernelgen.ir.tensors import Tensor, in_order
 
 _COUNTING_TYPES = ("s32", "u32", "s64", "u64")  # narrower integers hold samples or codes, and these positions or ids
+_SAMPLES_A_FRAME = 64  # a vocoder makes at least so many
 _JUMPS = ("floor", "ceil", "mod", "remainder")
 # The logarithm of one of these is about as accurate as its argument.
 _SQUASHING = ("exp", "exp_of_negative", "logistic", "soft_relu", "tanh", "erf")
@@ -31,6 +32,7 @@ def delicate_products(graph: Graph) -> dict[Tensor, str]:
         "its result is rounded to whole numbers, or must equal a number": _rounded,
         "its result is an angle": _angles,
         "its small results count as much as its large ones, as in a spectrum": _spectra,
+        "it leads to a vocoder, which turns a small error into another phase of the wave": _before_vocoders,
     }
     reasons: dict[Tensor, str] = {}
     for reason, rule in rules.items():
@@ -160,3 +162,17 @@ def _squared_product(x: Tensor) -> Product | None:
         case Mul(left, right) if left is right and isinstance(left.base, Product):
             return left.base
     return None
+
+
+def _before_vocoders(flow: _Flow) -> list[Product]:
+    """All products up to the frames that 1-D convolutions upsample to a wave of one or two channels."""
+
+    def rows(tensors: Iterable[Tensor]) -> list[Conv]:
+        return [x for x in tensors if isinstance(x, Conv) and x.shape[2] == 1 and x.shape[3] != 1]
+
+    frames: list[Tensor] = []
+    for wave in rows(flow.products):
+        if wave.shape[1] in (1, 2):
+            earlier = rows(flow.before([wave]))
+            frames += [x for x in earlier if algebra.at_least(wave.shape[3], _SAMPLES_A_FRAME * x.shape[3])]
+    return [x for x in flow.before(frames) if isinstance(x, Product)]
