@@ -2,10 +2,10 @@
 
 from kernelgen.config import Conv2d, Operand
 from kernelgen.config.precision import Precision
-from kernelgen.hardware.dtypes import DTYPES, S16
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import ceil_div, round_up
-from kernelgen.schedules.arithmetic import Arithmetic, has_vnni
+from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.conv_geometry import group_shape
 from kernelgen.schedules.product import Factors
 
@@ -13,6 +13,7 @@ from kernelgen.schedules.product import Factors
 SHORTEST_SUM = 48
 FEWEST_COLUMNS, FEWEST_POINTWISE_COLUMNS = 16, 48
 UNFUSED_COST = 1.75  # of `pmaddwd` and `paddd`: from 1 on Zen 3 to 2 on Haswell and Zen 2
+SHORT_COST = 2.3  # the same for bytes, whose 16-bit sums are widened now and then
 MATRIX_COST = 0.7  # Arm's 2×2 products take two words at once, which must first be shuffled
 FOLD_CYCLES = 2.5  # to scale a vector of a span's integer sums, and to begin the next span
 TILE_FOLD_CYCLES = 4  # the same on AMX, where the sums go through memory
@@ -44,7 +45,9 @@ def word_cost(arithmetic: Arithmetic, target: Target) -> float:
         return 1
     if arithmetic.instruction == "matrix_dot":
         return MATRIX_COST
-    return UNFUSED_COST if arithmetic.a == S16 and not has_vnni(target) else 1
+    if arithmetic.instruction == "short_dot":
+        return SHORT_COST
+    return 1 if arithmetic.is_faster_everywhere(target) else UNFUSED_COST
 
 
 def fold_cycles(factors: Factors, depth: int) -> float:

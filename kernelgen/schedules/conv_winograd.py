@@ -84,7 +84,7 @@ class ImageTiling:
 
 def rounded(config: Conv2d, target: Target, algorithm: str) -> Arithmetic | None:
     """The 16-bit arithmetic for rounded tiles, if the level allows any. Bytes and bf16 are too coarse for them."""
-    arithmetic = Arithmetic.rounded("high", target)
+    arithmetic = Arithmetic.rounded("high", target, tiles=False)
     span = {"highest": None, "high": FINE_SPANS.get(algorithm)}.get(config.precision, COARSE_SPAN)
     return replace(arithmetic, longest_span=span) if arithmetic and span else None
 

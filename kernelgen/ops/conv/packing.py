@@ -60,13 +60,14 @@ class GroupWeights:
     def find_balance(self, balance: View, room: Value, lanes: int, copies: int = 1) -> None:
         """Writes each input channel's largest balance over its taps, so many times in a row.
 
+        Many channels of a trained network serve only a few outputs, so the largest weights are the measure.
         `room` takes a float for each of a window's weights and for each output channel.
         """
         f = self.args.f
         taps, depth = self._taps, self._depth
         by_tap = View(room, F32)
         matrix = replace(self._view.at(0, 0, self.first), strides=(1, taps * depth))
-        find_balance(matrix, taps * depth, self.count, by_tap, lanes, by_tap.at(taps * depth))
+        find_balance(matrix, taps * depth, self.count, by_tap, lanes, by_tap.at(taps * depth), by_largest=True)
         for channel in f.loop(depth):
             largest = f.var(f.const(0, F32))
             for tap in f.loop(taps):

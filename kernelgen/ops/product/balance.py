@@ -16,28 +16,37 @@ SIDE_BY_SIDE = 4  # vectors of rows that lie side by side in memory
 AHEAD = 8  # the hardware does not prefetch across a long stride
 
 
-def find_balance(weights: View, k: Int, n: Int, balance: View, lanes: int, room: View | None = None) -> None:
+def find_balance(
+    weights: View, k: Int, n: Int, balance: View, lanes: int, room: View | None = None, *, by_largest: bool = False
+) -> None:
     """Writes the root mean square of each row of `weights`, which is by k and column, to `balance`.
 
     With `room` for n floats, the columns are first brought to one size, so that a few large ones do not decide alone.
     A row of zeros gets 0, and so hides any finite src. NaN and infinity count as 0.
+    `by_largest` measures largest magnitudes instead, which does not inflate a row that only a few columns use.
     """
-    _measure_rows(weights, k, n, None, balance, lanes)
+    _measure_rows(weights, k, n, None, balance, lanes, by_largest)
     if room:
-        _measure_rows(weights.T, n, k, balance, room, lanes)
-        _measure_rows(weights, k, n, room, balance, lanes)
+        _measure_rows(weights.T, n, k, balance, room, lanes, by_largest)
+        _measure_rows(weights, k, n, room, balance, lanes, by_largest)
 
 
-def _measure_rows(matrix: View, rows: Int, columns: Int, divisors: View | None, sizes: View, lanes: int) -> None:
+def _measure_rows(
+    matrix: View, rows: Int, columns: Int, divisors: View | None, sizes: View, lanes: int, by_largest: bool
+) -> None:
     """Measures each row of the matrix, whose columns are divided by `divisors`. Vectors lie along its memory."""
     f = matrix.pointer.f
+
+    def size(magnitudes: Magnitudes, lanes: int) -> Value:
+        return _in_range(magnitudes.largest(lanes) if by_largest else magnitudes.rms(columns, lanes))
+
     if not known(matrix.strides[0], 1):
         for row in f.loop(rows):
             magnitudes = Magnitudes(f, lanes)
             for column, count in f.pieces(0, columns, lanes):
                 divisor = divisors.at(column).load(lanes, count) if divisors else None
                 magnitudes.add(_finite(matrix.at(row, column).load(lanes, count), divisor))
-            sizes.set(row, _in_range(magnitudes.rms(columns, 1)))
+            sizes.set(row, size(magnitudes, 1))
         return
     wide = SIDE_BY_SIDE * lanes
     whole = rows - rows % wide
@@ -48,7 +57,7 @@ def _measure_rows(matrix: View, rows: Int, columns: Int, divisors: View | None, 
                 prefetch(matrix.at(row, column + AHEAD).pointer)
                 x = replace(matrix.at(row, column), strides=(1,)).load(width, count)
                 magnitudes.add(_finite(x, divisors.get(column) if divisors else None))
-            sizes.at(row).store(_in_range(magnitudes.rms(columns, width)), count)
+            sizes.at(row).store(size(magnitudes, width), count)
 
 
 def _finite(x: Value, divisor: Value | None) -> Value:
