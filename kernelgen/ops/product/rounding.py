@@ -38,6 +38,7 @@ ROW_GAIN = 1024
 LEAST_SQUARES, MOST_SQUARES = 2.0**-90, 2.0**120  # a sum of squares between these has lost nothing
 RESCUE = 2.0**90  # brings any other span's sum between them
 SHORT_STEP = 4 * SHORT_WORDS
+MOST_TOGETHER, ROOM_FLOATS = 8, 2048
 CHAINS = 4  # independent totals, which hide an instruction's latency
 
 Loader = Callable[[Int, int, Int], Value]  # gives so many lanes of f32 from an index of k, with zeros from a count on
@@ -110,43 +111,74 @@ def hadamard(vectors: Sequence[Value]) -> list[Value]:
     return [x + y for x, y in pairs] + [x - y for x, y in pairs]
 
 
-def round_row(read: Loader, length: Int, staged: View, factors: Factors) -> Value:
-    """Rounds a span of a row into `staged`, with zeros to a whole vector, and returns its scale."""
+def rows_together(span: int) -> int:
+    """How many rows `round_rows` takes at once. Their copies stay in L1."""
+    return min(max(ROOM_FLOATS // span, 1), MOST_TOGETHER)
+
+
+def round_rows(
+    read: Callable[[Int], Loader], rows: Int, length: Int, staged: View, scales: View, factors: Factors
+) -> None:
+    """Rounds one span of a few rows into `staged`, with zeros to a whole vector, and writes their scales.
+
+    All rows are measured before the first is rounded. Otherwise each would wait for its own root and division.
+    """
     f = staged.pointer.f
-    lanes = factors.arithmetic.lanes
-    vectors = (_mixed if factors.mixes else _in_order)(f, read, length, lanes)
-    if factors.scales_spans:  # the second pass reads a copy. A span of `quantize` may be too long for that
-        room = View(f.stack(4 * factors.arithmetic.longest_span), F32)
-        vectors = _stored(vectors, room)
+    arithmetic = factors.arithmetic
+    lanes = arithmetic.lanes
+    span = factors.span or 1
+    inverses = View(f.stack(4 * MOST_TOGETHER), F32)
+    copies = None  # a span of `quantize` may be too long for a copy, and is read twice
+    if factors.scales_spans:
+        pitch = round_up(span, SHORT_STEP)
+        copies = View(f.stack(4 * pitch * rows_together(span)), F32, (pitch, 1))
+    for row in f.loop(rows):
+        vectors = (_mixed if factors.mixes else _in_order)(f, read(row), length, lanes)
+        inverse, scale = _measure(f, vectors, length, copies[row] if copies else None, factors)
+        inverses.set(row, inverse)
+        scales.set(row, scale)
+    for row in f.loop(rows):
+        again = partial(_load, copies[row]) if copies else read(row)
+        _write(again, staged[row], length, lanes, partial(_rounded, inverses.get(row), factors))
 
-        def read(k: Int, width: int, count: Int) -> Value:
-            return room.at(k).load(width)
 
-    if factors.src.quantize or staged.dtype.bits == 8:
+def _measure(f: Function, vectors: Vectors, length: Int, copy: View | None, factors: Factors) -> tuple[Value, Value]:
+    """Returns the factor by which `_rounded` multiplies a row's span, and the span's scale. It fills the `copy`."""
+    arithmetic = factors.arithmetic
+    lanes = arithmetic.lanes
+    if copy is None:
         largest = _largest(f, vectors, lanes)
-        if factors.arithmetic.instruction == "short_dot":
-            norm = _short_row_norm(room, length, lanes, reciprocal(largest))
+        return reciprocal(largest), _finite_or_nan(largest / LARGEST_BYTE)
+    vectors = _stored(vectors, copy)
+    if arithmetic.a.bits == 8:
+        largest = _largest(f, vectors, lanes)
+        if arithmetic.instruction == "short_dot":
+            norm = _short_row_norm(copy, length, lanes, reciprocal(largest))
             largest *= maximum(norm * (LARGEST_BYTE / SHORT_ROW_NORM), 1)
-        inverse = reciprocal(largest)
-        offset = 128 if staged.dtype == U8 else 0
-        _write(read, staged, length, lanes, lambda x: integers(x * inverse, LARGEST_BYTE, offset))
-        return _finite_or_nan(largest / LARGEST_BYTE)
-    if factors.arithmetic.splits:
+        return reciprocal(largest), _finite_or_nan(largest / LARGEST_BYTE)
+    if arithmetic.splits:
         largest = maximum(_largest(f, vectors, lanes), SMALLEST_NORMAL)
-        inverse = 1.0 / largest
-        _write(read, staged, length, lanes, lambda x: integers(x * inverse, ROW_NORM))
-        return _finite_or_nan(largest * (ROW_GAIN / ROW_NORM))
+        return 1.0 / largest, _finite_or_nan(largest * (ROW_GAIN / ROW_NORM))
     squares = f.var(_squares(f, vectors, lanes))
     gain = f.var(ROW_GAIN / ROW_NORM)
     for _ in f.when(~_is_sound(squares.value)):
         factor = select(squares.value < 1, RESCUE, 1 / RESCUE)
-        rescued = ((k, read(k, lanes, lanes) * factor) for k in f.loop(0, length, lanes))
-        squares.value = _squares(f, _stored(rescued, room), lanes)
+        rescued = ((k, copy.at(k).load(lanes) * factor) for k in f.loop(0, length, lanes))
+        squares.value = _squares(f, _stored(rescued, copy), lanes)
         gain.value /= factor
     norm = squares.value.apply("sqrt")
-    inverse = ROW_NORM / norm
-    _write(read, staged, length, lanes, lambda x: integers(x, inverse))
-    return norm * gain.value
+    return ROW_NORM / norm, norm * gain.value
+
+
+def _rounded(inverse: Value, factors: Factors, x: Value) -> Value:
+    arithmetic = factors.arithmetic
+    if factors.src.quantize or arithmetic.a.bits == 8:
+        return integers(x * inverse, LARGEST_BYTE, 128 if arithmetic.a == U8 else 0)
+    return integers(x * inverse, ROW_NORM) if arithmetic.splits else integers(x, inverse)
+
+
+def _load(copy: View, k: Int, lanes: int, count: Int) -> Value:
+    return copy.at(k).load(lanes)
 
 
 def round_columns(room: View, length: Int, fmt: Format) -> tuple[Callable[[Int], Value], Value | None]:

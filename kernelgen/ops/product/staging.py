@@ -28,7 +28,7 @@ from kernelgen.lang import (
 )
 from kernelgen.ops.output import COLUMN_AHEAD
 from kernelgen.ops.product.formats import as_multiplied, spread_over_sets
-from kernelgen.ops.product.rounding import round_row
+from kernelgen.ops.product.rounding import Loader, round_rows, rows_together
 from kernelgen.ops.product.rows import stretches
 from kernelgen.schedules.arithmetic import Arithmetic
 from kernelgen.schedules.product import Factors
@@ -96,8 +96,9 @@ class Staging:
         if self.factors.scales_spans and self.factors.src.transposed:
             self._round_transposed(src, staged, rows, k, balance)
         elif self.factors.rounds_rows:
-            for row in f.loop(rows):
-                self.round(src[row], staged[row], k, balance)
+            for top, count in stretches(f, rows, rows_together(self.factors.span or 1)):
+                for start, length in self._pieces(f, k):
+                    self._round_span(src.at(top, start), staged.at(top), count, k, start, length, balance)
         elif self.factors.src.transposed:
             self._transpose(src, staged, rows, k, zero_point)
         else:
@@ -191,20 +192,25 @@ class Staging:
                 for j in f.loop(count):
                     write(top + j, start, square[j].load(lanes))
 
-    def round(self, src: View, staged: View, k: Int, balance: View | None) -> None:
-        """Rounds one row of floats to integers, and notes each span's scale. `complete` must follow."""
+    def _pieces(self, f: Function, k: Int) -> Iterator[tuple[Int, Int]]:
+        """Loops over the spans. The last has code of its own, so that all lengths are known if k is."""
         span = self.factors.span or 0
-        for start, length in src.pointer.f.pieces(0, k, span, self._rests(span)):
-            self._round_span(src.at(start), staged, k, start, length, balance)
+        return f.pieces(0, k, span, self._rests(span))
 
-    def _round_span(self, src: View, staged: View, k: Int, start: Int, length: Int, balance: View | None) -> None:
-        """`src` begins with the span, and the other views with the row."""
+    def _round_span(
+        self, src: View, staged: View, rows: Int, k: Int, start: Int, length: Int, balance: View | None
+    ) -> None:
+        """Rounds a span of a few rows, and notes their scales. Only `src` begins with the span."""
 
-        def read(i: Int, lanes: int, count: Int) -> Value:
-            x = widen(src.at(i).load(lanes, count))
-            return x * balance.at(start + i).load(lanes, count) if balance else x
+        def loader(row: Int) -> Loader:
+            def read(i: Int, lanes: int, count: Int) -> Value:
+                x = widen(src.at(row, i).load(lanes, count))
+                return x * balance.at(start + i).load(lanes, count) if balance else x
 
-        self.notes(k).scale(staged, start).set(0, round_row(read, length, staged.at(start), self.factors))
+            return read
+
+        scales = replace(self.notes(k).scale(staged, start), strides=(staged.strides[0] * self.dtype.bytes // 4,))
+        round_rows(loader, rows, length, staged.at(0, start), scales, self.factors)
 
     def _round_transposed(self, src: View, staged: View, rows: Int, k: Int, balance: View | None) -> None:
         """A span of a few rows is first transposed onto the stack."""
@@ -216,5 +222,5 @@ class Staging:
         for top, count in stretches(f, rows, lanes):
             for start, length in self._spans(f, k):
                 floats.stage(src.at(top, start), room, count, length)
-                for row in f.loop(count):
-                    self._round_span(room[row], staged[top + row], k, start, length, balance)
+                for first, few in stretches(f, count, rows_together(span)):
+                    self._round_span(room.at(first), staged.at(top + first), few, k, start, length, balance)
