@@ -70,6 +70,7 @@ def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None
         taps, depth = 1, taps * depth
     tiles = repays_tiles(config.src, depth, columns)
     arithmetic = arithmetic or rounded(config, target) or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
+    arithmetic = arithmetic.on_tiles(target, depth)
     is_long = outgrows_s32(config, taps * depth)
     if is_long:
         arithmetic = Arithmetic.halfwords(target)
@@ -172,7 +173,7 @@ def _products(config: Conv2d, target: Target, gathers: bool) -> list[DirectSched
     shapes = tile.shapes(arithmetic, target, None, config.out_channels // config.groups)[:3]
     shapes = [(min(rows, max(pixels, 1)) if isinstance(pixels, int) else rows, vectors) for rows, vectors in shapes]
     if arithmetic.instruction == "tiles":
-        shapes = [(2 * TILE_ROWS, 2)]
+        shapes = [arithmetic.tile]
     first, *others = (_direct(config, target, product, rows, vectors) for rows, vectors in shapes)
     best = replace(first, unroll=tile.unroll(target))
     width = first.vectors * arithmetic.lanes

@@ -17,7 +17,7 @@ SHORT_COST = 2.3  # the same for bytes, whose 16-bit sums are widened now and th
 MATRIX_COST = 0.7  # Arm's 2×2 products take two words at once, which must first be shuffled
 FOLD_CYCLES = 2.5  # to scale a vector of a span's integer sums, and to begin the next span
 TILE_FOLD_CYCLES = 4  # the same on AMX, where the sums go through memory
-VECTOR_CYCLES, MIXING_CYCLES, SPAN_CYCLES = 2.5, 1.5, 28  # to round a vector of floats, and to find a span's scale
+VECTOR_CYCLES, MIXING_CYCLES, SPAN_CYCLES = 3.5, 1.5, 20  # to round a vector of floats, and to find a span's scale
 
 
 def at_level(config: Conv2d, precision: Precision) -> Conv2d:
@@ -43,6 +43,8 @@ def word_cost(arithmetic: Arithmetic, target: Target) -> float:
     """The time of a rounded product of one word, in multiply-adds of floats."""
     if not arithmetic.rounds:
         return 1
+    if arithmetic.splits:  # four products of bytes for two words
+        return 2
     if arithmetic.instruction == "matrix_dot":
         return MATRIX_COST
     if arithmetic.instruction == "short_dot":
@@ -54,7 +56,9 @@ def fold_cycles(factors: Factors, depth: int) -> float:
     """Estimates what scaling the sums of so many channels adds to one vector of results."""
     if not factors.scales_spans:
         return 0
-    each = TILE_FOLD_CYCLES if factors.arithmetic.instruction == "tiles" else FOLD_CYCLES
+    each = FOLD_CYCLES
+    if factors.arithmetic.instruction == "tiles":
+        each = TILE_FOLD_CYCLES * (2 if factors.arithmetic.splits else 1)
     return ceil_div(depth, factors.span or 1) * each
 
 
@@ -64,4 +68,5 @@ def staging_cycles(factors: Factors, depth: int) -> float:
     if not factors.scales_spans:
         return 1 + vectors * (1 if factors.arithmetic.rounds else 1 / factors.arithmetic.depth)
     each = VECTOR_CYCLES + (MIXING_CYCLES if factors.mixes else 0)
-    return vectors * each + ceil_div(depth, factors.span or 1) * SPAN_CYCLES
+    passes = 2 if factors.arithmetic.instruction == "short_dot" else 1  # which also measures its short sums
+    return passes * (vectors * each + ceil_div(depth, factors.span or 1) * SPAN_CYCLES)

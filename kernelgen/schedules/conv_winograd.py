@@ -24,6 +24,7 @@ TILE_CYCLES = 30  # to start and finish a register tile
 TRANSFORM_CYCLES = 4  # for each vector that a transform writes or reads in scratch; twice that beyond L2
 GUARD_CYCLES = 2  # more in 1-D, where judging the pixels and the epilogue are a larger part
 INTEGER_MARGIN = 1.2  # transformed bytes take up to 8 times their memory, and must earn it
+ROUNDED_MARGIN = 1.12  # rounded tiles must earn their error, and so many short rows are slow to round
 CROWDED_CYCLES = 1 / 32  # more for each weight that a tile reads from L2 while others stream into it
 EXPAND_CYCLES = 9  # to transform a vector of 3×3 weights for one row of positions, where that is left to the call
 EXPAND_REGISTERS = 8  # that this takes
@@ -201,7 +202,9 @@ def _cycles(
 
 
 def image_cycles(config: Conv2d, target: Target, schedule: WinogradSchedule) -> int:
-    margin = INTEGER_MARGIN if DTYPES[config.src.dtype].is_integer else 1
+    margin = 1 if config.precision == "highest" else ROUNDED_MARGIN
+    if DTYPES[config.src.dtype].is_integer:
+        margin = INTEGER_MARGIN
     product = factors(config, target, schedule.algorithm)
     cycles = _cycles(config, target, schedule, product, _typical_tiles(config, schedule.algorithm))
     return int(margin * cycles[1]) // max(typical(config, batch(config)), 1)

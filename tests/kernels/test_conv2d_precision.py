@@ -15,7 +15,7 @@ from support.machines import EVERY
 USUAL_ERROR = {"high": 5e-4, "medium": 3e-3, "low": 2e-2}
 FORMS = {
     "pointwise": {"shape": [None, 300, 5, 7], "kernel": 1, "padding": 0},
-    "strided": {"shape": [None, 70, 9, 12], "stride": 2, "algorithm": "direct"},
+    "strided": {"shape": [None, 140, 9, 12], "stride": 2, "algorithm": "direct"},
     "grouped": {"shape": [None, 136, 4, 9], "groups": 2, "layout": "nchw"},
     "gathered": {"shape": [None, 3, 11, 30], "kernel": 7, "stride": 2, "padding": 3},
     "2-D Winograd": {"shape": [None, 100, 6, 30], "algorithm": "winograd_4x3"},
@@ -42,7 +42,14 @@ def coarsest(config, machine):
 @pytest.mark.covering
 @pytest.mark.parametrize(
     ("level", "target"),
-    [("high", "avx2_vnni"), ("medium", "amx"), ("low", "amx"), ("low", "avx2_vnni"), ("medium", "neon_i8mm")],
+    [
+        ("high", "avx2_vnni"),
+        ("high", "amx"),
+        ("medium", "amx"),
+        ("medium", "neon_i8mm"),
+        ("low", "amx"),
+        ("low", "avx2"),
+    ],
 )
 @pytest.mark.parametrize("form", FORMS)
 def test_hard_inputs(form, level, target):
