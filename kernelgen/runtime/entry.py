@@ -25,7 +25,7 @@ from kernelgen.runtime.structs import WORD, Struct, is_null, null
 
 # A call shorter than this, in cycles, keeps the GIL: handing it over would cost more than it frees.
 KEEP_GIL_BELOW = 8000
-_C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+C_CONTIGUOUS, ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
 _MAX_AXES = 8
 
 Refuse = Callable[[Bool], None]
@@ -131,8 +131,8 @@ def _define_accept(module: Module) -> Function:
         f.ret(True)
     ndim = parameter["ndim"]
     flags = load(array.address("flags"), S32).to(S64)
-    needed = _ALIGNED | select(parameter.flag("written"), _WRITEABLE, 0)
-    needed |= select(parameter.flag("strided"), 0, _C_CONTIGUOUS)
+    needed = ALIGNED | select(parameter.flag("written"), _WRITEABLE, 0)
+    needed |= select(parameter.flag("strided"), 0, C_CONTIGUOUS)
     refuse(array["dtype"].ne(parameter["dtype"]) | load(array.address("ndim"), S32).to(S64).ne(ndim))
     refuse((flags & needed).ne(needed))
 

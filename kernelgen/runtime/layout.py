@@ -23,6 +23,7 @@ PYTHON: dict[str, DType | None] = {
     "PyEval_RestoreThread": None, "PyEval_SaveThread": POINTER, "PyFloat_AsDouble": F64,
     "PyLong_AsLongLongAndOverflow": S64, "PyObject_Vectorcall": POINTER, "PyTuple_New": POINTER,
     "PyTuple_SetItem": None, "PyUnicode_Compare": S32, "Py_DecRef": None, "Py_IncRef": None,
+    "PyDict_GetItem": POINTER, "PyDict_Size": S64, "PyList_New": POINTER, "PyList_SetItem": None,
 }  # fmt: skip
 
 
@@ -127,6 +128,25 @@ class SizeStep(Struct):
 SIZE_OPERATIONS = ("+", "-", "*", "//", "min", "max", "assign", "require_at_most")
 
 
+class RepeatedCall(Struct):
+    """A model's frame, and its inputs and then its outputs as `tensors`."""
+
+    fields = ("state", "frame", "tensors", "inputs", "outputs", "none", "array_type", "PyArray_Empty")
+
+    @property
+    def state(self) -> State:
+        return State(self.pointer("state"))
+
+    def tensor(self, index: Int) -> "FrameTensor":
+        return FrameTensor(self.pointer("tensors")).neighbour(index)
+
+
+class FrameTensor(Struct):
+    """Each of the `shape` is a size, or the complement of the register that holds it. `register` is for its address."""
+
+    fields = ("name", "dtype", "ndim", "shape", "register")
+
+
 class Seat(Struct):
     """A thread's place in a lane. Its first cache line is all that a thread needs to run a part of a phase.
 
@@ -191,7 +211,7 @@ def describe() -> dict[str, Any]:
     """The `layout` in the runtime's manifest."""
     records = {
         "State": State, "Kernel": KernelEntries, "Team": Team, "Call": BoundCall, "Parameter": CallParameter,
-        "Pair": Pair, "SizeStep": SizeStep,
+        "Pair": Pair, "SizeStep": SizeStep, "RepeatedCall": RepeatedCall, "FrameTensor": FrameTensor,
     }  # fmt: skip
     return {
         "records": {name: list(record.fields) for name, record in records.items()},

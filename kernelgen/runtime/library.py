@@ -1,4 +1,4 @@
-"""The client's native half, generated like a kernel: the thread pool, the entry that Python calls, and a checksum."""
+"""The client's native half, generated like a kernel: the thread pool, the entries that Python calls, and a checksum."""
 
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Module, Value
@@ -8,6 +8,7 @@ from kernelgen.runtime.entry import define_entry
 from kernelgen.runtime.job import Job, Phase
 from kernelgen.runtime.phases import define_execute, define_perform
 from kernelgen.runtime.pool import ThreadPool
+from kernelgen.runtime.repeating import define_bind
 
 
 def generate(target: Target, prefix: str) -> str:
@@ -26,5 +27,6 @@ def generate(target: Target, prefix: str) -> str:
     perform = define_perform(module, share_out)
     define_execute(module, f"{prefix}_execute", perform, export=True)
     define_entry(module, f"{prefix}_enter", perform)
+    define_bind(module, f"{prefix}_bind")
     define_checksum(module, f"{prefix}_checksum")
     return module.text()

@@ -93,7 +93,7 @@ def test_a_python_without_the_native_entry_is_told_so(monkeypatch):
     monkeypatch.setattr(native_entry, "_layouts_are_known", lambda: False)
     monkeypatch.setattr(sysconfig, "get_config_var", {"Py_GIL_DISABLED": 1}.get)
     with pytest.warns(RuntimeWarning, match="free-threaded Python"):
-        assert not native_entry._is_usable.__wrapped__()
+        assert not native_entry.is_usable.__wrapped__()
 
 
 def test_other_systems_are_refused(monkeypatch):

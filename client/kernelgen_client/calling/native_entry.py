@@ -19,7 +19,7 @@ from kernelgen_client.calling.cpu_binding import CpuBinding
 from kernelgen_client.calling.size_steps import SizeSteps
 from kernelgen_client.loading.runtime import Runtime
 
-_METH_FASTCALL_KEYWORDS = 0x82
+_CONVENTIONS = {"enter": 0x82, "bind": 0x08}  # METH_FASTCALL | METH_KEYWORDS, and METH_O
 _PYARRAY_EMPTY = 184  # its place in NumPy's table of C functions
 
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
@@ -56,7 +56,7 @@ class _Table(np.ndarray[Any, Any]):
 def function(binding: CpuBinding) -> Callable[..., Any]:
     layout = binding.runtime.layout
     if (
-        not _is_usable()
+        not is_usable()
         or any(parameter.is_list or parameter.role == "const" for parameter in binding.free.values())
         or len(binding.parameters) > layout["max_arguments"]
     ):
@@ -65,13 +65,19 @@ def function(binding: CpuBinding) -> Callable[..., Any]:
     operations = layout["size_operations"]
     if len(sizes.block) > layout["max_slots"] or any(step.operation not in operations for step in sizes.steps):
         return binding.call
-    definition = ctypes.addressof(_definition(binding.runtime))
-    native: Callable[..., Any] = _new_function(definition, _table(binding, sizes), None)
+    return native_function(binding.runtime, "enter", *_table(binding, sizes))
+
+
+def native_function(runtime: Runtime, entry: str, words: list[int], keeps: object) -> Callable[..., Any]:
+    """One of the runtime's entries as a Python function of these words, which `keeps` what they point to alive."""
+    table = np.array(words, np.int64).view(_Table)
+    table.keeps = keeps
+    native: Callable[..., Any] = _new_function(ctypes.addressof(_definition(runtime, entry)), table, None)
     return native
 
 
 @cache
-def _is_usable() -> bool:
+def is_usable() -> bool:
     """True if the entry knows the layouts of these objects. Otherwise it warns, once."""
     if _layouts_are_known():
         return True
@@ -102,20 +108,20 @@ def _layouts_are_known() -> bool:
 
 
 @cache
-def _definition(runtime: Runtime) -> _MethodDefinition:
-    definition = _MethodDefinition(b"kernel", runtime.entries["enter"], _METH_FASTCALL_KEYWORDS, None)
+def _definition(runtime: Runtime, entry: str) -> _MethodDefinition:
+    definition = _MethodDefinition(b"kernel", runtime.entries[entry], _CONVENTIONS[entry], None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions point to it until the process ends
     return definition
 
 
 @cache
-def _pyarray_empty() -> int:
+def pyarray_empty() -> int:
     core = np._core if int(np.__version__.partition(".")[0]) >= 2 else np.core  # type: ignore[attr-defined,unused-ignore]
     table = dlpack.capsule_pointer(core._multiarray_umath._ARRAY_API, None)
     return ctypes.c_size_t.from_address(table + 8 * _PYARRAY_EMPTY).value
 
 
-def _table(binding: CpuBinding, sizes: SizeSteps) -> _Table:
+def _table(binding: CpuBinding, sizes: SizeSteps) -> tuple[list[int], object]:
     runtime = binding.runtime
     keeps = []
 
@@ -160,13 +166,11 @@ def _table(binding: CpuBinding, sizes: SizeSteps) -> _Table:
         "float_type": id(float),
         "int_type": id(int),
         "tuple_items": tuple.__basicsize__,
-        "PyArray_Empty": _pyarray_empty(),
+        "PyArray_Empty": pyarray_empty(),
         "size_steps": kept(steps),
         "size_step_count": len(steps),
     }
-    table = np.array(runtime.record("Call", call), np.int64).view(_Table)
-    table.keeps = keeps, fallback
-    return table
+    return runtime.record("Call", call), (keeps, fallback)
 
 
 def _describe(parameter: Parameter, argument: CheckedArgument | None) -> dict[str, int]:

@@ -14,6 +14,7 @@ from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.contract.frames import FAILURES, Described, WalkStatus, check_message
 from kernelgen_client.errors import ArgumentError
 from kernelgen_client.loading.memory import Code, aligned_buffer
+from kernelgen_client.models.repeating import Bind
 
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 _PAUSES = (WalkStatus.PAUSED, WalkStatus.WANTS_WEIGHT)
@@ -38,14 +39,15 @@ class Frame:
         self._code = code
         self._walk = _Walk(code.address + manifest["entries"]["walk"])
         array = np.zeros(self._model["registers"], np.int64)
-        self._address = address_of(array)
+        self.address = address_of(array)
         self.words = array.data
         self.host = {name: register for register, name in enumerate(self._model["host"])}
-        for name, value in {**registers, "frame": self._address, "image": code.address}.items():
+        for name, value in {**registers, "frame": self.address, "image": code.address}.items():
             self.words[self.host[name]] = value
         if "patience" in self.host:  # a stored model may lack it, and then pauses only in a loop
             self.words[self.host["patience"]] = _LEAST_PATIENCE
         self.shapes: Sequence[tuple[int, ...]] | None = None  # of the inputs, for which the sizes have been worked out
+        self.bind: Bind | None = None  # once a call has been repeated
         self._workspace: Array | None = None
         weakref.finalize(self, _free, self.words, self._model["growing"]).atexit = False
         self.walk("start")
@@ -55,7 +57,7 @@ class Frame:
         self.words[self.host["fault"]] = 0
         self.words[self.host["next"]] = self._model["sections"][section]
         try:
-            while status := self._walk(self._address):
+            while status := self._walk(self.address):
                 if status not in _PAUSES:
                     raise self._error(status)
                 if on_pause:

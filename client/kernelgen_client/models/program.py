@@ -19,6 +19,7 @@ from kernelgen_client.kernel import ABI
 from kernelgen_client.loading.memory import Code, aligned_buffer
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.frames import Frame
+from kernelgen_client.models.repeating import binder, can_repeat
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.models.weight_files import FilePlace, WeightFile, checking
 from kernelgen_client.old_formats.seeds import needs_random_calls, random_call
@@ -83,6 +84,8 @@ class Program:
         if self._files:
             self._around = partial(checking, self._files)
         self._idle: list[Frame] = []
+        self._binder = partial(binder, self.model, runtime)
+        self.can_repeat = can_repeat(self.model, runtime)
 
     def _adopt(self, weights: Mapped) -> Array:
         """Uses the weights where they lie, if each buffer has the size that the signed code computes."""
@@ -176,6 +179,29 @@ class Program:
             if "unwanted" in frame.host:  # a stored model may lack it
                 frame.words[frame.host["unwanted"]] = unwanted
             return self.finish(frame, self.model["outputs"], timings)
+        finally:
+            self._idle.append(frame)
+
+    def repeat(self, feeds: dict[str, Any], unwanted: int) -> list[Array] | None:
+        """As `run`, with less overhead. Gives None unless the feeds are dense arrays of the last call's shapes."""
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            return None
+        try:
+            if frame.shapes is None:
+                return None
+            if not frame.bind:
+                frame.bind = self._binder(frame.address)
+            feeds = feeds.copy()  # so that no other thread frees an array during the call
+            if results := frame.bind(feeds):
+                frame.words[frame.host["unwanted"]] = unwanted
+                frame.words[frame.host["calls"]] = self._next_call()
+                if self._around is operator.call:
+                    frame.walk("run")
+                else:
+                    self._around(partial(frame.walk, "run"))
+            return results
         finally:
             self._idle.append(frame)
 

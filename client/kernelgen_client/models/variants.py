@@ -10,7 +10,7 @@ from kernelgen_client.base_client import BaseClient
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ArgumentError, ConfigError, ServiceError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
-from kernelgen_client.models.dialogue import USUAL, Dialogue, Feeds, Findings, ModelInputs, Variant, other_cases
+from kernelgen_client.models.dialogue import PLAIN, USUAL, Dialogue, Feeds, Findings, ModelInputs, Variant, other_cases
 from kernelgen_client.models.frames import RankDiffers
 from kernelgen_client.models.keeping import keep_weights
 from kernelgen_client.models.program import Program, SizesDiffer, Timing
@@ -29,6 +29,7 @@ class Variants(ABC):
         self.inputs = inputs.declared
         self.required = inputs.required
         self.programs: dict[Variant, Program] = {}
+        self._usual: Program | None = None  # the one that may repeat a call, as it never gives way to another
         self._preparations: list[Callable[[Program], None]] = []
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that is held
 
@@ -36,6 +37,9 @@ class Variants(ABC):
     def _make(self, feeds: Feeds, findings: Findings) -> Program: ...
 
     def run(self, feeds: Feeds, timings: list[Timing] | None = None, unwanted: int = 0) -> list[Array]:
+        usual = self._usual
+        if usual and timings is None and type(feeds) is dict and (results := usual.repeat(feeds, unwanted)):
+            return results
         if feeds.keys() != self.required:
             self.check_names(feeds)
         return self._run(feeds, timings, unwanted, USUAL)[1]
@@ -104,6 +108,8 @@ class Variants(ABC):
         for prepare in self._preparations:
             prepare(program)
         self.programs = dict([*self.programs.items(), (variant, program)][-MOST_PROGRAMS:])
+        plain = self.programs.get(PLAIN)
+        self._usual = plain if plain and plain.can_repeat and not other_cases(plain.manifest) else None
 
 
 class _Service:

@@ -9,7 +9,6 @@ from typing import Any
 
 from kernelgen_client.base_client import BaseClient
 from kernelgen_client.calling.arguments import Array
-from kernelgen_client.contract.frames import SPARABLE_OUTPUTS
 from kernelgen_client.errors import ArgumentError, ArgumentTypeError, ConfigError
 from kernelgen_client.fetching.protocol import serialise
 from kernelgen_client.kgm.index import Index
@@ -27,6 +26,7 @@ from kernelgen_client.onnx.compiled import compile_model, trust_for_compiled
 from kernelgen_client.onnx.options import PROVIDER, SessionOptions, config_entry
 from kernelgen_client.onnx.profiling import Profile
 from kernelgen_client.onnx.reading import check_not_cancelled, read_with_options, refuse_what_needs_onnx, stored_options
+from kernelgen_client.onnx.selections import Selections
 from kernelgen_client.onnx.sources import BuildOptions
 
 SWITCH = "_kernelgen_switch"  # under `install`: the attribute of ONNX Runtime's session that says who answers for it
@@ -116,9 +116,8 @@ class InferenceSession(metaclass=_SessionClass):
         self._declared = _with_fixed_sizes(described.declared, config.get("sizes", {}))
         self._metadata = described.metadata
         self._outputs: list[str] = config["outputs"]  # a model may list one several times
-        self._places = {name: place for place, name in enumerate(self._outputs)}
         self._labels = described.labels.of(self._outputs)
-        self._presenters = self._labels.presenters(self._outputs)
+        self._selections = Selections(self._outputs, self._labels)
         for prepare in preparations:
             self.variants.prepare_each(prepare)
         self._run_program: Callable[..., list[Array]] = self.variants.run
@@ -137,26 +136,14 @@ class InferenceSession(metaclass=_SessionClass):
         """Return the named outputs, by default all. The arrays belong to the caller."""
         if run_options is not None:
             return unless_terminated(partial(InferenceSession.run, self, output_names, input_feed), run_options)
-        if not isinstance(input_feed, dict | Mapping):
+        if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             kind = type(input_feed).__name__
             raise ArgumentTypeError(f"input_feed: expected a dict of names and arrays, got a {kind}")
-        if not output_names:
-            results = self._run_program(input_feed)
-            for place, present in self._presenters:
-                results[place] = present(results[place])
-            return results
-        if isinstance(output_names, str) or not all(
-            isinstance(name, str) and name in self._places for name in output_names
-        ):
-            error = ArgumentTypeError if isinstance(output_names, str) else ArgumentError
-            raise error(f"output_names: expected a list of some of {list(self._places)}, got {output_names!r}")
-        places = [self._places[name] for name in output_names]
-        unwanted = sum(1 << place for place in range(min(len(self._outputs), SPARABLE_OUTPUTS)) if place not in places)
+        places, unwanted, presenters = self._selections.of(output_names) if output_names else self._selections.all
         results = self._run_program(input_feed, unwanted=unwanted)
-        for place, present in self._presenters:
-            if place in places:
-                results[place] = present(results[place])
-        return [results[place] for place in places]
+        for place, present in presenters:
+            results[place] = present(results[place])
+        return [results[place] for place in places] if places else results
 
     def run_async(
         self,
@@ -193,6 +180,8 @@ class InferenceSession(metaclass=_SessionClass):
 
     def stream(self, state: Mapping[str, str] | None = None) -> Stream:
         """`state` maps outputs to the inputs that they feed in the next call; by default `present*` to `past*`."""
+        if self._labels.by_output():
+            raise ConfigError("a model whose outputs are texts or maps has no streams")
         return Stream(self.variants, self._outputs, state)
 
     def release(self) -> None:
