@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sys
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -313,3 +315,56 @@ def test_a_config_is_a_model_too():
     for initializers, message in (({}, "'w' is missing"), ({"w": floats(4)}, r"'w' has the shape \[4\]")):
         with pytest.raises(ArgumentError, match=message):
             session(config, initializers=initializers)
+
+
+def repeating():
+    """A session that has made a call of two rows, and the list of the calls that then take the long way."""
+    net = Net()
+    x, y = net.input("x", ["rows", 3]), net.input("y", ["rows", 3])
+    own = session(net.model(net.Add(x, y, outputs=["sum"])[0], net.ArgMax(x, axis=1, outputs=["best"])[0]))
+    feeds = {"x": floats(2, 3), "y": floats(2, 3, seed=1)}
+    own.run(None, feeds)
+    program, long_calls = own.variants.program(feeds), []
+    run = program.run
+    program.run = lambda *arguments: long_calls.append(arguments) or run(*arguments)
+    return own, feeds, long_calls
+
+
+def test_a_call_like_the_last_takes_the_short_way_and_leaks_nothing():
+    own, feeds, long_calls = repeating()
+    watched = feeds["x"], feeds["x"].dtype, None
+    first = own.run(None, feeds)
+    counts = list(map(sys.getrefcount, watched))
+    for _ in range(1000):
+        assert own.run(["best"], feeds | {"x": -feeds["x"]})[0].tolist() == feeds["x"].argmin(1)[:, None].tolist()
+    assert not long_calls and np.allclose(list(map(sys.getrefcount, watched)), counts, 0, 100)
+    assert_close(first, [feeds["x"] + feeds["y"], feeds["x"].argmax(1)[:, None]])
+    result = weakref.ref(first.pop())
+    assert result() is None
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        floats(3, 2).T,
+        floats(2, 3).astype(">f4"),
+        floats(2, 3).tolist(),
+        np.frombuffer(b"\0" + floats(2, 3).tobytes(), np.float32, offset=1).reshape(2, 3),
+        np.ma.array(floats(2, 3)),
+    ],
+)
+def test_a_feed_that_must_be_copied_takes_the_long_way(x):
+    own, feeds, long_calls = repeating()
+    assert_close(own.run(["sum"], feeds | {"x": x}), [np.array(x, np.float32) + feeds["y"]])
+    assert len(long_calls) == 1
+
+
+@pytest.mark.parametrize(
+    "change", [{"x": floats(3, 3)}, {"x": floats(2, 4)}, {"x": floats(2, 3, 1)}, {"x": np.zeros((2, 3), "i")}, {"z": 0}]
+)
+def test_a_wrong_feed_after_a_right_one_is_refused(change):
+    own, feeds, _ = repeating()
+    with pytest.raises(ArgumentError):
+        own.run(None, feeds | change)
+    with pytest.raises(ArgumentError, match="has no input 'z'"):
+        own.run(None, {"x": feeds["x"], "z": feeds["y"]})

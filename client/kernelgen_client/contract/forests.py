@@ -7,12 +7,13 @@ gets, which is below or above all others. Column 0 has the highest word in every
     header   the numbers of trees and of columns, and about how many nodes a row visits
     trees    a record for each
     crowns   for each tree, a record for each of its top nodes, and then the exits from those
-    pairs    the two children of each node: both thresholds, both columns, and both jumps
-    margin   zeros, so that no record or crown that begins before them ends outside the table
+    pairs    the two children of each node: both thresholds, both columns, and both nexts
+             zeros, up to a power of two of words. The last of those is the place of a leaf that no tree has
+    margin   more zeros, so that no record or crown that begins before them ends outside the table
 
-A node's *place* is that of its threshold. A row goes on to place + jump, or to the place after that if it is below the
-threshold. No jump is negative. A leaf has column 0 and no jump, and its *result* in place of a threshold: the bits of
-its weight, or else the offset of its row in a separate array of weights.
+A node's *place* is that of its threshold. A row goes on to the node's *next* place, or to the one after that if it is
+below the threshold. A leaf has column 0, its own place as the next, and its *result* for a threshold: the bits of its
+weight, or else the offset of its row in a separate array of weights.
 
 A crown lets a vector of rows pass the top of a tree together. The exits are in order, and a node rules out those under
 its first child if the key is below. A row leaves by the first exit that no node rules out.
@@ -46,9 +47,10 @@ class NodeWord(IntEnum):
 
     THRESHOLD = 0
     COLUMN = 2
-    JUMP = 4
+    NEXT = 4
 
 
+MOST_LEVELS = 20_000
 PAIR_WORDS = 2 * len(NodeWord)
 EXITS = 32  # of a crown, at most
 MARGIN = (len(CrownWord) + 1) * EXITS

@@ -11,8 +11,8 @@ from kernelgen_client.contract.frames import Described
 
 Keys = Sequence[int] | Sequence[str]
 Presenter = Callable[[Array], Any]
-_MOST_SPELLED = 16  # keys of a map whose display is compiled
-_MANY_ROWS = 16  # from which a list for each column costs less than one for each row
+_MOST_SPELLED = 64  # keys of a map whose display is compiled
+_MANY_ROWS = 16  # from which it pays to make no list for each
 
 
 class Labels(NamedTuple):
@@ -72,6 +72,6 @@ def _maps_maker(count: int) -> Callable[..., Presenter]:
         return lambda *keys: lambda matrix: [dict(zip(keys, row, strict=True)) for row in matrix.tolist()]
     keys, values = ("".join(f"{letter}{i}, " for i in range(count)) for letter in "kv")
     display = ", ".join(f"k{i}: v{i}" for i in range(count))
-    rows = f"matrix.tolist() if len(matrix) < {_MANY_ROWS} else zip(*matrix.T.tolist())"
+    rows = f"matrix.tolist() if len(matrix) < {_MANY_ROWS} else zip(*[iter(matrix.ravel().data)] * {count})"
     maker: Callable[..., Presenter] = eval(f"lambda {keys}: lambda matrix: [{{{display}}} for {values} in ({rows})]")
     return maker

@@ -116,7 +116,6 @@ class ForestProgram(CpuOp[Trees, Any]):
         table = ForestTable.of(args)
         walks = Walks.on_stack(f, self._word)
         results = View(walks.results.pointer, self._word, (self._tile, 1))
-        last = f.value(table.last).to(U32)
         under_way = f.var(0)
         for tree in f.loop(count):
             exits = dict(zip(range(0, self._tile, self._lanes), pass_crown(table, first + tree, keys), strict=True))
@@ -125,7 +124,7 @@ class ForestProgram(CpuOp[Trees, Any]):
             for _ in f.when(table.of_tree(first + tree, TreeWord.IS_WHOLE, 1).eq(0)):
                 for row, each in exits.items():
                     slots = f.const(range(row, row + self._lanes), U32) + f.value(tree * self._tile).to(U32)
-                    walks.places.at(under_way.value + row).store(minimum(each.to(U32), last))
+                    walks.places.at(under_way.value + row).store(table.place(each))
                     walks.slots.at(under_way.value + row).store(slots)
                 under_way.value += rows
         for _ in f.when(under_way.value > 0):
@@ -148,20 +147,21 @@ class ForestProgram(CpuOp[Trees, Any]):
         lanes = min(tile, self._lanes)
         weights = View(results.pointer, self._dtype, results.strides)
         if self.config.has_rows:
-            last = args.size("weights") - self._totals
+            leaves, last = args.view("leaves"), args.size("weights") - self._totals
             for row in f.loop(rows):
                 for target in f.loop(0, self._totals, self._leaf_lanes):
                     for add in self._adding(totals.at(row, target), self._leaf_lanes):
                         for tree in f.loop(count):
-                            add(args.view("leaves").at(at_most(results.get(tree, row), last) + target))
+                            add(leaves.at(at_most(results.get(tree, row), last) + target))
         elif self.config.targets == 1:
             for row in range(0, tile, lanes):
                 for add in self._adding(totals.at(row), lanes):
                     for tree in f.loop(count):
                         add(weights.at(tree, row))
         else:
+            table = ForestTable.of(args)
             for tree in f.loop(count):
-                target = ForestTable.of(args).of_tree(first + tree, TreeWord.TARGET, self.config.targets - 1)
+                target = table.of_tree(first + tree, TreeWord.TARGET, self.config.targets - 1)
                 for row in range(0, tile, lanes):
                     for add in self._adding(totals.at(row, target), lanes):
                         add(weights.at(tree, row))
@@ -182,6 +182,7 @@ class ForestProgram(CpuOp[Trees, Any]):
         place.store(total.value)
 
     def _write(self, args: Arguments, totals: View, first: Value, rows: Int) -> None:
+        dst = args.view("dst").at(first)
         for row in args.f.loop(rows):
             for target in args.f.loop(self.config.targets):
-                args.view("dst").set((first + row, target), totals.get(row, target))
+                dst.set((row, target), totals.get(row, target))

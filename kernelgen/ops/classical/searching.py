@@ -17,13 +17,14 @@ class Finding(CpuOp[Find, Any]):
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         """The steps do not depend on the key, so no branch is mispredicted, and the searches of neighbours overlap."""
         f = args.f
-        table = args.view("table")
+        keys, table, dst = map(args.view, ("keys", "table", "dst"))
+        length = args.size("n")
         for index in f.loop(begin, end):
-            key = args.view("keys").get(index)
+            key = keys.get(index)
             place = f.var(0)
-            span = f.var(args.size("n"))
+            span = f.var(length)
             for _ in f.repeat(lambda: span.value > 1):  # noqa: B023
                 half = span.value >> 1
                 place.value += half & -(table.get(place.value + half) <= key).to(half.dtype)
                 span.value -= half
-            args.view("dst").set(index, select(table.get(place.value).eq(key), place.value, args.size("n")))
+            dst.set(index, select(table.get(place.value).eq(key), place.value, length))

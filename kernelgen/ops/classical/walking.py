@@ -1,18 +1,28 @@
 """From rows to leaves, in a table that is laid out as `contract/forests.py` says.
 
-The table is a weight, so it may hold anything. Every offset that is read from it is clamped, and a row only moves
-forwards. So no content makes a walk leave the table, or go on for ever.
+The table is a weight, so it may hold anything. Every offset that is read from it is clamped, and a walk is cut
+off at the greatest depth. So no content makes a walk leave the table, or go on for ever.
 """
 
 from typing import NamedTuple
 
 from kernelgen.hardware.dtypes import DTYPES, F32, S32, S64, U32, U64, DType
-from kernelgen.lang import Function, Int, Value, View, concatenate, minimum, permute, select
+from kernelgen.lang import Function, Int, Value, View, concatenate, minimum, permute, prefetch, select
 from kernelgen.ops.program import Arguments
-from kernelgen_client.contract.forests import EXITS, MARGIN, CrownWord, HeaderWord, NodeWord, TreeWord, missing_keys
+from kernelgen_client.contract.forests import (
+    EXITS,
+    MARGIN,
+    MOST_LEVELS,
+    CrownWord,
+    HeaderWord,
+    NodeWord,
+    TreeWord,
+    missing_keys,
+)
 
 MOST_WALKS = 256  # that are under way at once. Each is one row in one tree
 SIDE_BY_SIDE = 4  # walks in one turn of the loop
+_ROOM = MOST_WALKS + SIDE_BY_SIDE
 _GATHERED = 8  # rows whose addresses fit in registers
 
 
@@ -23,12 +33,12 @@ def at_most(word: Value, limit: Int) -> Value:
 
 class ForestTable(NamedTuple):
     words: View
-    last: Int  # the last offset at which a record or a crown may begin
-    column_mask: Int  # the room for columns is a power of two
+    last: Int  # the last offset at which a record or a crown may begin. It is also a mask
+    column_mask: Int
 
     @classmethod
     def of(cls, args: Arguments) -> "ForestTable":
-        return cls(args.view("table"), args.size("words") - MARGIN, args.size("columns") - 1)
+        return cls(args.view("table"), args.size("words") - MARGIN - 1, args.size("columns") - 1)
 
     def trees(self) -> Value:
         return at_most(self.words.get(HeaderWord.TREES.value), self.last // len(TreeWord))
@@ -39,6 +49,9 @@ class ForestTable(NamedTuple):
     def of_tree(self, tree: Int, word: TreeWord, limit: Int) -> Value:
         return at_most(self.words.get(len(HeaderWord) + tree * len(TreeWord) + word.value), limit)
 
+    def place(self, word: Value) -> Value:
+        return word.to(U32) & word.f.value(self.last).to(U32)
+
     def column(self, word: Value) -> Value:
         return word.to(U32).to(S64) & self.column_mask
 
@@ -46,14 +59,24 @@ class ForestTable(NamedTuple):
 class Walks(NamedTuple):
     """The walks that have not reached a leaf. A walk's *slot* is its place among the results, by tree and row."""
 
-    places: View
-    slots: View
-    results: View
+    memory: Value  # one address serves the three arrays, as registers are short
+    word: DType
 
     @classmethod
     def on_stack(cls, f: Function, word: DType) -> "Walks":
-        room = MOST_WALKS + SIDE_BY_SIDE
-        return cls(*(View(f.stack(room * dtype.bytes), dtype) for dtype in (U32, U32, word)))
+        return cls(f.stack(_ROOM * (8 + word.bytes)), word)
+
+    @property
+    def places(self) -> View:
+        return View(self.memory, U32)
+
+    @property
+    def slots(self) -> View:
+        return View(self.memory + 4 * _ROOM, U32)
+
+    @property
+    def results(self) -> View:
+        return View(self.memory + 8 * _ROOM, self.word)
 
 
 def _keys(x: Value, is_low: Value) -> Value:
@@ -71,12 +94,13 @@ def stage_keys(args: Arguments, keys: View, columns: Value, first: Value, rows: 
     tile = keys.strides[0]
     assert isinstance(tile, int)
     lanes = min(tile, _GATHERED)
+    src, features, last = args.view("src"), args.view("features"), args.size("width") - 1
     for row in f.loop(0, tile, lanes):
-        sources = [args.view("src")[first + minimum(row + lane, rows - 1)] for lane in range(lanes)]
+        sources = [src[first + minimum(row + lane, rows - 1)] for lane in range(lanes)]
         keys.at(0, row).store(f.const(keys.dtype.high, keys.dtype, lanes))
         for column in f.loop(1, columns):
-            code = args.view("features").get(column)
-            feature = at_most(code >> 1, args.size("width") - 1)
+            code = features.get(column)
+            feature = at_most(code >> 1, last)
             x = concatenate([source.get(feature) for source in sources])
             keys.at(column, row).store(_keys(x, (code & 1).ne(0)))
 
@@ -112,31 +136,34 @@ def pass_crown(table: ForestTable, tree: Int, keys: View) -> list[Value]:
 def finish_walks(args: Arguments, walks: Walks, count: Value, keys: View) -> None:
     """Takes the first `count` walks to their leaves, and writes those leaves' results.
 
-    Each round moves every walk two nodes on, and drops those that have arrived. So no branch depends on a key, and the
-    loads of many walks overlap.
+    Each round moves every walk one node on, and drops those that stay where they are. So no branch depends on a key,
+    and a node has a whole round to arrive from memory.
     """
     f = args.f
     table = ForestTable.of(args)
-    last = f.value(table.last).to(U64)
 
-    def advance(place: Value, slot: Value) -> tuple[Value, Value]:
-        """Gives the next place, and the threshold at this one."""
-        threshold, column, jump = (table.words.at(place).get(word.value) for word in NodeWord)
-        is_below = keys.get(table.column(column), slot % keys.strides[0]) < threshold
-        return minimum(place.to(U64) + jump.to(U32).to(U64) + is_below.to(U64), last).to(S64), threshold
+    def advance(walk: Int) -> tuple[Value, Value, Value]:
+        """Gives the walk's slot and its next place, and whether it has moved."""
+        slot, place = walks.slots.get(walk), walks.places.get(walk)
+        threshold, column, following = (table.words.at(place.to(S64)).get(word.value) for word in NodeWord)
+        is_below = keys.get(table.column(column), slot.to(S64) % keys.strides[0]) < threshold
+        following = table.place(following.to(U32) + is_below.to(U32))
+        prefetch(table.words.at(following.to(S64)).pointer)
+        walks.results.set(slot.to(S64), threshold)
+        return slot, following, following.ne(place)
 
     left = f.var(count)
-    for _ in f.repeat(lambda: left.value > 0):
-        walks.places.at(left.value).store(last.to(U32).splat(SIDE_BY_SIDE))
+    rounds = f.var(0)
+    for _ in f.repeat(lambda: (left.value > 0) & (rounds.value <= MOST_LEVELS)):
+        # The walks that fill the last turn begin at the last place, which has a leaf.
+        walks.places.at(left.value).store(table.place(f.const(-1)).splat(SIDE_BY_SIDE))
         walks.slots.at(left.value).store(f.const(MOST_WALKS, U32, SIDE_BY_SIDE))
         kept = f.var(0)
         for first in f.loop(0, left.value, SIDE_BY_SIDE):
-            slots = [walks.slots.get(first + i).to(S64) for i in range(SIDE_BY_SIDE)]
-            places = [advance(walks.places.get(first + i).to(S64), slot)[0] for i, slot in enumerate(slots)]
-            for place, slot in zip(places, slots, strict=True):
-                following, result = advance(place, slot)
-                walks.results.set(slot, result)
-                walks.places.set(kept.value, following.to(U32))
-                walks.slots.set(kept.value, slot.to(U32))
-                kept.value += following.ne(place).to(S64)
-        left.value = kept.value
+            # All loads come first, as a CPU may let none pass a store whose address it does not know yet.
+            for slot, place, has_moved in [advance(first + i) for i in range(SIDE_BY_SIDE)]:
+                walks.places.set(kept.value, place)
+                walks.slots.set(kept.value, slot)
+                kept.value += has_moved.to(S64)
+        left.value = minimum(kept.value, left.value)
+        rounds.value += 1

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelgen_client.calling.arguments import Array
-from kernelgen_client.contract.forests import MARGIN, PAIR_WORDS, CrownWord, HeaderWord, NodeWord, TreeWord
+from kernelgen_client.contract.forests import MARGIN, MOST_LEVELS, PAIR_WORDS, CrownWord, HeaderWord, NodeWord, TreeWord
 from kernelgen_client.onnx.classical.crowns import Crowns, crowns_of
 from kernelgen_client.onnx.classical.leaves import LeafWeights, as_rows, targets_of_trees
 from kernelgen_client.onnx.classical.reading import NodeData, padded, room_for
 from kernelgen_client.onnx.classical.splits import Branches, Mode, Splits, as_splits
 
-MOST_LEVELS = 20_000
 _FEWEST_WORDS = 4096
 _FEWEST_COLUMNS = 256
 _MOST_WORDS = 1 << 30
@@ -107,7 +106,7 @@ def pack_forest(
     first_crown = len(HeaderWord) + len(TreeWord) * trees
     first_pair = first_crown + int(crown_lengths.sum())
     length = first_pair + PAIR_WORDS * len(pairs.trees)
-    if length + MARGIN >= _MOST_WORDS:
+    if length > _MOST_WORDS:
         raise node.fault(f"its trees need {length:,} words, and the limit is {_MOST_WORDS:,}")
 
     is_leaf = children < 0
@@ -118,7 +117,7 @@ def pack_forest(
     words = {
         NodeWord.THRESHOLD: np.where(is_leaf, results[~np.minimum(children, -1)], pairs.splits.thresholds[splits]),
         NodeWord.COLUMN: np.where(is_leaf, 0, columns[splits]),
-        NodeWord.JUMP: np.where(is_leaf, 0, places[2 * splits] - places),
+        NodeWord.NEXT: np.where(is_leaf, places, places[2 * splits]),
     }
     records = {
         TreeWord.ROOT: places[2 * pairs.tops],
@@ -127,7 +126,9 @@ def pack_forest(
         TreeWord.CROWN_NODES: crowns.counts,
         TreeWord.IS_WHOLE: crowns.is_whole,
     }
-    table = np.zeros(room_for(length + MARGIN + 1, _FEWEST_WORDS), pairs.splits.thresholds.dtype)
+    room = room_for(length + 1, _FEWEST_WORDS)
+    table = np.zeros(room + MARGIN, pairs.splits.thresholds.dtype)
+    table[room - 1 + NodeWord.NEXT] = room - 1
     table[HeaderWord.TREES] = trees
     table[HeaderWord.COLUMNS] = 1 + features.size
     table[HeaderWord.VISITS] = trees * (2 + math.log2(len(pairs.trees) / trees))

@@ -46,9 +46,9 @@ def _scores(
 ) -> Tensor:
     dtype = "f64" if "f64" in (x.dtype, base.dtype) else "f32"
     targets = _length(base, dtype, 1, "base")
-    _length(table, dtype.replace("f", "s"), 2 * MARGIN, "table")
-    if _length(features, "s32", 1, "list of features").bit_count() > 1:
-        raise Refused("the length of its list of features must be a power of two")
+    words = _length(table, dtype.replace("f", "s"), 2 * MARGIN, "table") - MARGIN
+    if words.bit_count() > 1 or _length(features, "s32", 1, "list of features").bit_count() > 1:
+        raise Refused(f"its list of features, and its table less {MARGIN} words, must each be a power of two long")
     if leaves:
         _length(leaves, dtype, targets + LEAVES_MARGIN, "array of leaves")
     x = as_rows(x if x.is_float else x.to("f32")).to(dtype)  # ONNX Runtime compares integers as f32
