@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Polynomial
 from kernelgen.ir.graphs import Control, Graph, Loop, ResultOf
-from kernelgen.ir.nodes import Input, Map, OwnKernel, ReadSize, Scatter, Softmax, Take, Weight
+from kernelgen.ir.nodes import Input, Map, OwnKernel, ReadSize, Reduce, Scatter, Softmax, Take, Weight
 from kernelgen.ir.patterns import Add, Cast, Mul
 from kernelgen.ir.products import Conv, MatMul, Product, Recurrence
 from kernelgen.ir.tensors import Tensor, in_order
 
 _COUNTING_TYPES = ("s32", "u32", "s64", "u64")  # narrower integers hold samples or codes, and these positions or ids
 _SAMPLES_A_FRAME = 64  # a vocoder makes at least so many
+_COLOURS = 4  # an image of at most so many channels holds raw pixels
 _JUMPS = ("floor", "ceil", "mod", "remainder")
 # The logarithm of one of these is about as accurate as its argument.
 _SQUASHING = ("exp", "exp_of_negative", "logistic", "soft_relu", "tanh", "erf")
@@ -33,6 +34,7 @@ def delicate_products(graph: Graph) -> dict[Tensor, str]:
         "its result is an angle": _angles,
         "its small results count as much as its large ones, as in a spectrum": _spectra,
         "it leads to a vocoder, which turns a small error into another phase of the wave": _before_vocoders,
+        "its filters cancel on an image's smooth parts, and a norm enlarges what is left": _patch_embeddings,
     }
     reasons: dict[Tensor, str] = {}
     for reason, rule in rules.items():
@@ -176,3 +178,9 @@ def _before_vocoders(flow: _Flow) -> list[Product]:
             earlier = rows(flow.before([wave]))
             frames += [x for x in earlier if algebra.at_least(wave.shape[3], _SAMPLES_A_FRAME * x.shape[3])]
     return [x for x in flow.before(frames) if isinstance(x, Product)]
+
+
+def _patch_embeddings(flow: _Flow) -> list[Product]:
+    """Convolutions of raw pixels whose results are normalised, as in a vision transformer."""
+    summed = [x.source for x in flow.tensors if isinstance(x, Reduce) and x.function == "add"]
+    return [x for x in flow.nearest(summed) if isinstance(x, Conv) and algebra.at_least(_COLOURS, x.src.shape[1])]

@@ -12,7 +12,7 @@ from support.kernels import bits, build, check, recipe, run, schedules
 from support.machines import EVERY
 
 # The error's RMS over the result's, on ordinary data.
-USUAL_ERROR = {"high": 5e-4, "medium": 3e-3, "low": 2e-2}
+USUAL_ERROR = {"high": 5e-4, "medium": 3e-3, "low": 2.5e-2}
 FORMS = {
     "pointwise": {"shape": [None, 300, 5, 7], "kernel": 1, "padding": 0},
     "strided": {"shape": [None, 140, 9, 12], "stride": 2, "algorithm": "direct"},

@@ -112,3 +112,19 @@ def test_the_kernel_gets_the_level(op, signature, nodes):
 
     assert asked(precision="high") == ["high"]
     assert asked() == [None]
+
+
+def test_a_patch_embedding_stays_in_f32_and_another_first_layer_does_not():
+    signature = "(float[n, 3, 32, 32] x, float[64, 3, 4, 4] w, float[8] w2, float[64, 64, 1, 1] w3) => (y)"
+    first = "a = Conv<strides = [4, 4]>(x, w)"
+    assert levels(signature, f"{first}  b = LayerNormalization(a, w2)  y = Conv(b, w3)") == ["highest", "low"]
+    assert levels(signature, f"{first}  b = MaxPool<kernel_shape = [2, 2]>(a)  y = Conv(b, w3)") == ["low", "low"]
+
+
+@pytest.mark.parametrize(("stride", "first"), [(8, "highest"), (2, "low")])
+def test_the_layers_before_a_vocoder_stay_in_f32(stride, first):
+    signature = "(float[1, 16, t] x, float[16, 16, 3] w, float[16, 16, 16] w2, float[1, 16, 7] w3) => (y)"
+    larger = f"ConvTranspose<strides = [{stride}], pads = [{8 - stride // 2}, {8 - stride // 2}]>"
+    nodes = f"a = Conv<pads = [1, 1]>(x, w)  b = {larger}(a, w2)  c = {larger}(b, w2)  y = Conv<pads = [3, 3]>(c, w3)"
+    found = levels(signature, nodes)
+    assert (found[0], found[-2:]) == (first, ["low", "low"])
