@@ -81,7 +81,11 @@ class Fused(ProductConfig):
 
 
 class FusedMatmul(Matmul, Fused):
-    pass
+    src_gains: str | None = None  # the type of a const argument with the gains of the norm that makes src
+
+    def _in_order(self, inputs: list[Argument], shapes: Mapping[str, Shape], output: Shape) -> tuple[Argument, ...]:
+        gains = [Argument("src_gains", "const", self.src_gains, (self.k or 0,))] if self.src_gains else []
+        return super()._in_order([*inputs, *gains], shapes, output)
 
 
 class FusedConv2d(Conv2d, Fused):

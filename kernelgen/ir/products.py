@@ -18,6 +18,7 @@ class Coding(NamedTuple):
     code_type: str | None = None  # of weights with scales. Two 4-bit codes share a byte along k
     group: int | None = None  # the rows of k that share a scale
     quantize: int | None = None  # src is rounded to 8 bits, in blocks of this many
+    src_gains: Tensor | None = None  # those of the norm that makes src: one for each k. They only guide its rounding
 
 
 PLAIN = Coding()

@@ -23,6 +23,7 @@ from kernelgen.ops.product import (
     Weights,
     find_balance,
     pack_matrix,
+    temper_balance,
 )
 from kernelgen.ops.program import Arguments, CpuOp
 from kernelgen.schedules.gemm import GemmSchedule, Problem
@@ -103,6 +104,7 @@ class Gemm(CpuOp[C, GemmSchedule], ABC):
         original = replace(self._original(args, entry), balance=self.kept_balance(packed, entry))
         if original.balance:  # the panels' place is still free
             find_balance(original.view, k, n, original.balance, self.target.lanes, View(panels.pointer, F32))
+            temper_balance(original.balance, k, args.view("src_gains") if "src_gains" in args.signature.slots else None)
         pack_matrix(panels, n, 0, k, original)
 
     def weights(self, args: Arguments, local: Value, entry: Int | None = None, balance: View | None = None) -> Weights:

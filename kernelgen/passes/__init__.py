@@ -17,6 +17,7 @@ from kernelgen.passes.mark_exact_convolutions import mark_exact_convolutions
 from kernelgen.passes.move_bytes import move_bytes
 from kernelgen.passes.multiply_bytes import multiply_bytes
 from kernelgen.passes.multiply_halves import multiply_halves
+from kernelgen.passes.note_gains import note_gains
 from kernelgen.passes.options import PassOptions
 from kernelgen.passes.probe_layers import probe_layers
 from kernelgen.passes.push_slices import push_slices
@@ -64,6 +65,7 @@ PASSES: tuple[Pass, ...] = (
     skip_padding,
     push_slices,  # again, into what unpacks the tokens
     round_at_source,
+    note_gains,
     # What planning takes for granted
     unfuse_attention,
     expand_composites,

@@ -157,6 +157,8 @@ class Layers:
         config = {"op": "matmul", **_fixed(sizes), "sizes": _hints(sizes), **_precision(x.precision, x.src.dtype)}
         config["src"] = src_fields | _src_fields(x.coding)
         config["weights"] = weights_fields | _weights_fields(x.coding) | {"const": const}
+        if x.coding.src_gains:
+            config["src_gains"] = x.coding.src_gains.dtype
         arrays = self._dense(_src_tables(x.coding)) | {"src": src}
         weights = self._dense(tables) | {"weights": matrix}
         flops = 2 * x.count * sizes["k"]
@@ -208,6 +210,7 @@ def _src_tables(coding: Coding) -> dict[str, Tensor]:
 
 def _weights_tables(coding: Coding) -> dict[str, Tensor]:
     tables = {"weights_scale": coding.weights_scale, "weights_zero_point": coding.weights_zero_point}
+    tables["src_gains"] = coding.src_gains
     return {name: x for name, x in tables.items() if x}
 
 

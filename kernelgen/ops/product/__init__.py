@@ -24,7 +24,7 @@ Any of them may lie in scratch. In return the product promises that:
 docs/architecture.md defines the words used here, and draws the packed format.
 """
 
-from kernelgen.ops.product.balance import find_balance
+from kernelgen.ops.product.balance import find_balance, temper_balance
 from kernelgen.ops.product.formats import Format, Panels
 from kernelgen.ops.product.loops import Product
 from kernelgen.ops.product.packing import Original, Unpacked, expand, pack, pack_matrix
@@ -57,5 +57,6 @@ __all__ = [
     "find_balance",
     "pack",
     "pack_matrix",
+    "temper_balance",
     "whole_tiles",
 ]

@@ -7,11 +7,13 @@ element of src is as large as its share of the results, and the error follows th
 
 from dataclasses import replace
 
-from kernelgen.lang import Int, Value, View, clamp, known, maximum, prefetch, select, widen
+from kernelgen.hardware.dtypes import F32, S32, S64
+from kernelgen.lang import Int, Value, View, clamp, known, maximum, minimum, prefetch, select, widen
 from kernelgen.maths.singles import SMALLEST_NORMAL
 from kernelgen.ops.product.rounding import Magnitudes
 
 LARGEST_FACTOR = 2.0**120  # its reciprocal is a normal number too
+MOST_FOR_ROWS, MOST_FOR_GAINS = 2, 4  # by which `temper_balance` divides a factor
 SIDE_BY_SIDE = 4  # vectors of rows that lie side by side in memory
 AHEAD = 8  # the hardware does not prefetch across a long stride
 
@@ -29,6 +31,35 @@ def find_balance(
     if room:
         _measure_rows(weights.T, n, k, balance, room, lanes, by_largest)
         _measure_rows(weights, k, n, room, balance, lanes, by_largest)
+
+
+def temper_balance(balance: View, k: int, gains: View | None = None) -> None:
+    """Lowers the factors of the features that are likely to be a layer's outliers, though never by much.
+
+    In trained models, the largest activations often meet the largest rows of weights, so a factor above the typical one
+    goes part of the way back to it. Where src comes from a norm, a factor also shrinks as its gain exceeds the typical.
+    """
+    f = balance.pointer.f
+    typical = _typical(balance, k)
+    typical_gain = _typical(gains, k) if gains else None
+    for i in f.loop(k):
+        factor = balance.get(i)
+        factor = maximum(minimum(factor, typical), factor / MOST_FOR_ROWS)
+        if gains:
+            excess = abs(_finite(gains.get(i), typical_gain))
+            factor /= clamp(excess, 1, MOST_FOR_GAINS)
+        balance.set(i, _in_range(factor))
+
+
+def _typical(sizes: View, count: int) -> Value:
+    """About the geometric mean of the magnitudes that are not 0, since a float's bits are nearly its logarithm."""
+    f = sizes.pointer.f
+    total, terms = f.var(0), f.var(0)
+    for i in f.loop(count):
+        bits = abs(_finite(sizes.get(i), None)).bitcast(S32).to(S64)
+        total.value += bits
+        terms.value += minimum(bits, 1)
+    return (total.value // maximum(terms.value, 1)).to(S32).bitcast(F32)
 
 
 def _measure_rows(
