@@ -16,6 +16,7 @@ from kernelgen.ir.nodes import Input
 from kernelgen.ir.products import Attention, Product, Scores
 from kernelgen.ir.rewriting import Rewriter
 from kernelgen.ir.tensors import Tensor
+from kernelgen.ir.views import fixed
 from kernelgen.passes.delicate import delicate_products
 from kernelgen.passes.digits import with_operands
 from kernelgen.passes.find_attention import attention_chains
@@ -42,7 +43,9 @@ def probe_layers(graph: Graph, options: PassOptions) -> Graph:
     for x in graph.all_tensors():
         if isinstance(x, Product) and x.is_float and not x.constant and x not in scores:
             chain = chains.get(x, [x])
-            if delicate.keys().isdisjoint(chain):
+            # Attention rounds only long entries, so short samples would hide its error if its lengths are free.
+            has_free_lengths = x in chains and fixed(chain[0].shape[-2:]) is None
+            if delicate.keys().isdisjoint(chain) and not has_free_lengths:
                 rewriter.rules[x] = partial(probed, chain=chain)
     return rewriter.graph(graph)
 

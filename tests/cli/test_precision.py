@@ -9,6 +9,7 @@ import pytest
 
 from kernelgen_client import Client, ConfigError
 from kernelgen_client.onnx import InferenceSession, compile_model
+from kernelgen_client.tolerance.levels import is_coarser_elsewhere
 from kernelgen_client.tolerance.search import MixSearch
 from kernelgen_service.cli import bench_model, limits, peers
 from support import needs
@@ -37,12 +38,13 @@ def result(model, **options):
     return InferenceSession(model, **options).run(None, SAMPLES[0])[0]
 
 
+@pytest.mark.thorough
 def test_every_command_takes_a_level(kernelgen):
     low = result("m.onnx", precision="low")
     assert not np.array_equal(low, result("m.onnx"))
     kernelgen("run", "m.onnx", "x=x.npy", "-o", "y.npy", "--precision", "LOW")
-    kernelgen("compile", "m.onnx", "--precision", "low")
-    kernelgen("build", "m.onnx", "--precision", "low", "-o", "c.kgm", "-o", "c.h")
+    kernelgen("compile", "m.onnx", "--target", BEST, "--precision", "low")
+    kernelgen("build", "m.onnx", "--precision", "low", "--target", BEST, "-o", "c.kgm", "-o", "c.h")
     kernelgen("bundle", "m.onnx", "--precision", "low", "--target", BEST, "-o", "m.bundle")
     offline = Client(bundle="m.bundle", offline=True, cache_dir="empty")
     for same in (np.load("y.npy"), result("m.kgm"), result("c.kgm"), result("m.onnx", precision="low", client=offline)):
@@ -52,6 +54,7 @@ def test_every_command_takes_a_level(kernelgen):
         InferenceSession("m.kgm", precision="high")
 
 
+@pytest.mark.thorough
 def test_explain_says_why_a_product_stays_in_f32(kernelgen, monkeypatch):
     monkeypatch.setattr(limits, "_IN_MEMORY", 512)
     net = Net()
@@ -62,14 +65,14 @@ def test_explain_says_why_a_product_stays_in_f32(kernelgen, monkeypatch):
 
 
 def test_a_file_keeps_its_choice_and_a_second_start_does_not_search(kernelgen, monkeypatch):
-    kernelgen("compile", "m.onnx", *TOLERANCE)
+    kernelgen("compile", "m.onnx", "--target", BEST, *TOLERANCE)
     choice = InferenceSession("m.kgm", tolerance=2e-06).choice
     assert list(choice.mix.values()) == [QUIET] and str(choice) in kernelgen("verify", "m.kgm")
     with pytest.raises(ConfigError, match=r"tolerance: .*m\.kgm was compiled with 2e-06"):
         InferenceSession("m.kgm", tolerance=0.1)
 
     monkeypatch.delattr(MixSearch, "choose")
-    assert compile_model("m.onnx", "again.kgm", tolerance=2e-06, samples=SAMPLES) == choice
+    assert compile_model("m.onnx", "again.kgm", targets=BEST, tolerance=2e-06, samples=SAMPLES) == choice
     kernelgen(
         "run", "m.onnx", "x=x.npy", "-o", "y.npy", "--precision", choice.precision, "--mix", json.dumps(choice.mix)
     )
@@ -80,8 +83,9 @@ def test_a_file_keeps_its_choice_and_a_second_start_does_not_search(kernelgen, m
 
 @pytest.mark.thorough
 def test_a_level_is_not_measured_for_a_target_that_rounds_further(kernelgen):
-    choice = compile_model("m.onnx", "m.kgm", targets="sse41,neon_dot", tolerance=0.1, samples=SAMPLES)
-    assert (choice.precision, choice.target, choice.untried) == ("medium", "sse41", ["low"])
+    choice = compile_model("m.onnx", "m.kgm", targets="sse41,neon_i8mm", tolerance=0.1, samples=SAMPLES)
+    assert (choice.precision, choice.target, choice.untried) == ("low", "sse41", ["medium"])
+    assert is_coarser_elsewhere("high", "neon", ["avx2"], Client())
 
 
 def test_mistakes_are_named(kernelgen):
@@ -103,7 +107,7 @@ def test_bench_times_every_level(kernelgen):
 
 def test_bench_takes_a_compiled_file_with_its_model(kernelgen):
     needs.module("onnxruntime")
-    kernelgen("compile", "m.onnx", "--precision", "low")
+    kernelgen("compile", "m.onnx", "--target", BEST, "--precision", "low")
     text = kernelgen("bench", "m.kgm", "m.onnx", "x=x.npy", "--tolerance", "1e-5", *QUICKLY)
     assert "rounded, as its `precision` asked" in text and "kernelgen, m.kgm" in text
     onnx.save(three_layers(seed=5), "other.onnx")

@@ -9,7 +9,7 @@ from kernelgen_client import ArgumentError
 from kernelgen_client.tolerance import search
 from kernelgen_client.tolerance.measures import output_errors, relative_error
 from support.dial import QUIET, SIDE, rounding, samples, three_layers
-from support.graphs import Local, Net, floats, plan, session, thorough
+from support.graphs import Local, Net, floats, plan, session
 
 pytestmark = rounding
 MODEL, SAMPLES = three_layers(), samples()
@@ -68,19 +68,21 @@ def test_a_mix_that_turns_out_too_coarse_is_taken_back(monkeypatch):
     assert list(choice.mix.values()) == [QUIET] and choice.error < 2e-06
 
 
+@pytest.mark.thorough
 def test_the_error_of_compressed_weights_counts():
     with pytest.raises(ArgumentError, match="`weights` alone gives an error of"):
         session(MODEL, weights="bf16", tolerance=1e-4, samples=SAMPLES)
 
 
-@pytest.mark.parametrize("end", [thorough(lambda net, y: [net.Add(y, net.RandomNormalLike(y))])])
-def test_random_numbers_are_no_error(end):
-    assert list(session(three_layers(end), tolerance=2e-06, samples=SAMPLES).choice.mix.values()) == [QUIET]
+@pytest.mark.thorough
+def test_random_numbers_are_no_error():
+    noisy = three_layers(lambda net, y: [net.Add(y, net.RandomNormalLike(y))])
+    assert list(session(noisy, tolerance=2e-06, samples=SAMPLES).choice.mix.values()) == [QUIET]
 
 
 def test_a_probe_has_attention_as_one_layer_and_leaves_out_what_must_stay_in_f32():
     net = Net()
-    x = net.input("x", [2, "n", SIDE])
+    x = net.input("x", ["batch", 9, SIDE])
     net.input("chosen", [], np.int64)
     q = net.MatMul(x, floats(SIDE, SIDE))
     mixed = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(x, perm=[0, 2, 1])), axis=-1), x)

@@ -7,6 +7,7 @@ import pytest
 from support.graphs import Net, floats
 
 rounding = pytest.mark.skipif(platform.machine() != "x86_64", reason='on Arm, "high" keeps f32')
+PROMISES = {"high": 1e-3, "medium": 2e-2, "low": 1e-1}  # of a whole model's error
 SIDE = 128
 LOUD, QUIET = [0], [1, 2]  # the nodes of its layers
 

@@ -3,7 +3,7 @@
 | module | job |
 |---|---|
 | `samples` | reads and checks the samples |
-| `measures` | defines the error of an output |
+| `measures` | defines the error of an output, and the margin |
 | `levels` | finds the levels whose error here says nothing of another target's |
 | `search` | builds the model at each level, measures each layer's share, and picks a mix |
 | `choice` | the result |

@@ -13,7 +13,6 @@ def is_coarser_elsewhere(level: str, target: str, others: Sequence[str], client:
 
     def coarseness(name: str) -> int:
         multiplies = client.artifact(_LAYER | {"precision": level}, name).manifest.get("multiplies", "f32")
-        rank = _TYPES.index(multiplies)
-        return min(rank, 1) if level == "high" else rank  # every way to "high" is about as fine
+        return _TYPES.index(multiplies)
 
     return level != "highest" and any(coarseness(other) > coarseness(target) for other in others if other != target)

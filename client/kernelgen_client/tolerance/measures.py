@@ -1,4 +1,4 @@
-"""How far a model's outputs are from those that are expected."""
+"""How far a model's outputs are from those that are expected, and how far they may be."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.errors import ArgumentError
 
 FEW = 8  # An output with fewer elements, such as a score, may be near 0 by chance.
 Outputs = Sequence[Sequence[Array]]  # for each sample
@@ -58,3 +59,29 @@ def _error(results: Sequence[Array], expected: Sequence[Array]) -> float:
         return float(differing / max(sum(wanted.size for wanted in expected), 1))
     usual = magnitude([magnitude(wanted) for wanted in expected])
     return max(relative_error(result, wanted, usual if wanted.size < FEW else 0) for result, wanted in pairs)
+
+
+def margin(samples: int) -> float:
+    """The factor by which the samples' largest error stays below the tolerance, so that other inputs keep it too."""
+    return 1.7 + 0.8 / math.sqrt(samples)
+
+
+def check_measurable(expected: Outputs, tolerance: float) -> None:
+    """Refuses samples on which even a large error might not show."""
+    by_output = list(zip(*expected, strict=True))
+    if any(magnitude(x) for arrays in by_output for x in arrays if not is_discrete(x)):
+        return
+    counts = [sum(x.size for x in arrays) for arrays in by_output if is_discrete(arrays[0])]
+    if not counts:
+        raise ArgumentError("samples: every output is 0, NaN, infinite or empty on them, so they show no error")
+    if max(counts) * tolerance < 1:
+        raise ArgumentError(
+            f"samples: the outputs are integers, of which a share of {tolerance:g} may change, and {max(counts)} "
+            "are too few to show that. Give more samples, or add the scores that decide them with `outputs`"
+        )
+
+
+def beyond_tolerance(error: float, samples: int) -> ArgumentError:
+    """The error for a model that misses its budget even in f32."""
+    needed = error * margin(samples)
+    return ArgumentError(f"tolerance: `weights` alone gives an error of {error:.1e}, which needs one of {needed:.1e}")

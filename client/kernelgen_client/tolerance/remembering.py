@@ -19,7 +19,7 @@ from kernelgen_client.tolerance.samples import Sample, as_arrays
 from kernelgen_client.tolerance.search import MixSearch
 from kernelgen_client.version import __version__
 
-_log = logging.getLogger("kernelgen_client")
+_log = logging.getLogger("kernelgen.tolerance")
 
 
 def chosen(
@@ -35,15 +35,15 @@ def chosen(
     target = next((name for name in here if name in targets), here[0])
     samples = as_arrays(given, ModelInputs.of(source))
     name = _digest(source, samples, [__version__, tolerance, levels, target, sorted({target, *targets})])
-    choice = None
     with suppress(ValueError):
         choice = PrecisionChoice.decode(json.loads(client.recall(name) or b""))
-    if choice is None:
-        untried = [level for level in levels if is_coarser_elsewhere(level, target, targets, client)]
-        search = MixSearch(source, samples, tolerance, client, target)
-        choice = search.choose([level for level in levels if level not in untried])._replace(untried=untried)
-        client.remember(name, serialise(choice._asdict()))
-    _log.info("%s", choice)
+        _log.info("kernelgen: %s", choice)
+        return choice
+    untried = [level for level in levels if is_coarser_elsewhere(level, target, targets, client)]
+    search = MixSearch(source, samples, tolerance, client, target)
+    choice = search.choose([level for level in levels if level not in untried])._replace(untried=untried)
+    client.remember(name, serialise(choice._asdict()))
+    _log.warning("kernelgen: %s", choice)  # which is shown by default, as a first build is
     return choice
 
 

@@ -3,7 +3,7 @@
 1. Build the model at each level, the fastest first, until one is within the budget.
 2. Build a *probe* of the level before that one. A call of it rounds one layer, which an extra input names.
 3. Give that level to the layers that save the most work for their share of the error, taking squares to add up.
-4. Build the mix, and measure it. If it is over the budget, take fewer layers.
+4. Build the mix, and measure it. Correct the estimates by that, and try again with more layers or fewer.
 """
 
 import math
@@ -21,24 +21,21 @@ from kernelgen_client.models.program import Timing
 from kernelgen_client.models.source import Source
 from kernelgen_client.models.variants import BuiltVariants
 from kernelgen_client.tolerance.choice import PrecisionChoice
-from kernelgen_client.tolerance.measures import Outputs, is_discrete, magnitude, output_errors
+from kernelgen_client.tolerance.measures import Outputs, beyond_tolerance, check_measurable, margin, output_errors
 from kernelgen_client.tolerance.samples import Sample, naming
 
 _PROBED = "kernelgen.probed_node"  # the name of the probe's extra input
 _MOST_PROBING = 2e12  # work: no further sample is probed once so much is done
 _WORK_OF_A_BYTE = 8  # in floating-point operations, so that a layer that waits for its weights counts too
-_ATTEMPTS = 4  # at building a mix that is within the budget
-
-
-def margin(samples: int) -> float:
-    """The factor by which the samples' largest error stays below the tolerance, so that other inputs keep it too."""
-    return 1.2 + 0.6 / math.sqrt(samples)
+_ATTEMPTS = 4  # the most mixes that are built
+_AIM = 0.9  # of the budget's square, so that the next mix does not miss it narrowly
+_AFTER_A_FAILURE = 0.25  # of the last mix's squares, if that gave other shapes or NaNs
 
 
 class _Layer(NamedTuple):
     nodes: tuple[int, ...]
     work: float
-    squares: Array  # of its share of each output's error
+    squares: Array  # of its share of each output's error, on the sample where that is largest
 
 
 class _Trial:
@@ -79,7 +76,7 @@ class MixSearch:
         self._target = target
         self._budget = tolerance / margin(len(samples))
         self._expected = self._reference()
-        _check_measurable(self._expected, source.config["outputs"], tolerance)
+        check_measurable(self._expected, tolerance)
 
     def choose(self, levels: Sequence[str]) -> PrecisionChoice:
         """`levels` begins with "highest", and each is faster than the one before."""
@@ -92,10 +89,7 @@ class MixSearch:
                 )
                 return self._mixed(whole, errors, *faster) if faster else whole
             faster = level, errors
-        raise ArgumentError(
-            f"tolerance: `weights` alone gives an error of {errors.max():.1e} on the samples, which needs a tolerance "
-            f"of {errors.max() * margin(len(self._samples)):.1e}"
-        )
+        raise beyond_tolerance(errors.max(), len(self._samples))
 
     def _build(self, **fields: Any) -> _Trial:
         return _Trial(self._source, fields, self._client, self._target)
@@ -123,19 +117,21 @@ class MixSearch:
         layers = _scaled(self._layers(faster), faster_errors**2 - errors**2)
         allowed = self._budget**2 - errors**2
         room = allowed
+        best = whole
+        tried: set[tuple[int, ...]] = set()
         for _ in range(_ATTEMPTS):
             chosen = _fitting(layers, room)
-            if not chosen:
+            nodes = tuple(sorted({node for layer in chosen for node in layer.nodes}))
+            work = sum(layer.work for layer in chosen) / max(sum(layer.work for layer in layers), 1)
+            if nodes in tried or work <= best.work:
                 break
-            mix = {faster: sorted({node for layer in chosen for node in layer.nodes})}
+            tried.add(nodes)
+            mix = {faster: list(nodes)}
             measured = self._errors(whole.precision, mix)
             if measured.max() <= self._budget:
-                work = sum(layer.work for layer in chosen) / sum(layer.work for layer in layers)
-                return whole._replace(mix=mix, error=float(measured.max()), layers=len(chosen), work=work)
-            is_over = measured > self._budget
-            fitting_part = (allowed[is_over] / (measured**2 - errors**2)[is_over]).min()
-            room = sum(layer.squares for layer in chosen) * np.clip(0.9 * fitting_part, 0.25, 0.9)
-        return whole
+                best = whole._replace(mix=mix, error=float(measured.max()), layers=len(chosen), work=work)
+            room = _corrected(sum(layer.squares for layer in chosen), measured**2 - errors**2, allowed)
+        return best
 
     def _layers(self, level: str) -> list[_Layer]:
         """Measures each layer alone at that level, on as many samples as there is time for."""
@@ -155,7 +151,7 @@ class MixSearch:
                     errors = np.full(len(exact), math.inf)
                 own = [step for step, other in zip(steps, exact_steps, strict=False) if not other.turns]
                 work[nodes] = work.get(nodes, 0) + _work(own)
-                squares[nodes] = squares.get(nodes, 0) + errors**2
+                squares[nodes] = np.maximum(squares.get(nodes, 0), errors**2)
                 done += _work(exact_steps)
             if done > _MOST_PROBING / 2:
                 break
@@ -191,16 +187,8 @@ def _fitting(layers: Sequence[_Layer], room: Array) -> list[_Layer]:
     return chosen
 
 
-def _check_measurable(expected: Outputs, names: Sequence[str], tolerance: float) -> None:
-    """Refuses samples on which even a large error might not show."""
-    by_output = dict(zip(names, zip(*expected, strict=True), strict=True))
-    if any(magnitude(x) for arrays in by_output.values() for x in arrays if not is_discrete(x)):
-        return
-    counts = [sum(x.size for x in arrays) for arrays in by_output.values() if is_discrete(arrays[0])]
-    if not counts:
-        raise ArgumentError("samples: every output is 0, NaN, infinite or empty on them, so they show no error")
-    if max(counts) * tolerance < 1:
-        raise ArgumentError(
-            f"samples: the outputs are integers, of which a share of {tolerance:g} may change, and {max(counts)} "
-            "are too few to show that. Give more samples, or add the scores that decide them with `outputs`"
-        )
+def _corrected(predicted: Any, measured: Array, allowed: Array) -> Array:
+    """The room for predicted squares at which the measured ones would just stay within those that are allowed."""
+    ratio = np.divide(predicted, measured, out=np.ones_like(measured), where=(measured > 0) & (predicted > 0))
+    ratio[np.isinf(measured)] = _AFTER_A_FAILURE * (predicted / allowed).max()
+    return np.asarray(_AIM * allowed * ratio)

@@ -1,5 +1,6 @@
 """Reads what several subcommands take: configs, NAME=VALUE pairs, and the client's options."""
 
+import logging
 import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
@@ -222,6 +223,7 @@ def refuse_model_flags(options: Namespace, sizes_flag: str = "--size") -> None:
 
 
 def client_of(options: Namespace) -> Client:
+    logging.getLogger("kernelgen.tolerance").setLevel(logging.ERROR)  # the commands print the choice themselves
     if threads := getattr(options, "threads", None):
         set_num_threads(threads)
     return Client(options.url, cache_dir=options.cache_dir, public_key=options.public_key, token=options.token)
