@@ -4,8 +4,9 @@ import copy
 
 import pytest
 
-from kernelgen_client import ConfigError
+from kernelgen_client import ArgumentError, ConfigError
 from kernelgen_client.onnx import InferenceSession
+from support.dial import rounding
 
 
 @pytest.fixture
@@ -37,6 +38,7 @@ def test_calls_follow_pytorchs_setting_as_it_changes(torch, nn, client, asked):
     assert torch.equal(fast(x), exact)
 
 
+@pytest.mark.thorough
 def test_a_named_level_holds_whatever_pytorchs_is(torch, nn, client, asked):
     from kernelgen_client.torch import optimize
 
@@ -50,6 +52,7 @@ def test_a_named_level_holds_whatever_pytorchs_is(torch, nn, client, asked):
         optimize(model, x, precision="tf32", client=client)
 
 
+@pytest.mark.thorough
 def test_a_file_keeps_the_level_of_its_export(torch, nn, client, asked, tmp_path):
     from kernelgen_client.torch import export
 
@@ -58,3 +61,33 @@ def test_a_file_keeps_the_level_of_its_export(torch, nn, client, asked, tmp_path
     InferenceSession(tmp_path / "model.kgm", client=client, precision="high")
     with pytest.raises(ConfigError, match="was compiled with high"):
         InferenceSession(tmp_path / "model.kgm", client=client, precision="highest")
+
+
+@pytest.mark.thorough
+@rounding
+def test_a_tolerance_chooses_the_level(torch, nn, client, tmp_path):
+    from kernelgen_client.torch import export, optimize, report
+
+    model, (x, *samples) = nn.Linear(128, 128), torch.randn(4, 20, 128)
+    fast = optimize(model, x, tolerance=0.002, samples=samples, client=client)
+    choice = report(fast).choice
+    assert choice.precision in ("high", "medium") and str(choice) in str(report(fast))
+    assert 1e-6 < (fast(x) - model(x)).norm() / model(x).norm() < 0.002
+    exported = export(model, x, tmp_path / "model.kgm", tolerance=0.002, samples=samples, client=client)
+    assert (exported.precision, exported.error) == (choice.precision, pytest.approx(choice.error))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"samples": [1]}, "they need a `tolerance`"),
+        ({"tolerance": 0.01, "precision": "high"}, "give either it or those"),
+        ({"tolerance": 0.01, "samples": {"x": 1}}, "expected a list of calls"),
+        ({"tolerance": 0.01, "samples": []}, "the list is empty"),
+    ],
+)
+def test_misuse_of_a_tolerance_is_named(torch, nn, client, options, message):
+    from kernelgen_client.torch import optimize
+
+    with pytest.raises(ArgumentError, match=message):
+        optimize(nn.Linear(2, 2), torch.ones(2), client=client, **options)

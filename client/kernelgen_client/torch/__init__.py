@@ -16,11 +16,14 @@ except ModuleNotFoundError as error:
 
 from kernelgen_client import ArgumentError, Client, ConfigError
 from kernelgen_client.fetching.files import StrPath
+from kernelgen_client.onnx.sources import BuildOptions
+from kernelgen_client.tolerance.choice import PrecisionChoice
 from kernelgen_client.torch.backend import kernelgen
 from kernelgen_client.torch.encoder import masked_in_export
 from kernelgen_client.torch.model import Arguments, Forward, optimised
 from kernelgen_client.torch.reports import Entry, Report
 from kernelgen_client.torch.settings import SharedSettings, compression
+from kernelgen_client.torch.tolerance import choose_level, outputs_of
 from kernelgen_client.torch.weights import move_to_file
 
 __all__ = ["Entry", "Report", "export", "offload", "optimize", "report"]
@@ -36,6 +39,8 @@ def optimize(
     example_inputs: Any,
     *,
     precision: str | None = None,
+    tolerance: float | None = None,
+    samples: Iterable[Any] | None = None,
     weights: str | Mapping[str, Any] | None = None,
     padding: str | None = None,
     client: Client | None = None,
@@ -44,14 +49,21 @@ def optimize(
 
     `example_inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
     `precision` is a session's. By default each call follows `torch.get_float32_matmul_precision()`.
+    `tolerance` chooses it by the error on `samples`, a list of calls like `example_inputs`, which is the default.
     `weights` compresses the linear layers' weights, as for a session: a type such as "s8", or a mapping of options.
     With `padding="skip"`, positions that the attention mask hides are not computed, and are 0 in the results.
     """
     args, kwargs = _arguments(model, example_inputs)
-    settings = SharedSettings(client, weights, Report(), padding, precision)
+    calls = _samples(model, example_inputs, samples, tolerance, precision)
+    settings = SharedSettings(client, weights, Report(), padding, "highest" if calls else precision)
     settings.check()
     fast = optimised(model, settings)
     settings.needs_service = True
+    if tolerance is not None:
+        exact = fast
+        if weights is not None:
+            exact = optimised(model, SharedSettings(client, None, Report(), padding, "highest"))
+        settings.report.choice = choose_level(fast, settings, calls, outputs_of(exact, calls), float(tolerance))
     fast(*args, **kwargs)
     settings.needs_service = False
     if settings.skips_padding and not settings.has_mask:
@@ -83,21 +95,48 @@ def export(
     path: StrPath,
     *,
     precision: str | None = None,
+    tolerance: float | None = None,
+    samples: Iterable[Any] | None = None,
     weights: str | Mapping[str, Any] | None = None,
     padding: str | None = None,
     targets: str | Iterable[str] | None = None,
     client: Client | None = None,
-) -> None:
-    """Writes a .kgm file, which `kernelgen_client.onnx.InferenceSession` runs without PyTorch."""
+) -> PrecisionChoice | None:
+    """Writes a .kgm file, which `kernelgen_client.onnx.InferenceSession` runs without PyTorch.
+
+    The options are those of `optimize`, but `tolerance` chooses a level for each layer. It returns that choice.
+    """
     from kernelgen_client.onnx import compile_model
-    from kernelgen_client.torch.exporting import source_of
+    from kernelgen_client.torch.exporting import feed_of, source_of
 
     arguments = _arguments(model, example_inputs)
+    calls = _samples(model, example_inputs, samples, tolerance, precision)
     settings = SharedSettings(client, None, Report(), padding, precision)
     with masked_in_export():
         source = source_of(optimised(model, settings), arguments)
-    options: dict[str, Any] = {"weights": compression(weights), "padding": padding, "precision": settings.precision}
-    compile_model(source, path, targets=targets, client=client, **options)
+    options: dict[str, Any] = {"weights": compression(weights), "padding": padding}
+    if calls:
+        options |= {"tolerance": tolerance, "samples": [feed_of(model, call) for call in calls]}
+    else:
+        options["precision"] = settings.precision
+    return compile_model(source, path, targets=targets, client=client, **options)
+
+
+def _samples(
+    model: nn.Module, example_inputs: Any, samples: Any, tolerance: float | None, precision: str | None
+) -> list[Arguments]:
+    """The calls on which to measure the error. With no tolerance there are none."""
+    BuildOptions(precision=precision, tolerance=tolerance, samples=samples if tolerance is None else None)  # to check
+    if tolerance is None:
+        return []
+    if samples is None:
+        samples = [example_inputs]
+    if isinstance(samples, torch.Tensor | Mapping | tuple | str) or not isinstance(samples, Iterable):
+        raise ArgumentError(f"samples: expected a list of calls like example_inputs, got a {type(samples).__name__}")
+    calls = [_arguments(model, sample) for sample in samples]
+    if not calls:
+        raise ArgumentError("samples: the list is empty, and `tolerance` needs at least one call")
+    return calls
 
 
 def _arguments(model: object, example_inputs: Any) -> Arguments:

@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_unflatten
 
+from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.models.source import Initializer, NodeArg, Source
 from kernelgen_client.models.tensors import type_text
@@ -131,6 +132,15 @@ def _named_inputs(model: nn.Module, arguments: Arguments) -> dict[str, Tensor]:
     return _named({names[i] if i < len(names) else str(i): x for i, x in enumerate(args)} | kwargs, "input")
 
 
+def feed_of(model: nn.Module, arguments: Arguments) -> dict[str, Array]:
+    """A call of the module, as a feed for its file."""
+    return {name: _initializer(x).array() for name, x in _named_inputs(model, arguments).items()}
+
+
+def _initializer(tensor: Tensor) -> Initializer:
+    return Initializer(TYPES[tensor.dtype][0], tuple(tensor.shape), functools.partial(weights.write, tensor))
+
+
 def source_of(model: nn.Module, arguments: Arguments) -> Source:
     given = _named_inputs(model, arguments)
     if not given:
@@ -156,9 +166,7 @@ def source_of(model: nn.Module, arguments: Arguments) -> Source:
             tensor: Any = stored[str(spec.target)]
             name = weight_names.setdefault(id(tensor), f"/{spec.target}")
             translation.weight(node, name, tensor.shape)
-            table[name] = Initializer(
-                TYPES[tensor.dtype][0], tuple(tensor.shape), functools.partial(weights.write, tensor)
-            )
+            table[name] = _initializer(tensor)
     for node in work:
         first = len(translation.graph.nodes)
         translation.add(node)

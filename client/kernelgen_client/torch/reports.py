@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from kernelgen_client.tolerance.choice import PrecisionChoice
 from kernelgen_client.torch.nodes import example, is_item, is_view, op_name
 from kernelgen_client.torch.partition import ancestors
 
@@ -27,6 +28,7 @@ class Report:
     """What runs in kernels and what in PyTorch. It grows if later calls take other paths through the model."""
 
     def __init__(self) -> None:
+        self.choice: PrecisionChoice | None = None  # what `tolerance` chose
         self._entries: Counter[Entry] = Counter()
         self._lock = threading.Lock()
 
@@ -54,6 +56,8 @@ class Report:
         for (op, reason), count in counts.items():
             others = f" and {count - 1} more" if count > 1 else ""
             lines.append(f"  {op} in {first[op, reason]}{others}: {reason}")
+        if self.choice:
+            lines.append(str(self.choice))
         return "\n".join(lines)
 
 

@@ -47,7 +47,7 @@ class SharedSettings:
         self._given = client
         self._weights = weights
         self._padding = padding
-        self._precision = level_of(precision)
+        self.named_precision = level_of(precision)
         self.skips_padding = skips_padding(padding)
         self.has_mask = False  # whether some part has taken the option to skip padding
         self.report = report
@@ -59,7 +59,7 @@ class SharedSettings:
     @property
     def precision(self) -> str:
         """The level for a call that is made now."""
-        return self._precision or pytorch_precision()
+        return self.named_precision or pytorch_precision()
 
     def check(self) -> None:
         """Refuse a bad option now, even if no layer uses it."""
@@ -83,7 +83,7 @@ class SharedSettings:
         return self.client.graph(config)
 
     def __deepcopy__(self, _: object) -> "SharedSettings":
-        return SharedSettings(self._given, self._weights, Report(), self._padding, self._precision)
+        return SharedSettings(self._given, self._weights, Report(), self._padding, self.named_precision)
 
     def __reduce__(self) -> Any:
         if self._given:
@@ -91,7 +91,7 @@ class SharedSettings:
                 "a model that was optimised with a client of its own cannot be pickled: keep the original or its "
                 "state_dict and optimise again, or write a model file with kernelgen_client.torch.export"
             )
-        return _restored, (self._weights, self._padding, self._precision)
+        return _restored, (self._weights, self._padding, self.named_precision)
 
 
 def _restored(weights: Weights, padding: str | None = None, precision: str | None = None) -> SharedSettings:
