@@ -221,6 +221,26 @@ def attend(g, x):
     return g.MatMul(weights, values)
 
 
+def _layer_weights(g, *shape, terms):
+    return (g.numbers.standard_normal(shape) / terms**0.5).astype(np.float32)
+
+
+def wide_layers(g, x):
+    """Only products of about this size round their operands at a lower precision."""
+    require((shape := g.shape(x)) and isinstance(k := shape[-1], int) and k)
+    hidden, columns = g.pick([128, 130, 264, 520]), g.pick([128, 129, 144])
+    x = g.Tanh(g.MatMul(x, _layer_weights(g, k, hidden, terms=k)))
+    return g.MatMul(x, _layer_weights(g, hidden, columns, terms=hidden))
+
+
+def wide_convolutions(g, x):
+    window = _window(g, x)
+    require(isinstance(channels := g.shape(x)[1], int) and channels)
+    hidden, kernel = g.pick([64, 70, 128]), window["kernel_shape"]
+    x = g.Tanh(g.Conv(x, _layer_weights(g, hidden, channels, *[1] * len(kernel), terms=channels)))
+    return g.Conv(x, _layer_weights(g, g.pick([64, 128]), hidden, *kernel, terms=hidden * np.prod(kernel)), **window)
+
+
 VIEWS = [transpose, transpose, merge_axes, merge_axes, cut_axis, cut_axis, reshape_like, unit_axes, slice_, slice_]
 MOVES = [
     *VIEWS, split, expand, unary, binary, binary, binary, where, positions, reduce, reduce, centre, centre, row, row,
@@ -228,8 +248,8 @@ MOVES = [
 ]  # fmt: skip
 
 
-def random_graph(seed):
-    """A model, its feeds, and the outputs for each."""
+def random_graph(seed, is_wide=False):
+    """A model, its feeds, and the outputs for each. In a wide one, a third of the moves add large products."""
     g = Grower(seed)
     while not g.tensors:
         with contextlib.suppress(Invalid):
@@ -239,6 +259,8 @@ def random_graph(seed):
         g.between(3, 9),
         MOVES if g.chance() else [*g.random.sample(MOVES, 3), binary, g.pick([centre, row, reduce])],
     )
+    if is_wide:
+        moves = [*moves, *[wide_layers, wide_convolutions] * (len(moves) // 4)]
     while len(g.tensors) < length:
         g.grow(g.pick(moves))
     return g.finished(list(dict.fromkeys([g.tensors[-1], *(x for x in g.tensors[1:] if g.chance(0.15))])))

@@ -15,13 +15,19 @@ _ROWS_A_THREAD = 192
 _IN_CACHE = 256  # the side of 256 KiB of f32 weights
 _IN_MEMORY = 8192  # the side of 256 MiB
 _TINY = 64  # the side of a product that just repays a thread
-_NARROW = {"bf16", "u8", "s8"}  # the types that have instructions of their own
+# The types that have instructions of their own, each with the src types and levels of the products that use those.
+_NARROW = {
+    "bf16": [("bf16", "highest")],
+    "u8": [("u8", "highest")],
+    "s8": [("s8", "highest"), ("f32", "low")],
+    "s16": [("f32", "high")],
+}
 
 
 class Limits(NamedTuple):
     flops: float  # a second, in f32
     bytes: float  # a second, from memory
-    narrow_flops: dict[str, float]  # by the type of src
+    narrow_flops: dict[str, float]  # by the type that a kernel multiplies
 
     def seconds(self, flops: int, traffic: int, dtype: str) -> tuple[float, str]:
         """Return the least time for this work, and which limit decides it."""
@@ -29,22 +35,22 @@ class Limits(NamedTuple):
 
 
 def measure(client: Client, target: str | None, dtypes: Iterable[str]) -> Limits:
-    def best_seconds(rows: int, side: int, turns: int, dtype: str = "f32") -> float:
+    def best_seconds(rows: int, side: int, turns: int, dtype: str = "f32", precision: str = "highest") -> float:
         weights = {"dtype": "s8" if dtype == "u8" else dtype, "const": True}
         config = {"op": "matmul", "m": rows, "n": side, "k": side, "src": dtype, "weights": weights}
-        call = client.kernel(config, target).bind(
+        call = client.kernel(config | {"precision": precision}, target).bind(
             src=np.zeros((rows, side), numpy_type(NUMPY_NAMES[dtype])),
             weights=np.zeros((side, side), numpy_type(NUMPY_NAMES[str(weights["dtype"])])),
             dst=np.zeros((rows, side), np.float32),
         )
         return min(time_call(call, burst_seconds=0.002) for _ in range(turns))
 
-    def flops(dtype: str) -> float:
+    def flops(dtype: str, precision: str = "highest") -> float:
         rows = _ROWS_A_THREAD * get_num_threads()
-        side = _IN_CACHE if dtype == "f32" else 2 * _IN_CACHE
-        return 2 * rows * side**2 / best_seconds(rows, side, turns=15, dtype=dtype)
+        side = _IN_CACHE if (dtype, precision) == ("f32", "highest") else 2 * _IN_CACHE
+        return 2 * rows * side**2 / best_seconds(rows, side, turns=15, dtype=dtype, precision=precision)
 
-    narrow = {dtype: flops(dtype) for dtype in sorted(_NARROW.intersection(dtypes))}
+    narrow = {dtype: max(flops(*way) for way in _NARROW[dtype]) for dtype in sorted(_NARROW.keys() & dtypes)}
     return Limits(flops("f32"), 4 * _IN_MEMORY**2 / best_seconds(1, _IN_MEMORY, turns=4), narrow)
 
 
