@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 import traceback
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,15 +15,19 @@ from benchmarks.record import Record, Unavailable
 ROOT = Path(__file__).parents[1]
 RECORD = "benchmarks/record.json"
 CHART = "docs/performance.svg"
-PAGES = ("docs/performance.md", "README.md")
+FRONTIER_CHARTS = {1: "docs/frontier.svg", 2: "docs/frontier-2.svg"}  # by the number of threads
+PAGES = ("docs/performance.md", "docs/numerics.md", "README.md")
 
 
 def publish(figures: Record, root: Path) -> None:
-    from benchmarks import chart  # only this needs Matplotlib
+    from benchmarks import chart, frontier_chart  # only these need Matplotlib
 
     for page in PAGES:
         (root / page).write_text(tables.fill((root / page).read_text("utf-8"), figures), "utf-8")
-    chart.draw(figures, root / CHART)
+    chart.draw(partial(chart.figure, figures), root / CHART)
+    for threads, path in FRONTIER_CHARTS.items():
+        if f"frontier-{threads}" in figures:
+            chart.draw(partial(frontier_chart.figure, figures, threads), root / path)
 
 
 def _options(argv: list[str] | None) -> argparse.Namespace:

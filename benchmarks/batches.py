@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from benchmarks import zoo
 from benchmarks.loading import first_result
 from benchmarks.models import lasting_client, race
-from benchmarks.record import OURS, UNPADDED, Row, Unavailable
+from benchmarks.record import OURS, UNPADDED, Row
 from benchmarks.startup import new_process
 from kernelgen_client import Client, get_num_threads
 from kernelgen_client.calling.arguments import Array
@@ -41,20 +40,13 @@ BATCHES = [
 
 def texts(count: int) -> list[str]:
     """A seeded choice of the paragraphs of Python's language reference."""
-    words = (paragraph.split() for chapter in topics.values() for paragraph in chapter.split("\n\n"))
-    every = [" ".join(each) for each in words if len(each) > 5]
+    every = zoo.paragraphs()
     return [every[index] for index in np.random.default_rng(0).choice(len(every), count)]
 
 
 def paragraphs(batch: Batch) -> zoo.Feeds:
     """Tokenise the batch's texts. Both models have this vocabulary."""
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    except OSError as error:
-        raise Unavailable(f"MiniLM's tokenizer cannot be fetched: {error}") from error
+    tokenizer = zoo.minilm_tokenizer()
     tokenizer.enable_truncation(batch.longest)
     tokenizer.enable_padding(length=batch.padded_to)
     encoded = tokenizer.encode_batch(texts(batch.texts))

@@ -1,5 +1,6 @@
 """The chart of every comparison: a dot for each case, with losses in red."""
 
+from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -22,10 +23,10 @@ _MEAN: dict[str, Any] = {"marker": "|", "markersize": 16, "linestyle": "", "mark
 _TICKS = 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64
 
 
-def draw(record: Record, path: Path) -> None:
-    """The suffix chooses the format. The same record gives the same SVG."""
+def draw(make: Callable[[], Figure], path: Path) -> None:
+    """The suffix chooses the format. The same figure gives the same SVG."""
     with matplotlib.rc_context({"svg.hashsalt": "kernelgen", "svg.fonttype": "none", "font.size": 9.5}):
-        figure(record).savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+        make().savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
 def figure(record: Record) -> Figure:

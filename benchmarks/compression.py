@@ -27,16 +27,10 @@ def measure(_: Client) -> Iterator[Row]:
     exact = zoo.DECODER_F32.path()
     theirs = zoo.DECODER_ALL_LOGITS.path()
     texts = zoo.prose(exact, LENGTH)
-    reference = _chances(onnx_runtime(exact, get_num_threads()), exact, texts)
+    reference = chances_of(onnx_runtime(exact, get_num_threads()), exact, texts)
 
     def row(name: str, size: int, chances: Array) -> Row:
-        return {
-            "weights": name,
-            "MB": size / 1e6,
-            "perplexity": float(np.exp(-np.take_along_axis(chances, texts[:, 1:, None], 2).mean())),
-            "same next token, %": 100 * float((chances.argmax(2) == reference.argmax(2)).mean()),
-            "KL divergence": f"{(np.exp(reference) * (reference - chances)).sum(2).mean():.3f}",
-        }
+        return {"weights": name, "MB": size / 1e6} | quality(chances, reference, texts)
 
     yield row("f32", _file_size(exact), reference)
     with lasting_client() as client:
@@ -44,19 +38,27 @@ def measure(_: Client) -> Iterator[Row]:
             session = InferenceSession(exact, client=client, weights=choice)
             (program,) = session.variants.programs.values()
             size = program.new_frame().words[program.model["memory"]["arena"]]
-            yield row(name, size, _chances(partial(session.run, ["logits"]), exact, texts))
+            yield row(name, size, chances_of(partial(session.run, ["logits"]), exact, texts))
     yield row(
         "ONNX Runtime's 4-bit file",
         _file_size(theirs),
-        _chances(onnx_runtime(theirs, get_num_threads()), theirs, texts),
+        chances_of(onnx_runtime(theirs, get_num_threads()), theirs, texts),
     )
+
+
+def quality(chances: Array, reference: Array, texts: Array) -> Row:
+    return {
+        "perplexity": float(np.exp(-np.take_along_axis(chances, texts[:, 1:, None], 2).mean())),
+        "same next token, %": 100 * float((chances.argmax(2) == reference.argmax(2)).mean()),
+        "KL divergence": f"{max((np.exp(reference) * (reference - chances)).sum(2, np.float64).mean(), 0):.2g}",
+    }
 
 
 def _file_size(path: Path) -> int:
     return path.with_suffix(".onnx.data").stat().st_size
 
 
-def _chances(run: Run, path: Path, texts: Array) -> Array:
+def chances_of(run: Run, path: Path, texts: Array) -> Array:
     """Return the log-probabilities of each next token."""
     logits = np.concatenate([run(zoo.first_feeds(path, text[:-1]))[0] for text in texts])
     logits -= logits.max(2, keepdims=True)

@@ -24,6 +24,11 @@ PARTS = {
     "weight-bits": Part("convolution", "weight_bits"),
     "bandwidth": Part("bandwidth"),
     "copy": Part("shuffle"),
+    **{f"frontier-{n}": Part("frontier", threads=n, packages=("onnxruntime", "openvino")) for n in (1, 2)},
+    **{
+        name: Part("tasks", name, threads=None, packages=("onnxruntime",))
+        for name in ("errors", "neighbours", "reranker", "perplexity")
+    },
     **{f"models-{n}": Part("models", threads=n, packages=("onnxruntime", "openvino")) for n in (1, 2)},
     **{f"quantised-{n}": Part("models", "measure", ("int8",), n, ("onnxruntime", "openvino")) for n in (1, 2)},
     "survey-1": Part("models", "measure", ("survey",), 1, ("onnxruntime", "openvino")),

@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import Any
 
+from benchmarks import levels
 from benchmarks.parts import select
 from benchmarks.record import OURS, UNPADDED, WRONG, Record, Row
 from benchmarks.speedups import measured, outcome, speedups, threads_text
@@ -36,6 +38,10 @@ def table(record: Record, name: str) -> str:
         return markdown(_summary(record, _MODEL_PARTS))
     if name in ("models", "quantised", "survey"):
         return markdown(_models(record, name))
+    if name == "frontier":
+        return markdown(_frontier(record))
+    if name == "frontier-headline":
+        return markdown(_frontier_headline(record))
     if name == "decoder":
         return markdown(_decoder(record))
     if name == "batches":
@@ -152,6 +158,41 @@ def _models(record: Record, name: str) -> list[Row]:
                 line[f"{threads_text(threads)}, ms"] = _milliseconds(row[OURS])
                 line[f"speedup on {threads}"] = _verdict(row)
     return [{"model": model} | line for model, line in merged.items()]
+
+
+def _frontier(record: Record) -> list[Row]:
+    """A row for each contender and number of threads, and a column for each case."""
+    merged: dict[tuple[int, str], Row] = defaultdict(dict)
+    for threads, rows in measured(record, "frontier").items():
+        for case, points in levels.by_case(rows).items():
+            for who in points:
+                merged[threads, who][case] = _point(points, who)
+    return [
+        {"ms (error)": f"`{who}`" if who in levels.OUR_POINTS else who, "threads": threads} | row
+        for (threads, who), row in merged.items()
+    ]
+
+
+def _point(points: Mapping[str, levels.Point], who: str) -> str:
+    """The time and the error, with a level's speedup. An error beyond its promise is bold."""
+    time, error = _cell(points[who].ms), f"{points[who].error:.0e}"
+    if who not in levels.PROMISES:
+        return f"{time} ({error})"
+    if levels.misses_promise(points, who):
+        error = f"**{points[who].error:.1e}**"
+    return f"{time} ({error}), {_times(levels.speedup(points, who) or 'no peer')}"
+
+
+def _frontier_headline(record: Record) -> list[Row]:
+    """A row for each level, with its largest error and its speedups."""
+    merged: dict[str, Row] = defaultdict(dict)
+    for threads, rows in measured(record, "frontier").items():
+        cases = levels.by_case(rows).values()
+        for level in levels.PROMISES:
+            if ratios := [ratio for points in cases if (ratio := levels.speedup(points, level))]:
+                error = max(points[level].error for points in cases if level in points)
+                merged[level] |= {"largest error": f"{error:.1e}", threads_text(threads): _mean_and_worst(ratios)}
+    return [{"`precision`": f'`"{level}"`'} | row for level, row in merged.items()]
 
 
 def _decoder(record: Record) -> list[Row]:

@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -115,14 +116,14 @@ def _mobilenet(path: Path) -> None:
     export(model, images(2), path)
 
 
-def _distilbert(kind: str, repository: str, path: Path) -> None:
+def _text_model(kind: str, repository: str, tokens: Callable[[int, int], Feeds], path: Path) -> None:
     """Export that class of Transformers with its weights in a file beside it, as PyTorch exports by default."""
     import torch
     import transformers
 
     model = getattr(transformers, kind).from_pretrained(repository).eval()
     free = {0: "batch", 1: "length"}
-    feeds = {name: torch.from_numpy(x) for name, x in _untyped_tokens(2, 9).items()}
+    feeds = {name: torch.from_numpy(x) for name, x in tokens(2, 9).items()}
     with torch.no_grad():
         torch.onnx.export(model, (), path, kwargs=feeds, dynamic_shapes=dict.fromkeys(feeds, free), verbose=False)
 
@@ -134,6 +135,16 @@ def _in_int8(name: str, path: Path) -> None:
     reader = SimpleNamespace(get_next=partial(next, iter([images(4)]), None))
     types = {"activation_type": q.QuantType.QUInt8, "weight_type": q.QuantType.QInt8}
     q.quantize_static(MODELS[name].path(), path, reader, per_channel=True, **types)
+
+
+def _with_dynamic_ranges(name: str, path: Path) -> None:
+    """Quantise the linear layers as is usual for a transformer, with a scale for each channel of the weights."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load(MODELS[name].path())
+    del model.graph.value_info[:]  # the quantiser fails on the exporter's shapes
+    quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], per_channel=True)
 
 
 def _smollm(precision: str, options: list[str], path: Path) -> None:
@@ -155,10 +166,24 @@ def _smollm(precision: str, options: list[str], path: Path) -> None:
     shutil.copy(Path(source, "config.json"), path.parent)
 
 
+def paragraphs() -> list[str]:
+    """Those of Python's language reference, which comes with the interpreter."""
+    words = (paragraph.split() for chapter in topics.values() for paragraph in chapter.split("\n\n"))
+    return [" ".join(each) for each in words if len(each) > 5]
+
+
+def minilm_tokenizer() -> Any:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    except OSError as error:
+        raise Unavailable(f"MiniLM's tokenizer cannot be fetched: {error}") from error
+
+
 def prose(decoder: Path, length: int) -> Array:
     """Tokenise the start of four chapters of Python's language reference, which comes with the interpreter."""
-    from pydoc_data.topics import topics
-
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(decoder.parent / "tokenizer.json"))
@@ -233,12 +258,13 @@ MODELS = {
         Model("Piper", "piper", _piper, {"60 phonemes": _phonemes}),
     )
 }
-_encoder = partial(_distilbert, "AutoModel", "distilbert/distilbert-base-uncased")
-_sentiment = partial(
-    _distilbert, "AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-)
+_encoder = partial(_text_model, "AutoModel", "distilbert/distilbert-base-uncased", _untyped_tokens)
+_classifier = partial(_text_model, "AutoModelForSequenceClassification")
+_sentiment = partial(_classifier, "distilbert/distilbert-base-uncased-finetuned-sst-2-english", _untyped_tokens)
+_reranker = partial(_classifier, "cross-encoder/ms-marco-MiniLM-L6-v2", _tokens)
 LARGE = Model("DistilBERT", "distilbert", _encoder, {"1 × 128 tokens": partial(_untyped_tokens, 1, 128)})
 CLASSIFIER = Model("DistilBERT classifier", "sentiment", _sentiment, {})
+RERANKER = Model("MiniLM reranker", "reranker", _reranker, {})
 
 
 _minilm_int8 = partial(_from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
@@ -248,6 +274,10 @@ QUANTISED = [
     Model("ResNet-50", "resnet50_int8", partial(_in_int8, "resnet50"), _ONE_IMAGE, 0.05),
     Model("MobileNetV2", "mobilenet_int8", partial(_in_int8, "mobilenet"), _ONE_IMAGE, 0.3),
 ]
+IN_INT8 = {model.name.removesuffix("_int8"): model for model in QUANTISED} | {
+    name: Model(MODELS[name].title, f"{name}_int8", partial(_with_dynamic_ranges, name), {})
+    for name in ("dinov2", "whisper_encoder")
+}
 DECODER = Model("SmolLM2", "smollm", partial(_smollm, "int4", ["prune_lm_head=true"]), {})
 DECODER_ALL_LOGITS = Model("SmolLM2", "smollm_all_logits", partial(_smollm, "int4", []), {})
 DECODER_F32 = Model("SmolLM2", "smollm_f32", partial(_smollm, "fp32", []), {})

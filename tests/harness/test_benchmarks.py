@@ -7,7 +7,21 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import batches, chart, compare, models, peers, read, record, suites, tables, zoo
+from benchmarks import (
+    batches,
+    chart,
+    compare,
+    frontier,
+    frontier_chart,
+    models,
+    peers,
+    read,
+    record,
+    suites,
+    tables,
+    tasks,
+    zoo,
+)
 from benchmarks.parts import PARTS
 from benchmarks.problem import Contender, Problem, WrongResult
 from kernelgen.config import parse
@@ -113,6 +127,50 @@ def test_texts_alone_give_the_padded_batchs_real_results(run):
     assert batches.padded(run, feeds)[0].tolist() == batches.unpadded(run, feeds)[0].tolist()
 
 
+FRONTIER = {
+    "frontier-1": MACHINE
+    | {
+        "rows": [
+            {"case": "M", "who": who, "ms": time, "error": error}
+            for who, time, error in [
+                ("highest", 8.0, 0.0), ("high", 5.0, 2e-3), ("medium", 5.0, 5e-3), ("low", 1.0, 0.05),
+                ("OpenVINO", 10.0, 1e-6), ("OpenVINO as installed", 4.0, 1e-2),
+                ("ONNX Runtime, int8 file", 3.0, 0.2), ("OpenVINO, int8 file", 0.5, 0.9),
+            ]
+        ]
+    }
+}  # fmt: skip
+
+
+def test_a_level_is_held_to_the_peers_that_are_as_accurate():
+    assert tables.table(FRONTIER, "frontier").splitlines()[2:7] == [
+        "| `highest` | 1 | 8.00 (0e+00), 1.25× |",
+        "| `high` | 1 | 5.00 (**2.0e-03**), 2.00× |",
+        "| `medium` | 1 | 5.00 (5e-03), **0.80×** |",
+        "| `low` | 1 | 1.00 (5e-02), 3.00× |",
+        "| OpenVINO | 1 | 10.0 (1e-06) |",
+    ]
+    assert '| `"medium"` | 5.0e-03 | **0.80×**, worst **0.80×** |' in tables.table(FRONTIER, "frontier-headline")
+    (axes,) = frontier_chart.figure(FRONTIER, 1).axes
+    losses = [text.get_text() for text in axes.texts if text.get_color() == chart.LOSS]
+    assert losses == ["medium 0.80×", "high 2.00×, error over 0.001"]
+
+
+def test_the_frontier_times_any_error_but_a_wrong_f32(monkeypatch):
+    monkeypatch.setattr(frontier, "in_turns", lambda calls, **_: dict.fromkeys(calls, 0.5))
+    right, rounded = (lambda feeds, factor=factor: [feeds["x"] * factor] for factor in (1, 1.5))
+    rows = frontier.race("M", {"highest": right, "low": rounded}, right, {"x": np.ones(3)})
+    assert [(row["who"], row["ms"], row["error"]) for row in rows] == [("highest", 500, 0), ("low", 500, 0.5)]
+    with pytest.raises(WrongResult):
+        list(frontier.race("M", {"highest": rounded}, right, {"x": np.ones(3)}))
+
+
+def test_orders_are_compared():
+    scores, expected = np.array([[4, 2, 3, 1]]), np.array([[4, 3, 2, 1]])
+    assert [tasks.shared_among_best(scores, expected, count).item() for count in (1, 2, 3)] == [1, 0.5, 1]
+    assert tasks.pairs_in_order(scores, expected).mean() == 5 / 6
+
+
 def test_a_range_covers_ratios_and_not_times():
     rows = [{"case": "a", "µs": 9.0, "to a copy": 0.5}, {"case": "b", "µs": 7.0, "to a copy": 8.0}]
     lines = tables.table({"copy": {"rows": rows}}, "copy-range").splitlines()
@@ -190,5 +248,5 @@ def test_the_pages_show_the_record_and_every_part():
     figures = record.load(command.ROOT / command.RECORD)
     pages = [(command.ROOT / page).read_text() for page in command.PAGES]
     assert [tables.fill(page, figures) for page in pages] == pages
-    shown = set(re.findall(r"<!-- record: (\S+?)(?:-windows|-range)? -->", pages[0]))
+    shown = set(re.findall(r"<!-- record: (\S+?)(?:-windows|-range)? -->", "".join(pages[:2])))
     assert [name for name in PARTS if not shown & {name, name.partition("-")[0]}] == []
