@@ -88,6 +88,12 @@ def _bottom_up(size: Size, sources: Callable[[Atom], Iterable[Size]]) -> Iterato
             pending += [(inner, False) for inner in _atoms(sources(atom))]
 
 
+@functools.lru_cache(maxsize=1024)
+def _in_order(size: Size) -> list[Atom]:
+    """The atoms of a kernel's size, each after its operands'. Schedules and kernels fold one size many times."""
+    return list(_bottom_up(size, lambda atom: atom.operands))
+
+
 def unknowns(size: Size) -> Iterator[Atom]:
     """Yields each of the size's unknowns once."""
     return (atom for atom in _bottom_up(size, lambda atom: atom.operands) if not atom.operands)
@@ -121,7 +127,8 @@ def fold(
         return operators["*"](is_not_empty, operators["max"](a, b))
 
     operations = {"broadcast": spelled_out_broadcast, **operators}
-    for atom in _bottom_up(size, lambda atom: () if atom in values else atom.operands):
+    is_plain = known is None and kinds(size) <= {"argument"}
+    for atom in _in_order(size) if is_plain else _bottom_up(size, lambda x: () if x in values else x.operands):
         if atom in values:
             continue
         if atom.operands:
@@ -232,6 +239,11 @@ def ceil_div(a: int, b: int) -> int: ...
 def ceil_div(a: Size, b: Size) -> Size: ...
 def ceil_div(a: Size, b: Size) -> Size:
     """The divisor must be positive."""
+    return (a + (b - 1)) // b if isinstance(a, int) else _ceil_div(a, b)
+
+
+@memoized
+def _ceil_div(a: Size, b: Size) -> Size:
     return (a + (b - 1)) // b
 
 

@@ -164,7 +164,10 @@ def memoized(operation: Callable[[Size, Size], Size]) -> Callable[[Size, Size], 
     cached = functools.lru_cache(maxsize=4096, typed=True)(operation)
 
     def apply(a: Size, b: Size) -> Size:
-        return cached(a, b) if kinds(a) <= _ARGUMENTS and kinds(b) <= _ARGUMENTS else operation(a, b)
+        for size in (a, b):
+            if isinstance(size, Polynomial) and size.kinds != _ARGUMENTS:
+                return operation(a, b)
+        return cached(a, b)
 
     return apply
 

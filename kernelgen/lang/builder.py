@@ -5,6 +5,7 @@ flow is structured, so both take one look-up as an instruction is written: a *pu
 scope, and otherwise goes in front of the outermost loop that its operands do not depend on.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 Bounds = tuple[int, int]
@@ -38,6 +39,10 @@ class IrValue:
     def is_literal(self) -> bool:
         return self.name[0] not in "%@"
 
+    @property
+    def is_in_scope(self) -> bool:
+        return self.scope.is_open
+
     def __format__(self, _: str) -> str:
         return f"{self.type} {self.name}"
 
@@ -65,7 +70,7 @@ class IrBuilder:
         self._names = 0
         self._scopes = [Scope()]
         self._before_loops: list[_Place] = []  # of each loop around the next line, from the outermost in
-        self._written: dict[str | tuple[str, int], IrValue] = {}  # pure instructions and loads, by their text
+        self.written: dict[Hashable, IrValue] = {}  # what may be reused while it is in scope
         self._memory = 0  # changes wherever memory may
         self.level = 0
         self._entry = self.new_block("entry")
@@ -84,7 +89,7 @@ class IrBuilder:
 
     def pure(self, type: str, text: str, level: int, bounds: Bounds = ANY_S64) -> IrValue:
         """An instruction that only computes, and cannot trap outside `level` loops. That is its operands' highest."""
-        found = self._written.get(text)
+        found = self.written.get(text)
         if found and found.scope.is_open:
             return found
         if level < self.level and self.rearranges:
@@ -93,15 +98,15 @@ class IrBuilder:
             block, scope, level = self.block, self._scopes[-1], self.level
         name = self.name()
         block.lines.append(f"{name} = {text}")
-        result = self._written[text] = IrValue(type, name, level, scope, bounds)
+        result = self.written[text] = IrValue(type, name, level, scope, bounds)
         return result
 
     def read(self, type: str, text: str) -> IrValue:
         """An instruction that reads memory. An equal one is reused if nothing may have been written since."""
-        found = self._written.get((text, self._memory))
+        found = self.written.get((text, self._memory))
         if found and found.scope.is_open:
             return found
-        result = self._written[text, self._memory] = self.here(type, text)
+        result = self.written[text, self._memory] = self.here(type, text)
         return result
 
     def effect(self, type: str, text: str) -> IrValue:

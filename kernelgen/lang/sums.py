@@ -29,18 +29,25 @@ class LazySum:
 
     @property
     def bounds(self) -> Bounds:
-        return ANY_S64 if self.base else _bounds(self.constant, *self.terms)
+        if self.base:
+            return ANY_S64
+        return _bounds(self.constant, *self.terms) if self.terms else (self.constant, self.constant)
 
     def shifted(self, constant: int) -> "LazySum":
         return LazySum(self.constant + constant, self.terms, self.base)
 
     def times(self, factor: int) -> "LazySum":
-        terms = [(x, product) for x, own in self.terms if (product := wrapped(own * factor, 64))]
+        terms = []
+        for x, own in self.terms:
+            if product := _wrapped(own * factor):
+                terms.append((x, product))
         return LazySum(self.constant * factor, tuple(terms))
 
     def plus(self, other: "LazySum", builder: IrBuilder) -> "LazySum":
         if not (self.terms and other.terms):
             return LazySum(self.constant + other.constant, self.terms or other.terms, self.base)
+        if self.terms[-1][0].level < other.terms[0][0].level:
+            return LazySum(self.constant + other.constant, self.terms + other.terms, self.base)
         by_level = dict[int, Multiple]()
         for term in self.terms + other.terms:
             level = term[0].level
@@ -48,15 +55,28 @@ class LazySum:
         terms = [term for _, term in sorted(by_level.items()) if term[1]]
         return LazySum(self.constant + other.constant, tuple(terms), self.base)
 
+    @property
+    def is_in_scope(self) -> bool:
+        return all(x.scope.is_open for x, _ in self.terms) and (not self.base or self.base.scope.is_open)
+
     def computed(self, builder: IrBuilder) -> IrValue:
-        if self.base:
-            return self._address(self.base, builder)
-        if not self.terms:
+        if not (self.base or self.terms):
             return number(self.constant)
+        total = builder.written.get((self.base, self.terms))
+        if not (total and total.scope.is_open):
+            total = self._address(self.base, builder) if self.base else self._total(builder)
+            builder.written[self.base, self.terms] = total
+        if not self.constant:
+            return total
+        if self.base:
+            return builder.pure("ptr", f"getelementptr i8, ptr {total.name}, i64 {self.constant}", total.level)
+        return _added(total, number(self.constant), builder)
+
+    def _total(self, builder: IrBuilder) -> IrValue:
         total = _scaled(*self.terms[0], builder)
         for term in self.terms[1:]:
             total = _added(total, _scaled(*term, builder), builder)
-        return _added(total, number(self.constant), builder) if self.constant else total
+        return total
 
     def _address(self, address: IrValue, builder: IrBuilder) -> IrValue:
         for x, factor in self.terms:
@@ -65,13 +85,15 @@ class LazySum:
             offset = _scaled(x, factor, builder)
             text = f"getelementptr i8, ptr {address.name}, i64 {offset.name}"
             address = builder.pure("ptr", text, max(address.level, x.level))
-        if not self.constant:
-            return address
-        return builder.pure("ptr", f"getelementptr i8, ptr {address.name}, i64 {self.constant}", address.level)
+        return address
 
 
 def number(constant: int) -> IrValue:
     return IrValue("i64", str(constant), bounds=(constant, constant))
+
+
+def _wrapped(factor: int) -> int:
+    return factor if _LOWEST <= factor <= _HIGHEST else wrapped(factor, 64)
 
 
 def _bounds(constant: int, *terms: Multiple) -> Bounds:
@@ -99,7 +121,7 @@ def _joined(first: Multiple, second: Multiple, builder: IrBuilder) -> Multiple:
     """One term for two of the same level."""
     (x, a), (y, b) = first, second
     if x is y:
-        return x, wrapped(a + b, 64)
+        return x, _wrapped(a + b)
     common = math.gcd(a, b) if a > 0 else -math.gcd(a, b)
     x, y = _scaled(x, a // common, builder), _scaled(y, abs(b // common), builder)
     if b // common > 0:

@@ -25,13 +25,14 @@ _DIVISIONS = ("udiv", "sdiv", "srem")  # they trap on a divisor of 0
 
 
 class Value:
-    __slots__ = ("_source", "dtype", "f", "lanes")
+    __slots__ = ("_source", "dtype", "f", "is_size", "lanes")
 
     def __init__(self, f: "Function", source: IrValue | LazySum, dtype: DType, lanes: int = 1) -> None:
         self.f = f
         self._source = source
         self.dtype = dtype
         self.lanes = lanes
+        self.is_size = dtype is S64 and lanes == 1  # such values are folded, and know their bounds
 
     @property
     def ir(self) -> IrValue:
@@ -40,9 +41,9 @@ class Value:
         return source.computed(self.f.builder) if isinstance(source, LazySum) else source
 
     @property
-    def is_size(self) -> bool:
-        """Whether this is one s64. Such values are folded, and know their bounds."""
-        return self.dtype is S64 and self.lanes == 1
+    def is_in_scope(self) -> bool:
+        """False once the branch or the loop that computed it has ended."""
+        return self._source.is_in_scope
 
     @property
     def bounds(self) -> Bounds:
@@ -91,7 +92,7 @@ class Value:
             return self.f.const(other, self.dtype, self.lanes)
         if other.dtype != self.dtype:
             raise TypeError(f"{self.dtype} meets {other.dtype}")
-        return other.splat(max(self.lanes, other.lanes))
+        return other if other.lanes >= self.lanes else other.splat(self.lanes)
 
     def apply(self, name: str, *others: "Numeric", bounds: Bounds = ANY_S64) -> "Value":
         """Call one of LLVM's overloaded intrinsics, all of whose operands have the type of the result."""

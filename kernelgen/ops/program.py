@@ -41,6 +41,7 @@ class Arguments:
     block: Value
     signature: Signature
     subroutines: dict[Hashable, Function] = field(default_factory=dict)  # of the whole module
+    _evaluated: dict[algebra.Size, Value] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def f(self) -> Function:
@@ -54,7 +55,12 @@ class Arguments:
         return self._slot(self.signature.sizes[name], S64) if fixed is None else fixed
 
     def evaluate(self, size: algebra.Size) -> Int:
-        return algebra.evaluate(size, self.size, _SIZE_OPERATORS)
+        if isinstance(size, int):
+            return size
+        value = self._evaluated.get(size)
+        if value is None or not value.is_in_scope:
+            value = self._evaluated[size] = self.f.value(algebra.evaluate(size, self.size, _SIZE_OPERATORS))
+        return value
 
     def pointer(self, name: str) -> Value:
         return self._slot(self.signature.slots[name], POINTER)
