@@ -1,14 +1,29 @@
 """Turn an ELF object into a flat image that runs at any page-aligned address."""
 
-import io
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from elftools.elf.constants import SH_FLAGS
-from elftools.elf.elffile import ELFFile
-from elftools.elf.relocation import RelocationSection
-from elftools.elf.sections import Section, Symbol, SymbolTableSection
+# The parts of a little-endian ELF64 file that are read, and the numbers that its specification gives them.
+_FILE = struct.Struct("<18xH20xQ12xH")  # the machine, the offset of the sections' headers, and their number
+_SECTION = struct.Struct("<IIQ8xQQIIQ8x")
+_SYMBOL = struct.Struct("<IBxHQ8x")  # its name, its binding and type, its section, and its offset there
+_RELOCATION = struct.Struct("<QIIq")  # its offset, its kind, its symbol, and the addend
+_X86_64, _AARCH64 = 62, 183
+_SYMBOLS, _RELOCATIONS_WITH_ADDENDS = 2, 4  # kinds of sections
+_WRITABLE, _LOADED = 1, 2  # their flags
+
+
+class _Section(NamedTuple):
+    name: int  # LLVM keeps the names of sections and of symbols in one table
+    kind: int
+    flags: int
+    offset: int
+    size: int
+    link: int  # of the symbols: the section of their names
+    applies_to: int  # of relocations: the section that they change
+    alignment: int
 
 
 class LinkError(RuntimeError):
@@ -52,12 +67,12 @@ class _Low12:
 
 
 # By their numbers in each architecture's ELF ABI. Each gives the 32-bit word at `place` that refers to `address`.
-_RELOCATIONS: dict[str, dict[int, Callable[[int, int, int], int]]] = {
-    "EM_X86_64": {
+_RELOCATIONS: dict[int, dict[int, Callable[[int, int, int], int]]] = {
+    _X86_64: {
         2: _relative,  # PC32
         4: _relative,  # PLT32
     },
-    "EM_AARCH64": {
+    _AARCH64: {
         261: _relative,  # PREL32
         275: _page,  # ADR_PREL_PG_HI21
         277: _Low12(1),  # ADD_ABS_LO12_NC
@@ -72,39 +87,44 @@ _RELOCATIONS: dict[str, dict[int, Callable[[int, int, int], int]]] = {
 }
 
 
-def _is_loaded(section: Section) -> bool:
-    return bool(section["sh_flags"] & SH_FLAGS.SHF_ALLOC) and section.name != ".eh_frame"
+def link(elf: bytes) -> Linked:
+    machine, first, count = _FILE.unpack_from(elf)
+    sections = [_Section(*_SECTION.unpack_from(elf, first + i * _SECTION.size)) for i in range(count)]
 
+    def contents(section: _Section) -> bytes:
+        return elf[section.offset : section.offset + section.size]
 
-def link(elf_object: bytes) -> Linked:
-    elf = ELFFile(io.BytesIO(elf_object))
-    sections = list(elf.iter_sections())
+    (table,) = (section for section in sections if section.kind == _SYMBOLS)
+    symbols = list(_SYMBOL.iter_unpack(contents(table)))
+    names = contents(sections[table.link])
+
+    def name_at(start: int) -> str:
+        return names[start : names.index(0, start)].decode()
+
     image = bytearray()
     starts: dict[int, int] = {}  # of the sections in the image, by their numbers
     for index, section in enumerate(sections):
-        if _is_loaded(section) and section["sh_size"]:
-            if section["sh_flags"] & SH_FLAGS.SHF_WRITE:
-                raise LinkError(f"the section {section.name} is writable")
-            image += bytes(-len(image) % max(section["sh_addralign"], 1))
+        if section.flags & _LOADED and section.size and name_at(section.name) != ".eh_frame":
+            if section.flags & _WRITABLE:
+                raise LinkError(f"the section {name_at(section.name)} is writable")
+            image += bytes(-len(image) % max(section.alignment, 1))
             starts[index] = len(image)
-            image += section.data()
+            image += contents(section)
 
-    def offset(symbol: Symbol) -> int:
-        if symbol["st_shndx"] not in starts:
-            raise LinkError(f"the symbol {symbol.name} is undefined")
-        return int(starts[symbol["st_shndx"]] + symbol["st_value"])
+    def address_of(symbol: int) -> int:
+        name, _, section, offset = symbols[symbol]
+        if section not in starts:
+            raise LinkError(f"the symbol {name_at(name)} is undefined")
+        return int(starts[section] + offset)
 
-    symbols = [s for table in sections if isinstance(table, SymbolTableSection) for s in table.iter_symbols()]
-    known = _RELOCATIONS[elf["e_machine"]]
-    exported = {symbol.name: offset(symbol) for symbol in symbols if symbol["st_info"]["bind"] != "STB_LOCAL"}
+    known = _RELOCATIONS[machine]
+    exported = {name_at(name): address_of(i) for i, (name, binding, _, _) in enumerate(symbols) if binding >> 4}
     for section in sections:
-        if isinstance(section, RelocationSection) and section["sh_info"] in starts:
-            for relocation in section.iter_relocations():
-                kind = relocation["r_info_type"]
+        if section.kind == _RELOCATIONS_WITH_ADDENDS and section.applies_to in starts:
+            for offset, kind, symbol, addend in _RELOCATION.iter_unpack(contents(section)):
                 if kind not in known:
                     raise LinkError(f"the relocation {kind} is not position-independent, or not known")
-                place = starts[section["sh_info"]] + relocation["r_offset"]
-                address = offset(symbols[relocation["r_info_sym"]]) + relocation["r_addend"]
+                place = starts[section.applies_to] + offset
                 word = int.from_bytes(image[place : place + 4], "little")
-                image[place : place + 4] = known[kind](word, address, place).to_bytes(4, "little")
+                image[place : place + 4] = known[kind](word, address_of(symbol) + addend, place).to_bytes(4, "little")
     return Linked(bytes(image), exported)

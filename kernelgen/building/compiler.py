@@ -7,10 +7,10 @@ from typing import Any, Literal
 from kernelgen import ops
 from kernelgen.backend import emit
 from kernelgen.backend.header import header
-from kernelgen.backend.link import link
+from kernelgen.backend.link import Linked, link
 from kernelgen.backend.model_header import OutputLabels, model_header
 from kernelgen.building.recipe import Built, Recipe
-from kernelgen.config import GraphConfig
+from kernelgen.config import OPS, GraphConfig
 from kernelgen.config.errors import Unsupported
 from kernelgen.ops import gpu
 from kernelgen.planning import linking, tuning
@@ -29,7 +29,7 @@ def build(recipe: Recipe) -> Built:
         planned = plan(recipe)
         kernels = list(map(build, linking.recipes(recipe, planned)))
         return linking.link(recipe, planned, kernels)
-    image, symbols = (render(recipe, "asm"), {}) if target.is_gpu else link(render(recipe, "object"))
+    image, symbols = (render(recipe, "asm"), {}) if target.is_gpu else _linked(recipe)
     manifest = recipe.manifest(image, {name.removeprefix(f"{PREFIX}_"): offset for name, offset in symbols.items()})
     manifest |= ops.formats(recipe.config, target, recipe.schedule)
     if recipe.config.op == "runtime":
@@ -37,6 +37,14 @@ def build(recipe: Recipe) -> Built:
     if target.is_gpu:
         manifest["launches"] = gpu.launches(recipe.config, target, recipe.schedule, PREFIX)
     return Built(manifest, image)
+
+
+def _linked(recipe: Recipe) -> Linked:
+    if recipe.target.packs_on and recipe.config.op == "runtime":
+        raise _only_packs(recipe)
+    in_model = type(recipe.config) not in OPS.values()
+    source = ops.generate(recipe.config, recipe.target, recipe.schedule, PREFIX, in_model)
+    return link(emit.to_object(source, recipe.target.machine))
 
 
 def plan(recipe: Recipe, on_kernel: Callable[[str], None] | None = None) -> dict[str, Any]:
@@ -58,7 +66,7 @@ def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
     if recipe.target.is_gpu and form in ("object", "header"):
         raise Unsupported(("target",), f"a GPU kernel has no {form}; its assembly is the PTX that the driver loads")
     if recipe.target.packs_on and (form == "header" or recipe.config.op == "runtime"):
-        raise Unsupported(("target",), f"{recipe.target.name} only packs weights")
+        raise _only_packs(recipe)
     if form == "header":
         return header([recipe], prefix).encode()
     source = ops.generate(recipe.config, recipe.target, recipe.schedule, prefix)
@@ -66,6 +74,10 @@ def render(recipe: Recipe, form: Form, prefix: str = PREFIX) -> bytes:
         return emit.to_object(source, recipe.target.machine)
     to_text = emit.to_assembly if form == "asm" else emit.to_ir
     return to_text(source, recipe.target.machine).encode()
+
+
+def _only_packs(recipe: Recipe) -> Unsupported:
+    return Unsupported(("target",), f"{recipe.target.name} only packs weights")
 
 
 def render_several(recipes: Sequence[Recipe], form: str, prefix: str) -> bytes:

@@ -76,11 +76,12 @@ class Recipe:
     @classmethod
     def of(cls, config: Config, target: str | Target, schedule: Mapping[str, Any] | None = None) -> "Recipe":
         """The recipe with this schedule, which must be one of the candidates, or else with the best guess."""
-        for recipe in cls.candidates(config, target):
-            if isinstance(recipe.schedule, schedules.GraphSchedule):  # `planning.tuning` checks the rest
-                return cls(config, recipe.target, schedules.GraphSchedule.of(schedule or {}))
-            if schedule is None or schedules.is_named_by(recipe.schedule, schedule):
-                return recipe
+        found = find_target(target) if isinstance(target, str) else target
+        for candidate in schedules.candidates(config, found):
+            if isinstance(candidate, schedules.GraphSchedule):  # `planning.tuning` checks the rest
+                return cls(config, found, schedules.GraphSchedule.of(schedule or {}))
+            if schedule is None or schedules.is_named_by(candidate, schedule):
+                return cls(config, found, candidate)
         raise Unsupported(("schedule",), "not one of the candidate schedules for this config and target")
 
     @cached_property

@@ -66,6 +66,12 @@ class Value:
         low, high = source.bounds
         return LazySum(low) if low == high else LazySum(0, ((source, 1),))
 
+    def within(self, low: int, high: int) -> "Value":
+        """The same size, which the caller promises to be within these bounds. Nothing checks that."""
+        x = self.ir
+        bounds = max(low, x.bounds[0]), min(high, x.bounds[1])
+        return Value(self.f, IrValue(x.type, x.name, x.level, x.scope, bounds), S64)
+
     def _of_sum(self, total: LazySum) -> "Value":
         builder = self.f.builder
         return Value(self.f, total if builder.rearranges else total.computed(builder), self.dtype)

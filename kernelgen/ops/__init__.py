@@ -41,11 +41,11 @@ def formats(config: Config, target: Target, schedule: Schedule) -> dict[str, str
     return {field: name for field, name in names.items() if name}
 
 
-def generate(config: Config, target: Target, schedule: Schedule, prefix: str = "kernel") -> str:
+def generate(config: Config, target: Target, schedule: Schedule, prefix: str = "kernel", in_model: bool = False) -> str:
     if config.op == "runtime":
         return library.generate(target, prefix)
     if isinstance(config, Walker):
         return walker.generate(target, prefix)
     if target.is_gpu:
         return gpu.generate(config, target, schedule, prefix)
-    return _PROGRAMS[config.op](config, target, schedule).generate(prefix)
+    return _PROGRAMS[config.op](config, target, schedule).generate(prefix, in_model)

@@ -1,5 +1,6 @@
 """What every CPU op has in common: the argument block, and the entry points of the C ABI."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,7 +32,20 @@ from kernelgen.ops import supported
 
 C = TypeVar("C", bound=OpConfig)
 S = TypeVar("S")
-_SIZE_OPERATORS = {**algebra.OPERATORS, "min": minimum, "max": maximum}
+LARGEST_SIZE = 2**56  # no count of elements or tasks reaches it, so sums of such counts do not wrap
+
+
+def _product_of_sizes(a: Int, b: Int) -> Int:
+    """Keeps the knowledge that the product is not negative, which shortens a later division."""
+    product = a * b
+    if isinstance(product, Value):
+        lows = [x.bounds[0] if isinstance(x, Value) else x for x in (a, b)]
+        if min(lows) >= 0:
+            return product.within(min(math.prod(lows), 1), LARGEST_SIZE)
+    return product
+
+
+_SIZE_OPERATORS = {**algebra.OPERATORS, "*": _product_of_sizes, "min": minimum, "max": maximum}
 
 
 @dataclass(frozen=True)
@@ -54,13 +68,20 @@ class Arguments:
         """A size from the block, or `fixed` if the config gives it."""
         return self._slot(self.signature.sizes[name], S64) if fixed is None else fixed
 
+    def stride(self, stride: algebra.Size) -> Int:
+        """Unlike other sizes, it may be negative."""
+        return algebra.evaluate(stride, self.size, _SIZE_OPERATORS)
+
     def evaluate(self, size: algebra.Size) -> Int:
         if isinstance(size, int):
             return size
         value = self._evaluated.get(size)
         if value is None or not value.is_in_scope:
-            value = self._evaluated[size] = self.f.value(algebra.evaluate(size, self.size, _SIZE_OPERATORS))
+            value = self._evaluated[size] = self.f.value(algebra.evaluate(size, self._natural, _SIZE_OPERATORS))
         return value
+
+    def _natural(self, name: str) -> Int:
+        return self.f.value(self.size(name)).within(0, LARGEST_SIZE)
 
     def pointer(self, name: str) -> Value:
         return self._slot(self.signature.slots[name], POINTER)
@@ -153,9 +174,11 @@ class CpuOp(ABC, Generic[C, S]):
     def run(self, args: Arguments, phase: Value, begin: Value, end: Value, shared: Value, local: Value) -> None:
         """Runs a phase's tasks from `begin` up to `end`, of which there is at least one."""
 
-    def generate(self, prefix: str) -> str:
+    def generate(self, prefix: str, in_model: bool = False) -> str:
+        """A model tests the CPU once for all its kernels, so a kernel that is `in_model` lacks that entry."""
         module = Module(self.target.machine)
-        supported.define_test(module, f"{prefix}_supported", module.target, export=True)
+        if not in_model:
+            supported.define_test(module, f"{prefix}_supported", module.target, export=True)
         seen_from = partial(Arguments, signature=self.config.signature(), subroutines={})
 
         f = module.function(f"{prefix}_packed_size", [POINTER], S64, export=True)
@@ -167,7 +190,7 @@ class CpuOp(ABC, Generic[C, S]):
             return module.text()
 
         f = plan = module.function(f"{prefix}_plan", [POINTER, POINTER], S32, export=True)
-        self._write_plan(seen_from(f.args[0]), View(f.args[1], S64))
+        phases = self._write_plan(seen_from(f.args[0]), View(f.args[1], S64))
 
         f = tasks = module.function(f"{prefix}_tasks", [POINTER, S64], S64, export=True)
         f.ret(self.tasks(seen_from(f.args[0]), f.args[1]))
@@ -177,17 +200,20 @@ class CpuOp(ABC, Generic[C, S]):
 
         f = run = module.function(f"{prefix}_run", [POINTER, S64, S64, S64, POINTER, POINTER], export=True)
         for _ in f.when(f.args[2] < f.args[3]):
-            self.run(seen_from(f.args[0]), *f.args[1:])
+            block, *numbers, shared, local = f.args
+            phase, begin, end = (number.within(0, LARGEST_SIZE) for number in numbers)
+            self.run(seen_from(block), phase, begin, end, shared, local)
 
         f = module.function(f"{prefix}_call", [POINTER, POINTER], export=True)
         block, scratch = f.args
         planned = View(f.stack(32), S64)
         for _ in f.when(f.call(plan, block, planned.pointer).eq(0)):
-            for phase in f.loop(planned.get(0)):
+            for phase in f.loop(phases if isinstance(phases, int) else planned.get(0)):
                 f.call(run, block, phase, 0, f.call(tasks, block, phase), scratch, scratch + planned.get(1))
         return module.text()
 
-    def _write_plan(self, args: Arguments, result: View) -> None:
+    def _write_plan(self, args: Arguments, result: View) -> Int:
+        """Returns the number of phases."""
         names = list(args.signature.slots)
         for faults in (_wrong_sizes(args), self.faults(args)):
             for name, fault in faults:
@@ -198,6 +224,7 @@ class CpuOp(ABC, Generic[C, S]):
         for index, number in enumerate((plan.phases, *scratch, plan.work)):
             result.set(index, number)
         args.f.ret(0)
+        return plan.phases
 
 
 class Either(CpuOp[C, S], ABC):

@@ -15,6 +15,7 @@ from kernelgen.ir.formulas import (
     Cumulative,
     Formula,
     Load,
+    Number,
     Reduction,
     Result,
     SizeValue,
@@ -151,13 +152,18 @@ class Arrangement:
         if isinstance(size, int) and (not self._any_size or size in (0, 1)):
             return size
         if self._any_size or size not in self._sizes:
-            self._sizes.append(size)
-            return algebra.argument(f"s{len(self._sizes) - 1}")
+            return self._new_argument(size)
         return algebra.argument(f"s{self._sizes.index(size)}")
+
+    def _new_argument(self, size: Size) -> Size:
+        self._sizes.append(size)
+        return algebra.argument(f"s{len(self._sizes) - 1}")
 
     def arranged(self, root: Term) -> list[dict[str, Any]]:
         """A term as a config holds it: with the kernel's axes in place of loops, and with arguments for sizes."""
         numbers = {loop: axis for axis, loop in enumerate(self._axes)}
+        # The checks of all gathers' indices differ only in their limits, and so share a kernel.
+        is_check = not self._parallel and not self._row and root.dtype == "s64"
 
         def axes(loops: Iterable[int]) -> tuple[int, ...]:
             return tuple(sorted(numbers[loop] for loop in loops if loop in numbers))
@@ -166,6 +172,8 @@ class Arrangement:
             match term:
                 case SizeValue(size):
                     return SizeValue(self._passed(size))
+                case Apply("add" | "sub", (x, Number(int(offset))), "s64") if is_check:
+                    return replace(term, operands=(x, SizeValue(self._new_argument(offset))))
                 case Counter(loop):
                     return Counter(numbers[loop])
                 case Load() | Store():

@@ -1,6 +1,6 @@
 """Schedules: pure functions from a config and a target to block sizes, best guess first. No LLVM is loaded here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ class Fixed:
     """The schedule of an op that has nothing to choose."""
 
 
-_RULES: dict[str, Callable[[Any, Target], Sequence[Schedule]]] = {
+_RULES: dict[str, Callable[[Any, Target], Iterable[Schedule]]] = {
     "graph": lambda config, target: [GraphSchedule()],
     "nest": nest.candidates,
     "attention": attention.candidates,
@@ -31,6 +31,10 @@ _RULES: dict[str, Callable[[Any, Target], Sequence[Schedule]]] = {
 }
 
 
-def candidates(config: Config, target: Target) -> list[Schedule]:
+def candidates(config: Config, target: Target) -> Iterator[Schedule]:
     rule = gpu.candidates if target.is_gpu else _RULES.get(config.op)
-    return list(dict.fromkeys(rule(config, target))) if rule else [Fixed()]
+    seen = set()
+    for schedule in rule(config, target) if rule else [Fixed()]:
+        if schedule not in seen:
+            seen.add(schedule)
+            yield schedule

@@ -1,6 +1,6 @@
 """Schedules for conv2d, and the choice of its algorithm."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from kernelgen.config import Conv2d
@@ -17,7 +17,17 @@ ConvSchedule = DirectSchedule | DepthwiseSchedule | WinogradSchedule
 WORTH_TRYING = 2  # an algorithm within this factor of the best estimate is a candidate too
 
 
-def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
+def candidates(config: Conv2d, target: Target) -> Iterator[ConvSchedule]:
+    """Remarks take longer than decisions, and most callers want only the first candidate."""
+    reason, schedules = _ranked(config, target)
+    for schedule in schedules:
+        if isinstance(schedule, DirectSchedule):
+            schedule = conv_direct.with_remarks(at_level(config, schedule.precision), target, schedule)
+        yield replace(schedule, reason=reason)
+
+
+def _ranked(config: Conv2d, target: Target) -> tuple[str, Sequence[ConvSchedule]]:
+    """Returns why the first is first, and all of them."""
     names, reason = _algorithms(config, target)
     options = {
         name if level == "highest" else f"{name} at {level}": _schedules(at_level(config, level), target, name)
@@ -25,7 +35,7 @@ def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
         for level in _levels(config, target, name)
     }
     if len(options) == 1:
-        return _because(reason, *options.values())
+        return reason, next(iter(options.values()))
     cycles = {name: _image_cycles(config, target, schedules[0]) for name, schedules in options.items()}
     ranked = sorted(options, key=cycles.__getitem__)
     best, *others = ranked
@@ -35,7 +45,7 @@ def candidates(config: Conv2d, target: Target) -> list[ConvSchedule]:
     rivals = [schedule for name in worthy[1:] for schedule in options[name][1:3]]
     if config.kernel[0] == 1 or DTYPES[config.src.dtype].is_integer:  # a tuning record may name any of these
         rivals += options.get("direct", ())
-    return _because(reason, [*(options[name][0] for name in worthy), *options[best][1:], *rivals])
+    return reason, [*(options[name][0] for name in worthy), *options[best][1:], *rivals]
 
 
 def _algorithms(config: Conv2d, target: Target) -> tuple[list[str], str]:
@@ -82,7 +92,3 @@ def _image_cycles(config: Conv2d, target: Target, schedule: ConvSchedule) -> int
     if isinstance(schedule, WinogradSchedule):
         return conv_winograd.image_cycles(config, target, schedule)
     return conv_direct.image_cycles(config, target, schedule)
-
-
-def _because(reason: str, schedules: Sequence[ConvSchedule]) -> list[ConvSchedule]:
-    return [replace(schedule, reason=reason) for schedule in schedules]

@@ -145,14 +145,13 @@ def candidates(config: Conv2d, target: Target) -> list[DirectSchedule]:
     schedules = _products(config, target, gathers=False)
     rivals = _products(config, target, gathers=True)[:3] if _may_gather(config, target) else _dots(config, target)
     is_quicker = rivals and image_cycles(config, target, rivals[0]) < image_cycles(config, target, schedules[0])
-    schedules = [*rivals, *schedules] if is_quicker else [*schedules, *rivals[:1]]
+    return [*rivals, *schedules] if is_quicker else [*schedules, *rivals[:1]]
 
-    def with_remarks(schedule: DirectSchedule) -> DirectSchedule:
-        product = factors(config, target, gathers=schedule.gathers)
-        height, width = (typical(config, size) for size in patch(config, target, product, schedule))
-        return replace(schedule, height=height, width=width)
 
-    return list(map(with_remarks, schedules))
+def with_remarks(config: Conv2d, target: Target, schedule: DirectSchedule) -> DirectSchedule:
+    product = factors(config, target, gathers=schedule.gathers)
+    height, width = (typical(config, size) for size in patch(config, target, product, schedule))
+    return replace(schedule, height=height, width=width)
 
 
 def _may_gather(config: Conv2d, target: Target) -> bool:

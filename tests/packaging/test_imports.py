@@ -54,7 +54,7 @@ def test_no_import_cycles(package):
 @pytest.mark.parametrize(
     ("package", "allowed"),
     [
-        (COMPILER, {"kernelgen", "elftools", "llvmlite", "ml_dtypes", "numpy", "onnx", "pydantic", "pydantic_core"}),
+        (COMPILER, {"kernelgen", "llvmlite", "ml_dtypes", "numpy", "onnx", "pydantic", "pydantic_core"}),
         (
             CLIENT,
             {"kernelgen_client", "cryptography", "google", "httpx", "ml_dtypes", "numpy", "onnx", "tqdm"}

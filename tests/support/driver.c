@@ -63,7 +63,7 @@ int main(void) {
     Region *regions = calloc(kernel.regions, sizeof *regions);
     for (int64_t i = 0; i < kernel.regions; i++) map(&regions[i]);
 
-    require(kernel.supported(), "the kernel does not support this CPU");
+    require(!kernel.supported || kernel.supported(), "the kernel does not support this CPU");
     char *packed = fenced(kernel.packed_size(kernel.args));
     kernel.pack(kernel.args, packed);
     kernel.args[kernel.packed_slot] = packed;

@@ -74,7 +74,7 @@ def call(launcher, built, arguments, sizes, *, task_by_task):
         block[slot] = sizes[name]
 
     code = memory.place(built.image, mmap.PROT_READ | mmap.PROT_EXEC)
-    entries = [code + manifest["entries"][name] for name in ENTRIES]
+    entries = [code + manifest["entries"][name] if name in manifest["entries"] else 0 for name in ENTRIES]
     request = [*entries, memory.place_writable(block.view(np.uint8)), manifest["packed_slot"], task_by_task]
     data = b"".join([words([*request, len(memory.regions)]), *memory.regions])
     path = program("driver", manifest["arch"])  # a crash leaves its core file in the program's temporary folder

@@ -295,7 +295,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
     def _matrix(self, args: Arguments, name: str, batch: Sequence[Interval]) -> View:
         """Returns an argument's matrix for the first entry of these."""
         layout: Strided = getattr(self.config, name)
-        strides = tuple(args.evaluate(stride) for stride in (*layout.batch, layout.rows, layout.columns))
+        strides = tuple(args.stride(stride) for stride in (*layout.batch, layout.rows, layout.columns))
         matrix = View(args.pointer(name), DTYPES[layout.dtype], strides)[[axis.start for axis in batch]]
         rows = self.config.key_rows if name in ("keys", "values") else self.config.query_rows
         first = self._for_entry(args, rows.first, batch) if rows else 0
