@@ -6,6 +6,7 @@ Every size knows bounds on its value. `==` asks whether two sizes are provably e
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal, TypeVar, overload
@@ -68,6 +69,11 @@ def product(sizes: Iterable[Size]) -> Size:
         else:
             free *= size
     return free * fixed
+
+
+def common_factor(size: Size) -> int:
+    """A number that divides every value of the size."""
+    return math.gcd(*(factor for _, factor in terms(size)))
 
 
 def _atoms(sizes: Iterable[Size]) -> list[Atom]:

@@ -12,6 +12,7 @@ from kernelgen.config import Conv2d
 from kernelgen.config.layout import CHANNEL_BLOCKS
 from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
+from kernelgen.ir.algebra import common_factor
 from kernelgen.lang import CACHE_LINE, Int, Value, View, ceil_div, equal, maximum, minimum, round_up
 from kernelgen.lang.tiles import borrowed
 from kernelgen.ops.conv.base import Convolution
@@ -24,7 +25,7 @@ from kernelgen.ops.product import Destination, Matrix, Panels, Product, Region, 
 from kernelgen.ops.program import Arguments, CallPlan, Stretch
 from kernelgen.schedules import conv_direct
 from kernelgen.schedules.conv_direct import DirectSchedule
-from kernelgen.schedules.conv_geometry import is_pointwise, typical
+from kernelgen.schedules.conv_geometry import axes, is_pointwise, typical
 from kernelgen.schedules.product import Factors
 
 
@@ -192,7 +193,7 @@ class Direct(Convolution[DirectSchedule]):
             rests = None if splits_blocks else self.rests
             return PatchWindows(patches, part, grid, self.tap, length, words, in_taps, rests, notes)
         pixels, width = patches.x.outputs, patches.width
-        cut = self.product.cut(None)
+        cut = self.product.cut(None, common_factor(axes(self.config)[1].outputs))
         if isinstance(pixels, int) and isinstance(width, int) and not self.product.on_amx:
             cut = whole_tiles({width, pixels % width})
         is_dense = not self.stages_src and (self.config.layout, self.config.groups) == ("nhwc", 1)

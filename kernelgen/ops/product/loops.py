@@ -1,5 +1,6 @@
 """The loop nest: blocks of k, then tiles of rows, then tiles of columns."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,8 +62,11 @@ class Product:
             return 3 * (ceil_div(m, self.blocking.rows) + 1) * vectors * words
         return (m + 3) * vectors * words // PER_CYCLE
 
-    def cut(self, m: int | None) -> Cut:
-        """The cut for a matrix of `m` rows, or of any number in `row_range`, whose regions begin at whole tiles."""
+    def cut(self, m: int | None, unit: int = 1) -> Cut:
+        """The cut for a matrix whose regions begin at whole tiles.
+
+        It has `m` rows, or else any multiple of `unit` in `row_range`. Only the heights that can occur get code.
+        """
         if self.on_amx:
             return any_tiles
         rows = self.blocking.rows
@@ -70,8 +74,9 @@ class Product:
             most = self.row_range[1]
             if most < rows:
                 return whole_tiles(range(most + 1))
+            counts = range(0, rows * rows + 1, math.gcd(unit, rows))
             # Tiles of even height spread the prefetches of the next block over all the time that this one takes.
-            return even_tiles() if self.blocking.prefetch and not self.format.decodes else whole_tiles()
+            return even_tiles(counts) if self.blocking.prefetch and not self.format.decodes else whole_tiles(counts)
         return whole_tiles({tiles * rows + last for tiles in range(min(m // rows, rows) + 1) for last in (0, m % rows)})
 
     def multiply(
