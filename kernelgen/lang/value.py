@@ -209,15 +209,18 @@ class Value:
         if self.dtype.kind != "signed":
             return self._binary(other, "", "udiv")
         other = self._plain(other)
-        if isinstance(other, int) and other > 0 and self.is_size and self.number is not None:
+        if isinstance(other, int) and self.is_size and self.number is not None:
             return self.like(self.number // other)
         if _is_power_of_two(other):
             return self >> (other.bit_length() - 1)
+        if _is_positive(other) and self.bounds[0] >= 0:
+            return self._binary(other, "", "udiv")
         if _is_positive(other):
-            if self.is_size and self.bounds[0] >= 0:
-                return self._binary(other, "", "udiv")
-            sign = self >> (self.dtype.bits - 1)  # for a negative x, x // d is ~(~x // d), and ~x is not negative
-            return (self ^ sign)._binary(other, "", "udiv") ^ sign
+            sign = self.dtype.bits - 1
+            if isinstance(other, Value):  # after an xor, LLVM would not try the CPU's quicker division of 32 bits
+                return self._binary(other, "", "sdiv") + (self._binary(other, "", "srem") >> sign)
+            ones = self >> sign  # for a negative x, x // d is ~(~x // d), and ~x is not negative
+            return (self ^ ones)._binary(other, "", "udiv") ^ ones
         rest = self._binary(other, "", "srem")
         return self._binary(other, "", "sdiv") - _rounded_up(rest, other).to(self.dtype)
 
@@ -233,6 +236,8 @@ class Value:
         """The remainder has the divisor's sign, as Python's does."""
         self.require_fit(other)
         other = self._plain(other)
+        if isinstance(other, int) and self.is_size and self.number is not None:
+            return self.like(self.number % other)
         if _is_power_of_two(other):
             return self & (other - 1)
         if isinstance(other, int) or _is_positive(other) or self.dtype.kind != "signed":

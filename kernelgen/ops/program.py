@@ -208,8 +208,8 @@ class CpuOp(ABC, Generic[C, S]):
         block, scratch = f.args
         planned = View(f.stack(32), S64)
         for _ in f.when(f.call(plan, block, planned.pointer).eq(0)):
-            for phase in f.loop(phases if isinstance(phases, int) else planned.get(0)):
-                f.call(run, block, phase, 0, f.call(tasks, block, phase), scratch, scratch + planned.get(1))
+            for number in f.loop(phases if isinstance(phases, int) else planned.get(0)):
+                f.call(run, block, number, 0, f.call(tasks, block, number), scratch, scratch + planned.get(1))
         return module.text()
 
     def _write_plan(self, args: Arguments, result: View) -> Int:

@@ -82,6 +82,15 @@ def test_layers_of_one_shape_share_their_kernels():
     assert kernels(2) == kernels(6)
 
 
+def test_the_checks_of_all_gathers_share_a_kernel():
+    def checks(*rows):
+        net = Net()
+        found = [net.Gather(floats(count, 8), net.input(f"x{count}", ["n"], "int64")) for count in rows]
+        return [kernel for kernel in plan(net.model(*found))["kernels"] if not kernel["parallel"]]
+
+    assert len(checks(2, 512, 3000)) == 1
+
+
 def test_only_the_weights_that_decide_a_shape_are_asked_for():
     net = Net()
     x = net.Mul(net.input("x", [1, 2, "h", "w"]), floats(2, 1, 1))

@@ -248,3 +248,11 @@ def test_the_register_tile_does_not_spill(algorithm, target):
     loops = [loop for loop in loops if len(re.findall(product, loop)) >= 8]
     assert loops
     assert not [line for loop in loops for line in loop.splitlines() if re.search(vector, line) and "sp" in line]
+
+
+@pytest.mark.parametrize(("area", "channels"), [(2, 8), (3, 8), (2, 2048), (3, 2048), (6, 2048)])
+def test_a_fixed_image_has_the_edge_tiles_that_any_batch_needs(area, channels):
+    """With many channels the weights are prefetched, and the tiles of a region are of even height."""
+    config = conv([None, channels, 1, area], 48, kernel=1, padding=0, layout="nhwc", sizes={"n": {"typical": 64}})
+    for batch in (1, 2, 3, 4, 5, 7, 19):
+        check(config, n=batch)
