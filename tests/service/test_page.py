@@ -414,7 +414,7 @@ def test_what_is_no_model_is_not_listed_as_one_and_says_what_it_is(page, service
     shows(page, "#view", "packs a model's weights for neon")
     shows(page, "#facts", f"Used byUnnamed {model[:12]} for neon")
 
-    for key, text in ((incomplete, re.compile("no code yet.*axes")), ("0" * 64, "no code with this key")):
+    for key, text in ((incomplete, re.compile("no code yet.*axes")), (model[:20], "no code with this key")):
         page.goto(f"{service.url}/#key={key}")
         shows(page, "#view", text)
         assert has_focus(page, "#title") and not page.locator("#model").is_visible()

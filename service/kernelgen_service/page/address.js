@@ -6,7 +6,7 @@ import { remember } from "./session.js";
 export const DEFAULT_TARGET = "avx2";
 export const LONGEST_CONFIG = 16_000; // characters that an address may hold
 
-export const addressedKey = () => location.hash.match(/^#key=([0-9a-f]{64})$/)?.[1];
+export const addressedKey = () => location.hash.match(/^#key=(\w+)/)?.[1];
 
 export function addressedRequest() {
   const fields = new URLSearchParams(location.hash.slice(1));

@@ -18,7 +18,7 @@ import { recall } from "./session.js";
 import { mistake } from "./syntax.js";
 import { $, number } from "./text.js";
 
-const EVICTED = "The service has no code with this key. It may have been evicted, or be another service's. " +
+const EVICTED = "The service has no code with this key. The link may be cut short, or the code evicted. " +
   "Compile the model or build the config again.";
 const DAMAGED_SCHEDULE = "The schedule in this address is damaged. Get the whole address, or use the default.";
 
