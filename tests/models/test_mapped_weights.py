@@ -146,3 +146,19 @@ def test_only_whole_pages_are_given_back():
     room[:] = 1
     system.discard_pages(room.ctypes.data + 1, 3 * mmap.PAGESIZE)
     assert room.reshape(4, -1).max(1).tolist() == room.reshape(4, -1).min(1).tolist() == [1, 0, 0, 1]
+
+
+def test_a_table_that_is_an_output_is_watched_while_it_is_copied(tmp_path, monkeypatch):
+    own = session(saved(tmp_path), outputs=["table"])
+    assert_close(own.run(None, {"ids": IDS})[1:], [TABLE])
+    [program] = own.variants.programs.values()
+    allocate = program.new_output
+
+    def truncating(frame, output):
+        if output["name"] == "table":
+            os.truncate(tmp_path / "data", 0)
+        return allocate(frame, output)
+
+    monkeypatch.setattr(program, "new_output", truncating)
+    with pytest.raises(LoadError, match="has changed"):
+        own.run(None, {"ids": IDS})

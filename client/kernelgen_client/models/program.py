@@ -226,14 +226,18 @@ class Program:
             if output["given"]:
                 results[index], words[output["address"]] = self.new_output(frame, output)
         words[frame.host["calls"]] = self._next_call()
-        if timings is None:
-            self._around(lambda: frame.walk("run"))
-        else:
-            self._around(lambda: timings.extend(self._timed(frame)))
-        for index, output in enumerate(outputs):
-            if not output["given"]:
-                results[index], address = self.new_output(frame, output)
-                ctypes.memmove(address, words[output["address"]], results[index].nbytes)
+
+        def call() -> None:
+            if timings is None:
+                frame.walk("run")
+            else:
+                timings.extend(self._timed(frame))
+            for index, output in enumerate(outputs):  # one may be a weight, in a file that `_around` watches
+                if not output["given"]:
+                    results[index], address = self.new_output(frame, output)
+                    ctypes.memmove(address, words[output["address"]], results[index].nbytes)
+
+        self._around(call)
         return results
 
     def new_output(self, frame: Frame, output: Described) -> tuple[Any, int]:
