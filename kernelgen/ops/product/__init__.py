@@ -14,7 +14,9 @@ four values:
   weights are packed or expanded on the way.
 - A `Sink`: `Scratch` keeps the sums in memory, and a `Destination` takes them through an epilogue to dst.
 
-Any of them may lie in scratch. In return the product promises that:
+If the arithmetic `rounds`, `Staging` and `pack` do that as `rounding.py` describes, and both need the same balance.
+
+Any of the four may lie in scratch. In return the product promises that:
 
 - each sum runs in the order of k, so its bits depend on neither the region nor the blocking. Only beyond `LONG_SUM`
   terms are floats added a block of k at a time, which keeps their error small, and then `block_k` counts too;
