@@ -145,6 +145,10 @@ def test_other_ops(config, sizes, level, on):
     check(config | {"precision": level}, on, **sizes)
 
 
+def test_an_empty_sum_on_tiles():
+    check({"op": "matmul", "m": 100, "n": 40, "k": None, "bias": "f32", "precision": "low"}, "amx:emulated", k=0)
+
+
 @pytest.mark.parametrize("sizes", [{"k": 16}, {"n": 8}, {"k": 40, "n": 40}])
 def test_a_product_too_small_to_gain_keeps_f32(sizes):
     config = LAYER | {"m": 4} | sizes

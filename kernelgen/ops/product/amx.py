@@ -165,13 +165,18 @@ class AmxJob:
 
     def _span_by_span(self, places: dict[int, tuple[int, int]], cells: View, backlog: SpanBacklog) -> None:
         """The runs must leave out no part of the block, since a span's place there says if it is the first or last."""
-        for span in self.job.spans([0, 1]):
+        job = self.job
+        for _ in job.f.when(job.factors.k is None and job.block.length < 1):  # an empty sum has no span
+            for i in job.f.loop(job.rows.height):
+                cells[i].store(job.f.const(0, F32, job.columns.vectors * TILE_ROWS))
+            job.sink.from_cells(job.rows, job.columns)
+        for span in job.spans([0, 1]):
             for register in places:
                 self.tiles.clear(register)
             self._multiply(places, span)
             backlog.work_off()
             self._store(places, backlog.sums)
-            backlog.hold_span(self.job, span, cells)
+            backlog.hold_span(job, span, cells)
 
     def _store(self, places: dict[int, tuple[int, int]], sums: View) -> None:
         for register, (i, v) in places.items():
