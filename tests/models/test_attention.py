@@ -240,3 +240,9 @@ def test_grouped_attention_normalises_its_queries_and_keys():
     expected = by_onnxruntime(*fed_node("GroupQueryAttention", *inputs, outputs=3, **GROUPED))
     options = GROUPED | {"qk_norm_epsilon": 0.25, "q_norm_epsilon": 0.5, "outputs": 3}
     assert_close(run("GroupQueryAttention", X, k, v, *lengths, *[None] * 7, *TABLE[:2], **options), expected)
+
+
+def test_every_query_of_a_fixed_number_meets_keys_of_f16():
+    """The last 2 of 20 rows decode the keys for themselves, in tiles of another height than the rest."""
+    model, feeds = fed_node("Attention", *(floats(1, 1, 20, 16, seed=seed, dtype="f2") for seed in range(3)), domain="")
+    assert_close(run_guarded(model, [feeds])[0], by_reference(model, feeds), 1e-2)

@@ -318,9 +318,13 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
 
     @property
     def _cut(self) -> Cut:
-        """Cuts a block of queries into tiles. With a fixed number of queries, only the heights that occur get code."""
+        """Cuts a block of queries into tiles. With a fixed number of queries, only the heights that occur get code.
+
+        Rows that decode f16 for themselves are cut into lower tiles, and so may leave any rest.
+        """
         queries = self.config.extents[self.config.parallel[-1]]
-        return whole_tiles({queries} if isinstance(queries, int) and not self.config.query_rows else None)
+        decodes = self.scoring.format.decodes or self.mixing.format.decodes
+        return whole_tiles({queries} if isinstance(queries, int) and not (self.config.query_rows or decodes) else None)
 
     # The stages
 
