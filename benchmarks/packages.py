@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import zoo
-from benchmarks.batches import texts
-from benchmarks.models import ROUNDS, lasting_client
+from benchmarks.batches import ROUNDS, texts
+from benchmarks.models import lasting_client
 from benchmarks.problem import WrongResult
 from benchmarks.record import Row, Unavailable
 from kernelgen_client import Client
