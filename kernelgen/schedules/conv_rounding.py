@@ -12,7 +12,7 @@ from kernelgen.schedules.product import Factors
 # A narrower layer gains little, and a network's early bottlenecks are where it amplifies errors most.
 SHORTEST_SUM = 48
 FEWEST_COLUMNS, FEWEST_POINTWISE_COLUMNS = 16, 48
-UNFUSED_COST = 1.75  # of `pmaddwd` and `paddd`: from 1 on Zen 3 to 2 on Haswell and Zen 2
+UNFUSED_COST = 1.85  # of `pmaddwd` and `paddd`. Newer CPUs take less, but Haswell and Zen 2 take 2 and must not lose
 SHORT_COST = 2.3  # the same for bytes, whose 16-bit sums are widened now and then
 MATRIX_COST = 0.7  # Arm's 2×2 products take two words at once, which must first be shuffled
 FOLD_CYCLES = 2.5  # to scale a vector of a span's integer sums, and to begin the next span
