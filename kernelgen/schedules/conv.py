@@ -61,11 +61,8 @@ def _algorithms(config: Conv2d, target: Target) -> tuple[list[str], str]:
 
 def _levels(config: Conv2d, target: Target, algorithm: str) -> list[Precision]:
     """Lists the finest level for each arithmetic that the algorithm may use. A finer one may be the faster."""
-    if (
-        config.precision == "highest"
-        or not conv_rounding.is_wide_enough(config)
-        or conv_depthwise.applies(config, target)
-    ):
+    may_round = config.precision != "highest" and conv_rounding.is_wide_enough(config)
+    if not may_round or conv_depthwise.applies(config, target):
         return ["highest"]
     found: dict[Hashable, Precision] = {}
     for level in PRECISIONS[: PRECISIONS.index(config.precision) + 1]:

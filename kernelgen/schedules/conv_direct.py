@@ -55,7 +55,7 @@ class DirectSchedule:
     reason: str = remark("")
 
 
-def rounded(config: Conv2d, target: Target) -> Arithmetic | None:
+def _rounded(config: Conv2d, target: Target) -> Arithmetic | None:
     """The arithmetic of the config's level, if that is narrower than the one that is exact."""
     arithmetic = Arithmetic.rounded(config.precision, target)
     exact = Arithmetic.of(config.src, config.weights, target)
@@ -69,7 +69,9 @@ def factors(config: Conv2d, target: Target, arithmetic: Arithmetic | None = None
     if gathers:
         taps, depth = 1, taps * depth
     tiles = repays_tiles(config.src, depth, columns)
-    arithmetic = arithmetic or rounded(config, target) or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
+    arithmetic = (
+        arithmetic or _rounded(config, target) or Arithmetic.of(config.src, config.weights, target, tiles=tiles)
+    )
     arithmetic = arithmetic.on_tiles(target, depth)
     is_long = outgrows_s32(config, taps * depth)
     if is_long:
@@ -158,10 +160,8 @@ def _may_gather(config: Conv2d, target: Target) -> bool:
     """True if a tap may be too short for the instruction's words, tiles or spans."""
     depth, _ = group_shape(config)
     window = config.kernel[0] * config.kernel[1] * depth
-    is_narrow = factors(config, target).arithmetic.depth > 1
-    return (
-        is_narrow and config.layout == "nhwc" and 0 < depth < min(GATHERED_DEPTH, window) and window <= GATHERED_WINDOW
-    )
+    is_short = 0 < depth < min(GATHERED_DEPTH, window) and window <= GATHERED_WINDOW
+    return is_short and config.layout == "nhwc" and factors(config, target).arithmetic.depth > 1
 
 
 def _products(config: Conv2d, target: Target, gathers: bool) -> list[DirectSchedule]:

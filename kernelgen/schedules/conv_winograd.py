@@ -83,7 +83,7 @@ class ImageTiling:
         return self.points + (self.segments - 1) * self.outputs
 
 
-def rounded(config: Conv2d, target: Target, algorithm: str) -> Arithmetic | None:
+def _rounded(config: Conv2d, target: Target, algorithm: str) -> Arithmetic | None:
     """The 16-bit arithmetic for rounded tiles, if the level allows any. Bytes and bf16 are too coarse for them."""
     arithmetic = Arithmetic.rounded("high", target, tiles=False)
     span = {"highest": None, "high": FINE_SPANS.get(algorithm)}.get(config.precision, COARSE_SPAN)
@@ -93,7 +93,7 @@ def rounded(config: Conv2d, target: Target, algorithm: str) -> Arithmetic | None
 def factors(config: Conv2d, target: Target, algorithm: str) -> Factors:
     """The product at one position, whose k runs over the segments and the channels. Transformed bytes take 16 bits."""
     segments = ImageTiling.of(config, algorithm).segments
-    if arithmetic := rounded(config, target, algorithm):
+    if arithmetic := _rounded(config, target, algorithm):
         weights = Operand(dtype=config.weights.dtype)  # they are centred before they are transformed
         return by_taps(arithmetic, Operand(), weights, segments, config.channels, config.out_channels)
     arithmetic = Arithmetic.halfwords(target) if DTYPES[config.src.dtype].is_integer else Arithmetic.floats(target)

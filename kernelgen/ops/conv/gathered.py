@@ -9,16 +9,21 @@ from dataclasses import replace
 from kernelgen.config import Conv2d
 from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import CACHE_LINE, Int, Value, View, minimum, round_up
+from kernelgen.lang import CACHE_LINE, Bool, Int, Value, View, minimum, round_up
 from kernelgen.ops.conv.direct import Direct
 from kernelgen.ops.conv.images import Image, both
 from kernelgen.ops.conv.patches import Patch, Patches
 from kernelgen.ops.product import Matrix, Rows, Staging, whole_tiles
 from kernelgen.ops.program import Arguments
 from kernelgen.schedules.conv_direct import DirectSchedule
+from kernelgen.schedules.conv_geometry import ImageAxis
 from kernelgen.schedules.product import Factors
 
 TOGETHER = 8  # windows that are gathered before the first is read, since a load would wait for unaligned stores
+
+
+def _lies_in(axis: ImageAxis[Int], first: Int, length: int = 1) -> Bool:
+    return both(first >= 0, first + length <= axis.size)
 
 
 class Gathered(Direct):
@@ -62,9 +67,7 @@ class Gathered(Direct):
         down, across = patches.y, patches.x
         top = y * down.stride - down.padding
         left = x * across.stride - across.padding
-        is_inside = both(
-            both(top >= 0, top + down.reach <= down.size), both(left >= 0, left + across.reach <= across.size)
-        )
+        is_inside = both(_lies_in(down, top, down.reach), _lies_in(across, left, across.reach))
         is_dense = self.config.groups == 1 and across.dilation == 1
         length = across.kernel * self.depth
         for by_rows in f.branch(is_dense and is_inside):
@@ -76,9 +79,7 @@ class Gathered(Direct):
                 for j in f.loop(across.kernel):
                     column = left + j * across.dilation
                     to = window.at(i * length + j * self.depth)
-                    for exists in f.branch(
-                        both(both(row >= 0, row < down.size), both(column >= 0, column < across.size))
-                    ):
+                    for exists in f.branch(both(_lies_in(down, row), _lies_in(across, column))):
                         self._copy(src[row * across.size + column] if exists else padding, to, self.depth)
 
     def _copy(self, source: View | Value, to: View, length: int) -> None:
