@@ -34,6 +34,8 @@ PARTS = {
     "survey-1": Part("models", "measure", ("survey",), 1, ("onnxruntime", "openvino")),
     **{f"batches-{n}": Part("batches", threads=n, packages=("onnxruntime", "openvino")) for n in (1, 2)},
     "packages": Part("packages", threads=None, packages=("onnxruntime",)),
+    **{f"classical-{n}": Part("classical", threads=n, packages=("onnxruntime",)) for n in (1, 2)},
+    "forest": Part("classical", "loading", packages=("onnxruntime",)),
     "batches-memory": Part("batches", "memory", threads=None),
     **{f"decoder-{n}": Part("decoders", threads=n, packages=("onnxruntime_genai", "llama_cpp")) for n in (1, 2)},
     "resources": Part("decoders", "resources"),

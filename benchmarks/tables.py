@@ -44,6 +44,8 @@ def table(record: Record, name: str) -> str:
         return markdown(_frontier_headline(record))
     if name == "decoder":
         return markdown(_decoder(record))
+    if name == "classical":
+        return markdown(_classical(record))
     if name == "batches":
         return markdown(_batches(record))
     if name == "batches-headline":
@@ -193,6 +195,18 @@ def _frontier_headline(record: Record) -> list[Row]:
                 error = max(points[level].error for points in cases if level in points)
                 merged[level] |= {"largest error": f"{error:.1e}", threads_text(threads): _mean_and_worst(ratios)}
     return [{"`precision`": f'`"{level}"`'} | row for level, row in merged.items()]
+
+
+def _classical(record: Record) -> list[Row]:
+    """A row for each model. For each size of call it has kernelgen's time on one thread, and the speedups."""
+    merged: dict[str, Row] = defaultdict(dict)
+    for threads, rows in measured(record, "classical").items():
+        for found in filter(None, map(outcome, rows)):
+            model, size = found.case.split("; ")
+            if threads == 1:
+                merged[model][f"{size}, µs"] = found.ours
+            merged[model][f"× {size}, {threads_text(threads)}"] = found.speedup
+    return [{"model": model} | row for model, row in merged.items()]
 
 
 def _decoder(record: Record) -> list[Row]:

@@ -18,7 +18,7 @@ from support.classical import MODES, TRANSFORMS, WIDTH, Pipeline, RandomForest, 
 from support.graphs import by_onnxruntime, check, config_of, floats, run_guarded, session, slices_of, thorough
 from support.machines import WIDTHS, machine
 
-ROWS = (1, 5, 20, 150)  # alone, in part of a tile, and in several
+ROWS = (1, 3, 20, 130)  # alone, in part of a tile, and in several
 STUMP = {
     "nodes_treeids": [0, 0, 0], "nodes_nodeids": [0, 1, 2], "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"],
     "nodes_featureids": [0, 0, 0], "nodes_values": [0.5, 0.0, 0.0], "nodes_truenodeids": [1, 0, 0],

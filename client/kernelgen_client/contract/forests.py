@@ -54,6 +54,7 @@ MOST_LEVELS = 20_000
 PAIR_WORDS = 2 * len(NodeWord)
 EXITS = 32  # of a crown, at most
 MARGIN = (len(CrownWord) + 1) * EXITS
+FEWEST_COLUMNS = 256  # for which their list has room. That room is a power of two
 LEAVES_MARGIN = 16  # weights after the last row, so that a whole vector can be loaded
 
 

@@ -1,4 +1,4 @@
-"""An ensemble of trees. A task is one row, or a tile of them in a large batch.
+"""An ensemble of trees. A task is a tile of rows, or less in a small batch.
 
 A tile's rows pass the top of each tree together, as the lanes of vectors, and walk the rest one by one. Fewer rows each
 walk many trees at once, from the roots. Either way a row adds up its leaves in the order of the trees.
@@ -18,7 +18,8 @@ from kernelgen.ops.classical.walking import (
     at_most,
     finish_walks,
     pass_crown,
-    stage_keys,
+    stage_row,
+    stage_tile,
 )
 from kernelgen.ops.program import Arguments, CallPlan, CpuOp
 from kernelgen_client.contract.forests import HeaderWord, TreeWord
@@ -33,7 +34,7 @@ class ForestProgram(CpuOp[Trees, Any]):
         self._word = DTYPES[f"s{self._dtype.bits}"]
         self._lanes = target.lanes * 32 // self._dtype.bits
         self._tile = min(64, self._lanes * target.registers // 2)
-        self._fewest = self._tile // 4  # rows that repay a tile
+        self._fewest = self._tile // 8  # rows that repay a tile
         self._leaf_lanes = min(self._lanes, 1 << (config.targets - 1).bit_length()) if config.has_rows else 1
         self._totals = round_up(config.targets, self._leaf_lanes)  # of a row, in scratch
         self._block_bytes = target.l2 // 4
@@ -43,7 +44,9 @@ class ForestProgram(CpuOp[Trees, Any]):
         return (self._totals + columns) * tile * self._dtype.bytes
 
     def _grain(self, args: Arguments) -> Int:
-        return select(args.size("rows") >= 2 * self._tile, self._tile, 1)
+        """The rows of a task. A batch of less than two tiles is cut finer, so that threads can share it."""
+        rows = args.size("rows")
+        return select(rows < self._fewest, 1, select(rows < 2 * self._tile, self._tile // 2, self._tile))
 
     def plan(self, args: Arguments) -> CallPlan:
         rows, columns = args.size("rows"), args.size("columns")
@@ -80,7 +83,7 @@ class ForestProgram(CpuOp[Trees, Any]):
         trees = table.trees()
         walks = Walks.on_stack(f, self._word)
         totals, keys = self._parts(scratch, 1)
-        stage_keys(args, keys, columns, row, f.const(1))
+        stage_row(args, keys, columns, row)
         self._clear(totals, 1)
         for first in f.loop(0, trees, MOST_WALKS):
             count = minimum(trees - first, MOST_WALKS)
@@ -101,7 +104,7 @@ class ForestProgram(CpuOp[Trees, Any]):
 
         for row in f.loop(0, rows, tile):
             totals, keys = parts(row)
-            args.call(stage_keys, keys, columns, start + row, minimum(rows - row, tile))
+            args.call(stage_tile, keys, columns, start + row, minimum(rows - row, tile))
             self._clear(totals, tile)
         for first in f.loop(0, trees, MOST_WALKS // tile):
             count = minimum(trees - first, MOST_WALKS // tile)

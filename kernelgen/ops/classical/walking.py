@@ -23,7 +23,7 @@ from kernelgen_client.contract.forests import (
 MOST_WALKS = 256  # that are under way at once. Each is one row in one tree
 SIDE_BY_SIDE = 4  # walks in one turn of the loop
 _ROOM = MOST_WALKS + SIDE_BY_SIDE
-_GATHERED = 8  # rows whose addresses fit in registers
+_GATHERED = 8  # elements of a vector that are loaded one by one
 
 
 def at_most(word: Value, limit: Int) -> Value:
@@ -79,30 +79,37 @@ class Walks(NamedTuple):
         return View(self.memory + 8 * _ROOM, self.word)
 
 
-def _keys(x: Value, is_low: Value) -> Value:
-    """Words with the order of these floats. Both zeros are 0, and NaN is the lowest or nearly the highest."""
+def _keys(x: Value, codes: Value) -> Value:
+    """Words with the order of these floats. Both zeros are 0, and the columns' codes say what NaN is."""
     word = DTYPES[f"s{x.dtype.bits}"]
     bits = x.bitcast(word)
     magnitude = bits & word.high
     high, low = (x.f.const(key, word) for key in missing_keys(word.bits))
-    return select(x.is_nan(), select(is_low, low, high).splat(x.lanes), select(bits < 0, -magnitude, magnitude))
+    return select(
+        x.is_nan(), select((codes & 1).ne(0), low, high).splat(x.lanes), select(bits < 0, -magnitude, magnitude)
+    )
 
 
-def stage_keys(args: Arguments, keys: View, columns: Value, first: Value, rows: Value) -> None:
+def stage_tile(args: Arguments, keys: View, columns: Value, first: Value, rows: Value) -> None:
     """Fills a tile's keys, by column and row. The last of the rows also fills the room after it."""
     f = args.f
-    tile = keys.strides[0]
-    assert isinstance(tile, int)
-    lanes = min(tile, _GATHERED)
     src, features, last = args.view("src"), args.view("features"), args.size("width") - 1
-    for row in f.loop(0, tile, lanes):
-        sources = [src[first + minimum(row + lane, rows - 1)] for lane in range(lanes)]
-        keys.at(0, row).store(f.const(keys.dtype.high, keys.dtype, lanes))
+    for row in f.loop(0, keys.strides[0], _GATHERED):
+        sources = [src[first + minimum(row + lane, rows - 1)] for lane in range(_GATHERED)]
+        keys.at(0, row).store(f.const(keys.dtype.high, keys.dtype, _GATHERED))
         for column in f.loop(1, columns):
             code = features.get(column)
             feature = at_most(code >> 1, last)
-            x = concatenate([source.get(feature) for source in sources])
-            keys.at(column, row).store(_keys(x, (code & 1).ne(0)))
+            keys.at(column, row).store(_keys(concatenate([source.get(feature) for source in sources]), code))
+
+
+def stage_row(args: Arguments, keys: View, columns: Value, row: Value) -> None:
+    """Fills one row's keys, with a column in each lane."""
+    source, features, last = args.view("src")[row], args.view("features"), args.size("width") - 1
+    for column in args.f.loop(0, columns, _GATHERED):
+        x = concatenate([source.get(at_most(features.get(column + lane) >> 1, last)) for lane in range(_GATHERED)])
+        keys.at(column).store(_keys(x, features.at(column).load(_GATHERED)))
+    keys.set(0, keys.dtype.high)
 
 
 def _first_exit(exits: View, ruled_out: Value) -> Value:

@@ -6,14 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelgen_client.calling.arguments import Array
-from kernelgen_client.contract.forests import MARGIN, MOST_LEVELS, PAIR_WORDS, CrownWord, HeaderWord, NodeWord, TreeWord
+from kernelgen_client.contract.forests import (
+    FEWEST_COLUMNS,
+    MARGIN,
+    MOST_LEVELS,
+    PAIR_WORDS,
+    CrownWord,
+    HeaderWord,
+    NodeWord,
+    TreeWord,
+)
 from kernelgen_client.onnx.classical.crowns import Crowns, crowns_of
 from kernelgen_client.onnx.classical.leaves import LeafWeights, as_rows, targets_of_trees
 from kernelgen_client.onnx.classical.reading import NodeData, padded, room_for
 from kernelgen_client.onnx.classical.splits import Branches, Mode, Splits, as_splits
 
 _FEWEST_WORDS = 4096
-_FEWEST_COLUMNS = 256
 _MOST_WORDS = 1 << 30
 
 
@@ -137,4 +145,4 @@ def pack_forest(
     for word, values in words.items():
         table[first_pair:length].reshape(-1, PAIR_WORDS)[:, word : word + 2] = values.reshape(-1, 2)
     listed = np.append(0, features).astype(np.int32)
-    return table, padded(listed, room_for(listed.size, _FEWEST_COLUMNS)), rows
+    return table, padded(listed, room_for(listed.size, FEWEST_COLUMNS)), rows

@@ -10,7 +10,7 @@ from kernelgen.ir.errors import Refused
 from kernelgen.ir.nodes import OwnKernel
 from kernelgen.ir.tensors import Tensor, primitive
 from kernelgen.ir.views import narrow, pick, reshape
-from kernelgen_client.contract.forests import LEAVES_MARGIN, MARGIN
+from kernelgen_client.contract.forests import FEWEST_COLUMNS, LEAVES_MARGIN, MARGIN
 
 
 @primitive
@@ -47,7 +47,7 @@ def _scores(
     dtype = "f64" if "f64" in (x.dtype, base.dtype) else "f32"
     targets = _length(base, dtype, 1, "base")
     words = _length(table, dtype.replace("f", "s"), 2 * MARGIN, "table") - MARGIN
-    if words.bit_count() > 1 or _length(features, "s32", 1, "list of features").bit_count() > 1:
+    if words.bit_count() > 1 or _length(features, "s32", FEWEST_COLUMNS, "list of features").bit_count() > 1:
         raise Refused(f"its list of features, and its table less {MARGIN} words, must each be a power of two long")
     if leaves:
         _length(leaves, dtype, targets + LEAVES_MARGIN, "array of leaves")
