@@ -90,7 +90,8 @@ def measure(_: Client, models: Sequence[zoo.Model] = MODELS, batch: int = BATCH)
         for model in models:
             ours: Run = partial(InferenceSession(model.path(), client=client).run, None)
             runs = {OURS: ours, THEIRS: onnx_runtime(model.path(), threads)}
-            error = difference(*(run({"X": x[:SINGLE_ROWS]}) for run in runs.values()))
+            judge = onnx_runtime(model.path(), 1)  # on more threads it sums in another order, which decides ties
+            error = difference(ours({"X": x[:SINGLE_ROWS]}), judge({"X": x[:SINGLE_ROWS]}))
             if error > model.tolerance:
                 raise WrongResult(f"{model.title}: kernelgen is off by {error:.2g}")
             for size, feeds in cases.items():

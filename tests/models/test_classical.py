@@ -150,6 +150,7 @@ def test_a_value_that_ends_the_call(op, x, attributes, message):
         ("SVMClassifier", svm(3, "RBF") | {"vectors_per_class": [20, -8, 4]}, "vectors_per_class do not add up"),
         ("SVMClassifier", svm(3, "RBF") | {"rho": [0.0]}, "1 rho, and needs 3"),
         ("SVMClassifier", svm(3, "RBF") | {"prob_a": floats(3)}, "no prob_b"),
+        ("SVMClassifier", svm(600, "RBF", [1] + [0] * 599), "is too large: it needs more than 67,108,864 coeff"),
         ("SVMRegressor", svr("RBF", n_supports=2**40), "7 coefficients, and needs"),
         ("ZipMap", {"classlabels_int64s": [1, 2]}, "a column for each label: 5 is not 2"),
         ("CastMap", {}, "CastMap of the domain 'ai.onnx.ml' is not supported"),

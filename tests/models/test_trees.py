@@ -220,7 +220,7 @@ def test_a_malformed_tree_of_opset_5_is_refused(name, value, message):
 
 def test_a_tree_that_is_too_deep(monkeypatch):
     monkeypatch.setattr(packing, "MOST_LEVELS", 5)
-    with pytest.raises(ConfigError, match="more than 5 levels deep"):
+    with pytest.raises(ConfigError, match="too large: it needs more than 5 levels in a tree"):
         read_model(regressor())
 
 

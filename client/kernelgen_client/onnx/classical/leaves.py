@@ -57,8 +57,7 @@ def as_rows(node: NodeData, leaves: LeafWeights, takes_largest: bool) -> tuple[A
     rows = np.where(counts > 1, firsts.size + (counts > 1).cumsum(), 0)
     rows[pure.leaves] = 1 + shared
     used = (int(rows.max(initial=0)) + 1) * leaves.width
-    if used + LEAVES_MARGIN > _MOST_WEIGHTS:
-        raise node.fault(f"its leaves need {used:,} weights, and the limit is {_MOST_WEIGHTS:,}")
+    node.require_at_most(used + LEAVES_MARGIN, _MOST_WEIGHTS, "weights for its leaves")
     is_written = ~is_pure
     is_written[np.flatnonzero(is_pure)[firsts]] = True
     written = leaves.chosen(is_written)

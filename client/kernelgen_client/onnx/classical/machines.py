@@ -1,5 +1,6 @@
 """Support vector machines, as a matrix of coefficients with a row for each vector and a column for each decision."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from kernelgen_client.onnx.attributes import Kind
 from kernelgen_client.onnx.classical.reading import Learned, NodeData, padded, room_for
 
 _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
+_MOST_COEFFICIENTS = 1 << 26
 
 
 def _mixed(groups: Array) -> Array:
@@ -65,8 +67,9 @@ def classifier(node: NodeData) -> Learned:
     against = node.matrix("coefficients", labels.size - 1)
     if counts.min() < 0 or sum(counts.tolist()) != against.shape[1]:
         raise node.fault(f"its vectors_per_class do not add up to the {against.shape[1]} that have coefficients")
+    rows = max(against.shape[1], labels.size)
+    node.require_at_most(rows * math.comb(labels.size, 2), _MOST_COEFFICIENTS, "coefficients, by vector and pair")
     earlier, later = np.triu_indices(labels.size, 1)
-    node.require_lengths(earlier.size, rho=node.floats("rho")[: earlier.size])
     classes = np.repeat(np.arange(labels.size), counts)
     coefficients = np.zeros((classes.size, earlier.size), np.float32)
     for own in range(labels.size):

@@ -40,8 +40,7 @@ def _in_order(node: NodeData, children: Array, tops: Array) -> tuple[Array, Arra
     np.maximum.at(trees, tops[tops >= 0], np.flatnonzero(tops >= 0))
     levels = [np.flatnonzero(waiting == 0)]
     while levels[-1].size:
-        if len(levels) > MOST_LEVELS:
-            raise node.fault(f"one of its trees is more than {MOST_LEVELS:,} levels deep")
+        node.require_at_most(len(levels), MOST_LEVELS, "levels in a tree")
         below = children[levels[-1]].ravel()
         above = trees[levels[-1]].repeat(2)[below >= 0]
         below = below[below >= 0]
@@ -114,8 +113,7 @@ def pack_forest(
     first_crown = len(HeaderWord) + len(TreeWord) * trees
     first_pair = first_crown + int(crown_lengths.sum())
     length = first_pair + PAIR_WORDS * len(pairs.trees)
-    if length > _MOST_WORDS:
-        raise node.fault(f"its trees need {length:,} words, and the limit is {_MOST_WORDS:,}")
+    node.require_at_most(length + 1, _MOST_WORDS, "words for its trees")
 
     is_leaf = children < 0
     splits = np.maximum(children, 0)

@@ -52,6 +52,10 @@ class NodeData:
     def fault(self, cause: str) -> ConfigError:
         return ConfigError(f"{described(self._node)} is malformed: {cause}")
 
+    def require_at_most(self, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise ConfigError(f"{described(self._node)} is too large: it needs more than {limit:,} {what}")
+
     def value(self, name: str, kind: int, default: Any) -> Any:
         """The attribute as protobuf holds it."""
         found, value = self._attributes.get(name, (kind, default))
