@@ -46,10 +46,11 @@ def figure(record: Record, threads: int) -> Figure:
         axes.remove()
     handles = [Line2D([], [], label=_LABELS.get(who, who), linestyle="", **style) for who, style in _STYLES.items()]
     caption = (
-        "A speedup is over the fastest other runtime that is as accurate as the level promises. Losses are red.\n"
-        f"{part['cpu']}, target {part['target']}"
+        "Each speedup is over the fastest peer that keeps the level's promise or, for low, runs an int8 file.\n"
+        f"Losses are red. {part['cpu']}, target {part['target']}"
     )
-    result.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, title=caption, fontsize=8.5)
+    layout: dict[str, Any] = {"loc": "outside lower center", "ncols": 5, "columnspacing": 1, "fontsize": 8.5}
+    result.legend(handles=handles, frameon=False, title=caption, **layout)
     return result
 
 

@@ -1,9 +1,11 @@
 """Random graphs against ONNX's reference evaluator. See support/random_graphs.py and random_texts.py."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
+from kernelgen_client.onnx.translate import read_model
 from support.dial import PROMISES
 from support.graphs import assert_close, run_guarded, session, slices_of, thorough
 from support.kernels import threads
@@ -57,3 +59,14 @@ def test_a_random_graph_over_padded_texts(seed):
 def test_a_random_graph_at_a_lower_precision(seed):
     level, promise = list(PROMISES.items())[seed % 3]
     check_twice(seed, *random_graph(seed, is_wide=True), partial(assert_within, promise), precision=level)
+
+
+@seeds(1, 60)
+def test_a_probe_of_a_random_graph_is_exact_until_a_layer_is_named(seed):
+    model, all_feeds, expected = random_graph(seed, is_wide=True)
+    source = read_model(model)
+    inputs = [*source.config["inputs"], {"name": "layer", "dtype": "s64", "shape": []}]
+    probe = session(replace(source, config=source.config | {"inputs": inputs, "probe": "layer", "precision": "low"}))
+    assert_as_in_f32(probe.run(None, all_feeds[0] | {"layer": -1}), expected[0])
+    for nodes in probe.variants.serving(all_feeds[0] | {"layer": -1}).model["layers"]:
+        assert_within(PROMISES["low"], probe.run(None, all_feeds[0] | {"layer": nodes[-1]}), expected[0])
