@@ -92,6 +92,7 @@ def test_mistakes_are_named(kernelgen):
     assert "needs `samples`" in kernelgen("compile", "m.onnx", "--tolerance", "0.01", fails=True)
     assert "need a `tolerance`" in kernelgen("bench", "m.onnx", "--samples", "0.npz", fails=True)
     assert "no node 99" in kernelgen("compile", "m.onnx", "--mix", '{"low": [99]}', fails=True)
+    assert "expected levels with their nodes" in kernelgen("compile", "m.onnx", "--mix", "low", fails=True)
     kernel = '{"op": "matmul", "m": 2, "n": 2, "k": 2}'
     assert "--precision is for a model" in kernelgen("bench", kernel, "--precision", "high", fails=True)
 

@@ -116,8 +116,8 @@ def size(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
-def compression(text: str | None) -> Any:
-    """Read a type's name, or JSON with more options."""
+def _word_or_object(text: str | None) -> Any:
+    """Read a JSON object, and leave any other text as it is."""
     return read_json(text) if text and text.lstrip().startswith("{") else text
 
 
@@ -182,8 +182,7 @@ def add_arithmetic_options(group: _ActionsContainer, tolerance_help: str = _TOLE
 def arithmetic_of(options: Namespace) -> dict[str, Any]:
     """The arguments of a session that those options give. Those that are not given are left out."""
     given = {name: getattr(options, name) for name in ("precision", "tolerance", "samples", "padding")}
-    given["weights"] = compression(options.weights)
-    given["mix"] = read_json(options.mix) if options.mix else None
+    given |= {"weights": _word_or_object(options.weights), "mix": _word_or_object(options.mix)}
     return {name: value for name, value in given.items() if value is not None}
 
 
