@@ -25,7 +25,7 @@ from kernelgen_client.tolerance.measures import Outputs, beyond_tolerance, check
 from kernelgen_client.tolerance.samples import Sample, naming
 
 _PROBED = "kernelgen.probed_node"  # the name of the probe's extra input
-_MOST_PROBING = 2e12  # work: no further sample is probed once so much is done
+_MOST_PROBING = 1e12  # work: no further sample is probed once so much is done
 _WORK_OF_A_BYTE = 8  # in floating-point operations, so that a layer that waits for its weights counts too
 _ATTEMPTS = 4  # the most mixes that are built
 _AIM = 0.9  # of the budget's square, so that the next mix does not miss it narrowly
@@ -84,9 +84,8 @@ class MixSearch:
         for level in reversed(levels):
             errors = self._errors(level, {})
             if errors.max() <= self._budget:
-                whole = PrecisionChoice(
-                    level, {}, self._tolerance, float(errors.max()), len(self._samples), self._target
-                )
+                error = float(errors.max())
+                whole = PrecisionChoice(level, {}, self._tolerance, error, len(self._samples), self._target)
                 return self._mixed(whole, errors, *faster) if faster else whole
             faster = level, errors
         raise beyond_tolerance(errors.max(), len(self._samples))
@@ -134,7 +133,7 @@ class MixSearch:
         return best
 
     def _layers(self, level: str) -> list[_Layer]:
-        """Measures each layer alone at that level, on as many samples as there is time for."""
+        """Measures each layer alone at that level, on the first samples. Their number depends on the model's work."""
         inputs = [*self._source.config["inputs"], {"name": _PROBED, "dtype": "s64", "shape": []}]
         probe = self._build(inputs=inputs, probe=_PROBED, precision=level, padding=None)
         work: dict[tuple[int, ...], float] = {}
@@ -153,7 +152,7 @@ class MixSearch:
                 work[nodes] = work.get(nodes, 0) + _work(own)
                 squares[nodes] = np.maximum(squares.get(nodes, 0), errors**2)
                 done += _work(exact_steps)
-            if done > _MOST_PROBING / 2:
+            if done > _MOST_PROBING:
                 break
         return [_Layer(nodes, work[nodes], squares[nodes]) for nodes in work if work[nodes]]
 
