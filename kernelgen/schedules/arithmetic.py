@@ -9,7 +9,7 @@ from kernelgen.hardware.dtypes import BF16, DTYPES, F8_E4M3, F8_E5M2, F32, S8, S
 from kernelgen.hardware.targets import Target
 
 TILE_ROWS = 16  # of an AMX tile, each of 16 words
-SHORT_WORDS = 8
+SHORT_WORDS = 8  # of a step of `short_dot`
 # The most of k that is rounded with one scale. The error of 16 bits grows with its root, and each span costs a tile
 # about as much as three more words.
 FINE_SPAN, COARSE_SPAN = 256, 512
@@ -140,8 +140,8 @@ class Arithmetic:
         if target.arch != "x86_64":  # Arm multiplies 16-bit integers no faster than floats
             return None
         if precision == "low":
-            bytes_ = replace(cls.halfwords(target), a=U8, b=S8, instruction="short_dot")
-            return replace(bytes_, rounds=True, longest_span=FINE_SPAN)
+            short = replace(cls.halfwords(target), a=U8, b=S8, instruction="short_dot")
+            return replace(short, rounds=True, longest_span=FINE_SPAN)  # to make up for its coarser bytes
         span = FINE_SPAN if precision == "high" else COARSE_SPAN
         return replace(cls.halfwords(target), rounds=True, longest_span=span)
 

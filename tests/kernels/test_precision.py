@@ -1,10 +1,14 @@
 """Products that round their operands keep each level's promise, whatever the data."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from kernelgen import reference
+from kernelgen.building.recipe import Recipe
 from kernelgen.config import parse
+from kernelgen.ops.matmul import Multiplication
 from support.graphs import thorough
 from support.kernels import bits, check, run
 from support.machines import BEST, EVERY
@@ -90,30 +94,15 @@ def survives_hard_inputs(config, on):
         assert relative_error(multiplied(config, on, *scaled), *scaled, axis=0) < 3 * usual
 
 
-@pytest.mark.covering(always=lambda level, on: (level, on) in [("high", BEST), ("low", "amx:emulated")])
-@pytest.mark.parametrize("level", USUAL_ERROR)
-@pytest.mark.parametrize("on", EVERY)
+ALWAYS = [("high", BEST), ("low", BEST), ("high", "amx:emulated"), ("low", "avx512_vnni:emulated")]
+
+
+@pytest.mark.parametrize(
+    ("level", "on"),
+    [form if form in ALWAYS else thorough(*form) for form in itertools.product(USUAL_ERROR, EVERY)],
+)
 def test_hard_inputs(level, on):
     survives_hard_inputs(LAYER | {"precision": level}, on)
-
-
-@pytest.mark.covering
-@pytest.mark.parametrize(("level", "on"), FORMS)
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"m": 13, "n": 64, "k": 256, "weights": {"transposed": True, "const": True}, "bias": "f32"},
-        {"m": 1, "n": 300, "k": 4500, "post_ops": ["gelu"]},
-        {"m": 40, "n": 130, "k": 130, "src": {"transposed": True}, "dst": {"transposed": True}},
-        {"m": 7, "batch": 2, "src": {"dtype": "f16", "strided": True}, "weights": {"dtype": "f16", "const": True}},
-        {"m": 5, "weights": {"dtype": "bf16", "transposed": True, "const": True, "scale": "channel"}, "dst": "bf16"},
-        {"m": 5, "weights": {"dtype": "u8", "const": True, "scale": "channel", "zero_point": "channel"}},
-        {"m": 5, "weights": {"dtype": "s8", "transposed": True, "const": True, "zero_point": "tensor"}},
-        {"m": 5, "weights": {"dtype": "u4", "const": True, "scale": "group", "group": 32}},
-    ],
-)
-def test_other_operands(fields, level, on):
-    check(LAYER | {"precision": level} | fields, on)
 
 
 @pytest.mark.parametrize(
@@ -124,25 +113,39 @@ def test_hard_inputs_with_weights_that_are_not_const(level, on):
     survives_hard_inputs(LAYER | {"precision": level, "weights": {}}, on)
 
 
+CONST, TURNED = {"const": True}, {"transposed": True}
+OTHER_LAYERS = [
+    {"m": 13, "n": 64, "k": 256, "weights": CONST | TURNED, "bias": "f32"},
+    {"m": 1, "n": 300, "k": 4500, "post_ops": ["gelu"]},
+    {"m": 40, "n": 130, "k": 130, "src": TURNED, "dst": TURNED},
+    {"m": 7, "batch": 2, "src": {"dtype": "f16", "strided": True}, "weights": CONST | {"dtype": "f16"}},
+    {"m": 5, "weights": CONST | TURNED | {"dtype": "bf16", "scale": "channel"}, "dst": "bf16"},
+    {"m": 5, "weights": CONST | {"dtype": "u8", "scale": "channel", "zero_point": "channel"}},
+    {"m": 5, "weights": CONST | TURNED | {"dtype": "s8", "zero_point": "tensor"}},
+    {"m": 5, "weights": CONST | {"dtype": "u4", "scale": "group", "group": 32}},
+]
+OTHER_OPS = [  # with their runtime sizes
+    ({"op": "matmul", "m": 100, "n": None, "k": None, "batch": 3}, {"n": 50, "k": 601}),
+    ({"op": "matmul", "m": 97, "n": 70, "k": 300, "src": TURNED, "weights": TURNED, "dst": TURNED}, {}),
+    ({"op": "brgemm", "m": 14, "n": 130, "k": 130, "weights": CONST, "virtual_padding": True}, {}),
+    ({"op": "brgemm", "m": 96, "n": 70, "k": 300, "addressing": "offset", "beta": 1}, {}),
+    ({"op": "rnn", "cell": "lstm", "steps": None, "batch": 1, "input": 300, "hidden": 70}, {"steps": 9}),
+    ({"op": "rnn", "cell": "gru", "steps": 3, "batch": None, "input": 20, "hidden": 270}, {"batch": 7}),
+]
+
+
 @pytest.mark.covering
 @pytest.mark.parametrize(("level", "on"), FORMS)
-@pytest.mark.parametrize(
-    ("config", "sizes"),
-    [
-        ({"op": "matmul", "m": 100, "n": None, "k": None, "batch": 3}, {"n": 50, "k": 601}),
-        (
-            {"op": "matmul", "m": 97, "n": 70, "k": 300}
-            | {name: {"transposed": True} for name in ("src", "weights", "dst")},
-            {},
-        ),
-        ({"op": "brgemm", "m": 14, "n": 130, "k": 130, "weights": {"const": True}, "virtual_padding": True}, {}),
-        ({"op": "brgemm", "m": 96, "n": 70, "k": 300, "addressing": "offset", "beta": 1}, {}),
-        ({"op": "rnn", "cell": "lstm", "steps": None, "batch": 1, "input": 300, "hidden": 70}, {"steps": 9}),
-        ({"op": "rnn", "cell": "gru", "steps": 3, "batch": None, "input": 20, "hidden": 270}, {"batch": 7}),
-    ],
-)
-def test_other_ops(config, sizes, level, on):
+@pytest.mark.parametrize(("config", "sizes"), [*((LAYER | fields, {}) for fields in OTHER_LAYERS), *OTHER_OPS])
+def test_other_configs(config, sizes, level, on):
     check(config | {"precision": level}, on, **sizes)
+
+
+@pytest.mark.parametrize(("level", "share"), [("high", 0.52), ("low", 0.3)])
+def test_rounded_weights_are_smaller(level, share):
+    config = parse(LAYER | {"n": 1024, "k": 1024, "precision": level})
+    for recipe in (Recipe.of(config, target) for target in ("avx2", "avx512_vnni", "amx")):
+        assert Multiplication(config, recipe.target, recipe.schedule).matrix_bytes < share * 4 * 1024**2
 
 
 def test_an_empty_sum_on_tiles():

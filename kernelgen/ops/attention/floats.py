@@ -9,7 +9,7 @@ Where texts lie packed together, each entry has rows of its own in the arrays, a
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from kernelgen.config.operand import Operand
@@ -23,7 +23,6 @@ from kernelgen.lang import (
     Int,
     Value,
     View,
-    ceil_div,
     equal,
     known,
     maximum,
@@ -32,28 +31,31 @@ from kernelgen.lang import (
     round_up,
     select,
 )
+from kernelgen.ops.attention.access import (
+    PAGES,
+    ScaledRows,
+    Streamed,
+    clear_last_tile,
+    padded,
+    panel_columns,
+    read_ahead,
+)
 from kernelgen.ops.evaluator import Point
 from kernelgen.ops.nest.evaluation import Evaluation
 from kernelgen.ops.nest.program import cycles
 from kernelgen.ops.product import (
-    Columns,
-    InPlace,
     Matrix,
     Original,
     Panels,
     Product,
     Region,
-    RowTile,
     Scratch,
     Sink,
     Weights,
     pack,
 )
-from kernelgen.ops.product.accumulators import Tile
 from kernelgen.ops.product.formats import spread_over_sets
 from kernelgen.ops.product.rows import Cut, stretches, whole_tiles
-from kernelgen.ops.product.sinks import Flush
-from kernelgen.ops.product.weights import Block, Prefetcher, column_tiles
 from kernelgen.ops.program import Arguments
 from kernelgen.ops.stages import Box, Chain, Chained, Crop, Interval, Lengths, Stage, same_region
 from kernelgen.ops.weighing import Weighing
@@ -63,8 +65,6 @@ from kernelgen.schedules.attention import USUAL_HEAD, AttentionSchedule, fixed_k
 from kernelgen.schedules.product import PANEL_COLUMNS, Blocking, Factors
 
 ANY_ROWS = (1, 2**31)
-PAGE_BYTES = 4096
-PAGES = 4  # a KV cache is prefetched from so many pages at once
 FEW_KEYS = 320  # with no more, waiting for the next entry would take much of the time, so it is prefetched
 
 Takes = Callable[[Sequence[Int]], Bool]  # whether a program computes an entry with so many queries and keys
@@ -95,75 +95,9 @@ def _mixing(config: AttentionConfig, target: Target, schedule: AttentionSchedule
     return Product(_factors(target, config.values, width, None), blocking, schedule.queries, ANY_ROWS)
 
 
-def padded(product: Product, columns: Int) -> Int:
-    """Rounds a number of columns up to whole register tiles."""
-    return round_up(columns, product.blocking.vectors * product.factors.arithmetic.lanes)
-
-
-def _read_ahead(start: Value, offset: Int, size: int) -> None:
-    """Prefetches for a reader that is at these bytes of a long array. Memory is quickest on several pages at once."""
-    group = PAGES * PAGE_BYTES // CACHE_LINE
-    for line in (offset // CACHE_LINE + i for i in range(ceil_div(size, CACHE_LINE))):
-        lines = (line // group + 1) * group + line % group // PAGES
-        prefetch(start + (lines * CACHE_LINE + line % PAGES * PAGE_BYTES), 2)
-
-
-def panel_columns(panels: Panels, left: Int, right: Int, product: Product) -> Iterator[Columns]:
-    lanes = panels.format.arithmetic.lanes
-    return column_tiles(panels.pointer.f, left, right, product.factors.n, panels.format.width // lanes, lanes)
-
-
-def clear_last_tile(panels: Panels, count: Int, product: Product) -> None:
-    """The last tile reads whole panels beyond `count` columns. Scratch may hold subnormals there, which are slow."""
-    f, lanes = panels.pointer.f, panels.format.arithmetic.lanes
-    end = panels.format.size(panels.k, padded(product, count))
-    for offset in f.loop(panels.format.size(panels.k, count), end, 4 * lanes):
-        View(panels.pointer + offset, F32).store(f.const(0, F32, lanes))
-
-
 def _without_queries(region: Box) -> Box:
     *batch, _, keys = region
     return (*batch, keys)
-
-
-class _Streamed(InPlace):
-    """Dense weights that come from beyond the caches, for a tile of few rows that is their only reader."""
-
-    def just_ahead(self, columns: Columns, block: Block, step: int) -> Prefetcher:
-        matrix = self.matrix(0)
-
-        def fetch(row: Int) -> None:
-            offset = 4 * ((block.first + row) * matrix.strides[0] + columns.first)
-            _read_ahead(matrix.pointer, offset, 4 * columns.vectors * self.lanes)
-
-        return fetch
-
-
-@dataclass(frozen=True)
-class _Scaled(Sink):
-    """Writes each row's sums to dst, times the row's factor."""
-
-    factors: View
-    dst: View
-
-    def from_registers(self, rows: RowTile, columns: Columns, sums: Tile) -> None:
-        for i, row in enumerate(sums):
-            factor = self.factors.get(rows.row(i))
-            for v, x in enumerate(row):
-                self.dst.at(rows.row(i), columns.first + v * x.lanes).store(x * factor, columns.count - v * x.lanes)
-
-    def from_cells(self, rows: RowTile, columns: Columns) -> None:
-        self.flush(rows.row(0), rows.height, columns.first, columns.count, self.cells.at(rows.row(0), columns.first))
-
-    @property
-    def flush(self) -> Flush:
-        def flush(top: Int, rows: Int, left: Int, columns: Int, sums: View) -> None:
-            lanes = self.f.target.lanes
-            for j, count in self.f.pieces(0, columns, lanes):
-                for i in self.f.loop(rows):
-                    self.dst.at(top + i, left + j).store(sums.at(i, j).load(lanes) * self.factors.get(top + i), count)
-
-        return flush
 
 
 class Attend(Chained[AttentionConfig, AttentionSchedule]):
@@ -333,7 +267,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         for columns in panel_columns(panels, left, right, self.scoring):
             if self.has_dense_keys:
                 for offset in panels.pointer.f.loop(0, panels.format.width * key_bytes, PAGES * CACHE_LINE):
-                    _read_ahead(original.view.pointer, columns.first * key_bytes + offset, PAGES * CACHE_LINE)
+                    read_ahead(original.view.pointer, columns.first * key_bytes + offset, PAGES * CACHE_LINE)
             pack(panels, columns, 0, panels.k, original, 0, columns.first)
         clear_last_tile(panels, right - panels.left, self.scoring)
 
@@ -420,7 +354,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         *batch, queries, _ = result.region
         width = args.evaluate(self.config.width)
         dense = self._matrix(args, "values", batch)
-        values: Weights = self._value_panels(packed) if packed else _Streamed(lambda _: dense, lanes)
+        values: Weights = self._value_panels(packed) if packed else Streamed(lambda _: dense, lanes)
         rows = Matrix(self._score_rows(weights), self._cut)
         sums = View(scratch + product.scratch_bytes, F32, (padded(product, width), 1))
         sink = self._sink(args, sums, View(factors.pointer, F32), batch, queries.start)
@@ -442,4 +376,4 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
             yield top, count, keys.length
 
     def _sink(self, args: Arguments, sums: View, factors: View, batch: Sequence[Interval], query: Int) -> Sink:
-        return _Scaled(sums, factors, self._matrix(args, "dst", batch).at(query))
+        return ScaledRows(sums, factors, self._matrix(args, "dst", batch).at(query))

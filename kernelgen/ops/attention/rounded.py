@@ -13,7 +13,8 @@ from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import CACHE_LINE, Int, Value, View, minimum, round_up
 from kernelgen.lang.tiles import borrowed
-from kernelgen.ops.attention.floats import Attend, Takes, clear_last_tile, padded, panel_columns
+from kernelgen.ops.attention.access import clear_last_tile, padded, panel_columns
+from kernelgen.ops.attention.floats import Attend, Takes
 from kernelgen.ops.product import Matrix, Original, Panels, Product, Region, Scratch, Staging, find_balance, pack
 from kernelgen.ops.program import Arguments
 from kernelgen.ops.stages import Box, Crop, Interval, Stage

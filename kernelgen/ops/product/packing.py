@@ -144,6 +144,7 @@ def _pack_rounded(
 
 
 def _write_step(row: Value, fmt: Format, words: Callable[[Int], Value], k: Int) -> None:
+    """Writes the rounded words of one step from row `k` on, in the order in which the instruction reads them."""
     f = row.f
     count = fmt.unit // fmt.bundle
     if fmt.arithmetic.splits:
