@@ -4,8 +4,6 @@ A sum has a constant, and at most one term for each level of loops. So however a
 adds only its own part to it, and neighbouring addresses differ in the displacement alone.
 """
 
-import math
-
 from kernelgen.lang.builder import ANY_S64, Bounds, IrBuilder, IrValue
 from kernelgen.lang.spelling import wrapped
 
@@ -122,7 +120,7 @@ def _joined(first: Multiple, second: Multiple, builder: IrBuilder) -> Multiple:
     (x, a), (y, b) = first, second
     if x is y:
         return x, _wrapped(a + b)
-    common = math.gcd(a, b) if a > 0 else -math.gcd(a, b)
+    common = (abs(a) if abs(a) == abs(b) else 1) * (1 if a > 0 else -1)
     x, y = _scaled(x, a // common, builder), _scaled(y, abs(b // common), builder)
     if b // common > 0:
         return _added(x, y, builder), common

@@ -48,12 +48,13 @@ class Tiles:
         """Set the configuration only if it differs, since reading it is far quicker."""
         f = self.f
         room = View(f.stack(4 * WORDS), S32)
-        wanted = f.const(_PALETTE_AND_WIDTHS, S32)
+        one_row: dict[Int, list[int]] = {}  # for each height, the words that give one row to the registers that have it
         for register, rows in enumerate(self._heights):
             word, byte = divmod(register, 4)
-            one_row = [0] * WORDS
-            one_row[_ROWS_WORD + word] = 1 << (8 * byte)
-            wanted += f.const(one_row, S32) * f.value(rows).to(S32)
+            one_row.setdefault(rows, [0] * WORDS)[_ROWS_WORD + word] |= 1 << (8 * byte)
+        wanted = f.const(_PALETTE_AND_WIDTHS, S32)
+        for rows, words in one_row.items():
+            wanted += f.const(words, S32) * f.value(rows).to(S32)
         f.intrinsic("llvm.x86.sttilecfg", None, 1, room.pointer)
         for _ in f.when(reduce((room.load(WORDS) ^ wanted).bitcast(U32), maximum) > 0):
             room.store(wanted)

@@ -175,17 +175,19 @@ class CpuOp(ABC, Generic[C, S]):
         """Runs a phase's tasks from `begin` up to `end`, of which there is at least one."""
 
     def generate(self, prefix: str, in_model: bool = False) -> str:
-        """A model tests the CPU once for all its kernels, so a kernel that is `in_model` lacks that entry."""
+        """A kernel that is `in_model` lacks the entries that a model never calls, as each takes time to build."""
         module = Module(self.target.machine)
         if not in_model:
             supported.define_test(module, f"{prefix}_supported", module.target, export=True)
-        seen_from = partial(Arguments, signature=self.config.signature(), subroutines={})
+        signature = self.config.signature()
+        seen_from = partial(Arguments, signature=signature, subroutines={})
 
-        f = module.function(f"{prefix}_packed_size", [POINTER], S64, export=True)
-        f.ret(self.packed_size(seen_from(f.args[0])))
+        if not in_model or any(argument.role == "const" for argument in signature.arguments):
+            f = module.function(f"{prefix}_packed_size", [POINTER], S64, export=True)
+            f.ret(self.packed_size(seen_from(f.args[0])))
 
-        f = module.function(f"{prefix}_pack", [POINTER, POINTER], export=True)
-        self.pack(seen_from(f.args[0]), f.args[1])
+            f = module.function(f"{prefix}_pack", [POINTER, POINTER], export=True)
+            self.pack(seen_from(f.args[0]), f.args[1])
         if self.target.packs_on:
             return module.text()
 

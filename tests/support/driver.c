@@ -64,8 +64,8 @@ int main(void) {
     for (int64_t i = 0; i < kernel.regions; i++) map(&regions[i]);
 
     require(!kernel.supported || kernel.supported(), "the kernel does not support this CPU");
-    char *packed = fenced(kernel.packed_size(kernel.args));
-    kernel.pack(kernel.args, packed);
+    char *packed = fenced(kernel.pack ? kernel.packed_size(kernel.args) : 0);
+    if (kernel.pack) kernel.pack(kernel.args, packed);
     kernel.args[kernel.packed_slot] = packed;
     Plan plan;
     require(!kernel.plan(kernel.args, &plan), "plan refused the arguments");
