@@ -58,7 +58,7 @@ def _optimised(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
 
 
 def _cpu_passes() -> Any:
-    """`lang` has folded, shared and hoisted what it can. These few do the rest of -O2's work in a sixth of its time."""
+    """`lang` has folded, shared and hoisted what it can. These few do what else of -O2's work matters."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()  # variables become registers
     passes.add_ipsccp_pass()  # constant arguments reach the functions that they are passed to

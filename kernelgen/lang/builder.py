@@ -1,15 +1,14 @@
 """Writes one function's instructions as text.
 
-LLVM's own search for repeated and loop-invariant instructions takes longer than all the rest of a build. Here control
-flow is structured, so both take one look-up as an instruction is written: a *pure* one is reused if an equal one is in
-scope, and otherwise goes in front of the outermost loop that its operands do not depend on.
+LLVM's own search for repeated and loop-invariant instructions is slow. Here control flow is structured, so both take
+one look-up as an instruction is written: a *pure* one is reused if an equal one is in scope, and otherwise goes in
+front of the outermost loop that its operands do not depend on.
 """
 
 from collections.abc import Hashable
 from typing import NamedTuple
 
-Bounds = tuple[int, int]
-ANY_S64: Bounds = -(2**63), 2**63 - 1
+from kernelgen.lang.bounds import ANY_S64, Bounds
 
 
 class Scope:
@@ -88,7 +87,7 @@ class IrBuilder:
     # Instructions
 
     def pure(self, type: str, text: str, level: int, bounds: Bounds = ANY_S64) -> IrValue:
-        """An instruction that only computes, and cannot trap outside `level` loops. That is its operands' highest."""
+        """An instruction that only computes. It may move out to `level`: its operands', unless it can trap."""
         found = self.written.get(text)
         if found and found.scope.is_open:
             return found
@@ -115,6 +114,7 @@ class IrBuilder:
         return self.here(type, text)
 
     def here(self, type: str, text: str) -> IrValue:
+        """An instruction that is neither reused nor moved, and writes nothing that `read` could see."""
         name = self.name()
         self.block.lines.append(text if type == "void" else f"{name} = {text}")
         return IrValue(type, name, self.level, self._scopes[-1])

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 from kernelgen.hardware.dtypes import BOOL, F32, POINTER, S64, DType
 from kernelgen.hardware.targets import Target
-from kernelgen.lang.builder import ANY_S64, BasicBlock, Bounds, IrBuilder, IrValue
+from kernelgen.lang.bounds import ANY_S64, Bounds
+from kernelgen.lang.builder import BasicBlock, IrBuilder, IrValue
 from kernelgen.lang.numeric import holds, known, maximum
 from kernelgen.lang.spelling import llvm_number, llvm_type
 from kernelgen.lang.sums import OPAQUE, LazySum
@@ -273,7 +274,7 @@ class Function:
             initial = first.ir
             before, body, after = builder.block, builder.new_block("loop"), builder.new_block("loop.end")
             builder.open_loop(body)
-            counter = builder.here(initial.type, "")
+            counter = builder.here(initial.type, "")  # a phi, whose text follows once the body has ended
             if first.is_size:
                 counter.bounds = first.bounds[0], max(end.bounds[1] - 1, first.bounds[0] + 1)
             index = Value(self, counter, first.dtype)

@@ -4,14 +4,14 @@ A sum has a constant, and at most one term for each level of loops. So however a
 adds only its own part to it, and neighbouring addresses differ in the displacement alone.
 """
 
-from kernelgen.lang.builder import ANY_S64, Bounds, IrBuilder, IrValue
+from kernelgen.lang.bounds import ANY_S64, HIGHEST, LOWEST, Bounds, of_sum
+from kernelgen.lang.builder import IrBuilder, IrValue
 from kernelgen.lang.spelling import wrapped
 
 Multiple = tuple[IrValue, int]  # an s64 and its factor
-_LOWEST, _HIGHEST = ANY_S64
 
 # It gives the same address, in a way that LLVM does not see through until it selects instructions. Otherwise LLVM's
-# strength reduction tries each way of regrouping an address's invariant terms, which triples the time of emitting code.
+# strength reduction tries each way of regrouping an address's invariant terms, which doubles the time of emitting code.
 OPAQUE = "llvm.strip.invariant.group.p0"
 
 
@@ -21,7 +21,7 @@ class LazySum:
     __slots__ = ("base", "constant", "terms")
 
     def __init__(self, constant: int, terms: tuple[Multiple, ...] = (), base: IrValue | None = None) -> None:
-        self.constant = constant if _LOWEST <= constant <= _HIGHEST else wrapped(constant, 64)
+        self.constant = constant if LOWEST <= constant <= HIGHEST else wrapped(constant, 64)
         self.terms = terms  # from the outermost level in
         self.base = base
 
@@ -91,16 +91,11 @@ def number(constant: int) -> IrValue:
 
 
 def _wrapped(factor: int) -> int:
-    return factor if _LOWEST <= factor <= _HIGHEST else wrapped(factor, 64)
+    return factor if LOWEST <= factor <= HIGHEST else wrapped(factor, 64)
 
 
 def _bounds(constant: int, *terms: Multiple) -> Bounds:
-    low = high = constant
-    for x, factor in terms:
-        least, most = x.bounds if factor > 0 else x.bounds[::-1]
-        low += least * factor
-        high += most * factor
-    return (low, high) if low >= _LOWEST and high <= _HIGHEST else ANY_S64
+    return of_sum(constant, [(x.bounds, factor) for x, factor in terms])
 
 
 def _scaled(x: IrValue, factor: int, builder: IrBuilder) -> IrValue:
@@ -116,11 +111,11 @@ def _added(x: IrValue, y: IrValue, builder: IrBuilder) -> IrValue:
 
 
 def _joined(first: Multiple, second: Multiple, builder: IrBuilder) -> Multiple:
-    """One term for two of the same level."""
+    """One term for two of the same level. Only an equal factor is taken out, so that products stay shared."""
     (x, a), (y, b) = first, second
     if x is y:
         return x, _wrapped(a + b)
-    common = (abs(a) if abs(a) == abs(b) else 1) * (1 if a > 0 else -1)
+    common = a if abs(a) == abs(b) else 1
     x, y = _scaled(x, a // common, builder), _scaled(y, abs(b // common), builder)
     if b // common > 0:
         return _added(x, y, builder), common

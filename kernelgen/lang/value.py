@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, TypeGuard
 import numpy as np
 
 from kernelgen.hardware.dtypes import BOOL, F32, F64, POINTER, S64, DType
-from kernelgen.lang.builder import ANY_S64, Bounds, IrValue
+from kernelgen.lang.bounds import ANY_S64, Bounds, of_instruction, outcome
+from kernelgen.lang.builder import IrValue
 from kernelgen.lang.spelling import llvm_mask, llvm_type
 from kernelgen.lang.sums import LazySum
 
@@ -134,7 +135,7 @@ class Value:
         x, y = self.splat(right.lanes).ir, right.ir
         is_safe = name not in _DIVISIONS or y.bounds[0] > 0 or (not isinstance(other, Value) and other > 0)
         level = max(x.level, y.level) if is_safe else builder.level
-        bounds = _bounds_of(name, x.bounds, y.bounds) if right.is_size else ANY_S64
+        bounds = of_instruction(name, x.bounds, y.bounds) if right.is_size else ANY_S64
         result = builder.pure(x.type, f"{name} {x.type} {x.name}, {y.name}", level, bounds)
         return Value(self.f, result, self.dtype, right.lanes)
 
@@ -144,8 +145,8 @@ class Value:
         if not is_equality:  # the others may compare with a pattern of bits
             self.require_fit(other)
         right = self.like(other)
-        if right.is_size and (outcome := _outcome(relation, self.bounds, right.bounds)) is not None:
-            return self.f.const(outcome, BOOL)
+        if right.is_size and (decided := outcome(relation, self.bounds, right.bounds)) is not None:
+            return self.f.const(decided, BOOL)
         if self.dtype.is_float:
             name = "fcmp u" if relation == "!=" else "fcmp o"
         elif is_equality:
@@ -416,31 +417,6 @@ def _is_power_of_two(x: Numeric) -> TypeGuard[int]:
 
 def _is_positive(x: Numeric) -> bool:
     return x.bounds[0] > 0 if isinstance(x, Value) else isinstance(x, int) and x > 0
-
-
-def _bounds_of(name: str, x: Bounds, y: Bounds) -> Bounds:
-    """The bounds of an instruction's result, for those with which sizes are divided and multiplied."""
-    if name == "ashr" and y[0] == y[1] and 0 <= y[0] < 64:
-        return x[0] >> y[0], x[1] >> y[0]
-    if name == "and" and y[0] >= 0:
-        return 0, y[1]
-    if name == "udiv" and x[0] >= 0 and y[0] > 0:
-        return x[0] // y[1], x[1] // y[0]
-    if name == "mul" and x[0] >= 0 and y[0] >= 0 and x[1] * y[1] <= ANY_S64[1]:
-        return x[0] * y[0], x[1] * y[1]
-    return ANY_S64
-
-
-def _outcome(relation: str, x: Bounds, y: Bounds) -> bool | None:
-    """The result of a comparison, if it is the same for all numbers within these bounds."""
-    possible = set()
-    if x[0] < y[1]:
-        possible.add(relation in ("<", "<=", "!="))
-    if x[1] > y[0]:
-        possible.add(relation in (">", ">=", "!="))
-    if x[0] <= y[1] and y[0] <= x[1]:
-        possible.add(relation in ("<=", ">=", "=="))
-    return possible.pop() if len(possible) == 1 else None
 
 
 def _rounded_up(rest: Value, divisor: Numeric) -> Value:
