@@ -20,6 +20,8 @@ Pages = mmap.mmap
 HUGE_PAGE = 2 << 20
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MFD_CLOEXEC = 1
+_PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE
+_OVERCOMMIT, _STRICT = "/proc/sys/vm/overcommit_memory", "2"
 _AT_HWCAP, _HWCAP_CPUID = 16, 1 << 11
 _ARM_CORE_ID = "/sys/devices/system/cpu/cpu0/regs/identification/midr_el1"
 
@@ -41,6 +43,7 @@ def _libc() -> ctypes.CDLL:
     library.mprotect.argtypes = address, size, number
     library.munmap.argtypes = address, size
     library.madvise.argtypes = address, size, number
+    library.fallocate.argtypes = number, number, ctypes.c_long, ctypes.c_long
     library.free.argtypes = (address,)
     library.getauxval.argtypes = (ctypes.c_ulong,)
     library.getauxval.restype = ctypes.c_ulong
@@ -132,8 +135,51 @@ def prefer_huge_pages(pages: Pages, start: int, size: int) -> None:
 
 def discard_pages(address: int, size: int) -> None:
     """Gives back the whole pages in that stretch of private memory. They read as zeros afterwards."""
-    start = address + -address % mmap.PAGESIZE
-    _libc().madvise(start, max(address + size - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+    _libc().madvise(*_whole_pages(address, size), mmap.MADV_DONTNEED)
+
+
+def _whole_pages(start: int, size: int) -> tuple[int, int]:
+    """The start and the size of those inside a stretch."""
+    first = start + -start % mmap.PAGESIZE
+    return first, max(start + size - first, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+
+
+def reservable_bytes() -> int:
+    """The most address space that is worth reserving at once. It is 0 where unused address space counts as memory."""
+    import resource
+
+    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    if limits != {resource.RLIM_INFINITY} or _read_text(_OVERCOMMIT).strip() == _STRICT:
+        return 0
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def reserve(size: int, descriptor: int | None) -> int:
+    """The address of a private copy of that file, or of zeros. Only the small pages that are written take memory."""
+    flags = mmap.MAP_PRIVATE | linux.MAP_NORESERVE | (mmap.MAP_ANONYMOUS if descriptor is None else 0)
+    address = _map(size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1 if descriptor is None else descriptor)
+    _libc().madvise(address, size, linux.MADV_NOHUGEPAGE)
+    return address
+
+
+def memory_file() -> int:
+    """The descriptor of a new file in memory."""
+    # A Python that was built against an old C library, as conda's are, has no `os.memfd_create`.
+    descriptor = _system_call("memfd_create", b"kernelgen", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise _last_error()
+    return descriptor
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], offset + written)
+
+
+def discard_from_file(descriptor: int, offset: int, size: int) -> None:
+    """Gives back the whole pages in that stretch of a file in memory. A mapping keeps its private copies of them."""
+    _libc().fallocate(descriptor, _PUNCH_HOLE, *_whole_pages(offset, size))
 
 
 def map_code(image: bytes) -> int:
@@ -164,10 +210,7 @@ def _map_by_protecting(image: bytes) -> int | None:
 
 def _map_from_file(image: bytes) -> int:
     """Needs no flush of the instruction cache: Linux does that for a mapped file, as for any library."""
-    # A Python that was built against an old C library, as conda's are, has no `os.memfd_create`.
-    descriptor = _system_call("memfd_create", b"kernelgen", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise _last_error()
+    descriptor = memory_file()
     with open(descriptor, "wb") as file:
         file.write(image)
         file.flush()

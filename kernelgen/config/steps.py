@@ -173,6 +173,7 @@ class Walker(OpConfig):
     """The interpreter of a model's table of steps."""
 
     op: Literal["walker"]
+    joins: bool = False  # it can also walk several frames together
 
 
 _FUSED: dict[str, type[OpConfig]] = {"matmul": FusedMatmul, "conv2d": FusedConv2d}

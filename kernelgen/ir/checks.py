@@ -51,6 +51,7 @@ class SizeChecker:
         self.node = -1  # the config's node that is being translated
         self.place = ""  # the node inside that one's bodies, as the start of a message
         self.counters: list[Size] = [CALLS.size]  # and those of the loops around the node
+        self.counted_masks: dict[str, Size] = {}  # for an input whose ones attention only counts, its new columns
         self.rank_follows_data = False  # what is made from now on takes a condition on data for granted
         self.statements: list[Any] = []  # the tensors and checks of the current graph, in order
         self.made: dict[Hashable, Any] = {}  # those of the current graph and the graphs around it, by their keys

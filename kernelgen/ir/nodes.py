@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from kernelgen.ir.algebra import Atom, Shape, Size
+from kernelgen.ir.graphs import Branch, ResultOf
 from kernelgen.ir.tensors import Leaf, Tensor, TensorView, primitive
 
 Indices = tuple[Tensor | int, ...]  # for each axis: a tensor of indices, or the axis whose own index is used
@@ -171,11 +172,25 @@ class KVCache(Concat):
 
 
 def cache_of(output: Tensor) -> KVCache | None:
-    """The cache that an output is, with any scatter into it."""
+    """The cache that an output is, with any scatter into it. In a merged decoder it lies in a branch."""
     match output:
         case (KVCache() as cache) | Scatter(KVCache() as cache, in_place=True):
             return cache
+        case ResultOf(Branch() as branch, index) if branch.yes.results[index] not in branch.yes.captured:
+            return cache_of(branch.yes.results[index])
     return None
+
+
+@primitive
+class StreamState(Tensor):
+    """What a stream must know of a decoder besides its caches. Inputs and outputs are given by their places."""
+
+    kept: tuple[tuple[int, int], ...]  # an input and an output that never change, as cross-attention's keys
+    flag: int | None  # the input with which a merged decoder asks whether there is a past
+    first_written: Size  # the lowest slot of any cache that the call may have changed
+
+    varies = True
+    has_effect = True
 
 
 # What the pass `expand_composites` spells out, once the passes before it have had their look

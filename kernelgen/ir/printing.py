@@ -16,7 +16,7 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Polynomial, Size
 from kernelgen.ir.checks import Check
 from kernelgen.ir.graphs import Control, Graph
-from kernelgen.ir.nodes import Input, InSlices, Map, ReadSize, Reduce, Scan, Weight
+from kernelgen.ir.nodes import Input, InSlices, Map, ReadSize, Reduce, Scan, StreamState, Weight
 from kernelgen.ir.products import Coding, Window
 from kernelgen.ir.tensors import Expand, Literal, Tensor
 
@@ -58,6 +58,8 @@ class _Printer:
                     yield f"size {self._text(atom.size)} = {self._text(source)}[{index}]"
                 case InSlices(batch, most):
                     yield f"slices of {self._text(batch.size)}, each of at most {self._text(most)}"
+                case StreamState(kept, flag, first_written):
+                    yield f"streams write from slot {self._text(first_written)}, keep {list(kept)}, flag {flag}"
                 case Control():
                     yield from self._control(statement)
                 case Expand() | Literal():

@@ -45,7 +45,7 @@ def generate(config: Config, target: Target, schedule: Schedule, prefix: str = "
     if config.op == "runtime":
         return library.generate(target, prefix)
     if isinstance(config, Walker):
-        return walker.generate(target, prefix)
+        return walker.generate(target, prefix, config.joins)
     if target.is_gpu:
         return gpu.generate(config, target, schedule, prefix)
     return _PROGRAMS[config.op](config, target, schedule).generate(prefix, in_model)

@@ -4,6 +4,7 @@
 """
 
 import functools
+import struct
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -55,6 +56,9 @@ class Assembler:
         self.offsets: dict[Buffer, Size] = {}  # of the current slice of a batch, in the caller's arrays
         self.growing: list[int] = []
         self.arena: list[tuple[int, int]] = []  # the registers of each of its buffers' offset and size
+        self.meeting_order: dict[Buffer, int] = {}  # see `planning/joining.py`
+        self._meetings: dict[tuple[int, steps.Joinable], int] = {}
+        self._joined_rows = Buffer("growing", 0)
         self._section = "run"
         self._resizing: _Resizing | None = None
         self._known: dict[Any, int] = {}  # the registers that keep their value through a call
@@ -239,7 +243,7 @@ class Assembler:
             case steps.RunKernel(kernel, arguments) if section == "run":
                 work = [x for x in (step.flops, step.traffic) if x is not None and "read" in algebra.kinds(x)]
                 self.data_dependent_work.append({size: self.size(size) for size in work})
-                self._call(arguments, Op.RUN, self._record(kernel), len(self.runs))
+                self._call(arguments, Op.RUN, self._record(kernel), len(self.runs), self._meeting(step))
                 self.runs.append(step)
             case steps.RunKernel(kernel, arguments):
                 self._call(arguments, Op.RUN, self._record(kernel), -1)
@@ -281,6 +285,18 @@ class Assembler:
                 with self._skipped_if_zero(self.size(condition)):
                     self.assemble(section, body)
                     self._emit(section, Op.JUMP, self.number(0), top - len(self.code[section]) - WORDS)
+
+    def _meeting(self, step: steps.RunKernel) -> int:
+        """The register with the address of the step's `Meeting`, or 0. Equal products have the same one."""
+        if not (joinable := step.joinable):
+            return 0
+        if (step.kernel, joinable) not in self._meetings:
+            order = self.meeting_order[joinable.packed]
+            words = [order, self._allocation(self._joined_rows), joinable.rows, len(joinable.arrays)]
+            words += [word for array in joinable.arrays for word in array]
+            record = Buffer("literal", 8 * len(words), data=struct.pack(f"<{len(words)}q", *words))
+            self._meetings[step.kernel, joinable] = self.address(Address(record))
+        return self._meetings[step.kernel, joinable]
 
     def _allocation(self, buffer: Buffer) -> int:
         """The first of a growing buffer's two registers."""

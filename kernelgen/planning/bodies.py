@@ -7,8 +7,10 @@ from typing import Protocol
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Shape, Size
 from kernelgen.ir.graphs import Branch, Graph, Loop
+from kernelgen.ir.nodes import cache_of
 from kernelgen.ir.tensors import Tensor
 from kernelgen.ir.views import narrow, pick
+from kernelgen.planning.caches import place_in_cache
 from kernelgen.planning.steps import Assign, Buffer, Choose, Grow, Repeat, Step, Swap
 from kernelgen.planning.storage import Storage, bytes_of, in_memory, item_bytes
 from kernelgen.planning.writer import StepWriter
@@ -46,12 +48,18 @@ def _values(variables: Sequence[Atom], shapes: Iterable[Shape], tensors: Iterabl
 
 
 def write_branch(planner: BodyPlanner, branch: Branch) -> list[Buffer]:
-    """Gives the buffers of the results."""
+    """Gives the buffers of the results. A merged decoder's first side appends to a cache where it lies."""
     buffers = _carried(len(branch.shapes))
+    caches = [None if x in branch.yes.captured else cache_of(x) for x in branch.yes.results]
+    planner.storage.cache_buffers |= {cache: buffer for cache, buffer in zip(caches, buffers, strict=True) if cache}
     step = Choose(branch.condition)
     for body, steps in ((branch.yes, step.yes), (branch.no, step.no)):
         with planner.inside(body, steps):
-            _put(planner, buffers, body.results, branch.node)
+            for buffer, x, cache in zip(buffers, body.results, caches, strict=True):
+                if not cache:
+                    _put(planner, [buffer], [x], branch.node)
+                elif body is branch.no:
+                    planner.write_copy(place_in_cache(planner.writer, x, cache, buffer), x, branch.node)
             planner.writer.add(Assign(_values(branch.variables, branch.shapes, body.results)))
     planner.writer.add(step)
     return buffers

@@ -16,9 +16,11 @@ from kernelgen.ir.products import Coding, Contraction, Conv, MatMul, Recurrence,
 from kernelgen.ir.tensors import FLOATS, Tensor
 from kernelgen.ir.views import transposed
 from kernelgen.planning.epilogues import PlannedEpilogue
+from kernelgen.planning.joining import joinable
 from kernelgen.planning.steps import Address, Buffer, Pack, RunKernel
 from kernelgen.planning.storage import Layout, Storage, buffer_of, bytes_of, dense_strides, item_bytes
 from kernelgen.planning.writer import StepWriter
+from kernelgen.runtime.instructions import JOINED_ROWS
 from kernelgen.schedules.gemm import FEW
 
 _RNN_PARAMETERS = ("weights_ih", "weights_hh", "bias_ih", "bias_hh")
@@ -38,10 +40,11 @@ class _Invocation(NamedTuple):
 class Layers:
     """Each public method adds the steps for one tensor, and gives its place."""
 
-    def __init__(self, storage: Storage, writer: StepWriter, winograd: bool) -> None:
+    def __init__(self, storage: Storage, writer: StepWriter, winograd: bool, has_streams: bool) -> None:
         self._storage = storage
         self._writer = writer
         self._winograd = winograd
+        self._has_streams = has_streams
         self._signatures: dict[int, Signature] = {}  # by kernel
         self._packed: dict[Hashable, Buffer] = {}
 
@@ -56,6 +59,8 @@ class Layers:
         call.arrays["dst"] = Layout(Address(buffer_of(place)))
         step = self._step(call, packed, root, "conv" if isinstance(product, Conv) else "matmul")
         step.nodes = epilogue.nodes
+        if self._has_streams and isinstance(product, MatMul) and not root.constant:
+            step.joinable = joinable(self._signatures[step.kernel], step.arguments)
         step.traffic = sum(map(bytes_of, (root, *product.operands)))
         step.traffic += sum(address.buffer.size for address in epilogue.arguments.values())
         step.may_overwrite = [buffer for buffer in epilogue.overwritable if buffer not in factors]
@@ -155,6 +160,8 @@ class Layers:
         tables = _weights_tables(x.coding)
         const = not batch and all(each.constant for each in (x.weights, *tables.values()))
         config = {"op": "matmul", **_fixed(sizes), "sizes": _hints(sizes), **_precision(x.precision, x.src.dtype)}
+        if self._has_streams and const and not x.constant and isinstance(m, int) and 0 < m <= JOINED_ROWS:
+            config |= {"m": None, "sizes": {"m": {"typical": m}}}  # so that other streams' rows can join
         config["src"] = src_fields | _src_fields(x.coding)
         config["weights"] = weights_fields | _weights_fields(x.coding) | {"const": const}
         if x.coding.src_gains:

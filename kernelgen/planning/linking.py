@@ -21,12 +21,12 @@ from kernelgen.schedules.graph import GraphSchedule, kernel_name
 
 def configs(plan: Mapping[str, Any]) -> list[Config]:
     """Of all the code that `link` needs."""
-    return [] if "needs" in plan else [*map(parse_step, plan["kernels"]), parse_step({"op": "walker"})]
+    return [] if "needs" in plan else [*map(parse_step, plan["kernels"]), parse_step(plan["walker"])]
 
 
 def parts(recipe: Recipe, plan: Mapping[str, Any]) -> list[tuple[dict[str, Any], Target]]:
     """The config and the target of each piece of code that `link` takes."""
-    wanted = [*plan.get("kernels", ()), {"op": "walker"}]
+    wanted = [*plan.get("kernels", ()), plan.get("walker", {})]
     return [(wanted[number], target) for number, target in _targets(recipe.target, plan).items()]
 
 
@@ -81,4 +81,5 @@ def link(recipe: Recipe, plan: Mapping[str, Any], kernels: Sequence[Built]) -> B
     if recipe.target.packs_on:
         model["sections"] = {name: model["sections"][name] for name in ("start", "load")}
         model["packers"] = [number for number in about if number < count and number not in plan["at_load"]]
-    return Built(recipe.manifest(bytes(image), {"walk": entries[count, "walk"]}) | {"model": model}, bytes(image))
+    walks = {name: offset for (number, name), offset in entries.items() if number == count}
+    return Built(recipe.manifest(bytes(image), walks) | {"model": model}, bytes(image))

@@ -15,7 +15,9 @@ from kernelgen.ir.nodes import Input, InSlices, cache_of
 from kernelgen.ir.tensors import Tensor
 from kernelgen.planning import loading
 from kernelgen.planning.assembler import Assembler
+from kernelgen.planning.caches import described_state
 from kernelgen.planning.growing import growing_buffers
+from kernelgen.planning.joining import meeting_order
 from kernelgen.planning.memory import Slot, assign_slots, lifetimes
 from kernelgen.planning.sparing import Slices, only_for_wanted_outputs
 from kernelgen.planning.steps import Address, Buffer, Grow, RunKernel, Step, bodies_of, buffers_of, nested
@@ -28,7 +30,7 @@ def assembled(graph: Graph, config: GraphConfig, storage: Storage, writer: StepW
     code = Assembler()
     numbering = NodeNumbering(config.nodes)
     capacity = code.variables[CAPACITY] = code.new()
-    caches = {index: cache for index, x in enumerate(graph.results) if (cache := cache_of(x))}
+    caches = [index for index, x in enumerate(graph.results) if cache_of(x)]
     results = [Address(buffer_of(storage.place(x))) if cache_of(x) else storage.address(x) for x in graph.results]
     given = [_give(code, x, address) for x, address in zip(graph.results, results, strict=True)]
     slices = _slices(graph, given)
@@ -56,6 +58,7 @@ def assembled(graph: Graph, config: GraphConfig, storage: Storage, writer: StepW
         code.offsets = {buffer: slices.offset(buffer) for buffer in code.places if buffer.kind in ("input", "output")}
         call = slices.around(call)
         memory["workspace"] = code.of_first_slice(memory["workspace"])
+    code.meeting_order = meeting_order(steps)
     code.assemble("run", call)
     code.offsets = {}
     memory["growing"] = growing_buffers(steps, code.places)
@@ -79,16 +82,14 @@ def assembled(graph: Graph, config: GraphConfig, storage: Storage, writer: StepW
         "host": list(HOST),
         "arena": code.arena,
         "capacity": capacity,
-        "caches": [
-            {"input": graph.inputs.index(cache.past), "output": index, "axis": cache.axis}
-            for index, cache in caches.items()
-        ],
+        **described_state(graph, code.size),
     }
     words, model["sections"] = code.table()
     model["registers"] = code.registers
     return {
         "kernels": [json.loads(text) for text, _ in writer.kernels],
         "at_load": sorted({step.kernel for step in load_steps if isinstance(step, RunKernel)}),
+        "walker": {"op": "walker", "joins": True} if code.meeting_order else {"op": "walker"},
         "words": words,
         "relocations": code.relocations,
         "data": code.data.hex(),
@@ -138,7 +139,8 @@ def _give(code: Assembler, x: Tensor, address: Address) -> bool:
     buffer, offset = address
     is_known_early = not any("read" in algebra.kinds(size) for size in x.shape)
     is_whole_buffer = buffer.kind == "work" and offset == 0 and buffer.size == bytes_of(x)
-    is_given = cache_of(x) is not None or (is_known_early and is_whole_buffer)
+    is_given = buffer.kind == "output" and cache_of(x) is not None
+    is_given = is_given or (is_known_early and is_whole_buffer)
     if is_given:
         buffer.kind = "output"
         code.places[buffer] = code.new(), None

@@ -20,6 +20,8 @@ from kernelgen.ir.nodes import (
     Permute,
     ReadSize,
     Scatter,
+    StreamState,
+    cache_of,
 )
 from kernelgen.ir.products import Attention, Contraction, Recurrence, Scores, TiedRows
 from kernelgen.ir.tensors import Tensor, TensorView, in_order
@@ -29,12 +31,13 @@ from kernelgen.passes.options import PassOptions
 from kernelgen.planning import nests
 from kernelgen.planning.attention import draft_attention, write_attention
 from kernelgen.planning.bodies import write_branch, write_loop
+from kernelgen.planning.caches import place_in_cache, unless_streaming
 from kernelgen.planning.drafting import Draft, drafted
 from kernelgen.planning.epilogues import draft_epilogue, plan_epilogue
 from kernelgen.planning.groups import Groups
 from kernelgen.planning.layers import Layers
-from kernelgen.planning.steps import Address, Buffer, Choose, LoadSize, Step
-from kernelgen.planning.storage import CAPACITY, Storage, dense_strides, in_memory, with_room
+from kernelgen.planning.steps import Address, Buffer, LoadSize, Step
+from kernelgen.planning.storage import Storage, dense_strides, in_memory, with_room
 from kernelgen.planning.writer import StepWriter
 
 T = TypeVar("T")
@@ -47,9 +50,10 @@ class Planner:
         self.storage = Storage()
         self.writer = writer
         self._options = options
-        self._layers = Layers(self.storage, self.writer, options.winograd)
+        has_streams = any(isinstance(x, StreamState) for x in graph.tensors)
+        self._layers = Layers(self.storage, self.writer, options.winograd, has_streams)
         self._parts: dict[Tensor, Sequence[Buffer]] = {}  # the results of each branch and loop
-        for x in graph.tensors:
+        for x in graph.all_tensors():
             if isinstance(x, KVCache):
                 self.storage.places[x.past] = with_room(x.past, x.axis)
         self._groups = Groups(graph, options.target)
@@ -84,7 +88,7 @@ class Planner:
                 buffer, offset = self.storage.address(source)
                 self.writer.add(LoadSize(atom, Address(buffer, offset + 8 * index)))
                 return
-            case InSlices():
+            case InSlices() | StreamState():
                 return
             case Branch():
                 self._parts[x] = write_branch(self, x)
@@ -93,7 +97,8 @@ class Planner:
                 self._parts[x] = write_loop(self, x)
                 return
             case ResultOf(whole, index):
-                place = in_memory(self._parts[whole][index], x)
+                buffer = self._parts[whole][index]
+                place = with_room(x, cache.axis, buffer) if (cache := cache_of(x)) else in_memory(buffer, x)
             case Contiguous():
                 place = self._contiguous(x)
             case Concat():
@@ -162,14 +167,17 @@ class Planner:
         """Each part is computed into its own stretch."""
         self._store_products(x, self._products_of(x))
         largest = max(x.parts, key=lambda part: (part.number is None, algebra.typical(part.count)))
-        place = with_room(x, x.axis) if isinstance(x, KVCache) else self._new_place(x, largest)
+        if isinstance(x, KVCache):
+            place = place_in_cache(self.writer, x, x, self.storage.cache_buffers.get(x))
+        else:
+            place = self._new_place(x, largest)
         start: Size = 0
         for number, part in enumerate(x.parts):
             stretch = narrow(place, x.axis, start, part.shape[x.axis])
             if isinstance(x, KVCache) and number == 0:
-                unless_streaming = Choose(1 - algebra.smaller(CAPACITY.size, 1))
-                self._write(stretch, part, x, unless_streaming.yes)
-                self.writer.add(unless_streaming)
+                copy_past = unless_streaming()
+                self._write(stretch, part, x, copy_past.yes)
+                self.writer.add(copy_past)
             else:
                 self._write(stretch, part, x)
             start += part.shape[x.axis]

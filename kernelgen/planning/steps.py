@@ -36,6 +36,15 @@ class Address(NamedTuple):
 Arguments = Sequence[Address | Size]  # a kernel's argument block
 
 
+class Joinable(NamedTuple):
+    """How several streams share one call of a product. Slots are those of its argument block."""
+
+    packed: Buffer
+    constants: tuple[Address | Size, ...]  # its other arguments that all streams have in common
+    rows: int  # the slot of their number
+    arrays: tuple[tuple[int, int, int], ...]  # as the runtime's `RowArray`, with dst last
+
+
 @dataclass(eq=False)
 class RunKernel:
     kernel: int
@@ -46,6 +55,7 @@ class RunKernel:
     flops: Size | None = 0  # None if only the kernel knows
     traffic: Size = 0  # the bytes that it must read and write
     may_overwrite: Sequence[Buffer] = ()  # each element of these is read just before that of dst is written
+    joinable: Joinable | None = None
 
 
 class Pack(NamedTuple):

@@ -59,16 +59,18 @@ def buffer_of(place: Tensor) -> Buffer:
     return place.base.address.buffer
 
 
-def with_room(x: Tensor, axis: int) -> Tensor:
+def with_room(x: Tensor, axis: int, buffer: Buffer | None = None) -> Tensor:
     """A place for a cache's input or output, with room for the capacity along that axis."""
     shape = replaced(x.shape, axis, algebra.larger(x.shape[axis], CAPACITY.size))
-    buffer = Buffer("input" if isinstance(x, Input) else "output", algebra.product(shape) * item_bytes(x.dtype))
+    size = algebra.product(shape) * item_bytes(x.dtype)
+    buffer = buffer or Buffer("input" if isinstance(x, Input) else "output", size)
     return narrow(in_memory(buffer, x, shape), axis, 0, x.shape[axis])
 
 
 class Storage:
     def __init__(self) -> None:
         self.places: dict[Tensor, Tensor] = {}  # for the tensors that steps have written so far
+        self.cache_buffers: dict[Tensor, Buffer] = {}  # of the caches that are results of a branch
         self._leaves: dict[Tensor, Tensor] = {}
 
     def __contains__(self, x: Tensor) -> bool:

@@ -8,6 +8,7 @@ from enum import IntEnum, auto
 
 WORDS = 4
 MAX_BLOCK = 1024
+JOINED_ROWS = 64  # a stream with more rows multiplies them alone: copying them would cost more than it saves
 LARGEST_READ = 2**60  # so that a few sums of such numbers do not overflow
 ANY_VALUE = (-(2**63), 2**63 - 1)  # the bounds of a number that is read as it is, for a message
 
@@ -36,7 +37,7 @@ class Op(IntEnum):
     REQUIRE = auto()  # ends the call with the status c, unless a is 0 or, if b is 0, unless a is not negative
     READ = auto()  # a = the s64 at the address b
     CALL = auto()  # a = the function at the address b, of the block and c
-    RUN = auto()  # the kernel whose record begins at the register a; b is the step's number
+    RUN = auto()  # the kernel whose record begins at the register a; b is the step's number; c is 0 or has a `Meeting`
     FETCH = auto()  # asks the caller for the weight number a, at the address b
     GROW = auto()  # a is a buffer, and a + 1 its contents: it gets room for b bytes, and keeps the first c
     JUMP = auto()  # by b words from the next instruction, if a is 0

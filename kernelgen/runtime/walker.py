@@ -1,55 +1,34 @@
 """`status walk(frame)`: runs a model's table of steps from the frame's `next`. It is linked into each model."""
 
-from dataclasses import dataclass
-
-from kernelgen.hardware.dtypes import F64, POINTER, S32, S64, U8
+from kernelgen.hardware.dtypes import F64, POINTER, S32, S64
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import Int, Module, Value, Var, View, load, maximum, minimum, select
-from kernelgen.runtime import scratch
-from kernelgen.runtime.instructions import HOST, LARGEST_READ, MAX_BLOCK, WORDS, Op
-from kernelgen.runtime.layout import State
-from kernelgen.runtime.structs import is_null
-from kernelgen.runtime.system.table import SystemTable
+from kernelgen.lang import Bool, Function, Module, Value, View, load, maximum, minimum, select
+from kernelgen.runtime.instructions import LARGEST_READ, MAX_BLOCK, WORDS, Op
+from kernelgen.runtime.joining import define_walk_together
+from kernelgen.runtime.machine import Machine
 from kernelgen_client.contract.frames import WalkStatus
 
 _ARITHMETIC = {Op.ADD: Value.__add__, Op.SUB: Value.__sub__, Op.MUL: Value.__mul__}
 
 
-@dataclass(frozen=True)
-class _Machine:
-    frame: View
-    next: Var  # the offset of the next instruction in the image
-
-    def __getitem__(self, register: str | Int) -> Value:
-        return self.frame.get(HOST.index(register) if isinstance(register, str) else register)
-
-    def __setitem__(self, register: str | Int, value: Int) -> None:
-        self.frame.set(HOST.index(register) if isinstance(register, str) else register, value)
-
-    def word(self, index: Int) -> Value:
-        return View(self["image"].to(POINTER) + self.next.value, S32).get(index).to(S64)
-
-    def leave(self, status: Int, when: Value | bool = True) -> None:
-        f = self.frame.pointer.f
-        for _ in f.when(when):
-            self["next"] = self.next.value
-            f.ret(f.value(status).to(S32))
-
-    def fill(self, block: View) -> None:
-        """Copies the registers that follow the instruction into an argument block."""
-        count = self.word(0)
-        for i in block.pointer.f.loop(count):
-            block.set(i, self[self.word(1 + i)])
-        self.next.value += 4 * (1 + count)
-
-
-def generate(target: Target, prefix: str) -> str:
+def generate(target: Target, prefix: str, joins: bool = False) -> str:
+    """With `joins`, it also has the entry of `joining`."""
     module = Module(target)
-    f = module.function(f"{prefix}_walk", [POINTER], S32, export=True)
-    frame = View(f.args[0], S64)
+    if not joins:
+        _write_walk(module.function(f"{prefix}_walk", [POINTER], S32, export=True), False)
+        return module.text()
+    walk = module.function("walk_or_wait", [POINTER, S64], S32)
+    _write_walk(walk, walk.args[1].ne(0))
+    alone = module.function(f"{prefix}_walk", [POINTER], S32, export=True)
+    alone.ret(alone.call(walk, alone.args[0], 0))
+    define_walk_together(module, f"{prefix}_walk_together", walk)
+    return module.text()
+
+
+def _write_walk(f: Function, waits: Bool) -> None:
+    """If it `waits`, it stops in front of a product that other frames may join."""
+    m = Machine.of(f.args[0])
     block = View(f.stack(8 * MAX_BLOCK), S64)
-    m = _Machine(frame, f.var(frame.get(HOST.index("next"))))
-    state = State(m["state"].to(POINTER))
     deadline = f.var(0)
     for _ in f.repeat():
         operation, a, b, c = (m.word(i) for i in range(WORDS))
@@ -57,7 +36,7 @@ def generate(target: Target, prefix: str) -> str:
         for op in f.switch(operation, map(int, Op)):
             match op:
                 case Op.STOP:
-                    m.leave(WalkStatus.DONE)
+                    m.leave(WalkStatus.DONE, back=WORDS)
                 case Op.SET:
                     m[a] = b & 0xFFFFFFFF | c << 32
                 case Op.ADD | Op.SUB | Op.MUL:
@@ -78,51 +57,22 @@ def generate(target: Target, prefix: str) -> str:
                     m.fill(block)
                     m[a] = f.call_pointer(m[b].to(POINTER), S64, block.pointer, m[c])
                 case Op.RUN:
+                    m.leave(WalkStatus.WAITS, waits & c.ne(0), back=WORDS)
                     m.fill(block)
                     m["detail"] = b
-                    execute = m["execute"].to(POINTER)
-                    status = f.call_pointer(execute, S32, state.base, frame.at(a).pointer, block.pointer)
-                    m.leave(select(status < 0, WalkStatus.NO_MEMORY, WalkStatus.REFUSED), status.ne(0))
+                    m.run(a, block)
                     m.leave(WalkStatus.PAUSED, m["stepping"].ne(0))
-                    _pause_if_due(m, state.system, deadline)
+                    m.pause_if_due(deadline)
                 case Op.FETCH:
                     m["address"] = m[b]
                     m["detail"] = a
                     m.leave(WalkStatus.WANTS_WEIGHT)
                 case Op.GROW:
-                    _grow(m, state.system, a, m[b], m[c])
+                    m.grow(a, m[b], m[c])
                 case Op.JUMP:
                     back = m[a].eq(0) & (b < 0)
                     m.next.value += select(m[a].eq(0), 4 * b, 0)
                     for _ in f.when(back):
-                        _pause_if_due(m, state.system, deadline)
+                        m.pause_if_due(deadline)
                 case Op.DRAW:
-                    m[a] = select(m["seed"].ne(0), m["seed"], state.system.random_word()) % LARGEST_READ
-    return module.text()
-
-
-def _pause_if_due(m: _Machine, system: SystemTable, deadline: Var) -> None:
-    """The deadline is 0 until the first look at the clock sets it. The coarse clock makes a look almost free."""
-    f = m.frame.pointer.f
-    for _ in f.when(m["patience"].ne(0)):
-        now = system.coarse_nanoseconds()
-        deadline.value = select(deadline.value.eq(0), now + m["patience"], deadline.value)
-        for _ in f.when(now > deadline.value):
-            m["detail"] = -1
-            m["paused_at"] = system.nanoseconds()
-            m.leave(WalkStatus.PAUSED)
-
-
-def _grow(m: _Machine, system: SystemTable, register: Value, size: Value, kept: Value) -> None:
-    """A buffer that keeps its contents doubles, so that appending to it takes linear time."""
-    f = size.f
-    old = m[register].to(POINTER)
-    for _ in f.when(scratch.capacity(old) <= size):
-        m.leave(WalkStatus.NO_MEMORY, size > LARGEST_READ)
-        new = scratch.allocate(system, maximum(size + 1, 2 * kept))
-        m.leave(WalkStatus.NO_MEMORY, is_null(new))
-        for i in f.loop(0, kept, 64):  # a capacity is whole cache lines
-            View(scratch.contents(new), U8).at(i).store(View(scratch.contents(old), U8).at(i).load(64))
-        system.free(old)
-        m[register] = new.to(S64)
-        m[register + 1] = scratch.contents(new).to(S64)
+                    m[a] = select(m["seed"].ne(0), m["seed"], m.state.system.random_word()) % LARGEST_READ

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from kernelgen_client import ArgumentError
-from kernelgen_client.models.cache import FIRST_CAPACITY
+from kernelgen_client.models.frames import Frame
 from support.graphs import MICROSOFT, Net, assert_close, floats, plan, session, thorough
 
-HEADS, SHARED, WIDTH, LIMIT = 4, 2, 16, 2 * FIRST_CAPACITY + 40
+HEADS, SHARED, WIDTH, LIMIT = 4, 2, 16, 552
 TEXT = floats(2, LIMIT, (HEADS + 2 * SHARED) * WIDTH)  # the queries, keys and values of two rows
 PASTS, PRESENTS = ([f"{side}.0.{part}" for part in ("key", "value")] for side in ("past_key_values", "present"))
 
@@ -85,16 +85,19 @@ def fed(stream, text, *ends):
 def test_the_cache_grows_in_place(model, window):
     assert len(plan(model())["model"]["caches"]) == 2
     stream, (y, k, v) = session(model()).stream(), attended(TEXT, window)
-    ends = 200, 201, FIRST_CAPACITY, FIRST_CAPACITY + 1, LIMIT - 2, LIMIT - 1
+    ends = 200, 201, 256, 257, LIMIT - 2, LIMIT - 1
     assert_close([fed(stream, TEXT, *ends)], [y[:, :-1]])
     assert_close(stream.run(PRESENTS, {"x": TEXT[:, -1:]}), [k, v])
 
 
-def test_a_token_copies_nothing_of_the_cache():
-    stream = session(grouped()).stream()
+def test_a_token_copies_nothing_of_the_cache(monkeypatch):
+    own = session(grouped())
+    stream, (program,) = own.stream(), own.variants.programs.values()
     fed(stream, TEXT, 100)
-    stream._cache.run({"x": TEXT[:, 100:101]}, timings := [])
-    steps = zip(stream._cache.program.model["steps"], timings, strict=True)
+    timings = []
+    monkeypatch.setattr(Frame, "run_with", lambda frame, *_: timings.extend(program._timed(frame)))
+    fed(stream, TEXT, 101)
+    steps = zip(program.model["steps"], timings, strict=True)
     assert sum(x.bytes for step, x in steps if step["kind"] != "attention") < 20 * TEXT[:, :1].nbytes
 
 

@@ -142,6 +142,7 @@ def test_a_cache_is_found():
         """,
         after="""
         %1: f32 = KVCache(past, new, axis=0, past=past)
+        streams write from slot n, keep [], flag None
         return %1
         """,
     )

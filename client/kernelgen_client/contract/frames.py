@@ -23,6 +23,7 @@ class WalkStatus:
     PAUSED = -3  # so that the caller can end the call, or time the step `detail`. Call again to go on
     WANTS_WEIGHT = -4  # put the weight `detail` at `address`, and call again
     REFUSED = -5  # by the kernel of the step `detail`
+    WAITS = -6  # for other frames, in front of a product. No caller sees it
 
 
 FAILURES = {

@@ -4,6 +4,8 @@ SIGBUS, SIGSEGV = 7, 11
 SA_SIGINFO = 4
 SIG_IGN = 1  # the default action is 0, and any larger number is a handler's address
 MAP_FIXED = 0x10
+MAP_NORESERVE = 0x4000
+MADV_NOHUGEPAGE = 15
 
 SYSTEM_CALLS = {
     "x86_64": {

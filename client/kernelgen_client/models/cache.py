@@ -1,97 +1,155 @@
-"""A stream's KV cache. The model appends to it where it lies, and it moves only when its capacity doubles."""
+"""A stream's KV caches, which the model appends to where they lie, and how forks share them.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+A fork copies a few tokens at most. It shares a long past through a snapshot, or it takes over the pages of a dropped
+fork that has nearly the same tokens, as beams do at each step.
+"""
 
-import numpy as np
+import bisect
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
 
-from kernelgen_client.calling.arguments import Array, address_of
-from kernelgen_client.errors import ArgumentError
-from kernelgen_client.models.program import Program, Timing, empty
-from kernelgen_client.models.tensors import dtype_of
+from kernelgen_client.calling.arguments import Array
+from kernelgen_client.models.pages import CacheForm, CacheLayout, CachePages, Snapshot
 
-FIRST_CAPACITY = 256
-
-
-class CachedTensor(NamedTuple):
-    """An input and an output, as the manifest describes them, that share their memory and grow along an axis."""
-
-    past: Mapping[str, Any]
-    present: Mapping[str, Any]
-    axis: int
-
-    def with_length(self, shape: tuple[int, ...], length: int) -> tuple[int, ...]:
-        return (*shape[: self.axis], length, *shape[self.axis + 1 :])
+FEW_TOKENS = 64  # copying so many costs less than sharing their pages
+_MOST_SPARES = 32
+_TRIMMED_EVERY = 256  # tokens
+_calls = itertools.count()
 
 
-def cached_tensors(program: Program) -> list[CachedTensor]:
-    model = program.model
-    return [
-        CachedTensor(model["inputs"][x["input"]], model["outputs"][x["output"]], x["axis"]) for x in model["caches"]
-    ]
+class _Family:
+    """The stores that are forks of each other. Their finalisers may run at any time, so they take no lock."""
+
+    def __init__(self) -> None:
+        self.living: dict[int, list[int]] = {}  # the marks of each store, by its id
+        self._spares: dict[int, CachePages] = {}  # whoever pops one owns it
+        self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that is held
+
+    def lock(self) -> threading.Lock:
+        """For changing a snapshot."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def take_spare(self, marks: list[int]) -> CachePages | None:
+        """The pages that lack the fewest of these tokens, if they lack few."""
+        spares = self._spares.copy()
+        common = {key: _common_length(pages.marks, marks) for key, pages in spares.items()}
+        best = max(common, key=common.__getitem__, default=None)
+        if best is None or len(marks) - common[best] > FEW_TOKENS:
+            return None
+        return self._spares.pop(best, None)
+
+    def offer_spare(self, pages: CachePages) -> None:
+        if len(self._spares) < _MOST_SPARES:
+            self._spares[id(pages)] = pages
+        self.prune()
+
+    def prune(self) -> None:
+        """Frees the spare pages of which no living store has nearly all the tokens."""
+        living = list(self.living.values())
+        for key, pages in self._spares.copy().items():
+            length = len(pages.marks) - FEW_TOKENS
+            if length > 0 and not any(_agree(pages.marks, marks, length - 1) for marks in living):
+                self._spares.pop(key, None)
 
 
-class StreamCache:
-    def __init__(self, program: Program, pasts: Mapping[str, Array]) -> None:
-        """Hold all of the program's caches, which begin as these arrays. The first call copies them."""
-        self.program = program
-        self._frame = program.new_frame()
-        self._tensors = cached_tensors(program)
-        self.pasts = {x.past["name"]: x.present["name"] for x in self._tensors}
-        self._arrays = [pasts[name] for name in self.pasts]
-        self._shapes = [array.shape for array in self._arrays]
-        self._inputs = [x for x in program.model["inputs"] if x["name"] not in pasts]
-        self._input_names = {x["name"] for x in self._inputs}
-        self._outputs = [x for x in program.model["outputs"] if all(x is not each.present for each in self._tensors)]
-        self._sizes: dict[int, tuple[str, int]] = {}  # by register: the input that gave the size, and its value
-        program.set_sizes(self._frame, [x.past for x in self._tensors], self._shapes, self._sizes)
-        self._past_lengths = [(x.past["name"], x.past["shape"][x.axis]) for x in self._tensors]
-        self._present_registers = [x.present["shape"][x.axis]["register"] for x in self._tensors]
-        self._capacity = -1
-        self.lengths = [shape[x.axis] for shape, x in zip(self._shapes, self._tensors, strict=True)]
+def _agree(first: list[int], second: list[int], token: int) -> bool:
+    return first[token : token + 1] == second[token : token + 1]
 
-    def run(self, feeds: Mapping[str, Any], timings: list[Timing] | None = None) -> dict[str, Array]:
-        """Run the model, and return the outputs that are no cache. The lengths change only if the call succeeds."""
-        if feeds.keys() != self._input_names:
-            raise ArgumentError(f"the stream takes {sorted(self._input_names)}, and got {list(feeds)}")
-        program = self.program
-        frame = self._frame
-        arrays = program.set_addresses(frame, self._inputs, feeds)
-        sizes = dict(self._sizes)
-        for (name, free), length in zip(self._past_lengths, self.lengths, strict=True):
-            if not free["bounds"][0] <= length <= free["bounds"][1]:
-                raise ArgumentError(
-                    f"the cache holds {length} tokens, and {free['name']} must be within {free['bounds']}"
-                )
-            sizes[free["register"]] = name, length  # `set_sizes` writes it to the frame
-        program.set_sizes(frame, self._inputs, [array.shape for array in arrays], sizes)
-        program.resize(frame)
-        lengths = [frame.words[register] for register in self._present_registers]
-        if max(lengths) > self._capacity:
-            self._grow(max(*lengths, 2 * self._capacity, FIRST_CAPACITY))
-        results = program.finish(frame, self._outputs, timings)
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    tokens = range(min(len(first), len(second)))
+    return bisect.bisect(tokens, False, key=lambda token: not _agree(first, second, token))
+
+
+class KVStore:
+    """All of one stream's caches. `lengths` has the number of tokens in each."""
+
+    def __init__(self, pages: CachePages, lengths: Sequence[int], family: _Family) -> None:
         self.lengths = lengths
-        return {output["name"]: result for output, result in zip(self._outputs, results, strict=True)}
+        self._adopt(pages, family)
 
-    def _grow(self, capacity: int) -> None:
-        """Move to larger arrays. All are made before any old one goes, so that a want of memory loses nothing."""
-        frame = self._frame
-        arrays = []
-        for tensor, shape in zip(self._tensors, self._shapes, strict=True):
-            past, present, axis = tensor
-            roomy = tensor.with_length(shape, capacity)
-            if roomy != tensor.with_length(frame.shape(present), capacity):
-                raise ArgumentError(f"{present['name']!r} differs from {past['name']!r} along another axis than {axis}")
-            arrays.append(empty(roomy, dtype_of(past["dtype"])))
-        for array, old, length, tensor in zip(arrays, self._arrays, self.lengths, self._tensors, strict=True):
-            np.moveaxis(array, tensor.axis, 0)[:length] = np.moveaxis(old, tensor.axis, 0)[:length]
-            frame.words[tensor.past["address"]] = frame.words[tensor.present["address"]] = address_of(array)
-        self._arrays = arrays
-        self._capacity = capacity
-        frame.words[self.program.model["capacity"]] = capacity
-        self.program.resize(frame)
+    def _adopt(self, pages: CachePages, family: _Family) -> None:
+        self.pages = pages
+        self._family = family
+        family.living[id(self)] = pages.marks
 
-    def copy_of(self, name: str) -> Array:
-        """A copy of the cache that is the output of this name."""
-        index = [x.present["name"] for x in self._tensors].index(name)
-        return self._arrays[index].take(range(self.lengths[index]), self._tensors[index].axis)
+    def __del__(self) -> None:
+        del self._family.living[id(self)]
+        self._family.offer_spare(self.pages)
+
+    @classmethod
+    def holding(cls, pasts: Sequence[Array], axes: Sequence[int], tokens: int = 0) -> "KVStore":
+        """A copy of these arrays, with room for at least so many tokens along those axes."""
+        forms = [CacheForm(x.shape[:axis], x.shape[axis + 1 :], x.dtype) for x, axis in zip(pasts, axes, strict=True)]
+        lengths = [x.shape[axis] for x, axis in zip(pasts, axes, strict=True)]
+        pages = CachePages(CacheLayout(forms, max(tokens, *lengths)))
+        for number, past in enumerate(pasts):
+            if past.size:
+                pages.tokens(number, lengths[number])[...] = past
+        pages.marks += [next(_calls)] * max(lengths)
+        return cls(pages, lengths, _Family())
+
+    def copy_of(self, number: int, length: int) -> Array:
+        return self.pages.tokens(number, length).copy()
+
+    def with_room(self, tokens: int) -> "KVStore":
+        """This store, or a larger copy in the rare case that its address space is too small."""
+        layout = self.pages.layout
+        if tokens <= layout.capacity:
+            return self
+        pasts = [self.pages.tokens(number, length) for number, length in enumerate(self.lengths)]
+        return self.holding(pasts, [len(form.outer) for form in layout.forms], tokens)
+
+    def advance(self, lengths: Sequence[int], first_written: int) -> None:
+        """Notes a call that has succeeded."""
+        pages = self.pages
+        before = len(pages.marks)
+        after = max(lengths)
+        pages.forget(min(first_written, after))
+        pages.marks += [next(_calls)] * (after - len(pages.marks))
+        self.lengths = lengths
+        if after // _TRIMMED_EVERY > before // _TRIMMED_EVERY and pages.snapshot:
+            with self._family.lock():
+                pages.snapshot.trim(after)
+
+    def truncate(self, length: int) -> None:
+        before = len(self.pages.marks)
+        self.pages.forget(length)
+        self.lengths = [min(each, length) for each in self.lengths]
+        if before - length > FEW_TOKENS:
+            self.pages.discard(length, self.pages.layout.capacity)
+            self._family.prune()
+
+    def fork(self) -> "KVStore":
+        with self._family.lock():
+            pages = self._family.take_spare(self.pages.marks)
+            if not pages:
+                with suppress(OSError):  # with no descriptor or memory to spare for a snapshot, the fork is a copy
+                    self._share()
+                pages = CachePages(self.pages.layout, self.pages.snapshot)
+                pages.shared = self.pages.shared
+                pages.marks += self.pages.marks[: pages.shared]
+            pages.follow(self.pages, _common_length(pages.marks, self.pages.marks))
+        return KVStore(pages, self.lengths, self._family)
+
+    def _share(self) -> None:
+        """Moves its own tokens into a snapshot, unless they are few or that would copy more than it shares."""
+        pages = self.pages
+        length = len(pages.marks)
+        own = length - pages.shared
+        if own <= FEW_TOKENS:
+            return
+        if pages.snapshot and pages.snapshot.is_ours and pages.snapshot.length == pages.shared:
+            pages.snapshot.extend(pages, length)
+            pages.discard(pages.shared, length)
+            pages.shared = length
+        elif own > pages.shared:
+            snapshot = Snapshot(pages.layout)
+            snapshot.extend(pages, length)
+            mapped = CachePages(pages.layout, snapshot)
+            mapped.shared = length
+            mapped.marks += pages.marks
+            self._adopt(mapped, self._family)

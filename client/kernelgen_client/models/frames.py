@@ -17,6 +17,7 @@ from kernelgen_client.loading.memory import Code, aligned_buffer
 from kernelgen_client.models.repeating import Bind
 
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+_WalkTogether = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64)
 _PAUSES = (WalkStatus.PAUSED, WalkStatus.WANTS_WEIGHT)
 # The nanoseconds between a long call's pauses, in which Python handles signals and the caller may end the call.
 _LEAST_PATIENCE, _MOST_PATIENCE = 20_000_000, 500_000_000
@@ -38,9 +39,9 @@ class Frame:
         self._model = manifest["model"]
         self._code = code
         self._walk = _Walk(code.address + manifest["entries"]["walk"])
-        array = np.zeros(self._model["registers"], np.int64)
-        self.address = address_of(array)
-        self.words = array.data
+        self.registers = np.zeros(self._model["registers"], np.int64)
+        self.address = address_of(self.registers)
+        self.words = self.registers.data  # the same, for quicker access to single ones
         self.host = {name: register for register, name in enumerate(self._model["host"])}
         for name, value in {**registers, "frame": self.address, "image": code.address}.items():
             self.words[self.host[name]] = value
@@ -54,8 +55,7 @@ class Frame:
 
     def walk(self, section: str, on_pause: Callable[[int], None] | None = None) -> None:
         """Runs a section to its end. `on_pause` gets each status with which the walker asks to be called again."""
-        self.words[self.host["fault"]] = 0
-        self.words[self.host["next"]] = self._model["sections"][section]
+        self._go_to(section)
         try:
             while status := self._walk(self.address):
                 if status not in _PAUSES:
@@ -67,6 +67,36 @@ class Frame:
         except BaseException:
             self.shapes = None  # the registers may hold the sizes of a slice
             raise
+
+    def _go_to(self, section: str) -> None:
+        self.words[self.host["fault"]] = 0
+        self.words[self.host["next"]] = self._model["sections"][section]
+
+    def run_with(self, frames: Sequence["Frame"], labels: Sequence[str]) -> None:
+        """Runs the calls of these frames, of which it is the first. An error begins with its frame's label.
+
+        They share each product with constant weights if the model has code for that, and otherwise run in turn.
+        """
+        for frame in frames:
+            frame._go_to("run")
+        entry = self._manifest["entries"].get("walk_together")
+        if entry is None or len(frames) == 1:
+            for frame, label in zip(frames, labels, strict=True):
+                while status := frame._walk(frame.address):
+                    frame._pause_or_raise(status, label)
+            return
+        walk = _WalkTogether(self._code.address + entry)
+        addresses = np.array([frame.address for frame in frames], np.int64)
+        while status := walk(address_of(addresses), len(frames)):
+            number = self.words[self.host["address"]]
+            frames[number]._pause_or_raise(status, labels[number])
+
+    def _pause_or_raise(self, status: int, label: str) -> None:
+        if status != WalkStatus.PAUSED:
+            error = self._error(status)
+            error.args = (f"{label}{error}",)
+            raise error
+        self._pause()
 
     def _pause(self) -> None:
         if check := at_pause.get():

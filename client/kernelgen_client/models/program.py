@@ -4,7 +4,8 @@ import ctypes
 import itertools
 import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -84,6 +85,7 @@ class Program:
         if self._files:
             self._around = partial(checking, self._files)
         self._idle: list[Frame] = []
+        self._idle_for_streams: list[list[Frame]] = []
         self._binder = partial(binder, self.model, runtime)
         self.can_repeat = can_repeat(self.model, runtime)
 
@@ -146,6 +148,7 @@ class Program:
     def release(self) -> None:
         """Frees the frames that no call is using, with their workspaces."""
         self._idle.clear()
+        self._idle_for_streams.clear()
 
     def flush_subnormals(self) -> None:
         """From the next call on, subnormal operands and results are zero."""
@@ -220,25 +223,65 @@ class Program:
 
     def finish(self, frame: Frame, outputs: Tensors, timings: list[Timing] | None) -> list[Array]:
         """Makes the call. A `given` output is written where it lies, and any other is copied afterwards."""
-        words = frame.words
-        results: list[Any] = [None] * len(outputs)
-        for index, output in enumerate(outputs):
-            if output["given"]:
-                results[index], words[output["address"]] = self.new_output(frame, output)
-        words[frame.host["calls"]] = self._next_call()
+        results = self._give_outputs(frame, outputs)
 
         def call() -> None:
             if timings is None:
                 frame.walk("run")
             else:
                 timings.extend(self._timed(frame))
-            for index, output in enumerate(outputs):  # one may be a weight, in a file that `_around` watches
-                if not output["given"]:
-                    results[index], address = self.new_output(frame, output)
-                    ctypes.memmove(address, words[output["address"]], results[index].nbytes)
+            self._copy_outputs(frame, outputs, results)  # one may be a weight, in a file that `_around` watches
 
         self._around(call)
         return results
+
+    @contextmanager
+    def stream_frames(self, count: int) -> Iterator[list[Frame]]:
+        """Lends frames for `finish_together`. No plain call gets them, since a stream sets their capacity."""
+        try:
+            frames = self._idle_for_streams.pop()
+        except IndexError:
+            frames = []
+        try:
+            frames += [self.new_frame() for _ in range(count - len(frames))]
+            yield frames[:count]
+        finally:
+            self._idle_for_streams.append(frames)
+
+    def finish_together(
+        self, frames: Sequence[Frame], outputs: Sequence[Tensors], labels: Sequence[str]
+    ) -> list[list[Array]]:
+        """As `finish`, for frames that have worked out their sizes. All use parts of the first one's workspace."""
+        first = frames[0]
+        workspace = first.host["workspace"]
+        sizes = [frame.words[self.model["memory"]["workspace"]] for frame in frames]
+        first.reserve(sum(sizes))
+        for frame, offset in zip(frames[1:], itertools.accumulate(sizes), strict=False):
+            frame.words[workspace] = first.words[workspace] + offset
+        results = list(map(self._give_outputs, frames, outputs))
+
+        def call() -> None:
+            first.run_with(frames, labels)
+            for frame, own_outputs, own_results in zip(frames, outputs, results, strict=True):
+                self._copy_outputs(frame, own_outputs, own_results)
+
+        self._around(call)
+        return results
+
+    def _give_outputs(self, frame: Frame, outputs: Tensors) -> list[Any]:
+        """Numbers the call, and allocates its `given` outputs. None stands for each of the others."""
+        results: list[Any] = [None] * len(outputs)
+        for index, output in enumerate(outputs):
+            if output["given"]:
+                results[index], frame.words[output["address"]] = self.new_output(frame, output)
+        frame.words[frame.host["calls"]] = self._next_call()
+        return results
+
+    def _copy_outputs(self, frame: Frame, outputs: Tensors, results: list[Any]) -> None:
+        for index, output in enumerate(outputs):
+            if not output["given"]:
+                results[index], address = self.new_output(frame, output)
+                ctypes.memmove(address, frame.words[output["address"]], results[index].nbytes)
 
     def new_output(self, frame: Frame, output: Described) -> tuple[Any, int]:
         """Allocates an output, and returns it with its address."""

@@ -16,7 +16,8 @@ from kernelgen_client.kgm.layout import has_suffix, is_compiled
 from kernelgen_client.kgm.opening import CompiledFile, StoredVariants
 from kernelgen_client.models.program import Program
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
-from kernelgen_client.models.stream import Stream
+from kernelgen_client.models.state import StateRoles
+from kernelgen_client.models.stream import Stream, run_streams
 from kernelgen_client.models.tensors import type_text
 from kernelgen_client.models.variants import BuiltVariants, Variants
 from kernelgen_client.onnx import process
@@ -179,10 +180,16 @@ class InferenceSession(metaclass=_SessionClass):
         return self._profile.start_time_ns if self._profile else 0
 
     def stream(self, state: Mapping[str, str] | None = None) -> Stream:
-        """`state` maps outputs to the inputs that they feed in the next call; by default `present*` to `past*`."""
+        """`state` maps outputs to the inputs that they feed in the next call; by default a decoder's caches."""
         if self._labels.by_output():
             raise ConfigError("a model whose outputs are texts or maps has no streams")
-        return Stream(self.variants, self._outputs, state)
+        return Stream(self.variants, StateRoles(self.variants, self._outputs, state))
+
+    def run_streams(
+        self, streams: Sequence[Stream], output_names: Sequence[str] | None, input_feeds: Sequence[Mapping[str, Any]]
+    ) -> list[list[Array]]:
+        """Gives what each stream's `run` would, in one pass over the weights. If the call fails, no stream changes."""
+        return run_streams(self.variants, streams, output_names, input_feeds)
 
     def release(self) -> None:
         """Frees the workspaces that no call is using."""

@@ -17,6 +17,7 @@ from kernelgen.graph.operators.heads import (
 )
 from kernelgen.graph.operators.microsoft.attention import one_size
 from kernelgen.graph.operators.microsoft.blocks import unpacked
+from kernelgen.graph.operators.microsoft.counted_masks import require_honoured_mask
 from kernelgen.graph.operators.reductions import affine, inverse_root, precise
 from kernelgen.graph.operators.shapes import of_shape, split
 from kernelgen.graph.primitives import clip, iota, pad, take, where
@@ -137,6 +138,7 @@ def _lengths(n: Call, given: Inputs, q: Tensor, new: Size) -> Lengths:
         require_within(before, 0, room, "the number of cached tokens")
         return Lengths(total, 1, end, before, before)
     is_later = algebra.differs(total, queries)
+    require_honoured_mask(given.seqlens_k, queries, past, is_later)
     require_within(given.seqlens_k, is_later * algebra.larger(queries - 1, 0), most - 1, "seqlens_k")
     end = end.apply("min", algebra.choose(is_later, most, total))
     first_key = (end - new).apply("max", 0)

@@ -1,0 +1,90 @@
+"""Which of a model's inputs and outputs are a stream's state, and how that begins.
+
+The compiler finds a decoder's state. Names serve for what it does not find, such as a cache that slides.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen_client.calling.arguments import Array
+from kernelgen_client.errors import ArgumentError
+from kernelgen_client.models.decoder import Decoder
+from kernelgen_client.models.tensors import dtype_of
+from kernelgen_client.models.variants import Variants
+
+_CACHE = re.compile(r"^(?:past|present)(?:_key_values)?")
+_OF_THE_ENCODER = re.compile("encoder|cross")
+_USUAL_FLAG = "use_cache_branch"
+
+
+def _pairs_by_name(outputs: Iterable[str], inputs: Iterable[str]) -> dict[str, str]:
+    """Pair each output `present*` with the input `past*` whose name ends in the same way."""
+    pasts = {_CACHE.sub("", name): name for name in inputs if name.startswith("past")}
+    presents = {name: _CACHE.sub("", name) for name in outputs if name.startswith("present")}
+    return {name: pasts[ending] for name, ending in presents.items() if ending in pasts}
+
+
+class StateRoles:
+    def __init__(self, variants: Variants, outputs: Sequence[str], given: Mapping[str, str] | None) -> None:
+        """`given` maps outputs to inputs. The default is a decoder's pairs."""
+        self.outputs = outputs
+        self._inputs = variants.inputs
+        decoder = next(map(Decoder, variants.programs.values()), None)
+        found = decoder.pairs if decoder else {}
+        named = {x: name for x, name in _pairs_by_name(outputs, self._inputs).items() if name not in found.values()}
+        self.pairs = named | found if given is None else dict(given)
+        if not (self.pairs and all(x in outputs and name in self._inputs for x, name in self.pairs.items())):
+            raise ArgumentError(
+                f"state: expected a dict from some of the outputs {outputs} to inputs among {list(self._inputs)}"
+            )
+        self.is_decoders = given is None
+        # The input with which a merged decoder asks whether there is a past
+        self.flag = (decoder and decoder.flag) or (_USUAL_FLAG if _USUAL_FLAG in self._inputs else None)
+        # The inputs whose outputs the compiler has found not to change, but in a merged decoder's first call
+        self.kept = {name for x, name in decoder.kept.items() if self.pairs.get(x) == name} if decoder else set()
+        # The axis along which a past starts empty
+        self._axes = {name: self._last_free_axis(name) for name in self.pairs.values() if self.is_decoders}
+        self._axes = {name: axis for name, axis in self._axes.items() if axis}
+        if decoder:
+            self._axes |= {x.past["name"]: x.axis for x in decoder.caches if self.is_decoders}
+
+    def _last_free_axis(self, name: str) -> int:
+        shape = self._inputs[name]["shape"]
+        return max((axis for axis, size in enumerate(shape or ()) if not isinstance(size, int)), default=0)
+
+    def is_of_the_encoder(self, name: str) -> bool:
+        return name in self.kept or bool(_OF_THE_ENCODER.search(name))
+
+    def growing_axes(self, names: Iterable[str]) -> dict[str, int]:
+        """The axis along which each of these states grows with the tokens, if it does."""
+        return {name: self._axes[name] for name in names if name in self._axes and not self.is_of_the_encoder(name)}
+
+    def flag_value(self, has_past: bool) -> Array:
+        assert self.flag
+        return np.full([1] * len(self._inputs[self.flag]["shape"] or ()), has_past)
+
+    def guess(self, name: str, feeds: Mapping[str, Any]) -> list[int]:
+        """Guess a state's shape. A free size is the one of the same name in the feeds, or else the batch."""
+        inputs = self._inputs
+        declared = inputs[name]["shape"]
+        if declared is None:
+            raise ArgumentError(f"the model does not declare the shape of {name!r}, so the first call must feed it")
+        shapes = {each: np.shape(value) for each, value in feeds.items() if each in inputs}
+        named: dict[str, int] = {}
+        for each, shape in shapes.items():
+            named |= {a: b for a, b in zip(inputs[each]["shape"] or (), shape, strict=False) if isinstance(a, str)}
+        batch = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
+        return [size if isinstance(size, int) else named.get(size, batch) for size in declared]
+
+    def zeros(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """Zeros for each state that is not fed, and that the first call can do without. A past starts empty."""
+        state = {}
+        for name in set(self.pairs.values()) - feeds.keys() - (set() if self.flag else self.kept):
+            sizes = self.guess(name, feeds)
+            if name in self._axes:
+                sizes[self._axes[name]] = 0
+            state[name] = np.zeros(sizes, dtype_of(self._inputs[name]["dtype"]))
+        return state
