@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from kernelgen.building.recipe import Built, Recipe
-from kernelgen.config import Config, Conv2d, Matmul, parse_step
+from kernelgen.config import Config, parse_step
 from kernelgen.config.errors import Unsupported
 from kernelgen.hardware.targets import Target
-from kernelgen.schedules.graph import GraphSchedule, kernel_name
+from kernelgen.schedules.graph import GraphSchedule, kernel_name, name_of_canonical
 
 
 def configs(plan: Mapping[str, Any]) -> list[Config]:
-    """Of all the code that `link` needs."""
+    """Of the plan's kernels and its walker."""
     return [] if "needs" in plan else [*map(parse_step, plan["kernels"]), parse_step(plan["walker"])]
 
 
@@ -55,21 +55,29 @@ def _targets(target: Target, plan: Mapping[str, Any]) -> dict[int, Target]:
     return packers | dict.fromkeys([*plan["at_load"], walker], target.packs_on)
 
 
+def _about(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """What a model's manifest says of one of its kernels."""
+    config = manifest["config"]
+    about = {"key": manifest["key"], "schedule": manifest["schedule"], "name": name_of_canonical(config)}
+    if "multiplies" in manifest:
+        about["multiplies"] = manifest["multiplies"]
+    elif config["op"] in ("matmul", "conv2d", "columns"):
+        src = config.get("src", {})
+        about["multiplies"] = "s8" if src.get("quantize") else src.get("dtype", "f32")
+    return about
+
+
 def link(recipe: Recipe, plan: Mapping[str, Any], kernels: Sequence[Built]) -> Built:
     if "needs" in plan:
         return Built(recipe.manifest(b"", {}) | {"needs": plan["needs"]}, b"")
-    words, wanted = np.array(plan["words"], "<i4"), configs(plan)
+    words = np.array(plan["words"], "<i4")
     alignment = 4096 if recipe.target.machine.arch == "aarch64" else 64  # Arm's code finds its data by page
     data = words.nbytes + -words.nbytes % 64
     image, entries, about = bytearray(data) + bytes.fromhex(plan["data"]), dict[tuple[int, str], int](), {}
     for number, (manifest, code) in zip(_targets(recipe.target, plan), kernels, strict=True):
         image += bytes(-len(image) % alignment)
         entries |= {(number, name): len(image) + offset for name, offset in manifest["entries"].items()}
-        about[number] = {name: manifest[name] for name in ("key", "schedule")} | {"name": kernel_name(wanted[number])}
-        if isinstance(product := wanted[number], Matmul | Conv2d):
-            about[number]["multiplies"] = "s8" if product.src.quantize else product.src.dtype
-        if "multiplies" in manifest:
-            about[number]["multiplies"] = manifest["multiplies"]
+        about[number] = _about(manifest)
         image += code
     if recipe.target.packs_on:
         entries = defaultdict(int, entries)  # `start` also notes the addresses of kernels that only `run` calls

@@ -35,4 +35,8 @@ class GraphSchedule:
 
 def kernel_name(config: Config) -> str:
     """Unlike a key, it outlasts an upgrade that leaves the kernel's config as it was."""
-    return hashlib.sha256(json.dumps(as_recorded(config.canonical()), sort_keys=True).encode()).hexdigest()[:16]
+    return name_of_canonical(config.canonical())
+
+
+def name_of_canonical(config: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(as_recorded(config), sort_keys=True).encode()).hexdigest()[:16]
