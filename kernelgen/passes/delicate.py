@@ -5,7 +5,7 @@ one: a rounding, an index, an angle or a logarithm. Another product on the way b
 most rules take only the nearest products.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Polynomial
@@ -23,8 +23,8 @@ _JUMPS = ("floor", "ceil", "mod", "remainder")
 _SQUASHING = ("exp", "exp_of_negative", "logistic", "soft_relu", "tanh", "erf")
 
 
-def delicate_products(graph: Graph) -> dict[Tensor, str]:
-    """Gives the reason for each."""
+def delicate_products(graph: Graph, classical: Collection[int]) -> dict[Tensor, str]:
+    """Gives the reason for each. `classical` has the nodes of ai.onnx.ml."""
     flow = _Flow(graph)
     rules = {
         "it multiplies positions, a mask or a table, such as a Fourier transform's": _tables,
@@ -35,6 +35,9 @@ def delicate_products(graph: Graph) -> dict[Tensor, str]:
         "its small results count as much as its large ones, as in a spectrum": _spectra,
         "it leads to a vocoder, which turns a small error into another phase of the wave": _before_vocoders,
         "its filters cancel on an image's smooth parts, and a norm enlarges what is left": _patch_embeddings,
+        "it is in or just before a classical model, whose features have any scales and meet thresholds": (
+            lambda flow: flow.nearest(x for x in flow.tensors if x.node in classical)
+        ),
     }
     reasons: dict[Tensor, str] = {}
     for reason, rule in rules.items():

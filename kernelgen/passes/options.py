@@ -18,6 +18,7 @@ class PassOptions(NamedTuple):
     precision: str = "highest"
     levels: Mapping[int, str] = MappingProxyType({})  # of the config's nodes that do not follow `precision`
     probe: tuple[str, str] | None = None  # the input that names a layer, and that layer's level
+    classical: Collection[int] = ()  # the config's nodes of ai.onnx.ml
 
     @classmethod
     def of(cls, config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> Self:
@@ -27,6 +28,8 @@ class PassOptions(NamedTuple):
         levels = {node: level for node, holder in enumerate(outermost) if (level := mix.get(node, mix.get(holder)))}
         unfused = {node for node, holder in enumerate(outermost) if holder in unfused}
         options = cls(target, config.compress, config.winograd, config.padding, unfused, config.precision, levels)
+        classical = {place for place, node in enumerate(config.nodes) if node.domain == "ai.onnx.ml"}
+        options = options._replace(classical=classical)
         if config.probe:
             return options._replace(precision="highest", probe=(config.probe, config.precision))
         return options

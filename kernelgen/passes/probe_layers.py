@@ -28,7 +28,7 @@ def probe_layers(graph: Graph, options: PassOptions) -> Graph:
         return graph
     name, level = options.probe
     selector = next(x for x in graph.inputs if isinstance(x, Input) and x.name == name)
-    delicate = delicate_products(graph)
+    delicate = delicate_products(graph, options.classical)
     chains = {chain[-1]: chain for chain in attention_chains(graph)}
     scores = {chain[0] for chain in chains.values()}
     rewriter = Rewriter()

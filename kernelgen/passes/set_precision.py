@@ -15,7 +15,7 @@ def set_precision(graph: Graph, options: PassOptions) -> Graph:
     """A product of constants runs once, at load, so it keeps f32."""
     if options.precision == "highest" and not options.levels:
         return graph
-    reasons = delicate_products(graph)
+    reasons = delicate_products(graph, options.classical)
     rules: dict[Tensor, Rule] = {}
     for x in graph.all_tensors():
         level = options.levels.get(x.node, options.precision)

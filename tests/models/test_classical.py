@@ -8,7 +8,7 @@ from kernelgen.graph.operators import ml
 from kernelgen_client import ArgumentError, ConfigError
 from kernelgen_client.onnx.classical.operators import TRANSLATIONS
 from support.classical import ML, WIDTH, Pipeline, one_node
-from support.graphs import Local, by_onnxruntime, check, config_of, floats, session, thorough
+from support.graphs import Local, by_onnxruntime, check, config_of, floats, plan, session, thorough
 
 X = floats(19, WIDTH)
 HOLES = np.where(X > 0.5, np.nan, X.round())
@@ -108,6 +108,13 @@ def test_a_large_offset_costs_an_svm_no_precision():
     attributes = svr("RBF")
     attributes["support_vectors"] += 4096
     check(one_node("SVMRegressor", **attributes), {"x": X + 4096}, oracle=by_onnxruntime)
+
+
+def test_products_in_and_before_a_classical_model_stay_in_f32():
+    net = Pipeline()
+    reduced = net.MatMul(net.input("x", ["rows", 64]), floats(64, WIDTH))
+    model = net.model(*net.ml("SVMClassifier", net.ml("Scaler", reduced), outputs=2, **svm(3, "POLY")))
+    assert plan(model, precision="low")["kernels"] == plan(model)["kernels"]
 
 
 def test_the_last_of_equal_keys_wins():
