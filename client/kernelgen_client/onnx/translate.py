@@ -66,7 +66,7 @@ class _OnnxTranslation:
         self.weights: dict[str, Initializer] = {}
         self.problems: list[str] = []
         self.narrow: dict[str, int] = {}  # the types of the tensors that were widened
-        self.private: set[str] = set()
+        self.private: set[str] = set()  # the weights that hold what classical nodes have learned
         graph = file.model.graph
         self.classical = None
         if any(node.domain == ML_DOMAIN for node in all_nodes(graph.node)):
