@@ -35,14 +35,13 @@ def delicate_products(graph: Graph, classical: Collection[int]) -> dict[Tensor, 
         "its small results count as much as its large ones, as in a spectrum": _spectra,
         "it leads to a vocoder, which turns a small error into another phase of the wave": _before_vocoders,
         "its filters cancel on an image's smooth parts, and a norm enlarges what is left": _patch_embeddings,
-        "it is in or just before a classical model, whose features have any scales and meet thresholds": (
-            lambda flow: flow.nearest(x for x in flow.tensors if x.node in classical)
-        ),
     }
     reasons: dict[Tensor, str] = {}
     for reason, rule in rules.items():
         for x in rule(flow):
             reasons.setdefault(x, reason)
+    for x in flow.nearest(x for x in flow.tensors if x.node in classical):
+        reasons.setdefault(x, "it is in or just before a classical model, whose features have any scales")
     return reasons
 
 
