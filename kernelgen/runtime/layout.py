@@ -24,6 +24,7 @@ PYTHON: dict[str, DType | None] = {
     "PyLong_AsLongLongAndOverflow": S64, "PyObject_Vectorcall": POINTER, "PyTuple_New": POINTER,
     "PyTuple_SetItem": None, "PyUnicode_Compare": S32, "Py_DecRef": None, "Py_IncRef": None,
     "PyDict_GetItem": POINTER, "PyDict_Size": S64, "PyList_New": POINTER, "PyList_SetItem": None,
+    "PyBool_FromLong": POINTER,
 }  # fmt: skip
 
 
@@ -142,9 +143,12 @@ class RepeatedCall(Struct):
 
 
 class FrameTensor(Struct):
-    """Each of the `shape` is a size, or the complement of the register that holds it. `register` is for its address."""
+    """Each of the `shape` is a size, or the complement of the register that holds it. `register` is for its address.
 
-    fields = ("name", "dtype", "ndim", "shape", "register")
+    An input's `bounds` are the lowest and the highest size of each axis.
+    """
+
+    fields = ("name", "dtype", "ndim", "shape", "bounds", "register")
 
 
 class Seat(Struct):

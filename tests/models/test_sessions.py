@@ -343,10 +343,27 @@ def test_a_call_like_the_last_takes_the_short_way_and_leaks_nothing():
     assert result() is None
 
 
+def test_other_sizes_and_strided_arrays_take_the_short_way():
+    own, first, long_calls = repeating()
+    for rows in (5000, 0, 1, 7):
+        x, y = floats(3, rows).T, floats(rows, 3)
+        assert_close(own.run(["sum"], {"x": x, "y": y}), [x + y])
+    assert not long_calls
+    assert_close(own.run(["sum"], first | {"x": first["x"].tolist()}), [first["x"] + first["y"]])
+
+
+def test_a_size_beyond_its_bounds_is_refused_after_a_right_call():
+    net = Net()
+    own = session(net.model(net.Neg(net.input("x", ["rows"]))), sizes={"rows": {"max": 4}})
+    for rows in (2, 4):
+        own.run(None, {"x": floats(rows)})
+    with pytest.raises(ArgumentError, match="rows is 5, and must be from 0 to 4"):
+        own.run(None, {"x": floats(5)})
+
+
 @pytest.mark.parametrize(
     "x",
     [
-        floats(3, 2).T,
         floats(2, 3).astype(">f4"),
         floats(2, 3).tolist(),
         np.frombuffer(b"\0" + floats(2, 3).tobytes(), np.float32, offset=1).reshape(2, 3),
@@ -368,3 +385,4 @@ def test_a_wrong_feed_after_a_right_one_is_refused(change):
         own.run(None, feeds | change)
     with pytest.raises(ArgumentError, match="has no input 'z'"):
         own.run(None, {"x": feeds["x"], "z": feeds["y"]})
+    assert_close(own.run(["sum"], feeds), [feeds["x"] + feeds["y"]])

@@ -20,7 +20,7 @@ from kernelgen_client.kernel import ABI
 from kernelgen_client.loading.memory import Code, aligned_buffer
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.frames import Frame
-from kernelgen_client.models.repeating import binder, can_repeat
+from kernelgen_client.models.repeating import binder, can_repeat, made_dense
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.models.weight_files import FilePlace, WeightFile, checking
 from kernelgen_client.old_formats.seeds import needs_random_calls, random_call
@@ -186,7 +186,7 @@ class Program:
             self._idle.append(frame)
 
     def repeat(self, feeds: dict[str, Any], unwanted: int) -> list[Array] | None:
-        """As `run`, with less overhead. Gives None unless the feeds are dense arrays of the last call's shapes."""
+        """As `run`, with less overhead. Gives None for a frame's first call, and unless the feeds are arrays that fit."""
         try:
             frame = self._idle.pop()
         except IndexError:
@@ -197,13 +197,25 @@ class Program:
             if not frame.bind:
                 frame.bind = self._binder(frame.address)
             feeds = feeds.copy()  # so that no other thread frees an array during the call
-            if results := frame.bind(feeds):
-                frame.words[frame.host["unwanted"]] = unwanted
-                frame.words[frame.host["calls"]] = self._next_call()
-                if self._around is operator.call:
-                    frame.walk("run")
-                else:
-                    self._around(partial(frame.walk, "run"))
+            results = frame.bind(feeds)
+            if results is None:
+                feeds = made_dense(feeds)
+                results = frame.bind(feeds)
+            if type(results) is bool:
+                frame.shapes = None
+                if not results:
+                    return None
+                self.resize(frame)
+                frame.shapes = ()  # its sizes are worked out, but equal no list of `run`'s
+                results = frame.bind(feeds)
+            if type(results) is not list:
+                return None
+            frame.words[frame.host["unwanted"]] = unwanted
+            frame.words[frame.host["calls"]] = self._next_call()
+            if self._around is operator.call:
+                frame.walk("run")
+            else:
+                self._around(partial(frame.walk, "run"))
             return results
         finally:
             self._idle.append(frame)

@@ -1,4 +1,4 @@
-"""The short way into a program, for a call whose inputs have the shapes of the one before.
+"""The short way into a program, for the calls after the first whose feeds are arrays of the right types.
 
 A small model runs in a microsecond, and checking its feeds in Python would take ten. The runtime's `bind` does that.
 """
@@ -14,7 +14,7 @@ from kernelgen_client.contract.frames import Described
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.tensors import dtype_of
 
-Bind = Callable[[dict[str, Any]], list[Array] | None]  # gives the new outputs, or None if the feeds are not as before
+Bind = Callable[[dict[str, Any]], list[Array] | bool | None]  # `kernelgen/runtime/repeating.py` says what each means
 
 
 def can_repeat(model: Mapping[str, Any], runtime: Runtime) -> bool:
@@ -24,7 +24,7 @@ def can_repeat(model: Mapping[str, Any], runtime: Runtime) -> bool:
 
 
 def binder(model: Mapping[str, Any], runtime: Runtime, frame: int) -> Bind:
-    """The function for the frame at that address, from whose registers it reads the free sizes."""
+    """The function for the frame at that address, whose registers hold the free sizes."""
     keeps: list[object] = [model]
 
     def kept(words: Any) -> int:
@@ -34,8 +34,11 @@ def binder(model: Mapping[str, Any], runtime: Runtime, frame: int) -> Bind:
 
     def record(tensor: Described) -> list[int]:
         shape = [size if isinstance(size, int) else ~size["register"] for size in tensor["shape"]]
+        bounds = [[size, size] if isinstance(size, int) else size.get("bounds", [0, 0]) for size in tensor["shape"]]
         fields = {"name": id(tensor["name"]), "dtype": id(dtype_of(tensor["dtype"])), "register": tensor["address"]}
-        return runtime.record("FrameTensor", fields | {"ndim": len(shape), "shape": kept(shape)})
+        return runtime.record(
+            "FrameTensor", fields | {"ndim": len(shape), "shape": kept(shape), "bounds": kept(bounds)}
+        )
 
     call = {
         "state": runtime.state,
@@ -48,3 +51,8 @@ def binder(model: Mapping[str, Any], runtime: Runtime, frame: int) -> Bind:
         "PyArray_Empty": native_entry.pyarray_empty(),
     }
     return native_entry.native_function(runtime, "bind", runtime.record("RepeatedCall", call), keeps)
+
+
+def made_dense(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """With a copy of each array that is not contiguous, as the rows of a data frame are not."""
+    return {name: x.copy() if type(x) is np.ndarray and not x.flags.c_contiguous else x for name, x in feeds.items()}
