@@ -110,6 +110,13 @@ def test_a_large_offset_costs_an_svm_no_precision():
     check(one_node("SVMRegressor", **attributes), {"x": X + 4096}, oracle=by_onnxruntime)
 
 
+@pytest.mark.parametrize(("classes", "kernel"), [(2, "RBF"), (4, "LINEAR")])
+def test_a_row_has_the_same_bits_alone_as_in_a_batch(classes, kernel):
+    own, x = session(one_node("SVMClassifier", **svm(classes, kernel, probabilities=True))), floats(101, WIDTH)
+    alone = [own.run(None, {"x": row[None]})[1] for row in x]
+    assert np.concatenate(alone).tobytes() == own.run(None, {"x": x})[1].tobytes()
+
+
 def test_products_in_and_before_a_classical_model_stay_in_f32():
     net = Pipeline()
     reduced = net.MatMul(net.input("x", ["rows", 64]), floats(64, WIDTH))

@@ -186,7 +186,7 @@ class Program:
             self._idle.append(frame)
 
     def repeat(self, feeds: dict[str, Any], unwanted: int) -> list[Array] | None:
-        """As `run`, with less overhead. Gives None for a frame's first call, and unless the feeds are arrays that fit."""
+        """As `run`, with less overhead. Gives None in a frame's first call, or if the feeds are no arrays that fit."""
         try:
             frame = self._idle.pop()
         except IndexError:
