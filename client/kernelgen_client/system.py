@@ -21,7 +21,6 @@ HUGE_PAGE = 2 << 20
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MFD_CLOEXEC = 1
 _PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE
-_OVERCOMMIT, _STRICT = "/proc/sys/vm/overcommit_memory", "2"
 _AT_HWCAP, _HWCAP_CPUID = 16, 1 << 11
 _ARM_CORE_ID = "/sys/devices/system/cpu/cpu0/regs/identification/midr_el1"
 
@@ -149,7 +148,7 @@ def reservable_bytes() -> int:
     import resource
 
     limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
-    if limits != {resource.RLIM_INFINITY} or _read_text(_OVERCOMMIT).strip() == _STRICT:
+    if limits != {resource.RLIM_INFINITY} or _read_text(linux.OVERCOMMIT).strip() == linux.STRICT_OVERCOMMIT:
         return 0
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 

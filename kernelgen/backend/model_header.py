@@ -8,6 +8,7 @@ from typing import Any
 from kernelgen.backend.header import C_TYPES
 from kernelgen.config.graph import MAX_RANK
 from kernelgen.standalone.records import MEANINGS, TargetCode, WeightsFile
+from kernelgen.standalone.streams import state_inputs
 
 ABI = 1
 
@@ -89,13 +90,33 @@ int32_t ${prefix}_run(${prefix}_context *, const kernelgen_tensor_t * /* inputs 
 
 /* What a status means. Given the context that has just returned it, this names the input or the node at fault. */
 const char *${prefix}_message(const ${prefix}_context * /* or null */, int32_t /* status */);
-
+$streams
 #ifdef __cplusplus
 }
 #endif
 #endif
 """)
 
+_STREAMS = Template("""
+/* A decoder's state between calls. It serves one call at a time, with any context of its model. */
+typedef struct ${prefix}_stream ${prefix}_stream;
+
+int32_t ${prefix}_stream_create(${prefix}_stream **, ${prefix}_model *);
+void ${prefix}_stream_free(${prefix}_stream *);
+
+/* As run, with the context's own workspace. It does not read the inputs that are marked as the stream's, and the
+   caches among the outputs have no data. If it fails, the stream is unchanged. */
+int32_t ${prefix}_stream_run(${prefix}_context *, ${prefix}_stream *, const kernelgen_tensor_t * /* inputs */,
+    kernelgen_tensor_t * /* outputs */);
+
+/* The number of cached tokens; a cut back to the first so many; and a new start, which frees their memory. */
+int64_t ${prefix}_stream_length(const ${prefix}_stream *);
+int32_t ${prefix}_stream_truncate(${prefix}_stream *, int64_t /* length */);
+void ${prefix}_stream_reset(${prefix}_stream *);
+
+/* Makes an independent stream with the same state. */
+int32_t ${prefix}_stream_fork(${prefix}_stream **, const ${prefix}_stream *);
+""")
 
 _ON_LABELS = """
 /* Initialisers for arrays of labels. In an output of int64_t, each element is a place in its array. In one of float,
@@ -121,10 +142,20 @@ def model_header(
         rank=MAX_RANK,
         statuses=_lines(statuses),
         fixed=built_in if fixed else "",
-        inputs=_lines([*_places(model["inputs"], f"{prefix}_INPUT"), (f"{prefix}_INPUTS", "")]),
+        inputs=_lines([*_input_places(model, prefix), (f"{prefix}_INPUTS", "")]),
         outputs=_lines([*_places(model["outputs"], f"{prefix}_OUTPUT"), (f"{prefix}_OUTPUTS", "")]),
+        streams=_STREAMS.substitute(prefix=prefix) if "stream" in model else "",
         labels=_ON_LABELS + "".join(_labels(model["outputs"], labels, prefix)) if labels else "",
     )
+
+
+def _input_places(model: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    notes = {}
+    if "stream" in model:
+        notes = dict.fromkeys(state_inputs(model), "; the stream's")
+        notes |= {x["input"]: "; the stream's after its first call" for x in model["stream"]["kept"] if x["is_fed"]}
+    for place, (name, comment) in enumerate(_places(model["inputs"], f"{prefix}_INPUT")):
+        yield name, comment + notes.get(place, "")
 
 
 def _labels(outputs: Sequence[Mapping[str, Any]], labels: OutputLabels, prefix: str) -> Iterator[str]:

@@ -185,7 +185,8 @@ def cache_of(output: Tensor) -> KVCache | None:
 class StreamState(Tensor):
     """What a stream must know of a decoder besides its caches. Inputs and outputs are given by their places."""
 
-    kept: tuple[tuple[int, int], ...]  # an input and an output that never change, as cross-attention's keys
+    # An input and an output that never change, as cross-attention's keys, and whether the first call is fed that
+    kept: tuple[tuple[int, int, bool], ...]
     flag: int | None  # the input with which a merged decoder asks whether there is a past
     first_written: Size  # the lowest slot of any cache that the call may have changed
 

@@ -132,7 +132,7 @@ def _with_state(graph: Graph) -> Graph:
         if result is graph.results[0]:
             firsts = dict.fromkeys(_first_written(x) for x in graph.results if cache_of(x))
             mark = StreamState(
-                kept=tuple((graph.inputs.index(x), place) for x, place in kept),
+                kept=tuple((graph.inputs.index(x), place, x is graph.results[place]) for x, place in kept),
                 flag=graph.inputs.index(flag) if flag else None,
                 first_written=functools.reduce(algebra.smaller, firsts),
                 shape=(),
@@ -150,7 +150,8 @@ def _kept_by_merged(graph: Graph, branch: Branch, inputs: list[Tensor]) -> list[
     Later calls take them as inputs, and give them unchanged or empty. Only their order says which empty output stands
     for which input, so both must be as many.
     """
-    later = [x for x in inputs if x in branch.yes.captured and x not in branch.no.captured]
+    users = graph.users()
+    later = [x for x in inputs if x in branch.yes.captured and users[x] == 1]
     sides = list(_sides(graph, branch))
     unchanged = [(continued, place) for place, continued, _ in sides if continued in later]
     empty = [place for place, continued, started in sides if continued.count == 0 and started.count != 0]

@@ -53,7 +53,7 @@ def described_state(graph: Graph, register_of: Callable[[Size], int]) -> dict[st
         return {"caches": caches}
     builder = graph.builder
     stream = {
-        "kept": [{"input": given, "output": place} for given, place in state.kept],
+        "kept": [{"input": given, "output": place, "is_fed": is_fed} for given, place, is_fed in state.kept],
         "flag": state.flag,
         "first_written": register_of(state.first_written),
         "counted_masks": {name: register_of(builder.joined(new)) for name, new in builder.counted_masks.items()},

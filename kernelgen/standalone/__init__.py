@@ -2,5 +2,5 @@
 
 `kernel` forwards a kernel's ABI. `model` is a model's ABI, which does for C what the client does for Python: `weights`
 maps and checks the compiled file, `frames` drives the walker, `threads` starts the pool or uses the caller's, and
-`messages` explains failures. `records` describes their memory.
+`messages` explains failures. `streams` keeps a decoder's caches. `records` describes their memory.
 """

@@ -36,8 +36,11 @@ class _Shape:
 
 
 class Frames:
-    """Defines `start(context)`, `resize(context, inputs)`, `run(context, inputs, outputs, workspace, bytes)` and
-    `finish(context)`. All but the last give a status."""
+    """Defines `start(context)`, `resize(context, inputs, capacity)`, `finish(context)` and
+    `run(context, inputs, outputs, workspace, bytes, capacity)`. All but `finish` give a status.
+
+    The capacity is a stream's, whose caches are updated where they lie, or 0.
+    """
 
     def __init__(self, module: Module, code: TargetCode, fail: Function) -> None:
         self._module = module
@@ -59,7 +62,7 @@ class Frames:
         f = self._module.function(name, [POINTER, *parameters], returns)
         return f, ContextHandle(f.args[0])
 
-    def _refuse(self, context: ContextHandle, when: Bool, status: Status, *parts: str | Value | _Shape) -> None:
+    def refuse(self, context: ContextHandle, when: Bool, status: Status, *parts: str | Value | _Shape) -> None:
         f = context.f
         spares = itertools.count(self._model["registers"])
 
@@ -92,7 +95,7 @@ class Frames:
             status.value = f.call_pointer(walk, S32, frame.pointer)
         for failure, message in FAILURES.items():
             kind = Status.NO_MEMORY if failure == WalkStatus.NO_MEMORY else Status.BAD_INPUT
-            self._refuse(context, status.value.eq(failure), kind, message)
+            self.refuse(context, status.value.eq(failure), kind, message)
         checks = [template(check_message(self._code.manifest, check)) + b"\0" for check in self._model["checks"]]
         if checks:
             starts = View(f.table(itertools.accumulate(map(len, checks), initial=0), S32), S32)
@@ -136,12 +139,13 @@ class Frames:
 
     def _define_resize(self) -> Function:
         """Sizes are worked out again only if one has changed."""
-        f, context = self._begin("resize", POINTER)
+        f, context = self._begin("resize", POINTER, S64)
         inputs = self._model["inputs"]
         shapes = [_Shape(CTensor(f.args[1]).neighbour(index)) for index in range(len(inputs))]
         bound: BoundSizes = {}
         for message, _ in shape_faults(inputs, shapes, bound, f.when, _Shape.rank):
-            self._refuse(context, True, Status.BAD_INPUT, *message)
+            self.refuse(context, True, Status.BAD_INPUT, *message)
+        bound[self._model["capacity"]] = "", f.args[2]
         for register, (_, size) in bound.items():
             context["needed"] = select(size.eq(context.frame.get(register)), context["needed"], -1)
             context.frame.set(register, size)
@@ -155,13 +159,20 @@ class Frames:
         """Those that a call is given memory for. They follow its own part of the workspace."""
         return [output for output in self._model["outputs"] if output["given"]]
 
+    def _byte_factors(self, context: ContextHandle, output: Described) -> list[Int]:
+        """Their product is the output's part of the workspace. A stream's caches take none."""
+        factors = [item_bytes(output), *_sizes(context.frame, output)]
+        if any(output is self._model["outputs"][x["output"]] for x in self._model["caches"]):
+            factors.append(context.frame.get(self._model["capacity"]).eq(0).to(S64))
+        return factors
+
     def _workspace_bytes(self, context: ContextHandle) -> Value:
         f = context.f
         end = context.frame.get(self._model["memory"]["workspace"])
         for output in self._given_outputs():
-            factors = _byte_factors(context.frame, output)
+            factors = self._byte_factors(context, output)
             rough = end.to(F64) + math.prod(f.value(factor).to(F64) for factor in factors)
-            self._refuse(context, rough > LARGEST_READ, Status.NO_MEMORY, FAILURES[WalkStatus.OVERFLOW])
+            self.refuse(context, rough > LARGEST_READ, Status.NO_MEMORY, FAILURES[WalkStatus.OVERFLOW])
             end += round_up(math.prod(factors), CACHE_LINE)
         return end
 
@@ -169,7 +180,7 @@ class Frames:
         address = workspace.to(S64) + context.frame.get(self._model["memory"]["workspace"])
         for output in self._given_outputs():
             context.frame.set(output["address"], address)
-            address += round_up(math.prod(_byte_factors(context.frame, output)), CACHE_LINE)
+            address += round_up(math.prod(self._byte_factors(context, output)), CACHE_LINE)
 
     def _define_owns(self) -> Function:
         """`owns(context, address)` says whether that lies in memory of the context's that a call may write or free."""
@@ -182,14 +193,14 @@ class Frames:
         return f
 
     def _define_run(self) -> Function:
-        f, context = self._begin("run", POINTER, POINTER, POINTER, S64)
-        _, inputs, outputs, callers_workspace, size = f.args
+        f, context = self._begin("run", POINTER, POINTER, POINTER, S64, S64)
+        _, inputs, outputs, callers_workspace, size, capacity = f.args
         frame = context.frame
-        status = f.call(self.resize, context.base, inputs)
+        status = f.call(self.resize, context.base, inputs, capacity)
         f.ret_if(status.ne(0), status)
         needed = context["needed"]
         parts = "the workspace has ", size, " bytes, and these inputs need ", needed
-        self._refuse(context, ~is_null(callers_workspace) & (size < needed), Status.SMALL_WORKSPACE, *parts)
+        self.refuse(context, ~is_null(callers_workspace) & (size < needed), Status.SMALL_WORKSPACE, *parts)
         for index, given in enumerate(self._model["inputs"]):
             self._set_address(context, given, CTensor(inputs).neighbour(index), callers_workspace)
         workspace = f.var(callers_workspace)
@@ -202,13 +213,14 @@ class Frames:
             call = atomic_update("add", context.model.address("calls"), f.const(1), "monotonic")
         frame.set(self._host["calls"], call)
         self._place_outputs(context, workspace.value)
+        for _ in f.when(capacity > 0):
+            for x in self._model["caches"]:
+                data = CTensor(inputs).neighbour(x["input"])["data"]
+                frame.set(self._model["inputs"][x["input"]]["address"], data)
+                frame.set(self._model["outputs"][x["output"]]["address"], data)
         self._section(context, "run")
         for index, output in enumerate(self._model["outputs"]):
-            tensor = CTensor(outputs).neighbour(index)
-            tensor["data"] = frame.get(output["address"])
-            tensor["rank"] = len(output["shape"])
-            for axis, length in enumerate(_sizes(frame, output)):
-                tensor.shape.set(axis, length)
+            CTensor(outputs).neighbour(index).describe(frame.get(output["address"]), _sizes(frame, output))
         f.ret(0)
         return f
 
@@ -217,7 +229,7 @@ class Frames:
             process.free(context.pointer("workspace"))
             context["workspace"] = scratch.allocate(context.state.system, needed + 1)
             parts = "cannot allocate a workspace of ", needed, " bytes"
-            self._refuse(context, is_null(context.pointer("workspace")), Status.NO_MEMORY, *parts)
+            self.refuse(context, is_null(context.pointer("workspace")), Status.NO_MEMORY, *parts)
         return scratch.contents(context.pointer("workspace"))
 
     def _set_address(self, context: ContextHandle, given: Described, tensor: CTensor, workspace: Value) -> None:
@@ -228,24 +240,20 @@ class Frames:
         for axis in range(len(given["shape"])):
             has_elements &= tensor.shape.get(axis) > 0
         for _ in f.when(has_elements):
-            is_unusable = is_null(data) | (data.to(S64) % _item_bytes(given)).ne(0)
-            self._refuse(context, is_unusable, Status.BAD_INPUT, name, ": its data is null or misaligned")
+            is_unusable = is_null(data) | (data.to(S64) % item_bytes(given)).ne(0)
+            self.refuse(context, is_unusable, Status.BAD_INPUT, name, ": its data is null or misaligned")
             in_callers = ~is_null(workspace) & _is_within(data, workspace, context["needed"])
             is_in_use = in_callers | f.call(self._owns, context.base, data).ne(0)
-            self._refuse(context, is_in_use, Status.BAD_INPUT, name, ": this call would overwrite it; copy it first")
+            self.refuse(context, is_in_use, Status.BAD_INPUT, name, ": this call would overwrite it; copy it first")
         context.frame.set(given["address"], select(has_elements, data.to(S64), context.base.to(S64)))
 
 
-def _item_bytes(tensor: Described) -> int:
+def item_bytes(tensor: Described) -> int:
     return 1 if tensor["dtype"] == "bool" else DTYPES[tensor["dtype"]].bytes
 
 
 def _sizes(frame: View, tensor: Described) -> list[Int]:
     return [size if isinstance(size, int) else frame.get(size["register"]) for size in tensor["shape"]]
-
-
-def _byte_factors(frame: View, tensor: Described) -> list[Int]:
-    return [_item_bytes(tensor), *_sizes(frame, tensor)]
 
 
 def _is_within(address: Value, start: Value, size: Int) -> Value:

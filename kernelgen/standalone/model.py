@@ -1,11 +1,11 @@
 """The entries of a model's object. `backend/model_header.py` declares them, and says what each does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from kernelgen.hardware.dtypes import POINTER, S32, S64, DType
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import CACHE_LINE, Function, Module, Value, load, select, store
+from kernelgen.lang import CACHE_LINE, Function, Module, Value, load, minimum, select, store
 from kernelgen.lang.system import text
 from kernelgen.runtime.layout import POOL_BYTES, State
 from kernelgen.runtime.structs import is_null, null
@@ -19,10 +19,12 @@ from kernelgen.standalone.records import (
     LoadOptions,
     ModelHandle,
     Status,
+    StreamHandle,
     TargetCode,
     WeightsFile,
     zeroed,
 )
+from kernelgen.standalone.streams import StreamCalls, StreamMemory, share_kept
 from kernelgen.standalone.targets import choose, plain_module
 from kernelgen.standalone.weights import OVERWRITTEN, WeightsGuard
 
@@ -36,6 +38,8 @@ def generate(codes: Sequence[TargetCode], file: WeightsFile, prefix: str) -> Mod
     entries.define_open(entries.define_close())
     entries.define_workspace_size()
     entries.define_run()
+    if "stream" in codes[0].manifest["model"]:
+        entries.define_streams()
     entries.define_target()
     entries.define_message()
     return module
@@ -136,7 +140,7 @@ class _Entries:
         context = self._begin_call(f)
         f.ret_if(is_null(result), Status.BAD_ARGUMENT)
         for frames in self._chosen(context.model):
-            status = f.call(frames.resize, context.base, inputs)
+            status = f.call(frames.resize, context.base, inputs, 0)
             store(result, select(status.eq(0), context["needed"], 0))
             f.ret(status)
 
@@ -145,12 +149,76 @@ class _Entries:
         _, _, outputs, workspace, _ = f.args
         context = self._begin_call(f)
         f.ret_if(is_null(outputs) | _is_misaligned(workspace), Status.BAD_ARGUMENT)
+        self._run_watched(context, lambda number: f.call(self._frames[number].run, *f.args, 0))
+
+    def _run_watched(self, context: ContextHandle, run: Callable[[int], Value]) -> None:
+        """Returns the status of the call for the chosen target's number, unless the weights change."""
+        f = context.f
         written = f.call(self._weights.written, context.model.base)
         f.ret_if(written.eq(OVERWRITTEN), Status.WRONG_WEIGHTS)
-        for frames in self._chosen(context.model):
-            status = f.call(frames.run, *f.args)
+        for number in f.switch(context.model["code"], range(len(self._frames))):
+            status = run(number)
             f.ret_if(f.call(self._weights.written, context.model.base).ne(written), Status.WRONG_WEIGHTS)
             f.ret(status)
+
+    def define_streams(self) -> None:
+        memory = StreamMemory(self._module, self._codes[0].manifest["model"])
+        self._define_stream_create(memory)
+        self._define_stream_run(memory)
+        self._define_stream_lengths(memory)
+        self._define_stream_fork(memory)
+        for name in ("reset", "free"):
+            f = self._entry(f"stream_{name}", POINTER, returns=None)
+            for _ in f.when(~is_null(f.args[0])):
+                f.call(memory.reset, f.args[0])
+                if name == "free":
+                    process.free(f.args[0])
+
+    def _define_stream_create(self, memory: StreamMemory) -> None:
+        f = self._entry("stream_create", POINTER, POINTER)
+        result, model = f.args
+        _clear(result)
+        f.ret_if(is_null(model), Status.BAD_ARGUMENT)
+        stream = StreamHandle(zeroed(f, memory.stream_bytes))
+        stream["model"] = model
+        store(result, stream.base)
+        f.ret(0)
+
+    def _define_stream_run(self, memory: StreamMemory) -> None:
+        calls = [StreamCalls(self._module, *pair, memory) for pair in zip(self._codes, self._frames, strict=True)]
+        f = self._entry("stream_run", POINTER, POINTER, POINTER, POINTER)
+        _, stream, inputs, outputs = f.args
+        context = self._begin_call(f)
+        f.ret_if(is_null(stream) | is_null(inputs) | is_null(outputs), Status.BAD_ARGUMENT)
+        f.ret_if(StreamHandle(stream)["model"].ne(context["model"]), Status.BAD_ARGUMENT)
+        self._run_watched(context, lambda number: f.call(calls[number].run, *f.args))
+
+    def _define_stream_lengths(self, memory: StreamMemory) -> None:
+        length = self._entry("stream_length", POINTER, returns=S64)
+        length.ret_if(is_null(length.args[0]), 0)
+        length.ret(memory.length(StreamHandle(length.args[0])))
+        f = self._entry("stream_truncate", POINTER, S64)
+        stream, tokens = f.args
+        f.ret_if(is_null(stream) | (tokens < 0) | (tokens > f.call(length, stream)), Status.BAD_ARGUMENT)
+        for cache in memory.caches(StreamHandle(stream)):
+            cache.tensor.shape.set(cache.axis, minimum(cache.length, tokens))
+        f.ret(0)
+
+    def _define_stream_fork(self, memory: StreamMemory) -> None:
+        f = self._entry("stream_fork", POINTER, POINTER)
+        result, source = f.args
+        _clear(result)
+        f.ret_if(is_null(source), Status.BAD_ARGUMENT)
+        fork = StreamHandle(zeroed(f, memory.stream_bytes))
+        fork["model"] = StreamHandle(source)["model"]
+        for _ in f.when(StreamHandle(source).flag("is_started")):
+            process.copy(fork.base, source, memory.stream_bytes)
+            for _ in f.when(f.call(memory.move, fork.base, memory.length(fork)).ne(0)):
+                process.free(fork.base)
+                f.ret(Status.NO_MEMORY)
+            share_kept(fork.pointer("kept"))
+        store(result, fork.base)
+        f.ret(0)
 
     def _begin_call(self, f: Function) -> ContextHandle:
         """Checks an entry's first two arguments, the context and the inputs, and clears the last failure."""

@@ -1,12 +1,13 @@
 """What a model's object is built from, what it is given, and what it keeps."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from kernelgen.config.graph import MAX_RANK
 from kernelgen.hardware.dtypes import S64
 from kernelgen.hardware.targets import Target
-from kernelgen.lang import Function, Value, View
+from kernelgen.lang import Function, Int, Value, View
 from kernelgen.runtime.layout import APART, State
 from kernelgen.runtime.structs import Struct, is_null
 from kernelgen.runtime.system import process
@@ -74,6 +75,24 @@ class CTensor(Struct):
     @property
     def shape(self) -> View:
         return View(self.address("size0"), S64)
+
+    def assign(self, other: "CTensor") -> None:
+        process.copy(self.base, other.base, self.size())
+
+    def describe(self, data: Value, sizes: Sequence[Int]) -> None:
+        self["data"] = data
+        self["rank"] = len(sizes)
+        for axis, size in enumerate(sizes):
+            self.shape.set(axis, size)
+
+
+class StreamHandle(Struct):
+    """Its inputs follow it. `memory` has so many `bytes`, and `has_past` is the data of a merged decoder's flag."""
+
+    fields = ("model", "memory", "bytes", "capacity", "kept", "is_started", "has_past")
+
+    def input(self, place: Int) -> CTensor:
+        return CTensor(self.base + self.size()).neighbour(place)
 
 
 class _Handle(Struct):

@@ -40,6 +40,11 @@ def test_it_runs_here():
             (total,) = stream.run(None, {"ids": ids, **more})
         np.testing.assert_array_equal(total, expected(np.hstack([IDS, IDS[:, :1]])).sum(axis))
         assert stream.length == 4
+        fork = stream.fork()
+        stream.truncate(1)
+        results = session.run_streams([stream, fork], None, [{"ids": IDS, **more}] * 2)
+        for (total,), before in zip(results, ([[3]], [[3, 9, 0, 3]]), strict=True):
+            np.testing.assert_array_equal(total, expected(np.hstack([before, IDS])).sum(axis))
     with pytest.raises(ArgumentError, match=r"Gather.*out of range"):
         session.stream().run(None, {"ids": IDS + 1})
 

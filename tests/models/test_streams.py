@@ -107,7 +107,7 @@ def test_a_merged_decoder_still_takes_plain_calls_and_shares_its_encoders_part()
     feeds = streamed.feed(merged, 4, TEXT[:, 4:6]) | dict(zip(empty, state, strict=True)) | {"goes_on": [True]}
     assert_close(own.run(["logits"], feeds), [expected(merged, TEXT[:, :6])])
     with pytest.raises(ArgumentError):
-        stream.run(None, streamed.feed(merged, 0, TEXT[:, 9:12]) | {"goes_on": [False], "sound": floats(2, 5, 32)})
+        stream.run(None, streamed.feed(merged, 0, TEXT[:, 9:12]) | {"goes_on": [False], "sound": floats(1, 5, 31)})
     assert_close([step(merged, stream, TEXT[:, 4:5])], [expected(merged, TEXT[:, :5])])
 
 

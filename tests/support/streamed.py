@@ -79,7 +79,7 @@ def merged():
     """As optimum's merged decoders. It adds the mean of what its first call makes of `sound`."""
     net, x, pasts = _begun("batch")
     sound = net.input("sound", ["batch", "frames", HIDDEN])
-    heard = net.input("old_sound", ["batch", HEADS, "kept", WIDTH])
+    heard = net.input("old_sound", ["batch", HEADS, "frames", WIDTH])
     branches = {}
     for name, has_past in (("then_branch", True), ("else_branch", False)):
         inner = Net(24, name)

@@ -13,6 +13,10 @@ ShapeFault = tuple[tuple[Any, ...], str | None]
 PEERS_ARE_EQUAL = "peers"  # a case: that tokens and masks whose sizes meet have one shape, whatever their names
 SPARABLE_OUTPUTS = 60  # the first so many have a bit in the register `unwanted`. Later ones are always computed
 
+# A stream reserves room for so many tokens. As that is no power of two, its heads fall into different sets of the TLB.
+RESERVED_TOKENS = 2**17 + 64
+TOKENS_UNIT = 64  # its capacity is always a multiple of this
+
 
 class WalkStatus:
     """A positive status is the number of a failed check, counted from 1."""

@@ -6,6 +6,7 @@ SIG_IGN = 1  # the default action is 0, and any larger number is a handler's add
 MAP_FIXED = 0x10
 MAP_NORESERVE = 0x4000
 MADV_NOHUGEPAGE = 15
+OVERCOMMIT, STRICT_OVERCOMMIT = "/proc/sys/vm/overcommit_memory", "2"
 
 SYSTEM_CALLS = {
     "x86_64": {

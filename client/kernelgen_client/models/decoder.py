@@ -66,6 +66,7 @@ class Decoder:
         stream = model.get("stream", {})
         names = [x["name"] for x in model["inputs"]]
         self.kept = {model["outputs"][x["output"]]["name"]: names[x["input"]] for x in stream.get("kept", ())}
+        self.fed_once = {names[x["input"]] for x in stream.get("kept", ()) if x["is_fed"]}
         self.flag: str | None = None if stream.get("flag") is None else names[stream["flag"]]
         self.counted_masks: Mapping[str, int] = stream.get("counted_masks", {})
         self._first_written: int | None = stream.get("first_written")

@@ -15,10 +15,7 @@ import numpy as np
 
 from kernelgen_client import system
 from kernelgen_client.calling.arguments import Array
-
-# Not a power of two, so that the same token of different heads falls into different sets of the TLB.
-RESERVED_TOKENS = 2**17 + 64
-_TOKENS_UNIT = 64
+from kernelgen_client.contract.frames import RESERVED_TOKENS, TOKENS_UNIT
 
 
 class CacheForm(NamedTuple):
@@ -47,7 +44,7 @@ class CacheLayout:
         self.forms = forms
         token_bytes = sum(form.rows * form.width for form in forms)
         likely = min(RESERVED_TOKENS, system.reservable_bytes() // max(token_bytes, 1))
-        self.capacity = (max(likely, 2 * tokens, 1) + _TOKENS_UNIT - 1) // _TOKENS_UNIT * _TOKENS_UNIT
+        self.capacity = (max(likely, 2 * tokens, 1) + TOKENS_UNIT - 1) // TOKENS_UNIT * TOKENS_UNIT
         self.offsets = [0] * len(forms)
         self.groups: list[tuple[int, int, int]] = []  # the offset, the rows and the width of each
         self.size = 0

@@ -45,6 +45,7 @@ class StateRoles:
         self.flag = (decoder and decoder.flag) or (_USUAL_FLAG if _USUAL_FLAG in self._inputs else None)
         # The inputs whose outputs the compiler has found not to change, but in a merged decoder's first call
         self.kept = {name for x, name in decoder.kept.items() if self.pairs.get(x) == name} if decoder else set()
+        self._fed_once = self.kept & decoder.fed_once if decoder else set()
         # The axis along which a past starts empty
         self._axes = {name: self._last_free_axis(name) for name in self.pairs.values() if self.is_decoders}
         self._axes = {name: axis for name, axis in self._axes.items() if axis}
@@ -68,23 +69,30 @@ class StateRoles:
 
     def guess(self, name: str, feeds: Mapping[str, Any]) -> list[int]:
         """Guess a state's shape. A free size is the one of the same name in the feeds, or else the batch."""
-        inputs = self._inputs
-        declared = inputs[name]["shape"]
+        declared = self._inputs[name]["shape"]
         if declared is None:
             raise ArgumentError(f"the model does not declare the shape of {name!r}, so the first call must feed it")
-        shapes = {each: np.shape(value) for each, value in feeds.items() if each in inputs}
-        named: dict[str, int] = {}
-        for each, shape in shapes.items():
-            named |= {a: b for a, b in zip(inputs[each]["shape"] or (), shape, strict=False) if isinstance(a, str)}
-        batch = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
+        shapes = (np.shape(value) for each, value in feeds.items() if each in self._inputs)
+        batch = next((shape[0] for shape in shapes if len(shape) > 1), 1)
+        named = self._named(feeds)
         return [size if isinstance(size, int) else named.get(size, batch) for size in declared]
+
+    def _named(self, feeds: Mapping[str, Any]) -> dict[str, int]:
+        """The feeds' sizes, by the names that the model declares for them."""
+        named: dict[str, int] = {}
+        for name, value in feeds.items():
+            declared = self._inputs[name]["shape"] if name in self._inputs else None
+            named |= {a: b for a, b in zip(declared or (), np.shape(value), strict=False) if isinstance(a, str)}
+        return named
 
     def zeros(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Zeros for each state that is not fed, and that the first call can do without. A past starts empty."""
         state = {}
-        for name in set(self.pairs.values()) - feeds.keys() - (set() if self.flag else self.kept):
+        for name in set(self.pairs.values()) - feeds.keys() - self._fed_once:
             sizes = self.guess(name, feeds)
-            if name in self._axes:
-                sizes[self._axes[name]] = 0
+            axis = self._axes.get(name)
+            # The code may take a kept length and a feed's as one, if they have one name.
+            if axis is not None and not (name in self.kept and self._inputs[name]["shape"][axis] in self._named(feeds)):
+                sizes[axis] = 0
             state[name] = np.zeros(sizes, dtype_of(self._inputs[name]["dtype"]))
         return state

@@ -10,7 +10,7 @@ from kernelgen_client.errors import ArgumentError, ArgumentTypeError
 from kernelgen_client.models.cache import KVStore
 from kernelgen_client.models.decoder import Decoder, StreamCall, labelled, run_together
 from kernelgen_client.models.frames import RankDiffers
-from kernelgen_client.models.program import Program
+from kernelgen_client.models.program import Program, SizesDiffer
 from kernelgen_client.models.state import StateRoles
 from kernelgen_client.models.tensors import as_feed, dtype_of
 from kernelgen_client.models.variants import Variants
@@ -208,10 +208,13 @@ def _run(
 
 
 def _run_in_place(program: Program, calls: Sequence[StreamCall]) -> None:
-    """A call that needs a program for other ranks becomes a plain one, and is left to run."""
+    """A call that needs another program becomes a plain one, and is left to run."""
     try:
         run_together(program, calls)
-    except RankDiffers:
+    except (RankDiffers, SizesDiffer) as error:
+        # A merged decoder may be fed anything for the side that is not taken. For any other, it is a mistake.
+        if isinstance(error, SizesDiffer) and not (calls[0].decoder and calls[0].decoder.flag):
+            raise
         if len(calls) == 1:
             _leave_store(calls[0])
             return

@@ -6,11 +6,11 @@ from kernelgen.hardware.dtypes import POINTER, S32, S64
 from kernelgen.lang import Function, Module, Value, load, select, store
 from kernelgen.runtime.structs import WORD, Struct, null
 from kernelgen.runtime.system.bus_errors import BusErrors, GuardedPages
-from kernelgen.runtime.system.libc import MAP_PRIVATE, PROT_READ, libc
+from kernelgen.runtime.system.libc import MAP_PRIVATE, O_CLOEXEC, PROT_READ, libc
 from kernelgen.runtime.system.table import MADV_HUGEPAGE, in_nanoseconds
 from kernelgen_client.contract.linux import FILE_CLOCK_TICK_NS
 
-_O_NONBLOCK, _O_CLOEXEC = 0o4000, 0o2000000
+_O_NONBLOCK = 0o4000
 _STAT_BYTES = 144
 _SIZE, _MTIME, _CTIME = 48, 88, 104  # offsets in `struct stat`, which are the same on both architectures
 _CLOCK_REALTIME = 0
@@ -55,7 +55,7 @@ class FileMapper:
     def _define_map(self) -> Function:
         f = self._module.function("map_file", [POINTER, POINTER], S32)
         file, path = OpenFile(f.args[0]), f.args[1]
-        file["descriptor"] = libc(f, "open", path, _O_NONBLOCK | _O_CLOEXEC).to(S64)
+        file["descriptor"] = libc(f, "open", path, _O_NONBLOCK | O_CLOEXEC).to(S64)
         for _ in f.when(file["descriptor"] < 0):
             f.ret(_errno(f))
         file["address"] = libc(f, "mmap", null(f), self._size, PROT_READ, MAP_PRIVATE, file["descriptor"], 0)
