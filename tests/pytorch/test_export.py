@@ -1,5 +1,7 @@
 """From a module to a model file."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from kernelgen_client import ArgumentError, ConfigError
@@ -37,12 +39,27 @@ def test_a_file_has_free_sizes_but_for_the_branch_that_was_taken(torch, nn, modu
 def test_what_a_file_cannot_hold_is_named(torch, module, exported, tmp_path):
     for forward, message in [
         (lambda self, x: x.sort().values.digamma(), "digamma.*; .*sort"),
-        (lambda self, x: x if x.sum() > 0 else -x, "cannot make it"),
+        (lambda self, x: x if x.sum() > 0 else -x, "cannot make it of Model.*optimize"),
         (lambda self, x: x.add_(1), "changes its arguments"),
     ]:
         with pytest.raises(ConfigError, match=message):
             exported(module(forward), torch.ones(3))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_cache_is_not_dropped_in_silence(torch, nn, module, exported):
+    class Cache:
+        def __init__(self, keys):
+            self.layers = [SimpleNamespace(keys=keys)]
+
+    model = module(lambda self, x, past=None: {"y": x + 1, "cache": Cache(x), "note": SimpleNamespace(size=1)})
+    x = torch.ones(3)
+    with pytest.raises(ConfigError, match=r"'past' is a Cache.*kernelgen compile"):
+        exported(model, (x, Cache(x)))
+    with pytest.warns(UserWarning, match="'cache' is a Cache, which the file leaves out.*kernelgen compile") as seen:
+        session = exported(model, x)
+    assert [x.name for x in session.get_outputs()] == ["y"]
+    assert [x.filename for x in seen if "leaves out" in str(x.message)] == [__file__]
 
 
 @pytest.mark.thorough

@@ -113,7 +113,8 @@ class Compilation:
                     code = self._add_code(writer, artifact)
                     buffers, checksums = self._add_weights(writer, artifact, source)
                     programs.append(StoredProgram(target, variant, code, buffers, checksums))
-            index = Index.of(source, dialogues[targets[0]].inputs, runtimes, programs)
+            attachments = {name: writer.add(content) for name, content in source.attachments.items()}
+            index = Index.of(source, dialogues[targets[0]].inputs, runtimes, programs, attachments)
             writer.finish(index.encode() | dict(notes or {}))
 
     def _add_code(self, writer: Writer, artifact: Artifact) -> Signed:

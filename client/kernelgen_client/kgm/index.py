@@ -66,16 +66,24 @@ class Index(NamedTuple):
     programs: list[StoredProgram]
     choice: PrecisionChoice | None
     labels: Labels
+    attachments: dict[str, int]  # their blobs, by their names
 
     @classmethod
     def of(
-        cls, source: Source, inputs: ModelInputs, runtimes: dict[str, Signed], programs: list[StoredProgram]
+        cls,
+        source: Source,
+        inputs: ModelInputs,
+        runtimes: dict[str, Signed],
+        programs: list[StoredProgram],
+        attachments: dict[str, int],
     ) -> "Index":
         outputs = list(source.config["outputs"])
         settings = {name: x for name, x in source.config.items() if name not in (*_GRAPH, "outputs")}
         declared = {name: source.declared[name] for name in (*inputs.declared, *outputs) if name in source.declared}
         labels = source.labels.of(outputs)
-        return cls(inputs, outputs, settings, declared, source.metadata, runtimes, programs, source.choice, labels)
+        return cls(
+            inputs, outputs, settings, declared, source.metadata, runtimes, programs, source.choice, labels, attachments
+        )
 
     @property
     def targets(self) -> list[str]:
@@ -89,6 +97,7 @@ class Index(NamedTuple):
             "outputs": self.outputs,
             "settings": self.settings,
             **({"choice": self.choice._asdict()} if self.choice else {}),
+            **({"attachments": self.attachments} if self.attachments else {}),
             "declared": list(map(asdict, self.declared.values())),
             "metadata": asdict(self.metadata),
             "runtimes": {target: code._asdict() for target, code in self.runtimes.items()},
@@ -107,6 +116,8 @@ class Index(NamedTuple):
             check_shape(index, _INDEX, "index")
             choice = PrecisionChoice.decode(index["choice"]) if "choice" in index else None
             labels = _labels(index["labels"]) if "labels" in index else Labels()
+            attachments = index.get("attachments", {})
+            check_shape(attachments, {str: Whole}, "index['attachments']")
         except ValueError as error:
             raise reader.damaged(str(error)) from None
         inputs = ModelInputs(
@@ -121,11 +132,22 @@ class Index(NamedTuple):
         programs = list(map(_program, index["programs"]))
         if not inputs.required | inputs.by_rank | inputs.by_value <= inputs.declared.keys() <= declared.keys():
             raise reader.damaged("its index names an input that it does not describe")
-        used = [code.blob for code in runtimes.values()]
+        used = [*attachments.values(), *(code.blob for code in runtimes.values())]
         used += [blob for program in programs for blob in (program.code.blob, *program.buffers)]
         if not programs or max(used) >= len(reader.blobs):
             raise reader.damaged("its index has no program, or names a blob that is not there")
-        return cls(inputs, index["outputs"], index["settings"], declared, metadata, runtimes, programs, choice, labels)
+        return cls(
+            inputs,
+            index["outputs"],
+            index["settings"],
+            declared,
+            metadata,
+            runtimes,
+            programs,
+            choice,
+            labels,
+            attachments,
+        )
 
 
 def _labels(stored: dict[str, Any]) -> Labels:

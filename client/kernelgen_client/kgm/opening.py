@@ -1,6 +1,6 @@
 """Running a compiled file: its code is checked and copied, and its weights are used where they lie."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from kernelgen_client import host
@@ -16,6 +16,26 @@ from kernelgen_client.models.program import Mapped, Program
 from kernelgen_client.models.variants import NoProgram, Variants
 
 
+class _Attachments(Mapping[str, bytes]):
+    """Each is read and checked when it is asked for, so a large tokenizer does not slow the opening."""
+
+    def __init__(self, reader: Reader, blobs: Mapping[str, int]) -> None:
+        self._reader = reader
+        self._blobs = blobs
+
+    def __getitem__(self, name: str) -> bytes:
+        return self._reader.read(self._blobs[name], f"its {name}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._blobs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._blobs)
+
+    def __len__(self) -> int:
+        return len(self._blobs)
+
+
 class CompiledFile:
     """A file's verified contents. Nothing here runs code, so the file may be for any target."""
 
@@ -23,6 +43,7 @@ class CompiledFile:
         self.reader = Reader(given)
         self.name = self.reader.name
         self.index = Index.decode(self.reader)
+        self.attachments: Mapping[str, bytes] = _Attachments(self.reader, self.index.attachments)
         self._trust = trust
 
     def artifact(self, code: Signed, op: str, target: str) -> Artifact:
@@ -59,8 +80,9 @@ class CompiledFile:
     def check_all(self) -> None:
         """Check every byte and every signature."""
         weights = {number for entry in self.index.programs for number in entry.buffers}
+        kinds = dict.fromkeys(weights, "weights") | dict.fromkeys(self.index.attachments.values(), "attachments")
         for number in range(len(self.reader.blobs)):
-            self.reader.check(number, "weights" if number in weights else "code")
+            self.reader.check(number, kinds.get(number, "code"))
         for entry in self.index.programs:
             self.graph(entry)
         for target in self.index.targets:

@@ -96,6 +96,7 @@ class Source:
     name: str = ""  # of the model's file, without its folder. The service lists the model under it
     private: Collection[str] = ()  # the weights whose values are never sent, however small they are
     labels: Labels = field(default_factory=Labels)
+    attachments: Mapping[str, bytes] = field(default_factory=dict)  # files for its user, such as a tokenizer
 
     @classmethod
     def of_config(cls, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Source":

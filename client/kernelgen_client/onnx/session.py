@@ -96,6 +96,7 @@ class InferenceSession(metaclass=_SessionClass):
             self.variants = stored = StoredVariants(model, trust, target, _limit(threads), verify=verify is not False)
             _check_compiled_with(options, stored.file, initializers)
             described = stored.file.index
+            self.attachments = stored.file.attachments
             config = described.settings | {"outputs": described.outputs}
         else:
             if verify:
@@ -110,6 +111,7 @@ class InferenceSession(metaclass=_SessionClass):
             described = self.source = options.applied_to(source, client, _named(target))
             self.variants = BuiltVariants(self.source, client, target, _limit(threads))
             config = self.source.config
+            self.attachments = self.source.attachments
             if has_suffix(given.optimized_model_filepath):
                 compile_model(self.source, given.optimized_model_filepath, targets=target, client=client)
         check_not_cancelled(given)
