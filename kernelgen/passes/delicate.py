@@ -16,7 +16,8 @@ from kernelgen.ir.products import Conv, MatMul, Product, Recurrence
 from kernelgen.ir.tensors import Tensor, in_order
 
 _COUNTING_TYPES = ("s32", "u32", "s64", "u64")  # narrower integers hold samples or codes, and these positions or ids
-_SAMPLES_A_FRAME = 64  # a vocoder makes at least so many
+_SAMPLES_A_FRAME = 32  # a vocoder's layers at so coarse a rate, or a coarser one, set the phase of its wave
+_SPARE_FRAMES = 4  # that a transposed convolution computes beyond its input's end
 _COLOURS = 4  # an image of at most so many channels holds raw pixels
 _JUMPS = ("floor", "ceil", "mod", "remainder")
 # The logarithm of one of these is about as accurate as its argument.
@@ -33,7 +34,7 @@ def delicate_products(graph: Graph, classical: Collection[int]) -> dict[Tensor, 
         "its result is rounded to whole numbers, or must equal a number": _rounded,
         "its result is an angle": _angles,
         "its small results count as much as its large ones, as in a spectrum": _spectra,
-        "it leads to a vocoder, which turns a small error into another phase of the wave": _before_vocoders,
+        "it leads to a vocoder's later stages, which turn a small error into another phase": _before_vocoders,
         "its filters cancel on an image's smooth parts, and a norm enlarges what is left": _patch_embeddings,
     }
     reasons: dict[Tensor, str] = {}
@@ -172,13 +173,18 @@ def _before_vocoders(flow: _Flow) -> list[Product]:
     """All products up to the frames that 1-D convolutions upsample to a wave of one or two channels."""
 
     def rows(tensors: Iterable[Tensor]) -> list[Conv]:
-        return [x for x in tensors if isinstance(x, Conv) and x.shape[2] == 1 and x.shape[3] != 1]
+        return [
+            x
+            for x in tensors
+            if isinstance(x, Conv) and x.shape[2] == 1 and not algebra.at_least(2 * _SPARE_FRAMES, x.shape[3])
+        ]
 
     frames: list[Tensor] = []
     for wave in rows(flow.products):
         if wave.shape[1] in (1, 2):
-            earlier = rows(flow.before([wave]))
-            frames += [x for x in earlier if algebra.at_least(wave.shape[3], _SAMPLES_A_FRAME * x.shape[3])]
+            for x in rows(flow.before([wave])):
+                if algebra.at_least(wave.shape[3], _SAMPLES_A_FRAME * (x.shape[3] - _SPARE_FRAMES)):
+                    frames.append(x)
     return [x for x in flow.before(frames) if isinstance(x, Product)]
 
 

@@ -127,4 +127,4 @@ def test_the_layers_before_a_vocoder_stay_in_f32(stride, first):
     larger = f"ConvTranspose<strides = [{stride}], pads = [{8 - stride // 2}, {8 - stride // 2}]>"
     nodes = f"a = Conv<pads = [1, 1]>(x, w)  b = {larger}(a, w2)  c = {larger}(b, w2)  y = Conv<pads = [3, 3]>(c, w3)"
     found = levels(signature, nodes)
-    assert (found[0], found[-2:]) == (first, ["low", "low"])
+    assert found == [first, first, "low", "low"]
