@@ -5,12 +5,14 @@ import functools
 import os
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from kernelgen_client import ArgumentError, system
+from kernelgen_client.models import frames
 from kernelgen_client.models.cache import KVStore
 from support import streamed
 from support.compiled import compiled, opened
@@ -139,6 +141,55 @@ def test_a_failed_call_changes_no_stream():
     assert [x.length for x in streams] == [3, 0, 8]
     results = built(counting).run_streams(streams, None, feeds)
     assert_close([logits for (logits,) in results], [expected(counting, TEXT[:, :end]) for end in (5, 2, 10)])
+
+
+def test_a_call_goes_on_after_its_pauses_and_may_be_ended_at_one(monkeypatch):
+    monkeypatch.setattr(frames, "_LEAST_PATIENCE", 1)
+    monkeypatch.setattr(frames, "_MOST_PATIENCE", 1)
+    own, pauses = session(counting()), []
+    streams = [own.stream() for _ in range(12)]
+    feeds = [feed(counting, x, TEXT[:, : 1500 + place]) for place, x in enumerate(streams)]
+
+    def at_pause():
+        pauses.append(1)
+        if len(pauses) == 1:
+            raise KeyboardInterrupt
+
+    token = frames.at_pause.set(at_pause)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            own.run_streams(streams, None, feeds)
+        assert not any(x.length for x in streams)
+        results = own.run_streams(streams, None, feeds)
+    finally:
+        frames.at_pause.reset(token)
+    assert len(pauses) > 1
+    assert_close([logits for (logits,) in results], [expected(counting, given["ids"]) for given in feeds])
+
+
+@pytest.mark.parametrize("model", [counting, thorough(concatenating), thorough(merged)])
+def test_a_cache_may_span_more_elements_than_32_bits_count(model, monkeypatch):
+    monkeypatch.setattr(system, "reservable_bytes", lambda: 2**40)
+    stream, ids = built(model).stream(), np.resize(TEXT, (1100, 3))
+    step(model, stream, ids[:, :2])
+    got = stream.run(["keys", "logits"], feed(model, stream, ids[:, 2:]))
+    wanted = (
+        built(model)
+        .stream()
+        .run(["keys", "logits"], {name: x[-1:] for name, x in streamed.feed(model, 0, ids).items()})
+    )
+    assert_close([x[-1:] for x in got], wanted)
+
+
+def test_threads_fork_one_stream_and_run_the_forks():
+    prompt = started(counting, 300)
+
+    def continued(start):
+        return step(counting, prompt.fork(), TEXT[:, start : start + 3])
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(continued, range(40)))
+    assert_close(results, [expected(counting, np.hstack([TEXT[:, :300], TEXT[:, i : i + 3]])) for i in range(40)])
 
 
 def test_wrong_lists_are_refused():

@@ -1,6 +1,7 @@
 """Calls of a program whose KV caches streams hold. Several such calls share one pass over the weights."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class StreamCall:
 
     label: str  # the start of an error's message
     feeds: dict[str, Any]  # without the caches
-    wanted: Collection[str]  # the outputs
+    wanted: set[str]  # the outputs. Caches are computed in any case
     decoder: "Decoder | None" = None
     store: KVStore | None = None
     masks: Mapping[str, Array] = field(default_factory=dict)  # the counted masks of the tokens in the cache
@@ -73,9 +74,23 @@ class Decoder:
         self._inputs = [x for x in model["inputs"] if x["name"] not in self.pasts]
         self._input_names = {x["name"] for x in self._inputs}
         self._outputs = [x for x in model["outputs"] if x["name"] not in self.presents]
-        self._sparable = [x["name"] for x in model["outputs"][:SPARABLE_OUTPUTS]]
+        self._bits: Counter[str] = Counter()  # of each output in the register `unwanted`
+        for place, x in enumerate(model["outputs"][:SPARABLE_OUTPUTS]):
+            self._bits[x["name"]] += 1 << place
+        # A call sets and reads registers of all caches at once, since a loop over them would show in a token's time.
         self._address_registers = np.array([[x.past["address"], x.present["address"]] for x in self.caches], int).T
-        self._sizes: BoundSizes = {}  # that the caches' other axes give
+        self._past_sizes = [x.past["shape"][x.axis] for x in self.caches]
+        self._past_registers = np.array([size["register"] for size in self._past_sizes], int)
+        self._lowest = max((size["bounds"][0] for size in self._past_sizes), default=0)
+        self._highest = min((size["bounds"][1] for size in self._past_sizes), default=0)
+        self._length_registers = np.array([x.length for x in self.caches], int)
+        self._most_registers = {x.most for x in self.caches}
+        self._other_axes = np.zeros((2, 0), int)  # the registers of the caches' other free sizes, and their values
+        self._fed_registers = {
+            size["register"] for x in self._inputs for size in x["shape"] if not isinstance(size, int)
+        }
+        self._fed_lengths = [i for i, size in enumerate(self._past_sizes) if size["register"] in self._fed_registers]
+        self._fed_axes: BoundSizes = {}  # those of the other sizes that a feed has too
 
     @property
     def pairs(self) -> dict[str, str]:
@@ -85,7 +100,10 @@ class Decoder:
     def new_store(self, pasts: Mapping[str, Array]) -> KVStore:
         """From then on, this decoder serves only that store and its forks."""
         arrays = [pasts[name] for name in self.pasts]
-        match_sizes([x.past for x in self.caches], [array.shape for array in arrays], self._sizes)
+        sizes: BoundSizes = {}
+        match_sizes([x.past for x in self.caches], [array.shape for array in arrays], sizes)
+        self._other_axes = np.array([list(sizes), [size for _, size in sizes.values()]], int)
+        self._fed_axes = {register: sizes[register] for register in sizes.keys() & self._fed_registers}
         return KVStore.holding(arrays, [x.axis for x in self.caches])
 
     def bind(self, frame: Frame, call: StreamCall) -> list[Array]:
@@ -96,32 +114,34 @@ class Decoder:
         program = self.program
         words = frame.words
         arrays = program.set_addresses(frame, self._inputs, call.feeds)
-        sizes = self._sizes | self._past_lengths(call.store)
+        sizes = self._set_past_sizes(frame, call.store)
         program.set_sizes(frame, self._inputs, [array.shape for array in arrays], sizes)
         self._resize(frame, call.store)
         self._check_masks(frame, call)
-        roomy = call.store.with_room(max(words[x.most] for x in self.caches))
+        roomy = call.store.with_room(max(words[register] for register in self._most_registers))
         if roomy is not call.store:
             call.store = roomy
             self._resize(frame, roomy)
         if self._first_written is None:
             self._check_other_axes(frame, roomy)
-        frame.registers[self._address_registers] = np.add(roomy.pages.layout.offsets, roomy.pages.address)
+        frame.registers[self._address_registers] = roomy.pages.addresses
         if "unwanted" in frame.host:
-            spared = (place for place, name in enumerate(self._sparable) if name not in call.wanted)
-            words[frame.host["unwanted"]] = sum(1 << place for place in spared)
+            words[frame.host["unwanted"]] = self._bits.total() - sum(self._bits[name] for name in call.wanted)
         return arrays
 
-    def _past_lengths(self, store: KVStore) -> BoundSizes:
-        sizes: BoundSizes = {}
-        for x, length in zip(self.caches, store.lengths, strict=True):
-            free = x.past["shape"][x.axis]
-            if not free["bounds"][0] <= length <= free["bounds"][1]:
-                raise ArgumentError(
-                    f"the cache holds {length} tokens, and {free['name']} must be within {free['bounds']}"
-                )
-            sizes[free["register"]] = x.past["name"], length
-        return sizes
+    def _set_past_sizes(self, frame: Frame, store: KVStore) -> BoundSizes:
+        """Writes the caches' sizes to the frame. Returns those that the feeds must have too."""
+        lengths = store.lengths
+        if min(lengths) < self._lowest or max(lengths) > self._highest:
+            for size, length in zip(self._past_sizes, lengths, strict=True):
+                if not size["bounds"][0] <= length <= size["bounds"][1]:
+                    raise ArgumentError(
+                        f"the cache holds {length} tokens, and {size['name']} must be within {size['bounds']}"
+                    )
+        frame.registers[self._other_axes[0]] = self._other_axes[1]
+        frame.registers[self._past_registers] = lengths
+        fed = {self._past_sizes[i]["register"]: (self.caches[i].past["name"], lengths[i]) for i in self._fed_lengths}
+        return self._fed_axes | fed
 
     def _resize(self, frame: Frame, store: KVStore) -> None:
         frame.words[self.program.model["capacity"]] = store.pages.layout.capacity
@@ -155,12 +175,14 @@ class Decoder:
         return [x for x in self._outputs if x["given"] or x["name"] in call.wanted]
 
     def read_lengths(self, frame: Frame, call: StreamCall) -> None:
-        call.lengths = [frame.words[x.length] for x in self.caches]
+        call.lengths = frame.registers[self._length_registers].tolist()
         call.first_written = 0 if self._first_written is None else frame.words[self._first_written]
 
 
 def run_together(program: Program, calls: Sequence[StreamCall]) -> None:
     """Fills in the results of calls whose decoders all have this program."""
+    # A frame keeps what a branch has allocated, so new streams, which may run an encoder there, take the same few.
+    calls = sorted(calls, key=lambda call: bool(call.store and any(call.store.lengths)))
     decoders = [call.decoder for call in calls if call.decoder]
     with program.stream_frames(len(calls)) as frames:
         arrays = []

@@ -101,6 +101,7 @@ class CachePages:
         owner = (ctypes.c_uint8 * size).from_address(self.address)
         weakref.finalize(owner, system.unmap, self.address, size).atexit = False
         self.memory: Array = np.frombuffer(memoryview(owner), np.uint8)
+        self.addresses = np.add(layout.offsets, self.address)  # of each cache
         self.layout = layout
         self.snapshot = snapshot
         self.shared = 0

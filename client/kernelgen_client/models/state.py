@@ -33,8 +33,11 @@ class StateRoles:
         self.outputs = outputs
         self._inputs = variants.inputs
         decoder = next(map(Decoder, variants.programs.values()), None)
+        named = _pairs_by_name(outputs, self._inputs)
         found = decoder.pairs if decoder else {}
-        named = {x: name for x, name in _pairs_by_name(outputs, self._inputs).items() if name not in found.values()}
+        if decoder and {named.get(x) for x in decoder.kept} == set(decoder.kept.values()):
+            found |= {x: named[x] for x in decoder.kept}  # the compiler had only their order to go by
+        named = {x: name for x, name in named.items() if name not in found.values()}
         self.pairs = named | found if given is None else dict(given)
         if not (self.pairs and all(x in outputs and name in self._inputs for x, name in self.pairs.items())):
             raise ArgumentError(
@@ -44,7 +47,7 @@ class StateRoles:
         # The input with which a merged decoder asks whether there is a past
         self.flag = (decoder and decoder.flag) or (_USUAL_FLAG if _USUAL_FLAG in self._inputs else None)
         # The inputs whose outputs the compiler has found not to change, but in a merged decoder's first call
-        self.kept = {name for x, name in decoder.kept.items() if self.pairs.get(x) == name} if decoder else set()
+        self.kept = {found[x] for x in decoder.kept if self.pairs.get(x) == found[x]} if decoder else set()
         self._fed_once = self.kept & decoder.fed_once if decoder else set()
         # The axis along which a past starts empty
         self._axes = {name: self._last_free_axis(name) for name in self.pairs.values() if self.is_decoders}

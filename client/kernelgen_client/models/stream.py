@@ -87,14 +87,18 @@ class Stream:
         if roles.flag and roles.flag not in feeds:
             feeds[roles.flag] = roles.flag_value(self.length > 0)
         starts_again = bool(roles.flag and not np.any(feeds[roles.flag]))
-        wanted = {*names, *(x for x, name in roles.pairs.items() if starts_again or name not in roles.kept)}
-        call = StreamCall(label, feeds, wanted, decoder, store, masks)
+        call = StreamCall(label, feeds, set(names), decoder, store, masks)
         if decoder and (not feeds.keys().isdisjoint(decoder.pasts) or (starts_again and self.length > 0)):
             _leave_store(call)
             self._begin(call)
         elif not (store or arrays):
             self._begin(call)
+        call.wanted |= {x for x in self._loose_outputs(call) if starts_again or roles.pairs[x] not in roles.kept}
         return call
+
+    def _loose_outputs(self, call: StreamCall) -> set[str]:
+        """The outputs that are state, and are not in the call's store."""
+        return self._roles.pairs.keys() - (call.decoder.presents if call.decoder else ())
 
     def _begin(self, call: StreamCall) -> None:
         """Makes the first state. The call gets a store if all of the model's caches are state."""
@@ -126,9 +130,8 @@ class Stream:
     def _held_after(self, call: StreamCall) -> _Held:
         roles = self._roles
         arrays = {}
-        for output, name in roles.pairs.items():
-            if call.decoder and name in call.decoder.pasts:
-                continue
+        for output in self._loose_outputs(call):
+            name = roles.pairs[output]
             result = call.results[output] if output in call.wanted else None
             # A merged decoder gives its encoder's keys and values once, and empty tensors from then on.
             if result is None or (roles.is_decoders and not result.size and name in {*self._held.arrays, *roles.kept}):
@@ -150,6 +153,7 @@ def _leave_store(call: StreamCall) -> None:
     if call.decoder and call.store:
         copies = {name: call.store.copy_of(i, call.store.lengths[i]) for name, i in call.decoder.pasts.items()}
         call.feeds = copies | call.feeds
+        call.wanted |= call.decoder.presents.keys()
     call.decoder = None
     call.store = None
     call.masks = {}
