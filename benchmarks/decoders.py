@@ -18,6 +18,8 @@ from benchmarks.record import OURS, Row
 from benchmarks.startup import new_process
 from kernelgen_client import Client, get_num_threads
 from kernelgen_client.calling.arguments import Array
+from kernelgen_client.contract.caches import row_bytes
+from kernelgen_client.models.stream import Stream
 from kernelgen_client.onnx import InferenceSession
 from kernelgen_client.timing import in_turns, steady, wait_for_idle
 from kernelgen_service.cli.peers import difference, onnx_runtime
@@ -26,6 +28,7 @@ Append = Callable[[Array], Any]  # tokens to a text. Ours gives the logits
 Start = Callable[[], Append]  # a new text
 
 PROMPTS = (128, 1024)
+LONG = 4000
 TOKENS = 32
 ROUNDS = 3
 CONTEXT = max(PROMPTS) + TOKENS + 1
@@ -79,13 +82,12 @@ def _seconds(start: Start, text: Array, length: int) -> tuple[float, float]:
 
 
 def _ours(session: InferenceSession) -> Append:
-    stream = session.stream()
+    return partial(_appended, session.stream())
 
-    def append(tokens: Array) -> list[Array]:
-        mask = np.ones((1, stream.length + len(tokens)), np.int64)
-        return stream.run(None, {"input_ids": tokens[None], "attention_mask": mask})
 
-    return append
+def _appended(stream: Stream, tokens: Array) -> list[Array]:
+    mask = np.ones((1, stream.length + len(tokens)), np.int64)
+    return stream.run(None, {"input_ids": tokens[None], "attention_mask": mask})
 
 
 def _genai(path: Path, threads: int) -> Start:
@@ -182,3 +184,35 @@ def resources(_: Client) -> Iterator[Row]:
 def _again(stream: Any, length: int, feeds: zoo.Feeds) -> None:
     stream.truncate(length)
     stream.run(None, feeds)
+
+
+def caches(_: Client) -> Iterator[Row]:
+    """A token in a long context with each type of KV cache, and how far its logits are from those with f32."""
+    path = zoo.DECODER.path()
+    text = zoo.prose(path, LONG + TOKENS)[0]
+    last = LONG + TOKENS - 1
+    feeds = {"input_ids": text[None, last:], "attention_mask": np.ones((1, last + 1), int)}
+    settings = json.loads((path.parent / "genai_config.json").read_text("utf-8"))["model"]["decoder"]
+    heads = 2 * settings["num_hidden_layers"] * settings["num_key_value_heads"] * last
+    size = settings["head_size"]
+    sizes = {"f32": heads * 4 * size, "f16": heads * 2 * size, "s8": heads * row_bytes(size)}
+    calls, logits = {}, {}
+    for cache in sizes:
+        with lasting_client() as client:
+            stream = InferenceSession(path, client=client, cache=cache).stream()
+        ends = range(LONG, last + 2)
+        logits[cache] = np.array([_appended(stream, text[stream.length : end])[0].ravel() for end in ends])
+        calls[cache] = partial(_again, stream, last, feeds)
+    weights = path.with_suffix(".onnx.data").stat().st_size
+    words = read.buffer(weights + sizes["f32"])
+    times = in_turns({**calls, "read": read.fastest(words)})
+    for cache, size in sizes.items():
+        error = np.linalg.norm(logits[cache] - logits["f32"]) / np.linalg.norm(logits["f32"])
+        yield {
+            "cache": cache,
+            "its MB": size / 1e6,
+            "a token, ms": 1e3 * times[cache],
+            "speedup": times["f32"] / times[cache],
+            "% of a plain read": 100 * (weights + size) / words.nbytes * times["read"] / times[cache],
+            "logits' error, %": 100 * float(error),
+        }

@@ -39,6 +39,7 @@ PARTS = {
     "batches-memory": Part("batches", "memory", threads=None),
     **{f"decoder-{n}": Part("decoders", threads=n, packages=("onnxruntime_genai", "llama_cpp")) for n in (1, 2)},
     "resources": Part("decoders", "resources"),
+    "caches": Part("decoders", "caches"),
     "quality": Part("compression", threads=None, packages=("onnxruntime",)),
     "loading": Part("loading", threads=None, packages=("onnxruntime",)),
     "optimize-models": Part("optimize", threads=2, packages=("torch", "transformers", "onnxruntime")),

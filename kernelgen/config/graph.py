@@ -213,6 +213,7 @@ def _check_limits(graph: Mapping[str, Any]) -> None:
 
 
 _Padding = Literal["keep", "skip"]
+_CacheType = Literal["f32", "f16", "s8"]
 _CompressedType = Literal["s8", "u8", "u4", "s4", "nf4", "f4_e2m1", "bf16", "f16"]
 _TYPED = TYPE_ALIASES | {"int4": "u4", "fp16": "f16", "half": "f16"}  # u4 is the better way to 4-bit integers
 
@@ -271,6 +272,8 @@ class GraphConfig(OpConfig):
     """Whether convolutions may use Winograd's algorithm."""
     padding: Annotated[_Padding, spelled(_Padding, {})] = "keep"
     """With `skip`, positions that the attention mask hides are not computed, and are 0 in the outputs."""
+    cache: Annotated[_CacheType, spelled(_CacheType, TYPE_ALIASES)] | None = None
+    """The type in which a decoder's KV cache is stored. By default it is the model's own."""
     compress: Annotated[Compression, BeforeValidator(from_type_name)] | None = None
     """Stores the float weights of linear layers in a narrower type."""
     precision: PrecisionField = "highest"

@@ -14,6 +14,7 @@ from kernelgen.config.product import ProductConfig
 from kernelgen.config.signature import Argument, Signature
 from kernelgen.ir.algebra import Size, from_json, to_json
 from kernelgen.ir.formulas import Formula, Read
+from kernelgen_client.contract.caches import row_bytes
 
 SizeField = Annotated[Size, PlainValidator(from_json), PlainSerializer(to_json)]
 FormulaField = Annotated[Formula, PlainValidator(Formula.from_json), PlainSerializer(Formula.to_json)]
@@ -42,7 +43,7 @@ class Strided(Model):
     batch: tuple[SizeField, ...]  # the stride of each parallel axis but the last
     rows: SizeField
     columns: SizeField
-    dtype: Literal["f32", "f16"] = "f32"  # keys and values may be f16
+    dtype: Literal["f32", "f16", "s8"] = "f32"  # of keys and values. Rows of s8 are those of `contract/caches.py`
 
 
 class EntryRows(Model):
@@ -63,6 +64,7 @@ class AttentionConfig(Nest):
     values: Strided
     dst: Strided
     last_key: FormulaField | None = None  # no later key has any weight in that row
+    first_key: FormulaField | None = None  # nor has any earlier one
     live_values: FormulaField | None = None  # the values from this key on count as zeros, and are not read
     query_rows: EntryRows | None = None  # of the queries and of dst
     key_rows: EntryRows | None = None  # of the keys and of the values. With none, the entry's results are 0
@@ -101,6 +103,17 @@ class ColumnLookUp(Matmul):
         weights = (x for x in super().signature().arguments if x.role == "const")
         dst = Argument("dst", "output", "f32", ("m", self.k or 0))
         return Signature((Argument("src", "input", "s64", ("m",)), *weights, dst))
+
+
+class Encode(OpConfig):
+    """Each row of src as a row of an s8 KV cache."""
+
+    op: Literal["encode"]
+    size: int
+
+    def _arguments(self) -> tuple[Argument, ...]:
+        src = Argument("src", "input", "f32", ("rows", self.size))
+        return src, Argument("dst", "output", "s8", ("rows", row_bytes(self.size)))
 
 
 class Sort(OpConfig):
@@ -178,7 +191,7 @@ class Walker(OpConfig):
 
 _FUSED: dict[str, type[OpConfig]] = {"matmul": FusedMatmul, "conv2d": FusedConv2d}
 _OWN: dict[str, type[OpConfig]] = {
-    "nest": Nest, "attention": AttentionConfig, "columns": ColumnLookUp,
+    "nest": Nest, "attention": AttentionConfig, "columns": ColumnLookUp, "encode": Encode,
     "sort": Sort, "suppress": Suppress, "trees": Trees, "find": Find, "couple": Couple, "walker": Walker,
 }  # fmt: skip
 

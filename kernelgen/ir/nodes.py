@@ -21,6 +21,14 @@ class Input(Leaf):
 
 
 @primitive
+class RetypedPast(Input):
+    """A cache's input, in another type than the model's own."""
+
+    own_dtype: str
+    head_size: Size | None  # if its last axis is a row of s8
+
+
+@primitive
 class Weight(Leaf):
     """A constant that the caller supplies at load."""
 

@@ -110,7 +110,9 @@ class Scores(Tensor):
     """Q·Kᵀ inside an `Attention`. Neither it nor what follows from it ever reaches memory."""
 
     queries: Tensor
-    keys: Tensor  # transposed: `[…, depth, keys]`
+    keys: (
+        Tensor  # transposed: `[…, depth, keys]`. If they are s8, they are the codes in a cache's rows, as values may be
+    )
     precision: str = "highest"
 
 
@@ -133,6 +135,7 @@ class Attention(Tensor):
     key_stretches: Stretches | None = None  # keys and values are `[1, heads, …]`, and other keys have no weight
     query_stretches: Stretches | None = None  # so are the queries and the result
     precision: str = "highest"  # the kernel takes the finer of this and that of the `Scores`
+    first_key: Tensor | None = None  # as `last_key`: no earlier key has any weight
 
     def is_consistent(self) -> bool:
         if self.query_stretches:

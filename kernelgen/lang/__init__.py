@@ -3,7 +3,7 @@
 from kernelgen.lang.convert import narrow, narrow_exactly, rint, widen
 from kernelgen.lang.dot import add_pairs, dot, matrix_dot, small_dot
 from kernelgen.lang.function import CACHE_LINE, Function, Module, Var
-from kernelgen.lang.lanes import any_lane, concatenate, in_step, interleave, reduce, split, transpose
+from kernelgen.lang.lanes import any_lane, concatenate, in_step, interleave, reduce, split, transpose, transpose_blocks
 from kernelgen.lang.memory import (
     View,
     atomic_load,
@@ -27,5 +27,5 @@ __all__ = [
     "atomic_store", "atomic_update", "ceil_div", "clamp", "compare_exchange", "concatenate", "dot", "equal",
     "first_lanes", "fma", "forget_memory", "in_step", "interleave", "known", "load", "load_constant", "look_up",
     "matrix_dot", "maximum", "minimum", "narrow", "narrow_exactly", "permute", "prefetch", "reduce", "rint", "round_up",
-    "select", "small_dot", "split", "store", "transpose", "widen",
+    "select", "small_dot", "split", "store", "transpose", "transpose_blocks", "widen",
 ]  # fmt: skip

@@ -57,18 +57,26 @@ def any_lane(condition: Value) -> Value:
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transposes n vectors of n lanes, in log2(n) rounds of shuffles that are one instruction each."""
-    rows = list(rows)
     lanes = len(rows)
     block = min(lanes, SHUFFLE_BITS // rows[0].dtype.bits)
     # Seen as a grid of small squares of `block` × `block` elements, first each square is transposed, then the grid.
-    for unit, span in ((1, block), (block, lanes)):
-        count = span // unit
-        for _ in range(count.bit_length() - 1):
-            before = list(rows)
-            for row in range(lanes):
-                position = row % span // unit
-                first = row + (position // 2 - position) * unit
-                rows[row] = _zip(before[first], before[first + span // 2], unit, span, half=position % 2)
+    return _transposed(_transposed(rows, 1, block), block, lanes)
+
+
+def transpose_blocks(rows: Sequence[Value]) -> list[Value]:
+    """Transposes each square of n lanes of these n vectors by itself."""
+    return _transposed(rows, 1, len(rows))
+
+
+def _transposed(rows: Sequence[Value], unit: int, span: int) -> list[Value]:
+    """Transposes each square of `span` rows and lanes, as a grid of squares of `unit`."""
+    rows = list(rows)
+    for _ in range((span // unit).bit_length() - 1):
+        before = list(rows)
+        for row in range(len(rows)):
+            position = row % span // unit
+            first = row + (position // 2 - position) * unit
+            rows[row] = _zip(before[first], before[first + span // 2], unit, span, half=position % 2)
     return rows
 
 

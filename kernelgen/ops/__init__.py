@@ -7,6 +7,7 @@ from kernelgen.config import Config
 from kernelgen.config.steps import Walker
 from kernelgen.hardware.targets import Target
 from kernelgen.ops import attention, columns, conv, gpu, long_sums, ranking, rnn_postgemm, shuffle
+from kernelgen.ops.attention.codes import Encoding
 from kernelgen.ops.classical import coupling, forest, searching
 from kernelgen.ops.nest.program import NestProgram
 from kernelgen.ops.program import CpuOp
@@ -23,6 +24,7 @@ _PROGRAMS: dict[str, Callable[[Any, Target, Any], CpuOp[Any, Any]]] = {
     "rnn": Layer,
     "nest": NestProgram,
     "attention": attention.attention,
+    "encode": Encoding,
     "columns": columns.LookUp,
     "sort": ranking.Sorting,
     "suppress": ranking.Suppression,

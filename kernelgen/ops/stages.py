@@ -86,7 +86,7 @@ class Chain:
         """The number of grains along each axis that is cut."""
         return [ceil_div(extent, length) for extent, length in zip(self.extents, self.grain, strict=False)]
 
-    def fitted(self, stage: Stage, budget: int) -> "Chain":
+    def fitted(self, stage: Stage, budget: Int) -> "Chain":
         """Shortens the block to as many grains as keep that stage's result within `budget` bytes."""
         grain_bytes = stage.result_bytes(self._lengths(self.grain)[stage])
         return replace(self, grains=maximum(minimum(budget // maximum(grain_bytes, 1), self.grains), 1))

@@ -61,9 +61,18 @@ class Weighing:
         return spread_over_sets(row_bytes(args, self.config, self.lanes))
 
     def run(
-        self, args: Arguments, scratch: Value, points: Sequence[Point], scores: Sequence[View], keys: Int
+        self,
+        args: Arguments,
+        scratch: Value,
+        points: Sequence[Point],
+        scores: Sequence[View],
+        keys: Int,
+        first: Int = 0,
     ) -> list[Value]:
-        """Returns for each row the factor that its weights still lack. There must be a key, and rows may repeat."""
+        """Returns for each row the factor that its weights still lack. There must be a key, and rows may repeat.
+
+        The keys before `first`, which begins a vector, have no weight and are not touched.
+        """
         f = args.f
         room = View(scratch, U8, (self.rows * self._pitch(args), self._pitch(args)))
         places: dict[Term, Sequence[View]] = dict.fromkeys(self.config.formula.of_kind(Result), scores)
@@ -72,7 +81,7 @@ class Weighing:
         for number, term in enumerate(self._kept):
             places[term] = [View(room.at(number, i).pointer, working_type(term.dtype)) for i in range(self.rows)]
         evaluation = Evaluation(args, self.config, self.lanes, {})
-        lockstep = Lockstep(evaluation, points, keys, places)
+        lockstep = Lockstep(evaluation, points, keys, places, first)
         for term in row_reductions(self.config):  # in this order, as the last may overwrite the scores
             lockstep.reduce(term)
         if not self._in_place:
@@ -82,6 +91,6 @@ class Weighing:
             return factors
         for row, factor in zip(scores, factors, strict=True):
             for _ in f.when(factor.is_nan()):
-                for key in f.loop(0, keys, self.lanes):
+                for key in f.loop(first, keys, self.lanes):
                     row.at(key).store(f.const(0, F32, self.lanes))
         return [select(factor.is_nan(), 0, factor) for factor in factors]

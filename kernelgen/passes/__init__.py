@@ -10,6 +10,7 @@ from kernelgen.passes.convolve_before_upsampling import convolve_before_upsampli
 from kernelgen.passes.expand_composites import expand_composites
 from kernelgen.passes.find_attention import find_attention
 from kernelgen.passes.find_caches import find_caches
+from kernelgen.passes.find_windows import find_windows
 from kernelgen.passes.fold_logits import fold_logits
 from kernelgen.passes.fold_requantisation import fold_requantisation
 from kernelgen.passes.join_sizes import join_sizes
@@ -30,6 +31,7 @@ from kernelgen.passes.simplify_gathers import simplify_gathers
 from kernelgen.passes.skip_padding import skip_padding
 from kernelgen.passes.slice_batch import slice_batch
 from kernelgen.passes.tie_tables import tie_tables
+from kernelgen.passes.type_caches import type_caches
 from kernelgen.passes.unfuse_attention import unfuse_attention
 from kernelgen.passes.use_reciprocals import use_reciprocals
 
@@ -64,8 +66,10 @@ PASSES: tuple[Pass, ...] = (
     slice_batch,
     skip_padding,
     push_slices,  # again, into what unpacks the tokens
+    find_windows,
     round_at_source,
     note_gains,
+    type_caches,
     # What planning takes for granted
     unfuse_attention,
     expand_composites,

@@ -135,34 +135,41 @@ def _as_attention(x: MatMul, may_skip: bool) -> Tensor:
     values, live_values = x.weights, None
     if isinstance(x.weights, Cleared):
         values, live_values = x.weights.source, x.weights.end
-    last_key = _last_key(x.src) if may_skip else None
+    last_key = key_limit(x.src) if may_skip else None
     fused = Attention(x.src, values, last_key, live_values, precision=x.precision, shape=x.shape, dtype=x.dtype)
     return x.builder.add(fused)
 
 
-def _last_key(weights: Tensor) -> Tensor | None:
-    """For each row, the key beyond which a softmax's scores are minus infinity, as under a causal mask."""
-    match _before_reshapes(weights):
-        case Softmax(logits):
-            match _before_reshapes(logits):
-                case Where(is_seen, _, hidden) if hidden.number == float("-inf") and (limit := _limit(is_seen)):
-                    return _for_rows_of(weights, limit)
+def key_limit(weights: Tensor, is_first: bool = False) -> Tensor | None:
+    """For each row, the key after which a softmax's scores are minus infinity, or else the one before which."""
+    softmax = _before_reshapes(weights)
+    if not isinstance(softmax, Softmax):
+        return None
+    logits = _before_reshapes(softmax.source)
+    while isinstance(logits, Where) and logits.third.number == float("-inf"):
+        if limit := _limit(logits.first, is_first):
+            return _for_rows_of(weights, limit)
+        logits = _before_reshapes(logits.second)
     return None
 
 
-def _limit(condition: Tensor) -> Tensor | None:
-    """For each row, a key beyond which the condition is false."""
+def _limit(condition: Tensor, is_first: bool) -> Tensor | None:
+    """For each row, the last key or the first for which the condition may hold."""
     limit = None
     match condition:
-        case Reshape(source) if source.shape[-1:] == condition.shape[-1:] and (limit := _limit(source)):
+        case Reshape(source) if source.shape[-1:] == condition.shape[-1:] and (limit := _limit(source, is_first)):
             return _for_rows_of(condition, limit)
         case Expand(source) if source.shape[-1] == condition.shape[-1]:
-            limit = _limit(source)
+            limit = _limit(source, is_first)
         case And(left, right):
-            limit = _limit(left) or _limit(right)
-        case AtMost(key, last) if _counts_keys(key) and last.core.shape[-1] == 1:
+            limit = _limit(left, is_first) or _limit(right, is_first)
+        case AtMost(first, key) if is_first and _counts_keys(key) and first.core.shape[-1] == 1:
+            limit = first.core
+        case Less(before, key) if is_first and _counts_keys(key) and before.core.shape[-1] == 1:
+            limit = before.core + 1
+        case AtMost(key, last) if not is_first and _counts_keys(key) and last.core.shape[-1] == 1:
             limit = last.core
-        case Less(key, end) if _counts_keys(key) and end.core.shape[-1] == 1:
+        case Less(key, end) if not is_first and _counts_keys(key) and end.core.shape[-1] == 1:
             limit = end.core.apply("max", 0) - 1
     return expand(limit, (*condition.shape[:-1], 1)) if limit else None
 

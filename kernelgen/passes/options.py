@@ -19,6 +19,7 @@ class PassOptions(NamedTuple):
     levels: Mapping[int, str] = MappingProxyType({})  # of the config's nodes that do not follow `precision`
     probe: tuple[str, str] | None = None  # the input that names a layer, and that layer's level
     classical: Collection[int] = ()  # the config's nodes of ai.onnx.ml
+    cache: str | None = None
 
     @classmethod
     def of(cls, config: GraphConfig, target: Target, unfused: Collection[int] = ()) -> Self:
@@ -29,7 +30,7 @@ class PassOptions(NamedTuple):
         unfused = {node for node, holder in enumerate(outermost) if holder in unfused}
         options = cls(target, config.compress, config.winograd, config.padding, unfused, config.precision, levels)
         classical = {place for place, node in enumerate(config.nodes) if node.domain == "ai.onnx.ml"}
-        options = options._replace(classical=classical)
+        options = options._replace(classical=classical, cache=config.cache)
         if config.probe:
             return options._replace(precision="highest", probe=(config.probe, config.precision))
         return options

@@ -1,10 +1,11 @@
 """(slice × number) · y becomes (slice · y) × number.
 
 Queries and keys are such slices after a joint projection. No epilogue can scale them, so it would take a step.
+A KV cache counts as one too, since all of it would be scaled again for each token.
 """
 
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.nodes import Slice
+from kernelgen.ir.nodes import Concat, Input, Slice
 from kernelgen.ir.patterns import Mul
 from kernelgen.ir.products import MatMul
 from kernelgen.ir.rewriting import rewrite
@@ -40,6 +41,8 @@ def _scaled_slice(x: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def _is_slice(x: Tensor) -> bool:
+    if isinstance(x, Concat):
+        return isinstance(x.parts[0].base, Input)
     return isinstance(x, Slice) or (isinstance(x, TensorView) and _is_slice(x.source))
 
 

@@ -1,4 +1,4 @@
-"""Attention becomes two products again where tuning wants that. One that skips padding cannot, so it stays."""
+"""Attention becomes two products again where tuning wants that. One that skips padding or reads s8 cannot."""
 
 from kernelgen.ir.graphs import Graph
 from kernelgen.ir.nodes import Cleared
@@ -16,7 +16,9 @@ def unfuse_attention(graph: Graph, options: PassOptions) -> Graph:
         inside = within_attention(body.tensors)
         for x in body.tensors:
             if isinstance(x, Attention) and x.node in options.unfused and not x.key_stretches:
-                rules |= {row_function(x, inside)[0]: _scores, x: _mixing}
+                scores = row_function(x, inside)[0]
+                if all(operand.dtype != "s8" for operand in (*scores.operands, x.values)):
+                    rules |= {scores: _scores, x: _mixing}
     return rewrite_chosen(graph, rules)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from kernelgen.config.precision import PRECISIONS
 from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Size
+from kernelgen.ir.errors import Refused
 from kernelgen.ir.formulas import Term
 from kernelgen.ir.nodes import Dense, Permute
 from kernelgen.ir.products import Attention, Scores, Stretches
@@ -51,6 +52,8 @@ def draft_attention(draft: Draft, x: Attention, scores: Scores, permutes: Sequen
         limits["last_key"] = draft.value(x.last_key, (*row, 0))
         if x.key_stretches:
             limits["last_key"] = draft.apply("sub", "s64", limits["last_key"], draft.integer(first_key))
+    if x.first_key:
+        limits["first_key"] = draft.value(x.first_key, (*row, 0))
     if x.live_values:
         limits["live_values"] = draft.value(x.live_values, (0 if x.live_values.shape[0] == 1 else batch[0], 0, 0, 0))
     draft.key = first_key + key
@@ -102,6 +105,8 @@ def _layout(draft: Draft, x: Tensor, index: Index, loops: Sequence[int]) -> Layo
     (buffer, start), place, _ = draft.storage.element(copy if copy in draft.storage else x, index, draft.loops)
     draft.loops.suggest_cut(place)
     offset, strides, rest = draft.loops.strides(place)
+    if rest != 0 and x.dtype == "s8" and not draft.loops.finer_cuts:  # a copy would lack the scales
+        raise Refused("attention cannot read an s8 cache through such a view; f16 has no such limit", [x.node])
     if rest != 0:
         draft.missing = draft.missing or copy
     return Layout(Address(buffer, start + offset * item_bytes(x.dtype)), tuple(strides[loop] for loop in loops))

@@ -11,7 +11,7 @@ from kernelgen.ir import algebra
 from kernelgen.ir.algebra import Atom, Size
 from kernelgen.ir.checks import Check
 from kernelgen.ir.graphs import Graph
-from kernelgen.ir.nodes import Input, InSlices, cache_of
+from kernelgen.ir.nodes import Input, InSlices, RetypedPast, cache_of
 from kernelgen.ir.tensors import Tensor
 from kernelgen.planning import loading
 from kernelgen.planning.assembler import Assembler
@@ -122,7 +122,10 @@ def _input(code: Assembler, storage: Storage, x: Tensor, seen_by_caller: Mapping
             code.variables.setdefault(atom, code.new())
     address = code.new()
     code.places[buffer_of(storage.place(x))] = address, None
-    return _described(code, x.name, x, seen_by_caller) | {"address": address}
+    described = _described(code, x.name, x, seen_by_caller) | {"address": address}
+    if isinstance(x, RetypedPast):
+        described["own"] = {"dtype": x.own_dtype, "size": x.head_size}
+    return described
 
 
 def _described(code: Assembler, name: str, x: Tensor, seen_by_caller: Mapping[Atom, Size]) -> dict[str, Any]:

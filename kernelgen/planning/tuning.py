@@ -24,7 +24,7 @@ def _running(plan: Plan) -> dict[str, Config]:
 def _offered(config: Config, target: Target) -> list[dict[str, Any]]:
     is_fused = isinstance(config, Fused) and len(config.formula.terms) > 1
     if isinstance(config, AttentionConfig):
-        is_fused = config.key_rows is None  # separate products cannot skip padding
+        is_fused = config.key_rows is None and "s8" not in (config.keys.dtype, config.values.dtype)  # see the pass
     return [*map(schedules.decisions, schedules.candidates(config, target)), *[UNFUSED] * is_fused]
 
 

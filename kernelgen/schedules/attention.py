@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen.config import Operand
 from kernelgen.config.steps import AttentionConfig
+from kernelgen.hardware.dtypes import DTYPES
 from kernelgen.hardware.targets import Target
 from kernelgen.ir.algebra import Size, round_up
 from kernelgen.schedules import tile
@@ -16,6 +17,10 @@ WEIGHING_ROWS = 3  # the exponentials of more rows do not fit 16 registers
 USUAL_HEAD = 128  # the size for which a free or a very wide head is blocked
 WIDEST_BLOCK = 1024  # a wider head is cut into blocks
 FEWEST_SKIPPED = 128  # a shorter fixed row is computed whole, even where a mask hides its end
+FEW_ROWS = 16  # so many queries of one head of keys are quicker without packing the keys and values
+SEGMENT = 256  # the keys whose share of P·V a decoder sums from zero, and so a task's part of a long context
+FEWEST_IN_BLOCK = 48  # of a decoder's queries, however long their rows: each block reads all keys and values again
+KEY_BYTES = 16  # so much of each key is transposed at once
 # Rounding a token's query, key, value and weights costs as much as the instruction saves on so many multiply-adds.
 ROUNDING_WORK = {"dot": 8192, "matrix_dot": 8192, "short_dot": 24576, "tiles": 2048}
 
@@ -45,9 +50,25 @@ def fixed_keys(config: AttentionConfig) -> int | None:
     return keys if config.last_key is None or keys < FEWEST_SKIPPED else None
 
 
+def decodes(config: AttentionConfig, target: Target) -> bool:
+    """True if a call may have few queries for its keys, as with a KV cache, and the operands suit `AttendFew`."""
+    keys, values = config.keys, config.values
+    if "s8" in (keys.dtype, values.dtype):
+        return True
+    queries = config.extents[config.parallel[-1]]
+    depth, width = fixed_size(config.depth), fixed_size(config.width)
+    if not (depth and width) or config.query_rows or config.key_rows or queries == config.extents[config.row[0]]:
+        return False
+    is_dense = keys.rows == values.columns == 1 and isinstance(keys.columns, int) and isinstance(values.rows, int)
+    fills_vectors = depth * DTYPES[keys.dtype].bytes % KEY_BYTES == 0 and width % target.lanes == 0
+    return is_dense and fills_vectors and not (isinstance(queries, int) and queries > FEW_ROWS)
+
+
 def rounded_arithmetic(config: AttentionConfig, target: Target) -> Arithmetic | None:
     """The arithmetic of both products, for entries that are long enough to gain by one that rounds."""
     if min(fixed_size(config.depth) or 0, fixed_size(config.width) or 0) < SMALLEST_SIDE:
+        return None
+    if "s8" in (config.keys.dtype, config.values.dtype):
         return None
     # Bytes are mixed along the keys, so no row could stop at its own last key. On AMX, scaling their sums would take
     # longer than bf16's products.

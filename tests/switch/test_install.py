@@ -212,7 +212,7 @@ def settings(session):
 def test_defaults_come_from_arguments_and_variables_and_unusable_ones_are_passed_over(ort, install, lines, monkeypatch):
     monkeypatch.setenv("KERNELGEN_PRECISION", "low")
     monkeypatch.setenv("KERNELGEN_SIZES", "n=3, length=7")
-    useless = {"padding": "skip", "outputs": ["absent"], "verify": True, "mix": {"low": ["absent"]}}
+    useless = {"padding": "skip", "cache": "s8", "outputs": ["absent"], "verify": True, "mix": {"low": ["absent"]}}
     install(precision="highest", initializers={"w": X}, **useless)
     session = ort.InferenceSession(LINEAR)
     assert session.get_inputs()[0].shape == [3, 4] and [x.name for x in session.get_outputs()] == ["y"]

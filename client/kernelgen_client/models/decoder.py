@@ -12,6 +12,7 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.contract.frames import SPARABLE_OUTPUTS, BoundSizes, Described
 from kernelgen_client.errors import ArgumentError
 from kernelgen_client.models.cache import KVStore
+from kernelgen_client.models.cache_types import as_own
 from kernelgen_client.models.frames import Frame
 from kernelgen_client.models.program import Program, match_sizes
 
@@ -96,6 +97,10 @@ class Decoder:
     def pairs(self) -> dict[str, str]:
         """For each output that is state, the input that it feeds."""
         return {x.present["name"]: x.past["name"] for x in self.caches} | self.kept
+
+    def copy_of(self, store: KVStore, number: int, length: int) -> Array:
+        """The first tokens of a cache, in the model's own type."""
+        return as_own(store.copy_of(number, length), self.caches[number].past)
 
     def new_store(self, pasts: Mapping[str, Array]) -> KVStore:
         """From then on, this decoder serves only that store and its forks."""

@@ -18,6 +18,7 @@ from kernelgen_client.contract.frames import PEERS_ARE_EQUAL
 from kernelgen_client.errors import ArgumentError, ConfigError, MissingInputError, TrustError
 from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.fetching.protocol import NamedConfig
+from kernelgen_client.models.cache_types import stored_shape
 from kernelgen_client.models.program import SizesDiffer, match_sizes
 from kernelgen_client.models.source import TRAVELLING_ELEMENTS, Initializer, Source
 from kernelgen_client.models.tensors import as_feed, dtype_of
@@ -205,7 +206,7 @@ class Dialogue:
         """The findings with one more name that stands for several sizes, or None if the feeds fit the artifact."""
         fed = [x for x in artifact.manifest["model"]["inputs"] if x["name"] in feeds]
         try:
-            match_sizes(fed, [self.inputs.array(x["name"], feeds).shape for x in fed], {})
+            match_sizes(fed, [stored_shape(self.inputs.array(x["name"], feeds).shape, x) for x in fed], {})
         except SizesDiffer as error:
             if not self.may_differ(error.name):
                 raise

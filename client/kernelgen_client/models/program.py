@@ -19,6 +19,7 @@ from kernelgen_client.fetching.artifact import Artifact
 from kernelgen_client.kernel import ABI
 from kernelgen_client.loading.memory import Code, aligned_buffer
 from kernelgen_client.loading.runtime import Runtime
+from kernelgen_client.models.cache_types import as_own, as_stored, retyped_caches
 from kernelgen_client.models.frames import Frame
 from kernelgen_client.models.repeating import binder, can_repeat, made_dense
 from kernelgen_client.models.tensors import as_feed, dtype_of
@@ -87,7 +88,8 @@ class Program:
         self._idle: list[Frame] = []
         self._idle_for_streams: list[list[Frame]] = []
         self._binder = partial(binder, self.model, runtime)
-        self.can_repeat = can_repeat(self.model, runtime)
+        self._retyped = retyped_caches(self.model)
+        self.can_repeat = can_repeat(self.model, runtime) and not self._retyped
 
     def _adopt(self, weights: Mapped) -> Array:
         """Uses the weights where they lie, if each buffer has the size that the signed code computes."""
@@ -167,6 +169,18 @@ class Program:
 
         `unwanted` has a bit for each output that the caller will not read, which may then hold anything.
         """
+        if not self._retyped:
+            return self._run(feeds, timings, unwanted)
+        results = self._run(self.with_stored_pasts(feeds), timings, unwanted)
+        for output, past in self._retyped.items():
+            results[output] = as_own(results[output], past)
+        return results
+
+    def with_stored_pasts(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The feeds, with each past in the type that the option `cache` has given it."""
+        return {**feeds, **{past["name"]: as_stored(feeds[past["name"]], past) for past in self._retyped.values()}}
+
+    def _run(self, feeds: Mapping[str, Any], timings: list[Timing] | None, unwanted: int) -> list[Any]:
         try:
             frame = self._idle.pop()
         except IndexError:

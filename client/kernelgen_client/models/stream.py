@@ -8,6 +8,7 @@ import numpy as np
 from kernelgen_client.calling.arguments import Array
 from kernelgen_client.errors import ArgumentError, ArgumentTypeError
 from kernelgen_client.models.cache import KVStore
+from kernelgen_client.models.cache_types import as_stored
 from kernelgen_client.models.decoder import Decoder, StreamCall, labelled, run_together
 from kernelgen_client.models.frames import RankDiffers
 from kernelgen_client.models.program import Program, SizesDiffer
@@ -116,12 +117,13 @@ class Stream:
             name = past["name"]
             if self._roles.pairs.get(present["name"]) != name:
                 return
-            pasts[name] = as_feed(name, feeds[name], dtype_of(past["dtype"]))
             if name in guessed:  # its present may fix a size that it leaves free
                 guess = self._roles.guess(name, given)
                 sizes = [a if isinstance(a, int) else b for a, b in zip(present["shape"], guess, strict=True)]
                 sizes[axis] = 0
-                pasts[name] = np.zeros(sizes, pasts[name].dtype)
+                pasts[name] = np.zeros(sizes, dtype_of(past["dtype"]))
+            else:
+                pasts[name] = as_stored(feeds[name], past)
         if pasts:
             call.decoder = decoder
             call.store = decoder.new_store(pasts)
@@ -144,14 +146,16 @@ class Stream:
     def _output(self, call: StreamCall, name: str) -> Array:
         if call.decoder and call.store and name in call.decoder.presents:
             number = call.decoder.presents[name]
-            return call.store.copy_of(number, call.lengths[number])
+            return call.decoder.copy_of(call.store, number, call.lengths[number])
         return call.results[name].copy() if name in self._roles.pairs else call.results[name]
 
 
 def _leave_store(call: StreamCall) -> None:
     """Makes a plain call of it, with copies of the caches among its feeds."""
     if call.decoder and call.store:
-        copies = {name: call.store.copy_of(i, call.store.lengths[i]) for name, i in call.decoder.pasts.items()}
+        copies = {
+            name: call.decoder.copy_of(call.store, i, call.store.lengths[i]) for name, i in call.decoder.pasts.items()
+        }
         call.feeds = copies | call.feeds
         call.wanted |= call.decoder.presents.keys()
     call.decoder = None

@@ -14,6 +14,7 @@ from kernelgen_client.fetching.protocol import serialise
 from kernelgen_client.kgm.index import Index
 from kernelgen_client.kgm.layout import has_suffix, is_compiled
 from kernelgen_client.kgm.opening import CompiledFile, StoredVariants
+from kernelgen_client.models.cache_types import own_outputs
 from kernelgen_client.models.program import Program
 from kernelgen_client.models.source import ModelMetadata, NodeArg, Source
 from kernelgen_client.models.state import StateRoles
@@ -51,7 +52,8 @@ class InferenceSession(metaclass=_SessionClass):
     positions that the attention mask hides are not computed, and are 0 in the outputs. The default is `"keep"`, or what
     a compiled file or a graph config has. `precision` is `"highest"`, `"high"`, `"medium"` or `"low"`, and `mix` gives
     some nodes other levels. `tolerance` chooses both by the error on `samples`, a list of feeds, and the attribute
-    `choice` then has the result. `BuildOptions` lists these arguments.
+    `choice` then has the result. `cache` is the type of a decoder's KV cache: `"f32"`, `"f16"` or `"s8"`.
+    `BuildOptions` lists these arguments.
     """
 
     def __init__(
@@ -206,7 +208,7 @@ class InferenceSession(metaclass=_SessionClass):
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs as the model declares them or, where it declares no shape, as they were inferred."""
-        built = {x["name"]: x for program in self.variants.programs.values() for x in program.model["outputs"]}
+        built = {x["name"]: x for program in self.variants.programs.values() for x in own_outputs(program.model)}
 
         def described(name: str) -> NodeArg:
             declared = self._declared.get(name, NodeArg(name))

@@ -18,6 +18,7 @@ from kernelgen_client.tolerance.choice import PrecisionChoice
 
 Sizes = Mapping[str, int | Mapping[str, int]]
 PADDINGS = ("keep", "skip")
+CACHE_TYPES = ("f32", "f16", "s8")
 PRECISIONS = ("highest", "high", "medium", "low")  # the most accurate first
 
 
@@ -57,6 +58,7 @@ class BuildOptions:
     outputs: Sequence[str] | None = None
     winograd: bool = True
     padding: str | None = None
+    cache: str | None = None
     precision: str | None = None
     mix: Mapping[str, Sequence[int | str]] | None = None
     tolerance: float | None = None
@@ -65,6 +67,7 @@ class BuildOptions:
     def __post_init__(self) -> None:
         """Refuse a misspelt value before the model is read."""
         skips_padding(self.padding)
+        _word("cache", self.cache, CACHE_TYPES)
         level_of(self.precision)
         if self.mix is not None and not isinstance(self.mix, Mapping):
             raise ConfigError(f'mix: expected levels with their nodes, as in {{"low": [3, 7]}}, got {self.mix!r:.80}')
@@ -111,6 +114,8 @@ class BuildOptions:
             config["padding"] = "skip"
         elif self.padding:
             config.pop("padding", None)  # so that the request is the default's, which a bundle or a cache may hold
+        if self.cache:
+            config["cache"] = self.cache.lower()
         if level := level_of(self.precision):
             config = {name: x for name, x in config.items() if name not in ("precision", "mix")}
             if level != "highest":

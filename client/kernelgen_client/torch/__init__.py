@@ -99,12 +99,14 @@ def export(
     samples: Iterable[Any] | None = None,
     weights: str | Mapping[str, Any] | None = None,
     padding: str | None = None,
+    cache: str | None = None,
     targets: str | Iterable[str] | None = None,
     client: Client | None = None,
 ) -> PrecisionChoice | None:
     """Writes a .kgm file, which `kernelgen_client.onnx.InferenceSession` runs without PyTorch.
 
     The options are those of `optimize`, but `tolerance` chooses a level for each layer. It returns that choice.
+    `cache` is the type of a decoder's KV cache, as for a session.
     """
     from kernelgen_client.onnx import compile_model
     from kernelgen_client.torch.exporting import feed_of, source_of
@@ -114,7 +116,7 @@ def export(
     settings = SharedSettings(client, None, Report(), padding, precision)
     with masked_in_export():
         source = source_of(optimised(model, settings), arguments)
-    options: dict[str, Any] = {"weights": compression(weights), "padding": padding}
+    options: dict[str, Any] = {"weights": compression(weights), "padding": padding, "cache": cache}
     if calls:
         options |= {"tolerance": tolerance, "samples": [feed_of(model, call) for call in calls]}
     else:

@@ -1,21 +1,59 @@
-"""Attention, in f32 or, for entries that are long enough, with both products rounded to the config's `precision`."""
+"""Attention. Its kernel holds up to three programs, and a call's numbers of queries and keys choose among them.
+
+| program | for | its products |
+|---|---|---|
+| `Attend`, or a decoder's `AttendInSegments` | any call | pack the keys, and run in f32 |
+| `AttendFew` | a decoder's few queries | read the cache as it is, and give the same bits |
+| `AttendRounded` | long entries at a lower `precision` | round both operands |
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 
 from kernelgen.config.steps import AttentionConfig
 from kernelgen.hardware.targets import Target
 from kernelgen.lang import Bool, Int, Value, equal, maximum, minimum, select
+from kernelgen.ops.attention.few import AttendFew
 from kernelgen.ops.attention.floats import Attend
 from kernelgen.ops.attention.rounded import AttendRounded
-from kernelgen.ops.program import Arguments, CallPlan, CpuOp
+from kernelgen.ops.attention.segments import AttendInSegments
+from kernelgen.ops.program import Arguments, CallPlan, CpuOp, Either
 from kernelgen.schedules.arithmetic import Arithmetic
-from kernelgen.schedules.attention import AttentionSchedule, fewest_rounded, rounded_arithmetic
+from kernelgen.schedules.attention import FEW_ROWS, AttentionSchedule, decodes, fewest_rounded, rounded_arithmetic
 
 
 def attention(config: AttentionConfig, target: Target, schedule: AttentionSchedule) -> CpuOp[Any, AttentionSchedule]:
     arithmetic = rounded_arithmetic(config, target)
-    return ByLength(config, target, schedule, arithmetic) if arithmetic else Attend(config, target, schedule)
+    floats = AttendInSegments if decodes(config, target) else Attend
+    usual = ByLength(config, target, schedule, arithmetic, floats) if arithmetic else floats(config, target, schedule)
+    if floats is Attend:
+        return usual
+    most_queries = fewest_rounded(config, arithmetic) - 1 if arithmetic else FEW_ROWS
+    return ByQueries(AttendFew(config, target, schedule, most_queries), usual)
+
+
+class ByQueries(Either[AttentionConfig, AttentionSchedule]):
+    def __init__(self, few: AttendFew, usual: CpuOp[AttentionConfig, AttentionSchedule]) -> None:
+        super().__init__(few.config, few.target, few.schedule)
+        self._few = few
+        self._usual = usual
+        self.multiplies = usual.multiplies
+
+    def chosen(self, args: Arguments) -> Iterator[CpuOp[AttentionConfig, AttentionSchedule]]:
+        for is_few in args.f.branch(self._few.takes_call(args)):
+            yield self._few if is_few else self._usual
+
+    def plan(self, args: Arguments) -> CallPlan:
+        numbers = {field.name: args.f.var(0) for field in fields(CallPlan)}
+        for program in self.chosen(args):
+            plan = program.plan(args)
+            for name, number in numbers.items():
+                number.value = getattr(plan, name)
+        return CallPlan(**{name: number.value for name, number in numbers.items()})
+
+    def work(self, args: Arguments, phase: Value) -> Int:
+        return self.of_chosen(args, lambda program: program.work(args, phase))
 
 
 class ByLength(CpuOp[AttentionConfig, AttentionSchedule]):
@@ -25,11 +63,16 @@ class ByLength(CpuOp[AttentionConfig, AttentionSchedule]):
     """
 
     def __init__(
-        self, config: AttentionConfig, target: Target, schedule: AttentionSchedule, arithmetic: Arithmetic
+        self,
+        config: AttentionConfig,
+        target: Target,
+        schedule: AttentionSchedule,
+        arithmetic: Arithmetic,
+        floats: type[Attend],
     ) -> None:
         super().__init__(config, target, schedule)
         self._fewest = fewest_rounded(config, arithmetic)
-        self._short = Attend(config, target, schedule, lambda lengths: equal(self._is_long(lengths), False))
+        self._short = floats(config, target, schedule, lambda lengths: equal(self._is_long(lengths), False))
         self._long = AttendRounded(config, target, schedule, self._is_long, arithmetic)
         self.multiplies = arithmetic.rounded_type
 

@@ -2,7 +2,7 @@
 
 It is a chain of stages over the axes (*batch, query, key). The scores of a block of queries of one entry of the batch
 stay in scratch as whole rows, so every mask and bias has its exact meaning. A thread packs the keys and
-the values once for all its tasks of an entry. Dense f32 values, as in a KV cache, are read in place.
+the values once for all its tasks of an entry. Dense f32 values are read in place.
 
 Where texts lie packed together, each entry has rows of its own in the arrays, and the chain is ragged.
 """
@@ -14,9 +14,8 @@ from functools import partial
 
 from kernelgen.config.operand import Operand
 from kernelgen.config.steps import AttentionConfig, Strided
-from kernelgen.hardware.dtypes import DTYPES, F32
+from kernelgen.hardware.dtypes import F32
 from kernelgen.hardware.targets import Target
-from kernelgen.ir.formulas import Formula
 from kernelgen.lang import (
     CACHE_LINE,
     Bool,
@@ -25,7 +24,6 @@ from kernelgen.lang import (
     View,
     equal,
     known,
-    maximum,
     minimum,
     prefetch,
     round_up,
@@ -40,8 +38,7 @@ from kernelgen.ops.attention.access import (
     panel_columns,
     read_ahead,
 )
-from kernelgen.ops.evaluator import Point
-from kernelgen.ops.nest.evaluation import Evaluation
+from kernelgen.ops.attention.base import AttentionOp
 from kernelgen.ops.nest.program import cycles
 from kernelgen.ops.product import (
     Matrix,
@@ -100,7 +97,7 @@ def _without_queries(region: Box) -> Box:
     return (*batch, keys)
 
 
-class Attend(Chained[AttentionConfig, AttentionSchedule]):
+class Attend(AttentionOp, Chained[AttentionConfig, AttentionSchedule]):
     def __init__(
         self, config: AttentionConfig, target: Target, schedule: AttentionSchedule, takes: Takes = lambda _: True
     ) -> None:
@@ -113,10 +110,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         self.weighing = Weighing(config, target.lanes, schedule.weighing_rows)
         self.grain = math.lcm(schedule.scoring_rows, schedule.mixing_rows, schedule.weighing_rows)
         self.has_dense_keys = (config.keys.rows, config.keys.columns) == (1, config.depth)
-        self.last_key = config.last_key if fixed_keys(config) is None else None
-
-    def extents(self, args: Arguments) -> Lengths:
-        return tuple(args.evaluate(self.config.extents[axis]) for axis in (*self.config.parallel, *self.config.row))
+        self.key_unit = self.scoring.blocking.block_n
 
     def _operand_stages(self, args: Arguments) -> tuple[Stage, Stage]:
         """The stages of the packed keys and values."""
@@ -172,7 +166,11 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         chain = Chain(stages, self.extents(args), (*entry, self.grain), max(schedule.queries // self.grain, 1))
         if self.is_ragged:
             chain = replace(chain, ragged=partial(self._taken_extents, args))
-        return chain.fitted(scores, schedule.scores)
+        return chain.fitted(scores, self._score_budget(args))
+
+    def _score_budget(self, args: Arguments) -> Int:
+        """The most bytes for a block's scores."""
+        return self.schedule.scores
 
     def cycles(self, args: Arguments) -> Int:
         *batch, queries, keys = self.extents(args)
@@ -180,60 +178,11 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         products += self.mixing.cycles(queries, args.evaluate(self.config.width), keys)
         return math.prod(batch) * products + cycles(args, self.config, self.target.lanes)
 
-    # The keys that count
-
-    def _evaluation(self, args: Arguments) -> Evaluation:
-        return Evaluation(args, self.config, self.target.lanes, {})
-
-    def _point(self, batch: Sequence[Interval], *query: Int) -> Point:
-        return Point(dict(zip(self.config.parallel, (*(axis.start for axis in batch), *query), strict=False)))
-
-    def _for_entry(self, args: Arguments, formula: Formula, batch: Sequence[Interval]) -> Value:
-        return self._evaluation(args).value(formula.root, self._point(batch))
-
-    def _own_extents(self, args: Arguments, entry: Sequence[Int]) -> Lengths:
-        """Returns the numbers of an entry's queries and keys."""
-        batch = [Interval(index, 1) for index in entry]
-        return tuple(
-            minimum(maximum(self._for_entry(args, rows.count, batch), 0), extent) if rows else extent
-            for rows, extent in zip(
-                (self.config.query_rows, self.config.key_rows), self.extents(args)[-2:], strict=True
-            )
-        )
-
     def _taken_extents(self, args: Arguments, entry: Sequence[Int]) -> Lengths:
         queries, keys = self._own_extents(args, entry)
         return select(self.takes((queries, keys)), queries, 0), keys
 
-    def _visible_keys(self, args: Arguments, region: Box) -> Box:
-        """Drops the keys that a causal mask hides from all these queries. One stays, so an empty row gets its NaN."""
-        if self.last_key is None:
-            return region
-        *batch, queries, keys = region
-        evaluation = self._evaluation(args)
-        last = args.f.var(0)
-        for query in args.f.loop(queries.start, queries.stop):
-            last.value = maximum(last.value, evaluation.value(self.last_key.root, self._point(batch, query)))
-        return (*batch, queries, Interval(0, minimum(last.value, keys.length - 1) + 1))
-
-    def _live_values(self, args: Arguments, region: Box) -> Box:
-        """Drops the unused slots of a KV cache, whose values count as zeros and must not be read."""
-        if self.config.live_values is None:
-            return region
-        *batch, keys = region
-        live = self._for_entry(args, self.config.live_values, batch)
-        return (*batch, Interval(0, minimum(keys.length, maximum(live, 0))))
-
     # Where the operands lie
-
-    def _matrix(self, args: Arguments, name: str, batch: Sequence[Interval]) -> View:
-        """Returns an argument's matrix for the first entry of these."""
-        layout: Strided = getattr(self.config, name)
-        strides = tuple(args.stride(stride) for stride in (*layout.batch, layout.rows, layout.columns))
-        matrix = View(args.pointer(name), DTYPES[layout.dtype], strides)[[axis.start for axis in batch]]
-        rows = self.config.key_rows if name in ("keys", "values") else self.config.query_rows
-        first = self._for_entry(args, rows.first, batch) if rows else 0
-        return matrix.at(0, first) if name == "keys" else matrix.at(first)
 
     def _original(self, args: Arguments, name: str, batch: Sequence[Interval]) -> Original:
         matrix = self._matrix(args, name, batch)
@@ -277,14 +226,17 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         panels = self._value_panels(result)
         original = self._original(args, "values", batch)
         for columns in panel_columns(panels, 0, width, self.mixing):
-            pack(panels, columns, 0, keys.length, original, 0, columns.first)
+            pack(panels, columns, keys.start, keys.length, original, keys.start, columns.first)
         if self.mixing.factors.n is None:
             clear_last_tile(panels, width, self.mixing)
+
+    def _query_rows(self, args: Arguments, scratch: Value, batch: Sequence[Interval], queries: Interval) -> View:
+        return self._matrix(args, "queries", batch).at(queries.start)
 
     def _score(self, args: Arguments, scratch: Value, result: Crop, packed_keys: Crop) -> None:
         """Computes Q·Kᵀ, for a block of keys that fits L1 at a time.
 
-        A thread's first block of queries packs the keys for all of them. If it is the only one, as in decoding, each
+        A thread's first block of queries packs the keys for all of them. If it is the only one, each
         block of keys takes the place of the last, and never leaves L1.
         """
         f = args.f
@@ -292,17 +244,18 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         *_, all_queries, all_keys = packed_keys.region
         is_first = equal(queries.start, all_queries.start)
         is_only = equal(queries.length, all_queries.length)
-        rows = Matrix(self._matrix(args, "queries", batch).at(queries.start), self._cut)
+        rows = Matrix(self._query_rows(args, scratch, batch, queries), self._cut)
         original = self._original(args, "keys", batch)
         depth = args.evaluate(self.config.depth)
         scores = Scratch(self._score_rows(result))
         step = self.scoring.blocking.block_n
-        for left in f.loop(0, select(is_first, all_keys.length, keys.length), step):
+        first = 0 if self.first_key is None else select(is_first, all_keys.start, keys.start)
+        for left in f.loop(first, select(is_first, all_keys.stop, keys.stop), step):
             panels = Panels(self.scoring.format, packed_keys.pointer, depth, left=select(is_only, left, 0))
             for _ in f.when(is_first):
-                self._pack_keys(panels, original, left, minimum(left + step, all_keys.length))
-            for _ in f.when(left < keys.length):
-                region = Region(0, queries.length, left, minimum(left + step, keys.length))
+                self._pack_keys(panels, original, left, minimum(left + step, all_keys.stop))
+            for _ in f.when((left >= keys.start) & (left < keys.stop)):
+                region = Region(0, queries.length, left, minimum(left + step, keys.stop))
                 self.scoring.multiply(rows, panels, region, scores, depth, scratch=scratch)
 
     def _weigh(self, args: Arguments, scratch: Value, result: Crop, scores: Crop) -> None:
@@ -322,7 +275,7 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
                 factors.set(i, 1.0)
             for _ in f.when(keys.length > 0):
                 points = [self._point(batch, queries.start + i) for i in group]
-                results = self.weighing.run(args, scratch, points, [rows[i] for i in group], keys.length)
+                results = self.weighing.run(args, scratch, points, [rows[i] for i in group], keys.stop, keys.start)
                 for i, factor in zip(group, results, strict=True):
                     factors.set(i, factor)
 
@@ -359,21 +312,26 @@ class Attend(Chained[AttentionConfig, AttentionSchedule]):
         sums = View(scratch + product.scratch_bytes, F32, (padded(product, width), 1))
         sink = self._sink(args, sums, View(factors.pointer, F32), batch, queries.start)
         step = fixed_size(self.config.width) or product.blocking.block_n  # the product's scratch holds so many columns
-        for top, count, keys in self._grains(args, result.region, self.grain if self.last_key else None):
+        for top, count, keys in self._grains(args, result.region, self._cutting_grain):
             for left in f.loop(0, width, step):
                 region = Region(top, top + count, left, minimum(left + step, width))
-                product.multiply(rows, values, region, sink, keys, scratch=scratch)
+                product.multiply(rows, values, region, sink, keys.length, first=keys.start, scratch=scratch)
 
-    def _grains(self, args: Arguments, region: Box, size: int | None) -> Iterator[tuple[Int, Int, Int]]:
-        """Loops over a block's queries, `size` at a time. Yields the first, their number, and that of their keys.
+    @property
+    def _cutting_grain(self) -> int | None:
+        """The queries that have the same keys in P·V, or None if all do."""
+        return self.grain if self.last_key or self.first_key else None
 
-        Each grain stops at its own last key. So whether a hidden NaN reaches a row does not depend on the threads' cut.
+    def _grains(self, args: Arguments, region: Box, size: int | None) -> Iterator[tuple[Int, Int, Interval]]:
+        """Loops over a block's queries, `size` at a time. Yields the first, their number, and their keys.
+
+        Each grain has keys of its own. So whether a hidden NaN reaches a row does not depend on the threads' cut.
         """
         *batch, queries, all_keys = region
         for top, count in stretches(args.f, queries.length, size):
             visible = self._visible_keys(args, (*batch, Interval(queries.start + top, count), all_keys))
             *_, keys = self._live_values(args, _without_queries(visible))
-            yield top, count, keys.length
+            yield top, count, keys
 
     def _sink(self, args: Arguments, sums: View, factors: View, batch: Sequence[Interval], query: Int) -> Sink:
         return ScaledRows(sums, factors, self._matrix(args, "dst", batch).at(query))

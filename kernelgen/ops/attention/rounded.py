@@ -42,6 +42,7 @@ class AttendRounded(Attend):
         self.scoring = replace(self.scoring, factors=scoring[0], blocking=scoring[1])
         self.mixing = replace(self.mixing, factors=mixing[0], blocking=mixing[1])
         self.packs_values = True
+        self.first_key = None  # the values' scales and balance count from key 0
         self.grain = math.lcm(self.scoring.blocking.rows, self.mixing.blocking.rows)
         self.depth = self.scoring.factors.k or 0
         self.width = self.mixing.factors.n or 0
@@ -127,6 +128,6 @@ class AttendRounded(Attend):
         sums = View(scratch, F32, (padded(self.mixing, self.width), 1))
         staged = scratch + round_up(4 * result.capacity[-2] * sums.strides[0], CACHE_LINE)
         for top, count, keys in self._grains(args, result.region, self.grain):
-            rows = self._staged(self.mixing, self._score_rows(weights).at(top), count, keys, balance, staged)
+            rows = self._staged(self.mixing, self._score_rows(weights).at(top), count, keys.length, balance, staged)
             sink = self._sink(args, sums, View(factors.pointer, F32).at(top), batch, queries.start + top)
-            self.mixing.multiply(rows, panels, Region(0, count, 0, self.width), sink, keys)
+            self.mixing.multiply(rows, panels, Region(0, count, 0, self.width), sink, keys.length)

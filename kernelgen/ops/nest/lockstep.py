@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kernelgen.hardware.dtypes import F32
 from kernelgen.ir.formulas import Apply, Reduction, Result, Term, identity
-from kernelgen.lang import Int, Value, View, concatenate, split
+from kernelgen.lang import Int, Value, View, concatenate, maximum, split
 from kernelgen.maths import functions
 from kernelgen.ops.evaluator import Point
 from kernelgen.ops.nest.evaluation import Evaluation
@@ -20,15 +20,22 @@ from kernelgen.ops.product.rows import stretches
 
 class Lockstep:
     def __init__(
-        self, evaluation: Evaluation, points: Sequence[Point], length: Int, places: Mapping[Term, Sequence[View]]
+        self,
+        evaluation: Evaluation,
+        points: Sequence[Point],
+        length: Int,
+        places: Mapping[Term, Sequence[View]],
+        first: Int = 0,
     ) -> None:
         """The `points` differ along the last parallel axis, and may repeat. Each row has `length` elements, not 0.
 
         `places` has each row's whole vectors of the `Result`, and room for the terms that wait between passes.
+        Elements before `first`, which begins a vector, are left out. If they are zeros, that changes no bit of a sum.
         """
         self._evaluation = evaluation
         self._points = points
         self._length = length
+        self._first = first
         self._places = places
         self._stored: set[Term] = {term for term in places if isinstance(term, Result)}
         (self._along,) = evaluation.nest.row
@@ -62,8 +69,10 @@ class Lockstep:
         for point in self._points:
             self._evaluation.hoist(wanted, point, set())
         new: list[Term] = []
-        for start, length in stretches(f, self._length, BLOCK * lanes if sums else None):
-            for first, count in f.pieces(start, start + length, lanes):
+        skipped = self._first - self._first % (BLOCK * lanes)
+        for offset, length in stretches(f, self._length - skipped, BLOCK * lanes if sums else None):
+            start = skipped + offset
+            for first, count in f.pieces(maximum(start, self._first), start + length, lanes):
                 points = [replace(each.at(self._along, first), lanes=lanes, count=count) for each in self._points]
                 yield points
                 new = [term for term in self._places if term in points[0].values and term not in self._stored]

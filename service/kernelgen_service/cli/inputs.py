@@ -12,7 +12,7 @@ from kernelgen_client.fetching.protocol import NamedConfig, parse_json
 from kernelgen_client.fetching.transport import place_of
 from kernelgen_client.kgm.layout import is_compiled
 from kernelgen_client.onnx.formats import HEAD, other_format
-from kernelgen_client.onnx.sources import PADDINGS, PRECISIONS, BuildOptions
+from kernelgen_client.onnx.sources import CACHE_TYPES, PADDINGS, PRECISIONS, BuildOptions
 
 if TYPE_CHECKING:
     from kernelgen.config import Config
@@ -177,11 +177,13 @@ def add_arithmetic_options(group: _ActionsContainer, tolerance_help: str = _TOLE
     group.add_argument("--weights", metavar="TYPE", help="compress the linear layers: s8, u4 and so on, or JSON")
     padding = "with skip, positions that the attention mask hides are not computed, and are 0 (default: keep)"
     group.add_argument("--padding", type=str.lower, choices=PADDINGS, help=padding)
+    cache = "the type of a decoder's KV cache (default: the model's own)"
+    group.add_argument("--cache", type=str.lower, choices=CACHE_TYPES, help=cache)
 
 
 def arithmetic_of(options: Namespace) -> dict[str, Any]:
     """The arguments of a session that those options give. Those that are not given are left out."""
-    given = {name: getattr(options, name) for name in ("precision", "tolerance", "samples", "padding")}
+    given = {name: getattr(options, name) for name in ("precision", "tolerance", "samples", "padding", "cache")}
     given |= {"weights": _word_or_object(options.weights), "mix": _word_or_object(options.mix)}
     return {name: value for name, value in given.items() if value is not None}
 

@@ -41,7 +41,7 @@ class Rehearsal:
         self._frame = program.new_frame()
         self._frame.words[self._frame.host["execute"]] = ctypes.cast(self._callback, c_void_p).value or 0
         inputs = program.model["inputs"]
-        self._arrays = program.set_addresses(self._frame, inputs, feeds)
+        self._arrays = program.set_addresses(self._frame, inputs, program.with_stored_pasts(feeds))
         program.set_sizes(self._frame, inputs, [array.shape for array in self._arrays], {})
         program.resize(self._frame)
         self._error: BaseException | None = None

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -37,11 +37,11 @@ def compiled_file_for(model: Any, defaults: Defaults) -> str | None:
 
 
 class _LenientClient:
-    """Asks again without a `padding` that was only a default, since only the service can tell if there is a mask."""
+    """Asks again without an option that was only a default. Only the service can find a mask or a cache."""
 
-    def __init__(self, client: Any, *, is_padding_optional: bool, on_ask: Callable[[], None]) -> None:
+    def __init__(self, client: Any, *, optional: Sequence[str], on_ask: Callable[[], None]) -> None:
         self._client = client
-        self._is_padding_optional = is_padding_optional
+        self._optional = optional
         self._on_ask = on_ask
 
     def __getattr__(self, name: str) -> Any:
@@ -52,14 +52,17 @@ class _LenientClient:
             return remembering_refusals(self._client, config, lambda: self._client.graph(config, *more, **named))
 
         self._on_ask()
-        try:
-            return ask(config)
-        except ConfigError:
-            if not (self._is_padding_optional and "padding" in config):
-                raise
-        plain: Any = copy.copy(config)  # which keeps the model's name
-        del plain["padding"]
-        return ask(plain)
+        while True:
+            try:
+                return ask(config)
+            except ConfigError as error:
+                given = [name for name in self._optional if name in config]
+                if not given:
+                    raise
+                refused = next((name for name in given if f'{name}="' in str(error)), given[-1])
+            plain: Any = copy.copy(config)  # which keeps the model's name
+            del plain[refused]
+            config = plain
 
 
 class DefaultedSession(InferenceSession):
@@ -87,7 +90,8 @@ class DefaultedSession(InferenceSession):
         given = {name: defaults[name] for name in defaults.keys() & usable} | given
         if not is_compiled(model):
             client = given.get("client") or default_client()
-            given["client"] = _LenientClient(client, is_padding_optional="padding" in self._defaults, on_ask=on_read)
+            optional = [name for name in ("padding", "cache") if name in self._defaults]
+            given["client"] = _LenientClient(client, optional=optional, on_ask=on_read)
         InferenceSession.__init__(self, model, sess_options, **given)
 
     def _options_for(self, source: Source, options: BuildOptions) -> BuildOptions:

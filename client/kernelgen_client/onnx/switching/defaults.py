@@ -56,6 +56,7 @@ TEXT_OPTIONS = dict.fromkeys(BuildOptions.names(), TextOption()) | {
     "samples": TextOption(".npz files of feeds, with commas between them; each model takes those that fit it", _list),
     "mix": TextOption("other precisions for some nodes, as JSON"),
     "padding": TextOption("with skip, positions that the attention mask hides are not computed, and are 0"),
+    "cache": TextOption("the type of a decoder's KV cache: f32, f16 or s8"),
     "weights": TextOption("compress the linear layers: s8, u4 and so on, or JSON"),
     "sizes": TextOption("fix or bound named sizes: batch=1,length=64, or JSON", _pairs),
     "outputs": TextOption("intermediate tensors to add to the outputs, with commas between them", _list),
