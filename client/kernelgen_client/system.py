@@ -133,7 +133,7 @@ def prefer_huge_pages(pages: Pages, start: int, size: int) -> None:
 
 
 def discard_pages(address: int, size: int) -> None:
-    """Gives back the whole pages in that stretch of private memory. They read as zeros afterwards."""
+    """Gives back the whole pages in that stretch of private memory. They then read as zeros, or as their file."""
     _libc().madvise(*_whole_pages(address, size), mmap.MADV_DONTNEED)
 
 

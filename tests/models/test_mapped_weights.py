@@ -13,6 +13,7 @@ import pytest
 
 from kernelgen.planning import loading
 from kernelgen_client import LoadError, system
+from kernelgen_client.models.frames import Frame
 from kernelgen_client.onnx import files
 from support.graphs import Net, assert_close, floats, session
 
@@ -83,8 +84,17 @@ def set_the_same_mode(path):
         path.chmod(before.st_mode)
 
 
-@pytest.mark.parametrize("change", [replace, rename_and_back, set_the_same_mode, os.remove])
-def test_the_file_may_be_replaced_or_deleted(tmp_path, change):
+def touch(path):
+    set_the_same_mode(path)
+    path.touch()
+
+
+def write_the_same(path):
+    path.write_bytes(path.read_bytes())
+
+
+@pytest.mark.parametrize("change", [replace, rename_and_back, set_the_same_mode, os.remove, touch, write_the_same])
+def test_the_file_may_be_replaced_deleted_or_touched(tmp_path, change):
     own = session(saved(tmp_path))
     change(tmp_path / "data")
     assert_right(own)
@@ -104,17 +114,40 @@ def write_one_row(path):
         file.write(TABLE[0].tobytes())
 
 
-@pytest.mark.parametrize("change", [overwrite_unseen, write_one_row, lambda path: os.truncate(path, 0)])
+def write_the_last_byte_unseen(path):
+    before = path.stat()
+    set_the_same_mode(path)
+    with open(path, "r+b") as file:
+        file.seek(TABLE.nbytes - 1)
+        file.write(b"\x7f")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    "change", [overwrite_unseen, write_one_row, write_the_last_byte_unseen, lambda path: os.truncate(path, 0)]
+)
 def test_once_the_file_is_written_every_call_fails(tmp_path, change):
-    own, data = session(saved(tmp_path)), tmp_path / "data"
-    content, status = data.read_bytes(), data.stat()
-    change(data)
+    own = session(saved(tmp_path))
+    change(tmp_path / "data")
     for _ in range(2):
         with pytest.raises(LoadError, match="data has changed since the model was opened"):
             own.run(None, {"ids": IDS})
+
+
+def test_a_call_that_may_have_read_other_bytes_is_repeated(tmp_path):
+    own, data, walk = session(saved(tmp_path)), tmp_path / "data", Frame.walk
+    content, changes = data.read_bytes(), [write_one_row]
+
+    def walk_meanwhile(frame, section, *more):
+        if section != "run" or not changes:
+            return walk(frame, section, *more)
+        changes.pop()(data)
+        walk(frame, section, *more)
         data.write_bytes(content)
-        os.utime(data, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert_right(session(tmp_path / "m.onnx"))
+
+    with mock.patch.object(Frame, "walk", walk_meanwhile):
+        assert_right(own)
+    assert not changes
 
 
 def test_a_session_that_expects_a_build_maps_its_own_copy(tmp_path):

@@ -233,3 +233,22 @@ def test_a_key_for_compiled_files_binds_no_other_model(monkeypatch):
     with pytest.raises(TrustError, match="not signed"):
         ours.InferenceSession("model.onnx")
     assert_linear(session(linear()))
+
+
+def test_ctrl_c_just_after_new_sizes_were_bound_leaves_the_session_sound():
+    own = session(linear())
+    for _ in range(2):
+        own.run(None, {"x": X[:1]})
+    [frame] = own.variants.program({})._idle
+    bind = frame.bind
+
+    def interrupted(feeds):
+        frame.bind = bind
+        assert bind(feeds) is True
+        raise KeyboardInterrupt
+
+    frame.bind = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        own.run(None, {"x": X})
+    assert frame.shapes is None  # or the next call would trust what was worked out for one row
+    assert_linear(own)

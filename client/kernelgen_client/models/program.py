@@ -21,9 +21,10 @@ from kernelgen_client.loading.memory import Code, aligned_buffer
 from kernelgen_client.loading.runtime import Runtime
 from kernelgen_client.models.cache_types import as_own, as_stored, retyped_caches
 from kernelgen_client.models.frames import Frame
+from kernelgen_client.models.mapped_weights import MappedWeights
 from kernelgen_client.models.repeating import binder, can_repeat, made_dense
 from kernelgen_client.models.tensors import as_feed, dtype_of
-from kernelgen_client.models.weight_files import FilePlace, WeightFile, checking
+from kernelgen_client.models.weight_files import FilePlace
 from kernelgen_client.old_formats.seeds import needs_random_calls, random_call
 
 Tensors = Sequence[Described]
@@ -80,11 +81,11 @@ class Program:
         if team:
             self._registers["team"] = team
         self._offsets: dict[int, int] = {}  # by their registers, where they are not those that `start` sets
-        self._files: set[WeightFile] = set()  # those whose mappings it reads
+        self._in_files = MappedWeights(runtime)
         self._arena = self._adopt(weights) if isinstance(weights, Mapped) else self._load(weights, places or {})
         self._around = weights.around if isinstance(weights, Mapped) else operator.call
-        if self._files:
-            self._around = partial(checking, self._files)
+        if self._in_files.may_change:
+            self._around = self._in_files.around
         self._idle: list[Frame] = []
         self._idle_for_streams: list[list[Frame]] = []
         self._binder = partial(binder, self.model, runtime)
@@ -126,7 +127,11 @@ class Program:
                 if not (name in places and self._leave_in_file(frame, address, places[name])):
                     supply(name, address)
 
-        checking(self._files, lambda: frame.walk("load", on_pause))
+        try:
+            frame.walk("load", on_pause)
+        finally:
+            for place in places.values():  # what was computed from a mapping may be of other bytes
+                place.file.check_unchanged()
         return arena
 
     def _leave_in_file(self, frame: Frame, address: int, place: FilePlace) -> bool:
@@ -134,10 +139,8 @@ class Program:
         words = frame.words
         arena = self._registers["arena"]
         for offset, size in self.model["arena"]:
-            if arena + words[offset] == address and words[size] and (data := place.file.mapped) is not None:
-                place.file.check_unchanged()  # so the mapping is long enough
-                words[offset] = self._offsets[offset] = address_of(data) + place.offset - arena
-                self._files.add(place.file)
+            if arena + words[offset] == address and words[size] and (mapped := self._in_files.add(place, words[size])):
+                words[offset] = self._offsets[offset] = mapped - arena
                 return True
         return False
 
@@ -231,6 +234,9 @@ class Program:
             else:
                 self._around(partial(frame.walk, "run"))
             return results
+        except BaseException:
+            frame.shapes = None  # Ctrl-C may come just after `bind` has written other sizes
+            raise
         finally:
             self._idle.append(frame)
 
@@ -255,7 +261,7 @@ class Program:
             if timings is None:
                 frame.walk("run")
             else:
-                timings.extend(self._timed(frame))
+                timings[:] = self._timed(frame)
             self._copy_outputs(frame, outputs, results)  # one may be a weight, in a file that `_around` watches
 
         self._around(call)

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,17 +13,6 @@ from kernelgen_client.errors import ConfigError, LoadError
 from kernelgen_client.fetching.files import StrPath, open_for
 
 _METADATA = ("st_nlink", "st_mode", "st_uid", "st_gid")
-_SAMPLES, _SAMPLE_BYTES = 64, 1024
-
-
-def _mapped(descriptor: int) -> Array | None:
-    try:
-        pages = system.map_file(descriptor, 0, huge_pages=False)  # with which a table's unread rows would be read too
-    except (OSError, ValueError):
-        return None
-    data = np.frombuffer(pages, np.uint8)
-    system.survive_truncation(pages, address_of(data))
-    return data
 
 
 class WeightFile:
@@ -49,42 +37,31 @@ class WeightFile:
     @cached_property
     def mapped(self) -> Array | None:
         """Its bytes, which turn into zeros if it is truncated. None if it cannot be mapped, and must be read."""
-        return _mapped(self.descriptor)
+        try:
+            pages = system.map_file(self.descriptor, 0, huge_pages=False)  # which would bring in a table's unread rows
+        except (OSError, ValueError):
+            return None
+        data = np.frombuffer(pages, np.uint8)
+        system.survive_truncation(pages, address_of(data))
+        return data
 
 
 class UsersFile(WeightFile):
-    """A file that stays open, so that it may be replaced or deleted. Once it is written, using it is an error."""
+    """A file that stays open, so that it may be replaced or deleted. Once it is written, reading it is an error."""
 
     def __init__(self, path: StrPath) -> None:
         descriptor, self._sound = open_for(self, path)
         super().__init__(descriptor, os.fsdecode(path))
         self.size = self._sound.st_size
-        self._is_spoilt = False
-        self._samples: list[bytes] | None = None
-
-    @cached_property
-    def mapped(self) -> Array | None:
-        self._samples = self._sampled()
-        return _mapped(self.descriptor)
-
-    def _sampled(self) -> list[bytes]:
-        starts = range(0, self.size, max(self.size // _SAMPLES, _SAMPLE_BYTES))
-        return [os.pread(self.descriptor, _SAMPLE_BYTES, start) for start in starts]
 
     def _was_written(self) -> bool:
-        """A writer can set the time of modification back. The time of change then shows it, if nothing else changed.
-
-        A `chmod` to the same mode looks the same, and must not end a mapped file's calls. So there samples decide.
-        """
+        """A writer can set the time of modification back. The time of change then shows it, if nothing else changed."""
         then, now = self._sound, os.fstat(self.descriptor)
         if now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size:
             return True
         if now.st_ctime_ns == then.st_ctime_ns:
             return False
-        if self._samples is not None:
-            is_written = self._sampled() != self._samples
-        else:
-            is_written = all(getattr(now, x) == getattr(then, x) for x in _METADATA) and self._has_its_name(now)
+        is_written = all(getattr(now, x) == getattr(then, x) for x in _METADATA) and self._has_its_name(now)
         if not is_written:
             self._sound = now
         return is_written
@@ -96,12 +73,14 @@ class UsersFile(WeightFile):
             return False
 
     def check_unchanged(self) -> None:
-        if self._is_spoilt or self._was_written():
-            self._is_spoilt = True  # for good, since a mapping may have turned into zeros
-            raise LoadError(
-                f"{self.name} has changed since the model was opened: open it again, "
-                "and replace a file in use only by renaming"
-            )
+        if self._was_written():
+            raise self.changed()
+
+    def changed(self) -> LoadError:
+        return LoadError(
+            f"{self.name} has changed since the model was opened: open it again, "
+            "and replace a file in use only by renaming"
+        )
 
 
 class FilePlace(NamedTuple):
@@ -109,12 +88,3 @@ class FilePlace(NamedTuple):
 
     file: WeightFile
     offset: int
-
-
-def checking(files: Iterable[WeightFile], call: Callable[[], None]) -> None:
-    """Makes a call that reads these files' mappings, and raises LoadError if any was written before or during it."""
-    try:
-        call()
-    finally:
-        for file in files:
-            file.check_unchanged()
