@@ -83,13 +83,18 @@ def test_bytes_that_are_all_equal_travel_as_one_number():
     assert_close(session(model).run(None, {}), [np.maximum(same, varied)])
 
 
-def test_a_service_cannot_ask_for_a_large_weight():
+@pytest.mark.parametrize("is_an_input_too", [False, True])
+def test_a_service_cannot_ask_for_a_large_weight(is_an_input_too):
     class Asking(Local):
         def plan(self, config):
+            assert "w" not in [x.name for x in config.config.constants]
             return {"needs": ["w"]}
 
+    model = linear()
+    if is_an_input_too:
+        model.graph.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, None))
     with pytest.raises(TrustError, match="values that never leave the caller"):
-        session(linear(), client=Asking())
+        session(model, client=Asking())
 
 
 def test_external_data_behind_links(tmp_path):

@@ -39,6 +39,8 @@ def test_a_model_is_listed_under_its_files_name_which_changes_nothing_else(tmp_p
     assert opened("zweites Modell ü.onnx") == manifest
     monkeypatch.setenv("KERNELGEN_MODEL_NAME", "chosen")
     assert opened("secret.onnx") == manifest
+    monkeypatch.setenv("KERNELGEN_MODEL_NAME", "")
+    assert opened("nameless.onnx") == manifest
     assert service.builds() == builds
 
     [model] = listed(service, search="Zweites ü", kind="model")

@@ -73,7 +73,7 @@ def model_header(config: Any) -> dict[str, str]:
     """The header with which the service can list a model by name."""
     from urllib.parse import quote
 
-    name = os.environ.get("KERNELGEN_MODEL_NAME") or name_of(config)
+    name = os.environ.get("KERNELGEN_MODEL_NAME", name_of(config))  # an empty one sends none
     return {MODEL_HEADER: quote(name[:_LONGEST_MODEL_NAME], errors="replace")} if name else {}
 
 

@@ -158,7 +158,7 @@ class Dialogue:
                 return artifact
             small = {name for name, x in source.weights.items() if math.prod(x.shape) <= TRAVELLING_ELEMENTS}
             small.difference_update(source.private)
-            if needs <= self._known or not needs <= small | inputs.declared.keys():
+            if needs <= self._known or not needs <= small | inputs.required:  # a file may list its weights as inputs
                 raise TrustError(f"the service asks for values that never leave the caller: {sorted(needs)[:5]}")
             self._known |= needs
             inputs.by_value |= needs & inputs.declared.keys()
