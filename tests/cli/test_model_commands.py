@@ -276,6 +276,8 @@ def test_compile_makes_no_key_and_its_file_runs_on_any_cpu_of_the_kind(kernelgen
     assert f"public key: {key}" in kernelgen("compile", "m.onnx")
     monkeypatch.setenv("KERNELGEN_COMPILED_KEY", key)
     assert "signatures: right" in kernelgen("verify", "m.kgm")
+    kernelgen("build", "m.onnx", "-o", "built.kgm", "-o", "built.h")
+    assert "signatures: right" in kernelgen("verify", "built.kgm")
 
 
 def test_build_for_a_foreign_target(kernelgen):

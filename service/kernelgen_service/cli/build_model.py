@@ -38,7 +38,7 @@ def from_source(source: Any, forms: Mapping[Path, str], options: Namespace) -> d
     model = GivenModel(source, options.input)
     model.require_weights()
     client = client_of(options)
-    signer = signer_unless_served(client, None) if client.trust.keys else None
+    signer = signer_unless_served(client, None, may_make=False) if trust_for_compiled(client, None).keys else None
     compilation = Compilation(client, None, signer.sign if signer else None)
     prepared = model.prepared(partial(compilation.ask, target=targets[0]), settings_of(options), client, targets)
     with model.explained():
