@@ -8,6 +8,7 @@ import fcntl
 import gc
 import os
 import shutil
+import signal
 import socket
 import sys
 import threading
@@ -42,6 +43,7 @@ def _watch(server: "uvicorn.Server", folder: str) -> None:
 
 def main(descriptor: int, cache_dir: str) -> None:
     gc.set_threshold(_OBJECTS_A_COLLECTION)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the client's program ignores it, no child can be waited for
     listener = socket.socket(fileno=descriptor)
     listener.set_inheritable(False)
     os.register_at_fork(after_in_child=listener.close)

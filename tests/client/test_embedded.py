@@ -32,10 +32,14 @@ PRELUDE = """if True:
 def test_it_survives_threads_forks_and_its_own_death_and_leaves_with_its_parent(tmp_path):
     code = """
     client = Client()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # as in a daemon. The service must still wait for its workers
     starter = threading.Thread(target=total, args=(client, 1))
     starter.start()
     starter.join()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     first = service()
+    ignored = open(f"/proc/{first._child.pid}/status").read().partition("SigIgn:")[2].split()[0]
+    assert not int(ignored, 16) >> (signal.SIGCHLD - 1) & 1
     assert os.stat(os.path.dirname(first.socket)).st_mode & 0o777 == 0o700
 
     if not (child := os.fork()):
