@@ -8,7 +8,7 @@ from argparse import ArgumentParser, BooleanOptionalAction
 
 from kernelgen_client import system
 from kernelgen_client.errors import KernelgenError
-from kernelgen_client.onnx.switching.defaults import TEXT_OPTIONS, checked_defaults, truth, variable_of
+from kernelgen_client.onnx.switching.defaults import OF_FILES, TEXT_OPTIONS, checked_defaults, truth, variable_of
 from kernelgen_client.onnx.switching.installing import hand_down
 
 _USAGE = "python -m kernelgen_client [options] (script.py | -m module | -c code) [arguments]"
@@ -60,7 +60,7 @@ def main() -> None:
         defaults = checked_defaults({})
     except KernelgenError as error:
         parser.error(str(error))
-    for name in defaults.keys() & {"compiled", "samples"}:  # with whole paths, as the program may change its folder
+    for name in defaults.keys() & OF_FILES:
         os.environ[variable_of(name)] = json.dumps(defaults[name])
     hand_down({})
     # A new interpreter, since this one has imported NumPy, which would miss the variables that the program sets.

@@ -14,7 +14,7 @@ import pytest
 import kernelgen_client.onnx as ours
 from kernelgen_client import Client, ConfigError, KernelgenError, ServiceError, system
 from kernelgen_client.errors import LoadError
-from kernelgen_client.onnx.switching import defaults, switch
+from kernelgen_client.onnx.switching import defaults, installing, switch
 from support.compiled import SIGNER, STRANGER, compiled
 from support.graphs import Local, Net
 from support.services import eventually, isolated, shared  # noqa: F401
@@ -161,6 +161,61 @@ def test_a_replaced_file_never_answers_for_the_one_that_was_opened(ort, install)
     with pytest.raises(ort.capi.onnxruntime_pybind11_state.InvalidArgument, match="expected the shape"):
         session.run(None, {"x": X[:1]})
     assert_linear(session)
+
+
+def test_options_that_are_changed_for_the_next_model_do_not_reach_this_one(ort, install):
+    install()
+    options, errors = ort.SessionOptions(), ort.capi.onnxruntime_pybind11_state
+    options.add_free_dimension_override_by_name("n", 3)
+    first, second = (ort.InferenceSession(LINEAR, options) for _ in range(2))
+    options.optimized_model_filepath = "next.onnx"
+    with pytest.raises(errors.InvalidArgument):
+        first.run(None, {"x": X[:1]})
+    assert options.optimized_model_filepath == "next.onnx" and not Path("next.onnx").exists()
+    options.add_free_dimension_override_by_name("n", 1)
+    with pytest.raises(errors.InvalidArgument):
+        second.run(None, {"x": X[:1]})
+    assert_linear(second)
+
+
+def test_onnx_runtime_never_writes_to_a_compiled_files_path(ort, install):
+    install()
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = "m.kgm"
+    assert not is_ours(ort.InferenceSession(refused().SerializeToString(), options))
+    assert not Path("m.kgm").exists()
+
+
+def test_the_options_and_values_of_an_older_onnx_runtime(ort, install, monkeypatch):
+    monkeypatch.delattr(ort.OrtValue, "__array__")
+    monkeypatch.delattr(ort.SessionOptions, "use_per_session_threads")
+    install()
+    session = ort.InferenceSession(LINEAR)
+    session.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(X)})
+    assert is_ours(session)
+
+
+def test_descriptions_are_the_callers_to_change(ort, install):
+    install()
+    session = ort.InferenceSession(LINEAR)
+    before = repr((session.get_inputs(), session.get_outputs(), session.get_modelmeta()))
+    session.get_inputs()[0].shape[0] = session.get_outputs()[0].shape[0] = 1
+    session.get_modelmeta().custom_metadata_map["stride"] = 32
+    assert repr((session.get_inputs(), session.get_outputs(), session.get_modelmeta())) == before
+
+
+def test_a_child_gets_the_keys_and_the_files_however_they_were_given(ort, install, lines, monkeypatch):
+    Path("elsewhere").mkdir()
+    onnx.save(linear(), "elsewhere/m.onnx")
+    file = Path(compiled(linear(-WEIGHTS), "m.kgm")).absolute()
+    monkeypatch.setenv("KERNELGEN_COMPILED", "m.onnx=m.kgm")
+    install(compiled_key={STRANGER.public_key})
+    monkeypatch.chdir("elsewhere")
+    for cause in ("not signed", "there is no file"):
+        installing.inherit(ort)
+        assert_linear(ort.InferenceSession("m.onnx"))
+        assert any(cause in line for line in lines())
+        file.unlink(missing_ok=True)
 
 
 def fail_with(error):

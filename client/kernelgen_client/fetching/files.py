@@ -21,6 +21,11 @@ def default_cache_dir() -> str:
     return os.environ.get("KERNELGEN_CACHE_DIR") or os.path.join(base, "kernelgen")
 
 
+def absolute(path: StrPath) -> str:
+    """Unlike `os.path.abspath`, it keeps a `..`, which may follow a link."""
+    return os.fsdecode(path) if os.path.isabs(path) else os.path.join(os.getcwd(), os.fsdecode(path))
+
+
 def make_private(folder: StrPath) -> None:
     """Ensure a folder that only this user can enter. Raises OSError if it cannot be made or is another user's."""
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)

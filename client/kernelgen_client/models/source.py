@@ -27,6 +27,10 @@ class NodeArg:
     type: str = ""
     shape: list[int | str | None] = field(default_factory=list)
 
+    def copy(self) -> "NodeArg":
+        """Programs fill in the shape that they get, since ONNX Runtime gives a new list each time."""
+        return NodeArg(self.name, self.type, list(self.shape))
+
 
 @dataclass
 class ModelMetadata:

@@ -33,7 +33,8 @@ def type_text(name: str) -> str:
 def as_feed(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     """Make a contiguous array of the type. Only lists and Python's numbers are converted, and only without loss."""
     try:
-        array = np.asarray(value)
+        is_old_ort_value = hasattr(value, "is_sparse_tensor") and not hasattr(value, "__array__")
+        array = np.asarray(value.numpy() if is_old_ort_value else value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TensorError(f"input {name!r}: it is not an array: {error}") from None
     if array.dtype.newbyteorder("=") != dtype:

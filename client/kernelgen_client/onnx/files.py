@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from kernelgen_client.calling.arguments import Array, address_of
 from kernelgen_client.errors import ConfigError, ModelTypeError
-from kernelgen_client.fetching.files import StrPath
+from kernelgen_client.fetching.files import absolute
 from kernelgen_client.models.tensors import TYPES, dtype_of
 from kernelgen_client.models.weight_files import FilePlace, UsersFile
 from kernelgen_client.onnx.formats import HEAD, other_format
@@ -23,11 +23,6 @@ from kernelgen_client.onnx.skimming import HERE, skim
 MAPPED_FROM, LARGE_FILE = 16 << 20, 256 << 20
 # The field that has a type's values if there is no raw data. All other types are in int32_data, halves as their bits.
 _FIELDS = {"f32": "float_data", "f64": "double_data", "s64": "int64_data", "u32": "uint64_data", "u64": "uint64_data"}
-
-
-def absolute(path: StrPath) -> str:
-    """Unlike `os.path.abspath`, it keeps a `..`, which may follow a link."""
-    return os.fsdecode(path) if os.path.isabs(path) else os.path.join(os.getcwd(), os.fsdecode(path))
 
 
 def _misfit(tensor: onnx.TensorProto) -> ConfigError:

@@ -1,6 +1,8 @@
 """Objects of the real ONNX Runtime, which programs pass to our sessions."""
 
 import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +14,22 @@ watched: WeakKeyDictionary[Any, Additions] = WeakKeyDictionary()
 
 def additions_of(options: Any) -> Additions | None:
     """None for options of ONNX Runtime's that were not watched."""
-    return options if isinstance(options, Additions) else watched.get(options)
+    if isinstance(options, Additions):
+        return options
+    return watched[options] if options in watched else None  # noqa: SIM401  # `get` refuses None
+
+
+@contextmanager
+def set_meanwhile(options: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """Sets these attributes of a `SessionOptions`, which cannot be copied, and then restores them."""
+    kept = {name: getattr(options, name) for name, value in values.items() if getattr(options, name) != value}
+    for name in kept:
+        setattr(options, name, values[name])
+    try:
+        yield
+    finally:
+        for name, value in kept.items():
+            setattr(options, name, value)
 
 
 def open_unswitched(session_class: Any, *arguments: Any, **options: Any) -> Any:

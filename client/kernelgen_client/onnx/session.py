@@ -85,7 +85,8 @@ class InferenceSession(metaclass=_SessionClass):
         self._model_path = os.fspath(model) if isinstance(model, str | os.PathLike) else None  # packages read it
         check_not_cancelled(given)
         profile = Profile(given.profile_file_prefix)
-        threads = given.intra_op_num_threads if given.use_per_session_threads else process.shared_threads
+        has_own_threads = getattr(given, "use_per_session_threads", True)  # an older ONNX Runtime's options lack it
+        threads = given.intra_op_num_threads if has_own_threads else process.shared_threads
         is_profiled = given.enable_profiling
         preparations = _preparations(given)
         self.variants: Variants
@@ -201,10 +202,10 @@ class InferenceSession(metaclass=_SessionClass):
             program.release()
 
     def get_inputs(self) -> list[NodeArg]:
-        return [self._declared[name] for name in self.variants.inputs if name in self.variants.required]
+        return [self._declared[name].copy() for name in self.variants.inputs if name in self.variants.required]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [self._declared[name] for name in self.variants.inputs if name not in self.variants.required]
+        return [self._declared[name].copy() for name in self.variants.inputs if name not in self.variants.required]
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs as the model declares them or, where it declares no shape, as they were inferred."""
@@ -214,14 +215,14 @@ class InferenceSession(metaclass=_SessionClass):
             declared = self._declared.get(name, NodeArg(name))
             labelled = self._labels.type_of(name)
             if declared.shape or name not in built or name in self._labels.maps:
-                return replace(declared, type=labelled) if labelled else declared
+                return NodeArg(name, labelled or declared.type, list(declared.shape))
             shape = [size if isinstance(size, int) else size["name"] for size in built[name]["shape"]]
             return NodeArg(name, labelled or type_text(built[name]["dtype"]), shape)
 
         return list(map(described, self._outputs))
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._metadata
+        return replace(self._metadata, custom_metadata_map=dict(self._metadata.custom_metadata_map))
 
     def get_session_options(self) -> Any:
         return self._sess_options

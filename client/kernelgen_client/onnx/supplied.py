@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from kernelgen_client.errors import ConfigError
+from kernelgen_client.fetching.files import absolute
 from kernelgen_client.models.tensors import TYPES, dtype_of
 from kernelgen_client.onnx.binding import array_of
-from kernelgen_client.onnx.files import ModelFile, absolute
-from kernelgen_client.onnx.foreign import open_unswitched
+from kernelgen_client.onnx.files import ModelFile
+from kernelgen_client.onnx.foreign import open_unswitched, set_meanwhile
 from kernelgen_client.onnx.messages import onnx
 from kernelgen_client.onnx.options import Additions, config_entry
 
@@ -116,14 +117,12 @@ def revealed_additions(options: Any, model: onnx.ModelProto) -> Additions:
 
 
 def _open_without_writing(runtime: Any, probe: onnx.ModelProto, options: Any) -> Any:
-    kept = options.enable_profiling, options.optimized_model_filepath, options.log_severity_level
-    options.enable_profiling, options.optimized_model_filepath, options.log_severity_level = False, "", 4
+    quiet = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": 4}
     try:
-        return open_unswitched(runtime.InferenceSession, probe.SerializeToString(), options)
+        with set_meanwhile(options, quiet):
+            return open_unswitched(runtime.InferenceSession, probe.SerializeToString(), options)
     except Exception as error:
         raise ConfigError(
             "sess_options: they hold something that only ONNX Runtime can read, such as external initializers. Use "
             f"kernelgen's SessionOptions, or call `install` before making them: {error}"
         ) from None
-    finally:
-        options.enable_profiling, options.optimized_model_filepath, options.log_severity_level = kept

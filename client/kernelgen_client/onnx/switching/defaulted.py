@@ -49,7 +49,8 @@ class _LenientClient:
 
     def graph(self, config: Mapping[str, Any], *more: Any, **named: Any) -> Any:
         def ask(config: Mapping[str, Any]) -> Any:
-            return remembering_refusals(self._client, config, lambda: self._client.graph(config, *more, **named))
+            question = [config, repr(more)]  # with the target
+            return remembering_refusals(self._client, question, lambda: self._client.graph(config, *more, **named))
 
         self._on_ask()
         while True:

@@ -67,6 +67,7 @@ TEXT_OPTIONS = dict.fromkeys(BuildOptions.names(), TextOption()) | {
     "compiled_key": TextOption("the public key that must have signed compiled files; it binds no other model", str),
     "background": TextOption("let ONNX Runtime answer until a model is built", truth),
 }
+OF_FILES = ("compiled", "samples")  # children get them with whole paths, as the program may change its folder
 NAMES = (*TEXT_OPTIONS, "client", "initializers")
 
 
@@ -103,6 +104,8 @@ def checked_defaults(arguments: Defaults, *, is_inherited: bool = False) -> dict
     building = {name: x for name, x in defaults.items() if name in BuildOptions.names()}
     for left_out in (LEVELS, SEARCH):  # both may be given: the levels then serve the models that no sample fits
         BuildOptions(**{name: x for name, x in building.items() if name not in left_out})
+    if not isinstance(defaults.get("compiled_key", ""), str):
+        defaults["compiled_key"] = list(defaults["compiled_key"])  # which each model and each child process can read
     Trust(defaults.get("compiled_key"))
     if "target" in defaults and str(defaults["target"]).strip().lower() not in host.BASES:
         raise ConfigError(f"target: expected one of {', '.join(host.BASES)}, got {defaults['target']!r:.80}")

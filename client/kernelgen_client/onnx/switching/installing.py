@@ -9,8 +9,9 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
+from kernelgen_client.errors import KernelgenError
 from kernelgen_client.onnx.switching import finder
-from kernelgen_client.onnx.switching.defaults import Defaults, checked_defaults
+from kernelgen_client.onnx.switching.defaults import OF_FILES, Defaults, checked_defaults
 
 INHERITED = "KERNELGEN_SWITCH"  # the defaults, as JSON
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -28,7 +29,7 @@ def install(**defaults: Any) -> None:
     """
     global _defaults
     _defaults = checked_defaults(defaults)
-    hand_down({name: _defaults.get(name) for name in defaults})
+    hand_down({name: _defaults.get(name) for name in defaults.keys() | (_defaults.keys() & OF_FILES)})
     if finder.NAME not in sys.modules:
         finder.watch(_on_import)
         return
@@ -49,7 +50,14 @@ def uninstall() -> None:
 def inherit(module: ModuleType) -> None:
     """Switches a child process, which has just imported ONNX Runtime."""
     global _defaults
-    _defaults = checked_defaults(json.loads(os.environ.get(INHERITED) or "{}"), is_inherited=True)
+    try:
+        _defaults = checked_defaults(json.loads(os.environ.get(INHERITED) or "{}"), is_inherited=True)
+    except KernelgenError as error:  # such as a file that has gone since, which must not fail the import
+        if not hasattr(module, "InferenceSession"):
+            raise
+        import logging
+
+        logging.getLogger("kernelgen").warning("kernelgen: this process stays on ONNX Runtime: %s", error)
     _on_import(module)
 
 

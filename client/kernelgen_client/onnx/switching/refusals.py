@@ -1,7 +1,7 @@
 """The embedded service's refusals are kept, so that a program does not start it each time only to be refused again."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,7 +17,9 @@ Result = TypeVar("Result")
 
 def _circumstances() -> bytes:
     """A digest of what else decides a refusal: the compiler, and the service's limits."""
-    limits = {name: value for name, value in os.environ.items() if name.startswith("KERNELGEN_MAX_")}
+    limits = {
+        name: value for name, value in os.environ.items() if name.startswith(("KERNELGEN_MAX_", "KERNELGEN_BUILD_"))
+    }
     return sha256(serialise([installed_compiler(), limits])).encode()
 
 
@@ -27,12 +29,13 @@ def forget_refusals(cache_dir: str) -> None:
             os.unlink(entry)
 
 
-def remembering_refusals(client: Any, config: Mapping[str, Any], ask: Callable[[], Result]) -> Result:
+def remembering_refusals(client: Any, question: object, ask: Callable[[], Result]) -> Result:
+    """`question` is all that is asked, as JSON can hold it."""
     if getattr(client, "url", "") is not None:  # a service that is running already refuses quickly
         return ask()
     folder = os.path.join(client.cache_dir, _FOLDER)
     if os.path.isdir(folder):
-        with suppress(OSError), open(os.path.join(folder, sha256(serialise(config))), "rb") as file:
+        with suppress(OSError), open(os.path.join(folder, sha256(serialise(question))), "rb") as file:
             circumstances, _, reason = file.read().partition(b" ")
             if circumstances == _circumstances():
                 raise ConfigError(reason.decode(errors="replace"))
@@ -44,5 +47,5 @@ def remembering_refusals(client: Any, config: Mapping[str, Any], ask: Callable[[
             if len(os.listdir(folder)) >= _MOST_KEPT:
                 forget_refusals(client.cache_dir)
             entry = _circumstances() + b" " + str(error).encode(errors="replace")
-            write_whole(os.path.join(folder, sha256(serialise(config))), entry)
+            write_whole(os.path.join(folder, sha256(serialise(question))), entry)
         raise
