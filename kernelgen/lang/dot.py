@@ -66,7 +66,7 @@ def add_pairs(a: Value, b: Value) -> Value:
     """The sums of neighbouring products of u8 and s8, or of s16, in integers of twice the width. Only x86 has it."""
     bits = a.lanes * a.dtype.bits
     result, names = _PAIR_SUMS[a.dtype]
-    if bits == 512 and "avx512bw" not in a.f.target.instructions:
+    if bits > 128 and {256: "avx2", 512: "avx512bw"}[bits] not in a.f.target.instructions:
         return concatenate(list(map(add_pairs, split(a, a.lanes // 2), split(b, b.lanes // 2))))
     return a.f.intrinsic(f"llvm.x86.{names[bits]}", result, a.lanes // 2, a, b)
 
