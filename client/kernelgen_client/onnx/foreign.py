@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,9 @@ def additions_of(options: Any) -> Additions | None:
     """None for options of ONNX Runtime's that were not watched."""
     if isinstance(options, Additions):
         return options
-    return watched[options] if options in watched else None  # noqa: SIM401  # `get` refuses None
+    with suppress(KeyError, TypeError):  # the latter for what has no weak references, such as None
+        return watched[options]
+    return None
 
 
 @contextmanager
