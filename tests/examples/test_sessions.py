@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kernelgen_client import Client, host_targets
+from kernelgen_client.hub import compile_pretrained
 from support import needs
 from support.services import environment, isolated, shared  # noqa: F401
 
@@ -44,9 +46,29 @@ def run(request, tmp_path):
     return run
 
 
-def test_the_chat_remembers(run):
-    output = run("generate.py", "--tokens", "30", "What is the capital of France?", "And of Italy?")
+def compile_from_hub(name, path, **options):
+    try:
+        needs.module("huggingface_hub").hf_hub_download(name, "config.json")
+    except OSError as error:
+        needs.missing(f"the model cannot be downloaded: {error}")
+    with Client(shared().url) as client:
+        compile_pretrained(name, path, client=client, targets=host_targets()[0], **options)
+    return path
+
+
+def test_the_chat_remembers(run, tmp_path):
+    model = compile_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "chat.kgm", weights="s8")
+    output = run("chat.py", model, "--tokens", "30", "What is the capital of France?", "And of Italy?")
     assert "Paris" in output and "Rome" in output
+
+
+def test_transcribing(run, example, tmp_path):
+    needs.program("espeak-ng")
+    needs.module("av")
+    speak = example("speak")
+    run("speak.py", "The morning train left the station.", download=(speak.VOICES, speak.VOICE))
+    model = compile_from_hub("openai/whisper-tiny", tmp_path / "whisper.kgm")
+    assert "train left the station" in run("transcribe.py", model, "speech.wav")
 
 
 def test_the_demo_makes_a_model_where_it_cannot_download(example, monkeypatch, capsys):

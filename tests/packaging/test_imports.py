@@ -58,7 +58,7 @@ def test_no_import_cycles(package):
         (
             CLIENT,
             {"kernelgen_client", "cryptography", "google", "httpx", "ml_dtypes", "numpy", "onnx", "tqdm"}
-            | {"transformers", "safetensors"}
+            | {"transformers", "safetensors", "tokenizers", "jinja2"}
             | {"torch", "sympy"},  # PyTorch brings SymPy, in which it writes sizes
         ),
     ],

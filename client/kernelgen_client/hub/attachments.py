@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import transformers
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from kernelgen_client.errors import ConfigError
 from kernelgen_client.hub.checkpoint import Checkpoint
@@ -20,6 +21,10 @@ def attachments_of(checkpoint: Checkpoint) -> dict[str, bytes]:
             generation = transformers.GenerationConfig.from_pretrained(checkpoint.place)
         else:
             generation = transformers.GenerationConfig.from_model_config(checkpoint.config)
+        if isinstance(
+            language := getattr(generation, "language", None), str
+        ):  # a fine-tuned Whisper's, such as "hindi"
+            generation.language = TO_LANGUAGE_CODE.get(language.lower(), language)
         files = {
             "config.json": checkpoint.config.to_json_string(use_diff=False).encode(),
             "generation_config.json": generation.to_json_string().encode(),
