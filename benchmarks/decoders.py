@@ -121,32 +121,21 @@ def _write_gguf(settings: dict[str, Any], file: Path) -> None:
     """Write a Q4_0 model of the same shape. Its time does not depend on its weights, so they are random."""
     import gguf
 
+    from benchmarks.llama_cpp_peer import write_gguf
+
     width, inner, layers = (settings[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers"))
-    heads, shared, words = (settings[name] for name in ("num_attention_heads", "num_key_value_heads", "vocab_size"))
-    writer = gguf.GGUFWriter(file, "llama")
-    random = np.random.default_rng(0)
-    keys = width // heads * shared
-    sizes = {
-        "context_length": settings["max_position_embeddings"], "embedding_length": width, "block_count": layers,
-        "feed_forward_length": inner, "attention.head_count": heads, "attention.head_count_kv": shared,
-        "rope.dimension_count": width // heads, "vocab_size": words,
-    }  # fmt: skip
-    for name, size in sizes.items():
-        writer.add_uint32(f"llama.{name}", size)
-    writer.add_layer_norm_rms_eps(settings["rms_norm_eps"])
-    writer.add_tokenizer_model("no_vocab")
+    keys = width // settings["num_attention_heads"] * settings["num_key_value_heads"]
     rows = {"attn_q": width, "attn_k": keys, "attn_v": keys, "attn_output": width, "ffn_gate": inner, "ffn_up": inner}
     layer = {name: [count, width] for name, count in rows.items()}
     layer |= {"ffn_down": [width, inner], "attn_norm": [width], "ffn_norm": [width]}
     shapes = {f"blk.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
-    for name, shape in (shapes | {"token_embd": [words, width], "output_norm": [width]}).items():
-        kind = gguf.GGMLQuantizationType["Q4_0" if len(shape) > 1 else "F32"]
+    random = np.random.default_rng(0)
+    tensors = []
+    for name, shape in (shapes | {"token_embd": [settings["vocab_size"], width], "output_norm": [width]}).items():
+        kind = "Q4_0" if len(shape) > 1 else "F32"
         values = 0.05 * random.standard_normal(shape, np.float32)
-        writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        tensors.append((f"{name}.weight", gguf.quantize(values, gguf.GGMLQuantizationType[kind]), kind))
+    write_gguf(settings, tensors, file)
 
 
 def resources(_: Client) -> Iterator[Row]:

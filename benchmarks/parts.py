@@ -38,6 +38,13 @@ PARTS = {
     "forest": Part("classical", "loading", packages=("onnxruntime",)),
     "batches-memory": Part("batches", "memory", threads=None),
     **{f"decoder-{n}": Part("decoders", threads=n, packages=("onnxruntime_genai", "llama_cpp")) for n in (1, 2)},
+    **{f"generation-{x}": Part("generation", "measure", (x,), 2, ("llama_cpp",)) for x in ("360M", "1.7B")},
+    **{f"perplexities-{x}": Part("generation", "quality", (x,), 2, ("llama_cpp",)) for x in ("360M", "1.7B")},
+    **{
+        f"whisper-{x}": Part("transcription", "measure", (x,), 2, ("faster_whisper", "ctranslate2"))
+        for x in ("tiny", "base")
+    },
+    "sampling": Part("generation", "sampling"),
     "resources": Part("decoders", "resources"),
     "caches": Part("decoders", "caches"),
     "quality": Part("compression", threads=None, packages=("onnxruntime",)),

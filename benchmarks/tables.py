@@ -14,6 +14,7 @@ from benchmarks.suites import SUITES
 
 NOT_MEASURED = "Not measured."
 _SPELLING = {"onnxruntime_genai": "ONNX Runtime GenAI", "llama_cpp": "llama-cpp-python"}
+_SPELLING |= {"faster_whisper": "faster-whisper", "ctranslate2": "CTranslate2"}
 _SPELLING |= {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 _MODEL_PARTS = {
     "models": "f32 transformers, convnets and speech",
