@@ -1,4 +1,7 @@
-"""Turn an ELF object into a flat image that runs at any page-aligned address."""
+"""Turn an ELF object into a flat image that runs at any page-aligned address.
+
+It reads the few records that it needs itself, since an ELF library's parsing would show in the time of a first build.
+"""
 
 import struct
 from collections.abc import Callable
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # The parts of a little-endian ELF64 file that are read, and the numbers that its specification gives them.
-_FILE = struct.Struct("<18xH20xQ12xH")  # the machine, the offset of the sections' headers, and their number
+_FILE = struct.Struct("<18xH20xQ12xHH")  # the machine, the sections' offset and number, and the one with their names
 _SECTION = struct.Struct("<IIQ8xQQIIQ8x")
 _SYMBOL = struct.Struct("<IBxHQ8x")  # its name, its binding and type, its section, and its offset there
 _RELOCATION = struct.Struct("<QIIq")  # its offset, its kind, its symbol, and the addend
@@ -16,7 +19,7 @@ _WRITABLE, _LOADED = 1, 2  # their flags
 
 
 class _Section(NamedTuple):
-    name: int  # LLVM keeps the names of sections and of symbols in one table
+    name: int
     kind: int
     flags: int
     offset: int
@@ -88,7 +91,7 @@ _RELOCATIONS: dict[int, dict[int, Callable[[int, int, int], int]]] = {
 
 
 def link(elf: bytes) -> Linked:
-    machine, first, count = _FILE.unpack_from(elf)
+    machine, first, count, section_names = _FILE.unpack_from(elf)
     sections = [_Section(*_SECTION.unpack_from(elf, first + i * _SECTION.size)) for i in range(count)]
 
     def contents(section: _Section) -> bytes:
@@ -96,17 +99,17 @@ def link(elf: bytes) -> Linked:
 
     (table,) = (section for section in sections if section.kind == _SYMBOLS)
     symbols = list(_SYMBOL.iter_unpack(contents(table)))
-    names = contents(sections[table.link])
 
-    def name_at(start: int) -> str:
-        return names[start : names.index(0, start)].decode()
+    def name_at(start: int, strings: int = table.link) -> str:
+        place = sections[strings].offset + start
+        return elf[place : elf.index(0, place)].decode()
 
     image = bytearray()
     starts: dict[int, int] = {}  # of the sections in the image, by their numbers
     for index, section in enumerate(sections):
-        if section.flags & _LOADED and section.size and name_at(section.name) != ".eh_frame":
+        if section.flags & _LOADED and section.size and name_at(section.name, section_names) != ".eh_frame":
             if section.flags & _WRITABLE:
-                raise LinkError(f"the section {name_at(section.name)} is writable")
+                raise LinkError(f"the section {name_at(section.name, section_names)} is writable")
             image += bytes(-len(image) % max(section.alignment, 1))
             starts[index] = len(image)
             image += contents(section)

@@ -144,7 +144,7 @@ def test_bench_with_no_other_runtime(kernelgen, monkeypatch):
      ([1], [np.inf], False), ([1, 1], [1], False), ([0.1], [0], False)],
 )  # fmt: skip
 def test_the_difference_of_results(result, expected, close):
-    assert (peers.difference([[1], result], [[1], expected]) < 1e-3) == close
+    assert (peers.difference([np.ones(1), np.array(result)], [np.ones(1), np.array(expected)]) < 1e-3) == close
 
 
 def test_made_up_inputs_are_in_range():

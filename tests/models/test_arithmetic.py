@@ -257,7 +257,7 @@ def test_weights_and_caches_of_f16_keep_their_type():
     weights = net.Softmax(net.MatMul(x, net.Transpose(net.Neg(keys))))
     model = net.model(keys, net.MatMul(weights, keys))
     planned = plan(model)
-    assert planned["model"]["caches"] == [{"input": 1, "output": 0, "axis": 0}]
+    assert [(x["input"], x["output"], x["axis"]) for x in planned["model"]["caches"]] == [(1, 0, 0)]
     assert [k["weights"]["dtype"] for k in planned["kernels"] if k["op"] == "matmul" and k["weights"]["const"]] == [
         "f16"
     ]
