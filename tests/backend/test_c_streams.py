@@ -18,8 +18,8 @@ from support.streamed import counting, merged
 IDS = 7 * np.arange(2000)[None] % 40
 
 
-def built(model, folder, targets=BEST):
-    compiled(model, folder / "net.kgm", targets=targets)
+def built(model, folder, targets=BEST, **options):
+    compiled(model, folder / "net.kgm", targets=targets, **options)
     files = [f"--output={folder}/net.{suffix}" for suffix in "oh"]
     assert main(["build", str(folder / "net.kgm"), "--prefix=net", f"--target={targets}", *files]) == 0
     return folder
@@ -50,9 +50,11 @@ def linked(model, folder, target, *flags):
     return link(folder, TARGETS[target].arch, *flags, source=DRIVER.with_name("streams.c")), folder / "net.kgm"
 
 
-@pytest.mark.parametrize("model", [thorough(counting), merged])
-def test_a_c_stream_gives_the_bits_of_pythons(model, tmp_path):
-    program = linked(model, built(model(), tmp_path), BEST)
+@pytest.mark.parametrize(
+    ("model", "cache"), [(merged, None), thorough(counting, None), thorough(counting, "s8"), thorough(merged, "f16")]
+)
+def test_a_c_stream_gives_the_bits_of_pythons(model, cache, tmp_path):
+    program = linked(model, built(model(), tmp_path, cache=cache), BEST)
     wanted = np.array(list(in_python(model, tmp_path / "net.kgm")))
     assert printed(*program).tobytes() == wanted.tobytes()
     limited = "bash", "-c", 'ulimit -v 4000000 && exec "$@"', "-"  # the cache then starts small, and moves

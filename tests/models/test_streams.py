@@ -63,7 +63,9 @@ def test_so_do_those_of_a_compiled_file(tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("options", [{"weights": "u4"}, {"weights": "s8"}, {"precision": "high"}, {"precision": "low"}])
+@pytest.mark.parametrize(
+    "options", [{"weights": "u4"}, {"weights": "s8"}, {"precision": "high"}, {"precision": "low"}, {"cache": "s8"}]
+)
 def test_so_do_those_of_rounded_products(options):
     own = session(counting(), **options)
     streams = [started(counting, length, own) for length in (0, 2, 30, 7)]
