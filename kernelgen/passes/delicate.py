@@ -32,6 +32,7 @@ def delicate_products(graph: Graph, classical: Collection[int]) -> dict[Tensor, 
         "its result decides a size": _deciding_sizes,
         "its result decides which elements or which branch later layers take": _deciding_indices,
         "its result is rounded to whole numbers, or must equal a number": _rounded,
+        "its results are compared with thresholds of their own, as a tree's features are": _thresholded,
         "its result is an angle": _angles,
         "its small results count as much as its large ones, as in a spectrum": _spectra,
         "it leads to a vocoder's later stages, which turn a small error into another phase": _before_vocoders,
@@ -139,6 +140,20 @@ def _rounded(flow: _Flow) -> list[Product]:
 def _may_be_missed(x: Tensor) -> bool:
     """True for a number that a rounded product may miss. It still gives exact zeros and infinities."""
     return x.number is not None and 0 < abs(x.number) < float("inf")
+
+
+def _thresholded(flow: _Flow) -> list[Product]:
+    """Trees that are exported as matrices select raw features, so a small one would get the error of a large one."""
+    ends: list[Tensor] = []
+    for x in flow.tensors:
+        match x:
+            case Map("less" | "at_most", arguments) if any(map(_are_thresholds, arguments)):
+                ends += arguments
+    return flow.nearest(ends, lambda x: not x.is_float)
+
+
+def _are_thresholds(x: Tensor) -> bool:
+    return x.is_float and x.core.constant and x.core.count != 1
 
 
 def _angles(flow: _Flow) -> list[Product]:

@@ -88,6 +88,14 @@ def test_a_delicate_product_stays_in_f32_and_says_why(rest, expected, reason):
     assert [reason in x["text"] for x in remarks if x["field"] == "precision"] == [True] * expected.count("highest")
 
 
+@pytest.mark.parametrize("comparison", ["Less", "LessOrEqual", "Greater", "GreaterOrEqual"])
+@pytest.mark.parametrize(("thresholds", "first"), [(32, "highest"), (1, "low")])
+def test_features_that_are_selected_for_their_thresholds_stay_in_f32(comparison, thresholds, first):
+    signature = f"(float[n, 32] x, float[32, 32] w, float[32, 32] w2, float[{thresholds}] w3) => (y)"
+    nodes = f"a = MatMul(x, w)  c = {comparison}(a, w3)  r = Cast<to = 1>(c)  y = MatMul(r, w2)"
+    assert levels(signature, nodes) == [first, "low"]
+
+
 def test_tables_stay_in_f32():
     assert levels("(int64[n, 1] i, float[1, 32] w) => (y)", "p = Cast<to = 1>(i)  y = MatMul(p, w)") == ["highest"]
     assert set(levels("(float[n, 256, 1] x) => (y)", "y = DFT(x)")) == {"highest"}
