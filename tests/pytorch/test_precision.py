@@ -69,6 +69,7 @@ def test_a_tolerance_chooses_the_level(torch, nn, client, tmp_path):
     from kernelgen_client.torch import export, optimize, report
 
     model, (x, *samples) = nn.Linear(128, 128), torch.randn(4, 20, 128)
+    samples[0] = model(samples[0])  # which has a gradient's graph
     fast = optimize(model, x, tolerance=0.002, samples=samples, client=client)
     choice = report(fast).choice
     assert choice.precision in ("high", "medium") and str(choice) in str(report(fast))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelgen_client import host_targets
 from kernelgen_client.calling.arguments import Array
@@ -21,7 +21,8 @@ from kernelgen_client.torch.settings import SharedSettings
 
 def outputs_of(model: nn.Module, samples: Sequence[Arguments]) -> Outputs:
     """Each call gets a copy of its sample, since it may change its arguments, as it does a KV cache."""
-    results = (model(*args, **kwargs) for args, kwargs in map(copy.deepcopy, samples))
+    detached = tree_map_only(Tensor, Tensor.detach, samples)  # another module's result cannot be copied with its graph
+    results = (model(*args, **kwargs) for args, kwargs in map(copy.deepcopy, detached))
     return [[_as_array(x) for x in tree_leaves(result) if isinstance(x, Tensor)] for result in results]
 
 
