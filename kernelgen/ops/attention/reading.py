@@ -58,28 +58,28 @@ class _Prefetcher:
         self._pitch = cache.pitch
         self._is_dense = 0 < cache.pitch < size + CACHE_LINE
         self._row_lines = ceil_div(size, CACHE_LINE)
-        self._bytes = count * (cache.pitch if self._is_dense else self._row_lines * CACHE_LINE)
-        lines = ceil_div(self._bytes, steps * CACHE_LINE)
-        self._each = lines if PAGES % lines == 0 else round_up(lines, PAGES)  # the requests in a step
-        self._stride = ceil_div(self._bytes, steps * self._each)
-        apart = ceil_div(PAGE_BYTES, count * size)
-        self._starts = View(f.stack(8 * PAGES), POINTER)
-        for stream in range(PAGES):
-            block = 1 + (PAGES - 1 - stream) * apart
-            self._starts.set(stream, cache.address(row + block * count + stream * count // PAGES))
+        self._pages = min(PAGES, 2 * cache.rows.dtype.bytes)  # bytes come more slowly, and each request costs time
+        total = count * (cache.pitch if self._is_dense else self._row_lines * CACHE_LINE)
+        lines = ceil_div(total, steps * CACHE_LINE)
+        self._each = lines if self._pages % lines == 0 else round_up(lines, self._pages)  # the requests in a step
+        self._stride = ceil_div(total, steps * self._each)
+        apart = ceil_div(PAGE_BYTES, count * size) * count
+        self._starts = View(f.stack(8 * self._pages), POINTER)
+        for part in range(self._pages):
+            self._starts.set(part, cache.address(row + (self._pages - part) * apart + part * count // self._pages))
 
     def __call__(self, step: Int) -> None:
         for i in range(self._each):
-            if self._each < PAGES:
-                steps = PAGES // self._each  # of one turn
-                stream, turn = step % steps * self._each + i, step // steps
+            if self._each < self._pages:
+                steps = self._pages // self._each  # of one turn
+                part, turn = step % steps * self._each + i, step // steps
             else:
-                stream, turn = i % PAGES, step * (self._each // PAGES) + i // PAGES
+                part, turn = i % self._pages, step * (self._each // self._pages) + i // self._pages
             offset = turn * self._stride
             if not self._is_dense:
                 line = offset // CACHE_LINE
                 offset = line // self._row_lines * self._pitch + line % self._row_lines * CACHE_LINE
-            prefetch(self._starts.get(stream) + offset, 2)
+            prefetch(self._starts.get(part) + offset, 2)
 
 
 def most_rows(target: Target) -> int:
