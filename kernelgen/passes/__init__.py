@@ -13,6 +13,7 @@ from kernelgen.passes.find_caches import find_caches
 from kernelgen.passes.find_windows import find_windows
 from kernelgen.passes.fold_logits import fold_logits
 from kernelgen.passes.fold_requantisation import fold_requantisation
+from kernelgen.passes.fuse_rotations import fuse_rotations
 from kernelgen.passes.join_sizes import join_sizes
 from kernelgen.passes.mark_exact_convolutions import mark_exact_convolutions
 from kernelgen.passes.move_bytes import move_bytes
@@ -61,6 +62,7 @@ PASSES: tuple[Pass, ...] = (
     find_attention,
     find_caches,
     # Less work
+    fuse_rotations,
     simplify_gathers,
     push_slices,
     slice_batch,
