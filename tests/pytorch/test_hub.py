@@ -179,8 +179,11 @@ def test_angles_that_change_with_the_length_limit_it(tmp_path, compiled, agrees)
     session = compiled()
     agrees(session, model)
     assert session.get_modelmeta().custom_metadata_map == {"context_length": str(LENGTH)}
+    stream = session.stream()
+    feed = {"input_ids": [[3] * (LENGTH // 2 + 1)], "logits_to_keep": [-1]}
+    stream.run(None, feed)
     with pytest.raises(ArgumentError, match=f"<= {LENGTH}"):
-        session.stream().run(None, {"input_ids": [[3] * (LENGTH + 1)], "logits_to_keep": [-1]})
+        stream.run(None, feed)
 
 
 @pytest.mark.thorough
@@ -198,6 +201,19 @@ def test_checkpoints_as_people_save_them(torch, tmp_path):
         tables = [x.array() for x in weights.values() if x.shape == table.shape and x.dtype == "f16"]
         assert [x.tobytes() for x in tables] == [x.numpy().tobytes() for x in (table, head)[:count]]
         np.testing.assert_array_equal(weights["transformer.wpe.weight"].array(), tensors["wpe.weight"])
+
+
+@pytest.mark.thorough
+def test_matrices_that_transformers_joins_are_read(torch, tmp_path):
+    from kernelgen_client.hub.checkpoint import Checkpoint
+
+    model = tiny("mixtral", DECODERS["qwen2"][1] | {"num_local_experts": 2})
+    model.save_pretrained(tmp_path)
+    checkpoint = Checkpoint(str(tmp_path))
+    held = checkpoint.model.state_dict()
+    stored = {name: torch.from_numpy(x.array()) for name in held if (x := checkpoint.initializer(held[name]))}
+    assert stored and not any("experts" in name for name in stored)
+    torch.testing.assert_close({**held, **stored}, dict(model.state_dict()), rtol=0, atol=0)
 
 
 def test_a_folder_that_cannot_be_compiled_is_refused_with_the_cause(tmp_path):

@@ -59,6 +59,9 @@ def _of_tokenizer(checkpoint: Checkpoint) -> dict[str, bytes]:
 
 def _of_features(checkpoint: Checkpoint) -> dict[str, bytes]:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(checkpoint.place, trust_remote_code=False)
-    filters = io.BytesIO()
-    np.save(filters, np.asarray(extractor.mel_filters, np.float32))
-    return {"preprocessor_config.json": extractor.to_json_string().encode(), "mel_filters.npy": filters.getvalue()}
+    files = {"preprocessor_config.json": extractor.to_json_string().encode()}
+    if hasattr(extractor, "mel_filters"):
+        filters = io.BytesIO()
+        np.save(filters, np.asarray(extractor.mel_filters, np.float32))
+        files["mel_filters.npy"] = filters.getvalue()
+    return files

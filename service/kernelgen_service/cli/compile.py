@@ -4,6 +4,7 @@ no service. A service named by --url signs it; otherwise the local signing key d
 import os
 import re
 import sys
+import warnings
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ from .inputs import (
 )
 from .key import signer_unless_served
 from .model import GivenModel, report_choice
+from .text import printable
 from .verify import summary
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -102,6 +104,8 @@ def _compile_pretrained(
         raise UsageError("--input is for an ONNX model or a graph config; a Transformers model needs no samples")
     path: Path = options.output or Path(f"{os.path.basename(os.path.abspath(options.model))}.kgm")
     check_path(path)
+    print(f"kernelgen: loading and tracing {printable(options.model)}", file=sys.stderr)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")  # PyTorch warns of its own code
     source = settings.applied_to(read_pretrained(options.model), client, targets)
     report_choice(source.choice)
     compilation.write(path, source, targets, [])
