@@ -1,4 +1,4 @@
-"""A rotary embedding's `concat(-second half, first half)` becomes a view times ±1, so that it needs no step of its own."""
+"""A rotary embedding's `concat(-second half, first half)` becomes a view times ±1, which needs no step."""
 
 from kernelgen.ir.graphs import Graph
 from kernelgen.ir.nodes import Concat, Map, Slice

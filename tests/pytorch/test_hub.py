@@ -119,7 +119,7 @@ def test_a_decoder(family, tmp_path, compiled, agrees):
     session = compiled()
     agrees(session, model)
     assert len(manifest_of(session)["caches"]) == 2 * model.config.num_hidden_layers
-    assert {"last_key" in x for x in attentions(session)} == {family != "gptj"}
+    assert {"last_key" in x for x in attentions(session)} == {family != "bloom"}
 
 
 @pytest.mark.parametrize("family", thorough(TRANSLATORS))

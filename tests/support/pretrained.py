@@ -26,7 +26,8 @@ DECODERS = {
     "phi": ("phi", _SMALL),
     "phi3": ("phi3", _GROUPED | {"sliding_window": WINDOW}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32}),
-    "gptj": ("gptj", {"n_embd": 32, "n_layer": 1, "n_head": 4, "rotary_dim": 4}),  # it has its own attention
+    "gptj": ("gptj", {"n_embd": 32, "n_layer": 1, "n_head": 4, "rotary_dim": 4}),
+    "bloom": ("bloom", {"hidden_size": 32, "n_layer": 1, "n_head": 4}),  # it has its own attention
 }
 TRANSLATORS = {
     "t5": ("t5", {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 2}),
