@@ -27,7 +27,17 @@ DECODERS = {
     "phi3": ("phi3", _GROUPED | {"sliding_window": WINDOW}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32}),
     "gptj": ("gptj", {"n_embd": 32, "n_layer": 1, "n_head": 4, "rotary_dim": 4}),
-    "bloom": ("bloom", {"hidden_size": 32, "n_layer": 1, "n_head": 4}),  # it has its own attention
+    "bloom": ("bloom", {"hidden_size": 32, "n_layer": 1, "n_head": 4}),  # these two have their own attention
+    "gpt_neo": (
+        "gpt_neo",
+        _SMALL
+        | {
+            "num_layers": 2,
+            "attention_types": [[["global", "local"], 1]],
+            "window_size": WINDOW,
+            "max_position_embeddings": 32,
+        },
+    ),
 }
 TRANSLATORS = {
     "t5": ("t5", {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 2}),

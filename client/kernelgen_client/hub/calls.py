@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import is_contiguous_or_false
 from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
@@ -36,12 +37,21 @@ class _WholeLayer(DynamicLayer):  # type: ignore[misc]
 
 
 class _AlwaysCopying(TorchFunctionMode):
-    """`contiguous` asks whether it must copy, which guards that a length is not 1. A graph's copies cost nothing."""
+    """Copies the operands of functions that would ask whether they must, and so guard that a length is not 1.
+
+    The graph compiler chooses its own layouts, so these copies cost nothing.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.contiguous:
-            return args[0].clone(memory_format=torch.contiguous_format)
+            return _contiguous(args[0])
+        if function in (Tensor.reshape, Tensor.matmul, Tensor.__matmul__, torch.reshape, torch.matmul):
+            args = [_contiguous(x) if isinstance(x, Tensor) else x for x in args]
         return function(*args, **kwargs or {})
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    return x if is_contiguous_or_false(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def check_layers(config: Any) -> None:
