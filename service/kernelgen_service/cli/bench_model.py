@@ -128,11 +128,13 @@ def _call_of(session: InferenceSession, outputs: Sequence[str]) -> peers.Run:
 
 
 def _levels(arithmetic: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The sessions to time, by their labels, with their arguments. The first is in f32, with the model's weights."""
+    """The sessions to time, by their labels, with their arguments. The first is in f32, with the model's own types."""
     plain = {name: x for name, x in arithmetic.items() if name == "padding"}
     sessions = {"highest": plain | {"precision": "highest"}}
     weights = arithmetic.get("weights")
     suffix = printable(f", weights {weights if isinstance(weights, str) else json.dumps(weights)}") if weights else ""
+    if "cache" in arithmetic:
+        suffix += f", cache {arithmetic['cache']}"
     if "tolerance" in arithmetic:
         sessions["high"] = plain | {"precision": "high"}
         sessions[f"tolerance {arithmetic['tolerance']:g}{suffix}"] = dict(arithmetic)
