@@ -258,7 +258,7 @@ def source_of(
         if not is_item(node) and (why := refusal(node)):
             problems.setdefault(f"{node.target}: {why}", layer_of(node))
     if problems:
-        listed = "; ".join(f"in {_layer_text(root, layer)}, {problem}" for problem, layer in problems.items())
+        listed = "; ".join(f"in {_layer_text(root, layer)}, {problem}" for problem, layer in sorted(problems.items()))
         raise ConfigError(f"model: a file cannot leave ops to PyTorch: {listed}. {REMEDY}")
 
     translation = Translation()
