@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,13 @@ from kernelgen_client.calling.arguments import Array
 from kernelgen_client.generation.sampling import Sampler, log_sum_exp
 from kernelgen_client.generation.settings import GenerationSettings
 from kernelgen_client.onnx import InferenceSession
-from kernelgen_client.timing import steady, time_call, wait_for_idle
+from kernelgen_client.timing import steady, wait_for_idle
 
 OPTIONS = {"weights": "u4", "cache": "f16"}  # llama.cpp's cache is f16 too
 TOKENS = 8  # in a round
 ROUNDS = 5
 SCORED = 256  # tokens of each of four texts
+DRAWS = 300
 LONG = 1000  # a longer prompt is timed only once
 WORST_PERPLEXITY = 1.2  # ours over llama.cpp's
 
@@ -177,5 +179,6 @@ def sampling(_: Client) -> Iterator[Row]:
         scores = np.random.default_rng(0).permutation(-1.2 * np.log(np.arange(1, size + 1))).astype(np.float32)
         samplers = {name: Sampler(GenerationSettings(seed=0, **settings)) for name, settings in choices.items()}
         yield {"vocabulary": size} | {
-            f"{name}, µs": 1e6 * time_call(partial(sampler.choose, scores), 0.05) for name, sampler in samplers.items()
+            f"{name}, µs": 1e6 * timeit(partial(sampler.choose, scores), number=DRAWS) / DRAWS
+            for name, sampler in samplers.items()
         }

@@ -55,6 +55,18 @@ def test_sampling_has_the_distribution_of_transformers(settings):
     assert (abs(counts - draws * chances) <= 4 * np.sqrt(draws * chances * (1 - chances))).all()
 
 
+@pytest.mark.parametrize(
+    ("settings", "share"), [({}, 0.5), ({"top_p": 0.7}, 0.375), ({"top_p": 0.45}, 0), ({"min_p": 5e-5}, 0.375)], ids=str
+)
+def test_a_long_tail_of_unlikely_tokens_gets_its_share(settings, share):
+    weights = np.repeat([1, 6e-5, 4e-5], [1, 10_000, 10_000])
+    sampler = Sampler(GenerationSettings(do_sample=True, seed=0, top_k=0, temperature=2.0, **settings))
+    scores = 2 * np.log(weights).astype(np.float32)
+    tokens = np.array([sampler.choose(scores) for _ in range(1500)])
+    assert np.mean(tokens > 0) == pytest.approx(share, rel=0.1)
+    assert np.mean(tokens > 10_000) == pytest.approx(0 if settings else 0.2, rel=0.2)
+
+
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "nan"), (np.inf, "inf"), (-np.inf, "rule out every token")])
 def test_scores_without_a_best_one_are_an_error(value, message):
     with pytest.raises(KernelgenError, match=message):
