@@ -238,13 +238,17 @@ def test_a_bad_request_is_refused_at_once(decoder, prompt, options, message):
         decoder.ours.stream(prompt, **options)
 
 
-def test_an_onnx_decoder_with_its_files_beside_it(tmp_path):
+@pytest.mark.parametrize("gives_all_logits", [graphs.thorough(False), True])
+def test_an_onnx_decoder_with_its_files_beside_it(tmp_path, calls, gives_all_logits):
     model = streamed.counting()
     names = {"ids": "input_ids", "mask": "attention_mask"}
     for value in model.graph.input:
         value.name = names.get(value.name, value.name)
     for node in model.graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
+        if gives_all_logits and node.op_type == "Slice":
+            node.op_type = "Identity"
+            del node.input[1:]
     (tmp_path / "onnx").mkdir()
     onnx.save(model, tmp_path / "onnx/model.onnx")
     byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
@@ -256,6 +260,7 @@ def test_an_onnx_decoder_with_its_files_beside_it(tmp_path):
     result = generator.generate("123123", prefill_chunk_size=4)
     assert (result.tokens, result.text) == (tokens[6:], byte_tokenizer().decode(tokens[6:]))
     assert generator.settings.top_k == 9
+    assert calls[0] == [4] and (calls[1][0] > 2) == gives_all_logits  # the prompt's end, with a guess after it
     with pytest.raises(ArgumentError, match="no chat template"):
         generator.generate([{"role": "user", "content": "1"}])
     with pytest.raises(ConfigError, match="no decoder"):
