@@ -126,7 +126,7 @@ class Index(NamedTuple):
             by_rank=frozenset(index["by_rank"]),
             by_value=frozenset(index["by_value"]),
         )
-        declared = {x["name"]: NodeArg(x["name"], x["type"], x["shape"]) for x in index["declared"]}
+        declared = {x["name"]: NodeArg(x["name"], x["type"], x["shape"] or []) for x in index["declared"]}
         metadata = ModelMetadata(**{name: index["metadata"][name] for name in _METADATA})
         runtimes = {target: _signed(code) for target, code in index["runtimes"].items()}
         programs = list(map(_program, index["programs"]))
