@@ -178,9 +178,10 @@ def _products(config: Conv2d, target: Target, gathers: bool) -> list[DirectSched
     width = first.vectors * arithmetic.lanes
     if width >= 64 and typical(config, batch(config) * pixels) <= PATCH_PIXELS:
         best = replace(best, block=width)  # threads share a small image by its channels
+    # Unrolled, a tile of one vector gets new registers for its sums from LLVM, which then spills one.
+    leading = [best, first] if first.vectors > 1 else [replace(best, unroll=1), best]
     schedules = [
-        best,
-        first,
+        *leading,
         *others,
         replace(best, pixels=4 * PATCH_PIXELS, tasks=4),
         replace(best, pixels=PATCH_PIXELS // 4),
